@@ -38,6 +38,7 @@ pub async fn run(row: &Row) -> Result<Outcome> {
                 payload: Envelope::new(KEY.into(), content).encode(),
             },
             keep_existing: false,
+            receipt: None,
         }
     };
     let started = Instant::now();

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use crate::amqp::{Properties, Property, Value};
 use crate::clock;
 use crate::message::headers::out;
-use crate::message::{Envelope, Failure, Reason, Route, Schedule, Target};
+use crate::message::{Envelope, Failure, Reason, Receipt, Route, Schedule, Target};
 use crate::store::{Answer, Command, Key, Outcome, Record, Store};
 use crate::telemetry::Metrics;
 
@@ -46,6 +46,7 @@ impl Batch {
                 payload: envelope.encode(),
             },
             keep_existing: schedule.keep_existing,
+            receipt: None,
         });
     }
 
@@ -66,6 +67,26 @@ impl Batch {
         }));
         self.commands.push(at_once(target.dead(), &envelope));
         self.sequels.push(Sequel::Dead(target, reason));
+    }
+
+    /// Says that what was added last came from one of the broker's queues. A message with an id
+    /// gets `given` as its receipt, and then the answer is true.
+    pub fn came_by_queue(&mut self, given: Receipt) -> bool {
+        match self.commands.last_mut() {
+            Some(Command::Schedule {
+                record, receipt, ..
+            }) if record.id.is_some() => {
+                *receipt = Some(given);
+                return true;
+            }
+            Some(last) => {
+                if let Command::Cancel(key) = last {
+                    *last = Command::CancelInLine(key.clone());
+                }
+            }
+            None => {}
+        }
+        false
     }
 
     pub fn append(&mut self, other: &mut Self) {
@@ -158,7 +179,7 @@ fn conclude(sequels: Vec<Sequel>, outcomes: Vec<Outcome>, metrics: &Metrics) -> 
                 let counters = metrics.of(&target);
                 let (counter, word) = match outcome {
                     Outcome::Removed(..) => (&counters.cancelled, "cancelled"),
-                    Outcome::InDoubt => (&counters.cancel_missed, "too-late"),
+                    Outcome::InDoubt | Outcome::Unacked => (&counters.cancel_missed, "too-late"),
                     _ => (&counters.cancel_missed, "not-found"),
                 };
                 counter.inc();
@@ -178,5 +199,6 @@ fn at_once(target: Target, envelope: &Envelope) -> Command {
             payload: envelope.encode(),
         },
         keep_existing: false,
+        receipt: None,
     }
 }

@@ -1,15 +1,22 @@
 //! Cancelling and moving pending messages, one or many.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
 
-use super::error::{Error, Result};
+use super::error::{Error, Result, finish};
 use super::filter::{Cursor, Filter};
 use super::listing;
 use crate::clock;
 use crate::context::Context;
 use crate::message::{Receipt, Target};
 use crate::store::{Command, Key, Outcome, Position, Stored};
+
+/// How long a change waits for the broker to have the ack of a message that has just come in.
+const ACK_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -64,7 +71,7 @@ impl Change {
 }
 
 pub(super) async fn step(
-    context: &Context,
+    context: &Arc<Context>,
     change: Change,
     filter: &Filter,
     from: Position,
@@ -88,10 +95,12 @@ pub(super) async fn step(
         step.changed = messages.len() as u64 - step.in_doubt;
         return Ok(step);
     }
-    for outcome in context.store.submit(commands).await? {
+    let (context, filter) = (context.clone(), filter.clone());
+    finish(async move {
+    for outcome in submit_all(&context, commands).await? {
         match outcome {
             Outcome::Missing => {}
-            Outcome::InDoubt => step.in_doubt += 1,
+            Outcome::InDoubt | Outcome::Unacked => step.in_doubt += 1,
             Outcome::Removed(_, target) => {
                 context.metrics.of(&target).cancelled.inc();
                 step.changed += 1;
@@ -104,47 +113,92 @@ pub(super) async fn step(
     } = step;
     tracing::info!(act = change.name(), %filter, due, changed, in_doubt, "an operator changed messages");
     Ok(step)
+    }).await
 }
 
 /// Once this succeeds, the message was not delivered and never will be.
-pub(super) async fn cancel(context: &Context, key: Key) -> Result<(Receipt, Target)> {
-    let outcome = submit(context, Command::Cancel(key.clone())).await?;
-    if let Outcome::Removed(receipt, target) = outcome {
-        context.metrics.of(&target).cancelled.inc();
-        let (vhost, exchange) = (&*target.vhost, &*target.exchange);
-        tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message");
-        return Ok((receipt, target));
-    }
-    if let Key::Id(target, _) = &key {
-        context.metrics.of(target).cancel_missed.inc();
-    }
-    Err(refusal(&outcome))
+pub(super) async fn cancel(context: &Arc<Context>, key: Key) -> Result<(Receipt, Target)> {
+    let context = context.clone();
+    finish(async move {
+        let outcome = submit(&context, Command::Cancel(key.clone())).await?;
+        if let Outcome::Removed(receipt, target) = outcome {
+            context.metrics.of(&target).cancelled.inc();
+            let (vhost, exchange) = (&*target.vhost, &*target.exchange);
+            tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message");
+            return Ok((receipt, target));
+        }
+        if let Key::Id(target, _) = &key {
+            context.metrics.of(target).cancel_missed.inc();
+        }
+        Err(refusal(&outcome))
+    })
+    .await
 }
 
-pub(super) async fn reschedule(context: &Context, receipt: Receipt, due_ms: u64) -> Result<String> {
-    let due = check_due(context, due_ms)?;
-    match submit(context, Command::Reschedule { receipt, due_ms }).await? {
-        Outcome::Applied => {
-            tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message");
-            Ok(due)
+pub(super) async fn reschedule(
+    context: &Arc<Context>,
+    receipt: Receipt,
+    due_ms: u64,
+) -> Result<String> {
+    let (context, due) = (context.clone(), check_due(context, due_ms)?);
+    finish(async move {
+        match submit(&context, Command::Reschedule { receipt, due_ms }).await? {
+            Outcome::Applied => {
+                tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message");
+                Ok(due)
+            }
+            outcome => Err(refusal(&outcome)),
         }
-        outcome => Err(refusal(&outcome)),
+    })
+    .await
+}
+
+/// A message that is due already keeps its place.
+pub(super) async fn release(context: &Arc<Context>, receipt: Receipt) -> Result<()> {
+    let stored = context.store.find(Key::Receipt(receipt)).await?;
+    let now_ms = clock::now_ms();
+    if stored.ok_or_else(Error::gone)?.record.due_ms > now_ms {
+        reschedule(context, receipt, now_ms).await?;
     }
+    Ok(())
 }
 
 async fn submit(context: &Context, command: Command) -> Result<Outcome> {
-    let mut outcomes = context.store.submit(vec![command]).await?;
+    let mut outcomes = submit_all(context, vec![command]).await?;
     Ok(outcomes.pop().unwrap_or(Outcome::Missing))
 }
 
-fn refusal(outcome: &Outcome) -> Error {
-    match outcome {
-        Outcome::InDoubt => Error::new(
-            StatusCode::CONFLICT,
-            "too late: the message may already be on its way",
-        ),
-        _ => Error::gone(),
+/// Gives the outcomes in no particular order.
+async fn submit_all(context: &Context, mut commands: Vec<Command>) -> Result<Vec<Outcome>> {
+    let (mut changes, deadline) = (
+        context.store.settings().changes(),
+        Instant::now() + ACK_PATIENCE,
+    );
+    let mut outcomes = Vec::new();
+    loop {
+        let answers = context.store.submit(commands.clone()).await?;
+        for (outcome, command) in answers.into_iter().zip(std::mem::take(&mut commands)) {
+            match outcome {
+                Outcome::Unacked if Instant::now() < deadline => commands.push(command),
+                outcome => outcomes.push(outcome),
+            }
+        }
+        if commands.is_empty() {
+            return Ok(outcomes);
+        }
+        let _ = timeout_at(deadline, changes.changed()).await;
     }
+}
+
+fn refusal(outcome: &Outcome) -> Error {
+    let text = match outcome {
+        Outcome::InDoubt => "too late: the message may already be on its way",
+        Outcome::Unacked => {
+            "the broker may deliver this message to xdelay once more, which would undo the change: try again when xdelay reads its intake"
+        }
+        _ => return Error::gone(),
+    };
+    Error::new(StatusCode::CONFLICT, text)
 }
 
 fn check_due(context: &Context, due_ms: u64) -> Result<String> {

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use tracing::Instrument;
 
 use crate::broker::Fault;
 use crate::store::StoreError;
@@ -14,6 +15,14 @@ pub struct Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+/// A caller that hangs up must not cut in between a commit and its log line or its acks.
+pub async fn finish<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let ended = tokio::spawn(work.in_current_span()).await;
+    ended.map_err(|error| Error::new(StatusCode::SERVICE_UNAVAILABLE, error))?
+}
 
 impl Error {
     pub fn new(status: StatusCode, text: impl ToString) -> Self {

@@ -7,6 +7,7 @@ use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
 
 use super::error::{Error, Result};
+use crate::amqp::SHORT_STRING_MAX;
 use crate::clock;
 use crate::message::{Receipt, time};
 use crate::store::{Position, Selection};
@@ -75,12 +76,12 @@ impl Parameters {
     pub fn name(&mut self, name: &str) -> Result<Option<String>> {
         self.take(name, |text| match text.is_empty() {
             true => Err("give a value, or leave it out"),
-            false => Ok(text.to_owned()),
+            false => short(text),
         })
     }
 
     pub fn exchange(&mut self) -> Result<Option<String>> {
-        let exchange = self.text("exchange")?;
+        let exchange = self.take("exchange", short)?;
         Ok(exchange.map(|name| match &*name {
             DEFAULT_EXCHANGE => String::new(),
             _ => name,
@@ -199,6 +200,13 @@ impl FromStr for Cursor {
     }
 }
 
+fn short(name: &str) -> std::result::Result<String, &'static str> {
+    match name.len() <= SHORT_STRING_MAX {
+        true => Ok(name.to_owned()),
+        false => Err("a name has at most 255 bytes"),
+    }
+}
+
 /// An exchange's name for people.
 pub fn shown(exchange: &str) -> String {
     match exchange {
@@ -210,9 +218,11 @@ pub fn shown(exchange: &str) -> String {
 
 /// An instant as in `x-delay-until`, `now`, or a duration from now that has a unit.
 pub fn parse_time(text: &str) -> std::result::Result<u64, String> {
-    // Such a number is a year, a date or a delay. Read as 1970, it would release messages early.
-    if (text.trim().parse()).is_ok_and(|number: f64| number != 0.0 && number < 1e9) {
-        return Err("as a Unix time that is before 2001: write a duration with its unit, such as 30m, or RFC 3339".into());
+    // Any other number is a year, a delay, or a date with no separators. Read as a Unix time, it
+    // would release messages early or widen a purge.
+    let is_likely = |it: f64| it == 0.0 || (1e9..1e10).contains(&it) || (1e12..1e13).contains(&it);
+    if (text.trim().parse()).is_ok_and(|number| !is_likely(number)) {
+        return Err("as a Unix time that is before 2001 or after 2286: write a duration with its unit, such as 30m, or RFC 3339".into());
     }
     let now_ms = clock::now_ms() as i64;
     let time = (text.trim().eq_ignore_ascii_case("now").then_some(now_ms))

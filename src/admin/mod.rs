@@ -11,43 +11,9 @@ mod error;
 pub mod filter;
 mod listing;
 mod page;
+mod port;
 pub mod probes;
 pub mod status;
 pub mod view;
 
-use std::net::SocketAddr;
-use std::sync::Arc;
-
-use axum::extract::{ConnectInfo, Request};
-use axum::middleware::{self, Next};
-use axum::response::Response;
-use axum::serve::ListenerExt;
-use tokio::net::TcpListener;
-use tracing::Instrument;
-
-use crate::context::Context;
-use access::Token;
-
-pub async fn serve(
-    context: Arc<Context>,
-    token: Token,
-    listener: TcpListener,
-) -> std::io::Result<()> {
-    let routes = (probes::routes().merge(api::routes(token.clone())))
-        .with_state(context.clone())
-        .merge(page::routes(context, token))
-        .layer(middleware::from_fn(name_caller));
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let service = routes.into_make_service_with_connect_info::<SocketAddr>();
-    axum::serve(listener, service).await
-}
-
-/// Puts the caller's address on the log line of whatever it does.
-async fn name_caller(
-    ConnectInfo(caller): ConnectInfo<SocketAddr>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let span = tracing::info_span!("admin", %caller);
-    next.run(request).instrument(span).await
-}
+pub use port::serve;

@@ -39,6 +39,7 @@ pub enum Event {
 pub struct Delivered {
     pub consumer_tag: Bytes,
     pub tag: u64,
+    pub redelivered: bool,
     pub exchange: Bytes,
     pub routing_key: Bytes,
     pub content: Content,

@@ -261,6 +261,7 @@ impl Shared {
                     Event::Delivered(Delivered {
                         consumer_tag: method.share(delivery.consumer_tag),
                         tag: delivery.tag,
+                        redelivered: delivery.redelivered,
                         exchange: method.share(delivery.exchange),
                         routing_key: method.share(delivery.routing_key),
                         content,

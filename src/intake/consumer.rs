@@ -9,9 +9,10 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 
+use super::acks::Acks;
 use super::road::{Arrival, Roads};
 use super::stamps::{self, Stamps};
-use super::{Intake, death};
+use super::{Intake, death, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
 use crate::broker::{Channel, Delivered, Event, Fault, Link, methods, topology};
@@ -37,6 +38,7 @@ pub struct Consumer<'a> {
     roads: Roads,
     channel: Channel,
     stamps: Stamps,
+    acks: Acks,
     queues: BTreeSet<String>,
     /// Messages that expired earlier. They go first, or a cancel would overtake its message.
     expired_left: u32,
@@ -57,11 +59,13 @@ impl<'a> Consumer<'a> {
         let mut channel = link.channel().await?;
         channel.call(methods::prefetch(PREFETCH)).await?;
         let expired = topology::declare(&mut channel, names::EXPIRED).await?;
+        let acks = Acks::start(&intake.context.store, &intake.vhost).await;
         let mut consumer = Self {
             intake,
             roads: intake.roads(),
             channel,
             stamps,
+            acks: acks.map_err(store_failed)?,
             queues: BTreeSet::new(),
             expired_left: expired.messages,
             replies_owed: 0,
@@ -97,6 +101,9 @@ impl<'a> Consumer<'a> {
                 Some(commit) = self.commits.next() => self.ack(commit)?,
                 Ok(()) = changes.changed() => self.subscribe()?,
                 Some(()) = OptionFuture::from(self.linger.map(sleep_until)) => self.linger = None,
+                queues = self.acks.next(&self.queues), if self.is_subscribed() => {
+                    self.ask(queues.map_err(store_failed)?)?;
+                }
                 event = self.channel.next() => {
                     self.on_event(event?).await?;
                     while self.channel.has_more() && !self.is_batch_full() {
@@ -119,20 +126,31 @@ impl<'a> Consumer<'a> {
         while let Some(commit) = self.commits.next().await {
             self.ack(commit)?;
         }
-        // A queue answers this only after the acks ahead of it, which a bare close could lose.
-        // A cancel would do too, but a quorum queue then puts the deliveries that are under way
-        // back ahead of the earlier ones.
-        for queue in std::mem::take(&mut self.queues) {
-            self.channel
-                .send(methods::declare_queue(&queue, |it| it.passive = true))?;
-            self.replies_owed += 1;
-        }
+        // A bare close could lose the last acks. A cancel would keep them too, but a quorum queue
+        // then puts the deliveries that are under way back ahead of the earlier ones.
+        self.ask(self.queues.clone())?;
         while self.replies_owed > 0 {
             if let Event::Method(_) = self.channel.next().await? {
                 self.replies_owed -= 1;
             }
         }
+        self.acks.finish().await.map_err(store_failed)
+    }
+
+    /// A queue answers this only after the acks ahead of it.
+    fn ask(&mut self, queues: impl IntoIterator<Item = String>) -> Result<(), Fault> {
+        for queue in queues {
+            (self.channel).send(methods::declare_queue(&queue, |it| it.passive = true))?;
+            self.replies_owed += 1;
+        }
+        if self.replies_owed == 0 {
+            self.acks.on_answers();
+        }
         Ok(())
+    }
+
+    fn is_subscribed(&self) -> bool {
+        self.expired_left == 0 && self.replies_owed == 0
     }
 
     fn subscribe(&mut self) -> Result<(), Fault> {
@@ -156,8 +174,16 @@ impl<'a> Consumer<'a> {
                 if self.batch.is_empty() {
                     self.linger = Some(Instant::now() + LINGER);
                 }
+                let (queue, tag) = (delivered.consumer_tag.clone(), delivered.tag);
+                let redelivered = delivered.redelivered;
                 self.read(delivered).await;
-                if !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
+                if self.batch.came_by_queue(self.acks.receipt(tag)) {
+                    self.acks.on_id(&queue, tag);
+                }
+                if redelivered {
+                    // It waits for company, which may be a cancel that has been answered already.
+                    self.acks.on_redelivery(tag);
+                } else if !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
                     self.linger = None;
                 }
                 if self.expired_left > 0 {
@@ -168,6 +194,7 @@ impl<'a> Consumer<'a> {
             Event::Method(_) => {
                 self.replies_owed = self.replies_owed.saturating_sub(1);
                 if self.replies_owed == 0 {
+                    self.acks.on_answers();
                     self.intake.report(Ok(()));
                 }
             }
@@ -238,8 +265,9 @@ impl<'a> Consumer<'a> {
     }
 
     fn ack(&mut self, commit: Result<u64, StoreError>) -> Result<(), Fault> {
-        let tag = commit.map_err(super::store_failed)?;
+        let tag = commit.map_err(store_failed)?;
         self.channel.ack(tag, true);
+        self.acks.on_ack(tag);
         Ok(())
     }
 }

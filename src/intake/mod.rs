@@ -2,6 +2,7 @@
 //!
 //! Each vhost has a task and a connection of its own, and fails alone.
 
+mod acks;
 mod consumer;
 mod cycle;
 mod death;

@@ -41,16 +41,26 @@ pub enum Key {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
     /// A pending message with the same id is removed, even if it is claimed, unless
-    /// `keep_existing`.
-    Schedule { record: Record, keep_existing: bool },
+    /// `keep_existing`. A caller that gives the `receipt` answers for its being new.
+    Schedule {
+        record: Record,
+        keep_existing: bool,
+        receipt: Option<Receipt>,
+    },
     /// Adds a message under the receipt that it had before. If that receipt or its id is pending,
     /// the pending one is kept.
-    Restore { record: Record, receipt: Receipt },
-    /// Removes a message that is certain not to have been released.
+    Restore {
+        record: Record,
+        receipt: Receipt,
+        in_doubt: bool,
+    },
+    /// Removes a message that is certain not to have been released, and not to come in again.
     Cancel(Key),
+    /// A cancel from the broker's queues. It comes in again behind its message, if that does.
+    CancelInLine(Key),
     /// Removes a message that is not claimed, even if it is in doubt.
     Purge(Receipt),
-    /// Refused while the message is claimed, and for a later time while it is in doubt.
+    /// Refused while the message is claimed or unacked, and for a later time while it is in doubt.
     Reschedule { receipt: Receipt, due_ms: u64 },
     /// Removes a claimed message, now that the broker has it.
     Done { sequence: u64 },
@@ -83,6 +93,8 @@ pub enum Outcome {
     Missing,
     /// The message may already be on its way. Nothing was changed.
     InDoubt,
+    /// See [`Setting::Acked`]. Nothing was changed.
+    Unacked,
 }
 
 impl Command {

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 pub use agenda::Agenda;
 pub use command::{Command, Key, Outcome, Position, Record, Stored};
 pub use query::{Claim, Claimed, Page, Query, Selection, Tally, Usage};
-pub use settings::{Setting, Settings};
+pub use settings::{Setting, Settings, acked};
 
 pub type Store = Arc<dyn Backend>;
 

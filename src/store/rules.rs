@@ -1,6 +1,6 @@
 //! What ids, claims and doubt allow. Every store follows these rules over its own storage.
 
-use super::{Key, Outcome, Record};
+use super::{Key, Outcome, Record, Settings};
 use crate::message::{Receipt, Target};
 
 /// What the rules need to know of a pending message.
@@ -13,6 +13,19 @@ pub struct Pending<Place> {
     pub in_doubt: bool,
 }
 
+/// See the commands of the same names.
+pub enum Removal<'a> {
+    Cancel(&'a Settings),
+    CancelInLine,
+    Purge,
+}
+
+impl<Place> Pending<Place> {
+    fn is_unacked(&self, settings: &Settings) -> bool {
+        settings.is_unacked(&self.target.vhost, self.receipt)
+    }
+}
+
 /// Storage in the middle of a commit: each change is seen by the next `find`.
 pub trait Rules {
     type Place;
@@ -21,7 +34,12 @@ pub trait Rules {
     fn find(&mut self, key: &Key) -> Result<Option<Pending<Self::Place>>, Self::Error>;
 
     /// Without a receipt, the message gets a new one.
-    fn insert(&mut self, record: Record, receipt: Option<Receipt>) -> Result<Receipt, Self::Error>;
+    fn insert(
+        &mut self,
+        record: Record,
+        receipt: Option<Receipt>,
+        in_doubt: bool,
+    ) -> Result<Receipt, Self::Error>;
 
     fn delete(&mut self, place: Self::Place) -> Result<(), Self::Error>;
 
@@ -33,6 +51,7 @@ pub trait Rules {
         record: Record,
         keep_existing: bool,
         receipt: Option<Receipt>,
+        in_doubt: bool,
     ) -> Result<Outcome, Self::Error> {
         if let Some(id) = record.id.clone()
             && let Some(pending) = self.find(&Key::Id(record.target.clone(), id))?
@@ -42,33 +61,49 @@ pub trait Rules {
             }
             self.delete(pending.place)?;
         }
-        self.insert(record, receipt).map(Outcome::Stored)
+        self.insert(record, receipt, in_doubt).map(Outcome::Stored)
     }
 
-    fn restore(&mut self, record: Record, receipt: Receipt) -> Result<Outcome, Self::Error> {
+    fn restore(
+        &mut self,
+        record: Record,
+        receipt: Receipt,
+        in_doubt: bool,
+    ) -> Result<Outcome, Self::Error> {
         match self.find(&Key::Receipt(receipt))? {
             Some(_) => Ok(Outcome::Kept(receipt)),
-            None => self.schedule(record, true, Some(receipt)),
+            None => self.schedule(record, true, Some(receipt), in_doubt),
         }
     }
 
-    fn remove(&mut self, key: &Key, despite_doubt: bool) -> Result<Outcome, Self::Error> {
+    fn remove(&mut self, key: &Key, removal: Removal<'_>) -> Result<Outcome, Self::Error> {
         let Some(pending) = self.find(key)? else {
             return Ok(Outcome::Missing);
         };
-        if pending.claimed || (pending.in_doubt && !despite_doubt) {
+        if pending.claimed || (pending.in_doubt && !matches!(removal, Removal::Purge)) {
             return Ok(Outcome::InDoubt);
+        }
+        if matches!(removal, Removal::Cancel(settings) if pending.is_unacked(settings)) {
+            return Ok(Outcome::Unacked);
         }
         self.delete(pending.place)?;
         Ok(Outcome::Removed(pending.receipt, pending.target))
     }
 
-    fn reschedule(&mut self, receipt: Receipt, due_ms: u64) -> Result<Outcome, Self::Error> {
+    fn reschedule(
+        &mut self,
+        receipt: Receipt,
+        due_ms: u64,
+        settings: &Settings,
+    ) -> Result<Outcome, Self::Error> {
         let Some(pending) = self.find(&Key::Receipt(receipt))? else {
             return Ok(Outcome::Missing);
         };
         if pending.claimed || (pending.in_doubt && due_ms > pending.due_ms) {
             return Ok(Outcome::InDoubt);
+        }
+        if pending.is_unacked(settings) {
+            return Ok(Outcome::Unacked);
         }
         self.shift(pending.place, due_ms)?;
         Ok(Outcome::Applied)

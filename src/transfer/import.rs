@@ -202,6 +202,7 @@ impl Parser {
                 set(Setting::Front, target, Bytes::new())
             }
             Ok(Line::Message(message)) => {
+                let in_doubt = message.in_doubt;
                 let (record, receipt) = message.into_record()?;
                 self.messages += 1;
                 // The same line at the same place gets the same receipt in a second import, and
@@ -212,7 +213,11 @@ impl Parser {
                     let (origin, number) = hasher.finish128().as_u64();
                     Receipt { origin, number }
                 });
-                Command::Restore { record, receipt }
+                Command::Restore {
+                    record,
+                    receipt,
+                    in_doubt,
+                }
             }
         }))
     }

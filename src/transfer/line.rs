@@ -60,6 +60,8 @@ pub struct Message<'a> {
     attempt: Option<u32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     reply: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_doubt: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<FailedRelease>,
     #[serde(borrow)]
@@ -151,6 +153,7 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
         queue,
         attempt,
         reply,
+        in_doubt: stored.in_doubt,
         failure: envelope.failure.map(|failure| FailedRelease {
             reason: failure.reason,
             error: failure.error,

@@ -34,7 +34,7 @@ pub struct Load {
     pub max_delay_ms: i64,
     pub broker_url: String,
     pub gateway_urls: Vec<String>,
-    /// For each instance, the URL that cancels the id which is appended to it.
+    /// For each instance, the URL that cancels, but for the exchange and the id.
     pub cancel_urls: Vec<String>,
 }
 
@@ -138,8 +138,12 @@ impl Publisher {
 
     async fn cancel(&mut self, channel: &Channel) -> Result<()> {
         while let Some(&number) = self.to_cancel.last() {
-            let cancel = self.address().header("x-delay-cancel", number as i64);
-            anyhow::ensure!(publish(channel, cancel).await?.await? == Confirmation::Ack(None));
+            // The API overtakes the broker's queue, and whatever that delivers again.
+            let by_api = self.road == Road::Intake && fastrand::bool();
+            if !by_api || cancel_by_api(&self.load, "", number).await != Some(200) {
+                let cancel = self.address().header("x-delay-cancel", number as i64);
+                anyhow::ensure!(publish(channel, cancel).await?.await? == Confirmation::Ack(None));
+            }
             self.load.ledger.lock().cancel(number, Cancel::Confirmed);
             self.to_cancel.pop();
         }
@@ -214,13 +218,19 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
 async fn cancel_as_it_falls_due(load: Arc<Load>, number: usize, due_ms: i64) {
     sleep_until_ms(due_ms - fastrand::i64(-5..20)).await;
     load.ledger.lock().cancel(number, Cancel::Unknown);
-    let url = format!("{}{number}", fastrand::choice(&load.cancel_urls).unwrap());
-    let answer = request("DELETE", &url, Some(&format!("Bearer {ADMIN_TOKEN}")), None).await;
-    match answer.map(|it| it.status) {
-        Ok(200) => load.ledger.lock().cancel(number, Cancel::Confirmed),
-        Ok(..500) => load.ledger.lock().cancel(number, Cancel::None),
+    match cancel_by_api(&load, DELAYED, number).await {
+        Some(200) => load.ledger.lock().cancel(number, Cancel::Confirmed),
+        Some(..500) => load.ledger.lock().cancel(number, Cancel::None),
         _ => {}
     }
+}
+
+/// Gives the status, if there was an answer.
+async fn cancel_by_api(load: &Load, exchange: &str, number: usize) -> Option<u16> {
+    let url = fastrand::choice(&load.cancel_urls).unwrap();
+    let url = format!("{url}&exchange={exchange}&id={number}");
+    let answer = request("DELETE", &url, Some(&format!("Bearer {ADMIN_TOKEN}")), None).await;
+    answer.ok().map(|it| it.status)
 }
 
 fn named(message: Message, number: usize) -> Message {

@@ -110,10 +110,7 @@ impl Site {
             client.bind(ORDERS, DELAYED, ORDERS).await;
         }
 
-        let cancel = format!(
-            "/api/v1/messages?vhost={}&exchange={DELAYED}&id=",
-            vhost.name
-        );
+        let cancel = format!("/api/v1/messages?vhost={}", vhost.name);
         let load = Load {
             ledger: Default::default(),
             allowance: 0.into(),

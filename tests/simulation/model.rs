@@ -47,12 +47,19 @@ impl Model {
             Command::Schedule {
                 record,
                 keep_existing,
-            } => self.schedule(record, *keep_existing, given),
-            Command::Restore { record, receipt } => match self.find(&Key::Receipt(*receipt)) {
+                receipt,
+            } => self.schedule(record, *keep_existing, receipt.or(given), false),
+            Command::Restore {
+                record,
+                receipt,
+                in_doubt,
+            } => match self.find(&Key::Receipt(*receipt)) {
                 Some(_) => Some(Outcome::Kept(*receipt)),
-                None => self.schedule(record, true, Some(*receipt)),
+                None => self.schedule(record, true, Some(*receipt), *in_doubt),
             },
-            Command::Cancel(key) => self.withdraw(key, false, &mut cancelled),
+            Command::Cancel(key) | Command::CancelInLine(key) => {
+                self.withdraw(key, false, &mut cancelled)
+            }
             Command::Purge(receipt) => self.withdraw(&Key::Receipt(*receipt), true, &mut None),
             Command::Reschedule { receipt, due_ms } => Some(self.reschedule(*receipt, *due_ms)),
             Command::Done { sequence } => self.settle(*sequence, false, |_, _, _| {}),
@@ -125,6 +132,7 @@ impl Model {
         record: &Record,
         keep: bool,
         receipt: Option<Receipt>,
+        in_doubt: bool,
     ) -> Option<Outcome> {
         let key = (record.id.clone()).map(|id| Key::Id(record.target.clone(), id));
         match key.and_then(|key| self.find(&key)) {
@@ -132,7 +140,7 @@ impl Model {
             Some(rank) => drop(self.remove(rank)),
             None => {}
         }
-        self.add(record.clone(), receipt, false);
+        self.add(record.clone(), receipt, in_doubt);
         receipt.map(Outcome::Stored)
     }
 

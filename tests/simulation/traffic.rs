@@ -84,6 +84,7 @@ impl Traffic {
                     true => self.receipt(model),
                     false => self.unused_receipt(),
                 },
+                in_doubt: self.one_in(4),
             },
             8 => Command::Set {
                 setting: Setting::Mark,
@@ -94,6 +95,7 @@ impl Traffic {
             _ => Command::Schedule {
                 record: self.any_record(),
                 keep_existing: self.one_in(4),
+                receipt: None,
             },
         }
     }
@@ -108,6 +110,7 @@ impl Traffic {
             Command::Schedule {
                 record: self.record(target.clone(), due_ms, id, 0),
                 keep_existing: false,
+                receipt: None,
             }
         };
         (0..900).map(schedule).collect()

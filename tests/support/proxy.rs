@@ -76,6 +76,11 @@ impl Proxy {
         self.state.send_modify(|state| state.replies_held = true);
     }
 
+    /// Passes what comes back, but nothing that clients send: deliveries arrive and acks do not.
+    pub fn hold_requests(&self) {
+        self.state.send_modify(|state| state.requests_held = true);
+    }
+
     /// Passes everything again, starting with what was held back.
     pub fn restore(&self) {
         self.change(false, State::default());

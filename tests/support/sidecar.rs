@@ -6,13 +6,17 @@ use std::process::{Command, ExitStatus};
 
 use rustix::process::Signal;
 use tempfile::TempDir;
+use tokio::runtime::Runtime;
 
 use super::host::{free_port, scratch_dir};
 use super::http::{Response, request};
 use super::metrics::Metrics;
+use super::postgres::Database;
 use super::process::Process;
 use super::vhost::Vhost;
 use super::wait::eventually;
+
+const POSTGRES_URL: &str = "XDELAY_POSTGRES_URL";
 
 /// The binary under test (`XDELAY_TEST_BINARY`, or else this build's), deaf to the developer's own
 /// `XDELAY_*` variables.
@@ -35,6 +39,15 @@ fn xdelay_under(launcher: &[OsString]) -> tokio::process::Command {
     let mut command = tokio::process::Command::from(command);
     command.kill_on_drop(true);
     command
+}
+
+/// With `XDELAY_TEST_STORE=postgres`, each sidecar gets a database in place of its folder's store.
+fn chosen_database() -> Option<(OsString, OsString)> {
+    let store = std::env::var("XDELAY_TEST_STORE").ok()?;
+    assert_eq!(store, "postgres", "XDELAY_TEST_STORE");
+    let create = || Runtime::new().unwrap().block_on(Database::new()).url();
+    let url = std::thread::spawn(create).join().unwrap();
+    Some((POSTGRES_URL.into(), url.into()))
 }
 
 pub struct Sidecar {
@@ -71,8 +84,10 @@ impl SidecarSetup {
         self
     }
 
+    /// The store is then in that folder, whatever `XDELAY_TEST_STORE` says.
     pub fn data_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.data_dir = folder.into();
+        self.env.retain(|(name, _)| name != POSTGRES_URL);
         self
     }
 
@@ -118,7 +133,7 @@ impl Sidecar {
         let scratch = scratch_dir();
         SidecarSetup {
             args: Vec::new(),
-            env: Vec::new(),
+            env: Vec::from_iter(chosen_database()),
             data_dir: scratch.path().join("data"),
             http_host: "127.0.0.1".into(),
             http_port: free_port(),

@@ -8,9 +8,8 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use tracing::Instrument;
 
-use super::error::{Error, Result};
+use super::error::{Error, Result, finish};
 use super::filter::{Filter, Parameters};
 use super::view::Content;
 use crate::context::Context;
@@ -182,14 +181,6 @@ pub(super) async fn replay(
     .await
 }
 
-/// A caller that hangs up must not cut in between a commit and its acks.
-async fn finish<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    let ended = tokio::spawn(work.in_current_span()).await;
-    ended.map_err(|error| Error::new(StatusCode::SERVICE_UNAVAILABLE, error))?
-}
-
 async fn read(
     context: &Context,
     filter: &DeadFilter,
@@ -239,6 +230,13 @@ async fn read_vhost(
     let outcome: Result<()> = reading.await;
     let outcome = outcome.and(visitor.settle(&mut scan, true).await);
     survey.more |= outcome.is_ok() && scan.unread > 0;
+    if scan.missed > 0 {
+        let cause = format!(
+            "{} letters did not come from the broker in time",
+            scan.missed
+        );
+        survey.problems.push(format!("vhost {vhost:?}: {cause}"));
+    }
     scan.close().await;
     outcome
 }
@@ -272,10 +270,10 @@ impl Visitor for Replayer {
             Ok(_) if self.dry_run => self.report.replayed += 1,
             Ok(record) => {
                 self.bytes += record.payload.len();
-                let keep_existing = true;
                 let command = Command::Schedule {
                     record,
-                    keep_existing,
+                    keep_existing: true,
+                    receipt: None,
                 };
                 self.batch.push((tag, command));
             }

@@ -21,6 +21,8 @@ const POLL: Duration = Duration::from_millis(5);
 pub struct Scan {
     /// Of those that were there at the start. What dies later is left for another scan.
     pub unread: u32,
+    /// Those that did not come, though the queue had no other consumer.
+    pub missed: u32,
     control: Channel,
     channel: Channel,
     consumers: u32,
@@ -44,6 +46,7 @@ impl Scan {
             let alone = queue.consumer_count == 0;
             Ok((queue.message_count > 0).then_some(Self {
                 unread: queue.message_count,
+                missed: 0,
                 control,
                 channel,
                 consumers: 0,
@@ -78,7 +81,10 @@ impl Scan {
                     return Ok(Some(delivered));
                 }
                 Ok(other) => drop(other?),
-                Err(_) => (self.unread, self.staying) = (0, 0),
+                Err(_) => {
+                    self.missed = self.unread.min(self.staying);
+                    (self.unread, self.staying) = (0, 0);
+                }
             }
         }
         Ok(None)

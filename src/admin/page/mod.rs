@@ -19,7 +19,6 @@ use super::filter::{Filter, Parameters, shown};
 use super::status::{self, Status, TargetStatus};
 use super::view::{Content, Detail, Listing, relative, span};
 use super::{api, changes, listing};
-use crate::clock;
 use crate::context::Context;
 use crate::store::Key;
 use session::Site;
@@ -132,7 +131,7 @@ async fn cancel(State(site): Shared, Path(receipt): Path<String>, form: Submitte
 
 async fn release(State(site): Shared, Path(receipt): Path<String>, form: Submitted) -> Answer {
     site.check(form)?;
-    changes::reschedule(&site.context, api::receipt(&receipt)?, clock::now_ms()).await?;
+    changes::release(&site.context, api::receipt(&receipt)?).await?;
     Ok(Redirect::to("/?done=release").into_response())
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::json;
 
 use super::client::{Client, ClientArgs};
@@ -137,7 +137,12 @@ fn download(client: &Client, out: &mut impl Write) -> anyhow::Result<u64> {
     loop {
         let start = text.len();
         let read = lines.read_until(b'\n', &mut text);
-        let ended = read.map_err(|error| anyhow!("the export broke off: {error}"))? == 0;
+        let ended = read.or_else(|error| {
+            // A pipeline can hide the exit status. Half a line makes an import refuse the file.
+            out.write_all(&[&text[..start], MESSAGE_START].concat())?;
+            out.flush()?;
+            bail!("the export broke off: {error}")
+        })? == 0;
         count += u64::from(text[start..].starts_with(MESSAGE_START));
         if ended || text.len() >= BUFFER_BYTES {
             out.write_all(&text)?;

@@ -4,10 +4,10 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::client::ClientArgs;
-use super::filter::FilterArgs;
+use super::filter::{FilterArgs, refuse_blanks};
 use super::terminal::{self, line, messages};
 use crate::admin::changes::{Change, Step};
-use crate::admin::filter::{DEFAULT_EXCHANGE, Filter, parse_time, shown};
+use crate::admin::filter::{Filter, parse_time, shown};
 use crate::admin::status::Status;
 use crate::admin::view::Listing;
 use crate::cli::name;
@@ -74,11 +74,7 @@ pub fn run(args: Args, change: Change) -> anyhow::Result<()> {
         args.all || filter != Filter::default(),
         "give a receipt or a filter such as --id, or --all to {verb} every pending message"
     );
-    // Most often that is a shell variable which is not set.
-    ensure!(
-        filter.selection.exchange.as_deref() != Some(""),
-        "--exchange is empty: for the default exchange, write {DEFAULT_EXCHANGE}"
-    );
+    refuse_blanks(&filter)?;
     let client = args.client.connect()?;
     let mut query = filter.parameters();
     query.push(("all", args.all.to_string()));

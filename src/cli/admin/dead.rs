@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 
 use super::client::ClientArgs;
-use super::filter::FilterArgs;
+use super::filter::{FilterArgs, refuse_blanks};
 use super::inspect::print_content;
 use super::terminal::{self, line, messages, table};
 use crate::admin::dead::{DeadFilter, DeadLetter, DeadListing, Replayed, Survey, parse_reason};
@@ -132,6 +132,7 @@ fn replay(choice: Choice, all: bool, dry_run: bool) -> anyhow::Result<Survey> {
         all || filter != DeadFilter::default(),
         "give a receipt or a filter such as --reason, or --all to replay every dead letter"
     );
+    refuse_blanks(&filter.common)?;
     let client = args.connect()?;
     let mut query = filter.parameters();
     query.extend([("all", all.to_string()), ("dry_run", dry_run.to_string())]);

@@ -1,6 +1,8 @@
 //! The flags that choose messages.
 
-use crate::admin::filter::{Filter, parse_time};
+use anyhow::ensure;
+
+use crate::admin::filter::{DEFAULT_EXCHANGE, Filter, parse_time};
 use crate::cli::name;
 use crate::message::Receipt;
 use crate::store::Selection;
@@ -52,6 +54,20 @@ impl From<FilterArgs> for Filter {
             due_before: args.due_before,
         }
     }
+}
+
+/// For a command that changes messages. An empty value most often is a shell variable that is not set.
+pub fn refuse_blanks(filter: &Filter) -> anyhow::Result<()> {
+    let exchange = filter.selection.exchange.as_deref();
+    ensure!(
+        exchange != Some(""),
+        "--exchange is empty: for the default exchange, write {DEFAULT_EXCHANGE}"
+    );
+    ensure!(
+        filter.routing_key.as_deref() != Some("") || exchange.is_some(),
+        "--routing-key is empty: if you mean the empty key, give --exchange too"
+    );
+    Ok(())
 }
 
 fn id(text: &str) -> Result<String, &'static str> {

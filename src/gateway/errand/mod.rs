@@ -161,10 +161,12 @@ impl Gateway {
         target: &Target,
         value: Option<Bytes>,
     ) -> Result<(), StoreError> {
+        let store = &self.context.store;
         if self.setting(setting, target) == value {
+            // Whoever made the change may still be waiting for another instance to have it.
+            store.settings().spread().await;
             return Ok(());
         }
-        let store = &self.context.store;
         let _ = (store.health().wait_for(|it| !matches!(it, Health::Away(_)))).await;
         let set = Command::Set {
             setting,

@@ -8,8 +8,8 @@ use super::format::{Change, Ledger, Place, Row};
 use super::journal::Journal;
 use super::state::State;
 use crate::message::{Receipt, Target};
-use crate::store::rules::{Pending, Rules};
-use crate::store::{Command, Key, Outcome, Record, Setting, Stored};
+use crate::store::rules::{Pending, Removal, Rules};
+use crate::store::{Command, Key, Outcome, Record, Setting, Settings, Stored};
 
 /// Sequences stay below this, whatever receipts are restored.
 const SEQUENCE_MAX: u64 = 1 << 62;
@@ -30,19 +30,25 @@ pub struct News {
 }
 
 impl Commit<'_> {
-    pub fn execute(&mut self, command: Command) -> Result<Outcome, Fault> {
+    pub fn execute(&mut self, command: Command, settings: &Settings) -> Result<Outcome, Fault> {
         match command {
             Command::Schedule {
                 record,
                 keep_existing,
-            } => self.schedule(record, keep_existing, None),
-            Command::Restore { record, receipt } => {
+                receipt,
+            } => self.schedule(record, keep_existing, receipt, false),
+            Command::Restore {
+                record,
+                receipt,
+                in_doubt,
+            } => {
                 self.reserve(receipt)?;
-                self.restore(record, receipt)
+                self.restore(record, receipt, in_doubt)
             }
-            Command::Cancel(key) => self.remove(&key, false),
-            Command::Purge(receipt) => self.remove(&Key::Receipt(receipt), true),
-            Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms),
+            Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
+            Command::CancelInLine(key) => self.remove(&key, Removal::CancelInLine),
+            Command::Purge(receipt) => self.remove(&Key::Receipt(receipt), Removal::Purge),
+            Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms, settings),
             Command::Done { sequence } => match self.state.claims.place(sequence) {
                 Some(place) => self
                     .change(Change::Remove(place))
@@ -167,8 +173,13 @@ impl Rules for Commit<'_> {
         }))
     }
 
-    fn insert(&mut self, record: Record, receipt: Option<Receipt>) -> Result<Receipt, Fault> {
-        self.add(&record, receipt, false)
+    fn insert(
+        &mut self,
+        record: Record,
+        receipt: Option<Receipt>,
+        in_doubt: bool,
+    ) -> Result<Receipt, Fault> {
+        self.add(&record, receipt, in_doubt)
     }
 
     fn delete(&mut self, (place, _): Self::Place) -> Result<(), Fault> {

@@ -22,6 +22,9 @@ const JOURNAL_BYTES: u64 = 16 << 20;
 /// A message can be released before its commit is on the disk. If that commit is lost, its
 /// sequence is skipped, and so its receipt is not given to another.
 const SEQUENCE_GAP: u64 = 1 << 20;
+/// Each start skips up to this many more, at random, so that a copy of the folder does not give out
+/// the receipts that the original has since.
+const SEQUENCE_SCATTER: u64 = 1 << 36;
 /// Commands carried out before a claim gets its turn.
 const COMMANDS_PER_LOCK: usize = 256;
 
@@ -36,19 +39,15 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens a store, or starts one with `fresh_id` if its files are empty.
-    pub fn open(
-        tables: impl StorageBackend,
-        journals: Files,
-        fresh_id: u64,
-    ) -> Result<Self, Fault> {
+    /// Opens a store, or starts one if its files are empty. `random` is new for each call.
+    pub fn open(tables: impl StorageBackend, journals: Files, random: u64) -> Result<Self, Fault> {
         let journal_bytes = journals[0].len()? + journals[1].len()?;
         let file = Probation::new(tables);
         if journal_bytes == 0 {
             Tables::clear_if_half_made(&file)?;
         }
         let (tables, header) = Tables::open(file.clone(), || match journal_bytes {
-            0 => Ok(fresh_id),
+            0 => Ok(random),
             _ => Err(Fault::Damaged("there is a journal, but no tables")),
         })?;
         let generation = header.generation + 1;
@@ -80,7 +79,7 @@ impl Engine {
             journal: journal.into(),
             tables: tables.into(),
         };
-        engine.resume()?;
+        engine.resume(SEQUENCE_GAP + random % SEQUENCE_SCATTER)?;
         // From the first checkpoint on, the tables can tell that a journal is missing.
         if generation == 1 {
             engine.freeze()?;
@@ -106,7 +105,7 @@ impl Engine {
                 news: &mut news,
             };
             for command in commands {
-                outcomes.push(commit.execute(command)?);
+                outcomes.push(commit.execute(command, &self.settings)?);
             }
             MutexGuard::unlock_fair(state);
         }
@@ -194,9 +193,9 @@ impl Engine {
     }
 
     /// Turns what the last run left of its lease into doubt, and says what the store holds.
-    fn resume(&self) -> Result<(), Fault> {
+    fn resume(&self, skipped: u64) -> Result<(), Fault> {
         self.amend_ledger(|_, ledger| {
-            ledger.next_sequence += SEQUENCE_GAP;
+            ledger.next_sequence += skipped;
             if let Some(lease_ms) = ledger.lease_ms.take() {
                 ledger.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
                 ledger.doubts.push((lease_ms, ledger.next_sequence));

@@ -48,8 +48,8 @@ impl Folder {
         for folder in path.canonicalize()?.ancestors().take(2) {
             File::open(folder)?.sync_all()?;
         }
-        let fresh_id = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        let engine = Engine::open(tables, [Box::new(first), Box::new(second)], fresh_id)?;
+        let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+        let engine = Engine::open(tables, [Box::new(first), Box::new(second)], random)?;
         let _ = fs::remove_file(path.join(TABLES_COPY));
         let folder = Self {
             path: path.into(),

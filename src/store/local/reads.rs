@@ -154,6 +154,12 @@ impl Engine {
     pub fn export(&self, mut send: impl FnMut(Vec<Stored>) -> bool) -> Result<(), Fault> {
         let snapshot = Arc::clone(&self.state.lock().snapshot);
         let accounts: HashMap<_, _> = snapshot.accounts()?.into_iter().collect();
+        let mut send = |mut batch: Vec<Stored>| {
+            let state = self.state.lock();
+            (batch.iter_mut()).for_each(|it| it.in_doubt |= state.doubts(it.position()));
+            drop(state);
+            send(batch)
+        };
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for row in snapshot.rows.all()? {
             let (sequence, row) = row?;

@@ -140,6 +140,7 @@ mod tests {
                 payload: Default::default(),
             },
             keep_existing: true,
+            receipt: None,
         };
         for end in [ROUND, 2 * ROUND, 3 * ROUND] {
             engine.commit((end - ROUND..end).map(schedule)).unwrap();

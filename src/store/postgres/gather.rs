@@ -102,17 +102,20 @@ impl<'a> Needs<'a> {
             needs.bytes += command.bytes();
             match command {
                 Command::Schedule { record, .. } => needs.record(record),
-                Command::Restore { record, receipt } => {
+                Command::Restore {
+                    record, receipt, ..
+                } => {
                     needs.record(record);
                     needs.receipts.push(*receipt);
                 }
-                Command::Cancel(Key::Id(target, id)) => {
-                    needs.target(target);
-                    needs.ids.push((target, id));
-                }
-                Command::Cancel(Key::Receipt(receipt)) | Command::Purge(receipt) => {
-                    needs.receipts.push(*receipt);
-                }
+                Command::Cancel(key) | Command::CancelInLine(key) => match key {
+                    Key::Id(target, id) => {
+                        needs.target(target);
+                        needs.ids.push((target, id));
+                    }
+                    Key::Receipt(receipt) => needs.receipts.push(*receipt),
+                },
+                Command::Purge(receipt) => needs.receipts.push(*receipt),
                 Command::Reschedule { receipt, .. } => {
                     needs.receipts.push(*receipt);
                     needs.new_sequences += 1;

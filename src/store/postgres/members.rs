@@ -31,13 +31,13 @@ const CONFIGURE: &str = "
         CASE WHEN current_setting('synchronous_commit') <> 'remote_apply'
             THEN set_config('synchronous_commit', 'on', false) END";
 /// The timeouts miss this instance's earlier connections, if they wait for a lock or a standby, and
-/// any instance that froze halfway through sending a statement.
+/// any instance that froze halfway through sending a statement or reading its answer.
 const EVICT: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()
         AND application_name LIKE 'xdelay writer %'
         AND (application_name = current_setting('application_name')
-            OR state = 'active' AND wait_event = 'ClientRead'
+            OR state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite')
                 AND state_change < now() - interval '9 seconds')";
 const JOIN: &str = concat!(
     "WITH joined AS (INSERT INTO xdelay.members DEFAULT VALUES RETURNING session)
@@ -87,7 +87,11 @@ pub async fn configure(connection: &mut Connection) -> Result<(), Fault> {
         tracing::warn!("PostgreSQL has fsync off, so a power cut can lose messages");
     }
     let configure = step!(CONFIGURE, SILENCE.as_millis().to_string());
-    connection.each([configure, step!(EVICT)]).await.map(drop)
+    connection.each([configure, evict()]).await.map(drop)
+}
+
+pub fn evict() -> Step<'static> {
+    step!(EVICT)
 }
 
 impl Members {

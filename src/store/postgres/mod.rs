@@ -214,6 +214,7 @@ impl Shared {
 
     fn lose(&self, fault: &Fault) {
         self.settings.vouch(Instant::now());
+        self.settings.note_spread(u64::MAX);
         self.set_health(Health::Away(format!("PostgreSQL is away: {fault}")));
         // They may lead to a server that is no longer the primary.
         self.idle_readers.lock().clear();

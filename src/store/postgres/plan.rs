@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use super::Fault;
 use super::columns::Head;
 use crate::message::{Receipt, Target};
-use crate::store::rules::{Pending, Rules};
-use crate::store::{Claimed, Command, Key, Outcome, Position, Record};
+use crate::store::rules::{Pending, Removal, Rules};
+use crate::store::{Claimed, Command, Key, Outcome, Position, Record, Settings};
 
 /// A target's row.
 #[derive(Debug)]
@@ -117,16 +117,22 @@ impl Plan {
         }
     }
 
-    pub fn execute(&mut self, command: Command) -> Result<Outcome, Fault> {
+    pub fn execute(&mut self, command: Command, settings: &Settings) -> Result<Outcome, Fault> {
         match command {
             Command::Schedule {
                 record,
                 keep_existing,
-            } => self.schedule(record, keep_existing, None),
-            Command::Restore { record, receipt } => self.restore(record, receipt),
-            Command::Cancel(key) => self.remove(&key, false),
-            Command::Purge(receipt) => self.remove(&Key::Receipt(receipt), true),
-            Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms),
+                receipt,
+            } => self.schedule(record, keep_existing, receipt, false),
+            Command::Restore {
+                record,
+                receipt,
+                in_doubt,
+            } => self.restore(record, receipt, in_doubt),
+            Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
+            Command::CancelInLine(key) => self.remove(&key, Removal::CancelInLine),
+            Command::Purge(receipt) => self.remove(&Key::Receipt(receipt), Removal::Purge),
+            Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms, settings),
             // The broker has the message, whoever has claimed it since.
             Command::Done { sequence } => match self.claimed(sequence, |_| true) {
                 Some(place) => self.delete(place).map(|()| Outcome::Applied),
@@ -252,8 +258,13 @@ impl Rules for Plan {
         }))
     }
 
-    fn insert(&mut self, record: Record, receipt: Option<Receipt>) -> Result<Receipt, Fault> {
-        self.add(record, receipt, false)
+    fn insert(
+        &mut self,
+        record: Record,
+        receipt: Option<Receipt>,
+        in_doubt: bool,
+    ) -> Result<Receipt, Fault> {
+        self.add(record, receipt, in_doubt)
     }
 
     fn delete(&mut self, place: usize) -> Result<(), Fault> {

@@ -47,6 +47,7 @@ pub struct Session {
     origin: u64,
     /// The targets of the messages that it has claimed, by sequence.
     held: HashMap<u64, Target>,
+    evict_at: Instant,
     sweep_at: Instant,
 }
 
@@ -79,6 +80,7 @@ impl Session {
                 connection,
                 origin: random()?,
                 held: HashMap::default(),
+                evict_at: Instant::now() + SILENCE,
                 sweep_at: Instant::now(),
             };
             let health = session.look_around().await?;
@@ -114,15 +116,21 @@ impl Session {
         let store = self.connection.one(step!(STORE)).await?;
         clock::follow(Duration::from_micros(unsigned(&store, 0)?), asked);
 
-        let version = Some(unsigned(&store, 1)?);
-        if version != self.settings_version {
-            let seen = std::mem::replace(&mut self.settings_version, version);
+        let version = unsigned(&store, 1)?;
+        if Some(version) != self.settings_version {
+            shared.settings.note_version(version);
+            let seen = self.settings_version.replace(version);
             mirror::update(&mut self.connection, &shared.settings, seen).await?;
         }
         // Until then this is a member, and no change is answered that it has not seen.
         shared.settings.vouch(asked + SILENCE);
 
         self.members.refresh(&mut self.connection).await?;
+        shared.settings.note_spread(self.members.settings_version);
+        if asked >= self.evict_at {
+            self.evict_at = asked + SILENCE;
+            self.connection.run(members::evict()).await?;
+        }
         let horizon_ms = bigint(clock::now_ms() + HORIZON_MS);
         let upcoming = step!(UPCOMING, self.members.session, horizon_ms);
         for row in self.connection.run(upcoming).await? {
@@ -179,7 +187,8 @@ impl Session {
             settings_version = mirror::next_version(&mut self.connection).await?;
             others.push(Notice::Survey.send());
         }
-        let outcomes = commands.into_iter().map(|it| plan.execute(it));
+        let settings = &self.shared.settings;
+        let outcomes = commands.into_iter().map(|it| plan.execute(it, settings));
         let outcomes = outcomes.try_collect()?;
 
         let horizon_ms = clock::now_ms() + HORIZON_MS;

@@ -1,10 +1,12 @@
 //! `export` and `import`.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 use std::time::Duration;
 
 use lapin::types::{AMQPValue, DecimalValue, FieldArray};
 use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
 
 use super::{fields, named};
 use crate::support::*;
@@ -271,4 +273,39 @@ async fn an_import_stops_at_a_full_store() {
     })
     .await;
     assert_eq!(rig.sidecar.pending("").await.len(), 100);
+}
+
+#[tokio::test]
+async fn a_copy_of_the_folder_takes_an_export_of_what_came_after_it() {
+    let (vhost, folders) = (Vhost::new().await, scratch_dir());
+    let [original, copy] = ["original", "copy"].map(|name| folders.path().join(name));
+    let mut rig = Rig::start(&vhost, Sidecar::on(&vhost).data_dir(&original)).await;
+    rig.sidecar.terminate().await;
+    let mut cp = tokio::process::Command::new("cp");
+    output_of(cp.arg("-a").args([&original, &copy])).await;
+    rig.sidecar.restart().await;
+    rig.schedule([Message::to("q").delay(HOUR_MS)]).await;
+    let export = rig.sidecar.ask(&["export"]).await;
+    rig.sidecar.terminate().await;
+
+    rig.sidecar = Sidecar::on(&vhost).data_dir(&copy).start().await;
+    rig.schedule([Message::to("q").delay(HOUR_MS)]).await;
+    assert_eq!(import(&rig.sidecar, &[], &export).await["added"], 1);
+}
+
+#[tokio::test]
+async fn an_export_that_broke_off_in_a_pipe_is_refused_by_import() {
+    let mut rig = Rig::new().await;
+    let large = |_| Message::to("q").delay(HOUR_MS).body(vec![7; 1 << 20]);
+    rig.schedule((0..40).map(large)).await;
+    let mut export = rig.sidecar.command(&["export"]);
+    let export = export.stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut export = export.spawn().unwrap();
+    let (mut pipe, mut text) = (export.stdout.take().unwrap(), vec![0; 1]);
+    pipe.read_exact(&mut text).await.unwrap();
+    rig.sidecar.restart().await;
+    pipe.read_to_end(&mut text).await.unwrap();
+    assert!(!export.wait().await.unwrap().success());
+    let check = rig.sidecar.attempt(&["import", "--dry-run"], text).await;
+    assert!(check.stderr.contains("cut short"), "{check:?}");
 }

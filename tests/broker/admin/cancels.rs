@@ -278,5 +278,46 @@ async fn after_a_crash_what_may_have_been_delivered_is_not_called_cancelled() {
     );
     let postpone = ["reschedule", "--id", id, "--delay", "1h"];
     assert!(sidecar.refusal(&postpone).await.contains("too late"));
+    let restored = Sidecar::on(&Vhost::new().await).start().await;
+    let export = sidecar.ask(&["export"]).await;
+    assert!(restored.attempt(&["import"], export).await.succeeded);
+    let refusal = restored.refusal(&["cancel", "--id", id]).await;
+    assert!(refusal.contains("too late"), "{refusal}");
     assert_eq!(sidecar.ask_json(&["purge", "--id", id]).await["changed"], 1);
+}
+
+#[tokio::test]
+async fn a_message_whose_ack_was_lost_is_not_called_cancelled_until_it_has_come_in_again() {
+    for crashes in [false, true] {
+        let vhost = Vhost::new().await;
+        let proxy = Proxy::to(vhost.port).await;
+        let mut rig = Rig::start(&vhost, Sidecar::on(&vhost.via(proxy.port))).await;
+        rig.schedule([named("acked", HOUR_MS)]).await;
+        // It succeeds once the ack is certain.
+        let postpone = |id| ["reschedule", "--id", id, "--delay", "2h"];
+        rig.sidecar.ask(&postpone("acked")).await;
+        proxy.hold_requests();
+        rig.schedule([named("unacked", HOUR_MS)]).await;
+        proxy.refuse();
+        if crashes {
+            rig.sidecar.respawn();
+        }
+        rig.sidecar.unready().await;
+
+        let cancel = async |sidecar: &Sidecar, id| {
+            let call = format!("messages?id={id}");
+            sidecar.api("DELETE", &call, None).await
+        };
+        assert_eq!(cancel(&rig.sidecar, "acked").await.status, 200);
+        let refused = cancel(&rig.sidecar, "unacked").await;
+        assert_eq!(refused.status, 409);
+        assert!(refused.body.contains("once more"), "{refused:?}");
+        rig.sidecar.refusal(&postpone("unacked")).await;
+
+        proxy.restore();
+        let succeeds = async || cancel(&rig.sidecar, "unacked").await.status == 200;
+        eventually("the cancel to succeed", succeeds).await;
+        rig.assert_idle().await;
+        rig.await_pending(0).await;
+    }
 }

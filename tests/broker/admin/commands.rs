@@ -184,3 +184,24 @@ async fn a_command_that_finds_no_sidecar_says_what_to_give() {
         "{refusal}"
     );
 }
+
+#[tokio::test]
+async fn a_slip_in_a_filter_changes_nothing() {
+    let rig = Rig::new().await;
+    rig.schedule([Message::to("").delay(HOUR_MS)]).await;
+    for (args, told) in [
+        (&["purge", "--routing-key", ""][..], "give --exchange too"),
+        (&["dead", "replay", "--exchange", ""], "amq.default"),
+        (&["purge", "--due-before", "20300131090000"], "after 2286"),
+        (
+            &["reschedule", "--all", "--until", "203001310900"],
+            "before 2001",
+        ),
+    ] {
+        assert!(rig.sidecar.refusal(args).await.contains(told), "{args:?}");
+    }
+    let call = format!("pause?exchange={}", "e".repeat(3000));
+    assert_eq!(rig.sidecar.api("POST", &call, None).await.status, 400);
+    let meant = ["purge", "--exchange", "amq.default", "--routing-key", ""];
+    assert_eq!(rig.sidecar.ask_json(&meant).await["changed"], 1);
+}

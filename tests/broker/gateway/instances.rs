@@ -100,3 +100,30 @@ async fn while_the_store_is_away_a_delay_waits_and_all_else_works() {
     }
     other.assert_pending(3).await;
 }
+
+#[tokio::test]
+async fn a_second_declare_of_a_new_mark_also_waits_for_every_instance() {
+    let (vhost, database) = tokio::join!(Vhost::new(), Database::new());
+    let proxy = Proxy::to(database.port).await;
+    let slow = instance(&vhost, &database.via(proxy.port)).await;
+    let other = instance(&vhost, &database).await;
+    let mut inbox = other.direct.consume("q").await;
+    proxy.hold_replies();
+    let mut first = other.bare().await;
+    first.send(declare("news", PLUGIN_TYPE, routing("fanout"), |_| ()));
+    first.flush().await;
+    let marked = async || other.sidecar.ask(&["status"]).await.contains("news");
+    eventually("one instance to have the mark", marked).await;
+
+    (other
+        .client
+        .exchange("news", PLUGIN_TYPE, routing("fanout")))
+    .await;
+    other.direct.bind("q", "news", "").await;
+    let mut publisher = slow.bare().await;
+    publisher.publish(Message::to("q").through("news").delay(HOUR_MS));
+    publisher.publish(later().body("marker"));
+    publisher.flush().await;
+    proxy.restore();
+    assert!(inbox.before("marker").await.is_empty());
+}

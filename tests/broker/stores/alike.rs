@@ -122,7 +122,8 @@ impl Side {
             };
         }
         match kind {
-            4 | 5 => Command::Cancel(self.key()),
+            4 => Command::Cancel(self.key()),
+            5 => Command::CancelInLine(self.key()),
             6 => Command::Purge(self.receipt()),
             7 => Command::Reschedule {
                 receipt: self.receipt(),
@@ -131,6 +132,7 @@ impl Side {
             8 => Command::Restore {
                 record: self.record(),
                 receipt: self.receipt(),
+                in_doubt: self.random.bool(),
             },
             9 => {
                 let value = [None, Some("topic"), Some("direct")][self.random.usize(..3)];
@@ -139,6 +141,7 @@ impl Side {
             _ => Command::Schedule {
                 record: self.record(),
                 keep_existing: self.random.bool(),
+                receipt: None,
             },
         }
     }

@@ -53,6 +53,7 @@ async fn commands_in_one_batch_see_each_other(home: Home) {
     let keep = Command::Schedule {
         record: named("a", 3, "ignored"),
         keep_existing: true,
+        receipt: None,
     };
     let commands = vec![
         schedule(named("a", 2, "new")),

@@ -104,6 +104,7 @@ fn schedule(record: Record) -> Command {
     Command::Schedule {
         record,
         keep_existing: false,
+        receipt: None,
     }
 }
 
