@@ -126,7 +126,7 @@ async fn a_backlog_larger_than_the_disk_passes_through_and_gives_its_room_back()
 
 #[tokio::test]
 async fn a_damaged_or_newer_store_is_refused_and_left_as_it_is() {
-    let mut rig = Rig::new().await;
+    let mut rig = Rig::local(&[]).await;
     // Enough for a checkpoint, and then two commits that only the journal has.
     rig.schedule((0..15).map(|n| large(n).delay(HOUR_MS))).await;
     for body in ["first in the journal", "second in the journal"] {
@@ -168,7 +168,7 @@ async fn a_damaged_or_newer_store_is_refused_and_left_as_it_is() {
 
 #[tokio::test]
 async fn a_message_that_the_disk_has_changed_is_not_delivered() {
-    let mut rig = Rig::with(&["--release-rate", "0.001"]).await;
+    let mut rig = Rig::local(&["--release-rate", "0.001"]).await;
     // The rate holds all but the first back, until the restart.
     let rotten = Message::to("q").body("about to rot");
     rig.schedule([Message::to("q"), rotten]).await;

@@ -17,7 +17,10 @@ const ALERTS: &str = include_str!("../../dashboards/alerts.yml");
 
 #[tokio::test]
 async fn every_query_finds_data_in_a_loaded_sidecar() {
-    let gated = Gated::with(&["--release-attempts", "1"]).await;
+    // Only the local store knows its free disk.
+    let vhost = Vhost::new().await;
+    let setup = Sidecar::on(&vhost).local();
+    let gated = Gated::start(&vhost, setup.args(["--release-attempts", "1"])).await;
     let prometheus = Prometheus::scraping(&[&gated.sidecar]).await;
     let (dashboard, vhost) = (dashboard(), &gated.vhost.name);
     let panels = dashboard["panels"].as_array().unwrap().iter();

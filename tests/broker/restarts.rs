@@ -124,7 +124,7 @@ async fn a_second_sidecar_with_another_store_takes_nothing_and_says_why() {
 
 #[tokio::test]
 async fn a_data_folder_serves_one_process_at_a_time() {
-    let mut rig = Rig::new().await;
+    let mut rig = Rig::local(&[]).await;
     let folder = rig.sidecar.setup.data_dir.clone();
     let mut second = Sidecar::on(&rig.vhost).data_dir(&folder).spawn();
     assert!(!second.process.exited().await.success());
@@ -138,10 +138,12 @@ async fn a_data_folder_serves_one_process_at_a_time() {
 }
 
 /// A sidecar whose wall clock is `step`ped by libfaketime. Its monotonic clock is left alone.
+/// On PostgreSQL it would follow the database's.
 async fn rig_with_clock(clock: &Path) -> Rig {
     step(clock, 0);
     let vhost = Vhost::new().await;
     let setup = Sidecar::on(&vhost)
+        .local()
         .env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1")
         .env("FAKETIME_TIMESTAMP_FILE", clock)
         .env("FAKETIME_NO_CACHE", "1")

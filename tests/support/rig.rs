@@ -25,6 +25,12 @@ impl Rig {
         Self::start(&vhost, Sidecar::on(&vhost).args(args)).await
     }
 
+    /// For a test of the data folder itself.
+    pub async fn local(args: &[&str]) -> Self {
+        let vhost = Vhost::new().await;
+        Self::start(&vhost, Sidecar::on(&vhost).local().args(args)).await
+    }
+
     pub async fn start(vhost: &Vhost, setup: SidecarSetup) -> Self {
         let sidecar = setup.start().await;
         let client = vhost.client().await;

@@ -84,9 +84,13 @@ impl SidecarSetup {
         self
     }
 
-    /// The store is then in that folder, whatever `XDELAY_TEST_STORE` says.
     pub fn data_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.data_dir = folder.into();
+        self.local()
+    }
+
+    /// Keeps the store in the data folder, whatever `XDELAY_TEST_STORE` says.
+    pub fn local(mut self) -> Self {
         self.env.retain(|(name, _)| name != POSTGRES_URL);
         self
     }

@@ -242,10 +242,13 @@ async fn after_a_crash_what_may_have_been_delivered_is_not_called_cancelled() {
     let proxy = Proxy::to(vhost.port).await;
     let setup = Sidecar::on(&vhost.via(proxy.port)).args(["--release-rate", "5"]);
     let mut rig = Rig::start(&vhost, setup).await;
+    // A lane that is a few seconds old asks the broker again, and would wait for the held reply.
+    rig.sidecar.ask(&["pause"]).await;
     let messages = (0..1000).map(|number| named(&number.to_string(), 0));
     rig.schedule(messages.chain([named("far", HOUR_MS), named("gone", HOUR_MS)]))
         .await;
     rig.sidecar.ask(&["cancel", "--id", "gone"]).await;
+    rig.sidecar.ask(&["resume"]).await;
     let mut unconfirmed = rig.inbox.next().await;
     proxy.hold_replies();
     let held_from = now_ms();
