@@ -7,8 +7,9 @@ pub const EXPIRED: &str = "x-delayed.expired";
 /// The dead-letter exchange that users give their queues to have rejects come back later.
 pub const RETRY: &str = "x-delayed.retry";
 pub const DEAD: &str = "x-delayed.dead";
-/// Stays empty. Its one consumer is the sidecar that reads this vhost's queues.
+/// These two stay empty. Their consumer is the sidecar that reads this vhost's queues.
 pub const OWNER: &str = "x-delayed.owner";
+pub const OWNER_ALIVE: &str = "x-delayed.owner.alive";
 /// With a queue's name appended, a fanout exchange that leads to that queue alone.
 pub const BACK_PREFIX: &str = "x-delayed.back.";
 /// With an exchange's name appended, the front for that exchange.

@@ -194,7 +194,7 @@ fn refusal(outcome: &Outcome) -> Error {
     let text = match outcome {
         Outcome::InDoubt => "too late: the message may already be on its way",
         Outcome::Unacked => {
-            "the broker may deliver this message to xdelay once more, which would undo the change: try again when xdelay reads its intake"
+            "the broker may deliver this message to xdelay once more, which would undo the change: try again when xdelay reads its intake, or purge it"
         }
         _ => return Error::gone(),
     };

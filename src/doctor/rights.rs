@@ -18,7 +18,10 @@ impl Report {
     pub(super) async fn own_rights(&mut self, visit: &Visit<'_>) -> Result<bool, Fault> {
         let (vhost, user) = (visit.vhost, &visit.link.terms.user);
         let made_up = [names::BACK_PREFIX, "x-delayed.probe."].map(|it| format!("{it}doctor"));
-        let fixed = visit.roads().into_iter().chain([names::OWNER.into()]);
+        let fixed = visit
+            .roads()
+            .into_iter()
+            .chain([names::OWNER, names::OWNER_ALIVE].map(Into::into));
         for name in fixed.chain(made_up) {
             for method in [needs_configure(&name), needs_write_and_read(&name)] {
                 if let Err(Close { code: 403, text }) = visit.ask(method).await? {

@@ -25,7 +25,7 @@ impl Report {
             ];
             missing.extend(exists.contains(&false).then_some(name));
         }
-        let is_read = (depth(visit, names::OWNER).await?).is_some_and(|it| it.consumers > 0);
+        let is_read = (depth(visit, names::OWNER_ALIVE).await?).is_some_and(|it| it.consumers > 0);
         let start = || ["xdelay run".into()];
         if !missing.is_empty() {
             let text = format!("vhost {vhost:?}: not declared yet: {}", missing.join(", "));

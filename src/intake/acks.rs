@@ -24,6 +24,9 @@ const GRACE: Duration = Duration::from_millis(20);
 const SHARED_GRACE: Duration = Duration::from_millis(100);
 /// For a queue to take back what a lost reader held.
 const REDELIVERY_GRACE: Duration = Duration::from_millis(500);
+/// From RabbitMQ 4.3, that takes a minute if the reader's node is lost. Its consumer is counted
+/// meanwhile, and for as long as the node stays away.
+const LOST_NODE_GRACE: Duration = Duration::from_secs(90);
 
 pub struct Acks {
     store: Store,
@@ -37,6 +40,9 @@ pub struct Acks {
     last_acked: u64,
     covered: u64,
     round: Round,
+    /// The fewest and the most consumers that a queue has reported since it was asked.
+    consumers: (u32, u32),
+    started: Instant,
 }
 
 /// With the last delivery that had been acked when it began.
@@ -62,6 +68,8 @@ impl Acks {
             last_acked: 0,
             covered: 0,
             round: Round::None,
+            consumers: (1, 1),
+            started: Instant::now(),
         };
         let (reader, value) = store::acked(vhost, acks.receipt(0));
         store.submit(vec![set(reader, Some(value))]).await?;
@@ -123,15 +131,26 @@ impl Acks {
         }
     }
 
+    /// A queue counts this reader. The broker says 0 for one that has not answered in time.
+    pub fn on_answer(&mut self, consumers: u32) {
+        let (fewest, most) = self.consumers;
+        self.consumers = (fewest.min(consumers), most.max(consumers));
+    }
+
     pub fn on_answers(&mut self) {
         let Round::Asked(tag) = self.round else {
             return;
         };
+        let (fewest, most) = std::mem::replace(&mut self.consumers, (1, 1));
+        if fewest == 0 {
+            self.round = Round::None;
+            return;
+        }
         self.covered = tag;
         self.open.retain(|_, last| *last > tag);
         let (reader, value) = store::acked(&self.vhost, self.receipt(tag));
         let mut commands = vec![set(reader, Some(value))];
-        if self.last_redelivered <= tag {
+        if self.last_redelivered <= tag && (most == 1 || self.started.elapsed() > LOST_NODE_GRACE) {
             commands.extend(self.earlier.drain(..).map(|reader| set(reader, None)));
         }
         self.round = Round::Storing(self.store.submit(commands));
@@ -139,6 +158,9 @@ impl Acks {
 
     /// For when the queues have answered behind the very last ack.
     pub async fn finish(self) -> Result<(), StoreError> {
+        if self.consumers.0 == 0 {
+            return Ok(());
+        }
         let (reader, _) = store::acked(&self.vhost, self.receipt(0));
         self.store.submit(vec![set(reader, None)]).await.map(drop)
     }

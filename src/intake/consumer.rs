@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use amq_protocol::protocol::{AMQPClass, queue};
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, StreamExt};
@@ -42,6 +43,8 @@ pub struct Consumer<'a> {
     queues: BTreeSet<String>,
     /// Messages that expired earlier. They go first, or a cancel would overtake its message.
     expired_left: u32,
+    /// When the last of them came, or else the start.
+    expired_at: Instant,
     replies_owed: usize,
     batch: Batch,
     batch_bytes: usize,
@@ -68,6 +71,7 @@ impl<'a> Consumer<'a> {
             acks: acks.map_err(store_failed)?,
             queues: BTreeSet::new(),
             expired_left: expired.messages,
+            expired_at: Instant::now(),
             replies_owed: 0,
             batch: Batch::default(),
             batch_bytes: 0,
@@ -111,7 +115,7 @@ impl<'a> Consumer<'a> {
                         self.on_event(event).await?;
                     }
                 }
-                () = async { tokio::time::sleep(EXPIRED_PATIENCE).await }, if self.expired_left > 0 => {
+                () = async { sleep_until(self.expired_at + EXPIRED_PATIENCE).await }, if self.expired_left > 0 => {
                     self.expired_left = 0;
                     self.subscribe()?;
                 }
@@ -130,8 +134,8 @@ impl<'a> Consumer<'a> {
         // then puts the deliveries that are under way back ahead of the earlier ones.
         self.ask(self.queues.clone())?;
         while self.replies_owed > 0 {
-            if let Event::Method(_) = self.channel.next().await? {
-                self.replies_owed -= 1;
+            if let Event::Method(reply) = self.channel.next().await? {
+                self.on_reply(&reply);
             }
         }
         self.acks.finish().await.map_err(store_failed)
@@ -147,6 +151,13 @@ impl<'a> Consumer<'a> {
             self.acks.on_answers();
         }
         Ok(())
+    }
+
+    fn on_reply(&mut self, reply: &AMQPClass) {
+        self.replies_owed = self.replies_owed.saturating_sub(1);
+        if let AMQPClass::Queue(queue::AMQPMethod::DeclareOk(queue)) = reply {
+            self.acks.on_answer(queue.consumer_count);
+        }
     }
 
     fn is_subscribed(&self) -> bool {
@@ -187,12 +198,12 @@ impl<'a> Consumer<'a> {
                     self.linger = None;
                 }
                 if self.expired_left > 0 {
-                    self.expired_left -= 1;
+                    (self.expired_left, self.expired_at) = (self.expired_left - 1, Instant::now());
                     self.subscribe()?;
                 }
             }
-            Event::Method(_) => {
-                self.replies_owed = self.replies_owed.saturating_sub(1);
+            Event::Method(reply) => {
+                self.on_reply(&reply);
                 if self.replies_owed == 0 {
                     self.acks.on_answers();
                     self.intake.report(Ok(()));

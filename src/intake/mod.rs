@@ -22,7 +22,7 @@ use crate::names;
 use crate::store::{Health, Setting, StoreError};
 use crate::telemetry::Role;
 use consumer::Consumer;
-use owner::Ownership;
+use owner::{Lock, Ownership};
 use road::Roads;
 
 /// How often the topology is declared again, which mends it and gives the queues' depths.
@@ -91,21 +91,21 @@ impl Intake {
     /// One connection's life. It ends well only when the sidecar stops.
     async fn session(&self) -> Result<(), Fault> {
         let stop = &self.context.stop;
-        let Some((link, mut control)) =
+        let Some((link, mut control, lock)) =
             stop.run_until_cancelled(self.connect()).await.transpose()?
         else {
             return Ok(());
         };
         let outcome = tokio::select! {
             outcome = self.consume(&link) => outcome,
-            outcome = self.keep_surveying(&mut control) => outcome,
+            outcome = self.keep_surveying(&mut control, lock) => outcome,
         };
         link.close().await;
         outcome
     }
 
     /// Connects, and waits until this sidecar is the one that reads the vhost's queues.
-    async fn connect(&self) -> Result<(Link, Channel), Fault> {
+    async fn connect(&self) -> Result<(Link, Channel, Lock), Fault> {
         let link = Link::open(&self.context.endpoint, &self.vhost, "intake").await?;
         let mut health = self.context.store.health();
         let mut surveyed: Option<Instant> = None;
@@ -114,15 +114,18 @@ impl Intake {
             let mut control = link.channel().await?;
             let ownership = owner::acquire(&mut control, &self.context.store).await?;
             let fresh = surveyed.is_some_and(|at| at.elapsed() < SURVEY_PERIOD);
-            if ownership == Ownership::Ours || (ownership == Ownership::Peer && !fresh) {
+            if matches!(
+                (&ownership, fresh),
+                (Ownership::Ours(_), _) | (Ownership::Peer, false)
+            ) {
                 self.survey(&mut control).await?;
                 surveyed = Some(Instant::now());
             }
             let pause = match ownership {
-                Ownership::Ours => {
+                Ownership::Ours(lock) => {
                     // The last reader may still be storing what the broker now delivers again.
                     self.context.store.catch_up().await.map_err(store_failed)?;
-                    return Ok((link, control));
+                    return Ok((link, control, lock));
                 }
                 Ownership::Peer => {
                     self.report(Ok(()));
@@ -165,12 +168,15 @@ impl Intake {
         }
     }
 
-    async fn keep_surveying(&self, control: &mut Channel) -> Result<(), Fault> {
+    async fn keep_surveying(&self, control: &mut Channel, mut lock: Lock) -> Result<(), Fault> {
         loop {
             // Nothing is due on this channel but the news that it has ended.
             match tokio::time::timeout(SURVEY_PERIOD, control.next()).await {
                 Ok(event) => drop(event?),
-                Err(_) => self.survey(control).await?,
+                Err(_) => {
+                    lock.check(control).await?;
+                    self.survey(control).await?;
+                }
             }
         }
     }

@@ -1,7 +1,12 @@
 //! Making sure that one sidecar reads a vhost's queues.
 //!
 //! Two with different stores would each hold half of the messages, and miss half of the cancels.
-//! The lock is to be the only consumer of an empty queue, so it ends with its holder's channel.
+//! The lock is to consume from two empty queues, so it ends with its holder's channel.
+//!
+//! - [`names::OWNER_ALIVE`] has a single active consumer, and counts only that one. It says whether
+//!   the lock is held, but not who won a race for it.
+//! - [`names::OWNER`] counts every consumer, also those of a broker node that has died. So only a
+//!   change of its count means anything.
 
 use crate::broker::{Channel, Fault, methods, topology};
 use crate::names;
@@ -11,12 +16,18 @@ pub const FOREIGN: &str = "another sidecar, with another store, reads this intak
 
 const PRESENCE_EXPIRES_MS: i32 = 3_600_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Ownership {
-    Ours,
+    Ours(Lock),
     /// Another instance on the same store has the lock.
     Peer,
     Foreign,
+}
+
+#[derive(Debug)]
+pub struct Lock {
+    /// The count of [`names::OWNER`], with this sidecar and no rival in it.
+    contenders: u32,
 }
 
 /// Unless the answer is [`Ownership::Ours`], drop the channel.
@@ -24,14 +35,20 @@ pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, 
     // The holder also consumes from a queue named for its store, which tells its peers.
     let presence = format!("{}.{:016x}", names::OWNER, store.id());
     let expires = || vec![("x-expires", PRESENCE_EXPIRES_MS.into())];
-    if consumers(channel).await? == 0 {
+    // In this order, a rival that is already in the count has been seen to be alive.
+    let before = contenders(channel).await?;
+    let single = vec![("x-single-active-consumer", true.into())];
+    let alive = topology::declare_queue(channel, names::OWNER_ALIVE, single).await?;
+    if alive.consumers == 0 {
+        channel.call(methods::consume(names::OWNER_ALIVE)).await?;
         channel.call(methods::consume(names::OWNER)).await?;
-        if consumers(channel).await? <= 1 {
+        let contenders = contenders(channel).await?;
+        if contenders == before + 1 {
             if store.is_shared() {
                 topology::declare_queue(channel, &presence, expires()).await?;
                 channel.call(methods::consume(&presence)).await?;
             }
-            return Ok(Ownership::Ours);
+            return Ok(Ownership::Ours(Lock { contenders }));
         }
     }
     if store.is_shared()
@@ -45,7 +62,20 @@ pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, 
     Ok(Ownership::Foreign)
 }
 
-async fn consumers(channel: &mut Channel) -> Result<u32, Fault> {
+impl Lock {
+    /// Fails if another has taken the lock, as happens while this one's node is cut off.
+    pub async fn check(&mut self, channel: &mut Channel) -> Result<(), Fault> {
+        match contenders(channel).await? {
+            // A queue that does not answer in time is reported as having none.
+            0 => {}
+            count if count <= self.contenders => self.contenders = count,
+            _ => return Err(Fault::Lost("another sidecar has taken it over".into())),
+        }
+        Ok(())
+    }
+}
+
+async fn contenders(channel: &mut Channel) -> Result<u32, Fault> {
     Ok(topology::declare_queue(channel, names::OWNER, Vec::new())
         .await?
         .consumers)

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::await_ledger;
-use crate::ledger::Road;
+use crate::ledger::{Ledger, Road};
 use crate::site::{ORDERS, Site};
 use crate::support::*;
 
@@ -142,10 +142,12 @@ pub fn all() -> Vec<Fault> {
 pub fn of_a_cluster() -> Vec<Fault> {
     vec![
         Fault::new("node lost", 12, async |site| {
-            let broker = site.any_broker();
-            broker.kill();
-            wait(5000..10_000).await;
-            broker.restart().await;
+            let node = fastrand::usize(..site.brokers.len());
+            site.brokers[node].kill();
+            let next = site.load.ledger.lock().issued();
+            let works = |ledger: &Ledger| ledger.has_reached(&Road::ALL, next);
+            await_ledger(site, "every road to work without the node", works).await;
+            site.brokers[node].restart().await;
         }),
         // With another cookie for each peer, neither side can connect again.
         Fault::new("node partitioned", 12, async |site| {
@@ -197,6 +199,7 @@ async fn delete_queues(site: &mut Site) {
     let (vhost, front) = (&site.vhost, format!("{INTAKE}.to.{ORDERS}"));
     let queues = [
         "x-delayed.owner",
+        "x-delayed.owner.alive",
         "x-delayed.expired",
         "x-delayed.retry",
         &front,
@@ -212,7 +215,7 @@ async fn delete_queues(site: &mut Site) {
             .get(&format!("bindings/{}", vhost.name))
             .await;
         let bindings = bindings.as_array().unwrap();
-        (queues[1..].iter()).all(|queue| bindings.iter().any(|it| it["source"] == *queue))
+        (queues[2..].iter()).all(|queue| bindings.iter().any(|it| it["source"] == *queue))
     };
     eventually("the sidecar to declare its queues again", bound).await;
 }
