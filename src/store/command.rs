@@ -60,7 +60,7 @@ pub enum Command {
     CancelInLine(Key),
     /// Removes a message that is not claimed, even if it is in doubt.
     Purge(Receipt),
-    /// Refused while the message is claimed or unacked, and for a later time while it is in doubt.
+    /// Refused while the message is claimed, and for a later time while it is in doubt or unacked.
     Reschedule { receipt: Receipt, due_ms: u64 },
     /// Removes a claimed message, now that the broker has it.
     Done { sequence: u64 },

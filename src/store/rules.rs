@@ -102,7 +102,7 @@ pub trait Rules {
         if pending.claimed || (pending.in_doubt && due_ms > pending.due_ms) {
             return Ok(Outcome::InDoubt);
         }
-        if pending.is_unacked(settings) {
+        if due_ms > pending.due_ms && pending.is_unacked(settings) {
             return Ok(Outcome::Unacked);
         }
         self.shift(pending.place, due_ms)?;

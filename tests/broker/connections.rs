@@ -196,9 +196,9 @@ async fn a_user_needs_rights_only_to_the_sidecars_names_and_its_targets() {
 #[tokio::test]
 async fn the_intake_moves_to_another_node_while_its_own_stays_down() {
     let mut first = Broker::private().start().await;
+    let on_first = first.vhost().await;
     let second = Broker::private().joining(&first).start().await;
     let _third = Broker::private().joining(&first).start().await;
-    let on_first = first.vhost().await;
     let on_second = on_first.via(second.port);
     let setup = Sidecar::on(&on_first).args(["--amqp-url", &on_second.url()]);
     let mut sidecar = setup.start().await;

@@ -110,13 +110,17 @@ index_direct(Name) ->
     end).
 
 %% Some releases leave a plugin exchange's bindings out of the topic index, so that it routes nothing.
-%% Binding them again enters them. The twin keeps an auto-delete exchange alive meanwhile.
+%% With Khepri, binding them again enters them, and the twin keeps an auto-delete exchange alive
+%% meanwhile. Mnesia's index would lose count if one that it lacks were unbound.
 index_topic(Name) ->
     Missing = [Binding || {binding, _, Key, Destination, _} = Binding <- rabbit_binding:list_for_source(Name),
                           not lists:member(Destination, rabbit_db_topic_exchange:match(Name, Key, #{}))],
-    [begin
-         Twin = setelement(5, Binding, [{user(), bool, true} | element(5, Binding)]),
-         bind(Twin), unbind(Binding), bind(Binding), unbind(Twin)
+    [case rabbit_khepri:is_enabled() of
+         true ->
+             Twin = setelement(5, Binding, [{user(), bool, true} | element(5, Binding)]),
+             bind(Twin), unbind(Binding), bind(Binding), unbind(Twin);
+         false ->
+             ok = rabbit_db_topic_exchange:set(Binding)
      end || Binding <- Missing].
 
 bind(Binding) -> ok = rabbit_binding:add(Binding, user()).

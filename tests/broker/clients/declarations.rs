@@ -16,9 +16,15 @@ fn without_a_usable_type() -> [Declare; 6] {
 
 #[tokio::test]
 async fn a_first_declaration_needs_a_routing_type() {
-    let case = Case::new().await;
     for declare in without_a_usable_type() {
-        assert_eq!(case.declare(declare.clone()).await, Err(406), "{declare:?}");
+        let case = Case::new().await;
+        let refusal = case.declare(declare.clone()).await;
+        if refusal == Err(503) {
+            // It closes the connection over a type that it does not know.
+            assert_eq!(Broker::shared().await.version().await, (3, 10));
+            continue;
+        }
+        assert_eq!(refusal, Err(406), "{declare:?}");
         assert_eq!(case.declare(Declare::passive(DELAYED)).await, Err(404));
     }
 }

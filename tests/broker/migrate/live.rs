@@ -27,7 +27,12 @@ async fn a_live_broker_leaves_the_plugin_step_by_step() {
     let login = Value::from_iter(login).to_string();
     fs::write(boot_folder.path().join("login.json"), login).unwrap();
     let config = format!("load_definitions = {}", boot_folder.path().display());
-    let mut shop = Shop::open(broker_with_shovels().config(&config).start().await).await;
+    let broker = broker_with_shovels().config(&config).start().await;
+    if broker.version().await < (3, 13) {
+        let check = Outcome::of(&mut on_broker(&broker, "migrate check"), "").await;
+        return check.assert_refused("needs RabbitMQ 3.13");
+    }
+    let mut shop = Shop::open(broker).await;
     let boot_file = boot_folder.path().join("shop.json");
     fs::write(&boot_file, SHOP).unwrap();
     let before = shop.topology().await;
@@ -76,6 +81,17 @@ async fn a_rabbitmqctl_that_does_not_answer_is_named_as_the_cause() {
         check.args(["migrate", "check", "--rabbitmqctl", command]);
         Outcome::of(&mut check, "").await.assert_refused(cause);
     }
+}
+
+/// A command that can reach the broker's `rabbitmqctl`.
+fn on_broker(broker: &Broker, words: &str) -> tokio::process::Command {
+    let ctl = broker.command("rabbitmqctl");
+    let mut command = xdelay();
+    command
+        .args(words.split(' '))
+        .envs((ctl.get_envs()).filter_map(|(name, value)| Some((name, value?))))
+        .env("XDELAY_RABBITMQCTL", ctl.get_program());
+    command
 }
 
 impl Shop {
@@ -157,13 +173,8 @@ impl Shop {
     }
 
     async fn run(&self, words: &str, input: &str) -> Outcome {
-        let ctl = self.broker.command("rabbitmqctl");
-        let mut command = xdelay();
-        command
-            .args(words.split(' '))
-            .envs((ctl.get_envs()).filter_map(|(name, value)| Some((name, value?))))
-            .env("XDELAY_RABBITMQCTL", ctl.get_program())
-            .env("XDELAY_DATA_DIR", &self.sidecar.setup.data_dir);
+        let mut command = on_broker(&self.broker, words);
+        command.env("XDELAY_DATA_DIR", &self.sidecar.setup.data_dir);
         Outcome::of(&mut command, input).await
     }
 
