@@ -16,6 +16,7 @@ pub mod intake;
 pub mod message;
 pub mod migrate;
 pub mod names;
+mod priority;
 pub mod release;
 pub mod store;
 pub mod telemetry;

@@ -4,6 +4,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, thread};
 
 use axum::Router;
 use axum::serve::Listener;
@@ -12,12 +13,14 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
 use super::access::Token;
 use super::{api, page, probes};
 use crate::context::Context;
+use crate::priority::Priority;
 
 const CONNECTIONS_MAX: usize = 512;
 /// A connection that brings no request for this long gives up its place.
@@ -25,7 +28,27 @@ const IDLE: Duration = Duration::from_secs(30);
 const BUSY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\n\
     the HTTP port has its limit of 512 connections\n";
 
-pub async fn serve(context: Arc<Context>, token: Token, mut listener: TcpListener) {
+/// Serves until the process ends, on threads of its own: an export or an import keeps them busy.
+pub fn serve(context: Arc<Context>, token: Token, listener: TcpListener) -> io::Result<()> {
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_name("admin")
+        .build()?;
+    let listener = {
+        let _inside = runtime.enter();
+        TcpListener::from_std(listener.into_std()?)?
+    };
+    let run = move || {
+        Priority::Bulk.adopt();
+        runtime.block_on(accept(context, token, listener));
+    };
+    thread::Builder::new()
+        .name("admin".into())
+        .spawn(run)
+        .map(drop)
+}
+
+async fn accept(context: Arc<Context>, token: Token, mut listener: TcpListener) {
     let routes = (probes::routes().merge(api::routes(token.clone())))
         .with_state(context.clone())
         .merge(page::routes(context, token));

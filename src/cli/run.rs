@@ -179,7 +179,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     parts.spawn(release::run(context.clone(), options));
     parts.close();
-    tokio::spawn(admin::serve(context.clone(), token, http));
+    admin::serve(context.clone(), token, http)?;
 
     let mut health = context.store.health();
     tokio::select! {

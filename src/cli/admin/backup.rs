@@ -11,6 +11,7 @@ use serde_json::json;
 use super::client::{Client, ClientArgs};
 use super::terminal::{self, line, messages};
 use crate::admin::status::Status;
+use crate::priority::Priority;
 use crate::transfer::Imported;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -44,6 +45,7 @@ pub struct ImportArgs {
 }
 
 pub fn export(args: ExportArgs) -> anyhow::Result<()> {
+    Priority::Bulk.adopt();
     let client = args.client.connect()?;
     let Some(path) = named(args.file) else {
         return download(&client, &mut io::stdout().lock()).map(drop);
@@ -61,6 +63,7 @@ pub fn export(args: ExportArgs) -> anyhow::Result<()> {
 }
 
 pub fn import(args: ImportArgs) -> anyhow::Result<()> {
+    Priority::Bulk.adopt();
     let (input, length): (Box<dyn Read>, _) = match named(args.file) {
         Some(path) => {
             let file = File::open(&path);

@@ -10,6 +10,7 @@ use prometheus::Histogram;
 use tokio::sync::oneshot;
 
 use super::{Fault, Shared};
+use crate::priority::Priority;
 use crate::store::{Command, Health, Outcome};
 
 /// How often the room on the disk is looked at, while the store is in use or full.
@@ -54,7 +55,10 @@ pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sen
     let (checkpoints, to_run) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
     thread::Builder::new()
         .name("checkpoint".into())
-        .spawn(move || to_run.into_iter().for_each(|checkpoint| checkpoint()))?;
+        .spawn(move || {
+            Priority::Bulk.adopt();
+            to_run.into_iter().for_each(|checkpoint| checkpoint());
+        })?;
     let mut writer = Writer {
         shared,
         commit_seconds,
@@ -68,6 +72,7 @@ pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sen
     thread::Builder::new()
         .name("journal".into())
         .spawn(move || {
+            Priority::Commits.adopt();
             let closed = writer.run(&queue).unwrap_or_else(|fault| {
                 writer.shared.fail(fault);
                 None
