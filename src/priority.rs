@@ -6,7 +6,7 @@ pub enum Priority {
     /// Publishers wait for commits, and releases do not.
     Commits = 5,
     /// Checkpoints, and what an operator asks for. Any lower, and they could starve.
-    Bulk = 10,
+    Bulk = 15,
 }
 
 impl Priority {

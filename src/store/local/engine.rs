@@ -26,7 +26,7 @@ const SEQUENCE_GAP: u64 = 1 << 20;
 /// the receipts that the original has since.
 const SEQUENCE_SCATTER: u64 = 1 << 36;
 /// Commands carried out before a claim gets its turn.
-const COMMANDS_PER_LOCK: usize = 256;
+const COMMANDS_PER_LOCK: usize = 32;
 
 pub struct Engine {
     pub id: u64,
