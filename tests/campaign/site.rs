@@ -44,16 +44,13 @@ pub struct Site {
 impl Site {
     pub async fn start(plan: &Plan) -> Self {
         let scratch = scratch_dir();
-        let mut brokers = Vec::new();
-        for _ in 0..plan.nodes {
-            let setup = Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", PROMPT_DEAD_LETTERS);
-            let setup = match brokers.first() {
-                Some(first) => setup.joining(first),
-                None => setup,
-            };
-            brokers.push(setup.start().await);
-        }
+        let node = || Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", PROMPT_DEAD_LETTERS);
+        let mut brokers = vec![node().start().await];
+        // Before the others join, so that each has started it by the time that it listens.
         let mut vhost = brokers[0].vhost().await;
+        for _ in 1..plan.nodes {
+            brokers.push(node().joining(&brokers[0]).start().await);
+        }
         let (user, application) = (vhost.user("").await, vhost.user("").await);
         declare(&vhost.client().await).await;
         let mut balancer = None;
