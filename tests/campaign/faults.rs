@@ -209,13 +209,15 @@ async fn delete_queues(site: &mut Site) {
         let path = format!("queues/{}/{queue}", vhost.name);
         vhost.management.delete(&path).await;
     }
-    let bound = async || {
-        let bindings = vhost
+    // A bind that races with the delete can leave a binding with no queue behind it.
+    let lists_all = async |kind: &str, field: &str| {
+        let listed = vhost
             .management
-            .get(&format!("bindings/{}", vhost.name))
+            .get(&format!("{kind}/{}", vhost.name))
             .await;
-        let bindings = bindings.as_array().unwrap();
-        (queues[2..].iter()).all(|queue| bindings.iter().any(|it| it["source"] == *queue))
+        let listed = listed.as_array().unwrap();
+        (queues[2..].iter()).all(|queue| listed.iter().any(|it| it[field] == *queue))
     };
+    let bound = async || lists_all("queues", "name").await && lists_all("bindings", "source").await;
     eventually("the sidecar to declare its queues again", bound).await;
 }
