@@ -97,23 +97,24 @@ pub(super) async fn step(
     }
     let (context, filter) = (context.clone(), filter.clone());
     finish(async move {
-    for outcome in submit_all(&context, commands).await? {
-        match outcome {
-            Outcome::Missing => {}
-            Outcome::InDoubt | Outcome::Unacked => step.in_doubt += 1,
-            Outcome::Removed(_, target) => {
-                context.metrics.of(&target).cancelled.inc();
-                step.changed += 1;
+        for outcome in submit_all(&context, commands).await? {
+            match outcome {
+                Outcome::Missing => {}
+                Outcome::InDoubt | Outcome::Unacked => step.in_doubt += 1,
+                Outcome::Removed(_, target) => {
+                    context.metrics.of(&target).cancelled.inc();
+                    step.changed += 1;
+                }
+                _ => step.changed += 1,
             }
-            _ => step.changed += 1,
         }
-    }
-    let Step {
-        changed, in_doubt, ..
-    } = step;
-    tracing::info!(act = change.name(), %filter, due, changed, in_doubt, "an operator changed messages");
-    Ok(step)
-    }).await
+        let Step {
+            changed, in_doubt, ..
+        } = step;
+        tracing::info!(act = change.name(), %filter, due, changed, in_doubt, "an operator changed messages");
+        Ok(step)
+    })
+    .await
 }
 
 /// Once this succeeds, the message was not delivered and never will be.

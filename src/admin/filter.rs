@@ -200,7 +200,8 @@ impl FromStr for Cursor {
     }
 }
 
-fn short(name: &str) -> std::result::Result<String, &'static str> {
+/// A name that AMQP can carry.
+pub fn short(name: &str) -> std::result::Result<String, &'static str> {
     match name.len() <= SHORT_STRING_MAX {
         true => Ok(name.to_owned()),
         false => Err("a name has at most 255 bytes"),

@@ -84,8 +84,5 @@ fn print(text: impl Display) -> io::Result<()> {
 
 /// Parses the name of a vhost, an exchange or a queue.
 pub fn name(text: &str) -> Result<String, &'static str> {
-    match text.trim() {
-        name if name.len() <= crate::amqp::SHORT_STRING_MAX => Ok(name.into()),
-        _ => Err("a name has at most 255 bytes"),
-    }
+    crate::admin::filter::short(text.trim())
 }
