@@ -59,6 +59,8 @@ pub struct Transaction {
     /// The gateway's acks that stand or fall with the client's work.
     pub own_acks: Vec<u64>,
     pub own_commits: usize,
+    /// The batch whose being durable answers the client's commit, if the broker has no part in it.
+    pub commit_batch: Option<u64>,
 }
 
 /// The message that is on its way in one direction.
@@ -185,10 +187,16 @@ impl Channel {
     }
 
     pub fn on_durable(&mut self, batch: u64, core: &mut Core) {
-        if let Mode::Confirm(confirms) = &mut self.mode {
-            core.to_client.tell(|out| {
+        match &mut self.mode {
+            Mode::Confirm(confirms) => core.to_client.tell(|out| {
                 (confirms.on_durable(batch)).for_each(|ack| ack.put_ack(out, self.number));
-            });
+            }),
+            Mode::Transaction(transaction) if transaction.commit_batch == Some(batch) => {
+                transaction.commit_batch = None;
+                (core.to_client)
+                    .tell(|out| methods::put_bare(out, self.number, methods::COMMIT_OK));
+            }
+            _ => {}
         }
     }
 
@@ -204,13 +212,16 @@ impl Channel {
 
     /// Whether the client has its last delivery, and its answer to every publish and commit.
     pub fn is_settled(&self) -> bool {
-        if self.life == Life::Open && !self.consumers.are_gone() {
+        // The gateway's own answers wait for the end of a message.
+        if matches!(self.download, Transit::Passing(_))
+            || (self.life == Life::Open && !self.consumers.are_gone())
+        {
             return false;
         }
         match &self.mode {
             Mode::Plain => true,
             Mode::Confirm(confirms) => confirms.are_settled(),
-            Mode::Transaction(transaction) => !transaction.is_committing,
+            Mode::Transaction(it) => !it.is_committing && it.commit_batch.is_none(),
         }
     }
 
@@ -266,7 +277,7 @@ impl Channel {
             (methods::TX_SELECT, mode @ Mode::Plain) => {
                 *mode = Mode::Transaction(Transaction::default());
             }
-            (methods::COMMIT, Mode::Transaction(_)) => self.commit(core)?,
+            (methods::COMMIT, Mode::Transaction(_)) => return self.commit(frame, core),
             (methods::ROLLBACK, Mode::Transaction(transaction)) => {
                 transaction.held = Batch::default();
                 transaction.has_clients_work = false;
@@ -336,20 +347,32 @@ impl Channel {
     }
 
     /// The store commits first: a fault between the two then costs a duplicate, and not a loss.
-    fn commit(&mut self, core: &mut Core) -> Step {
-        if matches!(&self.mode, Mode::Transaction(it) if !it.held.is_empty()) {
-            core.await_store(true)?;
-            // If the broker has refused a part of the transaction, none of it may be stored.
-            self.await_fence(core)?;
-        }
-        if let Mode::Transaction(transaction) = &mut self.mode {
-            if !transaction.held.is_empty() {
-                core.ledger.open.batch.append(&mut transaction.held);
-                core.ledger.charge(self.buffered_bytes);
+    /// The broker is not asked to commit nothing.
+    fn commit(&mut self, frame: &Frame, core: &mut Core) -> Step {
+        match &self.mode {
+            Mode::Transaction(it) if it.commit_batch.is_some() => return Err(Halt::Wait),
+            Mode::Transaction(it) if !it.held.is_empty() => {
+                core.await_store(true)?;
+                // If the broker has refused a part of the transaction, none of it may be stored.
+                self.await_fence(core)?;
             }
-            transaction.own_acks.clear();
-            transaction.has_clients_work = false;
+            _ => {}
+        }
+        let Mode::Transaction(transaction) = &mut self.mode else {
+            return Ok(());
+        };
+        let batch = (!transaction.held.is_empty()).then(|| {
+            core.ledger.open.batch.append(&mut transaction.held);
+            core.ledger.charge(self.buffered_bytes)
+        });
+        transaction.own_acks.clear();
+        if std::mem::take(&mut transaction.has_clients_work) || batch.is_none() {
             transaction.is_committing = true;
+            self.pass(frame, core);
+        } else {
+            transaction.commit_batch = batch;
+            // The broker could refuse a later publish, and close the channel ahead of the answer.
+            core.to_broker.gate(&core.ledger);
         }
         self.release_buffer(core);
         Ok(())

@@ -88,6 +88,33 @@ async fn a_transaction_stores_at_commit_and_discards_at_rollback() {
 }
 
 #[tokio::test]
+async fn commits_that_the_broker_has_no_part_in_are_answered_in_their_turn() {
+    use amq_protocol::protocol::tx::AMQPMethod::{CommitOk, RollbackOk};
+
+    let gated = Gated::new().await;
+    let mut bare = gated.bare().await;
+    bare.call(methods::select_transactions()).await.unwrap();
+    let commits = [true, true, false, true, false, true];
+    for is_commit in commits {
+        bare.publish(later().delay(HOUR_MS));
+        bare.send(if is_commit {
+            commit()
+        } else {
+            methods::roll_back()
+        });
+    }
+    bare.publish(Message::to("q").through("missing"));
+    for is_commit in commits {
+        match (bare.reply().await.unwrap(), is_commit) {
+            (AMQPClass::Tx(CommitOk(_)), true) | (AMQPClass::Tx(RollbackOk(_)), false) => {}
+            other => panic!("{other:?}"),
+        }
+    }
+    assert_eq!(bare.reply().await.unwrap_err().code, 404);
+    gated.assert_pending(4).await;
+}
+
+#[tokio::test]
 async fn a_publisher_without_confirms_that_leaves_at_once_loses_nothing() {
     let gated = Gated::new().await;
     for says_goodbye in [true, false] {
