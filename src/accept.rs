@@ -12,12 +12,11 @@ use crate::message::{Envelope, Failure, Reason, Receipt, Route, Schedule, Target
 use crate::store::{Answer, Command, Key, Outcome, Record, Store};
 use crate::telemetry::Metrics;
 
-/// Messages that are stored together, in the order that they were added.
+/// Messages that are stored together, and act in the order that they were added.
 #[derive(Debug, Default)]
 pub struct Batch {
-    commands: Vec<Command>,
-    /// What to do after the commit, one for each command.
-    sequels: Vec<Sequel>,
+    /// Each with what to do after the commit.
+    steps: Vec<(Command, Sequel)>,
 }
 
 /// Where the outcome of a cancel goes.
@@ -37,8 +36,8 @@ enum Sequel {
 impl Batch {
     pub fn schedule(&mut self, target: Target, schedule: Schedule, mut envelope: Envelope) {
         envelope.max_lateness_ms = schedule.max_lateness_ms;
-        self.sequels.push(Sequel::Accepted(target.clone()));
-        self.commands.push(Command::Schedule {
+        let sequel = Sequel::Accepted(target.clone());
+        let command = Command::Schedule {
             record: Record {
                 target,
                 due_ms: schedule.due_ms,
@@ -47,12 +46,13 @@ impl Batch {
             },
             keep_existing: schedule.keep_existing,
             receipt: None,
-        });
+        };
+        self.steps.push((command, sequel));
     }
 
     pub fn cancel(&mut self, target: Target, id: Bytes, reply_to: Option<ReplyTo>) {
-        (self.commands).push(Command::Cancel(Key::Id(target.clone(), id.clone())));
-        self.sequels.push(Sequel::Cancel(target, id, reply_to));
+        let command = Command::Cancel(Key::Id(target.clone(), id.clone()));
+        (self.steps).push((command, Sequel::Cancel(target, id, reply_to)));
     }
 
     /// Sends a message that was meant for `target` to the dead letters.
@@ -65,14 +65,14 @@ impl Batch {
             exchange: target.exchange.to_string(),
             due_ms,
         }));
-        self.commands.push(at_once(target.dead(), &envelope));
-        self.sequels.push(Sequel::Dead(target, reason));
+        let command = at_once(target.dead(), envelope);
+        self.steps.push((command, Sequel::Dead(target, reason)));
     }
 
     /// Says that what was added last came from one of the broker's queues. A message with an id
     /// gets `given` as its receipt, and then the answer is true.
     pub fn came_by_queue(&mut self, given: Receipt) -> bool {
-        match self.commands.last_mut() {
+        match self.steps.last_mut().map(|(command, _)| command) {
             Some(Command::Schedule {
                 record, receipt, ..
             }) if record.id.is_some() => {
@@ -90,46 +90,54 @@ impl Batch {
     }
 
     pub fn append(&mut self, other: &mut Self) {
-        self.commands.append(&mut other.commands);
-        self.sequels.append(&mut other.sequels);
+        self.steps.append(&mut other.steps);
     }
 
     /// The messages that it stores.
     #[cfg(test)]
     pub fn envelopes(&self) -> impl Iterator<Item = Envelope> {
-        self.commands.iter().filter_map(|command| match command {
+        self.steps.iter().filter_map(|(command, _)| match command {
             Command::Schedule { record, .. } => Envelope::decode(&record.payload).ok(),
             _ => None,
         })
     }
 
     pub fn len(&self) -> usize {
-        self.commands.len()
+        self.steps.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.commands.is_empty()
+        self.steps.is_empty()
     }
 
     /// Whether what was added last can wait until then. A message with an id cannot: it may
     /// replace one that is due sooner.
     pub fn can_last_wait(&self, until_ms: u64) -> bool {
-        matches!(self.commands.last(), Some(Command::Schedule { record, .. })
-            if record.due_ms > until_ms && record.id.is_none())
+        self.steps.last().and_then(plain_due_ms) > Some(until_ms)
     }
 
     /// Hands the batch to the store now. The answer comes once all of it is durable.
     pub fn submit(self, store: &Store, metrics: &Arc<Metrics>) -> Answer<()> {
-        let outcomes = store.submit(self.commands);
+        let (commands, sequels) = self.by_due_time().unzip();
+        let outcomes = store.submit(commands);
         let (store, metrics) = (store.clone(), metrics.clone());
         async move {
-            let replies = conclude(self.sequels, outcomes.await?, &metrics);
+            let replies = conclude(sequels, outcomes.await?, &metrics);
             if !replies.is_empty() {
                 store.submit(replies).await?;
             }
             Ok(())
         }
         .boxed()
+    }
+
+    /// A store keeps messages as they come, and reads and removes neighbours much more cheaply.
+    /// Those with no id act the same in any order that keeps ties as they are.
+    fn by_due_time(mut self) -> impl Iterator<Item = (Command, Sequel)> {
+        for plain in self.steps.split_mut(|step| plain_due_ms(step).is_none()) {
+            plain.sort_by_cached_key(plain_due_ms);
+        }
+        self.steps.into_iter()
     }
 }
 
@@ -163,7 +171,15 @@ impl ReplyTo {
             body: outcome.to_owned().into(),
             ..Envelope::default()
         };
-        at_once(Target::new(target.vhost.clone(), ""), &envelope)
+        at_once(Target::new(target.vhost.clone(), ""), envelope)
+    }
+}
+
+/// The due time of a message with no id.
+fn plain_due_ms((command, _): &(Command, Sequel)) -> Option<u64> {
+    match command {
+        Command::Schedule { record, .. } if record.id.is_none() => Some(record.due_ms),
+        _ => None,
     }
 }
 
@@ -190,7 +206,7 @@ fn conclude(sequels: Vec<Sequel>, outcomes: Vec<Outcome>, metrics: &Metrics) -> 
     replies
 }
 
-fn at_once(target: Target, envelope: &Envelope) -> Command {
+fn at_once(target: Target, envelope: Envelope) -> Command {
     Command::Schedule {
         record: Record {
             target,
@@ -200,5 +216,35 @@ fn at_once(target: Target, envelope: &Envelope) -> Command {
         },
         keep_existing: false,
         receipt: None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sorting_keeps_ties_in_order_and_moves_nothing_past_an_id() {
+        let mut batch = Batch::default();
+        let dues = [
+            (3, None),
+            (1, None),
+            (1, None),
+            (9, Some("id")),
+            (2, Some("id")),
+            (1, None),
+        ];
+        for (number, (due_ms, id)) in (0u8..).zip(dues) {
+            let schedule = Schedule {
+                due_ms,
+                id: id.map(Bytes::from),
+                ..Schedule::default()
+            };
+            let envelope = Envelope::new(vec![number].into(), Default::default());
+            batch.schedule(Target::new("/", ""), schedule, envelope);
+        }
+        let steps = batch.by_due_time().collect();
+        let sorted = Batch { steps };
+        assert!((sorted.envelopes().map(|it| it.routing_key[0])).eq([1, 2, 0, 3, 4, 5]));
     }
 }

@@ -11,6 +11,7 @@ pub mod cli;
 pub mod clock;
 pub mod context;
 pub mod doctor;
+mod encoding;
 pub mod gateway;
 pub mod intake;
 pub mod message;
@@ -22,10 +23,3 @@ pub mod store;
 pub mod telemetry;
 pub mod tls;
 pub mod transfer;
-
-/// Encodes a stored value with postcard, in one allocation of the exact size.
-fn encode(value: &impl serde::Serialize) -> Vec<u8> {
-    postcard::experimental::serialized_size(value)
-        .and_then(|size| postcard::to_extend(value, Vec::with_capacity(size)))
-        .expect("stored types have known lengths, and a vector grows")
-}

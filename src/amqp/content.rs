@@ -78,15 +78,27 @@ pub fn put_content(
     body: &[u8],
     frame_max: usize,
 ) {
-    let room = frame_max.saturating_sub(OVERHEAD).max(1);
-    let frames = 2 + body.len() / room;
+    let frames = 2 + body.len() / body_room(frame_max);
     out.reserve(HEADER_PREFIX + properties.len() + body.len() + frames * OVERHEAD);
+    put_header(out, channel, properties, body.len());
+    for part in body.chunks(body_room(frame_max)) {
+        put_body(out, channel, part);
+    }
+}
+
+pub fn put_header(out: &mut Vec<u8>, channel: u16, properties: &[u8], body_bytes: usize) {
     put_frame(out, FrameKind::Header, channel, |out| {
         out.put_slice(&[0, 60, 0, 0]);
-        out.put_u64(body.len() as u64);
+        out.put_u64(body_bytes as u64);
         out.put_slice(properties);
     });
-    for part in body.chunks(room) {
-        put_frame(out, FrameKind::Body, channel, |out| out.put_slice(part));
-    }
+}
+
+/// Writes one frame, of at most [`body_room`] bytes of a body.
+pub fn put_body(out: &mut Vec<u8>, channel: u16, part: &[u8]) {
+    put_frame(out, FrameKind::Body, channel, |out| out.put_slice(part));
+}
+
+pub fn body_room(frame_max: usize) -> usize {
+    frame_max.saturating_sub(OVERHEAD).max(1)
 }

@@ -11,7 +11,8 @@ mod properties;
 mod reader;
 mod value;
 
-pub use content::{Assembly, Content, content_header, header_fits, put_content};
+pub use content::{Assembly, Content, body_room, content_header, header_fits};
+pub use content::{put_body, put_content, put_header};
 pub use frame::{Frame, FrameCodec, FrameKind, HEARTBEAT, OVERHEAD, PROTOCOL_HEADER, put_frame};
 pub use method::{Close, Delivery, Method, Publish, Settle, put_method};
 pub use properties::{Properties, Property};

@@ -6,9 +6,11 @@ use amq_protocol::protocol::{AMQPClass, basic};
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use super::link::Slot;
+use super::link::{Outbound, Slot};
 use super::{Fault, Link, methods};
-use crate::amqp::{Close, Content, Publish, Settle, put_content};
+use crate::amqp::{Close, Content, Publish, Settle, put_content, put_header};
+
+const LARGE_BODY_BYTES: usize = 256 << 10;
 
 /// Closed when it is dropped.
 pub struct Channel {
@@ -86,6 +88,21 @@ impl Channel {
         self.published += 1;
     }
 
+    /// The same, but a large body is not copied, and goes out at once.
+    pub fn publish_shared(&mut self, publish: Publish<'_>, properties: &[u8], body: Bytes) {
+        if body.len() < LARGE_BODY_BYTES {
+            return self.publish(publish, properties, &body);
+        }
+        publish.put(&mut self.unsent, self.number);
+        put_header(&mut self.unsent, self.number, properties, body.len());
+        self.published += 1;
+        self.link.shared.write(Outbound {
+            frames: std::mem::take(&mut self.unsent),
+            channel: self.number,
+            body,
+        });
+    }
+
     pub fn ack(&mut self, tag: u64, multiple: bool) {
         let settle = Settle {
             tag,
@@ -98,7 +115,9 @@ impl Channel {
 
     pub fn flush(&mut self) {
         if !self.unsent.is_empty() {
-            self.link.shared.write(std::mem::take(&mut self.unsent));
+            self.link
+                .shared
+                .write(std::mem::take(&mut self.unsent).into());
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, channel, connection};
+use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
@@ -20,7 +21,7 @@ use super::channel::{Channel, Delivered, Event};
 use super::handshake::{Frames, Terms, handshake};
 use super::{Endpoint, Fault, Stream, methods};
 use crate::amqp::{Assembly, Frame, FrameKind, HEARTBEAT, Malformed, Method};
-use crate::amqp::{content_header, put_method};
+use crate::amqp::{body_room, content_header, put_body, put_method};
 
 /// Delivered bytes that all links together hold. Past it they stop reading, and the broker waits.
 const INBOUND_BYTES: u32 = 16 << 20;
@@ -39,10 +40,18 @@ pub struct Link {
 
 pub(super) struct Shared {
     /// Bounded by what its users may have in flight.
-    out: mpsc::UnboundedSender<Vec<u8>>,
+    out: mpsc::UnboundedSender<Outbound>,
     pub slots: Mutex<HashMap<u16, Slot>>,
     state: watch::Sender<State>,
     closing: CancellationToken,
+}
+
+/// Whole frames, and then a body that is cut into frames as it is written.
+#[derive(Default)]
+pub(super) struct Outbound {
+    pub frames: Vec<u8>,
+    pub channel: u16,
+    pub body: Bytes,
 }
 
 /// A channel number that is in use.
@@ -67,6 +76,7 @@ impl Link {
         let connect =
             |node| async move { handshake(endpoint.dial(node).await?, node, vhost, name).await };
         let (frames, terms) = endpoint.on_any_node(connect).await?;
+        let terms = Arc::new(terms);
         let (out, queued) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             out,
@@ -74,9 +84,9 @@ impl Link {
             state: watch::Sender::new(State::Open),
             closing: CancellationToken::new(),
         });
-        tokio::spawn(shared.clone().run(frames, queued, terms.heartbeat_seconds));
+        tokio::spawn(shared.clone().run(frames, queued, terms.clone()));
         Ok(Self {
-            terms: terms.into(),
+            terms,
             _closer: shared.closing.clone().drop_guard().into(),
             shared,
         })
@@ -132,24 +142,24 @@ impl Link {
 }
 
 impl Shared {
-    pub fn write(&self, frames: Vec<u8>) {
-        let _ = self.out.send(frames);
+    pub fn write(&self, outbound: Outbound) {
+        let _ = self.out.send(outbound);
     }
 
     pub fn send(&self, channel: u16, method: AMQPClass) -> Result<(), Malformed> {
         let mut out = Vec::new();
         put_method(&mut out, channel, method)?;
-        self.write(out);
+        self.write(out.into());
         Ok(())
     }
 
     async fn run(
         self: Arc<Self>,
         mut frames: Frames<Stream>,
-        mut queued: mpsc::UnboundedReceiver<Vec<u8>>,
-        heartbeat_seconds: u16,
+        mut queued: mpsc::UnboundedReceiver<Outbound>,
+        terms: Arc<Terms>,
     ) {
-        let heartbeat = match heartbeat_seconds {
+        let heartbeat = match terms.heartbeat_seconds {
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()),
         };
@@ -165,7 +175,7 @@ impl Shared {
         };
         let fault = tokio::select! {
             Err(fault) = self.read(frames, heartbeat.saturating_mul(2)) => fault,
-            Err(error) = write(&mut writer, &mut queued, heartbeat / 2) => error.into(),
+            Err(error) = write(&mut writer, &mut queued, heartbeat / 2, terms.frame_max) => error.into(),
             () = close => closed(),
         };
         let farewell = matches!(fault, Fault::Connection(_));
@@ -285,19 +295,37 @@ impl Shared {
     }
 }
 
+impl From<Vec<u8>> for Outbound {
+    fn from(frames: Vec<u8>) -> Self {
+        Self {
+            frames,
+            ..Self::default()
+        }
+    }
+}
+
 /// A message whose frames are still coming, behind its method.
 type Incoming = (Frame, Assembly, Option<OwnedSemaphorePermit>);
 
 async fn write(
     writer: &mut BufWriter<WriteHalf<Stream>>,
-    queued: &mut mpsc::UnboundedReceiver<Vec<u8>>,
+    queued: &mut mpsc::UnboundedReceiver<Outbound>,
     silence_max: Duration,
+    frame_max: usize,
 ) -> std::io::Result<()> {
     loop {
         let next = timeout(silence_max, queued.recv()).await.ok().flatten();
-        writer
-            .write_all(next.as_deref().unwrap_or(HEARTBEAT))
-            .await?;
+        let Outbound {
+            mut frames,
+            channel,
+            body,
+        } = next.unwrap_or_else(|| HEARTBEAT.to_vec().into());
+        writer.write_all(&frames).await?;
+        for part in body.chunks(body_room(frame_max)) {
+            frames.clear();
+            put_body(&mut frames, channel, part);
+            writer.write_all(&frames).await?;
+        }
         if queued.is_empty() {
             writer.flush().await?;
         }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::amqp::{Content, Malformed};
+use crate::encoding::encode_with_tail;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Envelope {
@@ -103,8 +104,9 @@ impl Envelope {
         }
     }
 
-    pub fn encode(&self) -> Bytes {
-        crate::encode(self).into()
+    pub fn encode(mut self) -> Bytes {
+        let body = std::mem::take(&mut self.body);
+        encode_with_tail(&self, body)
     }
 
     /// The body is shared with `payload`, and not copied.

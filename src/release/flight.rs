@@ -51,7 +51,7 @@ impl Flight {
             mandatory: !parcel.is_reply,
             ..parcel.probe.publish()
         };
-        (self.channel).publish(publish, &parcel.properties, &parcel.body);
+        (self.channel).publish_shared(publish, &parcel.properties, parcel.body);
         self.bytes += stored.record.payload.len();
         let sent = Sent {
             first_due_ms: parcel.first_due_ms,

@@ -7,6 +7,7 @@ use super::Fault;
 use super::format::{Change, Ledger, Place, Row};
 use super::journal::Journal;
 use super::state::State;
+use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{Pending, Removal, Rules};
 use crate::store::{Command, Key, Outcome, Record, Setting, Settings, Stored};
@@ -59,7 +60,7 @@ impl Commit<'_> {
                 sequence,
                 record,
                 in_doubt,
-            } => self.defer(sequence, &record, in_doubt),
+            } => self.defer(sequence, record, in_doubt),
             Command::Unclaim { sequence, in_doubt } => self.unclaim(sequence, in_doubt),
             Command::Set {
                 setting,
@@ -89,7 +90,7 @@ impl Commit<'_> {
         Ok(())
     }
 
-    fn defer(&mut self, sequence: u64, record: &Record, in_doubt: bool) -> Result<Outcome, Fault> {
+    fn defer(&mut self, sequence: u64, record: Record, in_doubt: bool) -> Result<Outcome, Fault> {
         self.state.claims.put_back(sequence, in_doubt);
         match self.state.get(sequence)? {
             Some((place, stored)) => self.replace(place, record, stored.receipt, stored.in_doubt),
@@ -111,7 +112,7 @@ impl Commit<'_> {
     fn replace(
         &mut self,
         place: Place,
-        record: &Record,
+        record: Record,
         receipt: Receipt,
         in_doubt: bool,
     ) -> Result<Outcome, Fault> {
@@ -122,7 +123,7 @@ impl Commit<'_> {
 
     fn add(
         &mut self,
-        record: &Record,
+        record: Record,
         alias: Option<Receipt>,
         in_doubt: bool,
     ) -> Result<Receipt, Fault> {
@@ -140,12 +141,12 @@ impl Commit<'_> {
             id: record.id.as_deref(),
             alias,
             in_doubt,
-            payload: &record.payload,
+            payload: &[],
         };
-        let bytes = crate::encode(&row);
+        let bytes = encode_with_tail(&row, record.payload);
         let place = row.place(self.state.id, sequence, bytes.len());
         self.news.post(place, &record.target);
-        self.change(Change::Add(place, bytes.into()))?;
+        self.change(Change::Add(place, bytes))?;
         Ok(alias.unwrap_or(Receipt {
             origin: self.state.id,
             number: sequence,
@@ -179,7 +180,7 @@ impl Rules for Commit<'_> {
         receipt: Option<Receipt>,
         in_doubt: bool,
     ) -> Result<Receipt, Fault> {
-        self.add(&record, receipt, in_doubt)
+        self.add(record, receipt, in_doubt)
     }
 
     fn delete(&mut self, (place, _): Self::Place) -> Result<(), Fault> {
@@ -192,7 +193,7 @@ impl Rules for Commit<'_> {
             ..stored.record
         };
         (self.state.claims.unsettled).get_or_insert(self.state.ledger.next_sequence);
-        (self.replace(place, &record, stored.receipt, stored.in_doubt)).map(drop)
+        (self.replace(place, record, stored.receipt, stored.in_doubt)).map(drop)
     }
 }
 

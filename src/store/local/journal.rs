@@ -14,14 +14,21 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
+use itertools::{Itertools, chain};
 use redb::StorageBackend;
 
 use super::Fault;
 use super::format::Change;
+use crate::encoding;
 
 const HEAD: usize = 20;
 /// A file grows in steps of this many bytes.
 const STEP: u64 = 1 << 20;
+/// A row of this size is written from where it lies, and not copied into the frame first.
+const LARGE_ROW_BYTES: usize = 32 << 10;
+/// A frame's buffer that grew past this is not kept.
+const KEPT_BYTES: usize = 4 << 20;
 
 pub type Files = [Box<dyn StorageBackend>; 2];
 
@@ -34,6 +41,8 @@ pub struct Journal {
     /// The length of this generation's file is at least this.
     room: u64,
     frame: Vec<u8>,
+    /// Each with its place in `frame`.
+    large_rows: Vec<(usize, Bytes)>,
 }
 
 impl Journal {
@@ -46,6 +55,7 @@ impl Journal {
             length: 0,
             room: 0,
             frame: vec![0; HEAD],
+            large_rows: Vec::new(),
         }
     }
 
@@ -86,7 +96,14 @@ impl Journal {
 
     /// Adds a change to the commit that is being put together.
     pub fn push(&mut self, change: &Change) {
-        postcard::to_io(change, &mut self.frame).expect("a vector takes any write");
+        match change {
+            Change::Add(place, row) if row.len() >= LARGE_ROW_BYTES => {
+                let without = Change::Add(*place, Bytes::new());
+                encoding::append_head(&mut self.frame, &without, row.len());
+                self.large_rows.push((self.frame.len(), row.clone()));
+            }
+            _ => encoding::append(&mut self.frame, change),
+        }
     }
 
     /// Makes the pushed changes durable. Says whether there were any.
@@ -94,14 +111,14 @@ impl Journal {
         if self.frame.len() == HEAD {
             return Ok(false);
         }
-        let mut frame = std::mem::take(&mut self.frame);
-        let changes = (frame.len() - HEAD) as u64;
-        frame[..8].copy_from_slice(&self.tag(self.generation));
-        frame[8..16].copy_from_slice(&changes.to_be_bytes());
-        let checksum = checksum(self.length, &frame);
-        frame[16..HEAD].copy_from_slice(&checksum);
+        let changes: usize = self.parts(HEAD).map(<[u8]>::len).sum();
+        let tag = self.tag(self.generation);
+        self.frame[..8].copy_from_slice(&tag);
+        self.frame[8..16].copy_from_slice(&(changes as u64).to_be_bytes());
+        let checksum = checksum(self.length, &self.frame, self.parts(HEAD));
+        self.frame[16..HEAD].copy_from_slice(&checksum);
 
-        let end = self.length + frame.len() as u64;
+        let end = self.length + (HEAD + changes) as u64;
         if end > self.room {
             self.room = self.file(self.generation).len()?;
         }
@@ -109,15 +126,18 @@ impl Journal {
             self.room = end.next_multiple_of(STEP);
             self.file(self.generation).set_len(self.room)?;
             // Zeros claim the blocks now, which a hole would leave to each later commit.
-            frame.resize((self.room - self.length) as usize, 0);
+            (self.frame).resize(self.frame.len() + (self.room - end) as usize, 0);
         }
-        let file = self.file(self.generation);
-        file.write(self.length, &frame)?;
+        let (file, mut offset) = (self.file(self.generation), self.length);
+        for part in self.parts(0).filter(|part| !part.is_empty()) {
+            file.write(offset, part)?;
+            offset += part.len() as u64;
+        }
         file.sync_data()?;
         self.length = end;
-        frame.truncate(HEAD);
-        frame.shrink_to(STEP as usize);
-        self.frame = frame;
+        self.large_rows.clear();
+        self.frame.truncate(HEAD);
+        self.frame.shrink_to(KEPT_BYTES);
         Ok(true)
     }
 
@@ -126,6 +146,14 @@ impl Journal {
         self.push(&Change::Follows(self.length));
         (self.generation, self.length, self.room) = (self.generation + 1, 0, 0);
         self.commit().map(drop)
+    }
+
+    /// The frame from `start` on, with the large rows in their places.
+    fn parts(&self, start: usize) -> impl Iterator<Item = &[u8]> {
+        let places = self.large_rows.iter().map(|(place, _)| *place);
+        let cuts = chain!([start], places, [self.frame.len()]).tuple_windows();
+        let rows = self.large_rows.iter().map(|(_, row)| &row[..]);
+        (cuts.map(|(from, to)| &self.frame[from..to])).interleave(rows)
     }
 
     fn file(&self, generation: u64) -> &dyn StorageBackend {
@@ -142,13 +170,14 @@ fn frame_at(bytes: &[u8], offset: usize, tag: [u8; 8]) -> Option<Range<usize>> {
     let length = bytes.get(offset..)?.strip_prefix(&tag)?.first_chunk()?;
     let end = (offset + HEAD).checked_add(u64::from_be_bytes(*length).try_into().ok()?)?;
     let frame = bytes.get(offset..end)?;
-    (frame[16..HEAD] == checksum(offset as u64, frame)).then_some(offset + HEAD..end)
+    let checksum = checksum(offset as u64, frame, [&frame[HEAD..]]);
+    (frame[16..HEAD] == checksum).then_some(offset + HEAD..end)
 }
 
-fn checksum(offset: u64, frame: &[u8]) -> [u8; 4] {
+fn checksum<'a>(offset: u64, head: &[u8], changes: impl IntoIterator<Item = &'a [u8]>) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
-    for part in [&offset.to_be_bytes(), &frame[..16], &frame[HEAD..]] {
-        hasher.update(part);
-    }
+    hasher.update(&offset.to_be_bytes());
+    hasher.update(&head[..16]);
+    changes.into_iter().for_each(|part| hasher.update(part));
     hasher.finalize().to_be_bytes()
 }

@@ -16,7 +16,7 @@ use super::layer::Layer;
 use super::rows::{self, PIECES, ROWS, Rows};
 use super::seal::{seal, unseal};
 use super::wheel::{self, Entry, SlotKey, Slots};
-use crate::encode;
+use crate::encoding::encode;
 use crate::message::Target;
 use crate::store::Setting;
 

@@ -119,7 +119,7 @@ impl Members {
     /// The volunteer with the highest hash has a target, so one that comes or goes moves only its
     /// own share. Two may disagree for a moment: the target's row still lets only one release.
     pub fn is_mine(&self, target: &Target) -> bool {
-        let name = crate::encode(target);
+        let name = crate::encoding::encode(target);
         let rank = |session: &&i32| SipHasher13::new_with_keys(**session as u64, 0).hash(&name);
         self.volunteers.iter().max_by_key(rank) == Some(&self.session)
     }
@@ -145,6 +145,9 @@ impl Notice {
 
     /// Every member gets it when the transaction commits, the sender too.
     pub fn send(&self) -> Step<'static> {
-        step!(NOTIFY, BASE64_STANDARD.encode(crate::encode(self)))
+        step!(
+            NOTIFY,
+            BASE64_STANDARD.encode(crate::encoding::encode(self))
+        )
     }
 }

@@ -38,7 +38,7 @@ pub fn set(command: &Command) -> Option<Step<'static>> {
     };
     Some(step!(
         SET,
-        crate::encode(setting),
+        crate::encoding::encode(setting),
         target.vhost.as_bytes().to_vec(),
         target.exchange.as_bytes().to_vec(),
         value.as_deref().map(<[u8]>::to_vec),
