@@ -95,7 +95,8 @@ impl Outlet {
         }
         let vhost = &*self.vhost;
         let connected = self.metrics.broker_connected.with_label_values(&[vhost]);
-        let opened = Link::open(&self.endpoint, vhost, "release").await;
+        // Boxed, or each of thousands of waiting lanes would hold the room for a handshake.
+        let opened = Box::pin(Link::open(&self.endpoint, vhost, "release")).await;
         connected.set(opened.is_ok().into());
         match &opened {
             Ok(link) => {

@@ -5,10 +5,14 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
+use futures_util::StreamExt;
 use lapin::types::AMQPValue;
 use tempfile::TempDir;
+use xdelay::message::Target;
+use xdelay::store::local::Local;
+use xdelay::store::{Backend, Command, Outcome, Record};
+use xdelay::telemetry::Metrics;
 
 use crate::support::*;
 
@@ -27,7 +31,7 @@ impl SmallDisk {
         let point = dir.path().join("disk");
         fs::create_dir(&point).unwrap();
         let script = r#"mount -t tmpfs -o "size=$1" tmpfs "$2" && echo $$ && exec sleep infinity"#;
-        let mut command = Command::new("unshare");
+        let mut command = std::process::Command::new("unshare");
         command.args(["-rm", "sh", "-c", script, "sh", size]);
         let holder = Process::spawn(command.arg(&point), &dir.path().join("log"));
         eventually("the mount", async || holder.log().ends_with('\n')).await;
@@ -37,6 +41,13 @@ impl SmallDisk {
             _holder: holder,
             _dir: dir,
         }
+    }
+
+    /// Takes all the room that is left, until the file is dropped.
+    fn fill(&self) -> File {
+        let mut file = tempfile::tempfile_in(&self.path).unwrap();
+        while file.write_all(&vec![1; MEGABYTE]).is_ok() {}
+        file
     }
 
     async fn rig(&self) -> Rig {
@@ -87,9 +98,7 @@ async fn on_a_disk_that_another_program_fills_releases_go_on_and_intake_resumes(
     let due = now_ms() + 5_000;
     rig.schedule((0..10).map(|n| large(n).until(due))).await;
 
-    let filler = disk.path.join("filler");
-    let mut file = File::create(&filler).unwrap();
-    while file.write_all(&vec![1; MEGABYTE]).is_ok() {}
+    let filler = disk.fill();
     // A stop and a start need room too.
     assert!(rig.sidecar.terminate().await.success());
     rig.sidecar.restart().await;
@@ -99,9 +108,42 @@ async fn on_a_disk_that_another_program_fills_releases_go_on_and_intake_resumes(
     rig.await_pending(0).await;
     assert_eq!(rig.client.depth(INTAKE).await, 1);
 
-    drop(file);
-    fs::remove_file(filler).unwrap();
+    drop(filler);
     assert_eq!(rig.inbox.next().await.text(), "waited");
+}
+
+#[tokio::test]
+async fn on_a_full_disk_a_backlog_can_lose_a_message_from_every_page() {
+    const COUNT: usize = 80_000;
+    let disk = SmallDisk::new("600m").await;
+    let timer = Metrics::default().commit_seconds;
+    let store = Local::open(&disk.path, None, timer).unwrap();
+    let schedule = Command::Schedule {
+        record: Record {
+            target: Target::new("/", ""),
+            due_ms: 0,
+            id: None,
+            payload: vec![0; 1900].into(),
+        },
+        keep_existing: false,
+        receipt: None,
+    };
+    let mut purges = Vec::new();
+    for _ in 0..COUNT / 1000 {
+        let stored = store.submit(vec![schedule.clone(); 1000]).await.unwrap();
+        purges.extend(stored.into_iter().step_by(2).map(|outcome| match outcome {
+            Outcome::Stored(receipt) => Command::Purge(receipt),
+            other => panic!("{other:?}"),
+        }));
+    }
+    // An export makes a checkpoint.
+    let count = || store.export().map(|it| it.unwrap().len()).collect();
+    let _: Vec<usize> = count().await;
+    let _filler = disk.fill();
+    for purges in purges.chunks(500) {
+        store.submit(purges.into()).await.unwrap();
+    }
+    assert_eq!(count().await.into_iter().sum::<usize>(), COUNT / 2);
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ use crate::support::*;
 
 const ARCHIVES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
 const FILES: [&str; 4] = ["format", "store.redb", "journal.0", "journal.1"];
-/// Enough for the wheels to cascade. The rest, and one cancel, are only in the journal.
+/// Enough to overfill a value of the wheel. The rest, and one cancel, are only in the journal.
 const IN_TABLES: usize = 1_000;
 const COUNT: usize = 1_010;
 const CANCELLED: usize = 7;
@@ -94,7 +94,10 @@ async fn a_store_of_every_format_opens_whole() {
         let mut tar = Command::new("tar");
         tar.arg("-xzf").arg(archive.unwrap().path());
         output_of(tar.current_dir(dir.path())).await;
-        assert_whole(dir.path()).await;
+        // The second start finds the format that the first has left.
+        for _ in 0..2 {
+            assert_whole(dir.path()).await;
+        }
     }
 }
 

@@ -29,6 +29,25 @@ async fn a_long_delay_does_not_hold_up_a_short_one() {
 }
 
 #[tokio::test]
+async fn hundreds_of_targets_that_fall_due_together_share_a_few_threads() {
+    const TARGETS: usize = 200;
+    let mut rig = Rig::new().await;
+    let exchange = |n| format!("target.{n}");
+    for name in (0..TARGETS).map(exchange) {
+        (rig.client.exchange(&name, "fanout", Default::default())).await;
+        rig.client.bind("q", &name, "").await;
+    }
+    let threads = rig.sidecar.metric("process_threads").await;
+    let due = now_ms() + 1000;
+    let message = |n| Message::to("q").target(&exchange(n % TARGETS));
+    (rig.schedule((0..20 * TARGETS).map(|n| message(n).until(due)))).await;
+    for _ in 0..20 * TARGETS {
+        rig.inbox.next().await.assert_not_early();
+    }
+    assert!(rig.sidecar.metric("process_threads").await < threads + 16.0);
+}
+
+#[tokio::test]
 async fn every_type_and_spelling_of_a_delay_means_the_same() {
     let mut rig = Rig::new().await;
     let decimal = DecimalValue {

@@ -100,10 +100,11 @@ impl Traffic {
         }
     }
 
-    /// Enough messages to overfill a slot, within anything from a millisecond to years.
+    /// Enough messages to overfill a run or a slot, within anything from a millisecond to years.
     pub fn burst(&mut self) -> Vec<Command> {
         let (target, width_ms) = (self.target(), 1 << (5 * self.rng.u32(..8)));
         let (first_ms, named) = (self.time() - width_ms.min(1024) / 2, self.rng.bool());
+        let count = self.rng.choice([250, 250, 900, 3300]).unwrap();
         let schedule = |_| {
             let due_ms = first_ms + self.rng.u64(..width_ms);
             let id = named.then(|| self.id(10_000));
@@ -113,7 +114,7 @@ impl Traffic {
                 receipt: None,
             }
         };
-        (0..900).map(schedule).collect()
+        (0..count).map(schedule).collect()
     }
 
     fn any_record(&mut self) -> Record {
@@ -122,7 +123,8 @@ impl Traffic {
         let size = match self.rng.u16(..2000) {
             // More than a journal file has to spare.
             0 => 1 << 20,
-            1..100 => self.rng.usize(..20_000),
+            1..10 => self.rng.usize(..100_000),
+            10..100 => self.rng.usize(..20_000),
             _ => self.rng.usize(..300),
         };
         self.record(target, due_ms, id, size)

@@ -19,6 +19,10 @@ use crate::store::{Agenda, Command, Outcome, Settings};
 /// bound memory and the replay after a crash.
 const LAYER_BYTES: usize = 14 << 20;
 const JOURNAL_BYTES: u64 = 16 << 20;
+/// A checkpoint copies the pages that lose a row, and the old ones are free only some checkpoints
+/// later. So it plans on one part in this many of the disk's room, or a full store could not drain.
+const ROOM_SHARE: u64 = 8;
+const ROOM_MIN: u64 = 8 << 20;
 /// A message can be released before its commit is on the disk. If that commit is lost, its
 /// sequence is skipped, and so its receipt is not given to another.
 const SEQUENCE_GAP: u64 = 1 << 20;
@@ -71,6 +75,9 @@ impl Engine {
         })?;
 
         file.pass()?;
+        if tables.upgrade()? {
+            state.snapshot = tables.snapshot()?.into();
+        }
         let engine = Self {
             id: state.id,
             agenda: Agenda::default(),
@@ -130,10 +137,13 @@ impl Engine {
         self.set_lease(|state| state.claims.needed_lease_ms())
     }
 
-    /// Whether the active layer is large enough to be frozen.
-    pub fn is_ripe(&self) -> bool {
-        self.journal.lock().length >= JOURNAL_BYTES
-            || self.state.lock().active.memory_bytes >= LAYER_BYTES
+    /// Whether the active layer is large enough to be frozen, with this much left on the disk.
+    pub fn is_ripe(&self, room_bytes: u64) -> bool {
+        let length = self.journal.lock().length;
+        let layer = &self.state.lock().active;
+        length >= JOURNAL_BYTES
+            || layer.memory_bytes >= LAYER_BYTES
+            || layer.removed.rewritten_bytes > room_bytes.max(ROOM_MIN) / ROOM_SHARE
     }
 
     /// Whether the active layer has any changes.

@@ -1,8 +1,8 @@
 //! The data folder: its files, its lock, and the room that is left.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -40,7 +40,7 @@ impl Folder {
             TryLockError::WouldBlock => Fault::Locked,
             TryLockError::Error(error) => error.into(),
         })?;
-        check_format(&lock)?;
+        let format = check_format(&lock)?;
         let ballast = Arc::new(Ballast::new(private_file(&path.join(BALLAST))?));
         let file = |name| private_file(&path.join(name)).map(|file| ballast.cushion(file));
         let (tables, first, second) = (file(TABLES)?, file(JOURNALS[0])?, file(JOURNALS[1])?);
@@ -50,6 +50,9 @@ impl Folder {
         }
         let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
         let engine = Engine::open(tables, [Box::new(first), Box::new(second)], random)?;
+        if format < VERSION {
+            write_format(&lock)?;
+        }
         let _ = fs::remove_file(path.join(TABLES_COPY));
         let folder = Self {
             path: path.into(),
@@ -66,6 +69,11 @@ impl Folder {
             store_bytes: sizes.sum::<io::Result<_>>()?,
             free_bytes: Some(self.free_bytes()?),
         })
+    }
+
+    /// What writes can still take: the disk's free room, and the ballast.
+    pub fn room_bytes(&self) -> io::Result<u64> {
+        Ok(self.free_bytes()? + self.ballast.bytes()?)
     }
 
     /// Takes the ballast back if there is room for it, and says whether there is too little left.
@@ -89,7 +97,7 @@ impl Folder {
             return Ok(true);
         }
         // The copy may borrow half of the reserve, and leaves the rest to the journals.
-        if self.free_bytes()? + self.ballast.bytes()? < 2 * used + BALLAST_BYTES / 2 {
+        if self.room_bytes()? < 2 * used + BALLAST_BYTES / 2 {
             return Ok(false);
         }
         let path = self.path.join(TABLES_COPY);
@@ -121,15 +129,20 @@ fn used_bytes(engine: &Engine) -> u64 {
     bytes + messages * OVERHEAD_BYTES
 }
 
-fn check_format(mut file: &File) -> Result<(), Fault> {
+fn check_format(file: &File) -> Result<u32, Fault> {
     match io::read_to_string(file)?.trim() {
-        "" => Ok(writeln!(file, "{VERSION}").and_then(|()| file.sync_all())?),
+        "" => Ok(write_format(file).map(|()| VERSION)?),
         text => match text.parse() {
-            Ok(VERSION) => Ok(()),
+            Ok(known @ 1..=VERSION) => Ok(known),
             Ok(newer) if newer > VERSION => Err(Fault::Newer(newer)),
             _ => Err(Fault::Damaged("its format file is unreadable")),
         },
     }
+}
+
+fn write_format(file: &File) -> io::Result<()> {
+    file.write_all_at(format!("{VERSION}\n").as_bytes(), 0)?;
+    file.sync_all()
 }
 
 fn private_file(path: &Path) -> io::Result<File> {

@@ -14,7 +14,7 @@ use super::wheel::Entry;
 use crate::message::{Receipt, Target};
 use crate::store::{Position, Setting};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The owner of the wheel that finds messages by id or receipt. Its times are hashes.
 pub const NAMES: u64 = 0;

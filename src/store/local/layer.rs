@@ -8,6 +8,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
 use super::format::{Account, Place};
+use super::removals::Removals;
 use super::wheel::Entry;
 use crate::message::Target;
 use crate::store::Setting;
@@ -23,8 +24,7 @@ pub struct Layer {
     pub entries: BTreeSet<(u64, Entry)>,
     /// Every name that `entries` has had, which is quicker to ask.
     pub names: HashSet<u64>,
-    /// Rows of older layers or of the tables, by sequence.
-    pub removed: HashMap<u64, Place>,
+    pub removed: Removals,
     pub settings: BTreeMap<(Setting, Target), Option<Bytes>>,
     /// The owners whose account changed. Their values are filled in when the layer is frozen.
     pub accounts: HashMap<u64, Option<Account>>,
@@ -48,8 +48,7 @@ impl Layer {
                 self.entries.remove(&entry);
             }
         } else {
-            self.memory_bytes += OVERHEAD;
-            self.removed.insert(place.entry.sequence, place);
+            self.memory_bytes += self.removed.add(place);
         }
     }
 

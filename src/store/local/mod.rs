@@ -13,11 +13,14 @@ mod journal;
 mod layer;
 mod probation;
 mod reads;
+mod removals;
 mod rows;
 mod seal;
 mod sieve;
+mod slot;
 mod state;
 mod tables;
+mod upgrade;
 mod wheel;
 mod writer;
 
@@ -28,7 +31,7 @@ use std::sync::{Arc, mpsc};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use prometheus::Histogram;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 pub use engine::Engine;
 pub use folder::RESERVE_BYTES;
@@ -39,6 +42,9 @@ use super::{
 };
 use folder::Folder;
 use writer::Job;
+
+/// Each takes a thread, and that its own memory, while thousands of targets may be due.
+const CLAIMS_AT_ONCE: usize = 4;
 
 #[derive(Clone)]
 pub struct Local {
@@ -51,6 +57,7 @@ struct Shared {
     /// After the engine, so that the lock outlasts it.
     folder: Folder,
     health: watch::Sender<Health>,
+    claims: Semaphore,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -78,6 +85,7 @@ impl Local {
             engine,
             folder,
             health: watch::Sender::new(Health::Ready),
+            claims: Semaphore::new(CLAIMS_AT_ONCE),
         });
         let jobs = writer::spawn(shared.clone(), commit_seconds)?;
         Ok(Self { shared, jobs })
@@ -112,11 +120,14 @@ impl Backend for Local {
         let lease = move |done| Job::Lease(now_ms, done);
         async move {
             loop {
+                let turn = store.shared.claims.acquire().await;
                 let claim = claim.clone();
                 let attempt = store.read(move |Shared { engine, .. }| {
                     Ok((engine.claim(&claim)?, engine.wants_lease(now_ms)))
                 });
-                match attempt.await? {
+                let attempt = attempt.await?;
+                drop(turn);
+                match attempt {
                     (Some(claimed), wants_lease) => {
                         if wants_lease && !claimed.messages.is_empty() {
                             drop(store.ask(lease));

@@ -11,6 +11,7 @@ use itertools::Itertools;
 use redb::{ReadOnlyTable, ReadTransaction, TableDefinition, WriteTransaction};
 
 use super::Fault;
+use super::format::NAMES;
 use super::layer::Layer;
 use super::seal::{seal_in_place, unseal};
 
@@ -22,12 +23,10 @@ type Blob = &'static [u8];
 pub const ROWS: TableDefinition<Sequence, Blob> = TableDefinition::new("rows");
 pub const PIECES: TableDefinition<PieceKey, Blob> = TableDefinition::new("pieces");
 
-const SMALLEST_PAGE: usize = 4 << 10;
+pub const SMALLEST_PAGE: usize = 4 << 10;
 const LARGEST_PAGE: usize = 256 << 10;
 /// Left in a piece's page for its key, its checksum and redb's own fields.
 const MARGIN: usize = 32;
-/// Rows whose sequences are this close are removed in one pass over their pages.
-const NEARBY: u64 = 16;
 
 const TORN: Fault = Fault::Damaged("a part of a message is missing");
 
@@ -60,6 +59,9 @@ impl Rows {
     fn join(&self, sequence: u64, sealed: &[u8]) -> Result<Bytes, Fault> {
         let value = unseal(&sequence.to_be_bytes(), sealed)?;
         let (rest, count) = value.split_last_chunk().ok_or(TORN)?;
+        if *count == [0; 2] {
+            return Ok(Bytes::copy_from_slice(rest));
+        }
         let keys = (0..u16::from_be_bytes(*count)).map(|index| piece_key(sequence, index));
         let pieces = keys.map(|key| Ok((key, self.pieces.get_owned(&key)?.ok_or(TORN)?)));
         let pieces = pieces.collect::<Result<Vec<_>, Fault>>()?;
@@ -73,17 +75,12 @@ impl Rows {
 pub fn write(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault> {
     let mut rows = transaction.open_table(ROWS)?;
     let mut pieces = transaction.open_table(PIECES)?;
-    let removed = layer.removed.values().map(|place| place.entry);
-    let removed = removed
-        .sorted_unstable_by_key(|it| it.sequence)
-        .collect_vec();
-    for run in removed.chunk_by(|one, next| next.sequence - one.sequence <= NEARBY) {
-        let [first, last] = [run[0], run[run.len() - 1]].map(|it| it.sequence.to_be_bytes());
-        let stays =
-            |key: &[u8; 8], _: &[u8]| !layer.removed.contains_key(&u64::from_be_bytes(*key));
+    for stretch in layer.removed.stretches() {
+        let [first, last] = [stretch.start(), stretch.end()].map(|it| it.to_be_bytes());
+        let stays = |key: &[u8; 8], _: &[u8]| !layer.removed.contains(u64::from_be_bytes(*key));
         rows.retain_in(&first..=&last, stays)?;
     }
-    for entry in &removed {
+    for (_, entry) in (layer.removed.sorted_entries().iter()).filter(|(owner, _)| *owner != NAMES) {
         for (index, _) in (0..).zip(piece_lengths(entry.size as usize)) {
             pieces.remove(&piece_key(entry.sequence, index))?;
         }

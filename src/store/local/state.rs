@@ -209,8 +209,7 @@ impl State {
     }
 
     fn is_removed(&self, sequence: u64) -> bool {
-        self.layers()
-            .any(|layer| layer.removed.contains_key(&sequence))
+        self.layers().any(|layer| layer.removed.contains(sequence))
     }
 
     fn layers(&self) -> impl Iterator<Item = &Layer> {

@@ -15,7 +15,9 @@ use super::format::{self, Account, Header, Ledger, NAMES};
 use super::layer::Layer;
 use super::rows::{self, PIECES, ROWS, Rows};
 use super::seal::{seal, unseal};
-use super::wheel::{self, Entry, SlotKey, Slots};
+use super::slot::{Run, RunKey, Runs};
+use super::upgrade;
+use super::wheel::{self, Entry};
 use crate::encoding::encode;
 use crate::message::Target;
 use crate::store::Setting;
@@ -25,12 +27,14 @@ type Number = &'static [u8; 8];
 type Blob = &'static [u8];
 
 const META: TableDefinition<Blob, Blob> = TableDefinition::new("meta");
-const WHEEL: TableDefinition<SlotKey, Slots> = TableDefinition::new("wheel");
+pub const WHEEL: TableDefinition<RunKey, Run> = TableDefinition::new("runs");
 const ACCOUNTS: TableDefinition<Number, Blob> = TableDefinition::new("accounts");
 const SETTINGS: TableDefinition<Blob, Blob> = TableDefinition::new("settings");
 
 const HEADER_KEY: &[u8] = b"header";
 const CACHE_BYTES: usize = 12 << 20;
+/// Each level of a wheel copies what it is given.
+const REMOVALS_AT_ONCE: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct Tables(Arc<Database>);
@@ -39,7 +43,7 @@ pub struct Tables(Arc<Database>);
 pub struct Snapshot {
     transaction: ReadTransaction,
     pub rows: Rows,
-    wheel: ReadOnlyTable<SlotKey, Slots>,
+    wheel: ReadOnlyTable<RunKey, Run>,
     names_depth: u8,
     /// A snapshot may outlast a move to another file, and keeps its own open.
     _tables: Tables,
@@ -57,6 +61,11 @@ impl Tables {
             meta => Some(read_header(&meta?)?),
         };
         if let Some(header) = header {
+            if upgrade::is_needed(&tables.0)? {
+                upgrade::check(&tables.0)?;
+                // A snapshot needs every table, and the journals are checked against one.
+                tables.write(&Layer::default(), &header)?;
+            }
             return Ok((tables, header));
         }
         let header = Header {
@@ -78,6 +87,17 @@ impl Tables {
             }
         }
         Ok(())
+    }
+
+    /// Brings tables of an earlier format up to date, in one commit. Says whether they were such.
+    pub fn upgrade(&self) -> Result<bool, Fault> {
+        let is_needed = upgrade::is_needed(&self.0)?;
+        if is_needed {
+            let transaction = self.begin_write()?;
+            upgrade::rewrite(&transaction)?;
+            transaction.commit()?;
+        }
+        Ok(is_needed)
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, Fault> {
@@ -222,14 +242,15 @@ fn copy_table<K: redb::Key>(
     Ok(true)
 }
 
-fn write_wheels(table: &mut redb::Table<'_, SlotKey, Slots>, layer: &Layer) -> Result<(), Fault> {
-    let removed = layer.removed.values().flat_map(|place| place.entries());
-    let added = layer.entries.iter().copied();
-    let changes = added.merge_join_by(removed.sorted_unstable(), |one, other| one < other);
-    for (owner, changes) in &changes.chunk_by(|change| change.into_inner().0) {
-        let (added, removed): (Vec<_>, Vec<_>) =
-            changes.partition_map(|change| change.map(|(_, entry)| entry));
-        wheel::update(table, owner, &added, &removed)?;
+fn write_wheels(table: &mut Runs<'_>, layer: &Layer) -> Result<(), Fault> {
+    let bare = |(_, entry): &(u64, Entry)| *entry;
+    let removed = layer.removed.sorted_entries();
+    let by_owner = removed.chunk_by(|one, next| one.0 == next.0);
+    for part in by_owner.flat_map(|entries| entries.chunks(REMOVALS_AT_ONCE)) {
+        wheel::remove(table, part[0].0, part.iter().map(bare).collect())?;
+    }
+    for (owner, added) in &layer.entries.iter().chunk_by(|(owner, _)| *owner) {
+        wheel::add(table, owner, added.map(bare).collect())?;
     }
     Ok(())
 }

@@ -1,35 +1,22 @@
 //! The hierarchical timing wheel: an index of [`Entry`] that is cheap to write in any order.
 //!
-//! Each owner has a wheel of its own. A slot is one redb value of sorted entries. The first level
-//! cuts time into slots of about a year, each next level cuts a slot into 32, down to the
-//! millisecond, and the last cuts a millisecond by sequence.
+//! Each owner has a wheel of its own. The first level cuts time into slots of about a year, and
+//! each next level cuts a slot into 32, down to the millisecond.
 //!
 //! - An entry is in exactly one of the slots that cover it, on any level.
-//! - New entries go into the first level. A slot that would pass [`SLOT_MAX`] cascades into the
-//!   level below. So a write touches few slots, and each for many entries.
+//! - New entries go into the first level. A slot that is full cascades, whole, into the level
+//!   below. So a write touches few slots, and what a slot gets is newer than what it has.
 //! - Slots cascade when they fill, and not when their time comes. A scan merges the levels, so
 //!   nothing has to move before it is read, and the clock plays no part.
 
-use itertools::Itertools;
-use redb::{OwnedAccessGuard, ReadOnlyTable, ReadableTable, StorageError, Table};
+use std::iter::Peekable;
+
+use itertools::{Itertools, KMerge};
+use redb::{ReadOnlyTable, ReadableTable, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::seal::{seal, unseal};
+use super::slot::{self, Key, LAST_LEVEL, Run, RunKey, Runs, Slot};
 use crate::store::Position;
-
-/// Owner, level and the slot's prefix, big-endian.
-pub type SlotKey = &'static [u8; 25];
-pub type Slots = &'static [u8];
-
-const LEVELS: u8 = 9;
-const BITS_PER_LEVEL: u8 = 5;
-/// The last level has 512 sequences in a slot, so it never needs to cascade.
-const SEQUENCE_SHIFT: u8 = 9;
-/// Just under 16 KiB, since redb rounds a page up to a power of two.
-const SLOT_MAX: usize = 800;
-const ENTRY_BYTES: usize = 20;
-
-type Packed = [u8; ENTRY_BYTES];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Entry {
@@ -63,65 +50,46 @@ impl Entry {
             size: u32::MAX,
         }
     }
-
-    fn prefix(self, level: u8) -> u128 {
-        match (LEVELS - 2).checked_sub(level) {
-            Some(above) => (self.time >> (above * BITS_PER_LEVEL)).into(),
-            None => self.wide() >> SEQUENCE_SHIFT,
-        }
-    }
-
-    fn wide(self) -> u128 {
-        u128::from(self.time) << 64 | u128::from(self.sequence)
-    }
-
-    fn pack(self) -> Packed {
-        let mut packed = [0; ENTRY_BYTES];
-        packed[..16].copy_from_slice(&self.wide().to_be_bytes());
-        packed[16..].copy_from_slice(&self.size.to_be_bytes());
-        packed
-    }
-
-    fn unpack(&[wide @ .., a, b, c, d]: &Packed) -> Self {
-        let wide = u128::from_be_bytes(wide);
-        Self {
-            time: (wide >> 64) as u64,
-            sequence: wide as u64,
-            size: u32::from_be_bytes([a, b, c, d]),
-        }
-    }
 }
 
-/// Adds and removes entries of one owner. Both lists are sorted.
-pub fn update(
-    table: &mut Table<'_, SlotKey, Slots>,
-    owner: u64,
-    added: &[Entry],
-    removed: &[Entry],
-) -> Result<(), StorageError> {
-    update_level(table, owner, 0, added, removed)
+/// The entries are sorted, and have higher sequences than all that were added before.
+pub fn add(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
+    descend(table, owner, 0, entries, Slot::add)
+}
+
+/// The entries are sorted.
+pub fn remove(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
+    descend(table, owner, 0, entries, Slot::remove)
 }
 
 /// How many levels of the owner's wheel may have entries.
-pub fn depth(table: &ReadOnlyTable<SlotKey, Slots>, owner: u64) -> Result<u8, StorageError> {
-    let (first, end) = (key(owner, 0, 0), key(owner, LEVELS, 0));
-    let last = table.range(&first..&end)?.next_back().transpose()?;
-    Ok(last.map_or(0, |(key, _)| key.value()[8] + 1))
+pub fn depth(table: &ReadOnlyTable<RunKey, Run>, owner: u64) -> Result<u8, StorageError> {
+    let first = Slot::of(owner, 0, 0).first_key();
+    let last = Slot::of(owner, LAST_LEVEL, u64::MAX).last_key();
+    let last = table.range(&first..=&last)?.next_back().transpose()?;
+    Ok(last.map_or(0, |(key, _)| slot::level_of(key.value()) + 1))
 }
 
 /// The entries from `from` to `to`, in order. An error comes ahead of anything that it hides.
 pub fn scan(
-    table: &ReadOnlyTable<SlotKey, Slots>,
+    table: &ReadOnlyTable<RunKey, Run>,
     owner: u64,
     depth: u8,
     from: Entry,
     to: Entry,
 ) -> Result<impl Iterator<Item = Result<Entry, StorageError>> + use<>, StorageError> {
     let level = |level| {
-        let [first, last] = [from, to].map(|entry| key(owner, level, entry.prefix(level)));
-        let slots = table.range_owned(&first..=&last)?;
-        let slots = slots.map(move |slot| slot.and_then(|(key, it)| read(key.value(), it, from)));
-        Ok(slots.flatten_ok())
+        let [first, last] = [from, to].map(|entry| Slot::of(owner, level, entry.time));
+        let start = match level {
+            LAST_LEVEL => first.run_of(table, from.sequence)?.map(|(key, _)| key),
+            _ => None,
+        };
+        let runs = table.range_owned(&start.unwrap_or(first.first_key())..=&last.last_key())?;
+        let runs = runs.map(move |run| {
+            let (key, run) = run?;
+            Ok((*key.value(), slot::read(key.value(), run, from)?))
+        });
+        Ok(runs.peekable().batching(merge_slot).flatten_ok())
     };
     let levels: Result<Vec<_>, StorageError> = (0..depth).map(level).collect();
     let merged = levels?.into_iter().kmerge_by(comes_first);
@@ -132,69 +100,129 @@ pub fn comes_first<E>(one: &Result<Entry, E>, other: &Result<Entry, E>) -> bool 
     one.as_ref().ok() < other.as_ref().ok()
 }
 
-fn read(
-    key: &[u8],
-    slot: OwnedAccessGuard<Slots>,
-    from: Entry,
-) -> Result<impl Iterator<Item = Entry> + use<>, StorageError> {
-    let (entries, _) = unseal(key, slot.value())?.as_chunks();
-    let first = entries.partition_point(|packed| Entry::unpack(packed) < from);
-    Ok((first..entries.len()).map(move |index| Entry::unpack(&slot.value().as_chunks().0[index])))
+/// Merges the next run with those that interleave with it. One that cannot be read may be such.
+fn merge_slot<R: Iterator<Item = Entry>, I: Iterator<Item = Result<(Key, R), StorageError>>>(
+    runs: &mut Peekable<I>,
+) -> Option<Result<KMerge<R>, StorageError>> {
+    Some(runs.next()?.and_then(|(first, run)| {
+        let more = runs.peeking_take_while(
+            |next| !matches!(next, Ok((key, _)) if !slot::interleave(&first, key)),
+        );
+        let row = [Ok(run)].into_iter().chain(more.map_ok(|(_, run)| run));
+        row.process_results(|row| row.kmerge())
+    }))
 }
 
-fn update_level(
-    table: &mut Table<'_, SlotKey, Slots>,
+/// Gives each slot its part of the entries, and the level below whatever the slot gives back.
+fn descend(
+    table: &mut Runs<'_>,
     owner: u64,
     level: u8,
-    mut added: &[Entry],
-    mut removed: &[Entry],
+    entries: Vec<Entry>,
+    step: fn(Slot, &mut Runs<'_>, &[Entry]) -> Result<Vec<Entry>, StorageError>,
 ) -> Result<(), StorageError> {
-    while let Some(first) = added.first().into_iter().chain(removed.first()).min() {
-        let prefix = first.prefix(level);
-        let in_slot = |entry: &Entry| entry.prefix(level) == prefix;
-        let (adding, removing);
-        (adding, added) = added.split_at(added.partition_point(in_slot));
-        (removing, removed) = removed.split_at(removed.partition_point(in_slot));
-
-        let key = key(owner, level, prefix);
-        let before: Vec<Entry> = match table.get(&key)? {
-            Some(slot) => {
-                let (entries, _) = unseal(&key, slot.value())?.as_chunks();
-                entries.iter().map(Entry::unpack).collect()
-            }
-            None => Vec::new(),
-        };
-        let mut slot: Vec<Entry> = missing_from(&before, removing)
-            .merge(adding)
-            .copied()
-            .collect();
-        let cascading = match slot.len() > SLOT_MAX {
-            true => std::mem::take(&mut slot),
-            false => Vec::new(),
-        };
-        if slot.is_empty() && !before.is_empty() {
-            table.remove(&key)?;
-        } else if slot != before {
-            let packed: Vec<Packed> = slot.into_iter().map(Entry::pack).collect();
-            table.insert(&key, &*seal(&key, packed.as_flattened()))?;
-        }
-        if level + 1 < LEVELS {
-            let deeper: Vec<Entry> = missing_from(removing, &before).copied().collect();
-            update_level(table, owner, level + 1, &cascading, &deeper)?;
+    let slot = |entry: &Entry| Slot::of(owner, level, entry.time);
+    for part in entries.chunk_by(|one, next| slot(one) == slot(next)) {
+        let onward = step(slot(&part[0]), table, part)?;
+        if level < LAST_LEVEL {
+            descend(table, owner, level + 1, onward, step)?;
         }
     }
     Ok(())
 }
 
-/// The entries of one sorted list that another lacks.
-fn missing_from<'a>(entries: &'a [Entry], other: &'a [Entry]) -> impl Iterator<Item = &'a Entry> {
-    let pairs = entries.iter().merge_join_by(other, Ord::cmp);
-    pairs.filter_map(|pair| pair.just_left())
-}
+#[cfg(test)]
+pub mod tests {
+    use std::collections::BTreeSet;
 
-fn key(owner: u64, level: u8, prefix: u128) -> [u8; 25] {
-    let mut key = [level; 25];
-    key[..8].copy_from_slice(&owner.to_be_bytes());
-    key[9..].copy_from_slice(&prefix.to_be_bytes());
-    key
+    use fastrand::Rng;
+    use redb::backends::InMemoryBackend;
+    use redb::{Database, ReadableDatabase, ReadableTableMetadata};
+
+    use super::super::format::NAMES;
+    use super::super::tables::WHEEL;
+    use super::*;
+
+    /// A boundary that the slots of all levels share.
+    pub const EDGE: u64 = 53 << 35;
+
+    /// A wheel, and the entries that it should have.
+    pub struct Checked {
+        pub database: Database,
+        pub owner: u64,
+        pub entries: BTreeSet<Entry>,
+        sequence: u64,
+        random: Rng,
+    }
+
+    impl Checked {
+        pub fn new(owner: u64, seed: u64) -> Self {
+            let database = Database::builder().create_with_backend(InMemoryBackend::new());
+            Self {
+                database: database.unwrap(),
+                owner,
+                entries: BTreeSet::new(),
+                sequence: 0,
+                random: Rng::with_seed(seed),
+            }
+        }
+
+        /// New entries around the edge, which the wheel is then expected to have.
+        pub fn draw(&mut self, count: usize, width: u64) -> Vec<Entry> {
+            let mut draw = |_| {
+                self.sequence += self.random.u64(1..3);
+                Entry {
+                    time: EDGE - width / 2 + self.random.u64(..width),
+                    sequence: self.sequence,
+                    size: self.random.u32(1..),
+                }
+            };
+            let drawn = (0..count).map(&mut draw).sorted().collect_vec();
+            self.entries.extend(&drawn);
+            drawn
+        }
+
+        /// Adds and removes at random, then removes all, and compares scans at each step.
+        pub fn churn(mut self) {
+            for round in (0..12).rev() {
+                let count = self.random.choice([1, 200, 801, 3000]).unwrap();
+                let width = self.random.choice([1, 1, 2, 64, 1 << 16, 1 << 37]).unwrap();
+                let added = self.draw(count * usize::from(round > 0), width);
+                let odds = if round > 0 { 1 << (1 + round % 6) } else { 1 };
+                let older = |it: &Entry| added.binary_search(it).is_err();
+                let goes = |it: &Entry| older(it) && self.random.u32(..odds) == 0;
+                let removed = self.entries.extract_if(.., goes).collect();
+
+                let transaction = self.database.begin_write().unwrap();
+                let mut table = transaction.open_table(WHEEL).unwrap();
+                remove(&mut table, self.owner, removed).unwrap();
+                add(&mut table, self.owner, added).unwrap();
+                assert_eq!(table.is_empty().unwrap(), round == 0);
+                drop(table);
+                transaction.commit().unwrap();
+                self.compare();
+            }
+        }
+
+        pub fn compare(&mut self) {
+            let reading = self.database.begin_read().unwrap();
+            let table = reading.open_table(WHEEL).unwrap();
+            let depth = depth(&table, self.owner).unwrap();
+            let some = self.random.choose_multiple(&self.entries, 4).into_iter();
+            let parts = some.map(|it| (Entry::before(it.position().next()), it.time + 1));
+            for (from, until) in parts.chain([(Entry::before(Position::at(0)), u64::MAX)]) {
+                let to = Entry::after(until);
+                let scanned = scan(&table, self.owner, depth, from, to).unwrap();
+                let expected = self.entries.range(from..=to).copied();
+                assert!(scanned.map(Result::unwrap).eq(expected));
+            }
+        }
+    }
+
+    #[test]
+    fn a_scan_gives_what_was_added_and_not_removed_through_cascades_to_every_level() {
+        for seed in 0..8 {
+            Checked::new(NAMES + seed % 2, seed).churn();
+        }
+    }
 }

@@ -47,6 +47,7 @@ struct Writer {
     shrink_after: Instant,
     rotated: Instant,
     space_checked: Instant,
+    room_bytes: u64,
 }
 
 /// Starts the writer. A job that it drops unanswered means that the store has failed or closed.
@@ -67,6 +68,7 @@ pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sen
         shrink_after: Instant::now(),
         rotated: Instant::now(),
         space_checked: Instant::now(),
+        room_bytes: 0,
     };
     writer.check_space()?;
     thread::Builder::new()
@@ -125,7 +127,7 @@ impl Writer {
                 Err(RecvTimeoutError::Disconnected) => return Ok(None),
             }
             let is_old = self.rotated.elapsed() > LAYER_AGE && self.shared.engine.is_dirty();
-            if is_old || self.shared.engine.is_ripe() {
+            if is_old || self.shared.engine.is_ripe(self.room_bytes) {
                 self.rotate()?;
             }
             if self.space_checked.elapsed() >= SPACE_PERIOD {
@@ -206,6 +208,7 @@ impl Writer {
 
     fn check_space(&mut self) -> Result<(), Fault> {
         self.space_checked = Instant::now();
+        self.room_bytes = self.shared.folder.room_bytes()?;
         let full = self.shared.folder.is_full(&self.shared.engine)?;
         self.shared.health.send_if_modified(|health| {
             match (&*health, full) {

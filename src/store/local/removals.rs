@@ -1,0 +1,73 @@
+//! The rows of older layers, or of the tables, that a layer has removed.
+//!
+//! A checkpoint rewrites each page that loses a row. The more removals a layer holds, the more of
+//! them share a page, so they are kept small.
+
+use std::ops::RangeInclusive;
+
+use foldhash::HashMap;
+use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::format::Place;
+use super::rows::SMALLEST_PAGE;
+use super::wheel::Entry;
+
+const GROUP: u64 = u64::BITS as u64;
+/// Charged for the first removal in a page. It covers a group, and keeps checkpoints short.
+const PAGE_CHARGE_BYTES: usize = 128;
+/// Rows whose sequences are this close are removed in one pass over their pages.
+const NEARBY: u64 = 16;
+
+#[derive(Debug, Default)]
+pub struct Removals {
+    /// About how much of the tables a checkpoint has to write again.
+    pub rewritten_bytes: u64,
+    /// A bit for each sequence, by group.
+    groups: HashMap<u64, u64>,
+    /// The wheel entries, each with its owner. The lock lets a checkpoint sort them in place.
+    entries: Mutex<Vec<(u64, Entry)>>,
+}
+
+impl Removals {
+    /// Gives the memory that it takes.
+    pub fn add(&mut self, place: Place) -> usize {
+        let Entry { sequence, size, .. } = place.entry;
+        let (bits, bit) = (
+            self.groups.entry(sequence / GROUP).or_default(),
+            sequence % GROUP,
+        );
+        // Its neighbours are taken to be of its own size.
+        let in_page = (SMALLEST_PAGE as u64 / (u64::from(size) + 1)).clamp(1, GROUP);
+        let page = u64::MAX >> (GROUP - in_page) << (bit - bit % in_page);
+        let new_pages = usize::from(*bits & page == 0);
+        *bits |= 1 << bit;
+        self.rewritten_bytes += (new_pages * SMALLEST_PAGE) as u64;
+        self.entries.get_mut().extend(place.entries());
+        place.entries().count() * size_of::<(u64, Entry)>() + new_pages * PAGE_CHARGE_BYTES
+    }
+
+    pub fn contains(&self, sequence: u64) -> bool {
+        let bits = self.groups.get(&(sequence / GROUP));
+        bits.is_some_and(|bits| bits >> (sequence % GROUP) & 1 == 1)
+    }
+
+    /// Stretches of sequences that cover them all, in order.
+    pub fn stretches(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
+        let sequences = (self.groups.iter().sorted_unstable()).flat_map(|(group, bits)| {
+            let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
+            set.map(move |bit| group * GROUP + bit)
+        });
+        let alone = sequences.map(|sequence| sequence..=sequence);
+        alone.coalesce(|one, next| match next.start() - one.end() <= NEARBY {
+            true => Ok(*one.start()..=*next.end()),
+            false => Err((one, next)),
+        })
+    }
+
+    pub fn sorted_entries(&self) -> MutexGuard<'_, Vec<(u64, Entry)>> {
+        let mut entries = self.entries.lock();
+        entries.sort_unstable();
+        entries
+    }
+}
