@@ -52,7 +52,7 @@ spec:
       containers:
         - name: xdelay
           # Build it from the Dockerfile, push it to your registry, and put its name here.
-          image: xdelay:0.1.0
+          image: xdelay:0.2.0
           env:
             - name: XDELAY_AMQP_URL_FILE
               value: /etc/xdelay/amqp-url
