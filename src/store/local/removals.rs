@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::format::Place;
 use super::rows::SMALLEST_PAGE;
+use super::slot::run_page_bytes;
 use super::wheel::Entry;
 
 const GROUP: u64 = u64::BITS as u64;
@@ -21,7 +22,7 @@ const NEARBY: u64 = 16;
 
 #[derive(Debug, Default)]
 pub struct Removals {
-    /// About how much of the tables a checkpoint has to write again.
+    /// About the most of the tables that a checkpoint has to write again.
     pub rewritten_bytes: u64,
     /// A bit for each sequence, by group.
     groups: HashMap<u64, u64>,
@@ -42,7 +43,9 @@ impl Removals {
         let page = u64::MAX >> (GROUP - in_page) << (bit - bit % in_page);
         let new_pages = usize::from(*bits & page == 0);
         *bits |= 1 << bit;
-        self.rewritten_bytes += (new_pages * SMALLEST_PAGE) as u64;
+        // Neighbouring rows may have their entries anywhere in the wheels.
+        let runs = place.entries().map(|(owner, _)| run_page_bytes(owner));
+        self.rewritten_bytes += (new_pages * SMALLEST_PAGE + runs.sum::<usize>()) as u64;
         self.entries.get_mut().extend(place.entries());
         place.entries().count() * size_of::<(u64, Entry)>() + new_pages * PAGE_CHARGE_BYTES
     }
@@ -69,5 +72,56 @@ impl Removals {
         let mut entries = self.entries.lock();
         entries.sort_unstable();
         entries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use redb::StorageBackend;
+    use redb::backends::InMemoryBackend;
+
+    use super::super::probation::Probation;
+    use crate::message::Target;
+    use crate::store::local::Engine;
+    use crate::store::{Command, Key, Record};
+
+    #[test]
+    fn the_estimate_covers_what_neighbours_with_ids_and_scattered_times_rewrite() {
+        let (file, target) = (InMemoryBackend::new, Target::new("/", ""));
+        let tables = Probation::new(file());
+        tables.pass().unwrap();
+        let engine = Engine::open(tables.clone(), [Box::new(file()), Box::new(file())], 1).unwrap();
+        let checkpoint = || {
+            engine.freeze().and_then(|()| engine.checkpoint()).unwrap();
+            let mut content = vec![0; tables.len().unwrap() as usize];
+            tables.read(0, &mut content).unwrap();
+            content
+        };
+        let id = |number: u64| number.to_string().into();
+        let schedule = |number| Command::Schedule {
+            record: Record {
+                target: target.clone(),
+                due_ms: number * 7919 % 20_000,
+                id: Some(id(number)),
+                payload: Default::default(),
+            },
+            keep_existing: false,
+            receipt: None,
+        };
+        engine.commit((0..20_000).map(schedule)).unwrap();
+        let before = checkpoint();
+        let cancel = |number| Command::Cancel(Key::Id(target.clone(), id(number)));
+        engine.commit((0..40).map(cancel)).unwrap();
+        let estimate = engine.state.lock().active.removed.rewritten_bytes;
+        let after = checkpoint();
+        let pages = after.chunks(4096).enumerate();
+        let is_new = |(index, page): &(usize, &[u8])| {
+            before.chunks(4096).nth(*index).unwrap_or(&[0; 4096]) != *page
+        };
+        let rewritten = pages.filter(is_new).count() as u64 * 4096;
+        assert!(
+            (estimate / 4..=estimate).contains(&rewritten),
+            "{rewritten} of {estimate}"
+        );
     }
 }

@@ -155,6 +155,11 @@ impl Slot {
     }
 }
 
+/// The page that a full run of this owner takes.
+pub fn run_page_bytes(owner: u64) -> usize {
+    (Slot::of(owner, 0, 0).shape().run_max * size_of::<Packed>()).next_power_of_two()
+}
+
 pub fn level_of(key: &Key) -> u8 {
     key[8]
 }
