@@ -22,7 +22,10 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
     let Ok(envelope) = Envelope::decode(&record.payload) else {
         return assert_eq!(next.unwrap().payload, payload);
     };
-    assert_eq!(Envelope::decode(&envelope.clone().encode()).as_ref(), Ok(&envelope));
+    assert_eq!(
+        Envelope::decode(&envelope.clone().encode()).as_ref(),
+        Ok(&envelope)
+    );
     match next {
         Some(next) => assert_eq!(Envelope::decode(&next.payload).unwrap().body, envelope.body),
         None => assert_eq!(envelope.route, Route::Reply),
