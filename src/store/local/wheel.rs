@@ -119,7 +119,7 @@ fn descend(
     owner: u64,
     level: u8,
     entries: Vec<Entry>,
-    step: fn(Slot, &mut Runs<'_>, &[Entry]) -> Result<Vec<Entry>, StorageError>,
+    step: impl Fn(Slot, &mut Runs<'_>, &[Entry]) -> Result<Vec<Entry>, StorageError> + Copy,
 ) -> Result<(), StorageError> {
     let slot = |entry: &Entry| Slot::of(owner, level, entry.time);
     for part in entries.chunk_by(|one, next| slot(one) == slot(next)) {
