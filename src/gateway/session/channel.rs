@@ -347,7 +347,7 @@ impl Channel {
     }
 
     /// The store commits first: a fault between the two then costs a duplicate, and not a loss.
-    /// The broker is not asked to commit nothing.
+    /// A transaction of held publishes alone is answered without the broker.
     fn commit(&mut self, frame: &Frame, core: &mut Core) -> Step {
         match &self.mode {
             Mode::Transaction(it) if it.commit_batch.is_some() => return Err(Halt::Wait),
