@@ -1,11 +1,12 @@
 //! `export` and `import`.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use rustix::fs::OFlags;
 use serde_json::json;
 
 use super::client::{Client, ClientArgs};
@@ -15,6 +16,8 @@ use crate::priority::Priority;
 use crate::transfer::Imported;
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// One sync of a whole export would hold up those of the store and the broker on the same disk.
+const SYNC_BYTES: usize = 4 << 20;
 /// JSON has no line break inside a string, so this is the start of a line.
 const MESSAGE_START: &[u8] = br#"{"message""#;
 
@@ -117,16 +120,17 @@ fn save(client: &Client, path: &Path) -> anyhow::Result<u64> {
     let path = path.canonicalize().unwrap_or(path.into());
     let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
     let mut options = File::options();
-    let mut file = options
+    let file = options
         .write(true)
         .create_new(true)
         .mode(0o600)
+        .custom_flags(OFlags::DSYNC.bits() as i32)
         .open(&partial)?;
-    let saved = download(client, &mut file).and_then(|count| {
-        file.sync_all()?;
-        fs::rename(&partial, &path)?;
-        Ok(count)
-    });
+    let saved =
+        download(client, &mut BufWriter::with_capacity(SYNC_BYTES, file)).and_then(|count| {
+            fs::rename(&partial, &path)?;
+            Ok(count)
+        });
     saved.inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
