@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use super::Fault;
 use super::format::{Change, Ledger, Place, Row};
 use super::journal::Journal;
-use super::state::State;
+use super::lookup::{self, Locked};
 use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{Pending, Removal, Rules};
@@ -16,8 +16,8 @@ use crate::store::{Command, Key, Outcome, Record, Setting, Settings, Stored};
 const SEQUENCE_MAX: u64 = 1 << 62;
 
 /// Part of a commit. Each change takes effect in memory at once, so that the next command sees it.
-pub struct Commit<'a> {
-    pub state: &'a mut State,
+pub struct Commit<'a, 'b> {
+    pub state: &'a mut Locked<'b>,
     pub journal: &'a mut Journal,
     pub news: &'a mut News,
 }
@@ -30,7 +30,7 @@ pub struct News {
     pub settings: Vec<(Setting, Target, Option<Bytes>)>,
 }
 
-impl Commit<'_> {
+impl Commit<'_, '_> {
     pub fn execute(&mut self, command: Command, settings: &Settings) -> Result<Outcome, Fault> {
         match command {
             Command::Schedule {
@@ -91,11 +91,13 @@ impl Commit<'_> {
     }
 
     fn defer(&mut self, sequence: u64, record: Record, in_doubt: bool) -> Result<Outcome, Fault> {
+        // It stays claimed until it is read, or another claim could take it meanwhile.
+        let Some(row) = lookup::row(self.state, sequence)? else {
+            return Ok(Outcome::Missing);
+        };
         self.state.claims.put_back(sequence, in_doubt);
-        match self.state.get(sequence)? {
-            Some((place, stored)) => self.replace(place, record, stored.receipt, stored.in_doubt),
-            None => Ok(Outcome::Missing),
-        }
+        let (place, stored) = self.state.unpack(sequence, &row)?;
+        self.replace(place, record, stored.receipt, stored.in_doubt)
     }
 
     fn unclaim(&mut self, sequence: u64, in_doubt: bool) -> Result<Outcome, Fault> {
@@ -159,19 +161,21 @@ impl Commit<'_> {
     }
 }
 
-impl Rules for Commit<'_> {
+impl Rules for Commit<'_, '_> {
     type Place = (Place, Stored);
     type Error = Fault;
 
     fn find(&mut self, key: &Key) -> Result<Option<Pending<Self::Place>>, Fault> {
-        Ok(self.state.find(key)?.map(|(place, stored)| Pending {
-            receipt: stored.receipt,
-            target: stored.record.target.clone(),
-            due_ms: stored.record.due_ms,
-            claimed: self.state.claims.is_held(stored.sequence),
-            in_doubt: stored.in_doubt,
-            place: (place, stored),
-        }))
+        Ok(
+            lookup::find(self.state, key)?.map(|(place, stored)| Pending {
+                receipt: stored.receipt,
+                target: stored.record.target.clone(),
+                due_ms: stored.record.due_ms,
+                claimed: self.state.claims.is_held(stored.sequence),
+                in_doubt: stored.in_doubt,
+                place: (place, stored),
+            }),
+        )
     }
 
     fn insert(
@@ -192,7 +196,8 @@ impl Rules for Commit<'_> {
             due_ms,
             ..stored.record
         };
-        (self.state.claims.unsettled).get_or_insert(self.state.ledger.next_sequence);
+        let sequence = self.state.ledger.next_sequence;
+        self.state.claims.unsettled.get_or_insert(sequence);
         (self.replace(place, record, stored.receipt, stored.in_doubt)).map(drop)
     }
 }

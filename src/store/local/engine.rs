@@ -1,7 +1,5 @@
 //! The local store without its threads: every step is a call, and the time is an argument.
 
-use std::sync::Arc;
-
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 use redb::StorageBackend;
@@ -36,7 +34,7 @@ pub struct Engine {
     pub id: u64,
     pub agenda: Agenda,
     pub settings: Settings,
-    /// Taken after `journal`, and never held across a write to the disk.
+    /// Taken after `journal`, and never held across a read or a write of the disk.
     pub(super) state: Mutex<State>,
     journal: Mutex<Journal>,
     tables: Mutex<Tables>,
@@ -76,7 +74,7 @@ impl Engine {
 
         file.pass()?;
         if tables.upgrade()? {
-            state.snapshot = tables.snapshot()?.into();
+            state.turn_to(tables.snapshot()?);
         }
         let engine = Self {
             id: state.id,
@@ -174,14 +172,15 @@ impl Engine {
         let (layer, header) = &*frozen;
         let tables = self.tables.lock();
         tables.write(layer, header)?;
-        let mut snapshot = Arc::new(tables.snapshot()?);
+        let snapshot = tables.snapshot()?;
         let sieve = self.state.lock().sieve.clone();
         let mut sieve = sieve.after(layer, &snapshot)?;
-        // The old layer and snapshot are dropped after the lock, since that takes a while.
         let mut state = self.state.lock();
         std::mem::swap(&mut state.sieve, &mut sieve);
-        std::mem::swap(&mut state.snapshot, &mut snapshot);
+        let _old = state.turn_to(snapshot);
         state.frozen = None;
+        // The old layer and snapshot are dropped after the lock, since that takes a while.
+        drop(state);
         Ok(())
     }
 
@@ -195,10 +194,10 @@ impl Engine {
     }
 
     pub(super) fn adopt_tables(&self, copy: Tables) -> Result<(), Fault> {
-        let mut snapshot = Arc::new(copy.snapshot()?);
+        let snapshot = copy.snapshot()?;
         *self.tables.lock() = copy;
         // The old snapshot closes the old file, after the lock.
-        std::mem::swap(&mut self.state.lock().snapshot, &mut snapshot);
+        let _old = self.state.lock().turn_to(snapshot);
         Ok(())
     }
 

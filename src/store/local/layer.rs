@@ -19,7 +19,7 @@ const OVERHEAD: usize = 160;
 #[derive(Debug, Default)]
 pub struct Layer {
     /// By sequence.
-    pub rows: HashMap<u64, Bytes>,
+    pub rows: BTreeMap<u64, Bytes>,
     /// The wheel entries of `rows`, by owner.
     pub entries: BTreeSet<(u64, Entry)>,
     /// Every name that `entries` has had, which is quicker to ask.
@@ -53,7 +53,7 @@ impl Layer {
     }
 
     pub fn scan(&self, owner: u64, from: Entry, to: Entry) -> impl Iterator<Item = Entry> {
-        let entries = self.entries.range((owner, from)..=(owner, to));
+        let entries = self.entries.range((owner, from.min(to))..=(owner, to));
         entries.map(|&(_, entry)| entry)
     }
 

@@ -3,6 +3,7 @@
 //! A commit is one append to the journal, and a change to a layer in memory. When the layer has
 //! grown, another thread writes it to redb in one transaction. Reads see redb through the layers.
 
+mod ahead;
 mod ballast;
 mod claims;
 mod commit;
@@ -11,6 +12,7 @@ mod folder;
 mod format;
 mod journal;
 mod layer;
+mod lookup;
 mod probation;
 mod reads;
 mod removals;

@@ -6,61 +6,77 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::format::{self, Row};
-use super::state::{NO_ACCOUNT, unpack};
+use super::format::{self, Place, Row};
+use super::lookup::{self, NO_ROW, STRIDE};
+use super::state::{NO_ACCOUNT, State, unpack};
+use super::tables::{Snapshot, Stretch};
 use super::wheel::Entry;
 use super::{Engine, Fault};
+use crate::message::Target;
 use crate::store::{Claim, Claimed, Key, Page, Position, Query, Selection, Stored, Tally};
 
-/// Entries read under one hold of the lock, in a long scan.
-const STRIDE: usize = 4096;
+/// A claim reads the wheel up to this far ahead, for those that follow it.
+const AHEAD_MS: u64 = 1000;
 const EXPORT_BATCH_BYTES: usize = 1 << 20;
+
+/// What a claim would take.
+#[derive(Default)]
+struct Choice {
+    taken: Vec<Entry>,
+    next: Option<Entry>,
+    /// Whether `next` has to wait for the commit that is under way.
+    is_unsettled: bool,
+}
+
+/// What only the state knows of a message. With the snapshot of the same moment, that is all of it.
+struct Pick {
+    sequence: u64,
+    recent_row: Option<Bytes>,
+    is_doubted: bool,
+}
 
 impl Engine {
     /// `None` if a message is due that the lease does not cover: renew it, and claim again.
     pub fn claim(&self, claim: &Claim) -> Result<Option<Claimed>, Fault> {
         let mut state = self.state.lock();
-        let Some(&owner) = state.owners.get(&claim.target) else {
-            return Ok(Some(Claimed::default()));
+        let (mut fresh, mut least) = (None, 0);
+        let (owner, choice) = loop {
+            let Some(&owner) = state.owners.get(&claim.target) else {
+                return Ok(Some(Claimed::default()));
+            };
+            let cursor = state.book(owner)?.cursor;
+            let stretch = match fresh.take() {
+                Some((read_for, stretch)) if read_for == owner => Some(stretch),
+                _ => state.ahead.take(owner),
+            };
+            if let Some(stretch) = stretch.filter(|it| it.from <= cursor) {
+                if let Some(choice) = Choice::of(&state, owner, &stretch, cursor, claim) {
+                    state.ahead.keep(owner, stretch);
+                    break (owner, choice);
+                }
+                least = 2 * stretch.entries_from(cursor).len();
+            }
+            let room = state.ahead.room();
+            let enough = |count, last: Entry| {
+                let is_far = last.time.saturating_sub(claim.now_ms) > AHEAD_MS;
+                count > least && (is_far || (count > claim.max_messages && count >= room))
+            };
+            let read = |tables: &Snapshot| tables.stretch(owner, cursor, u64::MAX, enough);
+            fresh = Some((owner, lookup::from_tables(&mut state, read)?));
         };
-        let cursor = state.book(owner)?.cursor;
-        let (mut taken, mut bytes, mut next) = (Vec::new(), 0, None);
-        let mut is_unsettled = false;
-        for entry in state.scan(owner, cursor, u64::MAX)? {
-            let entry = entry?;
-            if state.claims.is_held(entry.sequence) {
-                continue;
-            }
-            bytes += entry.size as usize;
-            is_unsettled = (state.claims.unsettled).is_some_and(|first| entry.sequence >= first);
-            if is_unsettled
-                || entry.time > claim.now_ms
-                || taken.len() == claim.max_messages
-                || bytes > claim.max_bytes
-            {
-                next = Some(entry);
-                break;
-            }
-            if !state.claims.covers(entry.time) {
-                return Ok(None);
-            }
-            let doubted = state.doubts(entry.position());
-            taken.push((entry, state.recent_row(entry.sequence), doubted));
+        if (choice.taken.last()).is_some_and(|last| !state.claims.covers(last.time)) {
+            return Ok(None);
         }
-        state.book(owner)?.cursor = next.map_or(Position::at(u64::MAX), Entry::position);
-        for (entry, ..) in &taken {
-            state.claims.hold(owner, *entry);
+        let picks = Vec::from_iter(choice.taken.iter().map(|entry| Pick::of(&state, *entry)));
+        state.book(owner)?.cursor = choice.next.map_or(Position::at(u64::MAX), Entry::position);
+        for entry in choice.taken {
+            state.claims.hold(owner, entry);
         }
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
-        let read = |(entry, row, doubted): (Entry, Option<Bytes>, bool)| {
-            let row = row.map_or_else(|| snapshot.rows.get(entry.sequence)?.ok_or(NO_ROW), Ok)?;
-            let (place, mut stored) = unpack(self.id, &claim.target, entry.sequence, &row)?;
-            stored.in_doubt |= doubted;
-            Ok((place, stored))
-        };
-        let read: Result<(Vec<_>, Vec<_>), Fault> = taken.into_iter().map(read).collect();
+        let read = |pick: Pick| pick.read(self.id, &claim.target, &snapshot)?.ok_or(NO_ROW);
+        let read: Result<(Vec<_>, Vec<_>), Fault> = picks.into_iter().map(read).collect();
         let (places, messages) = read?;
         let mut state = self.state.lock();
         places
@@ -69,8 +85,7 @@ impl Engine {
         Ok(Some(Claimed {
             messages,
             // The commit that is under way posts to the agenda when it is done.
-            next: next
-                .filter(|_| !is_unsettled)
+            next: (choice.next.filter(|_| !choice.is_unsettled))
                 .map(|entry| (entry.time, entry.size as usize)),
         }))
     }
@@ -81,29 +96,39 @@ impl Engine {
     }
 
     pub fn find(&self, key: &Key) -> Result<Option<Stored>, Fault> {
-        Ok(self.state.lock().find(key)?.map(|(_, stored)| stored))
+        Ok(lookup::find(&mut self.state.lock(), key)?.map(|(_, stored)| stored))
     }
 
     pub fn list(&self, query: &Query) -> Result<Page, Fault> {
         let wanted = query.max_messages.saturating_add(1);
-        let mut first: Vec<Entry> = Vec::new();
+        let mut first: Vec<(Entry, u64)> = Vec::new();
         for (floor, owner) in self.selected(&query.selection) {
             // Once the page is full, a target matters only if it has something earlier.
-            let until_ms = (first.get(wanted - 1)).map_or(query.until_ms, |last| last.time);
+            let until_ms = (first.get(wanted - 1)).map_or(query.until_ms, |(last, _)| last.time);
             if floor.due_ms > until_ms {
                 break;
             }
             let more = self.entries(owner, query.from.max(floor), until_ms, wanted)?;
+            let more = more.into_iter().map(|entry| (entry, owner));
             first = first.into_iter().merge(more).take(wanted).collect();
         }
-        let (mut page, mut bytes) = (Page::default(), 0);
-        for (index, entry) in first.into_iter().enumerate() {
+        let (mut page, mut picks, mut bytes) = (Page::default(), Vec::new(), 0);
+        let state = self.state.lock();
+        for (index, (entry, owner)) in first.into_iter().enumerate() {
             if index == query.max_messages || bytes > query.max_bytes {
                 page.next = Some(entry.position());
                 break;
             }
             bytes += entry.size as usize;
-            let found = self.state.lock().get(entry.sequence)?;
+            if let (Some(book), false) = (state.books.get(&owner), state.is_removed(entry.sequence))
+            {
+                picks.push((Pick::of(&state, entry), book.account.target.clone()));
+            }
+        }
+        let snapshot = Arc::clone(&state.snapshot);
+        drop(state);
+        for (pick, target) in picks {
+            let found = pick.read(self.id, &target, &snapshot)?;
             page.messages.extend(found.map(|(_, stored)| stored));
         }
         Ok(page)
@@ -132,14 +157,10 @@ impl Engine {
         let mut tallies = Vec::new();
         for (floor, owner) in self.selected(&Selection::default()) {
             let mut state = self.state.lock();
-            let Some(first) = state.scan(owner, floor, u64::MAX)?.next().transpose()? else {
+            let first = lookup::entries(&mut state, owner, floor, u64::MAX, 1)?;
+            let (Some(first), Some(book)) = (first.first(), state.books.get(&owner)) else {
                 continue;
             };
-            let book = state.book(owner)?;
-            // The next scan need not walk past the same cancelled messages again.
-            if book.cursor >= floor {
-                book.cursor = book.cursor.max(first.position());
-            }
             tallies.push(Tally {
                 target: book.account.target.clone(),
                 messages: book.account.messages,
@@ -210,11 +231,59 @@ impl Engine {
         until_ms: u64,
         count: usize,
     ) -> Result<Vec<Entry>, Fault> {
-        let state = self.state.lock();
-        let entries = state.scan(owner, from, until_ms)?.take(count).collect();
-        parking_lot::MutexGuard::unlock_fair(state);
-        entries
+        lookup::entries(&mut self.state.lock(), owner, from, until_ms, count)
     }
 }
 
-const NO_ROW: Fault = Fault::Damaged("the wheel and the messages disagree");
+impl Choice {
+    /// `None` if the stretch is too short to tell.
+    fn of(
+        state: &State,
+        owner: u64,
+        stretch: &Stretch,
+        cursor: Position,
+        claim: &Claim,
+    ) -> Option<Self> {
+        let (mut choice, mut bytes) = (Self::default(), 0);
+        let entries = state.scan(owner, stretch, cursor);
+        for entry in entries.filter(|entry| !state.claims.is_held(entry.sequence)) {
+            bytes += entry.size as usize;
+            choice.is_unsettled = (state.claims.unsettled).is_some_and(|it| entry.sequence >= it);
+            if choice.is_unsettled
+                || entry.time > claim.now_ms
+                || choice.taken.len() == claim.max_messages
+                || bytes > claim.max_bytes
+            {
+                choice.next = Some(entry);
+                return Some(choice);
+            }
+            choice.taken.push(entry);
+        }
+        stretch.rest().is_none().then_some(choice)
+    }
+}
+
+impl Pick {
+    fn of(state: &State, entry: Entry) -> Self {
+        Self {
+            sequence: entry.sequence,
+            recent_row: state.recent_row(entry.sequence),
+            is_doubted: state.doubts(entry.position()),
+        }
+    }
+
+    fn read(
+        self,
+        store_id: u64,
+        target: &Target,
+        snapshot: &Snapshot,
+    ) -> Result<Option<(Place, Stored)>, Fault> {
+        let stored = || snapshot.rows.get(self.sequence).transpose();
+        let Some(row) = self.recent_row.map(Ok).or_else(stored) else {
+            return Ok(None);
+        };
+        let (place, mut stored) = unpack(store_id, target, self.sequence, &row?)?;
+        stored.in_doubt |= self.is_doubted;
+        Ok(Some((place, stored)))
+    }
+}

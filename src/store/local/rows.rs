@@ -7,7 +7,6 @@
 use std::ops::Bound;
 
 use bytes::Bytes;
-use itertools::Itertools;
 use redb::{ReadOnlyTable, ReadTransaction, TableDefinition, WriteTransaction};
 
 use super::Fault;
@@ -62,12 +61,19 @@ impl Rows {
         if *count == [0; 2] {
             return Ok(Bytes::copy_from_slice(rest));
         }
-        let keys = (0..u16::from_be_bytes(*count)).map(|index| piece_key(sequence, index));
-        let pieces = keys.map(|key| Ok((key, self.pieces.get_owned(&key)?.ok_or(TORN)?)));
-        let pieces = pieces.collect::<Result<Vec<_>, Fault>>()?;
-        let parts = pieces.iter().map(|(key, it)| unseal(key, it.value()));
-        let parts = parts.chain([Ok(rest)]).collect::<Result<Vec<_>, _>>()?;
-        Ok(parts.concat().into())
+        let (mut row, count) = (Vec::new(), u16::from_be_bytes(*count));
+        for key in (0..count).map(|index| piece_key(sequence, index)) {
+            let piece = self.pieces.get_owned(&key)?.ok_or(TORN)?;
+            let piece = unseal(&key, piece.value())?;
+            if row.is_empty() {
+                // No piece is longer than the first.
+                row.reserve_exact(piece.len() * usize::from(count) + rest.len());
+            }
+            row.extend_from_slice(piece);
+        }
+        row.extend_from_slice(rest);
+        row.shrink_to_fit();
+        Ok(row.into())
     }
 }
 
@@ -102,7 +108,7 @@ pub fn write(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault>
         value.extend(count.to_be_bytes());
         Ok::<_, Fault>(rows_end.insert_before(&key, seal_in_place(&key, &mut value))?)
     };
-    for (sequence, row) in layer.rows.iter().sorted_unstable_by_key(|(key, _)| **key) {
+    for (sequence, row) in &layer.rows {
         insert(*sequence, row)?;
     }
     Ok(rows_end.close()?)
@@ -128,6 +134,7 @@ fn piece_key(sequence: u64, index: u16) -> [u8; 10] {
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
     use redb::backends::InMemoryBackend;
     use redb::{Database, ReadableDatabase, ReadableTableMetadata};
 
@@ -177,10 +184,14 @@ mod tests {
         let database = database();
         let mut rows = apply(&database, &left);
         for every in [3, 2, 1] {
-            let stored: foldhash::HashMap<_, _> = rows.all().unwrap().try_collect().unwrap();
+            let stored: std::collections::BTreeMap<_, _> =
+                rows.all().unwrap().try_collect().unwrap();
             assert!(stored == left.rows);
             let mut layer = Layer::default();
-            for (sequence, row) in left.rows.extract_if(|sequence, _| sequence % every == 0) {
+            for (sequence, row) in left
+                .rows
+                .extract_if(.., |sequence, _| sequence % every == 0)
+            {
                 assert!(rows.get(sequence).unwrap().as_ref() == Some(&row));
                 layer.remove(place(sequence, row.len()));
             }

@@ -139,18 +139,21 @@ impl Slot {
     }
 
     fn shape(self) -> Shape {
-        match self.owner {
+        // A run fills a page of 4 KiB. More runs make cascades cheaper, and scans dearer. Slots
+        // differ, or under an even load a whole level would cascade in one checkpoint.
+        let of_times = |fewest: usize| Shape {
+            run_max: 200,
+            runs_max: fewest + self.prefix as usize % (2 * fewest),
+        };
+        match (self.owner, self.level) {
             // Names are looked up one by one, which should read one page on each level.
-            NAMES => Shape {
+            (NAMES, _) => Shape {
                 run_max: 800,
                 runs_max: 1,
             },
-            // A run fills a page of 4 KiB. More runs make cascades cheaper, and scans dearer. Slots
-            // differ, or under an even load a whole level would cascade in one checkpoint.
-            _ => Shape {
-                run_max: 200,
-                runs_max: 8 + self.prefix as usize % 16,
-            },
+            // Slots of hours and more have entries in any store, and every scan reads them.
+            (_, 0..=2) => of_times(8),
+            _ => of_times(64),
         }
     }
 }

@@ -8,14 +8,15 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::Fault;
+use super::ahead::Ahead;
 use super::claims::Claims;
 use super::format::{self, Account, Change, Header, Ledger, NAMES, Place, Row};
 use super::layer::Layer;
 use super::sieve::Sieve;
-use super::tables::Snapshot;
-use super::wheel::{self, Entry};
+use super::tables::{Snapshot, Stretch};
+use super::wheel::Entry;
 use crate::message::{Receipt, Target};
-use crate::store::{Key, Position, Record, Setting, Stored};
+use crate::store::{Position, Record, Setting, Stored};
 
 pub struct State {
     pub id: u64,
@@ -26,6 +27,8 @@ pub struct State {
     pub snapshot: Arc<Snapshot>,
     /// Of the names in `snapshot`.
     pub sieve: Sieve,
+    /// Of the wheels in `snapshot`.
+    pub ahead: Ahead,
     pub owners: HashMap<Target, u64>,
     pub books: HashMap<u64, Book>,
     pub settings: BTreeMap<(Setting, Target), Bytes>,
@@ -50,6 +53,7 @@ impl State {
             frozen: None,
             snapshot: snapshot.into(),
             sieve: Sieve::default(),
+            ahead: Ahead::default(),
             owners: HashMap::default(),
             books: HashMap::default(),
             settings: (settings.map(|(kind, target, value)| ((kind, target), value))).collect(),
@@ -90,6 +94,7 @@ impl State {
                     && let Some(book) = self.books.remove(&place.owner)
                 {
                     self.owners.remove(&book.account.target);
+                    self.ahead.take(place.owner);
                 }
                 self.claims.forget(place.entry.sequence);
                 self.active.remove(place);
@@ -120,22 +125,24 @@ impl State {
         self.frozen = Some(Arc::new((layer, header)));
     }
 
-    /// An owner's entries from `from` up to and including `until`, in order.
+    /// Moves on to the tables of a later checkpoint, or another file. Gives the old ones.
+    pub fn turn_to(&mut self, snapshot: Snapshot) -> Arc<Snapshot> {
+        self.ahead = Ahead::default();
+        std::mem::replace(&mut self.snapshot, snapshot.into())
+    }
+
+    /// An owner's entries in order, from `from` to the end of a stretch of the current tables.
     pub fn scan(
         &self,
         owner: u64,
+        stretch: &Stretch,
         from: Position,
-        until: u64,
-    ) -> Result<impl Iterator<Item = Result<Entry, Fault>>, Fault> {
-        let to = Entry::after(until);
-        let from = Entry::before(from).min(to);
-        let frozen = self
-            .layers()
-            .skip(1)
-            .flat_map(move |layer| layer.scan(owner, from, to));
-        let layers = self.active.scan(owner, from, to).merge(frozen).map(Ok);
-        let entries = layers.merge_by(self.snapshot.scan(owner, from, to)?, wheel::comes_first);
-        Ok(entries.filter_ok(|entry| !self.is_removed(entry.sequence)))
+    ) -> impl Iterator<Item = Entry> {
+        let recent = move |layer| Layer::scan(layer, owner, Entry::before(from), stretch.to);
+        let frozen = self.layers().skip(1).flat_map(recent);
+        let stored = stretch.entries_from(from).iter().copied();
+        let entries = recent(&self.active).merge(frozen).merge(stored);
+        entries.filter(|entry| !self.is_removed(entry.sequence))
     }
 
     /// The row, unless only the tables have it.
@@ -144,50 +151,24 @@ impl State {
             .find_map(|layer| layer.rows.get(&sequence).cloned())
     }
 
-    pub fn get(&self, sequence: u64) -> Result<Option<(Place, Stored)>, Fault> {
-        let row = match self.recent_row(sequence) {
-            _ if self.is_removed(sequence) => None,
-            Some(row) => Some(row),
-            None => self.snapshot.rows.get(sequence)?,
-        };
-        let Some(row) = row else { return Ok(None) };
-        let owner = format::decode::<Row<'_>>(&row)?.owner;
-        let target = &self.books.get(&owner).ok_or(NO_ACCOUNT)?.account.target;
-        let (place, mut stored) = unpack(self.id, target, sequence, &row)?;
-        stored.in_doubt |= self.doubts(stored.position());
-        Ok(Some((place, stored)))
+    pub fn recent_rows_named(&self, name: u64) -> impl Iterator<Item = (u64, Bytes)> {
+        let (from, to) = (Entry::before(Position::at(name)), Entry::after(name));
+        let layers = self.layers().filter(move |it| it.names.contains(&name));
+        let entries = layers.flat_map(move |layer| layer.scan(NAMES, from, to));
+        entries.filter_map(|it| Some((it.sequence, self.recent_row(it.sequence)?)))
     }
 
-    pub fn find(&self, key: &Key) -> Result<Option<(Place, Stored)>, Fault> {
-        let fits = |(_, stored): &(Place, Stored)| match key {
-            Key::Receipt(receipt) => stored.receipt == *receipt,
-            Key::Id(target, id) => {
-                stored.record.target == *target && stored.record.id.as_ref() == Some(id)
-            }
-        };
-        let name = match key {
-            Key::Id(target, id) => match self.owners.get(target) {
-                Some(&owner) => format::name(self.id, owner, id),
-                None => return Ok(None),
-            },
-            Key::Receipt(receipt) => {
-                if receipt.origin == self.id
-                    && let Some(found) = self.get(receipt.number)?.filter(fits)
-                {
-                    return Ok(Some(found));
-                }
-                format::alias_name(self.id, *receipt)
-            }
-        };
-        if !self.sieve.may_hold(name) && !self.layers().any(|it| it.names.contains(&name)) {
-            return Ok(None);
-        }
-        for entry in self.scan(NAMES, Position::at(name), name)? {
-            if let Some(found) = self.get(entry?.sequence)?.filter(fits) {
-                return Ok(Some(found));
-            }
-        }
-        Ok(None)
+    /// For a row that has not been removed.
+    pub fn unpack(&self, sequence: u64, row: &Bytes) -> Result<(Place, Stored), Fault> {
+        let owner = format::decode::<Row<'_>>(row)?.owner;
+        let target = &self.books.get(&owner).ok_or(NO_ACCOUNT)?.account.target;
+        let (place, mut stored) = unpack(self.id, target, sequence, row)?;
+        stored.in_doubt |= self.doubts(stored.position());
+        Ok((place, stored))
+    }
+
+    pub fn is_removed(&self, sequence: u64) -> bool {
+        self.layers().any(|layer| layer.removed.contains(sequence))
     }
 
     /// Doubt that is not written in the row itself.
@@ -206,10 +187,6 @@ impl State {
             cursor: Position::default(),
         };
         self.books.insert(owner, book);
-    }
-
-    fn is_removed(&self, sequence: u64) -> bool {
-        self.layers().any(|layer| layer.removed.contains(sequence))
     }
 
     fn layers(&self) -> impl Iterator<Item = &Layer> {

@@ -13,6 +13,7 @@ use redb::{
 use super::Fault;
 use super::format::{self, Account, Header, Ledger, NAMES};
 use super::layer::Layer;
+use super::probation::Probation;
 use super::rows::{self, PIECES, ROWS, Rows};
 use super::seal::{seal, unseal};
 use super::slot::{Run, RunKey, Runs};
@@ -20,7 +21,7 @@ use super::upgrade;
 use super::wheel::{self, Entry};
 use crate::encoding::encode;
 use crate::message::Target;
-use crate::store::Setting;
+use crate::store::{Position, Setting};
 
 /// Keys are big-endian bytes, which do not depend on how a release of redb encodes numbers.
 type Number = &'static [u8; 8];
@@ -32,7 +33,10 @@ const ACCOUNTS: TableDefinition<Number, Blob> = TableDefinition::new("accounts")
 const SETTINGS: TableDefinition<Blob, Blob> = TableDefinition::new("settings");
 
 const HEADER_KEY: &[u8] = b"header";
-const CACHE_BYTES: usize = 12 << 20;
+/// Unit tests have none, so that they can step into any read.
+const CACHE_BYTES: usize = if cfg!(test) { 0 } else { 12 << 20 };
+/// One sync of a whole copy would hold up those of the journal.
+const COPY_SYNC_BYTES: u64 = 8 << 20;
 /// Each level of a wheel copies what it is given.
 const REMOVALS_AT_ONCE: usize = 32 << 10;
 
@@ -47,6 +51,13 @@ pub struct Snapshot {
     names_depth: u8,
     /// A snapshot may outlast a move to another file, and keeps its own open.
     _tables: Tables,
+}
+
+/// All that a snapshot has of one owner's entries, from one position to another.
+pub struct Stretch {
+    pub from: Position,
+    pub to: Entry,
+    pub entries: Vec<Entry>,
 }
 
 impl Tables {
@@ -146,12 +157,17 @@ impl Tables {
         file: impl StorageBackend,
         go_on: impl Fn(u64) -> bool,
     ) -> Result<Option<Self>, Fault> {
-        let copy = Self::on(file)?;
+        let file = Probation::new(file);
+        file.pass()?;
+        let copy = Self::on(file.clone())?;
         let (from, to) = (self.0.begin_read()?, copy.begin_write()?);
         let mut copied = 0;
         let mut go_on = |bytes: usize| {
+            if (copied + bytes as u64) / COPY_SYNC_BYTES > copied / COPY_SYNC_BYTES {
+                file.sync_data()?;
+            }
             copied += bytes as u64;
-            go_on(copied)
+            Ok(go_on(copied))
         };
         let whole = copy_table(META, &from, &to, &mut go_on)?
             && copy_table(SETTINGS, &from, &to, &mut go_on)?
@@ -193,6 +209,26 @@ impl Snapshot {
         Ok(wheel::scan(&self.wheel, owner, depth, from, to)?.map(|entry| Ok(entry?)))
     }
 
+    /// Reads up to and including `until`, or until there are `enough`, by their count and the last.
+    pub fn stretch(
+        &self,
+        owner: u64,
+        from: Position,
+        until: u64,
+        enough: impl Fn(usize, Entry) -> bool,
+    ) -> Result<Stretch, Fault> {
+        let (mut entries, mut to) = (Vec::new(), Entry::after(until));
+        for entry in self.scan(owner, Entry::before(from).min(to), to)? {
+            let entry = entry?;
+            entries.push(entry);
+            if enough(entries.len(), entry) {
+                to = entry;
+                break;
+            }
+        }
+        Ok(Stretch { from, to, entries })
+    }
+
     pub fn accounts(&self) -> Result<Vec<(u64, Account)>, Fault> {
         let accounts = self.transaction.open_table(ACCOUNTS)?;
         let accounts = accounts.range_owned(..)?.map(|pair| {
@@ -217,6 +253,17 @@ impl Snapshot {
     }
 }
 
+impl Stretch {
+    pub fn entries_from(&self, from: Position) -> &[Entry] {
+        &self.entries[self.entries.partition_point(|it| it.position() < from)..]
+    }
+
+    /// Where to read on, if it was cut short.
+    pub fn rest(&self) -> Option<Position> {
+        (self.entries.last() == Some(&self.to)).then(|| self.to.position().next())
+    }
+}
+
 fn read_header(meta: &ReadOnlyTable<Blob, Blob>) -> Result<Header, Fault> {
     let header = meta.get_owned(HEADER_KEY)?;
     let header = header.ok_or(Fault::Damaged("its header is missing"))?;
@@ -227,13 +274,13 @@ fn copy_table<K: redb::Key>(
     definition: TableDefinition<K, Blob>,
     from: &ReadTransaction,
     to: &WriteTransaction,
-    go_on: &mut impl FnMut(usize) -> bool,
+    go_on: &mut impl FnMut(usize) -> Result<bool, Fault>,
 ) -> Result<bool, Fault> {
     let mut table = to.open_table(definition)?;
     let mut end = table.upper_bound_mut(Bound::<K::SelfType<'_>>::Unbounded)?;
     for pair in from.open_table(definition)?.range_owned(..)? {
         let (key, value) = pair?;
-        if !go_on(value.value().len()) {
+        if !go_on(value.value().len())? {
             return Ok(false);
         }
         end.insert_before(key.value(), value.value())?;

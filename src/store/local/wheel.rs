@@ -96,7 +96,7 @@ pub fn scan(
     Ok(merged.take_while(move |entry| !entry.as_ref().is_ok_and(|entry| *entry > to)))
 }
 
-pub fn comes_first<E>(one: &Result<Entry, E>, other: &Result<Entry, E>) -> bool {
+fn comes_first<E>(one: &Result<Entry, E>, other: &Result<Entry, E>) -> bool {
     one.as_ref().ok() < other.as_ref().ok()
 }
 
@@ -185,7 +185,7 @@ pub mod tests {
         /// Adds and removes at random, then removes all, and compares scans at each step.
         pub fn churn(mut self) {
             for round in (0..12).rev() {
-                let count = self.random.choice([1, 200, 801, 3000]).unwrap();
+                let count = self.random.choice([1, 200, 801, 3000, 40_000]).unwrap();
                 let width = self.random.choice([1, 1, 2, 64, 1 << 16, 1 << 37]).unwrap();
                 let added = self.draw(count * usize::from(round > 0), width);
                 let odds = if round > 0 { 1 << (1 + round % 6) } else { 1 };
