@@ -6,6 +6,7 @@ mod disk;
 mod model;
 mod reads;
 mod traffic;
+mod upgrade;
 mod world;
 
 use std::ops::Range;
