@@ -36,6 +36,7 @@ pub const UNBIND: Id = (40, 40);
 pub const UNBIND_OK: Id = (40, 51);
 pub const QUEUE_DECLARE: Id = (50, 10);
 pub const QUEUE_DECLARE_OK: Id = (50, 11);
+pub const QOS: Id = (60, 10);
 pub const CONSUME: Id = (60, 20);
 pub const CONSUME_OK: Id = (60, 21);
 pub const CANCEL: Id = (60, 30);

@@ -12,6 +12,7 @@ mod pipe;
 mod relay;
 mod room;
 pub mod session;
+mod socket;
 mod tls;
 
 use std::sync::Arc;

@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
 use super::session::{Activity, Inbox};
+use super::socket::Socket;
 use crate::broker::Stream;
 
 /// Room for one read. Pages that a quiet connection never fills cost it nothing.
@@ -17,7 +18,7 @@ const READ_BYTES: usize = 64 << 10;
 const KEPT_BYTES: usize = 512 << 10;
 
 pub struct Pipe {
-    stream: Stream,
+    pub socket: Socket,
     /// Taken from the session, and written up to `written`.
     writing: Vec<u8>,
     written: usize,
@@ -29,7 +30,7 @@ pub struct Pipe {
 impl Pipe {
     pub fn new(stream: Stream) -> Self {
         Self {
-            stream,
+            socket: Socket::new(stream),
             writing: Vec::new(),
             written: 0,
             is_flushed: true,
@@ -57,7 +58,7 @@ impl Pipe {
         if inbox.bytes.is_empty() && inbox.bytes.capacity() > KEPT_BYTES {
             inbox.bytes = BytesMut::with_capacity(READ_BYTES);
         }
-        match pin!(self.stream.read_buf(&mut inbox.bytes)).poll(cx) {
+        match pin!(self.socket.read_buf(&mut inbox.bytes)).poll(cx) {
             Poll::Pending => return false,
             Poll::Ready(Ok(1..)) => self.activity.has_spoken = true,
             Poll::Ready(_) => inbox.ended = true,
@@ -69,7 +70,7 @@ impl Pipe {
     pub fn write(&mut self, cx: &mut Context<'_>, output: &mut Vec<u8>) -> bool {
         let had_output = !output.is_empty();
         while !self.is_closed {
-            let stream = Pin::new(&mut self.stream);
+            let stream = Pin::new(&mut self.socket);
             if self.written < self.writing.len() {
                 match stream.poll_write(cx, &self.writing[self.written..]) {
                     Poll::Pending => break,
@@ -98,7 +99,7 @@ impl Pipe {
     /// Tells the peer that no more comes, once all is written. Says whether that is done.
     pub fn close(&mut self, cx: &mut Context<'_>) -> bool {
         if !self.is_closed && self.written == self.writing.len() {
-            self.is_closed = Pin::new(&mut self.stream).poll_shutdown(cx).is_ready();
+            self.is_closed = Pin::new(&mut self.socket).poll_shutdown(cx).is_ready();
         }
         self.is_closed
     }

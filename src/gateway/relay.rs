@@ -140,6 +140,7 @@ impl<'a> Relay<'a> {
             }
             self.session.on_room(self.room.bytes());
             self.session.advance(now());
+            (self.broker.socket).count_unhurried(self.session.take_unhurried());
             let mut progressed = self.run_commits(cx) | self.run_errands(cx) | self.run_pulse(cx);
             progressed |= self.room.adjust(cx, self.session.need());
             self.report();

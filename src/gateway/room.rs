@@ -10,8 +10,8 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Sleep, sleep};
 
-/// A larger message has all of it to itself.
-pub const SHARED_BYTES: usize = 16 << 20;
+/// A round size of bodies, and room for their headers. A larger message has all of it to itself.
+pub const SHARED_BYTES: usize = 17 << 20;
 /// What a connection may hold without asking, so that small messages never wait for large ones.
 const OWN_BYTES: usize = 64 << 10;
 /// The least that is asked for at a time.

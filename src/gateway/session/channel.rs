@@ -133,6 +133,7 @@ impl Channel {
             return self.on_broker_content(frame, core);
         }
         let (id, fields) = methods::split(frame)?;
+        core.streak.on_broker(id);
         match (id, &mut self.mode, &mut self.life) {
             (methods::DELIVER | methods::GET_OK | methods::RETURN, ..) => {
                 self.download = Transit::Announced(frame.clone());
@@ -253,7 +254,8 @@ impl Channel {
     }
 
     fn on_client_method(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        let (id, _) = methods::split(frame)?;
+        let (id, fields) = methods::split(frame)?;
+        core.streak.on_client(id, fields);
         let is_answered = !matches!(self.mode, Mode::Plain);
         match (id, &mut self.mode) {
             // The answer might not reach the client, which would then send it again.

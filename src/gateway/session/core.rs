@@ -8,6 +8,7 @@ use super::handshake::{FIRST_FRAME_MAX, Phase};
 use super::queues::{Ledger, ToBroker, ToClient};
 use super::rights::Rights;
 use super::spare::Spare;
+use super::streak::Streak;
 use super::{Admission, Errand, Now, Rules};
 use crate::amqp::{Close, FrameCodec, Malformed};
 use crate::gateway::PLUGIN_TRUST;
@@ -50,6 +51,7 @@ pub struct Core {
     pub spare: Spare,
     pub rights: Rights,
     pub marks: Marks,
+    pub streak: Streak,
     pub health: Health,
     /// Held messages that are not in the ledger: unfinished ones, and open transactions.
     pub buffered_bytes: usize,
@@ -91,6 +93,7 @@ impl Core {
             spare: Spare::default(),
             rights: Rights::default(),
             marks,
+            streak: Streak::default(),
             health: Health::Ready,
             buffered_bytes: 0,
             room_bytes: usize::MAX,
@@ -123,7 +126,10 @@ impl Core {
             return Err(Halt::Wait);
         }
         self.block(false);
-        self.ledger.has_room().then_some(()).ok_or(Halt::Wait)
+        // Only a message that comes alone waits for the memory that connections share.
+        let may_overlap = self.ledger.has_one_batch() && self.buffered_bytes == 0;
+        let has_room = self.ledger.has_room() || may_overlap;
+        has_room.then_some(()).ok_or(Halt::Wait)
     }
 
     /// Waits for the memory that connections share. One that has a message or a transaction open

@@ -127,7 +127,12 @@ impl Channel {
         let schedule = match Request(table).action(now_ms, core.rules.max_delay_ms) {
             // The copies in several queues would replace each other if they kept an id.
             Ok(Action::Schedule(it)) if it.due_ms > now_ms => Ok(Schedule { id: None, ..it }),
-            Ok(_) => return Ok(None),
+            Ok(_) => {
+                if table.get_exact(headers::out::RECEIPT).is_some() {
+                    core.streak.on_release();
+                }
+                return Ok(None);
+            }
             // A release has an `x-delay` that nobody read if `x-delay-until` was given too.
             Err(_) if table.get(headers::out::RECEIPT).is_some() => return Ok(None),
             Err(invalid) => Err(invalid),

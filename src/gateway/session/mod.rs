@@ -23,6 +23,7 @@ mod publish;
 mod queues;
 mod rights;
 mod spare;
+mod streak;
 #[cfg(test)]
 mod tests;
 
@@ -143,6 +144,11 @@ impl Session {
             self.from_client.has_room(limit),
             self.from_broker.has_room(0),
         )
+    }
+
+    /// How many deliveries since the last call could have waited for a moment.
+    pub fn take_unhurried(&mut self) -> u32 {
+        self.core.streak.take_unhurried()
     }
 
     /// What to write to the client, and to the broker. The driver takes away what it writes.

@@ -10,7 +10,7 @@ use crate::message::Target;
 
 /// Batches that the store may have at once. While it has them, the next one grows.
 const COMMITS_MAX: usize = 3;
-/// Past this many bytes on their way to the disk, the connection waits.
+/// Past this many bytes on their way to the disk, the connection waits, unless they are one batch.
 const UNSTORED_BYTES_MAX: usize = 2 << 20;
 /// What a message takes in a batch beside its content.
 pub const MESSAGE_OVERHEAD: usize = 256;
@@ -164,6 +164,11 @@ impl Ledger {
 
     pub fn has_room(&self) -> bool {
         self.bytes() < UNSTORED_BYTES_MAX
+    }
+
+    /// Then the next message may be read meanwhile, however large that batch is.
+    pub fn has_one_batch(&self) -> bool {
+        self.submitted.len() == 1 && self.open_bytes == 0
     }
 
     pub fn bytes(&self) -> usize {
