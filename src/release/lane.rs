@@ -19,10 +19,13 @@ use crate::store::{Claim, Claimed, Stored};
 
 /// The most that a lane has unconfirmed, and so the most that one fault can duplicate.
 const WINDOW_MESSAGES: usize = 2048;
+/// Behind one message that is larger, the next may be read and sent while the broker takes it.
 const WINDOW_BYTES: usize = 2 << 20;
 /// The most in one claim. A larger message is claimed alone.
 const CLAIM_MESSAGES: usize = 256;
 const CLAIM_BYTES: usize = 256 << 10;
+/// A lane's first claim is smaller, so that the broker can start while the next is read.
+const FIRST_CLAIM_MESSAGES: usize = 32;
 /// A claim from a shared store is a transaction, which costs as much as dozens of messages. So a
 /// lane that has caught up lets the next ones gather for this long.
 const SHARED_CLAIM_GAP_MS: u64 = 4;
@@ -38,6 +41,7 @@ pub struct Lane {
     due: Option<usize>,
     /// How many of the next messages go one at a time.
     suspects: usize,
+    claim_messages: usize,
     flight: Option<Flight>,
     screen: Screen,
     pace: Pace,
@@ -62,6 +66,7 @@ impl Lane {
             waker,
             due: None,
             suspects: 0,
+            claim_messages: FIRST_CLAIM_MESSAGES,
             flight: None,
             screen: Screen::default(),
             pace: Pace::new(rate, Instant::now()),
@@ -71,6 +76,7 @@ impl Lane {
     pub async fn run(mut self) -> Target {
         let stop = self.shared.context.stop.clone();
         // It outlives a turn of the loop, so that it keeps its place in the queues that it is in.
+        // One that is for a flight ends with that flight.
         let mut clearance = None;
         loop {
             let stopping = stop.is_cancelled();
@@ -84,15 +90,18 @@ impl Lane {
                 .filter(|_| clearance.is_none() && self.window() > 0)
             {
                 let link = self.flight.as_ref().map(|it| it.channel.link.clone());
+                let overlaps = (self.flight.as_ref()).is_some_and(|it| it.bytes >= WINDOW_BYTES);
                 let (shared, vhost) = (self.shared.clone(), self.target.vhost.clone());
                 clearance = Some(Box::pin(clear(
                     shared,
                     vhost,
                     link,
                     size,
+                    overlaps,
                     self.pace.next_at,
                 )));
             }
+            let had_flight = self.flight.is_some();
             tokio::select! {
                 biased;
                 event = next_event(&mut self.flight) => self.on_event(event).await,
@@ -111,6 +120,9 @@ impl Lane {
             if let Some(flight) = self.flight.take_if(|flight| flight.messages() == 0) {
                 flight.land();
             }
+            if had_flight && self.flight.is_none() {
+                clearance = None;
+            }
         }
         drop(clearance);
         self.settlement.flush().await;
@@ -121,15 +133,16 @@ impl Lane {
     fn window(&self) -> usize {
         let (messages, bytes) =
             (self.flight.as_ref()).map_or((0, 0), |it| (it.messages(), it.bytes));
+        let may_overlap = messages == 1 && self.due < Some(BUDGET_BYTES);
         if self.settlement.is_behind()
-            || bytes >= WINDOW_BYTES
+            || (bytes >= WINDOW_BYTES && !may_overlap)
             || messages + CLAIM_MESSAGES > WINDOW_MESSAGES
         {
             0
         } else if self.suspects > 0 {
             usize::from(messages == 0)
         } else {
-            CLAIM_MESSAGES.min(self.pace.burst())
+            self.claim_messages.min(self.pace.burst())
         }
     }
 
@@ -153,10 +166,6 @@ impl Lane {
             self.due = None;
             return store.agenda().post(&self.target, 0);
         }
-        // The flight that it was cleared for may have landed since.
-        if self.flight.is_none() {
-            return;
-        }
         let claim = Claim {
             target: self.target.clone(),
             now_ms: clock::now_ms(),
@@ -176,6 +185,7 @@ impl Lane {
             let rested_ms = now_ms + if rests { SHARED_CLAIM_GAP_MS } else { 0 };
             store.agenda().post(&self.target, due_ms.max(rested_ms));
         }
+        self.claim_messages = CLAIM_MESSAGES;
         self.pace.spend(messages.len(), Instant::now());
         self.suspects = self.suspects.saturating_sub(messages.len());
         self.publish(messages, cleared.room).await;
@@ -231,6 +241,7 @@ async fn clear(
     vhost: Arc<str>,
     link: Option<Link>,
     size: usize,
+    overlaps: bool,
     not_before: Instant,
 ) -> Option<Clearance> {
     if not_before > Instant::now() {
@@ -253,10 +264,12 @@ async fn clear(
             Some(flight)
         }
     };
-    let (budget, max_bytes) = match size {
-        0..=CLAIM_BYTES => (&shared.budget, CLAIM_BYTES),
-        _ => (&shared.large_budget, size),
+    let budget = match size {
+        _ if overlaps => &shared.overlap_budget,
+        0..=CLAIM_BYTES => &shared.budget,
+        _ => &shared.large_budget,
     };
+    let max_bytes = size.max(CLAIM_BYTES);
     let room = budget
         .clone()
         .acquire_many_owned(max_bytes.min(BUDGET_BYTES) as u32);

@@ -24,6 +24,8 @@ use lane::Lane;
 /// Stored bytes that all lanes together hold. Large messages have as much again, so that a few of
 /// them which the broker is slow to confirm cannot keep small ones waiting.
 const BUDGET_BYTES: usize = 16 << 20;
+/// A round size of bodies, and room for their headers.
+const OVERLAP_BYTES: usize = 17 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -37,6 +39,8 @@ struct Shared {
     options: Options,
     budget: Arc<Semaphore>,
     large_budget: Arc<Semaphore>,
+    /// For what a lane sends past its window. A stuck lane that holds it only slows the others.
+    overlap_budget: Arc<Semaphore>,
 }
 
 /// Releases until the sidecar stops, then waits for the confirms that are owed.
@@ -46,6 +50,7 @@ pub async fn run(context: Arc<Context>, options: Options) {
         options,
         budget: Semaphore::new(BUDGET_BYTES).into(),
         large_budget: Semaphore::new(BUDGET_BYTES).into(),
+        overlap_budget: Semaphore::new(OVERLAP_BYTES).into(),
     });
     let mut keepers = JoinSet::new();
     for vhost in &context.vhosts {

@@ -9,12 +9,17 @@ use std::time::Duration;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::clock;
 use crate::message::Target;
 
 /// Timers run on monotonic time, so a step of the wall clock is noticed only on waking.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// How late the runtime's timers can be, since they count in milliseconds and round twice. A
+/// thread's own sleep is exact.
+const TIMER_ERROR: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Default)]
 pub struct Agenda {
@@ -46,13 +51,23 @@ impl Agenda {
 
     /// Waits until a target's time has come, and takes it off the agenda. Cancel safe.
     pub async fn next(&self) -> Target {
+        // In a steady stream a late timer is welcome, since it gathers messages.
+        let mut after_lull = false;
         loop {
             let wait = match self.take(clock::now_ms()) {
                 Ok(target) => return target,
                 Err(Some(due_ms)) => clock::until(due_ms).min(LONGEST_SLEEP),
                 Err(None) => Duration::MAX,
             };
-            let _ = tokio::time::timeout(wait, self.sooner.notified()).await;
+            if wait > TIMER_ERROR {
+                after_lull = timeout(wait - TIMER_ERROR, self.sooner.notified())
+                    .await
+                    .is_err();
+            } else if after_lull {
+                let _ = spawn_blocking(move || std::thread::sleep(wait)).await;
+            } else {
+                let _ = timeout(wait, self.sooner.notified()).await;
+            }
         }
     }
 
