@@ -52,11 +52,15 @@ impl Pipe {
     /// Reads once, and says whether that changed the inbox.
     pub fn read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox) -> bool {
         // Starting over at the front keeps the touched pages few.
-        if inbox.bytes.is_empty() || inbox.bytes.capacity() - inbox.bytes.len() < READ_BYTES / 4 {
-            inbox.bytes.reserve(READ_BYTES);
-        }
-        if inbox.bytes.is_empty() && inbox.bytes.capacity() > KEPT_BYTES {
-            inbox.bytes = BytesMut::with_capacity(READ_BYTES);
+        let unread = inbox.bytes.len();
+        let is_short = unread == 0 || inbox.bytes.capacity() - unread < READ_BYTES / 4;
+        if (is_short && !inbox.bytes.try_reclaim(READ_BYTES / 2))
+            || (unread == 0 && inbox.bytes.capacity() > KEPT_BYTES)
+        {
+            // Doubling would give each busy connection several times its largest frame.
+            let capacity = (unread + unread / 8 + READ_BYTES / 2).next_multiple_of(READ_BYTES);
+            let old = std::mem::replace(&mut inbox.bytes, BytesMut::with_capacity(capacity));
+            inbox.bytes.extend_from_slice(&old);
         }
         match pin!(self.socket.read_buf(&mut inbox.bytes)).poll(cx) {
             Poll::Pending => return false,
