@@ -50,8 +50,14 @@ impl Batch {
         self.steps.push((command, sequel));
     }
 
-    pub fn cancel(&mut self, target: Target, id: Bytes, reply_to: Option<ReplyTo>) {
-        let command = Command::Cancel(Key::Id(target.clone(), id.clone()));
+    pub fn cancel(
+        &mut self,
+        target: Target,
+        routing_key: Bytes,
+        id: Bytes,
+        reply_to: Option<ReplyTo>,
+    ) {
+        let command = Command::Cancel(Key::id(target.clone(), routing_key, id.clone()));
         (self.steps).push((command, Sequel::Cancel(target, id, reply_to)));
     }
 

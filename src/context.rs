@@ -20,3 +20,10 @@ pub struct Context {
     /// Once it is cancelled, each part finishes what it has in flight and returns.
     pub stop: CancellationToken,
 }
+
+impl Context {
+    /// Every vhost that has xdelay's queues and gauges.
+    pub fn served_vhosts(&self) -> Vec<Arc<str>> {
+        self.vhosts.clone()
+    }
+}

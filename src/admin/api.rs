@@ -103,7 +103,15 @@ async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Res
         id.ok_or_else(|| Error::bad("give id; to cancel by filter, POST to /api/v1/cancel"))?;
     parameters.finish()?;
     let target = target(&context, vhost, exchange.unwrap_or_default());
-    let cancelled = changes::cancel(&context, Key::Id(target.clone(), id.into())).await;
+    let found = context.store.find_by_id(target.clone(), id.clone().into());
+    let envelope =
+        (found.await?.pop()).map(|it| crate::message::Envelope::decode(&it.record.payload));
+    let routing_key = envelope
+        .and_then(|it| it.ok())
+        .unwrap_or_default()
+        .routing_key;
+    let cancelled =
+        changes::cancel(&context, Key::id(target.clone(), routing_key, id.into())).await;
     cancelled
         .map(confirm_cancel)
         .map_err(|Error { status, text }| {

@@ -128,7 +128,7 @@ pub(super) async fn cancel(context: &Arc<Context>, key: Key) -> Result<(Receipt,
             tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message");
             return Ok((receipt, target));
         }
-        if let Key::Id(target, _) = &key {
+        if let Key::Id(target, ..) = &key {
             context.metrics.of(target).cancel_missed.inc();
         }
         Err(refusal(&outcome))

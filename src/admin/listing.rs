@@ -17,11 +17,8 @@ const FINDS_AT_ONCE: usize = 8;
 /// The matching messages from a position on. A page may be short, even empty, and not the last.
 pub async fn page(store: &Store, filter: &Filter, from: Position, limit: usize) -> Result<Page> {
     let from = from.max(Position::at(filter.due_after.unwrap_or(0)));
-    let mut page = match keys(store, filter).await? {
-        Some(keys) => {
-            let finds = stream::iter(keys).map(|key| store.find(key));
-            let found: Vec<_> = finds.buffered(FINDS_AT_ONCE).try_collect().await?;
-            let mut messages: Vec<_> = found.into_iter().flatten().collect();
+    let mut page = match named(store, filter).await? {
+        Some(mut messages) => {
             messages.sort_by_key(Stored::position);
             Page {
                 messages,
@@ -71,14 +68,16 @@ pub async fn show(store: &Store, receipt: Receipt) -> Result<Detail> {
     })
 }
 
-/// The keys to look up, if the filter names messages.
-async fn keys(store: &Store, filter: &Filter) -> Result<Option<Vec<Key>>> {
+/// The messages that the filter names by receipt or id, if it does.
+pub async fn named(store: &Store, filter: &Filter) -> Result<Option<Vec<Stored>>> {
     Ok(match (filter.receipt, &filter.id) {
-        (Some(receipt), _) => Some(vec![Key::Receipt(receipt)]),
+        (Some(receipt), _) => Some(Vec::from_iter(store.find(Key::Receipt(receipt)).await?)),
         (None, Some(id)) => {
             let targets = store.tallies().await?.into_iter().map(|it| it.target);
             let selected = targets.filter(|target| filter.selection.matches(target));
-            Some(selected.map(|it| Key::Id(it, id.clone().into())).collect())
+            let finds: Vec<_> = selected.collect();
+            let finds = stream::iter(finds).map(|it| store.find_by_id(it, id.clone().into()));
+            Some(finds.buffered(FINDS_AT_ONCE).try_concat().await?)
         }
         (None, None) => None,
     })

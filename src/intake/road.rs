@@ -93,7 +93,7 @@ impl Roads {
                 // A front's user has no right to the default exchange, and must not borrow one.
                 let reply_to = ReplyTo::of(&arrival.properties)
                     .filter(|to| !names::is_own(&to.queue) && (front.is_none() || to.is_private()));
-                batch.cancel(target, id, reply_to);
+                batch.cancel(target, envelope.routing_key, id, reply_to);
             }
             Err(Invalid(error)) => batch.dead(target, envelope, Reason::Invalid, error),
         }

@@ -97,6 +97,13 @@ pub enum Outcome {
     Unacked,
 }
 
+impl Key {
+    /// Names the message that was published with this routing key and id.
+    pub fn id(target: Target, _routing_key: Bytes, id: Bytes) -> Self {
+        Self::Id(target, id)
+    }
+}
+
 impl Command {
     /// The size of the payload that it brings.
     pub fn bytes(&self) -> usize {

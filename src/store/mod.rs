@@ -16,6 +16,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use tokio::sync::watch;
 
+use crate::message::Target;
 pub use agenda::Agenda;
 pub use command::{Command, Key, Outcome, Position, Record, Stored};
 pub use query::{Claim, Claimed, Page, Query, Selection, Tally, Usage};
@@ -41,6 +42,12 @@ pub trait Backend: Send + Sync {
     fn claim(&self, claim: Claim) -> Answer<Claimed>;
 
     fn find(&self, key: Key) -> Answer<Option<Stored>>;
+
+    /// The target's messages that have this id, whatever their routing key, in any order.
+    fn find_by_id(&self, target: Target, id: bytes::Bytes) -> Answer<Vec<Stored>> {
+        let found = self.find(Key::Id(target, id));
+        Box::pin(async move { Ok(Vec::from_iter(found.await?)) })
+    }
 
     /// Pending messages by position.
     fn list(&self, query: Query) -> Answer<Page>;

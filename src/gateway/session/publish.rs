@@ -202,7 +202,7 @@ impl Channel {
                     Envelope::new(held.routing_key, content),
                 );
             }
-            Action::Cancel(id) => batch.cancel(held.target, id, held.reply_to),
+            Action::Cancel(id) => batch.cancel(held.target, held.routing_key, id, held.reply_to),
         }
         match &mut self.mode {
             Mode::Transaction(_) => return Ok(()),
