@@ -8,11 +8,17 @@ pub const MAX_LATENESS: &str = "x-delay-max-lateness";
 pub const ID: &str = "x-delay-id";
 pub const IF_EXISTS: &str = "x-delay-if-exists";
 pub const CANCEL: &str = "x-delay-cancel";
+/// Another spelling of [`UNTIL`]. From RabbitMQ 4.4 on, a quorum queue acts on it too.
+pub const DELIVERY_TIME: &str = "x-opt-delivery-time";
+
+/// A header whose name starts like this is invalid unless it is in [`CONSUMED`].
+pub const PREFIX: &str = "x-delay-";
 
 /// The headers that are removed at release. Frameworks copy headers from a received message onto
 /// new ones, where these would act again.
-pub const CONSUMED: [&str; 7] = [
+pub const CONSUMED: [&str; 8] = [
     UNTIL,
+    DELIVERY_TIME,
     EXCHANGE,
     ROUTING_KEY,
     MAX_LATENESS,
@@ -38,6 +44,7 @@ pub mod out {
     pub const ERROR: &str = "x-delayed-error";
     pub const EXPIRATION: &str = "x-delayed-expiration";
     pub const BCC: &str = "x-delayed-bcc";
+    pub const DELIVERY_TIME: &str = "x-delayed-delivery-time";
     /// The exchanges that a message has been released to, while bindings lead it from one to the next.
     pub const VIA: &str = "x-delayed-via";
     /// On the reply to a cancel.

@@ -53,11 +53,16 @@ impl<'a> Outgoing<'a> {
         let table = &mut properties.headers;
         table.remove(out::EXPIRATION);
         table.remove(out::QUEUE);
+        table.remove(out::DELIVERY_TIME);
         if let Some(expiration) = expiration {
             table.set(out::EXPIRATION, Value::text(expiration));
         }
-        for (name, _) in table.0.iter_mut().filter(|(name, _)| name == b"BCC") {
-            *name = out::BCC.as_bytes();
+        for (name, _) in &mut table.0 {
+            if name == b"BCC" {
+                *name = out::BCC.as_bytes();
+            } else if name.eq_ignore_ascii_case(headers::DELIVERY_TIME.as_bytes()) {
+                *name = out::DELIVERY_TIME.as_bytes();
+            }
         }
         if let Route::Queue { name, .. } = &self.envelope.route {
             table.set(out::QUEUE, Value::text(name.as_bytes()));
@@ -96,7 +101,10 @@ impl<'a> Outgoing<'a> {
 
 /// Negates a positive delay, as the plugin does, so that a republished copy is not delayed again.
 fn negate(value: &mut Value<'_>) {
-    let Some(delay_ms) = time::duration(value).filter(|&delay_ms| delay_ms > 0) else {
+    // A message that an older version stored may have `M` for minutes.
+    let delay_ms = time::duration(value)
+        .or_else(|| time::parse_duration(&value.as_str()?.to_ascii_lowercase()));
+    let Some(delay_ms) = delay_ms.filter(|&delay_ms| delay_ms > 0) else {
         return;
     };
     *value = match value.as_bytes() {

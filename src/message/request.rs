@@ -38,6 +38,7 @@ pub struct Request<'a>(pub &'a Table<'a>);
 
 impl<'a> Request<'a> {
     pub fn action(self, arrival_ms: u64, max_delay_ms: u64) -> Result<Action, Invalid> {
+        self.check_names()?;
         if let Some(id) = self.read(headers::CANCEL, ID_FORMS, parse_id)? {
             return Ok(Action::Cancel(id));
         }
@@ -71,10 +72,46 @@ impl<'a> Request<'a> {
         })
     }
 
+    /// Refuses an unknown `x-delay-*` header. A misspelt one would send its message out early.
+    fn check_names(self) -> Result<(), Invalid> {
+        let is = |name: &[u8], known: &str| name.eq_ignore_ascii_case(known.as_bytes());
+        let unknown = self.0.0.iter().find(|(name, value)| {
+            (name.get(..headers::PREFIX.len())).is_some_and(|start| is(start, headers::PREFIX))
+                && !value.is_null()
+                && !headers::CONSUMED.iter().any(|known| is(name, known))
+        });
+        let Some(&(name, _)) = unknown else {
+            return Ok(());
+        };
+        let given = String::from_utf8_lossy(name).to_ascii_lowercase();
+        let nearest = (headers::CONSUMED.into_iter().chain([headers::DELAY]))
+            .min_by_key(|known| strsim::osa_distance(&given, known));
+        Err(Invalid(format!(
+            "the header {} is unknown, and the nearest known one is {}: give that, or a name that does not start with {}",
+            describe(&Value::text(name)),
+            nearest.unwrap_or(headers::DELAY),
+            headers::PREFIX,
+        )))
+    }
+
+    /// The time that the headers name, and the header that names it.
+    fn until(self) -> Result<Option<(&'static str, i64)>, Invalid> {
+        let (own, other) = (headers::UNTIL, headers::DELIVERY_TIME);
+        let until = self.read(own, time::INSTANT_FORMS, time::instant)?;
+        let forms = time::MILLISECOND_INSTANT_FORMS;
+        match (until, self.read(other, forms, time::millisecond_instant)?) {
+            (Some(one), Some(another)) if one != another => Err(Invalid(format!(
+                "{own} and {other} name different times: give one of them"
+            ))),
+            (Some(time_ms), _) => Ok(Some((own, time_ms))),
+            (None, time_ms) => Ok(time_ms.map(|time_ms| (other, time_ms))),
+        }
+    }
+
     fn due_ms(self, arrival_ms: u64, max_delay_ms: u64) -> Result<u64, Invalid> {
         let positive = |number: i64| u64::try_from(number).unwrap_or(0);
-        let (name, due_ms) = match self.read(headers::UNTIL, time::INSTANT_FORMS, time::instant)? {
-            Some(until) => (headers::UNTIL, positive(until).max(arrival_ms)),
+        let (name, due_ms) = match self.until()? {
+            Some((name, until)) => (name, positive(until).max(arrival_ms)),
             None => {
                 let delay = self.read(headers::DELAY, time::DURATION_FORMS, time::duration)?;
                 let delay_ms = delay.map_or(0, positive);
@@ -210,8 +247,36 @@ mod tests {
         assert_eq!(delay(&[]), Ok(0));
         assert_eq!(delay(&[("x-delay", Value::new(b'V', b""))]), Ok(0));
         assert_eq!(delay(&[("x-delay", Value::integer(i64::MIN))]), Ok(0));
-        let past = ("x-delay-until", Value::integer(5));
-        assert_eq!(delay(&[("x-delay", Value::integer(9)), past]), Ok(0));
+        assert_eq!(delay(&[("x-delay-other", Value::new(b'V', b""))]), Ok(0));
+        for time in [0, 1_700_000_000] {
+            let past = ("x-delay-until", Value::integer(time));
+            assert_eq!(delay(&[("x-delay", Value::integer(9)), past]), Ok(0));
+        }
+    }
+
+    #[test]
+    fn an_unknown_header_is_refused_with_the_nearest_known_one() {
+        for (name, nearest) in [
+            ("x-delay-untill", "x-delay-until"),
+            ("X-Delay-Cancle", "x-delay-cancel"),
+            ("x-delay-routing_key", "x-delay-routing-key"),
+            ("x-delay-", "x-delay"),
+        ] {
+            let Invalid(text) = delay(&[(name, Value::integer(1))]).unwrap_err();
+            assert!(text.contains(&format!("one is {nearest}:")), "{text}");
+        }
+        assert_eq!(delay(&[("x-delayed-due", Value::integer(1))]), Ok(0));
+    }
+
+    #[test]
+    fn a_delivery_time_is_milliseconds_and_agrees_with_the_other_spelling() {
+        let at = |name, time: u64| (name, Value::integer(time as i64));
+        let later = at("x-opt-delivery-time", NOW + 5000);
+        let [same, other] = [5, 6].map(|seconds| at("x-delay-until", NOW / 1000 + seconds));
+        assert_eq!(delay(&[at("x-delay", 1), later.clone()]), Ok(5000));
+        assert_eq!(delay(&[later.clone(), same]), Ok(5000));
+        assert!(delay(&[later, other]).is_err());
+        assert!(delay(&[at("x-opt-delivery-time", NOW / 1000 + 5)]).is_err());
     }
 
     #[test]

@@ -7,14 +7,19 @@ use jiff::{Span, SpanRelativeTo, Timestamp};
 
 use crate::amqp::Value;
 
-pub const DURATION_FORMS: &str = "milliseconds, or a duration such as 30m, 1h 30m, 2d or PT30M";
-pub const INSTANT_FORMS: &str = "RFC 3339 with an offset, such as 2030-01-31T09:00:00Z, or a Unix time in seconds or milliseconds";
+pub const DURATION_FORMS: &str =
+    "milliseconds, or a duration such as 30m (not M, which may mean months), 1h 30m, 2d or PT30M";
+pub const INSTANT_FORMS: &str = "RFC 3339 with an offset, such as 2030-01-31T09:00:00Z, or a Unix time from 2001 on, in seconds or milliseconds";
+pub const MILLISECOND_INSTANT_FORMS: &str = "a Unix time from 2001 on, in milliseconds";
 
 /// The end of the year 9998, past which a due time could not be written as RFC 3339.
 pub const LAST_DUE_MS: u64 = 253_370_764_799_999;
 
 /// Unix times below this are seconds. In milliseconds it is 1973; in seconds, the year 5138.
 const SECONDS_BELOW: f64 = 1e11;
+
+/// The start of 2001. A smaller number is more likely a delay, or a time in another unit.
+const FIRST_UNIX_TIME_MS: i64 = 978_307_200_000;
 
 pub fn duration(value: &Value<'_>) -> Option<i64> {
     value
@@ -33,6 +38,14 @@ pub fn instant(value: &Value<'_>) -> Option<i64> {
     }
 }
 
+/// Reads an instant as [`instant`] does, except that a plain number is always milliseconds.
+pub fn millisecond_instant(value: &Value<'_>) -> Option<i64> {
+    let number = (value.as_integer().map(|number| number as f64))
+        .or_else(|| value.as_fraction())
+        .or_else(|| value.as_str()?.trim().parse().ok());
+    number.map_or_else(|| instant(value), unix_milliseconds)
+}
+
 pub fn parse_duration(text: &str) -> Option<i64> {
     let text = text.trim();
     if let Ok(number) = text.parse::<f64>() {
@@ -41,6 +54,9 @@ pub fn parse_duration(text: &str) -> Option<i64> {
     // A comma is a decimal point to some and a thousands separator to others.
     let mut pairs = text.as_bytes().windows(2);
     if pairs.any(|pair| pair[0].is_ascii_digit() && pair[1] == b',') {
+        return None;
+    }
+    if may_mean_months(text) {
         return None;
     }
     let span: Span = text.to_ascii_lowercase().parse().ok()?;
@@ -73,8 +89,20 @@ pub fn parse_setting(text: &str) -> Result<u64, String> {
         .ok_or_else(|| format!("give {DURATION_FORMS}"))
 }
 
+/// Whether a unit is `M` alone, with neither hours nor the `T` of ISO 8601 before it.
+fn may_mean_months(text: &str) -> bool {
+    let mut units = text.split(|letter: char| !letter.is_ascii_alphabetic());
+    let before = text.split('M').next().unwrap_or_default();
+    units.any(|unit| unit == "M") && !before.contains(['h', 'H', 't', 'T'])
+}
+
 fn unix_time(number: f64) -> Option<i64> {
-    round_up(number * if number < SECONDS_BELOW { 1e3 } else { 1.0 })
+    unix_milliseconds(number * if number < SECONDS_BELOW { 1e3 } else { 1.0 })
+}
+
+/// Zero stays, since it is what many clients send for a time that is not set.
+fn unix_milliseconds(number: f64) -> Option<i64> {
+    round_up(number).filter(|&time_ms| number == 0.0 || time_ms >= FIRST_UNIX_TIME_MS)
 }
 
 fn round_up(milliseconds: f64) -> Option<i64> {
@@ -99,7 +127,9 @@ mod tests {
             ("300.5", 301),
             ("-5", -5),
             ("30m", 1_800_000),
-            ("30M", 1_800_000),
+            ("30 MIN", 1_800_000),
+            ("30MS", 30),
+            ("1H 30M", 5_400_000),
             ("1h 30m", 5_400_000),
             ("1 hour, 30 minutes", 5_400_000),
             ("2d", 172_800_000),
@@ -116,6 +146,18 @@ mod tests {
         for text in ["", "abc", "1,500", "1,500s", "NaN", "inf", "1 month", "P1Y"] {
             assert_eq!(parse_duration(text), None, "{text:?}");
         }
+        for text in ["1M", "1 M", "-1M", "1.5M", "1M 30s", "1d 1M", "P1M"] {
+            assert_eq!(parse_duration(text), None, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_unix_time_is_zero_or_from_2001_on() {
+        for text in ["3600", "-1", "0.0001", "978307199", "978307199999"] {
+            assert_eq!(parse_instant(text), None, "{text:?}");
+        }
+        assert_eq!(parse_instant("0"), Some(0));
+        assert_eq!(parse_instant("978307200"), Some(FIRST_UNIX_TIME_MS));
     }
 
     #[test]

@@ -96,7 +96,7 @@ impl<'a> Letter<'a> {
             Some(queue) => check_target("", queue, &Table::default()),
             None => check_target(exchange, key, &properties.headers),
         };
-        let due_ms = checked.and_then(|()| self.new_due_ms());
+        let due_ms = checked.and_then(|()| self.new_due_ms(&properties.headers));
         let envelope = Envelope {
             route: queue.map_or(Route::Exchange, |queue| Route::Queue {
                 name: text(queue),
@@ -115,13 +115,15 @@ impl<'a> Letter<'a> {
         })
     }
 
-    /// An invalid message has not had its delay yet, and must not come early.
-    fn new_due_ms(&self) -> Result<u64, Invalid> {
+    /// An invalid message has not had its delay yet, and must not come early. Nor has a letter that
+    /// still has `x-opt-delivery-time`, which the older version that wrote it ignored.
+    fn new_due_ms(&self, published: &Table<'_>) -> Result<u64, Invalid> {
         let now_ms = clock::now_ms();
-        if !self.died_of(Reason::Invalid) {
+        let ignored = self.properties.headers.get(headers::DELIVERY_TIME);
+        if !self.died_of(Reason::Invalid) && ignored.is_none() {
             return Ok(now_ms);
         }
-        let request = Request(&self.properties.headers);
+        let request = Request(published);
         request.exchange().and(request.routing_key())?;
         match request.action(self.due_ms().unwrap_or(now_ms), self.max_delay_ms)? {
             Action::Schedule(schedule) => Ok(schedule.due_ms.max(now_ms)),
@@ -144,6 +146,8 @@ impl<'a> Letter<'a> {
         for (name, _) in &mut properties.headers.0 {
             if *name == out::BCC.as_bytes() {
                 *name = b"BCC";
+            } else if *name == out::DELIVERY_TIME.as_bytes() {
+                *name = headers::DELIVERY_TIME.as_bytes();
             }
         }
         properties
