@@ -82,6 +82,10 @@ impl Endpoint {
         &self.nodes
     }
 
+    pub fn has_client_certificate(&self) -> bool {
+        self.files.identity.is_some()
+    }
+
     /// The same, with no other node to move on to.
     pub fn only(&self, node: &AMQPUri) -> Self {
         Self {

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
 use globset::{Glob, GlobSet};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+use crate::broker::Endpoint;
 use crate::gateway::{Options, TlsPaths};
 use crate::message::time::parse_setting;
 
@@ -51,6 +53,14 @@ pub struct GatewayArgs {
     )]
     gateway_client_ca_file: Option<PathBuf>,
 
+    /// Take clients with no certificate, although the broker then sees that of --amqp-cert-file
+    #[arg(
+        long,
+        env = "XDELAY_GATEWAY_ALLOW_NO_CLIENT_CERT",
+        value_parser = BoolishValueParser::new()
+    )]
+    gateway_allow_no_client_cert: bool,
+
     /// The broker's loopback_users, whom the gateway keeps local too. Repeatable; '' for none
     #[arg(long, env = "XDELAY_GATEWAY_LOCAL_USER", value_name = "NAME", value_delimiter = ',', default_value = "guest", value_parser = super::name)]
     gateway_local_user: Vec<String>,
@@ -88,6 +98,18 @@ impl GatewayArgs {
         self.gateway_listen
             .as_deref()
             .filter(|it| !it.trim().is_empty())
+    }
+
+    /// The broker sees xdelay's certificate for every client, so the gateway has to ask for theirs.
+    pub fn check_client_certificates(&self, broker: &Endpoint) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.address().is_none()
+                || !broker.has_client_certificate()
+                || self.gateway_client_ca_file.is_some()
+                || self.gateway_allow_no_client_cert,
+            "the gateway would let any client with a password reach the broker with the certificate of --amqp-cert-file: require client certificates with --gateway-client-ca-file, or accept that with --gateway-allow-no-client-cert"
+        );
+        Ok(())
     }
 
     pub fn options(&self, fronts: &[String]) -> anyhow::Result<Options> {

@@ -129,6 +129,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut endpoint = args.broker.endpoint()?;
+    args.gateway.check_client_certificates(&endpoint)?;
     let metrics = Arc::new(Metrics::default());
     let store = tokio::select! {
         store = open_store(&args, &metrics) => store?,

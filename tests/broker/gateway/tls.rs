@@ -87,3 +87,34 @@ async fn clients_connect_by_tls_and_a_new_certificate_needs_no_restart() {
     (application.send(later().delay(200).body(vec![7; 500_000]))).await;
     assert_delayed(&inbox.next().await, sent, 200);
 }
+
+#[tokio::test]
+async fn a_gateway_that_shows_the_broker_a_certificate_asks_for_one_unless_told_not_to() {
+    let (keys, own) = (scratch_dir(), identity());
+    let [cert, key] = ["cert", "key"].map(|name| keys.path().join(name));
+    fs::write(&cert, own.cert.pem()).unwrap();
+    fs::write(&key, own.signing_key.serialize_pem()).unwrap();
+    let with_certificate = || {
+        Sidecar::at(&format!("amqps://localhost:{}", free_port()))
+            .env("XDELAY_AMQP_CERT_FILE", &cert)
+            .env("XDELAY_AMQP_KEY_FILE", &key)
+            .env("XDELAY_GATEWAY_LISTEN", "127.0.0.1:0")
+    };
+    let with_tls = || {
+        with_certificate()
+            .env("XDELAY_GATEWAY_CERT_FILE", &cert)
+            .env("XDELAY_GATEWAY_KEY_FILE", &key)
+    };
+    for setup in [with_certificate(), with_tls()] {
+        let mut sidecar = setup.spawn();
+        assert!(!sidecar.process.exited().await.success());
+        assert!(sidecar.logs().contains("--gateway-client-ca-file"));
+    }
+    for setup in [
+        with_tls().env("XDELAY_GATEWAY_CLIENT_CA_FILE", &cert),
+        with_certificate().args(["--gateway-allow-no-client-cert"]),
+        with_certificate().args(["--gateway-listen="]),
+    ] {
+        setup.spawn().await_log("xdelay started").await;
+    }
+}
