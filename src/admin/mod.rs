@@ -8,6 +8,7 @@ mod api;
 pub mod changes;
 pub mod dead;
 mod error;
+mod failing;
 pub mod filter;
 mod listing;
 mod page;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
-use super::{probes, view};
+use super::{failing, probes, view};
 use crate::clock;
 use crate::context::Context;
 use crate::message::Target;
@@ -27,7 +27,7 @@ pub struct Status {
     /// How long ago the first unreleased message fell due.
     pub overdue_ms: u64,
     pub store_bytes: u64,
-    /// In the vhosts that have an intake, as of a few seconds ago.
+    /// In the vhosts that xdelay serves, as of a few seconds ago.
     pub dead_letters: u64,
     /// Those with messages, a pause or a mark.
     pub targets: Vec<TargetStatus>,
@@ -44,6 +44,11 @@ pub struct TargetStatus {
     pub pending_bytes: u64,
     pub first_due: Option<String>,
     pub overdue_ms: u64,
+    /// Whether releases to it are failing.
+    #[serde(default)]
+    pub failing: bool,
+    /// The latest error, if they are.
+    pub error: Option<String>,
 }
 
 pub(super) async fn status(context: &Context) -> Result<Status> {
@@ -63,15 +68,22 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
         targets.entry(target).or_default();
     }
     let paused = targets.remove(Target::everything()).is_some();
+    let overdue = (targets.iter()).map(|(target, it)| (target.clone(), it.overdue_ms > 0));
+    let errors = failing::errors(context, overdue.collect()).await;
     let named = |(target, status): (Target, TargetStatus)| TargetStatus {
         vhost: target.vhost.to_string(),
         exchange: target.exchange.to_string(),
         paused: store.settings().is_paused(&target),
+        failing: errors.contains_key(&target),
+        error: errors.get(&target).cloned(),
         ..status
     };
     let targets: Vec<_> = targets.into_iter().map(named).collect();
     let dead = &context.metrics.dead_letter_queue_messages;
-    let dead = (context.vhosts.iter()).map(|vhost| dead.with_label_values(&[&**vhost]).get());
+    let served = context.served_vhosts();
+    let dead = served
+        .iter()
+        .map(|vhost| dead.with_label_values(&[&**vhost]).get());
     let (ready, problems) = probes::readiness(context);
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").into(),

@@ -256,7 +256,10 @@ async fn clear(
                 publisher.link.await_blocked(false).await?;
                 Flight::open(publisher).await
             };
-            let Ok(flight) = open.await else {
+            let opened = open.await;
+            let error = opened.as_ref().err().map(Fault::to_string);
+            (shared.context.metrics.failures).set_connection_error(&vhost, error);
+            let Ok(flight) = opened else {
                 outlet.await_retry().await;
                 tokio::time::sleep(Duration::from_millis(10)).await;
                 return None;

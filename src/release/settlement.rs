@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Shared;
 use super::policy::{self, Setback};
 use crate::clock;
-use crate::message::Target;
+use crate::message::{Reason, Target};
 use crate::store::{Command, Stored};
 use crate::telemetry::TargetMetrics;
 
@@ -72,6 +72,11 @@ impl Settlement {
         } else {
             metrics.dead_lettered(&target, reason);
             tracing::warn!(vhost, exchange, %receipt, error, "a message goes to the dead letters");
+        }
+        // A message that is too late says nothing of its target.
+        if reason != Reason::TooLate {
+            let released = (record.target != target).then(|| self.metrics.released.get());
+            metrics.failures.record(&target, receipt, error, released);
         }
         self.push(Command::Defer {
             sequence,

@@ -10,6 +10,7 @@ use prometheus::{
     IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
+use super::failures::Failures;
 use crate::clock;
 use crate::message::{Reason, Target};
 use crate::store::{Health, Store};
@@ -41,6 +42,7 @@ pub struct Metrics {
     pub gateway_passed: IntCounter,
     /// By AMQP reply code.
     pub gateway_refusals: IntCounterVec,
+    pub failures: Failures,
     accepted: IntCounterVec,
     released: IntCounterVec,
     cancelled: IntCounterVec,
@@ -143,6 +145,7 @@ impl Default for Metrics {
             release_failures: by_reason("release_failures_total", "Release attempts that failed."),
             lag: add(into, HistogramVec::new(lag, TARGET)),
             build_info: gauge("build_info", "Always 1.", &["version", "store", "store_id"]),
+            failures: Failures::default(),
             targets: Mutex::default(),
             registry,
         }

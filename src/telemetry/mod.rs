@@ -1,5 +1,6 @@
 //! What the sidecar says about itself: metrics, logs and readiness.
 
+mod failures;
 pub mod log;
 mod metrics;
 mod readiness;

@@ -241,7 +241,7 @@ async fn read_vhost(
     outcome
 }
 
-/// The gateway serves vhosts that have no intake, and the store knows of those.
+/// An import, or an earlier run, may have left messages in a vhost that is not served.
 async fn vhosts(context: &Context, filter: &DeadFilter) -> Result<BTreeSet<Arc<str>>> {
     if let Some(vhost) = &filter.common.selection.vhost {
         return Ok([vhost.as_str().into()].into());
@@ -250,7 +250,7 @@ async fn vhosts(context: &Context, filter: &DeadFilter) -> Result<BTreeSet<Arc<s
     let pending = context.store.tallies().await?.into_iter();
     let targets = marked.map(|(it, _)| it).chain(pending.map(|it| it.target));
     let known = targets.map(|target| target.vhost);
-    Ok(known.chain(context.vhosts.iter().cloned()).collect())
+    Ok(known.chain(context.served_vhosts()).collect())
 }
 
 impl Visitor for Lister {

@@ -25,7 +25,7 @@ use session::Site;
 use timeline::Timeline;
 
 const ROWS: usize = 25;
-/// The exchanges with the most messages. `xdelay status` has them all.
+/// The failing exchanges, and then those with the most messages. `xdelay status` has them all.
 const TARGETS_MAX: usize = 100;
 const BODY_MAX: usize = 64 << 10;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
@@ -103,7 +103,8 @@ async fn overview(State(site): Shared, parameters: Parameters) -> Answer {
         Timeline::load(&context.store, &filter.selection, range.as_deref(), &status),
         listing::list(&context.store, &filter, from, ROWS),
     )?;
-    (status.targets).sort_by_key(|target| std::cmp::Reverse(target.pending_messages));
+    (status.targets)
+        .sort_by_key(|target| std::cmp::Reverse((target.failing, target.pending_messages)));
     let more_targets = status.targets.len().saturating_sub(TARGETS_MAX);
     status.targets.truncate(TARGETS_MAX);
     Ok(render(&Overview {

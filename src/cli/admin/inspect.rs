@@ -65,21 +65,31 @@ pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
     }
     line("")?;
     let head = ["VHOST", "EXCHANGE", "PENDING", "SIZE", "NEXT DUE", "STATE"];
-    let rows = status.targets.into_iter().map(|target| {
+    let rows = status.targets.iter().map(|target| {
         [
-            target.vhost,
+            target.vhost.clone(),
             shown(&target.exchange),
             HumanCount(target.pending_messages).to_string(),
             ByteSize(target.pending_bytes).to_string(),
             target.first_due.as_deref().map_or("-".into(), relative),
             match target.overdue_ms {
                 _ if target.paused => "paused".into(),
+                _ if target.failing => "failing".into(),
                 0..1000 => "on time".into(),
                 late_ms => format!("{} behind", span(late_ms)),
             },
         ]
     });
-    Ok(table([head.map(String::from)].into_iter().chain(rows))?)
+    table([head.map(String::from)].into_iter().chain(rows))?;
+    for target in &status.targets {
+        if let Some(error) = &target.error {
+            let (exchange, vhost) = (shown(&target.exchange), &target.vhost);
+            line(format!(
+                "Releases to {exchange} in the vhost {vhost} fail: {error}"
+            ))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn list(args: ListArgs) -> anyhow::Result<()> {

@@ -1,0 +1,70 @@
+//! Telling which targets' releases are failing, and why.
+//!
+//! A failed message waits under the time of its next attempt, so its target does not look late.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, stream};
+
+use crate::clock;
+use crate::context::Context;
+use crate::message::{Envelope, Target};
+use crate::release::policy::PAUSE_MAX_MS;
+use crate::store::{Key, Query, Store};
+
+/// How long a dead letter keeps its target failing, unless the target takes a message sooner.
+const DEAD_LETTER_SHOWN_MS: u64 = 300_000;
+/// How much of the store is searched for what another instance or an earlier run has seen fail.
+const SAMPLE_MESSAGES: usize = 256;
+const SAMPLE_BYTES: usize = 1 << 20;
+const TARGETS_AT_ONCE: usize = 8;
+
+/// The latest error of each target that is failing. `targets` says of each whether it is overdue.
+pub async fn errors(context: &Context, targets: Vec<(Target, bool)>) -> BTreeMap<Target, String> {
+    let mut errors = stored_errors(&context.store).await;
+    let seen = stream::iter(targets).map(|(target, is_overdue)| async move {
+        let error = seen_error(context, &target, is_overdue).await?;
+        Some((target, error))
+    });
+    let seen: Vec<_> = seen.buffer_unordered(TARGETS_AT_ONCE).collect().await;
+    errors.extend(seen.into_iter().flatten());
+    errors
+}
+
+/// The errors that the next messages to fall due carry.
+async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
+    let query = Query {
+        selection: Default::default(),
+        from: Default::default(),
+        until_ms: clock::now_ms() + PAUSE_MAX_MS,
+        max_messages: SAMPLE_MESSAGES,
+        max_bytes: SAMPLE_BYTES,
+    };
+    let messages = store.list(query).await.unwrap_or_default().messages;
+    let failed = messages.into_iter().filter_map(|stored| {
+        let failure = Envelope::decode(&stored.record.payload).ok()?.failure?;
+        (failure.attempts > 0).then_some((stored.record.target, failure.error))
+    });
+    failed.collect()
+}
+
+/// The latest error that this instance saw, if it still stands.
+async fn seen_error(context: &Context, target: &Target, is_overdue: bool) -> Option<String> {
+    let metrics = &context.metrics;
+    if is_overdue && let Some(error) = metrics.failures.connection_error(&target.vhost) {
+        return Some(error);
+    }
+    let failures = metrics.failures.of(target)?;
+    if failures.released_before_giving_up == Some(metrics.of(target).released.get())
+        && clock::now_ms() < failures.at_ms + DEAD_LETTER_SHOWN_MS
+    {
+        return Some(failures.error);
+    }
+    for receipt in failures.receipts {
+        let found = context.store.find(Key::Receipt(receipt)).await.ok()?;
+        if found.is_some_and(|stored| stored.record.target == *target) {
+            return Some(failures.error);
+        }
+    }
+    None
+}

@@ -1,0 +1,74 @@
+//! The latest failed releases of this instance, from which `status` tells which targets are failing.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use crate::clock;
+use crate::message::{Receipt, Target};
+
+/// Publishers choose the names, so the target that failed longest ago makes way for a new one.
+const TARGETS_MAX: usize = 256;
+const RECEIPTS_MAX: usize = 4;
+
+#[derive(Default)]
+pub struct Failures {
+    targets: Mutex<HashMap<Target, TargetFailures>>,
+    /// By vhost, why there is no channel to release on.
+    connections: Mutex<HashMap<Arc<str>, String>>,
+}
+
+#[derive(Clone, Default)]
+pub struct TargetFailures {
+    /// The error and the time of the latest failure.
+    pub error: String,
+    pub at_ms: u64,
+    /// The latest messages that failed.
+    pub receipts: Vec<Receipt>,
+    /// If the latest message became a dead letter, how many the target had taken by then.
+    pub released_before_giving_up: Option<u64>,
+}
+
+impl Failures {
+    pub fn record(
+        &self,
+        target: &Target,
+        receipt: Receipt,
+        error: String,
+        released_before_giving_up: Option<u64>,
+    ) {
+        let mut targets = self.targets.lock();
+        if targets.len() >= TARGETS_MAX && !targets.contains_key(target) {
+            let oldest = targets.iter().min_by_key(|(_, failures)| failures.at_ms);
+            if let Some(oldest) = oldest.map(|(target, _)| target.clone()) {
+                targets.remove(&oldest);
+            }
+        }
+        let failures = targets.entry(target.clone()).or_default();
+        (failures.error, failures.at_ms) = (error, clock::now_ms());
+        failures.released_before_giving_up = released_before_giving_up;
+        failures.receipts.retain(|&known| known != receipt);
+        if released_before_giving_up.is_none() {
+            failures.receipts.truncate(RECEIPTS_MAX - 1);
+            failures.receipts.insert(0, receipt);
+        }
+    }
+
+    pub fn of(&self, target: &Target) -> Option<TargetFailures> {
+        self.targets.lock().get(target).cloned()
+    }
+
+    /// Notes why a vhost cannot be released to, or with `None` that it can.
+    pub fn set_connection_error(&self, vhost: &Arc<str>, error: Option<String>) {
+        let mut connections = self.connections.lock();
+        match error {
+            Some(error) => connections.insert(vhost.clone(), error),
+            None => connections.remove(vhost),
+        };
+    }
+
+    pub fn connection_error(&self, vhost: &str) -> Option<String> {
+        self.connections.lock().get(vhost).cloned()
+    }
+}
