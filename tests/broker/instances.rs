@@ -70,7 +70,7 @@ async fn a_killed_instance_leaves_its_targets_and_the_intake_to_the_other() {
     let exchanges = spread(&rig).await;
     rig.schedule(one_each(&exchanges, 700)).await;
     rig.sidecar.kill();
-    rig.client.send(Message::to("q").number(24)).await;
+    rig.client.send(Message::to("q").delay(0).number(24)).await;
     rig.inbox.each_at_least_once(25).await;
 }
 

@@ -147,6 +147,7 @@ impl Client {
 
     /// Publishes, and leaves the outcome to the caller.
     pub async fn publish(&self, message: Message) -> lapin::Result<PublisherConfirm> {
+        message.note_sent();
         let options = BasicPublishOptions {
             mandatory: message.mandatory,
             ..Default::default()

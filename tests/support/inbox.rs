@@ -9,6 +9,7 @@ use lapin::types::AMQPValue;
 use lapin::{BasicProperties, Consumer};
 use tokio::sync::mpsc;
 
+use super::sent;
 use super::wait::within;
 
 /// A task of its own notes the time of each delivery, however late the test looks at it.
@@ -131,8 +132,20 @@ impl Arrival {
         due.as_millisecond()
     }
 
+    /// Asserts that it came no sooner than its publisher asked, by the publisher's clock.
     pub fn assert_not_early(&self) {
-        let early = self.due_ms() - self.at_ms();
+        let receipt = self.header_text("x-delayed-receipt");
+        let Some(asked_ms) = sent::earliest_ms(&self.body, receipt, self.at_ms()) else {
+            panic!(
+                "this test sent no such body with a delay: see Message::note_sent and Arrival::assert_not_before: {self:?}"
+            );
+        };
+        self.assert_not_before(asked_ms);
+    }
+
+    /// For a time that no header asked for. The sidecar must keep to its own due time as well.
+    pub fn assert_not_before(&self, earliest_ms: i64) {
+        let early = earliest_ms.max(self.due_ms()) - self.at_ms();
         assert!(early <= 0, "{early} ms early: {self:?}");
     }
 }

@@ -27,6 +27,7 @@ mod postgres;
 mod process;
 mod proxy;
 mod rig;
+mod sent;
 mod sidecar;
 mod vhost;
 mod wait;

@@ -103,9 +103,10 @@ async fn one_message_is_shown_moved_and_cancelled() {
     assert_eq!(sidecar.api("DELETE", &a, None).await.status, 404);
     assert_eq!(sidecar.api("GET", &a, None).await.status, 404);
     assert_eq!(patch(&a, json!("now")).await.status, 404);
+    let earliest_ms = now_ms() + 200;
     assert_eq!(patch(&b, json!("200ms")).await.status, 200);
     let moved = rig.inbox.next().await;
-    moved.assert_not_early();
+    moved.assert_not_before(earliest_ms);
     assert!(b.ends_with(moved.header_text("x-delayed-receipt")));
 }
 

@@ -84,6 +84,7 @@ impl Bare {
     }
 
     pub fn publish(&mut self, message: Message) {
+        message.note_sent();
         let publish = Publish {
             exchange: message.exchange.as_bytes(),
             routing_key: message.routing_key.as_bytes(),

@@ -60,7 +60,9 @@ async fn republish(client: Client) -> lapin::Result<()> {
     let work = consuming.basic_consume("work".into(), "".into(), options, arguments);
     let mut work = work.await?;
     while let Some(delivery) = work.next().await.transpose()? {
-        let (properties, body) = (later().delay(300).properties, &delivery.data);
+        let message = later().delay(300).body(delivery.data.clone());
+        message.note_sent();
+        let (properties, body) = (message.properties, &message.body);
         let options = Default::default();
         (publishing.basic_publish("later".into(), "q".into(), options, body, properties)).await?;
         delivery.ack(Default::default()).await?;
