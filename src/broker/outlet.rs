@@ -182,7 +182,7 @@ impl Publisher {
         ];
         for probe in probes {
             channel.publish(
-                probe.publish(),
+                probe.dry_run(),
                 &probe.properties,
                 &std::mem::take(&mut body),
             );

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use foldhash::HashSet;
 use itertools::Itertools;
 
-use crate::amqp::{FrameCodec, FrameKind, Method, Properties, content_header};
+use crate::amqp::{FrameCodec, FrameKind, Method, Properties, content_header, header_fits};
 use crate::broker::Probe;
 use crate::gateway::marks::Marks;
 use crate::message::Target;
@@ -95,6 +95,8 @@ impl Rights {
                 &properties,
             ))
         });
+        // A probe has a header of its own, and the broker closes the connection for a long frame.
+        let probes = probes.filter(|it| header_fits(it.properties.len(), codec.frame_max));
         let unproven =
             probes.filter(|it| !self.proven.contains(it) && !vetting.needed.contains(it));
         vetting.ahead = unproven.unique().collect();
