@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use globset::GlobSet;
-use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Value, put_content, put_frame};
+use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Property, Value};
+use xdelay::amqp::{put_content, put_frame};
 use xdelay::gateway::marks::Marks;
 use xdelay::gateway::session::{Admission, Errand, Now, Outcome, Question, Rules, Session};
 use xdelay::store::Health;
@@ -25,7 +26,7 @@ const HANDSHAKE: [Method; 6] = [
     (false, [10, 41], b"\0"),
 ];
 /// Well-formed methods, which take the fuzzer past the parsers.
-const METHODS: [Method; 20] = [
+const METHODS: [Method; 24] = [
     (true, [20, 10], b"\0"),
     (true, [85, 10], b"\0"),
     (true, [90, 10], b""),
@@ -54,6 +55,10 @@ const METHODS: [Method; 20] = [
     (false, [20, 21], b"\x01"),
     (false, [20, 40], b"\x01\x96\0\0\0\0\0"),
     (false, [20, 41], b""),
+    (false, [20, 11], b"\0\0\0\0"),
+    (false, [90, 31], b""),
+    (true, [60, 20], b"\0\0\x15amq.rabbitmq.reply-to\x01r\x02\0\0\0\0"),
+    (false, [60, 50], b"\x01\x38\0\0\x13amq.xdelay.reply-to"),
 ];
 
 // Steps are separated by 0xff. Each is an action, a number that varies it, and any bytes.
@@ -106,11 +111,18 @@ impl Driver {
     fn step(&mut self, action: u8, number: u8, bytes: &[u8]) {
         let (from_client, channel) = (
             number & 1 == 0,
-            [1, 1, 2, 0, 8][usize::from(number >> 1) % 5],
+            [1, 1, 2, 0, u16::MAX][usize::from(number >> 1) % 5],
         );
         let mut out = Vec::new();
-        match action % 32 {
+        match action % 37 {
             index @ 0..20 => return self.method(METHODS[usize::from(index)], channel),
+            index @ 32..36 => return self.method(METHODS[usize::from(index - 12)], channel),
+            36 => {
+                let mut properties = Properties::default();
+                properties.headers.set("x-delay", Value::integer(1000));
+                properties.set(Property::ReplyTo, b"amq.rabbitmq.reply-to");
+                put_content(&mut out, channel, &properties.encode(), bytes, 16);
+            }
             index @ 20..23 => {
                 let kind = [FrameKind::Method, FrameKind::Header, FrameKind::Body];
                 put_frame(&mut out, kind[usize::from(index - 20)], channel, |it| {
@@ -120,7 +132,7 @@ impl Driver {
             23 => out.extend(bytes),
             24..27 => {
                 let mut properties = Properties::default();
-                let name = ["x-delay", "x-delay-cancel", "other"][usize::from(action % 32 - 24)];
+                let name = ["x-delay", "x-delay-cancel", "other"][usize::from(action % 37 - 24)];
                 properties.headers.set(name, Value::text(bytes));
                 put_content(&mut out, channel, &properties.encode(), bytes, 16);
             }

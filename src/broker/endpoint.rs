@@ -15,6 +15,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::either::Either;
 
 use super::{Fault, Reloading};
+use crate::amqp::Close;
 use crate::tls::{self, certificates, private_key, read};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -105,23 +106,12 @@ impl Endpoint {
         let mut faults = Vec::new();
         for index in (preferred..self.nodes.len()).chain(0..preferred) {
             let node = &self.nodes[index];
-            let patience = node.query.connection_timeout().unwrap_or(CONNECT_TIMEOUT);
-            let outcome = tokio::time::timeout(patience, attempt(node)).await;
-            match outcome.unwrap_or_else(|_| Err(Fault::Lost("no answer in time".into()))) {
+            match on_node(node, attempt(node)).await {
                 Ok(connected) => {
                     self.preferred.store(index, Ordering::Relaxed);
                     return Ok(connected);
                 }
-                Err(Fault::Lost(cause)) => {
-                    faults.push(format!(
-                        "{}:{} ({cause})",
-                        node.authority.host, node.authority.port
-                    ));
-                }
-                // One node may be shutting down. Any other refusal would be the same everywhere.
-                Err(Fault::Connection(close)) if matches!(close.code, 320 | 541) => {
-                    faults.push(format!("{} ({close})", node.authority.host));
-                }
+                Err(Fault::Lost(cause)) => faults.push(cause),
                 Err(refusal) => return Err(refusal),
             }
         }
@@ -169,18 +159,40 @@ impl Endpoint {
                 lapin::Connection::connect_uri_with_config(node, Default::default(), tls, runtime)
                     .await
                     .map_err(|error| match error.kind() {
-                        lapin::ErrorKind::ProtocolError(it) => {
-                            Fault::Connection(crate::amqp::Close {
-                                code: it.get_id(),
-                                text: it.get_message().to_string(),
-                            })
-                        }
+                        lapin::ErrorKind::ProtocolError(it) => Fault::Connection(Close {
+                            code: it.get_id(),
+                            text: it.get_message().to_string(),
+                        }),
                         _ => lost(error),
                     })
             }
         };
         Ok(self.on_any_node(connect).await?)
     }
+}
+
+/// Runs an attempt to connect to `node` within its timeout. A failure that another node might not
+/// share comes out as [`Fault::Lost`], with the node's address.
+pub async fn on_node<T>(
+    node: &AMQPUri,
+    attempt: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let patience = node.query.connection_timeout().unwrap_or(CONNECT_TIMEOUT);
+    let cause = match tokio::time::timeout(patience, attempt).await {
+        Err(_) => "no answer in time".into(),
+        Ok(Err(Fault::Lost(cause))) => cause,
+        Ok(Err(Fault::Connection(close))) if is_about_one_node(&close) => close.to_string(),
+        Ok(outcome) => return outcome,
+    };
+    let (host, port) = (&node.authority.host, node.authority.port);
+    Err(Fault::Lost(format!("{host}:{port} ({cause})")))
+}
+
+/// Whether a node refused a connection because it is shutting down, broken or full. Any other refusal
+/// would be the same everywhere. Only its text tells a full node from a full vhost or a missing right.
+pub fn is_about_one_node(close: &Close) -> bool {
+    const FULL: &str = "NOT_ALLOWED - connection refused: node connection limit";
+    matches!(close.code, 320 | 541) || close.text.starts_with(FULL)
 }
 
 fn connector(files: &TlsFiles) -> anyhow::Result<TlsConnector> {

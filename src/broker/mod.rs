@@ -16,7 +16,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 
 pub use crate::tls::{certificates, private_key, tls_provider};
 pub use channel::{Channel, Delivered, Event};
-pub use endpoint::{Endpoint, Stream, TlsFiles};
+pub use endpoint::{Endpoint, Stream, TlsFiles, is_about_one_node, on_node};
 pub use link::Link;
 pub use outlet::{Outlet, Outlets, Publisher};
 pub use probe::Probe;

@@ -1,23 +1,24 @@
 //! A new client, up to the point where it has a broker to talk to, or has been told why not.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use bytes::{BufMut, BytesMut};
+use bytes::BufMut;
 use futures_util::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::codec::FramedRead;
 use tokio_util::either::Either;
 
 use super::Gateway;
 use super::methods::{self, Code};
-use super::relay::{Relay, Upstream};
-use super::session::{Admission, FIRST_FRAME_MAX};
+use super::nodes::Upstream;
+use super::relay::Relay;
+use super::session::FIRST_FRAME_MAX;
 use crate::amqp::{Close, FrameCodec, Malformed, PROTOCOL_HEADER};
-use crate::broker::{Fault, Stream};
+use crate::broker::Stream;
 
 /// What older clients send for the same protocol. RabbitMQ takes it too.
 const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
@@ -60,11 +61,13 @@ async fn admit(
         return Err(io::Error::new(io::ErrorKind::InvalidData, error));
     }
     let close = if has_seat {
-        match dial(gateway, peer).await {
+        match gateway.connect(peer, &[]).await {
             Ok(upstream) => return Ok(Some((client, upstream))),
-            Err(fault) => {
+            Err(faults) => {
                 // The client has not logged in, and does not get to hear of the broker's address.
-                tracing::warn!("the gateway has no broker: {fault}");
+                tracing::warn!(
+                    "the gateway has no broker: cannot reach {faults}: start it, or check --amqp-url"
+                );
                 Code::Forced.because("the gateway cannot reach the broker")
             }
         }
@@ -76,35 +79,6 @@ async fn admit(
     };
     gateway.report(peer, &close);
     turn_away(client, &close).await.map(|()| None)
-}
-
-async fn dial(gateway: &Gateway, peer: SocketAddr) -> Result<Upstream, Fault> {
-    let endpoint = &gateway.context.endpoint;
-    let connect = |node| async move {
-        let mut broker = endpoint.dial(node).await?;
-        broker.write_all(PROTOCOL_HEADER).await?;
-        broker.flush().await?;
-        // A balancer takes the connection even when it has no node to give it to.
-        let mut unread = BytesMut::new();
-        if broker.read_buf(&mut unread).await? == 0 {
-            return Err(Fault::Lost("it hung up".into()));
-        }
-        let lends_locality = !is_local(peer.ip())
-            && (lookup_host((&*node.authority.host, 0)).await?).any(|it| is_local(it.ip()));
-        let local_users = lends_locality.then(|| gateway.options.local_users.clone());
-        let local_users = local_users.filter(|users| !users.is_empty());
-        Ok(Upstream {
-            stream: broker,
-            unread,
-            admission: Admission { local_users },
-        })
-    };
-    endpoint.on_any_node(connect).await
-}
-
-fn is_local(address: IpAddr) -> bool {
-    let address = address.to_canonical();
-    address.is_loopback() || address.is_unspecified()
 }
 
 /// Clients report a close only once they have tried to log in.

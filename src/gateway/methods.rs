@@ -69,6 +69,8 @@ pub enum Code {
     Refused = 403,
     Precondition = 406,
     Frame = 501,
+    Channel = 504,
+    UnexpectedFrame = 505,
     NotAllowed = 530,
     Internal = 541,
 }
@@ -81,6 +83,8 @@ impl Code {
             Self::Refused => "ACCESS_REFUSED",
             Self::Precondition => "PRECONDITION_FAILED",
             Self::Frame => "FRAME_ERROR",
+            Self::Channel => "CHANNEL_ERROR",
+            Self::UnexpectedFrame => "UNEXPECTED_FRAME",
             Self::NotAllowed => "NOT_ALLOWED",
             Self::Internal => "INTERNAL_ERROR",
         };

@@ -8,6 +8,7 @@ mod door;
 mod errand;
 pub mod marks;
 mod methods;
+mod nodes;
 mod pipe;
 mod relay;
 mod room;
@@ -54,6 +55,7 @@ struct Gateway {
     options: Options,
     memory: errand::Memory,
     room: Arc<Semaphore>,
+    rotation: nodes::Rotation,
 }
 
 /// Serves clients until the sidecar stops, then stores what they have sent and closes.
@@ -62,6 +64,7 @@ pub async fn run(context: Arc<Context>, listener: TcpListener, options: Options)
     let standing_room = Arc::new(Semaphore::new(TURNED_AWAY_MAX));
     let stop = context.stop.clone();
     let gateway = Arc::new(Gateway {
+        rotation: nodes::Rotation::new(context.endpoint.nodes().len()),
         context,
         options,
         memory: errand::Memory::default(),

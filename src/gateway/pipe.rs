@@ -100,6 +100,11 @@ impl Pipe {
         had_output && output.is_empty()
     }
 
+    /// Whether the socket has taken all that [`Self::write`] has.
+    pub fn is_written(&self) -> bool {
+        self.is_closed || (self.written == self.writing.len() && self.is_flushed)
+    }
+
     /// Tells the peer that no more comes, once all is written. Says whether that is done.
     pub fn close(&mut self, cx: &mut Context<'_>) -> bool {
         if !self.is_closed && self.written == self.writing.len() {

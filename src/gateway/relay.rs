@@ -8,19 +8,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::BytesMut;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, Sleep, sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
 use super::Gateway;
 use super::errand::{Asked, Runner};
 use super::marks::Marks;
 use super::methods::Code;
+use super::nodes::Upstream;
 use super::pipe::Pipe;
 use super::room::Room;
-use super::session::{Admission, Commit, Now, Outcome, Reply, Rules, Session};
+use super::session::{Commit, Now, Outcome, Reply, Rules, Session};
+use super::socket::Socket;
 use crate::broker::Stream;
 use crate::clock;
 use crate::store::{Answer, Setting};
@@ -29,13 +30,8 @@ use crate::store::{Answer, Setting};
 const LINGER: Duration = Duration::from_secs(3);
 /// The same for a client that has sent its last, and whose messages the broker is still reading.
 const DRAIN: Duration = Duration::from_secs(30);
-
-/// A broker that has begun its handshake.
-pub struct Upstream {
-    pub stream: Stream,
-    pub unread: BytesMut,
-    pub admission: Admission,
-}
+/// How long a client that has closed the connection gets to hang up, as it does from the broker.
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Relay<'a> {
     gateway: &'a Arc<Gateway>,
@@ -43,6 +39,9 @@ pub struct Relay<'a> {
     session: Session,
     client: Pipe,
     broker: Pipe,
+    /// The node that the client was given first, and the search for another if that one refuses it.
+    first_node: usize,
+    failover: Option<BoxFuture<'a, Option<Upstream>>>,
     commits: VecDeque<Answer<()>>,
     room: Room,
     errand: Option<(BoxFuture<'a, Outcome>, mpsc::Receiver<Asked>)>,
@@ -90,6 +89,8 @@ impl<'a> Relay<'a> {
             session,
             client: Pipe::new(client),
             broker: Pipe::new(broker.stream),
+            first_node: broker.node,
+            failover: None,
             commits: VecDeque::new(),
             room: Room::new(gateway.room.clone()),
             errand: None,
@@ -126,6 +127,29 @@ impl<'a> Relay<'a> {
             }
         }
         self.report_blocked(false);
+        // Closing a socket that gets more input resets it, and the client's next write then fails.
+        let (mut client, patience) = self.into_client();
+        let mut nowhere = tokio::io::sink();
+        let discard = timeout(patience, tokio::io::copy(&mut client, &mut nowhere));
+        stop.run_until_cancelled(discard).await;
+    }
+
+    /// Frees all but the client's socket, and says how long the client may keep that.
+    fn into_client(self) -> (Socket, Duration) {
+        let patience = match self.session.is_closed_by_client() {
+            true => HANG_UP_TIMEOUT,
+            false => LINGER,
+        };
+        (self.client.socket, patience)
+    }
+
+    /// Says whether the client has all its output. Like the broker, the gateway leaves it to a client
+    /// that has closed the connection to hang up first: Node.js fails any write after that.
+    fn finish_output(&mut self, cx: &mut Context<'_>) -> bool {
+        match self.session.is_closed_by_client() {
+            true => self.client.is_written(),
+            false => self.client.close(cx),
+        }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, marks_changed: &mut impl FnMut() -> bool) -> Poll<()> {
@@ -142,6 +166,7 @@ impl<'a> Relay<'a> {
             self.session.advance(now());
             (self.broker.socket).count_unhurried(self.session.take_unhurried());
             let mut progressed = self.run_commits(cx) | self.run_errands(cx) | self.run_pulse(cx);
+            progressed |= self.run_failover(cx);
             progressed |= self.room.adjust(cx, self.session.need());
             self.report();
 
@@ -154,7 +179,7 @@ impl<'a> Relay<'a> {
                 if self.session.has_no_more_for_broker() {
                     self.broker.close(cx);
                 }
-                if self.session.is_over() && is_written && self.client.close(cx) {
+                if self.session.is_over() && is_written && self.finish_output(cx) {
                     return Poll::Ready(());
                 }
                 std::task::ready!(self.poll_deadline(cx));
@@ -222,6 +247,29 @@ impl<'a> Relay<'a> {
             }
         }
         progressed
+    }
+
+    fn run_failover(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(login) = self.session.refused_login() else {
+            return false;
+        };
+        let failover = self.failover.get_or_insert_with(|| {
+            (self
+                .gateway
+                .log_in_elsewhere(self.peer, self.first_node, login.clone()))
+            .boxed()
+        });
+        let Poll::Ready(upstream) = failover.poll_unpin(cx) else {
+            return false;
+        };
+        self.failover = None;
+        let (stream, answer) = upstream.map(|it| (it.stream, it.unread)).unzip();
+        if self.session.on_other_node(answer)
+            && let Some(stream) = stream
+        {
+            self.broker = Pipe::new(stream);
+        }
+        true
     }
 
     fn run_pulse(&mut self, cx: &mut Context<'_>) -> bool {

@@ -1,5 +1,7 @@
 //! One of the client's channels: its life, its mode, and the methods that carry no message.
 
+use foldhash::HashSet;
+
 use super::confirms::Confirms;
 use super::consumers::Consumers;
 use super::deliver::Caught;
@@ -8,7 +10,7 @@ use super::{Core, Errand, Halt, Step};
 use crate::accept::Batch;
 use crate::amqp::{Assembly, Close, Content, Frame, FrameKind, Malformed, Method};
 use crate::gateway::PLUGIN_TYPE;
-use crate::gateway::methods::{self, Change, Id};
+use crate::gateway::methods::{self, Change, Code, Id};
 
 #[derive(Debug, Default)]
 pub struct Channel {
@@ -23,6 +25,10 @@ pub struct Channel {
     pub fence: Fence,
     /// Whether a change to a delayed exchange was passed on since the last fence.
     pub has_passed_change: bool,
+    /// The hashes of the exchanges that publishes were passed on to.
+    pub passed_to: HashSet<u64>,
+    /// Whether one of them has had its first publish since the last fence.
+    pub has_new_exchange: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -86,15 +92,25 @@ pub enum Fence {
     Sent,
 }
 
-pub const OUT_OF_TURN: Malformed = Malformed("a frame out of turn");
+/// A frame that is well formed, and not the one that is due.
+#[derive(Debug)]
+pub struct Unexpected(&'static str);
+
+pub const OUT_OF_TURN: Unexpected = Unexpected("a frame out of turn");
+
+impl From<Unexpected> for Halt {
+    fn from(Unexpected(cause): Unexpected) -> Self {
+        Self::Abort(Code::UnexpectedFrame.because(cause))
+    }
+}
 
 impl<T> Transit<T> {
     /// The state once `part` more bytes of a passing body have gone on.
-    pub fn after(left: u64, part: usize) -> Result<Self, Malformed> {
+    pub fn after(left: u64, part: usize) -> Result<Self, Unexpected> {
         match left.checked_sub(part as u64) {
             Some(0) => Ok(Self::Idle),
             Some(left) => Ok(Self::Passing(left)),
-            None => Err(Malformed("a body longer than its header says")),
+            None => Err(Unexpected("a body longer than its header says")),
         }
     }
 
@@ -103,11 +119,12 @@ impl<T> Transit<T> {
         &mut self,
         frame: &Frame,
         assembly: impl FnOnce(&mut T) -> &mut Assembly,
-    ) -> Result<Option<(T, Content)>, Malformed> {
+    ) -> Result<Option<(T, Content)>, Unexpected> {
         let Self::Taking(mut message) = std::mem::take(self) else {
             return Err(OUT_OF_TURN);
         };
-        let Some(content) = assembly(&mut message).push(frame)? else {
+        let pushed = assembly(&mut message).push(frame);
+        let Some(content) = pushed.map_err(|Malformed(cause)| Unexpected(cause))? else {
             *self = Self::Taking(message);
             return Ok(None);
         };
@@ -129,6 +146,9 @@ impl Channel {
     }
 
     pub fn on_broker(&mut self, frame: &Frame, core: &mut Core) -> Step {
+        if self.consumers.reply_address.is_asked() && self.take_lookup_return(frame)? {
+            return Ok(());
+        }
         if frame.kind != FrameKind::Method {
             return self.on_broker_content(frame, core);
         }
@@ -245,7 +265,8 @@ impl Channel {
             methods::put(core.to_broker.tail(), self.number, methods::FLOW, |out| {
                 out.push(1)
             });
-            (self.fence, self.has_passed_change) = (Fence::Sent, false);
+            self.fence = Fence::Sent;
+            (self.has_passed_change, self.has_new_exchange) = (false, false);
         }
         match self.fence {
             Fence::Level => Ok(()),
@@ -256,6 +277,18 @@ impl Channel {
     fn on_client_method(&mut self, frame: &Frame, core: &mut Core) -> Step {
         let (id, fields) = methods::split(frame)?;
         core.streak.on_client(id, fields);
+        if matches!(self.mode, Mode::Transaction(_))
+            && [
+                methods::PUBLISH,
+                methods::ACK,
+                methods::NACK,
+                methods::REJECT,
+            ]
+            .contains(&id)
+        {
+            // A lookup needs a commit, and so has to come ahead of the client's work.
+            self.look_up_reply_address(core)?;
+        }
         let is_answered = !matches!(self.mode, Mode::Plain);
         match (id, &mut self.mode) {
             // The answer might not reach the client, which would then send it again.

@@ -33,6 +33,11 @@ impl Confirms {
         self.passed.push_back((self.published, self.passed_on));
     }
 
+    /// A publish of the gateway's own goes to the broker. The client does not get its confirm.
+    pub fn skip(&mut self) {
+        self.passed_on += 1;
+    }
+
     /// Every batch up to this one is durable. Gives the acks for the client.
     pub fn on_durable(&mut self, batch: u64) -> impl Iterator<Item = Settle> {
         let count = self.held.partition_point(|&(_, it)| it <= batch);

@@ -10,6 +10,7 @@ use bytes::{BufMut, Bytes};
 use foldhash::{HashMap, HashSet};
 
 use super::Halt;
+use super::reply_to::{DIRECT_REPLY_TO, ReplyAddress};
 use crate::amqp::{Frame, Malformed, Reader};
 use crate::gateway::methods::{self, Id, name};
 
@@ -27,6 +28,9 @@ pub struct Consumers {
     pub methods_owed: Vec<u8>,
     /// What is delivered while a `basic.recover` is under way has gone back to its queue.
     pub is_recovering: bool,
+    pub reply_address: ReplyAddress,
+    /// The consumer of direct replies. The gateway never cancels it, as it has no queue to keep them.
+    reply_tag: Option<Bytes>,
     by_tag: HashMap<Bytes, Source>,
     /// Unanswered consumes, each with whether the client waits for the reply.
     starting: VecDeque<(Source, bool)>,
@@ -55,6 +59,9 @@ impl Consumers {
                 let queue = self.resolve(queue(&mut fields)?)?;
                 let (_tag, bits) = (fields.short_string()?, fields.u8()?);
                 let (no_ack, no_wait) = (bits & 2 != 0, bits & 8);
+                if queue == DIRECT_REPLY_TO {
+                    self.reply_address = ReplyAddress::Unknown;
+                }
                 (self.starting).push_back((Source { queue, no_ack }, no_wait == 0));
                 no_wait
             }
@@ -70,6 +77,9 @@ impl Consumers {
             methods::CANCEL if !self.starting.is_empty() => return Err(Halt::Wait),
             methods::CANCEL => {
                 let (tag, no_wait) = (fields.short_string()?, fields.u8()? & 1 != 0);
+                if self.reply_tag.take_if(|it| *it == tag).is_some() {
+                    self.reply_address = ReplyAddress::NoConsumer;
+                }
                 u8::from(no_wait && self.cancelling.insert(Bytes::copy_from_slice(tag)))
             }
             _ => {
@@ -96,7 +106,11 @@ impl Consumers {
             methods::CONSUME_OK => {
                 if let Some((source, is_awaited)) = self.starting.pop_front() {
                     let tag = Bytes::copy_from_slice(fields.short_string()?);
-                    self.by_tag.insert(tag, source);
+                    if source.queue == DIRECT_REPLY_TO {
+                        self.reply_tag = Some(tag);
+                    } else {
+                        self.by_tag.insert(tag, source);
+                    }
                     return Ok(is_awaited);
                 }
             }

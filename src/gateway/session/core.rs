@@ -9,7 +9,7 @@ use super::queues::{Ledger, ToBroker, ToClient};
 use super::rights::Rights;
 use super::spare::Spare;
 use super::streak::Streak;
-use super::{Admission, Errand, Now, Rules};
+use super::{Admission, Errand, Login, Now, Rules};
 use crate::amqp::{Close, FrameCodec, Malformed};
 use crate::gateway::PLUGIN_TRUST;
 use crate::gateway::marks::Marks;
@@ -43,6 +43,11 @@ pub struct Core {
     pub admission: Admission,
     pub now: Now,
     pub phase: Phase,
+    /// What the broker has got from the client in the handshake, while another node may need it.
+    pub login: Option<Login>,
+    pub needs_other_node: bool,
+    /// How many channels the client may have open.
+    pub channel_max: u16,
     pub frame_max: usize,
     pub heartbeat_seconds: u16,
     pub to_client: ToClient,
@@ -85,6 +90,9 @@ impl Core {
             admission,
             now,
             phase: Phase::StartOk,
+            login: None,
+            needs_other_node: false,
+            channel_max: 0,
             frame_max: FIRST_FRAME_MAX,
             heartbeat_seconds: 0,
             to_client: ToClient::default(),

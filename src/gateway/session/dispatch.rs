@@ -99,6 +99,7 @@ impl Session {
                 self.on_client_close(frame, id == Some(methods::CONNECTION_CLOSE));
             }
             _ if core.is_deaf => {}
+            _ if core.spare.is_busy() => return Err(Halt::Wait),
             (0, None) if frame.kind == FrameKind::Heartbeat => core.to_broker.pass(frame),
             (0, Some(_)) if core.phase != Phase::Running => return core.greet_broker(frame),
             (0, Some(id)) => {
@@ -111,27 +112,40 @@ impl Session {
             (number, _) if number == 0 || core.phase != Phase::Running => {
                 return Err(OUT_OF_TURN.into());
             }
-            (number, _) if number >= core.spare.number => {
-                return Err(Halt::Abort(Code::NotAllowed.because(format_args!(
-                    "channel {number} is past the negotiated channel_max ({})",
-                    core.spare.number - 1
-                ))));
-            }
             (number, _) => match self.channels.get_mut(&number) {
-                Some(it) if it.life != Life::Closed => return it.on_client(frame, core),
-                // The broker says what is wrong with any other frame here.
-                _ => {
-                    if id == Some(methods::OPEN) {
-                        let channel = Channel {
-                            number,
-                            ..Channel::default()
-                        };
-                        self.channels.insert(number, channel);
+                Some(channel) => {
+                    channel.on_client(frame, core)?;
+                    if channel.life == Life::Closed {
+                        self.channels.remove(&number);
                     }
-                    core.to_broker.pass(frame);
                 }
+                None => return self.on_unused_number(frame, id == Some(methods::OPEN)),
             },
         }
+        Ok(())
+    }
+
+    /// The broker says what is wrong with any frame here but `channel.open`.
+    fn on_unused_number(&mut self, frame: &Frame, is_open: bool) -> Step {
+        let (core, number) = (&mut self.core, frame.channel);
+        if is_open && self.channels.len() >= core.channel_max.into() {
+            return Err(Halt::Abort(Code::NotAllowed.because(format_args!(
+                "number of channels opened ({0}) has reached the negotiated channel_max ({0})",
+                core.channel_max
+            ))));
+        }
+        if number == core.spare.number {
+            let is_free = |number| !self.channels.contains_key(&number);
+            core.spare.renumber(is_free, core.to_broker.tail())?;
+        }
+        if is_open {
+            let channel = Channel {
+                number,
+                ..Channel::default()
+            };
+            self.channels.insert(number, channel);
+        }
+        core.to_broker.pass(frame);
         Ok(())
     }
 
@@ -140,6 +154,7 @@ impl Session {
         match (frame.channel, frame.kind) {
             (0, FrameKind::Method) => match methods::split(frame)?.0 {
                 id @ (methods::CONNECTION_CLOSE | methods::CONNECTION_CLOSE_OK) => {
+                    core.await_other_node(frame)?;
                     self.on_broker_close(frame, id == methods::CONNECTION_CLOSE);
                 }
                 id @ (methods::BLOCKED | methods::UNBLOCKED) => {
@@ -150,13 +165,23 @@ impl Session {
                 }
                 _ => return core.greet_client(frame),
             },
-            (number, FrameKind::Method) if number == core.spare.number => {
-                if let Some(reply) = core.spare.on_broker(frame, core.to_broker.tail())? {
-                    self.reply = Some(reply);
+            (_, FrameKind::Method) if core.spare.owns(frame) => {
+                let Some(reply) = core.spare.on_broker(frame, core.to_broker.tail())? else {
+                    return Ok(());
+                };
+                match core.spare.asker.take().map(|it| self.channels.get_mut(&it)) {
+                    Some(Some(channel)) => channel.on_lookup_checked(reply),
+                    Some(None) => {}
+                    None => self.reply = Some(reply),
                 }
             }
             (number, _) => match self.channels.get_mut(&number) {
-                Some(channel) => return channel.on_broker(frame, core),
+                Some(channel) => {
+                    channel.on_broker(frame, core)?;
+                    if channel.life == Life::Closed {
+                        self.channels.remove(&number);
+                    }
+                }
                 None => core.to_client.pass(frame),
             },
         }

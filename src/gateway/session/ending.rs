@@ -15,6 +15,8 @@ pub struct Ending {
     /// The broker's answer to a close is for the gateway.
     closed_upstream: bool,
     broker_is_done: bool,
+    /// The client has sent a close, and got the answer.
+    closed_by_client: bool,
     /// Nothing reaches the client any more, though what it sent may still wait for the store.
     client_is_lost: bool,
 }
@@ -67,6 +69,10 @@ impl Session {
             && (!self.ending.awaits_client || self.from_client.ended)
     }
 
+    pub fn is_closed_by_client(&self) -> bool {
+        self.ending.closed_by_client
+    }
+
     pub(super) fn wind_down(&mut self) {
         if self.ending.ignores_client {
             self.ending.awaits_client &=
@@ -103,6 +109,7 @@ impl Session {
             if is_request {
                 let out = &mut self.core.to_client.ready;
                 methods::put_bare(out, 0, methods::CONNECTION_CLOSE_OK);
+                self.ending.closed_by_client = true;
             }
             return self.close_upstream();
         }
@@ -113,6 +120,7 @@ impl Session {
 
     pub(super) fn on_broker_close(&mut self, frame: &Frame, is_request: bool) {
         self.core.to_client.pass(frame);
+        self.ending.closed_by_client |= !is_request && !self.core.to_client.muted;
         self.ending.broker_is_done |= self.ending.closed_upstream || !is_request;
         (self.core.is_hung_up, self.core.is_deaf) = (true, true);
         (self.errand, self.on_errand) = (None, false);

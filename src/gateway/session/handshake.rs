@@ -1,12 +1,13 @@
 //! From `connection.start` to `connection.open-ok`.
 //!
-//! The gateway changes two things: it hides some mechanisms, and it keeps the highest channel
-//! number for itself.
+//! The gateway changes two things: it hides some mechanisms, and it keeps one of the channels
+//! that the broker allows for itself.
 
-use bytes::BufMut;
+use bytes::{BufMut, BytesMut};
 
-use super::{Core, Halt, Step, bunny, login};
-use crate::amqp::{Frame, Reader, Table, Value};
+use super::{Core, Halt, Inbox, Login, Session, Step, bunny, login};
+use crate::amqp::{Frame, Method, Reader, Table, Value};
+use crate::broker::is_about_one_node;
 use crate::gateway::methods::{self, Code, Id};
 
 /// The frame size until one is agreed. A login token can be large.
@@ -45,6 +46,11 @@ impl Core {
                     client.get("product").and_then(Value::as_str) == Some(bunny::PRODUCT);
                 let (mechanism, response) = (fields.short_string()?, fields.long_string()?);
                 (self.admission.check(mechanism, response)).map_err(Halt::Abort)?;
+                self.login = Some(Login {
+                    mechanism: frame.share(mechanism),
+                    response: frame.share(response),
+                    requests: vec![frame.wire().to_vec()],
+                });
                 self.phase = Phase::Tune;
             }
             (Phase::TuneOk(offer), methods::TUNE_OK) => {
@@ -52,10 +58,13 @@ impl Core {
             }
             (Phase::Open, methods::CONNECTION_OPEN) => {
                 self.marks.vhost = String::from_utf8_lossy(fields.short_string()?).into();
+                if let Some(tune_ok) = self.login.as_mut().and_then(|it| it.requests.last_mut()) {
+                    tune_ok.extend_from_slice(frame.wire());
+                }
                 self.phase = Phase::OpenOk;
             }
             _ => {
-                let close = Code::NotAllowed.because("a method out of turn in the handshake");
+                let close = Code::Channel.because("a method out of turn in the handshake");
                 return Err(Halt::Abort(close));
             }
         }
@@ -82,8 +91,11 @@ impl Core {
             }
             (Phase::Tune, methods::TUNE) => {
                 let mut offer = Tuning::parse(fields)?;
-                // Zero stands for no limit, and so comes out as the highest number but one.
-                offer.channel_max = offer.channel_max.wrapping_sub(1);
+                offer.channel_max = match offer.channel_max {
+                    // Zero stands for no limit, but each channel needs a number.
+                    0 => u16::MAX - 1,
+                    limit => limit - 1,
+                };
                 if offer.channel_max == 0 {
                     let cause = "the gateway needs a channel_max of 2 or more on the broker";
                     return Err(Halt::Abort(Code::NotAllowed.because(cause)));
@@ -95,12 +107,20 @@ impl Core {
                 self.phase = Phase::TuneOk(offer);
             }
             (Phase::OpenOk, methods::CONNECTION_OPEN_OK) => {
-                self.phase = Phase::Running;
+                (self.phase, self.login) = (Phase::Running, None);
                 self.to_client.pass(frame);
             }
             _ => self.to_client.pass(frame),
         }
         Ok(())
+    }
+
+    /// Keeps a close from the client while another node may still take its connection.
+    pub(super) fn await_other_node(&mut self, close: &Frame) -> Step {
+        self.needs_other_node = self.login.is_some()
+            && matches!(self.phase, Phase::Tune | Phase::OpenOk)
+            && matches!(Method::parse(close.payload())?, Method::ConnectionClose(it) if is_about_one_node(&it));
+        (!self.needs_other_node).then_some(()).ok_or(Halt::Wait)
     }
 
     fn agree(&mut self, offer: Tuning, mut answer: Tuning) -> Step {
@@ -116,13 +136,39 @@ impl Core {
         if !(1..=offer.channel_max).contains(&answer.channel_max) {
             answer.channel_max = offer.channel_max;
         }
+        self.channel_max = answer.channel_max;
         answer.channel_max += 1;
-        self.spare.number = answer.channel_max;
         self.frame_max = answer.frame_max as usize;
         self.heartbeat_seconds = answer.heartbeat;
-        answer.put(self.to_broker.tail(), methods::TUNE_OK);
+        let mut tune_ok = Vec::new();
+        answer.put(&mut tune_ok, methods::TUNE_OK);
+        self.to_broker.tail().extend_from_slice(&tune_ok);
+        if let Some(login) = &mut self.login {
+            login.requests.push(tune_ok);
+        }
         self.phase = Phase::Open;
         Ok(())
+    }
+}
+
+impl Session {
+    /// The login that the present node has refused, and that another one may take.
+    pub fn refused_login(&self) -> Option<&Login> {
+        (self.core.login.as_ref()).filter(|_| self.core.needs_other_node)
+    }
+
+    /// Takes another node's answer to that login, if there is one. Says whether the session goes on
+    /// with that node. If it does not, the client gets the refusal.
+    pub fn on_other_node(&mut self, answer: Option<BytesMut>) -> bool {
+        self.core.login = None;
+        let Some(bytes) = answer.filter(|_| !self.core.is_hung_up) else {
+            return false;
+        };
+        self.from_broker = Inbox {
+            bytes,
+            ..Inbox::default()
+        };
+        true
     }
 }
 

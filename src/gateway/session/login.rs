@@ -2,6 +2,8 @@
 //!
 //! The broker sees the gateway's address and certificate. It checks the password itself.
 
+use bytes::Bytes;
+
 use crate::amqp::{Close, Table};
 use crate::gateway::methods::Code;
 
@@ -11,6 +13,15 @@ pub struct Admission {
     /// Set when the client is on another host, and the broker would take it for a local one: the
     /// users that only local clients may be.
     pub local_users: Option<Vec<String>>,
+}
+
+/// A client's side of the handshake so far. It has the password, and so no `Debug`.
+#[derive(Clone)]
+pub struct Login {
+    pub mechanism: Bytes,
+    pub response: Bytes,
+    /// The frames for the broker, in groups that each get one method in answer.
+    pub requests: Vec<Vec<u8>>,
 }
 
 impl Admission {

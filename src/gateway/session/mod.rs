@@ -21,6 +21,7 @@ mod handshake;
 mod login;
 mod publish;
 mod queues;
+mod reply_to;
 mod rights;
 mod spare;
 mod streak;
@@ -41,7 +42,7 @@ use crate::store::Health;
 use channel::{Channel, Fence, Life};
 pub use handshake::FIRST_FRAME_MAX;
 use handshake::Phase;
-pub use login::Admission;
+pub use login::{Admission, Login};
 pub use queues::{Commit, Inbox};
 pub use rights::Vetting;
 pub use spare::{Question, Reply};
@@ -280,9 +281,12 @@ impl Session {
     fn limit(&self) -> usize {
         let head = self.from_client.head.as_ref();
         let channel = head.and_then(|frame| self.channels.get(&frame.channel));
-        let awaits =
-            |it: &Channel| it.fence == Fence::Sent || matches!(it.life, Life::Refusing(..));
-        match self.on_errand || channel.is_some_and(awaits) {
+        let awaits = |it: &Channel| {
+            it.fence == Fence::Sent
+                || matches!(it.life, Life::Refusing(..))
+                || it.consumers.reply_address.is_asked()
+        };
+        match self.on_errand || self.core.spare.is_busy() || channel.is_some_and(awaits) {
             true => SPILL_BYTES,
             false => BACKLOG_BYTES,
         }

@@ -1,8 +1,11 @@
 //! A client's publish: passed on to the broker, or held for the store.
 
+use std::hash::BuildHasher;
+
 use bytes::Bytes;
 
 use super::channel::{Channel, Fence, Mode, OUT_OF_TURN, Transit};
+use super::reply_to::DIRECT_REPLY_TO;
 use super::rights::Vetting;
 use super::{Core, Errand, Halt, Step};
 use crate::accept::ReplyTo;
@@ -14,8 +17,10 @@ use crate::gateway::methods::Code;
 use crate::message::{ADDED_HEADERS_MAX, Action, Envelope, Request, Target, headers};
 use crate::names;
 
-/// The broker replaces it with an address that only the publisher's own channel knows.
-const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
+/// How a header frame starts: with the class `basic`, and a weight of zero.
+const BASIC_HEADER: &[u8] = &[0, 60, 0, 0];
+/// How many exchanges a channel remembers having passed publishes on to.
+const EXCHANGES_MAX: usize = 128;
 
 /// A publish that will be stored, once its body is whole.
 #[derive(Debug)]
@@ -24,6 +29,8 @@ pub struct Held {
     routing_key: Bytes,
     action: Action,
     reply_to: Option<ReplyTo>,
+    /// The properties to store, if they are not those that the client sent.
+    properties: Option<Bytes>,
     bytes: usize,
     assembly: Assembly,
 }
@@ -31,10 +38,15 @@ pub struct Held {
 impl Channel {
     pub fn on_client_content(&mut self, frame: &Frame, core: &mut Core) -> Step {
         match (&self.upload, frame.kind) {
-            (Transit::Announced(method), FrameKind::Header) => {
+            (Transit::Announced(method), FrameKind::Header)
+                if frame.payload().starts_with(BASIC_HEADER) =>
+            {
                 let method = method.clone();
+                let Method::Publish(publish) = Method::parse(method.payload())? else {
+                    return Err(OUT_OF_TURN.into());
+                };
                 let (body_bytes, properties) = content_header(frame.payload())?;
-                match self.choose(&method, properties, body_bytes, core)? {
+                match self.choose(&method, publish, properties, body_bytes, core)? {
                     Some(held) => {
                         self.buffered_bytes += held.bytes;
                         core.buffered_bytes += held.bytes;
@@ -47,6 +59,7 @@ impl Channel {
                             Mode::Confirm(confirms) => confirms.pass(),
                             Mode::Transaction(transaction) => transaction.has_clients_work = true,
                         }
+                        self.note_exchange(publish.exchange);
                         core.passed_publishes += 1;
                         core.to_broker.pass(&method);
                         self.pass_content(frame, Transit::after(body_bytes, 0)?, core)
@@ -61,6 +74,24 @@ impl Channel {
         }
     }
 
+    fn note_exchange(&mut self, exchange: &[u8]) {
+        if self.passed_to.len() < EXCHANGES_MAX {
+            let hash = self.passed_to.hasher().hash_one(exchange);
+            self.has_new_exchange |= self.passed_to.insert(hash);
+        }
+    }
+
+    /// The broker drops what follows a publish that it refuses. Waiting for its verdict on each one
+    /// would cost a round trip a message, so a held publish waits only behind the likeliest to be
+    /// refused: the first to an exchange. A transaction waits for all of them at its commit.
+    fn await_first_publishes(&mut self, core: &mut Core) -> Step {
+        let must_wait = self.has_new_exchange || self.fence == Fence::Sent;
+        if must_wait && !matches!(self.mode, Mode::Transaction(_)) {
+            self.await_fence(core)?;
+        }
+        Ok(())
+    }
+
     fn pass_content(&mut self, frame: &Frame, next: Transit<Held>, core: &mut Core) -> Step {
         core.to_broker.pass(frame);
         self.fence = Fence::Needed;
@@ -73,13 +104,11 @@ impl Channel {
     fn choose(
         &mut self,
         method: &Frame,
+        publish: Publish<'_>,
         encoded: &[u8],
         body_bytes: u64,
         core: &mut Core,
     ) -> Result<Option<Held>, Halt> {
-        let Method::Publish(publish) = Method::parse(method.payload())? else {
-            return Err(OUT_OF_TURN.into());
-        };
         // The broker refuses `immediate` itself.
         if publish.immediate || !may_be_delayed(publish.exchange) {
             return Ok(None);
@@ -88,7 +117,7 @@ impl Channel {
         if target.is_none() && core.marks_are_current {
             return Ok(None);
         }
-        let properties = Properties::parse(encoded)?;
+        let mut properties = Properties::parse(encoded)?;
         let action =
             Request(&properties.headers).action(core.now.arrival_ms, core.rules.max_delay_ms);
         if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= core.now.arrival_ms)
@@ -100,10 +129,11 @@ impl Channel {
             return core.await_current_marks().map(|()| None);
         };
         let action = action.map_err(refusal)?;
+        self.await_first_publishes(core)?;
+        let mut changed = None;
         if properties.get(Property::ReplyTo) == Some(DIRECT_REPLY_TO) {
-            return Err(refusal(
-                "a delayed message cannot use direct reply-to: name a queue in reply_to",
-            ));
+            properties.set(Property::ReplyTo, self.await_reply_address(core)?.to_vec());
+            changed = Some(Bytes::from(properties.encode()));
         }
         // At its release it would cost the connection that the vhost's other messages go out on.
         let mut fields = properties.headers.0.iter();
@@ -113,7 +143,8 @@ impl Channel {
                 String::from_utf8_lossy(name)
             )));
         }
-        let bytes = self.check_size(encoded.len(), body_bytes, core)?;
+        let header_bytes = changed.as_deref().unwrap_or(encoded).len();
+        let bytes = self.check_size(header_bytes, body_bytes, core)?;
         let is_cancel = matches!(action, Action::Cancel(_));
         let reply_to = is_cancel.then(|| ReplyTo::of(&properties)).flatten();
         let held = Held {
@@ -121,6 +152,7 @@ impl Channel {
             routing_key: method.share(publish.routing_key),
             action,
             reply_to: reply_to.filter(|to| !names::is_own(&to.queue)),
+            properties: changed,
             bytes,
             assembly: Assembly::default(),
         };
@@ -187,9 +219,12 @@ impl Channel {
     }
 
     fn take(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        let Some((held, content)) = self.upload.collect(frame, |it| &mut it.assembly)? else {
+        let Some((held, mut content)) = self.upload.collect(frame, |it| &mut it.assembly)? else {
             return Ok(());
         };
+        if let Some(properties) = held.properties {
+            content.properties = properties;
+        }
         let batch = match &mut self.mode {
             Mode::Transaction(transaction) => &mut transaction.held,
             _ => &mut core.ledger.open.batch,

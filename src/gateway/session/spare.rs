@@ -2,10 +2,14 @@
 //!
 //! What is asked here is asked with the client's rights, and a refusal closes none of the client's
 //! channels. It is in a transaction that is never committed, so nothing published on it arrives.
+//!
+//! The broker limits how many channels are open, not their numbers. So when the client uses this
+//! channel's number, the channel closes and takes another one.
 
+use super::{Halt, Step};
 use crate::amqp::{Close, Frame, Malformed, put_content};
 use crate::broker::Probe;
-use crate::gateway::methods::{self, Change};
+use crate::gateway::methods::{self, Change, Code};
 
 #[derive(Clone, Debug)]
 pub enum Question {
@@ -17,15 +21,37 @@ pub enum Question {
 pub type Reply = Result<(), Close>;
 
 /// Takes one question at a time.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Spare {
+    /// The client has no channel with this number.
     pub number: u16,
-    is_open: bool,
+    /// The client's channel that waits for the reply. Without one, the reply is for an errand.
+    pub asker: Option<u16>,
+    state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Closed,
+    Opening,
+    Open,
+    Closing,
+}
+
+impl Default for Spare {
+    fn default() -> Self {
+        Self {
+            number: u16::MAX,
+            asker: None,
+            state: State::Closed,
+        }
+    }
 }
 
 impl Spare {
     pub fn ask(&mut self, question: &Question, out: &mut Vec<u8>, frame_max: usize) {
-        if !std::mem::replace(&mut self.is_open, true) {
+        if self.state == State::Closed {
+            self.state = State::Opening;
             methods::put(out, self.number, methods::OPEN, |out| out.push(0));
             methods::put_bare(out, self.number, methods::TX_SELECT);
         }
@@ -33,7 +59,7 @@ impl Spare {
             Question::Change(change) => change.put(out, self.number),
             Question::Publishes(probes) => {
                 for probe in probes {
-                    probe.publish().put(out, self.number);
+                    probe.dry_run().put(out, self.number);
                     put_content(out, self.number, &probe.properties, b"", frame_max);
                 }
                 methods::put_bare(out, self.number, methods::ROLLBACK);
@@ -41,19 +67,53 @@ impl Spare {
         }
     }
 
+    /// Whether the client's input has to wait for the broker's answer on this channel.
+    pub fn is_busy(&self) -> bool {
+        self.asker.is_some() || self.state == State::Closing
+    }
+
+    /// Closes the channel, waits for that, and then takes a number that `is_free`.
+    pub fn renumber(&mut self, is_free: impl Fn(u16) -> bool, out: &mut Vec<u8>) -> Step {
+        if self.state != State::Closed {
+            self.state = State::Closing;
+            methods::put_goodbye(out, self.number);
+            return Err(Halt::Wait);
+        }
+        let mut others = (1..=u16::MAX).rev().filter(|&it| it != self.number);
+        let none_free = || Halt::Abort(Code::NotAllowed.because("no channel number is free"));
+        self.number = others.find(|&it| is_free(it)).ok_or_else(none_free)?;
+        Ok(())
+    }
+
+    /// Whether a method from the broker is for this channel. One that comes ahead of `open-ok` is
+    /// for the client's channel that had the number before.
+    pub fn owns(&self, frame: &Frame) -> bool {
+        frame.channel == self.number
+            && match self.state {
+                State::Closed => false,
+                State::Opening => matches!(methods::split(frame), Ok((methods::OPEN_OK, _))),
+                State::Open | State::Closing => true,
+            }
+    }
+
     pub fn on_broker(
         &mut self,
         frame: &Frame,
         out: &mut Vec<u8>,
     ) -> Result<Option<Reply>, Malformed> {
-        Ok(match methods::split(frame)? {
-            (methods::OPEN_OK | methods::TX_SELECT_OK, _) => None,
+        match methods::split(frame)? {
+            (methods::OPEN_OK, _) => self.state = State::Open,
+            (methods::TX_SELECT_OK, _) => {}
+            (methods::CLOSE_OK, _) => self.state = State::Closed,
             (methods::CLOSE, fields) => {
-                self.is_open = false;
                 methods::put_bare(out, self.number, methods::CLOSE_OK);
-                Some(Err(methods::read_close(fields)?))
+                if self.state != State::Closing {
+                    self.state = State::Closed;
+                    return Ok(Some(Err(methods::read_close(fields)?)));
+                }
             }
-            _ => Some(Ok(())),
-        })
+            _ => return Ok(Some(Ok(()))),
+        }
+        Ok(None)
     }
 }

@@ -142,8 +142,8 @@ async fn an_ordinary_exchange_of_the_same_type_may_be_declared_as_delayed() {
 }
 
 #[tokio::test]
-async fn direct_reply_to_is_refused() {
-    let (case, _inbox) = Case::routed("direct").await;
+async fn a_request_with_direct_reply_to_is_answered() {
+    let (case, mut inbox) = Case::routed("direct").await;
     let options = BasicConsumeOptions {
         no_ack: true,
         ..Default::default()
@@ -151,12 +151,16 @@ async fn direct_reply_to_is_refused() {
     let address = "amq.rabbitmq.reply-to";
     let replies =
         (case.client.channel).basic_consume(address.into(), "".into(), options, table([]));
-    let _replies = replies.await.unwrap();
+    let mut replies = Inbox::new(replies.await.unwrap());
     let request = case
-        .message(HOUR_MS)
+        .message(DELAY_MS)
         .with(|it| it.with_reply_to(address.into()));
-    let confirm = async { case.client.publish(request).await?.await };
-    assert_eq!(confirm.await.err().map(code), case.expect(Some(406), None));
+    let request = case.assert_delays(&mut inbox, request).await;
+    let address = request.properties.reply_to().as_ref().unwrap();
+    let mut reply = Message::to(address.as_str()).through("").body("answer");
+    reply.mandatory = false;
+    case.client.send(reply).await;
+    assert_eq!(replies.next().await.text(), "answer");
 }
 
 #[tokio::test]

@@ -30,6 +30,16 @@ async fn aio_pika() {
 }
 
 #[tokio::test]
+async fn aio_pika_with_a_channel_for_each_of_5000_requests() {
+    let case = Case::new().await;
+    let program = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/clients/many_channels.py");
+    let output = output_of(python().arg(program).args([&case.url, &case.exchange])).await;
+    let (arrived, highest_number) = output.trim().split_once(' ').unwrap();
+    assert_eq!(arrived, "5000");
+    assert!(highest_number.parse::<u16>().unwrap() > 2047, "{output}");
+}
+
+#[tokio::test]
 async fn taskiq() {
     run(python(), "tests/clients/with_taskiq.py").await;
 }

@@ -34,19 +34,29 @@ impl Bare {
 
     pub async fn connect_as(vhost: &Vhost, user: &User, tuning: connection::TuneOk) -> Self {
         let mut bare = Self::dial(vhost.port).await;
-        bare.log_in(user);
-        bare.frame().await;
-        bare.frame_max = tuning.frame_max as usize;
-        bare.send_on(
+        bare.open(vhost, user, tuning).await.unwrap();
+        bare.call(methods::open_channel()).await.unwrap();
+        bare
+    }
+
+    /// Does the handshake that follows [`Self::dial`].
+    pub async fn open(
+        &mut self,
+        vhost: &Vhost,
+        user: &User,
+        tuning: connection::TuneOk,
+    ) -> Result<AMQPClass, Close> {
+        self.log_in(user);
+        self.frame().await;
+        self.frame_max = tuning.frame_max as usize;
+        self.send_on(
             0,
             AMQPClass::Connection(connection::AMQPMethod::TuneOk(tuning)),
         );
         let virtual_host = vhost.name.as_str().into();
         let open = connection::AMQPMethod::Open(connection::Open { virtual_host });
-        bare.send_on(0, AMQPClass::Connection(open));
-        bare.reply().await.unwrap();
-        bare.call(methods::open_channel()).await.unwrap();
-        bare
+        self.send_on(0, AMQPClass::Connection(open));
+        self.reply().await
     }
 
     /// Connects, and reads `connection.start`.

@@ -37,7 +37,7 @@ async fn a_message_or_a_transaction_past_its_limit_closes_the_channel() {
 async fn a_client_that_breaks_the_protocol_is_told_and_loses_nothing_ahead_of_it() {
     let gated = Gated::new().await;
     type Breach = fn(&mut Bare);
-    let breaches: [(Breach, u16); 4] = [
+    let breaches: [(Breach, u16); 3] = [
         (
             |it| {
                 put_frame(&mut it.unsent, FrameKind::Body, 1, |out| {
@@ -48,13 +48,9 @@ async fn a_client_that_breaks_the_protocol_is_told_and_loses_nothing_ahead_of_it
         ),
         (
             |it| put_frame(&mut it.unsent, FrameKind::Body, 1, |out| out.push(0)),
-            501,
+            505,
         ),
         (|it| it.unsent.extend(b"GET / HTTP/1.1\r\n\r\n"), 501),
-        (
-            |it| it.send_on(TUNING.channel_max + 1, methods::open_channel()),
-            530,
-        ),
     ];
     for (breach, code) in breaches {
         let mut bare = gated.bare().await;
@@ -64,7 +60,7 @@ async fn a_client_that_breaks_the_protocol_is_told_and_loses_nothing_ahead_of_it
         bare.send_on(0, methods::connection_closed());
         assert_eq!(bare.any_frame().await, None);
     }
-    gated.assert_pending(4).await;
+    gated.assert_pending(3).await;
 
     let address = ("127.0.0.1", gated.gateway.port);
     let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();

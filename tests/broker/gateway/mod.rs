@@ -1,12 +1,16 @@
 //! The gateway, as a program that was written for the plugin sees it.
 
 pub mod bare;
+mod channels;
+mod configured;
 mod crashes;
 mod declares;
 mod instances;
 mod limits;
+mod nodes;
 mod passing;
 mod publishes;
+mod replies;
 mod rights;
 mod sources;
 mod tls;

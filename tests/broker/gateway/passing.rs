@@ -1,7 +1,8 @@
 //! What is not a delayed message passes as if the gateway were not there.
 
 use amq_protocol::protocol::{AMQPClass, channel, connection};
-use xdelay::amqp::FrameKind;
+use futures_util::FutureExt;
+use xdelay::amqp::{FrameKind, HEARTBEAT, Publish, put_body, put_frame, put_header};
 use xdelay::broker::methods;
 
 use super::bare::{TUNING, commit};
@@ -78,4 +79,63 @@ async fn held_publishes_count_as_signs_of_life_and_silence_does_not() {
         heartbeats += 1;
     }
     assert!(heartbeats > 0);
+}
+
+#[tokio::test]
+async fn frames_out_of_order_get_the_brokers_code() {
+    fn announce(out: &mut Vec<u8>) {
+        let publish = Publish {
+            exchange: b"later",
+            routing_key: b"q",
+            mandatory: false,
+            immediate: false,
+        };
+        publish.put(out, 1);
+    }
+    /// The encoded properties of a message with an `x-delay` of 100.
+    const DELAYED: &[u8] = b"\x20\0\0\0\0\x0a\x07x-delayb\x64";
+    let breaches: [fn(&mut Vec<u8>); 8] = [
+        |out| put_header(out, 1, DELAYED, 0),
+        |out| put_body(out, 1, b"x"),
+        |out| put_body(out, 0, b"x"),
+        |out| put_frame(out, FrameKind::Heartbeat, 1, |_| ()),
+        announce,
+        |out| {
+            announce(out);
+            put_body(out, 1, b"x");
+        },
+        |out| {
+            announce(out);
+            put_header(out, 1, DELAYED, 1);
+            put_body(out, 1, b"too long");
+        },
+        |out| {
+            announce(out);
+            let other_class = [&[0, 50][..], &[0; 10], DELAYED].concat();
+            put_frame(out, FrameKind::Header, 1, |out| out.extend(other_class));
+        },
+    ];
+    let gated = Gated::new().await;
+    for (index, breach) in breaches.iter().enumerate() {
+        for vhost in [&gated.vhost, &gated.gateway] {
+            let mut bare = Bare::connect(vhost).await;
+            breach(&mut bare.unsent);
+            let close = bare.call(methods::prefetch(1)).await.unwrap_err();
+            assert_eq!(close.code, 505, "breach {index}: {close}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_client_may_write_after_close_ok_until_it_hangs_up() {
+    let gated = Gated::new().await;
+    let mut bare = gated.bare().await;
+    bare.send_on(0, methods::close_connection());
+    bare.reply().await.unwrap();
+    // The sockets' buffers cannot take this much, so the gateway has to read it.
+    bare.unsent = HEARTBEAT.repeat(4 << 20);
+    bare.flush().await;
+    assert_eq!(bare.any_frame().now_or_never(), None);
+    drop(bare);
+    (gated.sidecar.await_metric("xdelay_gateway_connections", 1)).await;
 }

@@ -190,8 +190,6 @@ async fn an_id_replaces_keeps_and_cancels_in_the_order_sent() {
 async fn a_bad_message_closes_its_channel_behind_the_confirms_ahead_of_it() {
     let gated = Gated::new().await;
     let mut bare = gated.bare().await;
-    let direct_reply =
-        |it: lapin::BasicProperties| it.with_reply_to("amq.rabbitmq.reply-to".into());
     let deep = table([(
         "list",
         AMQPValue::FieldArray(vec![f32::INFINITY.into()].into()),
@@ -201,7 +199,6 @@ async fn a_bad_message_closes_its_channel_behind_the_confirms_ahead_of_it() {
         (later().delay(1).header("deep", deep), "header \"deep\""),
         (later().header("x-delay", text("abc")), "x-delay is \"abc\""),
         (later().delay(i64::MAX), "--max-delay"),
-        (later().delay(1).with(direct_reply), "direct reply-to"),
         (
             later()
                 .delay(1)
@@ -219,7 +216,40 @@ async fn a_bad_message_closes_its_channel_behind_the_confirms_ahead_of_it() {
         let close = bare.reply().await.unwrap_err();
         assert!(close.code == 406 && close.text.contains(words), "{close}");
     }
-    gated.assert_pending(6).await;
+    gated.assert_pending(5).await;
     let refusals = r#"xdelay_gateway_refusals_total{code="406"}"#;
-    gated.sidecar.await_metric(refusals, 6).await;
+    gated.sidecar.await_metric(refusals, 5).await;
+}
+
+#[tokio::test]
+async fn held_publishes_behind_one_to_a_missing_exchange_are_dropped() {
+    let gated = Gated::new().await;
+    let mut bare = gated.bare().await;
+    bare.call(methods::select_confirms()).await.unwrap();
+    bare.publish(later().delay(HOUR_MS));
+    bare.reply().await.unwrap();
+    bare.publish(Message::to("q").through("missing"));
+    (0..100).for_each(|_| bare.publish(later().delay(HOUR_MS)));
+    assert_eq!(bare.reply().await.unwrap_err().code, 404);
+    bare.call(methods::prefetch(1)).await.unwrap();
+    gated.assert_pending(1).await;
+}
+
+#[tokio::test]
+async fn no_confirm_follows_the_brokers_close_of_a_channel() {
+    let gated = Gated::new().await;
+    let mut bare = gated.bare().await;
+    for _ in 0..20 {
+        bare.call(methods::select_confirms()).await.unwrap();
+        bare.publish(later());
+        bare.publish(later().delay(HOUR_MS));
+        bare.publish(later().with(|it| it.with_user_id("another".into())));
+        (0..100).for_each(|_| bare.publish(later().delay(HOUR_MS)));
+        // After the close, `reply` asserts that the next frame is the new channel's `open-ok`.
+        while let Ok(method) = bare.reply().await {
+            assert!(matches!(method, AMQPClass::Basic(Ack(_))));
+        }
+        let answer = bare.call(methods::prefetch(1)).await.unwrap();
+        assert!(!matches!(answer, AMQPClass::Basic(Ack(_))));
+    }
 }

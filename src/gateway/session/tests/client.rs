@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 use crate::amqp::{Assembly, Method, Publish, Settle};
 
-const CHANNELS: u16 = 3;
+/// The last two are the numbers that the gateway takes first for its own channel.
+const CHANNELS: [u16; 3] = [1, u16::MAX, u16::MAX - 1];
 
 pub struct Client {
     pub out: Vec<u8>,
@@ -56,7 +57,7 @@ impl Client {
         methods::put(&mut out, 0, methods::START_OK, |out| {
             out.put_slice(b"\0\0\0\0\x05PLAIN\0\0\0\x04\0a\0b\0");
         });
-        put_tuning(&mut out, methods::TUNE_OK, CHANNELS);
+        put_tuning(&mut out, methods::TUNE_OK, CHANNELS.len() as u16);
         methods::put(&mut out, 0, methods::CONNECTION_OPEN, |out| {
             out.put_slice(b"\x01/\0\0")
         });
@@ -75,7 +76,7 @@ impl Client {
     }
 
     pub fn act(&mut self, random: &mut Rng) {
-        let channel = random.u16(1..=CHANNELS);
+        let channel = random.choice(CHANNELS).unwrap();
         let Some(lane) = self.channels.get_mut(&channel) else {
             let modes = [
                 None,

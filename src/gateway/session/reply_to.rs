@@ -1,0 +1,134 @@
+//! Finding the address that `amq.rabbitmq.reply-to` stands for on one of the client's channels.
+//!
+//! The broker makes up an address for each reply consumer, and puts it into `reply_to` when a request
+//! is published on that consumer's channel. A held request is released on another connection, so it
+//! is stored with the address in place. To learn it, the gateway publishes an empty, mandatory and
+//! unroutable message on the client's channel, and reads the return. The client sees neither that
+//! return nor its confirm.
+
+use bytes::Bytes;
+
+use super::channel::{Channel, Mode};
+use super::{Core, Halt, Question, Reply, Step};
+use crate::amqp::{Close, Frame, FrameKind, Malformed, Properties, Property, Publish};
+use crate::amqp::{content_header, put_header};
+use crate::broker::Probe;
+use crate::gateway::methods::{self, Code};
+
+pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
+
+/// No queue can have this name, since the broker lets nobody declare one that starts with `amq.`.
+const LOOKUP: Publish<'static> = Publish {
+    exchange: b"",
+    routing_key: b"amq.xdelay.reply-to",
+    mandatory: true,
+    immediate: false,
+};
+
+/// The states of a lookup, in the order that it goes through them.
+#[derive(Debug, Default)]
+pub enum ReplyAddress {
+    #[default]
+    NoConsumer,
+    Unknown,
+    /// The client may publish to the default exchange, so the lookup will not close its channel.
+    Permitted,
+    Published,
+    /// The return's method has come, and its header is next.
+    Returning,
+    Found(Result<Bytes, Close>),
+}
+
+impl ReplyAddress {
+    pub fn is_asked(&self) -> bool {
+        matches!(self, Self::Published | Self::Returning)
+    }
+}
+
+impl Channel {
+    pub fn await_reply_address(&mut self, core: &mut Core) -> Result<Bytes, Halt> {
+        self.look_up_reply_address(core)?;
+        let cause = match &self.consumers.reply_address {
+            ReplyAddress::Found(found) => return found.clone().map_err(Halt::Refuse),
+            // Every version of the broker has these words for it.
+            ReplyAddress::NoConsumer => "fast reply consumer does not exist",
+            _ => {
+                "for a delayed request, consume from amq.rabbitmq.reply-to before the first publish or ack of the transaction"
+            }
+        };
+        Err(Halt::Refuse(Code::Precondition.because(cause)))
+    }
+
+    /// Waits until the lookup is over, unless none is needed or possible.
+    pub fn look_up_reply_address(&mut self, core: &mut Core) -> Step {
+        match (&self.consumers.reply_address, &self.mode) {
+            (ReplyAddress::NoConsumer | ReplyAddress::Found(_), _) => return Ok(()),
+            (ReplyAddress::Published | ReplyAddress::Returning, _) => {}
+            // The return comes only at a commit, which would commit the client's work too.
+            (_, Mode::Transaction(it)) if it.has_clients_work => return Ok(()),
+            (_, Mode::Transaction(it)) if it.is_committing => {}
+            (ReplyAddress::Unknown, _) => {
+                let probe = Probe::new(LOOKUP.exchange, LOOKUP.routing_key, &Properties::default());
+                let question = Question::Publishes(vec![probe]);
+                (core.spare).ask(&question, core.to_broker.tail(), core.frame_max);
+                core.spare.asker = Some(self.number);
+            }
+            (ReplyAddress::Permitted, _) => self.publish_lookup(core.to_broker.tail()),
+        }
+        Err(Halt::Wait)
+    }
+
+    /// Takes the broker's answer to whether the client may publish the lookup.
+    pub fn on_lookup_checked(&mut self, reply: Reply) {
+        self.consumers.reply_address = match reply {
+            Ok(()) => ReplyAddress::Permitted,
+            Err(mut close) => {
+                close.text += ": a delayed request with direct reply-to needs that right";
+                ReplyAddress::Found(Err(close))
+            }
+        };
+    }
+
+    /// Says whether a frame from the broker belongs to the lookup's return.
+    pub fn take_lookup_return(&mut self, frame: &Frame) -> Result<bool, Malformed> {
+        let address = &mut self.consumers.reply_address;
+        *address = match (&*address, frame.kind) {
+            (ReplyAddress::Published, FrameKind::Method) if is_lookup_return(frame)? => {
+                ReplyAddress::Returning
+            }
+            (ReplyAddress::Returning, FrameKind::Header) => {
+                let properties = Properties::parse(content_header(frame.payload())?.1)?;
+                let found = properties.get(Property::ReplyTo);
+                let found = found.filter(|it| *it != DIRECT_REPLY_TO);
+                let missing = || Code::Precondition.because("the broker gave no reply address");
+                ReplyAddress::Found(found.map(Bytes::copy_from_slice).ok_or_else(missing))
+            }
+            _ => return Ok(false),
+        };
+        Ok(true)
+    }
+
+    fn publish_lookup(&mut self, out: &mut Vec<u8>) {
+        let mut properties = Properties::default();
+        properties.set(Property::ReplyTo, DIRECT_REPLY_TO);
+        LOOKUP.put(out, self.number);
+        put_header(out, self.number, &properties.encode(), 0);
+        match &mut self.mode {
+            Mode::Plain => {}
+            Mode::Confirm(confirms) => confirms.skip(),
+            Mode::Transaction(transaction) => {
+                methods::put_bare(out, self.number, methods::COMMIT);
+                transaction.own_commits += 1;
+            }
+        }
+        self.consumers.reply_address = ReplyAddress::Published;
+    }
+}
+
+fn is_lookup_return(frame: &Frame) -> Result<bool, Malformed> {
+    let (methods::RETURN, mut fields) = methods::split(frame)? else {
+        return Ok(false);
+    };
+    let (_code, _text) = (fields.u16()?, fields.short_string()?);
+    Ok(fields.short_string()? == LOOKUP.exchange && fields.short_string()? == LOOKUP.routing_key)
+}
