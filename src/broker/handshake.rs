@@ -29,6 +29,17 @@ pub struct Terms {
     pub broker_version: String,
 }
 
+impl Terms {
+    /// The major and minor number of the broker's version.
+    pub fn release(&self) -> Option<(u32, u32)> {
+        let mut numbers = self
+            .broker_version
+            .split('.')
+            .map(|number| number.parse().ok());
+        numbers.next()?.zip(numbers.next()?)
+    }
+}
+
 pub async fn handshake(
     stream: Stream,
     node: &AMQPUri,

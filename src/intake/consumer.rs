@@ -65,7 +65,7 @@ impl<'a> Consumer<'a> {
         let acks = Acks::start(&intake.context.store, &intake.vhost).await;
         let mut consumer = Self {
             intake,
-            roads: intake.roads(),
+            roads: intake.roads(link),
             channel,
             stamps,
             acks: acks.map_err(store_failed)?,
@@ -247,7 +247,7 @@ impl<'a> Consumer<'a> {
         }
         let arrival = Arrival {
             queue: &delivered.consumer_tag,
-            exchange: &delivered.exchange,
+            exchange: delivered.exchange,
             routing_key,
             properties,
             body: content.body.clone(),

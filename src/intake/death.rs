@@ -1,8 +1,10 @@
 //! The broker's record of dead-lettering, in `x-death` and the headers beside it.
 
-use crate::amqp::{Properties, Property, Table, Value};
+use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Table, Value};
 
 const DEATHS: &str = "x-death";
+/// The broker takes no `expiration` beyond ten years.
+const EXPIRATION_MAX_MS: u64 = 315_360_000_000;
 
 /// The last time that a message was dead-lettered.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -11,8 +13,10 @@ pub struct Death {
     pub reason: String,
     /// How often it has died in that queue for that reason.
     pub count: i64,
-    /// Where it had been published. RabbitMQ 3 keeps that of the first of those deaths.
+    /// Where it had been published.
     pub exchange: String,
+    /// Whether `exchange` is that of this death. Before RabbitMQ 3.13 it is that of the first.
+    pub is_exchange_current: bool,
     pub routing_key: Option<Vec<u8>>,
     /// The broker takes this property off.
     pub expiration: Option<Vec<u8>>,
@@ -24,13 +28,25 @@ impl Death {
         let death = deaths.first()?.as_table()?;
         let text = |name| Some(death.get_exact(name)?.as_str()?.to_owned());
         let keys = death.get_exact("routing-keys").and_then(Value::as_array);
+        let queue = text("queue")?;
+        let beside = |name| headers.get_exact(name).and_then(Value::as_str);
+        let exchange = beside("x-last-death-exchange")
+            .filter(|_| beside("x-last-death-queue") == Some(&queue))
+            .map(str::to_owned);
         Some(Self {
-            queue: text("queue")?,
+            queue,
             reason: text("reason")?,
             count: (death.get_exact("count").and_then(Value::as_integer)).unwrap_or(1),
-            exchange: text("exchange").unwrap_or_default(),
-            routing_key: keys.and_then(|keys| Some(keys.first()?.as_bytes()?.to_vec())),
-            expiration: text("original-expiration").map(String::into_bytes),
+            is_exchange_current: exchange.is_some(),
+            exchange: exchange.or_else(|| text("exchange")).unwrap_or_default(),
+            // RabbitMQ 3 passes a publisher's own values on, and the broker would refuse these.
+            routing_key: keys
+                .and_then(|keys| Some(keys.first()?.as_bytes()?.to_vec()))
+                .filter(|key| key.len() <= SHORT_STRING_MAX),
+            expiration: text("original-expiration")
+                .and_then(|it| it.parse::<u64>().ok())
+                .filter(|&it| it <= EXPIRATION_MAX_MS)
+                .map(|it| it.to_string().into_bytes()),
         })
     }
 

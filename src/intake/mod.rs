@@ -222,8 +222,9 @@ impl Intake {
         queues
     }
 
-    fn roads(&self) -> Roads {
+    fn roads(&self, link: &Link) -> Roads {
         Roads {
+            broker: link.terms.release().unwrap_or_default(),
             vhost: self.vhost.clone(),
             max_delay_ms: self.context.max_delay_ms,
             retry_backoff_ms: self.options.retry_backoff_ms.clone(),

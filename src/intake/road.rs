@@ -13,7 +13,15 @@ use crate::message::{Action, Envelope, Invalid, Reason, Request, Route, Schedule
 use crate::message::{check_target, headers};
 use crate::names;
 
+/// RabbitMQ 3 builds on the `x-death` that a publisher sends. From this version on, the broker
+/// states the exchange of the last death itself.
+const TRUE_DEATH_EXCHANGE: (u32, u32) = (3, 13);
+/// From this version on, the broker writes all of `x-death` itself.
+const TRUE_DEATHS: (u32, u32) = (4, 0);
+
 pub struct Roads {
+    /// The broker's major and minor version.
+    pub broker: (u32, u32),
     pub vhost: Arc<str>,
     pub max_delay_ms: u64,
     pub retry_backoff_ms: Vec<u64>,
@@ -22,7 +30,7 @@ pub struct Roads {
 pub struct Arrival<'a> {
     pub queue: &'a [u8],
     /// Where it was published, which for a binding is not the front.
-    pub exchange: &'a [u8],
+    pub exchange: Bytes,
     pub routing_key: Bytes,
     pub properties: Properties<'a>,
     pub body: Bytes,
@@ -32,31 +40,51 @@ pub struct Arrival<'a> {
 impl Roads {
     /// Adds exactly one thing to the batch: nothing that the broker delivers is dropped.
     pub fn admit(&self, mut arrival: Arrival<'_>, batch: &mut Batch) {
-        let properties = &mut arrival.properties;
-        headers::QUEUE_ADDED
-            .iter()
-            .for_each(|it| properties.headers.remove(it));
-        let expiry = (arrival.queue == names::EXPIRED.as_bytes())
-            .then(|| Death::last(&properties.headers))
-            .flatten()
-            .filter(|death| names::is_own(death.queue.as_bytes()));
-        let queue = match &expiry {
-            Some(death) => {
-                death.undo(properties);
-                death.queue.as_bytes()
-            }
-            None => arrival.queue,
-        };
+        let table = &mut arrival.properties.headers;
+        headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
+        let mut expired_in = None;
+        if arrival.queue == names::EXPIRED.as_bytes() {
+            expired_in = self.undo_expiry(&mut arrival);
+        }
+        let queue = expired_in.as_ref().map_or(arrival.queue, String::as_bytes);
         match queue.strip_prefix(names::FRONT_PREFIX.as_bytes()) {
             Some(exchange) => self.front(&String::from_utf8_lossy(exchange), arrival, batch),
             None if queue == names::INTAKE.as_bytes() => self.request(None, arrival, batch),
-            None if queue == names::RETRY.as_bytes() => self.retry(arrival, batch),
+            // The exchange is internal, so only dead-lettering gives a delivery its name.
+            None if queue == names::RETRY.as_bytes() && arrival.exchange == queue => {
+                self.retry(arrival, batch)
+            }
             None => self.stray(arrival, batch),
         }
     }
 
+    /// Makes a message what it was before it expired in one of the sidecar's queues, and names
+    /// that queue. Gives `None` if a publisher may have made that history up to gain a right.
+    fn undo_expiry(&self, arrival: &mut Arrival<'_>) -> Option<String> {
+        let death = Death::last(&arrival.properties.headers)?;
+        if arrival.exchange != names::EXPIRED || !names::is_own(death.queue.as_bytes()) {
+            return None;
+        }
+        if death.queue == names::RETRY && self.broker < TRUE_DEATH_EXCHANGE {
+            return None;
+        }
+        // A policy's `dead-letter-routing-key` replaces the key.
+        if let Some(key) = (death.routing_key.as_ref()).filter(|key| arrival.routing_key != **key) {
+            // A source exchange has checked the publisher's key against its topic permissions.
+            let has_source = death.queue.starts_with(names::FRONT_PREFIX)
+                && !names::is_own(death.exchange.as_bytes());
+            if has_source && self.broker < TRUE_DEATHS {
+                return None;
+            }
+            arrival.routing_key = key.clone().into();
+        }
+        death.undo(&mut arrival.properties);
+        arrival.exchange = death.exchange.into();
+        Some(death.queue)
+    }
+
     fn front(&self, exchange: &str, mut arrival: Arrival<'_>, batch: &mut Batch) {
-        match cycle::step(&mut arrival.properties.headers, arrival.exchange, exchange) {
+        match cycle::step(&mut arrival.properties.headers, &arrival.exchange, exchange) {
             Ok(()) => self.request(Some(exchange), arrival, batch),
             Err(Invalid(error)) => batch.dead(
                 self.target(exchange),
@@ -107,9 +135,9 @@ impl Roads {
             return self.stray(arrival, batch);
         };
         // Frameworks copy headers onto new messages. Only the way back leaves them meaning anything.
-        let came_back = death.count > 1
+        let came_back = (death.count > 1 && !death.is_exchange_current)
             || death.exchange.is_empty()
-            || names::is_own(death.exchange.as_bytes());
+            || death.exchange.starts_with(names::BACK_PREFIX);
         let ours = |name| {
             table
                 .get(name)
@@ -159,14 +187,22 @@ impl Roads {
         }
     }
 
+    /// The dead letter's target is the sidecar's own queue, so that no replay delivers it.
     fn stray(&self, arrival: Arrival<'_>, batch: &mut Batch) {
+        let queue = String::from_utf8_lossy(arrival.queue);
         let error = format!(
-            "it came to {} without being dead-lettered by one of your queues: to delay a message, publish it to {} with {}",
-            String::from_utf8_lossy(arrival.queue),
+            "it came to {queue} through the exchange {:?}, with no x-death that can be trusted: to retry rejects, make {} itself the queue's dead-letter exchange; to delay a message, publish it to {} with {}",
+            String::from_utf8_lossy(&arrival.exchange),
+            names::RETRY,
             names::INTAKE,
             headers::DELAY,
         );
-        batch.dead(self.target(""), arrival.envelope(), Reason::Invalid, error);
+        batch.dead(
+            self.target(&queue),
+            arrival.envelope(),
+            Reason::Invalid,
+            error,
+        );
     }
 
     pub fn target(&self, exchange: &str) -> Target {

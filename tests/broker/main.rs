@@ -12,6 +12,7 @@ mod data_folder;
 mod dead_letters;
 mod doctor;
 mod failing_targets;
+mod forged_history;
 mod formats;
 mod gateway;
 mod harness;
