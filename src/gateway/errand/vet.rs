@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use itertools::{Either, Itertools};
 
-use super::{Runner, Stop};
+use super::{NOT_FOUND, Runner, Stop};
 use crate::amqp::Properties;
 use crate::broker::{Fault, Probe};
 use crate::gateway::Gateway;
@@ -83,6 +83,8 @@ impl Gateway {
         };
         if let Ok(Err(fault @ (Fault::Channel(_) | Fault::Connection(_)))) =
             tokio::time::timeout(PATIENCE, ask).await
+            // The client has seen the exchange on its node, and the sidecar's node may lag behind.
+            && !matches!(&fault, Fault::Channel(close) if close.code == NOT_FOUND)
             && let refused @ Stop::Refused(_) = fault.into()
         {
             return Err(refused);

@@ -7,13 +7,17 @@ use xdelay::broker::methods;
 use super::bare::TUNING;
 use super::*;
 
-async fn gated() -> Gated {
+pub async fn broker() -> &'static Broker {
     static BROKER: OnceCell<Broker> = OnceCell::const_new();
     let start = || {
         let setup = Broker::private().plugin("rabbitmq_recent_history_exchange");
         setup.config("channel_max = 0").start()
     };
-    let vhost = BROKER.get_or_init(start).await.vhost().await;
+    BROKER.get_or_init(start).await
+}
+
+async fn gated() -> Gated {
+    let vhost = broker().await.vhost().await;
     Gated::start(&vhost, Sidecar::on(&vhost)).await
 }
 

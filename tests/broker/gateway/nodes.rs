@@ -72,3 +72,21 @@ async fn a_node_at_its_connection_max_is_skipped() {
         assert!(close.text.contains("node connection limit"), "{close}");
     }
 }
+
+#[tokio::test]
+async fn an_exchange_that_has_not_reached_the_sidecars_node_yet_takes_publishes() {
+    // Two separate brokers stand for two nodes, of which the first never catches up.
+    let (lagging, other) = (Vhost::new().await, configured::broker().await);
+    let ahead = Vhost {
+        port: other.port,
+        management: other.management,
+        name: lagging.name.clone(),
+    };
+    ahead.declare().await;
+    let gated = gated(&lagging, &[lagging.port, ahead.port]).await;
+    let client = gated.gateway.client().await;
+    client.exchange("new", PLUGIN_TYPE, routing("fanout")).await;
+    assert!(client.inspect("q").await.is_none(), "on the first node");
+    client.send(later().through("new").delay(HOUR_MS)).await;
+    gated.assert_pending(1).await;
+}
