@@ -17,14 +17,15 @@ use super::{Address, Fault};
 const LOGIN_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A queue's statistics are always out of date, and a plan made for an empty table must do for a
-/// full one. So the planner is left no choice but the indexes.
+/// full one. So the planner is left no choice but the indexes. Warnings have to get through, since
+/// only a warning says that a commit has not reached the standby.
 const SETTINGS: &str = "
     SET enable_seqscan = off; SET enable_bitmapscan = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET plan_cache_mode = force_generic_plan; SET jit = off;
     SET max_parallel_workers_per_gather = 0;
     SET default_transaction_isolation = 'read committed';
-    SET statement_timeout = 0; SET lock_timeout = 0;
+    SET statement_timeout = 0; SET lock_timeout = 0; SET client_min_messages = warning;
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5";
 
 /// The first key of every advisory lock that xdelay takes: "xdly".

@@ -136,9 +136,10 @@ async fn a_silent_instance_loses_its_claims_and_knows_that_its_settings_are_stal
 async fn nothing_is_answered_that_the_standby_lacks_and_its_promotion_loses_nothing() {
     let mut primary = Postgres::start("").await;
     let database = primary.create().await;
-    // The store must not take this default.
+    // The store must not take these defaults.
     let hasty = format!(
-        "ALTER DATABASE {} SET synchronous_commit = off",
+        "ALTER DATABASE {0} SET synchronous_commit = off;
+        ALTER DATABASE {0} SET client_min_messages = error",
         database.name
     );
     database.sql(&hasty).await;
