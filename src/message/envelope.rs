@@ -1,4 +1,4 @@
-//! A message in the form that the store keeps, as bytes that it does not look into.
+//! A message in the form that the store keeps, as bytes of which it reads only the routing key.
 //!
 //! The encoding is postcard, and part of the store's format: fields and variants keep their
 //! order, and new variants go last.
@@ -122,6 +122,12 @@ impl Envelope {
             properties,
             body: payload.slice_ref(body),
         })
+    }
+
+    /// The routing key of an encoded envelope, or of its first kilobyte. It is empty if the bytes
+    /// are unreadable.
+    pub fn routing_key_in(payload: &[u8]) -> &[u8] {
+        postcard::from_bytes::<(Route, &[u8])>(payload).map_or(&[], |(_, key)| key)
     }
 
     /// The due time that the publisher asked for, given the one in the store.

@@ -3,13 +3,14 @@
 use bytes::Bytes;
 
 use super::Setting;
-use crate::message::{Receipt, Target};
+use crate::message::{Envelope, Receipt, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub target: Target,
     pub due_ms: u64,
-    /// Unique within the target.
+    /// One message holds an id for each target and routing key. A superseded message, which has
+    /// given its id up to a later one, still has it here and is released with it.
     pub id: Option<Bytes>,
     pub payload: Bytes,
 }
@@ -35,20 +36,22 @@ pub struct Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Key {
     Receipt(Receipt),
-    Id(Target, Bytes),
+    /// The target, the routing key and the id.
+    Id(Target, Bytes, Bytes),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// A pending message with the same id is removed, even if it is claimed, unless
-    /// `keep_existing`. A caller that gives the `receipt` answers for its being new.
+    /// The message that holds the same id is removed, even if it is claimed. With `keep_existing`
+    /// it stays: the new message is dropped, or supersedes it if it may be on its way. A caller
+    /// that gives the `receipt` answers for its being new.
     Schedule {
         record: Record,
         keep_existing: bool,
         receipt: Option<Receipt>,
     },
-    /// Adds a message under the receipt that it had before. If that receipt or its id is pending,
-    /// the pending one is kept.
+    /// Adds a message under the receipt that it had before, unless that receipt is pending. Its id
+    /// counts as with `keep_existing`, but a message in doubt is superseded and not dropped.
     Restore {
         record: Record,
         receipt: Receipt,
@@ -65,7 +68,7 @@ pub enum Command {
     /// Removes a claimed message, now that the broker has it.
     Done { sequence: u64 },
     /// Replaces a claimed message with `record`, under the same receipt. The record has the same
-    /// target and id, or no id. Doubt, once raised, stays.
+    /// target, routing key and id, or no id. A message stays in doubt, or superseded, if it was.
     Defer {
         sequence: u64,
         record: Record,
@@ -99,8 +102,21 @@ pub enum Outcome {
 
 impl Key {
     /// Names the message that was published with this routing key and id.
-    pub fn id(target: Target, _routing_key: Bytes, id: Bytes) -> Self {
-        Self::Id(target, id)
+    pub fn id(target: Target, routing_key: Bytes, id: Bytes) -> Self {
+        Self::Id(target, routing_key, id)
+    }
+}
+
+impl Record {
+    pub fn routing_key(&self) -> &[u8] {
+        Envelope::routing_key_in(&self.payload)
+    }
+
+    /// The key of its id, if it has one.
+    pub fn key(&self) -> Option<Key> {
+        let id = self.id.clone()?;
+        let routing_key = Bytes::copy_from_slice(self.routing_key());
+        Some(Key::id(self.target.clone(), routing_key, id))
     }
 }
 

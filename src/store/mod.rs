@@ -1,6 +1,6 @@
 //! The seam between the sidecar and its storage.
 //!
-//! A store keeps opaque payloads by target and due time. It knows nothing of AMQP.
+//! A store keeps payloads by target and due time. Of a payload it reads only the routing key.
 
 mod agenda;
 mod command;
@@ -43,11 +43,8 @@ pub trait Backend: Send + Sync {
 
     fn find(&self, key: Key) -> Answer<Option<Stored>>;
 
-    /// The target's messages that have this id, whatever their routing key, in any order.
-    fn find_by_id(&self, target: Target, id: bytes::Bytes) -> Answer<Vec<Stored>> {
-        let found = self.find(Key::Id(target, id));
-        Box::pin(async move { Ok(Vec::from_iter(found.await?)) })
-    }
+    /// The target's messages that hold this id, at most one for each routing key, in any order.
+    fn find_by_id(&self, target: Target, id: bytes::Bytes) -> Answer<Vec<Stored>>;
 
     /// Pending messages by position.
     fn list(&self, query: Query) -> Answer<Page>;

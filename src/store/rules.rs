@@ -1,4 +1,10 @@
 //! What ids, claims and doubt allow. Every store follows these rules over its own storage.
+//!
+//! One message holds an id for each target and routing key, and a [`Key::Id`] finds only that one.
+//! A message that may be on its way cannot stand in for a new one with `keep`, since its own
+//! consumer may have sent the new one. It is superseded: it gives up the id, and stays in the store
+//! until the broker confirms it. It is in doubt from then on, which is all that an export has to
+//! say for an import to keep both messages.
 
 use super::{Key, Outcome, Record, Settings};
 use crate::message::{Receipt, Target};
@@ -13,6 +19,16 @@ pub struct Pending<Place> {
     pub in_doubt: bool,
 }
 
+/// What is known of a message as it is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// The broker is certain not to have it.
+    Unsent,
+    InDoubt,
+    /// It is in doubt, and does not hold its id.
+    Superseded,
+}
+
 /// See the commands of the same names.
 pub enum Removal<'a> {
     Cancel(&'a Settings),
@@ -20,7 +36,21 @@ pub enum Removal<'a> {
     Purge,
 }
 
+impl Status {
+    pub fn of(in_doubt: bool, is_superseded: bool) -> Self {
+        match (in_doubt, is_superseded) {
+            (_, true) => Self::Superseded,
+            (true, false) => Self::InDoubt,
+            (false, false) => Self::Unsent,
+        }
+    }
+}
+
 impl<Place> Pending<Place> {
+    fn may_be_sent(&self) -> bool {
+        self.claimed || self.in_doubt
+    }
+
     fn is_unacked(&self, settings: &Settings) -> bool {
         settings.is_unacked(&self.target.vhost, self.receipt)
     }
@@ -38,30 +68,35 @@ pub trait Rules {
         &mut self,
         record: Record,
         receipt: Option<Receipt>,
-        in_doubt: bool,
+        status: Status,
     ) -> Result<Receipt, Self::Error>;
 
     fn delete(&mut self, place: Self::Place) -> Result<(), Self::Error>;
 
+    /// Makes a message [`Status::Superseded`]. It keeps its sequence and its claim.
+    fn supersede(&mut self, place: Self::Place) -> Result<(), Self::Error>;
+
     /// Gives a message another due time and a new sequence.
     fn shift(&mut self, place: Self::Place, due_ms: u64) -> Result<(), Self::Error>;
+
+    /// The message that holds the record's id.
+    fn holder(&mut self, record: &Record) -> Result<Option<Pending<Self::Place>>, Self::Error> {
+        record.key().map_or(Ok(None), |key| self.find(&key))
+    }
 
     fn schedule(
         &mut self,
         record: Record,
         keep_existing: bool,
         receipt: Option<Receipt>,
-        in_doubt: bool,
     ) -> Result<Outcome, Self::Error> {
-        if let Some(id) = record.id.clone()
-            && let Some(pending) = self.find(&Key::Id(record.target.clone(), id))?
-        {
-            if keep_existing {
-                return Ok(Outcome::Kept(pending.receipt));
-            }
-            self.delete(pending.place)?;
+        match self.holder(&record)? {
+            Some(holder) if !keep_existing => self.delete(holder.place)?,
+            Some(holder) if holder.may_be_sent() => self.supersede(holder.place)?,
+            Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
+            None => {}
         }
-        self.insert(record, receipt, in_doubt).map(Outcome::Stored)
+        (self.insert(record, receipt, Status::Unsent)).map(Outcome::Stored)
     }
 
     fn restore(
@@ -70,10 +105,18 @@ pub trait Rules {
         receipt: Receipt,
         in_doubt: bool,
     ) -> Result<Outcome, Self::Error> {
-        match self.find(&Key::Receipt(receipt))? {
-            Some(_) => Ok(Outcome::Kept(receipt)),
-            None => self.schedule(record, true, Some(receipt), in_doubt),
+        if self.find(&Key::Receipt(receipt))?.is_some() {
+            return Ok(Outcome::Kept(receipt));
         }
+        let mut is_superseded = false;
+        match self.holder(&record)? {
+            Some(holder) if holder.may_be_sent() => self.supersede(holder.place)?,
+            Some(_) if in_doubt => is_superseded = true,
+            Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
+            None => {}
+        }
+        let status = Status::of(in_doubt, is_superseded);
+        (self.insert(record, Some(receipt), status)).map(Outcome::Stored)
     }
 
     fn remove(&mut self, key: &Key, removal: Removal<'_>) -> Result<Outcome, Self::Error> {

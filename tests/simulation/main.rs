@@ -3,6 +3,7 @@
 //! `XDELAY_TEST_SEEDS=17..18` runs other seeds, or replays one that failed.
 
 mod disk;
+mod jobs;
 mod model;
 mod reads;
 mod traffic;
@@ -29,14 +30,17 @@ fn the_promises_hold_through_random_faults() {
     let totals: Vec<Totals> = seeds.clone().map(run).collect();
     let sum = |count: fn(&Totals) -> u64| totals.iter().map(count).sum::<u64>();
     println!(
-        "seeds {seeds:?}: {} crashes, {} commands, {} cancels, {} deliveries, {} of them repeated",
+        "seeds {seeds:?}: {} crashes, {} commands, {} cancels, {} deliveries, {} of them repeated, \
+        {} runs of jobs, {} of them scheduled behind an unconfirmed one",
         sum(|it| it.crashes),
         sum(|it| it.commands),
         sum(|it| it.cancels),
         sum(|it| it.deliveries),
         sum(|it| it.duplicates),
+        sum(|it| it.job_runs),
+        sum(|it| it.runs_behind_unconfirmed),
     );
-    assert!(sum(|it| it.crashes) > 0 && sum(|it| it.deliveries) > 0);
+    assert!(sum(|it| it.crashes) > 0 && sum(|it| it.runs_behind_unconfirmed) > 0);
 }
 
 /// From the first write of a new store to the last of a clean stop.

@@ -1,21 +1,33 @@
-//! What a store should hold, as one sorted map.
+//! What xdelay has promised, given all that its users have asked and been told.
+//!
+//! The model does not work out the store's answers. It is shown each one, objects if that breaks a
+//! promise, and notes what the answer promises in turn. A success is judged by what consumers have
+//! really received, which the store cannot know. A refusal needs a reason that the docs name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use xdelay::message::{Envelope, Receipt, Target};
-use xdelay::store::{Command, Key, Outcome, Record, Setting, Stored};
+use xdelay::store::{Claim, Command, Key, Outcome, Record, Stored};
 
 /// The due time, then the order of acceptance.
 pub type Rank = (u64, u64);
+/// The serials of the messages that have reached a consumer.
+pub type Delivered = HashSet<u64>;
+/// The error names the promise that is broken.
+pub type Verdict = Result<(), String>;
+/// What a publisher names a message by: its exchange, its routing key and its id.
+type Address = (Target, Bytes, Bytes);
 
 #[derive(Clone, Default)]
 pub struct Model {
-    pub pending: BTreeMap<Rank, Message>,
-    /// By the store's sequence.
-    pub claims: BTreeMap<u64, Rank>,
-    pub settings: BTreeMap<(Setting, Target), Bytes>,
-    ids: HashMap<(Target, Bytes), Rank>,
+    /// Accepted, and neither confirmed by the broker nor taken back by a user.
+    pub owed: BTreeMap<Rank, Message>,
+    marks: BTreeMap<Target, Bytes>,
+    /// The message that a cancel or a replacement with this address means.
+    addressed: HashMap<Address, Rank>,
+    /// By the number that release knows them by.
+    releasing: HashMap<u64, Rank>,
     accepted: u64,
 }
 
@@ -24,204 +36,374 @@ pub struct Message {
     pub record: Record,
     /// Unknown if the answer was lost to a crash.
     pub receipt: Option<Receipt>,
-    pub claim: Option<u64>,
-    pub in_doubt: bool,
+    /// Release has it under this number, and has not said how it ended.
+    pub release: Option<u64>,
+    /// Whether xdelay has a reason to think that an earlier release reached the broker.
+    pub may_have_gone: bool,
+}
+
+/// What a user is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Answer {
+    /// With the receipt, if the user got to hear it.
+    Accepted(Option<Receipt>),
+    Dropped,
+    Done,
+    NotFound,
+    TooLate,
+}
+
+/// What an operator can read of a store that has just started.
+pub struct View {
+    pub messages: Vec<Stored>,
+    pub marks: BTreeMap<Target, Bytes>,
+    /// The receipts of those in doubt that their id does not lead to.
+    pub superseded: HashSet<Receipt>,
 }
 
 impl Message {
     pub fn is(&self, stored: &Stored) -> bool {
         self.record == stored.record && self.receipt.is_none_or(|it| it == stored.receipt)
     }
+
+    pub fn may_be_on_its_way(&self) -> bool {
+        self.release.is_some() || self.may_have_gone
+    }
 }
 
 impl Model {
-    /// Carries out a command, and checks the store's `outcome` if there was one. Gives the message
-    /// that a cancel took.
-    pub fn apply(&mut self, command: &Command, outcome: Option<&Outcome>) -> Option<Message> {
-        let given = match outcome {
-            Some(Outcome::Stored(receipt)) => Some(*receipt),
-            _ => None,
+    /// Judges the answer to a command, and notes it.
+    pub fn hear(&mut self, command: &Command, outcome: &Outcome, delivered: &Delivered) -> Verdict {
+        let (answer, named) = match *outcome {
+            Outcome::Stored(receipt) => (Answer::Accepted(Some(receipt)), None),
+            Outcome::Kept(receipt) => (Answer::Dropped, Some(receipt)),
+            Outcome::Removed(receipt, _) => (Answer::Done, Some(receipt)),
+            Outcome::Applied => (Answer::Done, None),
+            Outcome::Missing => (Answer::NotFound, None),
+            Outcome::InDoubt | Outcome::Unacked => (Answer::TooLate, None),
         };
-        let mut cancelled = None;
-        let expected = match command {
-            Command::Schedule {
-                record,
-                keep_existing,
-                receipt,
-            } => self.schedule(record, *keep_existing, receipt.or(given), false),
-            Command::Restore {
-                record,
-                receipt,
-                in_doubt,
-            } => match self.find(&Key::Receipt(*receipt)) {
-                Some(_) => Some(Outcome::Kept(*receipt)),
-                None => self.schedule(record, true, Some(*receipt), *in_doubt),
-            },
-            Command::Cancel(key) | Command::CancelInLine(key) => {
-                self.withdraw(key, false, &mut cancelled)
+        let meant = self.meant_by(command);
+        let is_meant = named.is_none() || named == meant.and_then(|it| self.owed[&it].receipt);
+        require(
+            is_meant,
+            "lost or hit the wrong message: the answer names another",
+        )
+        .and_then(|()| self.judge(command, answer, delivered))
+        .map_err(|broken| format!("{broken}: {outcome:?} for {command:?}"))?;
+        self.note(command, answer);
+        Ok(())
+    }
+
+    /// A batch that got no answer may have had any answers that keep the promises.
+    pub fn guess(&self, commands: &[Command], delivered: &Delivered) -> Vec<Self> {
+        use Answer::*;
+        let mut models = vec![self.clone()];
+        for command in commands {
+            let answers: &[Answer] = match command {
+                Command::Schedule { .. } => &[Accepted(None), Dropped],
+                Command::Restore { receipt, .. } => &[Accepted(Some(*receipt)), Dropped],
+                _ if is_from_user(command) => &[Done, NotFound, TooLate],
+                _ => &[Done],
+            };
+            for model in std::mem::take(&mut models) {
+                let allowed = |it: &&Answer| model.judge(command, **it, delivered).is_ok();
+                let allowed = Vec::from_iter(answers.iter().filter(allowed));
+                for (mut model, answer) in std::iter::repeat_n(model, allowed.len()).zip(allowed) {
+                    model.note(command, *answer);
+                    models.push(model);
+                }
             }
-            Command::Purge(receipt) => self.withdraw(&Key::Receipt(*receipt), true, &mut None),
-            Command::Reschedule { receipt, due_ms } => Some(self.reschedule(*receipt, *due_ms)),
-            Command::Done { sequence } => self.settle(*sequence, false, |_, _, _| {}),
-            Command::Defer {
-                sequence,
-                record,
-                in_doubt,
-            } => self.settle(*sequence, *in_doubt, |model, _, message| {
-                model.add(record.clone(), message.receipt, message.in_doubt);
-            }),
-            Command::Unclaim { sequence, in_doubt } => {
-                self.settle(*sequence, *in_doubt, Self::insert)
-            }
-            Command::Set {
-                setting,
-                target,
-                value,
-                if_absent,
-            } => {
-                let key = (*setting, target.clone());
-                match value {
-                    _ if *if_absent && self.settings.contains_key(&key) => None,
-                    Some(value) => self.settings.insert(key, value.clone()),
-                    None => self.settings.remove(&key),
-                };
-                Some(Outcome::Applied)
-            }
-        };
-        if outcome.is_some() {
-            assert_eq!(outcome, expected.as_ref(), "the outcome of {command:?}");
         }
-        cancelled
+        models
+    }
+
+    /// Judges what release is given, and notes that it has those.
+    pub fn release(&mut self, claim: &Claim, given: &[Stored], delivered: &Delivered) -> Verdict {
+        let line = self.line(&claim.target).map(|(rank, _)| *rank);
+        let ranks = Vec::from_iter(line.take(given.len()));
+        require(ranks.len() == given.len(), "released, and not owed")?;
+        for (rank, stored) in ranks.into_iter().zip(given) {
+            let message = self.owed.get_mut(&rank).unwrap();
+            require(stored.record.due_ms <= claim.now_ms, "early")
+                .and(require(message.is(stored), "lost its turn, or changed"))
+                .and(judge_doubt(stored, message.may_have_gone, delivered))
+                .map_err(|broken| format!("{broken}: {stored:?} for {message:?}"))?;
+            message.release = Some(stored.sequence);
+            self.releasing.insert(stored.sequence, rank);
+        }
+        Ok(())
+    }
+
+    /// Judges what a start has found. A crash may raise doubt up to `doubt_until_ms`. The store is
+    /// then held to the doubt that it has shown.
+    pub fn restart(&mut self, view: &View, doubt_until_ms: u64, delivered: &Delivered) -> Verdict {
+        let (owed, found) = (self.owed.len(), view.messages.len());
+        let differs = format!("lost or changed: {owed} messages are owed, and {found} are found");
+        require(owed == found && self.marks == view.marks, &differs)?;
+        let mut orders = Vec::new();
+        for ((rank, message), stored) in self.owed.iter_mut().zip(&view.messages) {
+            require(message.is(stored), &differs)?;
+            let is_addressed =
+                address(&message.record).map(|it| self.addressed.get(&it) == Some(rank));
+            let is_superseded = view.superseded.contains(&stored.receipt);
+            let has_reason = message.may_be_on_its_way() || rank.0 <= doubt_until_ms;
+            require(is_addressed != Some(is_superseded), "its id has moved")
+                .and(judge_doubt(stored, has_reason, delivered))
+                .map_err(|broken| format!("{broken}: {stored:?}"))?;
+            message.receipt = Some(stored.receipt);
+            (message.release, message.may_have_gone) = (None, stored.in_doubt);
+            orders.push((rank.1, stored.sequence));
+        }
+        self.releasing.clear();
+        orders.sort_unstable();
+        let is_in_order = orders.is_sorted_by_key(|(_, sequence)| *sequence);
+        require(is_in_order, "the order of acceptance has changed")
     }
 
     pub fn find(&self, key: &Key) -> Option<Rank> {
-        match key {
-            Key::Id(target, id) => self.ids.get(&(target.clone(), id.clone())).copied(),
-            Key::Receipt(receipt) => (self.pending.iter())
-                .find_map(|(rank, it)| (it.receipt == Some(*receipt)).then_some(*rank)),
+        match key.clone() {
+            Key::Id(target, routing_key, id) => {
+                self.addressed.get(&(target, routing_key, id)).copied()
+            }
+            Key::Receipt(receipt) => (self.owed.iter())
+                .find_map(|(rank, it)| (it.receipt == Some(receipt)).then_some(*rank)),
         }
     }
 
-    /// The messages that a claim would come to, in order, due or not.
+    /// What an operator means by an id with no routing key, in order.
+    pub fn find_by_id(&self, target: &Target, id: &Bytes) -> impl Iterator<Item = &Message> {
+        let fits = |(address, _): &(&Address, _)| (&address.0, &address.2) == (target, id);
+        let mut ranks = Vec::from_iter(self.addressed.iter().filter(fits).map(|(_, rank)| rank));
+        ranks.sort_unstable();
+        ranks.into_iter().map(|rank| &self.owed[rank])
+    }
+
+    /// The messages that have yet to go to a target, in order, due or not.
     pub fn line(&self, target: &Target) -> impl Iterator<Item = (&Rank, &Message)> {
-        (self.pending.iter()).filter(|(_, it)| it.record.target == *target && it.claim.is_none())
+        (self.owed.iter()).filter(|(_, it)| it.record.target == *target && it.release.is_none())
     }
 
-    pub fn hold(&mut self, rank: Rank, sequence: u64) {
-        self.pending.get_mut(&rank).unwrap().claim = Some(sequence);
-        self.claims.insert(sequence, rank);
-    }
-
-    pub fn matches(
-        &self,
-        messages: &[Stored],
-        settings: &BTreeMap<(Setting, Target), Bytes>,
-    ) -> bool {
-        // A move to the same due time shows only in the order of acceptance.
-        let orders = self.pending.keys().map(|(_, order)| *order);
-        let mut pairs: Vec<_> = orders.zip(messages.iter().map(|it| it.sequence)).collect();
-        pairs.sort_unstable();
-        self.settings == *settings
-            && pairs.is_sorted_by_key(|(_, sequence)| *sequence)
-            && self.pending.len() == messages.len()
-            && self.pending.values().zip(messages).all(|(a, b)| a.is(b))
-    }
-
-    fn schedule(
-        &mut self,
-        record: &Record,
-        keep: bool,
-        receipt: Option<Receipt>,
-        in_doubt: bool,
-    ) -> Option<Outcome> {
-        let key = (record.id.clone()).map(|id| Key::Id(record.target.clone(), id));
-        match key.and_then(|key| self.find(&key)) {
-            Some(rank) if keep => return self.pending[&rank].receipt.map(Outcome::Kept),
-            Some(rank) => drop(self.remove(rank)),
-            None => {}
+    /// The owed message that a command is about.
+    pub fn meant_by(&self, command: &Command) -> Option<Rank> {
+        let by_address = |record| self.addressed.get(&address(record)?).copied();
+        let by_receipt = |receipt: &Receipt| self.find(&Key::Receipt(*receipt));
+        match command {
+            Command::Schedule { record, .. } => by_address(record),
+            Command::Restore {
+                record, receipt, ..
+            } => by_receipt(receipt).or_else(|| by_address(record)),
+            Command::Cancel(key) | Command::CancelInLine(key) => self.find(key),
+            Command::Purge(receipt) | Command::Reschedule { receipt, .. } => by_receipt(receipt),
+            Command::Done { sequence }
+            | Command::Defer { sequence, .. }
+            | Command::Unclaim { sequence, .. } => self.releasing.get(sequence).copied(),
+            Command::Set { .. } => None,
         }
-        self.add(record.clone(), receipt, in_doubt);
-        receipt.map(Outcome::Stored)
     }
 
-    fn withdraw(&mut self, key: &Key, force: bool, taken: &mut Option<Message>) -> Option<Outcome> {
-        let Some(rank) = self.find(key) else {
-            return Some(Outcome::Missing);
-        };
-        let message = &self.pending[&rank];
-        if message.claim.is_some() || (message.in_doubt && !force) {
-            return Some(Outcome::InDoubt);
+    /// The promises about answers.
+    fn judge(&self, command: &Command, answer: Answer, delivered: &Delivered) -> Verdict {
+        use {Answer::*, Command::*};
+        if !is_from_user(command) {
+            return Ok(());
         }
-        let message = taken.insert(self.remove(rank));
-        Some(Outcome::Removed(
-            message.receipt?,
-            message.record.target.clone(),
-        ))
-    }
-
-    fn reschedule(&mut self, receipt: Receipt, due_ms: u64) -> Outcome {
-        let Some(rank) = self.find(&Key::Receipt(receipt)) else {
-            return Outcome::Missing;
+        let Some(message) = self.meant_by(command).map(|rank| &self.owed[&rank]) else {
+            return match (command, answer) {
+                (Schedule { .. } | Restore { .. }, Accepted(_)) => Ok(()),
+                (Schedule { .. } | Restore { .. }, _) => Err("lost for no other".into()),
+                _ => require(answer == NotFound, "found what is not owed"),
+            };
         };
-        let message = &self.pending[&rank];
-        if message.claim.is_some() || (message.in_doubt && due_ms > message.record.due_ms) {
-            return Outcome::InDoubt;
+        let is_to_come = !delivered.contains(&serial(&message.record));
+        let is_later = |due_ms: &u64| *due_ms > message.record.due_ms;
+        match (command, answer) {
+            (_, NotFound) => Err("lost to a user who asks for it".into()),
+
+            // A replacement is always taken. `keep` leaves exactly one message that is to come.
+            (Schedule { keep_existing, .. }, Accepted(_)) => require(
+                !keep_existing || message.may_be_on_its_way(),
+                "keep has added to a message that waits",
+            ),
+            (Schedule { keep_existing, .. }, Dropped) => require(
+                *keep_existing && is_to_come,
+                "lost for a message that will not take its place",
+            ),
+
+            // An import adds nothing twice, and drops no message that a sound export can hold.
+            (Restore { receipt, .. }, _) if message.receipt == Some(*receipt) => {
+                require(answer == Dropped, "two messages have one receipt")
+            }
+            (Restore { in_doubt, .. }, Accepted(_)) => require(
+                *in_doubt || message.may_be_on_its_way(),
+                "two messages wait with one id",
+            ),
+            (Restore { in_doubt, .. }, Dropped) => {
+                require(is_to_come && !in_doubt, "lost in an import")
+            }
+
+            // A cancel is certain, and so is a postponement. A purge promises nothing of the past.
+            (Cancel(_) | CancelInLine(_), Done) => {
+                require(is_to_come, "cancelled after its delivery")
+            }
+            (Reschedule { due_ms, .. }, Done) => require(
+                is_to_come || !is_later(due_ms),
+                "postponed after its delivery",
+            ),
+            (Purge(_), Done) => Ok(()),
+
+            (Cancel(_) | CancelInLine(_), TooLate) => {
+                require(message.may_be_on_its_way(), "refused for no reason")
+            }
+            (Reschedule { due_ms, .. }, TooLate) if is_later(due_ms) => {
+                require(message.may_be_on_its_way(), "refused for no reason")
+            }
+            (Reschedule { .. } | Purge(_), TooLate) => {
+                require(message.release.is_some(), "refused for no reason")
+            }
+            _ => Err("that is no answer to this".into()),
         }
-        let mut message = self.remove(rank);
-        message.record.due_ms = due_ms;
-        self.add(message.record, message.receipt, message.in_doubt);
-        Outcome::Applied
     }
 
-    /// Takes a claimed message out, and lets `then` put it somewhere.
-    fn settle(
-        &mut self,
-        sequence: u64,
-        in_doubt: bool,
-        then: impl FnOnce(&mut Self, Rank, Message),
-    ) -> Option<Outcome> {
-        let Some(&rank) = self.claims.get(&sequence) else {
-            return Some(Outcome::Missing);
-        };
-        let mut message = self.remove(rank);
-        message.in_doubt |= in_doubt;
-        then(self, rank, message);
-        Some(Outcome::Applied)
+    /// Changes what is owed by what an answer has promised.
+    fn note(&mut self, command: &Command, answer: Answer) {
+        let meant = self.meant_by(command);
+        match (command, answer, meant) {
+            (
+                Command::Schedule {
+                    record,
+                    keep_existing,
+                    ..
+                },
+                Answer::Accepted(receipt),
+                _,
+            ) => {
+                if let Some(rank) = meant.filter(|_| !keep_existing) {
+                    self.remove(rank);
+                }
+                self.accept(record, receipt, false, true);
+            }
+            (
+                Command::Restore {
+                    record, in_doubt, ..
+                },
+                Answer::Accepted(receipt),
+                _,
+            ) => {
+                let is_free = meant.is_none_or(|rank| self.owed[&rank].may_be_on_its_way());
+                self.accept(record, receipt, *in_doubt, is_free);
+            }
+            (
+                Command::Cancel(_)
+                | Command::CancelInLine(_)
+                | Command::Purge(_)
+                | Command::Done { .. },
+                Answer::Done,
+                Some(rank),
+            ) => drop(self.remove(rank)),
+            (Command::Reschedule { due_ms, .. }, Answer::Done, Some(rank)) => {
+                let record = Record {
+                    due_ms: *due_ms,
+                    ..self.owed[&rank].record.clone()
+                };
+                self.requeue(rank, &record, false);
+            }
+            (
+                Command::Defer {
+                    record, in_doubt, ..
+                },
+                _,
+                Some(rank),
+            ) => self.requeue(rank, record, *in_doubt),
+            (Command::Unclaim { sequence, in_doubt }, _, Some(rank)) => {
+                self.releasing.remove(sequence);
+                let message = self.owed.get_mut(&rank).unwrap();
+                message.release = None;
+                message.may_have_gone |= in_doubt;
+            }
+            (
+                Command::Set {
+                    target,
+                    value,
+                    if_absent,
+                    ..
+                },
+                ..,
+            ) if !(*if_absent && self.marks.contains_key(target)) => {
+                self.marks.remove(target);
+                (self.marks).extend(value.clone().map(|value| (target.clone(), value)));
+            }
+            _ => {}
+        }
     }
 
-    fn add(&mut self, record: Record, receipt: Option<Receipt>, in_doubt: bool) {
+    /// A message whose address goes to the new one stays owed, and counts as in doubt.
+    fn accept(&mut self, record: &Record, receipt: Option<Receipt>, gone: bool, addressed: bool) {
         self.accepted += 1;
         let rank = (record.due_ms, self.accepted);
+        let address = address(record).filter(|_| addressed);
+        if let Some(former) = address.and_then(|it| self.addressed.insert(it, rank)) {
+            self.owed.get_mut(&former).unwrap().may_have_gone = true;
+        }
         let message = Message {
-            record,
+            record: record.clone(),
             receipt,
-            claim: None,
-            in_doubt,
+            release: None,
+            may_have_gone: gone,
         };
-        self.insert(rank, message);
+        self.owed.insert(rank, message);
     }
 
-    fn insert(&mut self, rank: Rank, message: Message) {
-        if let Some(id) = message.record.id.clone() {
-            self.ids.insert((message.record.target.clone(), id), rank);
-        }
-        self.pending.insert(rank, message);
+    /// A message that is moved, or whose release failed, goes behind the others of its due time.
+    fn requeue(&mut self, rank: Rank, record: &Record, in_doubt: bool) {
+        let (message, was_addressed) = self.remove(rank);
+        let may_have_gone = message.may_have_gone || in_doubt;
+        self.accept(record, message.receipt, may_have_gone, was_addressed);
     }
 
-    fn remove(&mut self, rank: Rank) -> Message {
-        let mut message = self.pending.remove(&rank).unwrap();
-        if let Some(id) = message.record.id.clone() {
-            self.ids.remove(&(message.record.target.clone(), id));
+    /// Also says whether its address led to it.
+    fn remove(&mut self, rank: Rank) -> (Message, bool) {
+        let message = self.owed.remove(&rank).unwrap();
+        if let Some(number) = message.release {
+            self.releasing.remove(&number);
         }
-        if let Some(sequence) = message.claim.take() {
-            self.claims.remove(&sequence);
-        }
-        message
+        let own = address(&message.record).filter(|it| self.addressed.get(it) == Some(&rank));
+        let was_addressed = own.is_some_and(|it| self.addressed.remove(&it).is_some());
+        (message, was_addressed)
     }
 }
 
 /// What tells a publish from all others, wherever the store moves it.
 pub fn serial(record: &Record) -> u64 {
-    let key = Envelope::decode(&record.payload).unwrap().routing_key;
-    u64::from_be_bytes(key[..].try_into().unwrap())
+    let properties = Envelope::decode(&record.payload).unwrap().properties;
+    u64::from_be_bytes(properties[..].try_into().unwrap())
+}
+
+fn address(record: &Record) -> Option<Address> {
+    let id = record.id.clone()?;
+    let routing_key = Envelope::decode(&record.payload).unwrap().routing_key;
+    Some((record.target.clone(), routing_key, id))
+}
+
+/// The others are xdelay's own, and nobody is promised anything by their answers.
+fn is_from_user(command: &Command) -> bool {
+    use Command::*;
+    !matches!(
+        command,
+        Done { .. } | Defer { .. } | Unclaim { .. } | Set { .. }
+    )
+}
+
+/// A message that a consumer has is shown as in doubt. Any other needs a reason for that.
+fn judge_doubt(stored: &Stored, has_reason: bool, delivered: &Delivered) -> Verdict {
+    match stored.in_doubt {
+        true => require(has_reason, "needless doubt"),
+        false => require(
+            !delivered.contains(&serial(&stored.record)),
+            "delivered, and not in doubt",
+        ),
+    }
+}
+
+fn require(holds: bool, broken: &str) -> Verdict {
+    holds.then_some(()).ok_or_else(|| broken.into())
 }

@@ -1,12 +1,12 @@
 //! Comparing each way to read the store with the model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
 use xdelay::store::local::{Engine, Fault};
-use xdelay::store::{Position, Query, Selection, Stored};
+use xdelay::store::{Key, Position, Query, Selection, Setting, Stored};
 
-use crate::model::{Message, Model};
+use crate::model::{Message, Model, View};
 use crate::traffic::Traffic;
 
 pub fn everything() -> Query {
@@ -19,10 +19,32 @@ pub fn everything() -> Query {
     }
 }
 
+pub fn view(engine: &Engine) -> Result<View, Fault> {
+    let messages = engine.list(&everything())?.messages;
+    let mut superseded = HashSet::new();
+    for stored in messages.iter().filter(|it| it.in_doubt) {
+        if let Some(key) = stored.record.key()
+            && (engine.find(&key)?).is_none_or(|holder| holder.receipt != stored.receipt)
+        {
+            superseded.insert(stored.receipt);
+        }
+    }
+    Ok(View {
+        messages,
+        marks: engine.settings.all(Setting::Mark).into_iter().collect(),
+        superseded,
+    })
+}
+
 pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<(), Fault> {
     let key = traffic.key(model);
-    let expected = model.find(&key).map(|rank| &model.pending[&rank]);
+    let expected = model.find(&key).map(|rank| &model.owed[&rank]);
     assert_same("find", engine.find(&key)?.as_slice(), expected);
+    if let Key::Id(target, _, id) = &key {
+        let mut found = engine.find_by_id(target, id)?;
+        found.sort_by_key(Stored::position);
+        assert_same("find by id", &found, model.find_by_id(target, id));
+    }
 
     let target = traffic.target();
     let selection = Selection {
@@ -30,7 +52,7 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
         exchange: traffic.rng.bool().then(|| target.exchange.to_string()),
     };
     let selected = |from_ms, before_ms| {
-        let range = model.pending.range((from_ms, 0)..(before_ms, 0));
+        let range = model.owed.range((from_ms, 0)..(before_ms, 0));
         (range.map(|(_, it)| it)).filter(|it| selection.matches(&it.record.target))
     };
     let mut edges_ms = [traffic.time(), traffic.time()];
@@ -45,7 +67,7 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
             selection: selection.clone(),
             from,
             until_ms: last_ms,
-            max_messages: traffic.rng.usize(1..=2 + model.pending.len() / 2),
+            max_messages: traffic.rng.usize(1..=2 + model.owed.len() / 2),
             max_bytes: traffic.rng.usize(..50_000),
         })?;
         listed.extend(page.messages);
@@ -54,7 +76,7 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
     assert_same("list", &listed, selected(first_ms, last_ms + 1));
 
     let mut expected = BTreeMap::new();
-    for Message { record, .. } in model.pending.values() {
+    for Message { record, .. } in model.owed.values() {
         expected
             .entry(record.target.clone())
             .or_insert((0, record.due_ms))
@@ -73,7 +95,7 @@ pub fn check_export(engine: &Engine, model: &Model) -> Result<(), Fault> {
         exported.extend(batch);
         true
     })?;
-    let accepted = model.pending.iter().sorted_by_key(|((_, order), _)| *order);
+    let accepted = model.owed.iter().sorted_by_key(|((_, order), _)| *order);
     assert_same("export", &exported, accepted.map(|(_, it)| it));
     Ok(())
 }

@@ -5,9 +5,13 @@ use fastrand::Rng;
 use xdelay::message::{Envelope, Receipt, Target};
 use xdelay::store::{Command, Key, Record, Setting};
 
+use crate::jobs::is_job;
 use crate::model::Model;
 
 pub const STORE_ID: u64 = 0x9e37_79b9_7f4a_7c15;
+/// Few enough for commands to meet on one id, and on one routing key.
+const IDS: u32 = 5;
+const ROUTING_KEYS: u32 = 3;
 
 pub struct Traffic {
     pub rng: Rng,
@@ -62,7 +66,7 @@ impl Traffic {
     pub fn key(&mut self, model: &Model) -> Key {
         match self.rng.bool() {
             true => Key::Receipt(self.receipt(model)),
-            false => Key::Id(self.target(), self.id(12)),
+            false => Key::id(self.target(), self.id(ROUTING_KEYS), self.id(IDS)),
         }
     }
 
@@ -94,7 +98,7 @@ impl Traffic {
             },
             _ => Command::Schedule {
                 record: self.any_record(),
-                keep_existing: self.one_in(4),
+                keep_existing: self.one_in(3),
                 receipt: None,
             },
         }
@@ -103,13 +107,17 @@ impl Traffic {
     /// Enough messages to overfill a run or a slot, within anything from a millisecond to years.
     pub fn burst(&mut self) -> Vec<Command> {
         let (target, width_ms) = (self.target(), 1 << (5 * self.rng.u32(..8)));
-        let (first_ms, named) = (self.time() - width_ms.min(1024) / 2, self.rng.bool());
+        let (first_ms, naming) = (self.time() - width_ms.min(1024) / 2, self.rng.u8(..4));
         let count = self.rng.choice([250, 250, 900, 3300]).unwrap();
         let schedule = |_| {
             let due_ms = first_ms + self.rng.u64(..width_ms);
-            let id = named.then(|| self.id(10_000));
+            let name = match naming {
+                0 => (self.id(1), Some(self.id(10_000))),
+                1 => (self.id(10_000), Some(self.id(1))),
+                _ => (self.id(1), None),
+            };
             Command::Schedule {
-                record: self.record(target.clone(), due_ms, id, 0),
+                record: self.record(target.clone(), due_ms, name, 0),
                 keep_existing: false,
                 receipt: None,
             }
@@ -119,7 +127,7 @@ impl Traffic {
 
     fn any_record(&mut self) -> Record {
         let (target, due_ms) = (self.target(), self.time());
-        let id = self.rng.bool().then(|| self.id(12));
+        let name = (self.id(ROUTING_KEYS), self.rng.bool().then(|| self.id(IDS)));
         let size = match self.rng.u16(..2000) {
             // More than a journal file has to spare.
             0 => 1 << 20,
@@ -127,13 +135,20 @@ impl Traffic {
             10..100 => self.rng.usize(..20_000),
             _ => self.rng.usize(..300),
         };
-        self.record(target, due_ms, id, size)
+        self.record(target, due_ms, name, size)
     }
 
-    fn record(&mut self, target: Target, due_ms: u64, id: Option<Bytes>, size: usize) -> Record {
+    pub fn record(
+        &mut self,
+        target: Target,
+        due_ms: u64,
+        (routing_key, id): (Bytes, Option<Bytes>),
+        size: usize,
+    ) -> Record {
         self.published += 1;
         let envelope = Envelope {
-            routing_key: self.published.to_be_bytes().to_vec().into(),
+            routing_key,
+            properties: self.published.to_be_bytes().to_vec().into(),
             body: vec![self.rng.u8(..); size].into(),
             ..Envelope::default()
         };
@@ -149,10 +164,14 @@ impl Traffic {
         self.rng.u32(..choices).to_string().into()
     }
 
+    /// Operators leave the jobs alone, so that nothing excuses the end of one.
     fn receipt(&mut self, model: &Model) -> Receipt {
-        let index = self.rng.usize(..=model.pending.len());
-        let pending = model.pending.values().nth(index).and_then(|it| it.receipt);
-        pending.unwrap_or_else(|| self.unused_receipt())
+        let index = self.rng.usize(..=model.owed.len());
+        let message = model.owed.values().nth(index);
+        let receipt = message
+            .filter(|it| !is_job(&it.record))
+            .and_then(|it| it.receipt);
+        receipt.unwrap_or_else(|| self.unused_receipt())
     }
 
     /// From another store, or from a later state of this one.

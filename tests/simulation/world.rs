@@ -1,33 +1,36 @@
-//! One run: the real store between simulated publishers, broker, clock and disk.
+//! One run: the real store between simulated publishers, consumers, broker, clock and disk.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, mpsc};
 
 use fastrand::Rng;
 use xdelay::message::{Reason, Receipt};
 use xdelay::release::policy::{self, Setback};
 use xdelay::store::local::{Engine, Fault};
-use xdelay::store::{Claim, Claimed, Command, Setting, Stored};
+use xdelay::store::{Claim, Claimed, Command, Outcome, Stored};
 
 use crate::disk::{self, Disk};
-use crate::model::{Model, serial};
+use crate::jobs::{Jobs, is_job};
+use crate::model::{Delivered, Message, Model, Verdict, serial};
 use crate::reads;
 use crate::traffic::{STORE_ID, Traffic};
 
 /// A crash may put in doubt what is due up to this long after the last claim.
 const LEASE_MS: u64 = 2000;
+const SECRET: u128 = 0x243f_6a88_85a3_08d3_1319_8a2e_0370_7344;
 
 pub struct World {
     pub disk: Disk,
     pub traffic: Traffic,
     pub totals: Totals,
     model: Model,
-    /// The model after a commit that failed, and so may or may not have lasted.
-    alternative: Option<Model>,
+    /// What a commit that failed may have made of the model, if it has lasted.
+    alternatives: Vec<Model>,
+    jobs: Jobs,
     /// Claimed and published, with no word from the broker yet.
     in_flight: Vec<Stored>,
     /// By serial, as the broker and the publishers know them.
-    delivered: HashSet<u64>,
+    delivered: Delivered,
     cancelled: HashSet<u64>,
     receipts: HashMap<Receipt, u64>,
     /// The latest due time that this run of the sidecar may leave in doubt.
@@ -42,18 +45,24 @@ pub struct Totals {
     pub deliveries: u64,
     pub duplicates: u64,
     pub cancels: u64,
+    pub job_runs: u64,
+    /// Runs that were published while the one before was still owed.
+    pub runs_behind_unconfirmed: u64,
 }
 
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
+        let disk = Disk::new(rng.fork());
+        let mut traffic = Traffic::new(rng);
         Self {
-            disk: Disk::new(rng.fork()),
+            disk,
             bursts_left: if seed % 8 == 7 { 3 } else { 0 },
-            traffic: Traffic::new(rng),
+            jobs: Jobs::new(&mut traffic),
+            traffic,
             totals: Totals::default(),
             model: Model::default(),
-            alternative: None,
+            alternatives: Vec::new(),
             in_flight: Vec::new(),
             delivered: HashSet::new(),
             cancelled: HashSet::new(),
@@ -69,12 +78,7 @@ impl World {
             (0..steps).try_for_each(|_| self.step(&engine))?;
             self.settle(&engine, self.in_flight.len())?;
             engine.end_lease()?;
-            if !self
-                .model
-                .pending
-                .values()
-                .any(|it| it.in_doubt || it.claim.is_some())
-            {
+            if !self.model.owed.values().any(Message::may_be_on_its_way) {
                 self.doubt_until_ms = 0;
             }
             Ok(())
@@ -86,15 +90,21 @@ impl World {
         self.totals.crashes += u64::from(self.disk.recover().is_some());
     }
 
-    /// With no more faults, the agenda alone has to lead to every message that is left.
+    /// With no more faults, the agenda alone has to lead to every message that is left, and every
+    /// job has to run a few times more.
     pub fn drain(&mut self) -> Result<(), Fault> {
         self.disk.plan(None);
         let engine = self.start()?;
-        while let Some((&(last_ms, _), _)) = self.model.pending.last_key_value() {
+        self.jobs.stop_after(3);
+        while !self.model.owed.is_empty() || self.jobs.has_to_publish() {
+            let last_ms = self.model.owed.keys().last().map_or(0, |rank| rank.0);
             self.traffic.now_ms = self.traffic.now_ms.max(last_ms);
             self.release(&engine)?;
+            self.run_jobs(&engine)?;
             self.settle(&engine, self.in_flight.len())?;
         }
+        self.jobs.assert_finished();
+        self.totals.job_runs = self.jobs.runs;
         assert_eq!(engine.totals(), (0, 0));
         self.flush(&engine)
     }
@@ -102,26 +112,12 @@ impl World {
     /// Opens the store, which has to hold all that it acknowledged, and a commit whole or not at all.
     fn start(&mut self) -> Result<Arc<Engine>, Fault> {
         let journals = [1, 2].map(|number| Box::new(self.disk.file(number)) as _);
-        let engine = Engine::open(self.disk.file(0), journals, STORE_ID)?;
-        let messages = engine.list(&reads::everything())?.messages;
-        let marks = engine.settings.all(Setting::Mark).into_iter();
-        let marks: BTreeMap<_, _> = marks.map(|(to, it)| ((Setting::Mark, to), it)).collect();
-        if let Some(model) = (self.alternative.take()).filter(|it| it.matches(&messages, &marks)) {
-            self.model = model;
-        }
-        assert!(
-            self.model.matches(&messages, &marks),
-            "lost or changed: {} messages were acknowledged, and the store has {}",
-            self.model.pending.len(),
-            messages.len()
-        );
-        for (message, stored) in self.model.pending.values_mut().zip(&messages) {
-            let explained = message.in_doubt || stored.record.due_ms <= self.doubt_until_ms;
-            assert!(explained || !stored.in_doubt, "needless doubt: {stored:?}");
-            message.receipt = Some(stored.receipt);
-            (message.claim, message.in_doubt) = (None, stored.in_doubt);
-        }
-        self.model.claims.clear();
+        let engine = Engine::open(self.disk.file(0), journals, STORE_ID, SECRET)?;
+        let view = reads::view(&engine)?;
+        self.alternatives.push(std::mem::take(&mut self.model));
+        let restart = |it: &mut Model| it.restart(&view, self.doubt_until_ms, &self.delivered);
+        retain_kept(&mut self.alternatives, restart);
+        self.model = std::mem::take(&mut self.alternatives).remove(0);
         self.in_flight.clear();
         self.doubt_until_ms = 0;
         Ok(engine.into())
@@ -129,7 +125,7 @@ impl World {
 
     fn step(&mut self, engine: &Arc<Engine>) -> Result<(), Fault> {
         let traffic = &mut self.traffic;
-        match traffic.rng.u8(..32) {
+        match traffic.rng.u8(..34) {
             0 if self.bursts_left > 0 => {
                 self.bursts_left -= 1;
                 let burst = traffic.burst();
@@ -144,7 +140,9 @@ impl World {
                 traffic.tick();
                 Ok(())
             }
-            14..21 => self.release(engine),
+            14..18 => self.release(engine),
+            // A consumer is often quicker than the broker's confirm.
+            18..21 => self.release(engine).and_then(|()| self.run_jobs(engine)),
             21..26 => {
                 let count = traffic.rng.usize(..=self.in_flight.len());
                 self.settle(engine, count)
@@ -152,6 +150,7 @@ impl World {
             26..28 => engine.freeze(),
             28 => engine.checkpoint(),
             29 if traffic.one_in(4) => self.flush(engine),
+            30..32 => self.run_jobs(engine),
             _ => reads::check(engine, &self.model, traffic),
         }
     }
@@ -175,35 +174,60 @@ impl World {
         let result = engine.commit(commands.clone());
         self.disk.during_write(None);
 
-        let before = result.is_err().then(|| self.model.clone());
-        for (index, command) in commands.iter().enumerate() {
-            if let Command::Restore { receipt, .. } = command {
+        self.totals.commands += commands.len() as u64;
+        for command in &commands {
+            if let Command::Restore {
+                record,
+                receipt,
+                in_doubt,
+            } = command
+            {
                 self.receipts.remove(receipt);
-            }
-            let outcome = result.as_ref().ok().map(|outcomes| &outcomes[index]);
-            if let (Some(message), Some(_)) = (self.model.apply(command, outcome), outcome) {
-                let serial = serial(&message.record);
-                assert!(
-                    !self.delivered.contains(&serial),
-                    "cancelled after its delivery: {message:?}"
-                );
-                self.cancelled.insert(serial);
-                self.totals.cancels += 1;
+                // The store that it comes from has released it.
+                self.delivered.extend(in_doubt.then(|| serial(record)));
             }
         }
-        self.totals.commands += commands.len() as u64;
-        let raced = raced.try_recv().map_or(Ok(()), |(claimed, claim)| {
-            claimed.map(|claimed| self.publish(engine, &claim, claimed.unwrap_or_default()))
-        });
-        self.alternative = before.map(|before| std::mem::replace(&mut self.model, before));
-        result.and(raced)
+        match &result {
+            Ok(outcomes) => (commands.iter().zip(outcomes)).for_each(|it| self.hear(it.0, it.1)),
+            Err(_) => self.alternatives = self.model.guess(&commands, &self.delivered),
+        }
+        if let Ok((claimed, claim)) = raced.try_recv() {
+            let claimed = claimed?.unwrap_or_default();
+            let release = |it: &mut Model| it.release(&claim, &claimed.messages, &self.delivered);
+            match result {
+                Ok(_) => assert_kept(release(&mut self.model)),
+                Err(_) => retain_kept(&mut self.alternatives, release),
+            }
+            self.publish(engine, &claim, claimed);
+        }
+        result.map(drop)
+    }
+
+    fn hear(&mut self, command: &Command, outcome: &Outcome) {
+        let meant = self.model.meant_by(command);
+        match (outcome, meant.map(|rank| &self.model.owed[&rank].record)) {
+            (Outcome::Removed(..), Some(record)) if !matches!(command, Command::Purge(_)) => {
+                self.cancelled.insert(serial(record));
+                self.totals.cancels += 1;
+            }
+            (Outcome::Stored(_), Some(record)) if is_job(record) => {
+                self.totals.runs_behind_unconfirmed += 1;
+            }
+            _ => {}
+        }
+        assert_kept(self.model.hear(command, outcome, &self.delivered));
+    }
+
+    fn run_jobs(&mut self, engine: &Arc<Engine>) -> Result<(), Fault> {
+        let commands = self.jobs.publish(&mut self.traffic);
+        (self.commit(engine, commands.clone())).inspect_err(|_| self.jobs.retry(&commands))
     }
 
     fn release(&mut self, engine: &Engine) -> Result<(), Fault> {
         let now_ms = self.traffic.now_ms;
         let Ok(target) = engine.agenda.take(now_ms) else {
-            let mut due = self.model.pending.range(..(now_ms + 1, 0));
-            let stalled = due.find(|(_, it)| it.claim.is_none());
+            let mut due = self.model.owed.range(..(now_ms + 1, 0));
+            let stalled = due.find(|(_, it)| it.release.is_none());
             assert!(stalled.is_none(), "due, and not on the agenda: {stalled:?}");
             return Ok(());
         };
@@ -219,6 +243,10 @@ impl World {
             }
         };
         let (count, next) = (claimed.messages.len(), claimed.next);
+        assert_kept(
+            self.model
+                .release(&claim, &claimed.messages, &self.delivered),
+        );
         self.publish(engine, &claim, claimed);
         let left = self
             .model
@@ -239,60 +267,31 @@ impl World {
         Claim {
             target,
             now_ms: self.traffic.now_ms,
-            max_messages: rng.usize(1..=8 + self.model.pending.len() / 2),
+            max_messages: rng.usize(1..=8 + self.model.owed.len() / 2),
             max_bytes: [rng.usize(..2000), usize::MAX, usize::MAX][rng.usize(..3)],
         }
     }
 
-    /// Checks a claim against the promises, and lets the broker have its messages.
+    /// Sends claimed messages to the broker. Most of them reach it, and their consumers.
     fn publish(&mut self, engine: &Engine, claim: &Claim, claimed: Claimed) {
-        let line = self.model.line(&claim.target).map(|(rank, _)| *rank);
-        let ranks: Vec<_> = line.take(claimed.messages.len()).collect();
-        assert_eq!(
-            ranks.len(),
-            claimed.messages.len(),
-            "claimed, but not pending"
-        );
-        for (rank, stored) in ranks.into_iter().zip(claimed.messages) {
-            let (expected, serial) = (&self.model.pending[&rank], serial(&stored.record));
-            assert!(stored.record.due_ms <= claim.now_ms, "early: {stored:?}");
-            assert!(
-                !self.cancelled.contains(&serial),
-                "delivered after its cancel: {stored:?}"
-            );
-            assert!(
-                expected.is(&stored),
-                "out of order: {stored:?} for {expected:?}"
-            );
-            assert_eq!(
-                stored.in_doubt, expected.in_doubt,
-                "the doubt of {stored:?}"
-            );
+        for stored in claimed.messages {
+            let serial = serial(&stored.record);
+            let is_cancelled = self.cancelled.contains(&serial);
+            assert!(!is_cancelled, "delivered after its cancel: {stored:?}");
             let owner = *self.receipts.entry(stored.receipt).or_insert(serial);
-            assert_eq!(
-                owner, serial,
-                "two messages have the receipt {}",
-                stored.receipt
-            );
-            self.model.hold(rank, stored.sequence);
-            if self.traffic.one_in(5) {
-                self.in_flight.push(Stored {
-                    in_doubt: false,
-                    ..stored
-                });
-            } else {
-                let again = !self.delivered.insert(serial);
-                assert!(
-                    stored.in_doubt || !again,
-                    "a duplicate that was not in doubt: {stored:?}"
-                );
+            assert_eq!(owner, serial, "two have the receipt {}", stored.receipt);
+            let arrives = !self.traffic.one_in(5);
+            if arrives {
                 self.totals.deliveries += 1;
-                self.totals.duplicates += u64::from(again);
-                self.in_flight.push(Stored {
-                    in_doubt: true,
-                    ..stored
-                });
+                match self.delivered.insert(serial) {
+                    true => self.jobs.receive(&stored.record),
+                    false => self.totals.duplicates += 1,
+                }
             }
+            self.in_flight.push(Stored {
+                in_doubt: arrives,
+                ..stored
+            });
         }
         if let Some((due_ms, _)) = claimed.next {
             engine.agenda.post(&claim.target, due_ms);
@@ -314,7 +313,10 @@ impl World {
                 Command::Unclaim { sequence, in_doubt }
             } else {
                 let setback = Setback::new(Reason::Nacked, "full");
-                let record = policy::after_failure(record, setback, 2, traffic.now_ms).unwrap();
+                // A job that became a dead letter would have an excuse to end.
+                let attempts = if is_job(&record) { u32::MAX } else { 2 };
+                let record =
+                    policy::after_failure(record, setback, attempts, traffic.now_ms).unwrap();
                 Command::Defer {
                     sequence,
                     record,
@@ -324,5 +326,25 @@ impl World {
         };
         let commands = self.in_flight.drain(..count).map(settle).collect();
         self.commit(engine, commands)
+    }
+}
+
+#[track_caller]
+fn assert_kept(verdict: Verdict) {
+    if let Err(broken) = verdict {
+        panic!("{broken}");
+    }
+}
+
+/// Leaves the models by which no promise is broken. There has to be one.
+#[track_caller]
+fn retain_kept(models: &mut Vec<Model>, judge: impl Fn(&mut Model) -> Verdict) {
+    let mut verdict = Ok(());
+    models.retain_mut(|model| {
+        verdict = judge(model);
+        verdict.is_ok()
+    });
+    if models.is_empty() {
+        assert_kept(verdict);
     }
 }

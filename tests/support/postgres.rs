@@ -215,6 +215,21 @@ impl Database {
         psql.args(["-XAtq", &self.url(), "-c", statements]);
         output_of(&mut psql).await.trim().into()
     }
+
+    /// A script that makes the same tables and rows, on any version of PostgreSQL.
+    pub async fn dump(&self) -> String {
+        let mut dump = tokio::process::Command::new(program("pg_dump"));
+        let script = output_of(dump.args(["--no-owner", &self.url()])).await;
+        let unportable = ["\\restrict", "\\unrestrict", "SET ", "--"];
+        let lines = script.split_inclusive('\n');
+        (lines.filter(|line| !unportable.iter().any(|it| line.starts_with(it)))).collect()
+    }
+
+    pub async fn load(&self, script: &Path) {
+        let mut psql = tokio::process::Command::new(program("psql"));
+        psql.args(["-Xq1", "--set=ON_ERROR_STOP=1", &self.url(), "-f"]);
+        output_of(psql.arg(script)).await;
+    }
 }
 
 /// From the folder in `XDELAY_TEST_POSTGRES`, or else from the newest of Debian's packages.

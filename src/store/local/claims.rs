@@ -16,7 +16,8 @@ const LEASE_MS: u64 = 2000;
 pub struct Claims {
     /// By sequence. A place has its names once the row has been read.
     held: HashMap<u64, Place>,
-    /// The due times of messages that were put back with no word from the broker, by sequence.
+    /// The due times of messages that were superseded while claimed, or put back with no word from
+    /// the broker, by sequence.
     doubted: HashMap<u64, u64>,
     /// The lease that is on the disk and not about to be shortened.
     pub lease_ms: Option<u64>,
@@ -67,10 +68,18 @@ impl Claims {
         self.is_held(sequence) || self.doubted.contains_key(&sequence)
     }
 
-    pub fn put_back(&mut self, sequence: u64, in_doubt: bool) {
-        if let Some(place) = self.held.remove(&sequence).filter(|_| in_doubt) {
+    /// Leaves a claimed message in doubt, however it is put back.
+    pub fn doubt(&mut self, sequence: u64) {
+        if let Some(place) = self.held.get(&sequence) {
             self.doubted.insert(sequence, place.entry.time);
         }
+    }
+
+    pub fn put_back(&mut self, sequence: u64, in_doubt: bool) {
+        if in_doubt {
+            self.doubt(sequence);
+        }
+        self.held.remove(&sequence);
     }
 
     pub fn forget(&mut self, sequence: u64) {

@@ -9,7 +9,7 @@ use super::journal::Journal;
 use super::lookup::{self, Locked};
 use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
-use crate::store::rules::{Pending, Removal, Rules};
+use crate::store::rules::{Pending, Removal, Rules, Status};
 use crate::store::{Command, Key, Outcome, Record, Setting, Settings, Stored};
 
 /// Sequences stay below this, whatever receipts are restored.
@@ -20,6 +20,13 @@ pub struct Commit<'a, 'b> {
     pub state: &'a mut Locked<'b>,
     pub journal: &'a mut Journal,
     pub news: &'a mut News,
+}
+
+/// A message that a command has looked up.
+pub struct Found {
+    place: Place,
+    stored: Stored,
+    status: Status,
 }
 
 /// What others are told once the commit is durable.
@@ -37,7 +44,7 @@ impl Commit<'_, '_> {
                 record,
                 keep_existing,
                 receipt,
-            } => self.schedule(record, keep_existing, receipt, false),
+            } => self.schedule(record, keep_existing, receipt),
             Command::Restore {
                 record,
                 receipt,
@@ -95,9 +102,20 @@ impl Commit<'_, '_> {
         let Some(row) = lookup::row(self.state, sequence)? else {
             return Ok(Outcome::Missing);
         };
+        let is_superseded = self.is_superseded(sequence, &record)?;
         self.state.claims.put_back(sequence, in_doubt);
         let (place, stored) = self.state.unpack(sequence, &row)?;
-        self.replace(place, record, stored.receipt, stored.in_doubt)
+        let status = Status::of(stored.in_doubt, is_superseded);
+        self.replace(place, record, stored.receipt, status)
+    }
+
+    /// A row does not say so itself. Like any lookup, this lets claims in.
+    fn is_superseded(&mut self, sequence: u64, record: &Record) -> Result<bool, Fault> {
+        let Some(key) = record.key() else {
+            return Ok(false);
+        };
+        let holder = lookup::find(self.state, &key)?;
+        Ok(holder.is_none_or(|(_, holder)| holder.sequence != sequence))
     }
 
     fn unclaim(&mut self, sequence: u64, in_doubt: bool) -> Result<Outcome, Fault> {
@@ -116,10 +134,10 @@ impl Commit<'_, '_> {
         place: Place,
         record: Record,
         receipt: Receipt,
-        in_doubt: bool,
+        status: Status,
     ) -> Result<Outcome, Fault> {
         self.change(Change::Remove(place))?;
-        self.add(record, Some(receipt), in_doubt)?;
+        self.add(record, Some(receipt), status)?;
         Ok(Outcome::Applied)
     }
 
@@ -127,7 +145,7 @@ impl Commit<'_, '_> {
         &mut self,
         record: Record,
         alias: Option<Receipt>,
-        in_doubt: bool,
+        status: Status,
     ) -> Result<Receipt, Fault> {
         let sequence = self.state.ledger.next_sequence;
         let owner = match self.state.owners.get(&record.target) {
@@ -142,11 +160,16 @@ impl Commit<'_, '_> {
             due_ms: record.due_ms,
             id: record.id.as_deref(),
             alias,
-            in_doubt,
+            in_doubt: status != Status::Unsent,
             payload: &[],
         };
+        let payload = &record.payload;
+        let mut place = Row { payload, ..row }.place(self.state.seed, sequence, 0);
         let bytes = encode_with_tail(&row, record.payload);
-        let place = row.place(self.state.id, sequence, bytes.len());
+        place.entry.size = bytes.len() as u32;
+        if status == Status::Superseded {
+            place.names[0] = None;
+        }
         self.news.post(place, &record.target);
         self.change(Change::Add(place, bytes))?;
         Ok(alias.unwrap_or(Receipt {
@@ -162,43 +185,56 @@ impl Commit<'_, '_> {
 }
 
 impl Rules for Commit<'_, '_> {
-    type Place = (Place, Stored);
+    type Place = Found;
     type Error = Fault;
 
-    fn find(&mut self, key: &Key) -> Result<Option<Pending<Self::Place>>, Fault> {
-        Ok(
-            lookup::find(self.state, key)?.map(|(place, stored)| Pending {
-                receipt: stored.receipt,
-                target: stored.record.target.clone(),
-                due_ms: stored.record.due_ms,
-                claimed: self.state.claims.is_held(stored.sequence),
-                in_doubt: stored.in_doubt,
-                place: (place, stored),
-            }),
-        )
+    fn find(&mut self, key: &Key) -> Result<Option<Pending<Found>>, Fault> {
+        let Some((place, stored)) = lookup::find(self.state, key)? else {
+            return Ok(None);
+        };
+        let is_superseded = matches!(key, Key::Receipt(_))
+            && stored.in_doubt
+            && self.is_superseded(stored.sequence, &stored.record)?;
+        Ok(Some(Pending {
+            receipt: stored.receipt,
+            target: stored.record.target.clone(),
+            due_ms: stored.record.due_ms,
+            claimed: self.state.claims.is_held(stored.sequence),
+            in_doubt: stored.in_doubt,
+            place: Found {
+                place,
+                status: Status::of(stored.in_doubt, is_superseded),
+                stored,
+            },
+        }))
     }
 
     fn insert(
         &mut self,
         record: Record,
         receipt: Option<Receipt>,
-        in_doubt: bool,
+        status: Status,
     ) -> Result<Receipt, Fault> {
-        self.add(record, receipt, in_doubt)
+        self.add(record, receipt, status)
     }
 
-    fn delete(&mut self, (place, _): Self::Place) -> Result<(), Fault> {
-        self.change(Change::Remove(place))
+    fn delete(&mut self, found: Found) -> Result<(), Fault> {
+        self.change(Change::Remove(found.place))
     }
 
-    fn shift(&mut self, (place, stored): Self::Place, due_ms: u64) -> Result<(), Fault> {
+    fn supersede(&mut self, Found { place, .. }: Found) -> Result<(), Fault> {
+        self.state.claims.doubt(place.entry.sequence);
+        (place.id_entry()).map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
+    }
+
+    fn shift(&mut self, found: Found, due_ms: u64) -> Result<(), Fault> {
         let record = Record {
             due_ms,
-            ..stored.record
+            ..found.stored.record
         };
         let sequence = self.state.ledger.next_sequence;
         self.state.claims.unsettled.get_or_insert(sequence);
-        (self.replace(place, record, stored.receipt, stored.in_doubt)).map(drop)
+        (self.replace(found.place, record, found.stored.receipt, found.status)).map(drop)
     }
 }
 

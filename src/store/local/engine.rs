@@ -9,6 +9,8 @@ use super::commit::{Commit, News};
 use super::format::{Change, Ledger};
 use super::journal::{Files, Journal};
 use super::probation::Probation;
+use super::seed::Seed;
+use super::sieve::Sieve;
 use super::state::State;
 use super::tables::Tables;
 use crate::store::{Agenda, Command, Outcome, Settings};
@@ -32,6 +34,7 @@ const COMMANDS_PER_LOCK: usize = 32;
 
 pub struct Engine {
     pub id: u64,
+    pub(super) seed: Seed,
     pub agenda: Agenda,
     pub settings: Settings,
     /// Taken after `journal`, and never held across a read or a write of the disk.
@@ -41,20 +44,28 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Opens a store, or starts one if its files are empty. `random` is new for each call.
-    pub fn open(tables: impl StorageBackend, journals: Files, random: u64) -> Result<Self, Fault> {
+    /// Opens a store, or starts one if its files are empty. Both random numbers are new for each
+    /// call. Receipts give `random` away, and nothing does `secret`.
+    pub fn open(
+        tables: impl StorageBackend,
+        journals: Files,
+        random: u64,
+        secret: u128,
+    ) -> Result<Self, Fault> {
         let journal_bytes = journals[0].len()? + journals[1].len()?;
         let file = Probation::new(tables);
         if journal_bytes == 0 {
             Tables::clear_if_half_made(&file)?;
         }
-        let (tables, header) = Tables::open(file.clone(), || match journal_bytes {
-            0 => Ok(random),
+        let (tables, header, stored_seed) = Tables::open(file.clone(), || match journal_bytes {
+            0 => Ok((random, Seed::new(secret))),
             _ => Err(Fault::Damaged("there is a journal, but no tables")),
         })?;
         let generation = header.generation + 1;
-        let mut journal = Journal::new(journals, header.id, generation);
-        let mut state = State::new(header, tables.snapshot()?)?;
+        let seed = stored_seed.unwrap_or(Seed::new(secret));
+        let journal_seed = stored_seed.map_or(header.id, |seed| seed.journal);
+        let mut journal = Journal::new(journals, journal_seed, generation);
+        let mut state = State::new(header, seed, tables.snapshot()?)?;
 
         journal.replay(generation, |change| state.apply(change))?;
         let length = journal.length;
@@ -73,17 +84,18 @@ impl Engine {
         })?;
 
         file.pass()?;
-        if tables.upgrade()? {
-            state.turn_to(tables.snapshot()?);
-        }
         let engine = Self {
             id: state.id,
+            seed,
             agenda: Agenda::default(),
             settings: Settings::default(),
             state: state.into(),
             journal: journal.into(),
             tables: tables.into(),
         };
+        if stored_seed.is_none() {
+            engine.upgrade()?;
+        }
         engine.resume(SEQUENCE_GAP + random % SEQUENCE_SCATTER)?;
         // From the first checkpoint on, the tables can tell that a journal is missing.
         if generation == 1 {
@@ -198,6 +210,23 @@ impl Engine {
         *self.tables.lock() = copy;
         // The old snapshot closes the old file, after the lock.
         let _old = self.state.lock().turn_to(snapshot);
+        Ok(())
+    }
+
+    /// Takes the steps that [`super::upgrade`] describes.
+    fn upgrade(&self) -> Result<(), Fault> {
+        tracing::info!("upgrading the data folder, which reads every message once");
+        self.checkpoint()?;
+        self.freeze()?;
+        self.checkpoint()?;
+        self.journal.lock().seed = self.seed.journal;
+        self.freeze()?;
+        let (tables, mut state) = (self.tables.lock(), self.state.lock());
+        if let Some((_, header)) = state.frozen.take().as_deref() {
+            tables.write_seed(self.seed, header)?;
+        }
+        state.sieve = Sieve::default();
+        state.turn_to(tables.snapshot()?);
         Ok(())
     }
 

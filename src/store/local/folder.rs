@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::ballast::{BALLAST_BYTES, Ballast};
-use super::format::VERSION;
+use super::format::{FIRST_VERSION, VERSION};
+use super::journal::Files;
 use super::{Engine, Fault};
 use crate::store::Usage;
 
@@ -48,8 +49,10 @@ impl Folder {
         for folder in path.canonicalize()?.ancestors().take(2) {
             File::open(folder)?.sync_all()?;
         }
-        let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        let engine = Engine::open(tables, [Box::new(first), Box::new(second)], random)?;
+        let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
+        let secret = u128::from(random()?) << 64 | u128::from(random()?);
+        let journals: Files = [Box::new(first), Box::new(second)];
+        let engine = Engine::open(tables, journals, random()?, secret)?;
         if format < VERSION {
             write_format(&lock)?;
         }
@@ -133,7 +136,7 @@ fn check_format(file: &File) -> Result<u32, Fault> {
     match io::read_to_string(file)?.trim() {
         "" => Ok(write_format(file).map(|()| VERSION)?),
         text => match text.parse() {
-            Ok(known @ 1..=VERSION) => Ok(known),
+            Ok(known @ FIRST_VERSION..=VERSION) => Ok(known),
             Ok(newer) if newer > VERSION => Err(Fault::Newer(newer)),
             _ => Err(Fault::Damaged("its format file is unreadable")),
         },

@@ -3,18 +3,18 @@
 //! Fields and variants keep their order, and new variants go last. Any other change needs a new
 //! [`VERSION`] and a migration.
 
-use std::hash::Hasher;
-
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use siphasher::sip::SipHasher13;
 
 use super::Fault;
+use super::seed::Seed;
 use super::wheel::Entry;
-use crate::message::{Receipt, Target};
+use crate::message::{Envelope, Receipt, Target};
 use crate::store::{Position, Setting};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
+/// The oldest format that opens.
+pub const FIRST_VERSION: u32 = 2;
 
 /// The owner of the wheel that finds messages by id or receipt. Its times are hashes.
 pub const NAMES: u64 = 0;
@@ -40,7 +40,7 @@ pub struct Row<'a> {
 pub struct Place {
     pub owner: u64,
     pub entry: Entry,
-    /// The hashes of its id and its alias.
+    /// The hashes of its id and its alias. The wheel lacks the first once it is superseded.
     pub names: [Option<u64>; 2],
 }
 
@@ -55,6 +55,8 @@ pub enum Change {
     Add(Place, Bytes),
     Remove(Place),
     Set(Setting, Target, Option<Bytes>),
+    /// Takes the entry of a row's id out of the wheel of names.
+    Supersede(Entry),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,7 +86,8 @@ pub struct Account {
 }
 
 impl Row<'_> {
-    pub fn place(&self, store_id: u64, sequence: u64, size: usize) -> Place {
+    pub fn place(&self, seed: Seed, sequence: u64, size: usize) -> Place {
+        let id_name = |id| seed.id_name(self.owner, Envelope::routing_key_in(self.payload), id);
         Place {
             owner: self.owner,
             entry: Entry {
@@ -93,14 +96,19 @@ impl Row<'_> {
                 size: size as u32,
             },
             names: [
-                self.id.map(|id| name(store_id, self.owner, id)),
-                self.alias.map(|alias| alias_name(store_id, alias)),
+                self.id.map(id_name),
+                self.alias.map(|alias| seed.alias_name(alias)),
             ],
         }
     }
 }
 
 impl Place {
+    /// The entry of its id in the wheel of names.
+    pub fn id_entry(self) -> Option<Entry> {
+        self.names[0].map(|time| Entry { time, ..self.entry })
+    }
+
     /// Its entries, each with the owner of the wheel.
     pub fn entries(self) -> impl Iterator<Item = (u64, Entry)> {
         let names = self.names.into_iter().flatten();
@@ -114,18 +122,6 @@ impl Ledger {
         (self.doubts.iter())
             .any(|&(lease_ms, end)| position.due_ms <= lease_ms && position.sequence < end)
     }
-}
-
-/// Keyed, so that publishers cannot crowd one slot.
-pub fn name(store_id: u64, owner: u64, id: &[u8]) -> u64 {
-    let mut hasher = SipHasher13::new_with_keys(store_id, owner);
-    hasher.write(id);
-    hasher.finish() >> (64 - NAME_BITS)
-}
-
-pub fn alias_name(store_id: u64, alias: Receipt) -> u64 {
-    let bytes = [alias.origin, alias.number].map(u64::to_be_bytes);
-    name(store_id, NAMES, bytes.as_flattened())
 }
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Fault> {

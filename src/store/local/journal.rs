@@ -5,12 +5,13 @@
 //!
 //! | Bytes | Field |
 //! |---|---|
-//! | 8 | tag: the store's id, exclusive-or the generation |
+//! | 8 | tag: the store's secret seed, exclusive-or the generation |
 //! | 8 | length of the changes |
 //! | 4 | CRC-32 of the frame's offset, the fields above and the changes |
 //!
 //! Each frame is synced before the next is written. So a bad frame is a commit that never finished,
-//! unless a good one follows it.
+//! unless a good one follows it. Old bodies lie beyond the last frame, and only the secret keeps one
+//! of them from passing for a frame.
 
 use std::ops::Range;
 
@@ -34,7 +35,8 @@ pub type Files = [Box<dyn StorageBackend>; 2];
 
 pub struct Journal {
     files: Files,
-    store_id: u64,
+    /// A change takes effect with the next frame, and so belongs just ahead of a rotation.
+    pub seed: u64,
     pub generation: u64,
     /// Bytes in this generation.
     pub length: u64,
@@ -47,10 +49,10 @@ pub struct Journal {
 
 impl Journal {
     /// Starts at the beginning of `generation`. [`Self::replay`] moves on to its end.
-    pub fn new(files: Files, store_id: u64, generation: u64) -> Self {
+    pub fn new(files: Files, seed: u64, generation: u64) -> Self {
         Self {
             files,
-            store_id,
+            seed,
             generation,
             length: 0,
             room: 0,
@@ -161,7 +163,7 @@ impl Journal {
     }
 
     fn tag(&self, generation: u64) -> [u8; 8] {
-        (self.store_id ^ generation).to_be_bytes()
+        (self.seed ^ generation).to_be_bytes()
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
-use super::format::{Account, Place};
+use super::format::{Account, NAMES, Place};
 use super::removals::Removals;
 use super::wheel::Entry;
 use crate::message::Target;
@@ -25,6 +25,8 @@ pub struct Layer {
     /// Every name that `entries` has had, which is quicker to ask.
     pub names: HashSet<u64>,
     pub removed: Removals,
+    /// The sequences of the older rows whose ids this layer takes out of the wheel of names.
+    pub superseded: HashSet<u64>,
     pub settings: BTreeMap<(Setting, Target), Option<Bytes>>,
     /// The owners whose account changed. Their values are filled in when the layer is frozen.
     pub accounts: HashMap<u64, Option<Account>>,
@@ -49,6 +51,13 @@ impl Layer {
             }
         } else {
             self.memory_bytes += self.removed.add(place);
+        }
+    }
+
+    pub fn supersede(&mut self, id_entry: Entry) {
+        if !self.entries.remove(&(NAMES, id_entry)) {
+            self.superseded.insert(id_entry.sequence);
+            self.memory_bytes += self.removed.add_entry(NAMES, id_entry);
         }
     }
 

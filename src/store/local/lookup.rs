@@ -9,7 +9,7 @@ use bytes::Bytes;
 use parking_lot::MutexGuard;
 
 use super::Fault;
-use super::format::{self, NAMES, Place};
+use super::format::{NAMES, Place};
 use super::state::State;
 use super::tables::Snapshot;
 use super::wheel::Entry;
@@ -65,8 +65,10 @@ pub fn find(state: &mut Locked<'_>, key: &Key) -> Result<Option<(Place, Stored)>
 
 fn name_of(state: &State, key: &Key) -> Option<u64> {
     Some(match key {
-        Key::Id(target, id) => format::name(state.id, *state.owners.get(target)?, id),
-        Key::Receipt(receipt) => format::alias_name(state.id, *receipt),
+        Key::Id(target, routing_key, id) => {
+            (state.seed).id_name(*state.owners.get(target)?, routing_key, id)
+        }
+        Key::Receipt(receipt) => state.seed.alias_name(*receipt),
     })
 }
 
@@ -127,8 +129,8 @@ fn with_key(
         let (place, stored) = state.unpack(sequence, &row)?;
         let fits = match key {
             Key::Receipt(receipt) => stored.receipt == *receipt,
-            Key::Id(target, id) => {
-                stored.record.target == *target && stored.record.id.as_ref() == Some(id)
+            Key::Id(..) => {
+                stored.record.key().as_ref() == Some(key) && !state.is_superseded(sequence)
             }
         };
         if fits {

@@ -18,6 +18,7 @@ mod reads;
 mod removals;
 mod rows;
 mod seal;
+mod seed;
 mod sieve;
 mod slot;
 mod state;
@@ -30,6 +31,7 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
+use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use prometheus::Histogram;
@@ -42,6 +44,7 @@ use super::{
     Agenda, Answer, Backend, Claim, Claimed, Command, Health, Key, Outcome, Page, Query, Selection,
     Settings, StoreError, Stored, Tally, Usage,
 };
+use crate::message::Target;
 use folder::Folder;
 use writer::Job;
 
@@ -145,6 +148,10 @@ impl Backend for Local {
 
     fn find(&self, key: Key) -> Answer<Option<Stored>> {
         self.read(move |shared| shared.engine.find(&key))
+    }
+
+    fn find_by_id(&self, target: Target, id: Bytes) -> Answer<Vec<Stored>> {
+        self.read(move |shared| shared.engine.find_by_id(&target, &id))
     }
 
     fn list(&self, query: Query) -> Answer<Page> {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::format::{self, Place, Row};
+use super::format::{self, NAMES, Place, Row};
 use super::lookup::{self, NO_ROW, STRIDE};
 use super::state::{NO_ACCOUNT, State, unpack};
 use super::tables::{Snapshot, Stretch};
@@ -75,7 +75,7 @@ impl Engine {
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
-        let read = |pick: Pick| pick.read(self.id, &claim.target, &snapshot)?.ok_or(NO_ROW);
+        let read = |pick: Pick| pick.read(self, &claim.target, &snapshot)?.ok_or(NO_ROW);
         let read: Result<(Vec<_>, Vec<_>), Fault> = picks.into_iter().map(read).collect();
         let (places, messages) = read?;
         let mut state = self.state.lock();
@@ -97,6 +97,38 @@ impl Engine {
 
     pub fn find(&self, key: &Key) -> Result<Option<Stored>, Fault> {
         Ok(lookup::find(&mut self.state.lock(), key)?.map(|(_, stored)| stored))
+    }
+
+    pub fn find_by_id(&self, target: &Target, id: &[u8]) -> Result<Vec<Stored>, Fault> {
+        let mut state = self.state.lock();
+        let (owner, stretch) = loop {
+            let Some(&owner) = state.owners.get(target) else {
+                return Ok(Vec::new());
+            };
+            let (first, last) = self.seed.id_names(owner, id).into_inner();
+            let read = |it: &Snapshot| it.stretch(NAMES, Position::at(first), last, |_, _| false);
+            let stretch = lookup::from_tables(&mut state, read)?;
+            // A target that was empty meanwhile has a new number, and so its ids have new names.
+            if state.owners.get(target) == Some(&owner) {
+                break (owner, stretch);
+            }
+        };
+        let entries = state.scan(NAMES, &stretch, stretch.from);
+        let held = entries.filter(|entry| !state.is_superseded(entry.sequence));
+        let picks = Vec::from_iter(held.map(|it| (it, Pick::without_doubt(&state, it.sequence))));
+        let snapshot = Arc::clone(&state.snapshot);
+        drop(state);
+
+        let mut found = Vec::new();
+        for (entry, pick) in picks {
+            let (place, stored) = pick.read(self, target, &snapshot)?.ok_or(NO_ROW)?;
+            let is_named = place.owner == owner && place.id_entry() == Some(entry);
+            if is_named && stored.record.id.as_deref() == Some(id) {
+                found.push(stored);
+            }
+        }
+        self.add_doubts(&mut found);
+        Ok(found)
     }
 
     pub fn list(&self, query: &Query) -> Result<Page, Fault> {
@@ -128,7 +160,7 @@ impl Engine {
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
         for (pick, target) in picks {
-            let found = pick.read(self.id, &target, &snapshot)?;
+            let found = pick.read(self, &target, &snapshot)?;
             page.messages.extend(found.map(|(_, stored)| stored));
         }
         Ok(page)
@@ -176,9 +208,7 @@ impl Engine {
         let snapshot = Arc::clone(&self.state.lock().snapshot);
         let accounts: HashMap<_, _> = snapshot.accounts()?.into_iter().collect();
         let mut send = |mut batch: Vec<Stored>| {
-            let state = self.state.lock();
-            (batch.iter_mut()).for_each(|it| it.in_doubt |= state.doubts(it.position()));
-            drop(state);
+            self.add_doubts(&mut batch);
             send(batch)
         };
         let (mut batch, mut bytes) = (Vec::new(), 0);
@@ -186,7 +216,7 @@ impl Engine {
             let (sequence, row) = row?;
             let account = accounts.get(&format::decode::<Row<'_>>(&row)?.owner);
             let target = &account.ok_or(NO_ACCOUNT)?.target;
-            batch.push(unpack(self.id, target, sequence, &row)?.1);
+            batch.push(unpack(self.id, self.seed, target, sequence, &row)?.1);
             bytes += row.len();
             if bytes >= EXPORT_BATCH_BYTES {
                 bytes = 0;
@@ -206,6 +236,12 @@ impl Engine {
         accounts.fold((0, 0), |(messages, bytes), account| {
             (messages + account.messages, bytes + account.bytes)
         })
+    }
+
+    /// Adds the doubt that is not written in the rows.
+    fn add_doubts(&self, messages: &mut [Stored]) {
+        let state = self.state.lock();
+        (messages.iter_mut()).for_each(|it| it.in_doubt |= state.doubts(it.position()));
     }
 
     /// For each selected target, a position that none of its messages is ahead of, and its number.
@@ -266,15 +302,23 @@ impl Choice {
 impl Pick {
     fn of(state: &State, entry: Entry) -> Self {
         Self {
-            sequence: entry.sequence,
-            recent_row: state.recent_row(entry.sequence),
             is_doubted: state.doubts(entry.position()),
+            ..Self::without_doubt(state, entry.sequence)
+        }
+    }
+
+    /// For a message whose due time, and so whose doubt, is known only once its row is read.
+    fn without_doubt(state: &State, sequence: u64) -> Self {
+        Self {
+            sequence,
+            recent_row: state.recent_row(sequence),
+            is_doubted: false,
         }
     }
 
     fn read(
         self,
-        store_id: u64,
+        engine: &Engine,
         target: &Target,
         snapshot: &Snapshot,
     ) -> Result<Option<(Place, Stored)>, Fault> {
@@ -282,7 +326,7 @@ impl Pick {
         let Some(row) = self.recent_row.map(Ok).or_else(stored) else {
             return Ok(None);
         };
-        let (place, mut stored) = unpack(store_id, target, self.sequence, &row?)?;
+        let (place, mut stored) = unpack(engine.id, engine.seed, target, self.sequence, &row?)?;
         stored.in_doubt |= self.is_doubted;
         Ok(Some((place, stored)))
     }

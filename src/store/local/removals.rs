@@ -43,11 +43,17 @@ impl Removals {
         let page = u64::MAX >> (GROUP - in_page) << (bit - bit % in_page);
         let new_pages = usize::from(*bits & page == 0);
         *bits |= 1 << bit;
+        self.rewritten_bytes += (new_pages * SMALLEST_PAGE) as u64;
+        let entries = (place.entries()).map(|(owner, entry)| self.add_entry(owner, entry));
+        entries.sum::<usize>() + new_pages * PAGE_CHARGE_BYTES
+    }
+
+    /// Removes an entry from a wheel, and leaves its row. Gives the memory that it takes.
+    pub fn add_entry(&mut self, owner: u64, entry: Entry) -> usize {
         // Neighbouring rows may have their entries anywhere in the wheels.
-        let runs = place.entries().map(|(owner, _)| run_page_bytes(owner));
-        self.rewritten_bytes += (new_pages * SMALLEST_PAGE + runs.sum::<usize>()) as u64;
-        self.entries.get_mut().extend(place.entries());
-        place.entries().count() * size_of::<(u64, Entry)>() + new_pages * PAGE_CHARGE_BYTES
+        self.rewritten_bytes += run_page_bytes(owner) as u64;
+        self.entries.get_mut().push((owner, entry));
+        size_of::<(u64, Entry)>()
     }
 
     pub fn contains(&self, sequence: u64) -> bool {
@@ -90,7 +96,8 @@ mod tests {
         let (file, target) = (InMemoryBackend::new, Target::new("/", ""));
         let tables = Probation::new(file());
         tables.pass().unwrap();
-        let engine = Engine::open(tables.clone(), [Box::new(file()), Box::new(file())], 1).unwrap();
+        let engine =
+            Engine::open(tables.clone(), [Box::new(file()), Box::new(file())], 1, 1).unwrap();
         let checkpoint = || {
             engine.freeze().and_then(|()| engine.checkpoint()).unwrap();
             let mut content = vec![0; tables.len().unwrap() as usize];
@@ -110,7 +117,7 @@ mod tests {
         };
         engine.commit((0..20_000).map(schedule)).unwrap();
         let before = checkpoint();
-        let cancel = |number| Command::Cancel(Key::Id(target.clone(), id(number)));
+        let cancel = |number| Command::Cancel(Key::id(target.clone(), "".into(), id(number)));
         engine.commit((0..40).map(cancel)).unwrap();
         let estimate = engine.state.lock().active.removed.rewritten_bytes;
         let after = checkpoint();

@@ -18,6 +18,7 @@ type Sequence = &'static [u8; 8];
 /// The sequence and the piece's index.
 type PieceKey = &'static [u8; 10];
 type Blob = &'static [u8];
+type Read = Result<Bytes, Fault>;
 
 pub const ROWS: TableDefinition<Sequence, Blob> = TableDefinition::new("rows");
 pub const PIECES: TableDefinition<PieceKey, Blob> = TableDefinition::new("pieces");
@@ -48,10 +49,15 @@ impl Rows {
     }
 
     pub fn all(&self) -> Result<impl Iterator<Item = Result<(u64, Bytes), Fault>>, Fault> {
+        Ok((self.each()?).map(|pair| pair.and_then(|(sequence, row)| Ok((sequence, row?)))))
+    }
+
+    /// Like [`Self::all`], but a caller can go on behind a row that cannot be read.
+    pub fn each(&self) -> Result<impl Iterator<Item = Result<(u64, Read), Fault>>, Fault> {
         Ok(self.rows.range_owned(..)?.map(|pair| {
             let (sequence, rest) = pair?;
             let sequence = u64::from_be_bytes(*sequence.value());
-            Ok((sequence, self.join(sequence, rest.value())?))
+            Ok((sequence, self.join(sequence, rest.value())))
         }))
     }
 

@@ -131,7 +131,7 @@ mod tests {
     fn every_id_is_found_while_parts_are_built_added_to_and_built_again() {
         const ROUND: usize = PARTS * WORDS_MIN * NAMES_PER_WORD * 2 / 5;
         let file = InMemoryBackend::new;
-        let engine = Engine::open(file(), [Box::new(file()), Box::new(file())], 1).unwrap();
+        let engine = Engine::open(file(), [Box::new(file()), Box::new(file())], 1, 1).unwrap();
         let schedule = |number: usize| Command::Schedule {
             record: Record {
                 target: Target::new("/", ""),

@@ -89,7 +89,7 @@ impl Slot {
     }
 
     /// Writes entries as runs from `place` on. The first takes over `key`, if one is given.
-    pub fn put(
+    fn put(
         self,
         table: &mut Runs<'_>,
         mut key: Option<Key>,
@@ -183,12 +183,12 @@ pub fn read(
     Ok((first..entries.len()).map(move |index| unpack_entry(&run.value().as_chunks().0[index])))
 }
 
-pub fn unpack(key: &[u8], run: &[u8]) -> Result<Vec<Entry>, StorageError> {
+fn unpack(key: &[u8], run: &[u8]) -> Result<Vec<Entry>, StorageError> {
     let (entries, _) = unseal(key, run)?.as_chunks();
     Ok(entries.iter().map(unpack_entry).collect())
 }
 
-pub fn pack<'a>(key: &[u8], entries: impl Iterator<Item = &'a Entry>) -> Vec<u8> {
+fn pack<'a>(key: &[u8], entries: impl Iterator<Item = &'a Entry>) -> Vec<u8> {
     let pack = |entry: &Entry| {
         let mut packed = Packed::default();
         packed[..8].copy_from_slice(&entry.time.to_be_bytes());

@@ -12,6 +12,7 @@ use super::ahead::Ahead;
 use super::claims::Claims;
 use super::format::{self, Account, Change, Header, Ledger, NAMES, Place, Row};
 use super::layer::Layer;
+use super::seed::Seed;
 use super::sieve::Sieve;
 use super::tables::{Snapshot, Stretch};
 use super::wheel::Entry;
@@ -20,6 +21,7 @@ use crate::store::{Position, Record, Setting, Stored};
 
 pub struct State {
     pub id: u64,
+    pub seed: Seed,
     pub ledger: Ledger,
     pub active: Layer,
     /// The layer that the next checkpoint writes, and the header that goes with it.
@@ -43,11 +45,12 @@ pub struct Book {
 }
 
 impl State {
-    pub fn new(header: Header, snapshot: Snapshot) -> Result<Self, Fault> {
+    pub fn new(header: Header, seed: Seed, snapshot: Snapshot) -> Result<Self, Fault> {
         let accounts = snapshot.accounts()?;
         let settings = snapshot.settings()?.into_iter();
         let mut state = Self {
             id: header.id,
+            seed,
             ledger: header.ledger,
             active: Layer::default(),
             frozen: None,
@@ -107,6 +110,7 @@ impl State {
                 };
                 self.active.settings.insert(key, value);
             }
+            Change::Supersede(id_entry) => self.active.supersede(id_entry),
         }
         Ok(())
     }
@@ -162,13 +166,18 @@ impl State {
     pub fn unpack(&self, sequence: u64, row: &Bytes) -> Result<(Place, Stored), Fault> {
         let owner = format::decode::<Row<'_>>(row)?.owner;
         let target = &self.books.get(&owner).ok_or(NO_ACCOUNT)?.account.target;
-        let (place, mut stored) = unpack(self.id, target, sequence, row)?;
+        let (place, mut stored) = unpack(self.id, self.seed, target, sequence, row)?;
         stored.in_doubt |= self.doubts(stored.position());
         Ok((place, stored))
     }
 
     pub fn is_removed(&self, sequence: u64) -> bool {
         self.layers().any(|layer| layer.removed.contains(sequence))
+    }
+
+    /// Whether a layer has taken the row's id out of an older layer or the tables.
+    pub fn is_superseded(&self, sequence: u64) -> bool {
+        self.layers().any(|it| it.superseded.contains(&sequence))
     }
 
     /// Doubt that is not written in the row itself.
@@ -199,6 +208,7 @@ pub const NO_ACCOUNT: Fault = Fault::Damaged("a message has no target");
 
 pub fn unpack(
     store_id: u64,
+    seed: Seed,
     target: &Target,
     sequence: u64,
     bytes: &Bytes,
@@ -218,5 +228,5 @@ pub fn unpack(
             payload: bytes.slice_ref(row.payload),
         },
     };
-    Ok((row.place(store_id, sequence, bytes.len()), stored))
+    Ok((row.place(seed, sequence, bytes.len()), stored))
 }

@@ -16,6 +16,7 @@ use super::layer::Layer;
 use super::probation::Probation;
 use super::rows::{self, PIECES, ROWS, Rows};
 use super::seal::{seal, unseal};
+use super::seed::Seed;
 use super::slot::{Run, RunKey, Runs};
 use super::upgrade;
 use super::wheel::{self, Entry};
@@ -33,6 +34,7 @@ const ACCOUNTS: TableDefinition<Number, Blob> = TableDefinition::new("accounts")
 const SETTINGS: TableDefinition<Blob, Blob> = TableDefinition::new("settings");
 
 const HEADER_KEY: &[u8] = b"header";
+const SEED_KEY: &[u8] = b"seed";
 /// Unit tests have none, so that they can step into any read.
 const CACHE_BYTES: usize = if cfg!(test) { 0 } else { 12 << 20 };
 /// One sync of a whole copy would hold up those of the journal.
@@ -61,31 +63,28 @@ pub struct Stretch {
 }
 
 impl Tables {
-    /// Opens the file. If it is new, `fresh_id` gives the store's id, or refuses to start one.
+    /// Opens the file. If it is new, `fresh` gives the store's id and seed, or refuses to start one.
+    /// Tables of format 2 have no seed.
     pub fn open(
         file: impl StorageBackend,
-        fresh_id: impl FnOnce() -> Result<u64, Fault>,
-    ) -> Result<(Self, Header), Fault> {
+        fresh: impl FnOnce() -> Result<(u64, Seed), Fault>,
+    ) -> Result<(Self, Header, Option<Seed>), Fault> {
         let tables = Self::on(file)?;
-        let header = match tables.0.begin_read()?.open_table(META) {
+        let found = match tables.0.begin_read()?.open_table(META) {
             Err(TableError::TableDoesNotExist(_)) => None,
-            meta => Some(read_header(&meta?)?),
+            meta => Some(read_meta(&meta?)?),
         };
-        if let Some(header) = header {
-            if upgrade::is_needed(&tables.0)? {
-                upgrade::check(&tables.0)?;
-                // A snapshot needs every table, and the journals are checked against one.
-                tables.write(&Layer::default(), &header)?;
-            }
-            return Ok((tables, header));
+        if let Some((header, seed)) = found {
+            return Ok((tables, header, seed));
         }
+        let (id, seed) = fresh()?;
         let header = Header {
-            id: fresh_id()?,
+            id,
             generation: 0,
             ledger: Ledger::default(),
         };
-        tables.write(&Layer::default(), &header)?;
-        Ok((tables, header))
+        tables.write_seed(seed, &header)?;
+        Ok((tables, header, Some(seed)))
     }
 
     /// redb marks a new file as its own last of all, and refuses one where it did not get that far.
@@ -98,17 +97,6 @@ impl Tables {
             }
         }
         Ok(())
-    }
-
-    /// Brings tables of an earlier format up to date, in one commit. Says whether they were such.
-    pub fn upgrade(&self) -> Result<bool, Fault> {
-        let is_needed = upgrade::is_needed(&self.0)?;
-        if is_needed {
-            let transaction = self.begin_write()?;
-            upgrade::rewrite(&transaction)?;
-            transaction.commit()?;
-        }
-        Ok(is_needed)
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, Fault> {
@@ -125,7 +113,21 @@ impl Tables {
 
     /// A checkpoint: adds a layer in one durable commit.
     pub fn write(&self, layer: &Layer, header: &Header) -> Result<(), Fault> {
+        Self::commit(self.begin_write()?, layer, header)
+    }
+
+    /// Gives the tables a seed, and names that follow it, in one durable commit.
+    pub fn write_seed(&self, seed: Seed, header: &Header) -> Result<(), Fault> {
         let transaction = self.begin_write()?;
+        if header.generation > 0 {
+            let rows = Rows::open(&self.0.begin_read()?)?;
+            upgrade::rebuild_names(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
+        }
+        (transaction.open_table(META)?).insert(SEED_KEY, &*seal(SEED_KEY, &encode(&seed)))?;
+        Self::commit(transaction, &Layer::default(), header)
+    }
+
+    fn commit(transaction: WriteTransaction, layer: &Layer, header: &Header) -> Result<(), Fault> {
         rows::write(&transaction, layer)?;
         write_wheels(&mut transaction.open_table(WHEEL)?, layer)?;
         {
@@ -264,10 +266,13 @@ impl Stretch {
     }
 }
 
-fn read_header(meta: &ReadOnlyTable<Blob, Blob>) -> Result<Header, Fault> {
+fn read_meta(meta: &ReadOnlyTable<Blob, Blob>) -> Result<(Header, Option<Seed>), Fault> {
     let header = meta.get_owned(HEADER_KEY)?;
     let header = header.ok_or(Fault::Damaged("its header is missing"))?;
-    format::decode(unseal(HEADER_KEY, header.value())?)
+    let header = format::decode(unseal(HEADER_KEY, header.value())?)?;
+    let seed = meta.get_owned(SEED_KEY)?;
+    let seed = seed.map(|seed| format::decode(unseal(SEED_KEY, seed.value())?));
+    Ok((header, seed.transpose()?))
 }
 
 fn copy_table<K: redb::Key>(

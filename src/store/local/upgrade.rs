@@ -1,82 +1,44 @@
-//! Opening tables of format 1. It differs in the wheel alone, where a slot was one value, and one
-//! more level cut a millisecond by sequence.
+//! Bringing a store of format 2 up to date. That format has no seed: the store's id keys its names
+//! and its journal, and the name of an id does not depend on the routing key.
+//!
+//! 1. Checkpoints move all that the journals hold into the tables, still in format 2.
+//! 2. The next journal is opened under the seed. Format 2 takes that file for an unused one.
+//! 3. One commit of the tables stores the seed, a new wheel of names, and the generation that makes
+//!    the new journal the current one.
+//!
+//! Until that commit the store is of format 2, and the next start begins again.
 
-use redb::{
-    Database, ReadableDatabase, ReadableTable, TableDefinition, TableError, WriteTransaction,
-};
+use itertools::Itertools;
 
 use super::Fault;
-use super::seal::unseal;
-use super::slot::{self, LAST_LEVEL, Slot};
-use super::tables::WHEEL;
+use super::format::{self, NAMES, Row};
+use super::rows::Rows;
+use super::seed::Seed;
+use super::slot::Runs;
+use super::wheel;
 
-/// By owner, level and prefix.
-const SLOTS: TableDefinition<&[u8; 25], &[u8]> = TableDefinition::new("wheel");
+/// This bounds the memory, at 24 bytes for each.
+const NAMES_AT_ONCE: usize = 512 << 10;
 
-pub fn is_needed(database: &Database) -> Result<bool, Fault> {
-    match database.begin_read()?.open_table(SLOTS) {
-        Err(TableError::TableDoesNotExist(_)) => Ok(false),
-        slots => Ok(slots.map(|_| true)?),
+/// Replaces the wheel of names with one that is made from the rows.
+pub fn rebuild_names(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Result<(), Fault> {
+    if !wheel::clear(runs, NAMES)? {
+        return Ok(());
     }
-}
-
-/// Finds damage while the store can still be left as it is.
-pub fn check(database: &Database) -> Result<(), Fault> {
-    for pair in database.begin_read()?.open_table(SLOTS)?.range_owned(..)? {
-        let (key, value) = pair?;
-        unseal(key.value(), value.value())?;
+    for rows in &rows.each()?.chunks(NAMES_AT_ONCE / 2) {
+        let mut names = Vec::new();
+        for pair in rows {
+            let (sequence, bytes) = match pair? {
+                // A damaged message is reported when it is read. It must not keep the store shut.
+                (_, Err(Fault::Damaged(_))) => continue,
+                (sequence, bytes) => (sequence, bytes?),
+            };
+            let place = format::decode::<Row<'_>>(&bytes)?.place(seed, sequence, bytes.len());
+            let entries = place.entries().filter(|(owner, _)| *owner == NAMES);
+            names.extend(entries.map(|(_, entry)| entry));
+        }
+        names.sort_unstable();
+        wheel::add(runs, NAMES, names)?;
     }
     Ok(())
-}
-
-/// Every entry stays in its slot. Those of the extra level join their millisecond's.
-pub fn rewrite(transaction: &WriteTransaction) -> Result<(), Fault> {
-    let slots = transaction.open_table(SLOTS)?;
-    let mut runs = transaction.open_table(WHEEL)?;
-    for pair in slots.range(..)? {
-        let (key, value) = pair?;
-        let entries = slot::unpack(key.value(), value.value())?;
-        let &[a, b, c, d, e, f, g, h, level, ..] = key.value();
-        let owner = u64::from_be_bytes([a, b, c, d, e, f, g, h]);
-        if let Some(first) = entries.first() {
-            let slot = Slot::of(owner, level.min(LAST_LEVEL), first.time);
-            slot.put(&mut runs, None, 0, entries)?;
-        }
-    }
-    Ok(transaction.delete_table(slots).map(drop)?)
-}
-
-#[cfg(test)]
-mod tests {
-    use itertools::Itertools;
-
-    use super::super::wheel::Entry;
-    use super::super::wheel::tests::Checked;
-    use super::*;
-
-    #[test]
-    fn a_wheel_with_slots_on_every_level_is_whole_and_goes_on_working() {
-        let mut wheel = Checked::new(1, 0);
-        let transaction = wheel.database.begin_write().unwrap();
-        let mut slots = transaction.open_table(SLOTS).unwrap();
-        // The deeper a level, the older its entries.
-        for level in (0..=8u8).rev() {
-            let prefix = |it: &&Entry| match level {
-                8 => (u128::from(it.time) << 64 | u128::from(it.sequence)) >> 9,
-                _ => (it.time >> (5 * (7 - level))).into(),
-            };
-            for (prefix, entries) in &wheel.draw(1400, 2).iter().chunk_by(prefix) {
-                let mut key = [level; 25];
-                key[..8].copy_from_slice(&wheel.owner.to_be_bytes());
-                key[9..].copy_from_slice(&prefix.to_be_bytes());
-                slots.insert(&key, &*slot::pack(&key, entries)).unwrap();
-            }
-        }
-        drop(slots);
-        rewrite(&transaction).unwrap();
-        transaction.commit().unwrap();
-        assert!(!is_needed(&wheel.database).unwrap());
-        wheel.compare();
-        wheel.churn();
-    }
 }

@@ -57,15 +57,24 @@ pub fn add(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), 
     descend(table, owner, 0, entries, Slot::add)
 }
 
-/// The entries are sorted.
+/// The entries are sorted. Those that the wheel lacks are passed over.
 pub fn remove(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
     descend(table, owner, 0, entries, Slot::remove)
 }
 
+/// Removes the owner's whole wheel. Says whether it had any entries.
+pub fn clear(table: &mut Runs<'_>, owner: u64) -> Result<bool, StorageError> {
+    let ([first, last], mut had_any) = (ends(owner), false);
+    table.retain_in(&first..=&last, |_, _| {
+        had_any = true;
+        false
+    })?;
+    Ok(had_any)
+}
+
 /// How many levels of the owner's wheel may have entries.
 pub fn depth(table: &ReadOnlyTable<RunKey, Run>, owner: u64) -> Result<u8, StorageError> {
-    let first = Slot::of(owner, 0, 0).first_key();
-    let last = Slot::of(owner, LAST_LEVEL, u64::MAX).last_key();
+    let [first, last] = ends(owner);
     let last = table.range(&first..=&last)?.next_back().transpose()?;
     Ok(last.map_or(0, |(key, _)| slot::level_of(key.value()) + 1))
 }
@@ -94,6 +103,12 @@ pub fn scan(
     let levels: Result<Vec<_>, StorageError> = (0..depth).map(level).collect();
     let merged = levels?.into_iter().kmerge_by(comes_first);
     Ok(merged.take_while(move |entry| !entry.as_ref().is_ok_and(|entry| *entry > to)))
+}
+
+/// The first and the last key that a run of the owner's can have.
+fn ends(owner: u64) -> [Key; 2] {
+    let (first, last) = (Slot::of(owner, 0, 0), Slot::of(owner, LAST_LEVEL, u64::MAX));
+    [first.first_key(), last.last_key()]
 }
 
 fn comes_first<E>(one: &Result<Entry, E>, other: &Result<Entry, E>) -> bool {
@@ -132,7 +147,7 @@ fn descend(
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use std::collections::BTreeSet;
 
     use fastrand::Rng;
@@ -144,19 +159,19 @@ pub mod tests {
     use super::*;
 
     /// A boundary that the slots of all levels share.
-    pub const EDGE: u64 = 53 << 35;
+    const EDGE: u64 = 53 << 35;
 
     /// A wheel, and the entries that it should have.
-    pub struct Checked {
-        pub database: Database,
-        pub owner: u64,
-        pub entries: BTreeSet<Entry>,
+    struct Checked {
+        database: Database,
+        owner: u64,
+        entries: BTreeSet<Entry>,
         sequence: u64,
         random: Rng,
     }
 
     impl Checked {
-        pub fn new(owner: u64, seed: u64) -> Self {
+        fn new(owner: u64, seed: u64) -> Self {
             let database = Database::builder().create_with_backend(InMemoryBackend::new());
             Self {
                 database: database.unwrap(),
@@ -168,7 +183,7 @@ pub mod tests {
         }
 
         /// New entries around the edge, which the wheel is then expected to have.
-        pub fn draw(&mut self, count: usize, width: u64) -> Vec<Entry> {
+        fn draw(&mut self, count: usize, width: u64) -> Vec<Entry> {
             let mut draw = |_| {
                 self.sequence += self.random.u64(1..3);
                 Entry {
@@ -183,7 +198,7 @@ pub mod tests {
         }
 
         /// Adds and removes at random, then removes all, and compares scans at each step.
-        pub fn churn(mut self) {
+        fn churn(mut self) {
             for round in (0..12).rev() {
                 let count = self.random.choice([1, 200, 801, 3000, 40_000]).unwrap();
                 let width = self.random.choice([1, 1, 2, 64, 1 << 16, 1 << 37]).unwrap();
@@ -204,7 +219,7 @@ pub mod tests {
             }
         }
 
-        pub fn compare(&mut self) {
+        fn compare(&mut self) {
             let reading = self.database.begin_read().unwrap();
             let table = reading.open_table(WHEEL).unwrap();
             let depth = depth(&table, self.owner).unwrap();

@@ -10,8 +10,8 @@ use crate::store::{Position, Record, Stored};
 /// What a query of `xdelay.messages AS m` selects first.
 macro_rules! head {
     () => {
-        "m.sequence, m.target, m.due_ms, m.origin, m.number, m.holder, m.in_doubt, m.id,
-        octet_length(m.payload) AS size"
+        "m.sequence, m.target, m.due_ms, m.origin, m.number, m.holder, m.in_doubt, m.delay_id,
+        octet_length(m.payload) AS size, m.routing_key"
     };
 }
 
@@ -29,7 +29,7 @@ macro_rules! by_receipt {
 pub(super) use {by_receipt, head};
 
 /// The first column after those of [`head`].
-pub const AFTER_HEAD: usize = 9;
+pub const AFTER_HEAD: usize = 10;
 
 /// A message without its payload.
 #[derive(Clone, Debug)]
@@ -43,6 +43,8 @@ pub struct Head {
     pub in_doubt: bool,
     pub id: Option<Bytes>,
     pub size: usize,
+    /// It is set only while the message holds its id.
+    pub routing_key: Option<Bytes>,
 }
 
 impl Head {
@@ -59,6 +61,7 @@ impl Head {
             in_doubt: row.try_get(6)?,
             id: bytes(row, 7)?,
             size: row.try_get::<_, i32>(8)? as usize,
+            routing_key: bytes(row, 9)?,
         })
     }
 
@@ -71,6 +74,11 @@ impl Head {
 
     pub fn may_be_sent(&self) -> bool {
         self.in_doubt || self.holder.is_some()
+    }
+
+    /// The target's number, the routing key and the id, if it holds that.
+    pub fn held_id(&self) -> Option<(i64, Bytes, Bytes)> {
+        Some((self.target, self.routing_key.clone()?, self.id.clone()?))
     }
 
     pub fn stored(&self, target: Target, payload: Bytes) -> Stored {

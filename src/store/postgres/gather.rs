@@ -49,8 +49,9 @@ const BY_RECEIPT: &str = concat!(
 const BY_ID: &str = concat!(
     "SELECT ",
     head!(),
-    " FROM unnest($1::bigint[], $2::bytea[]) AS wanted (target, id), LATERAL (
-        SELECT * FROM xdelay.messages WHERE target = wanted.target AND id = wanted.id LIMIT 1) AS m"
+    " FROM unnest($1::bigint[], $2::bytea[], $3::bytea[]) AS wanted (target, routing_key, id),
+    LATERAL (SELECT * FROM xdelay.messages WHERE target = wanted.target AND delay_id = wanted.id
+        AND routing_key = wanted.routing_key LIMIT 1) AS m"
 );
 /// What is due, with the payloads that fit the claim, and the first message that is not due.
 const FIRST: &str = concat!(
@@ -82,7 +83,8 @@ pub struct Needs<'a> {
     targets: BTreeSet<Target>,
     sequences: Vec<i64>,
     receipts: Vec<Receipt>,
-    ids: Vec<(&'a Target, &'a [u8])>,
+    /// Each is a target, a routing key and an id.
+    ids: Vec<(&'a Target, &'a [u8], &'a [u8])>,
     new_sequences: i64,
     claims: &'a [Claim],
     bytes: usize,
@@ -109,9 +111,9 @@ impl<'a> Needs<'a> {
                     needs.receipts.push(*receipt);
                 }
                 Command::Cancel(key) | Command::CancelInLine(key) => match key {
-                    Key::Id(target, id) => {
+                    Key::Id(target, routing_key, id) => {
                         needs.target(target);
-                        needs.ids.push((target, id));
+                        needs.ids.push((target, routing_key, id));
                     }
                     Key::Receipt(receipt) => needs.receipts.push(*receipt),
                 },
@@ -224,9 +226,10 @@ impl<'a> Needs<'a> {
             steps.push(step!(BY_RECEIPT, origins, numbers));
         }
         if !self.ids.is_empty() {
-            let targets = array(&self.ids, |(target, _)| plan.numbers[*target]);
-            let ids: Vec<&'a [u8]> = array(&self.ids, |(_, id)| *id);
-            steps.push(step!(BY_ID, targets, ids));
+            let targets = array(&self.ids, |(target, ..)| plan.numbers[*target]);
+            let routing_keys: Vec<&'a [u8]> = array(&self.ids, |(_, key, _)| *key);
+            let ids: Vec<&'a [u8]> = array(&self.ids, |(.., id)| *id);
+            steps.push(step!(BY_ID, targets, routing_keys, ids));
         }
         steps
     }
@@ -239,7 +242,9 @@ impl<'a> Needs<'a> {
 
     fn record(&mut self, record: &'a Record) {
         self.target(&record.target);
-        (self.ids).extend(record.id.as_deref().map(|id| (&record.target, id)));
+        if let Some(id) = &record.id {
+            self.ids.push((&record.target, record.routing_key(), id));
+        }
         self.new_sequences += 1;
     }
 

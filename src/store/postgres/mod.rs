@@ -24,6 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
@@ -39,6 +40,7 @@ use super::{
     Agenda, Answer, Backend, Claim, Claimed, Command, Health, Key, Outcome, Page, Query, Selection,
     Settings, StoreError, Stored, Tally, Usage,
 };
+use crate::message::Target;
 use connection::Connection;
 use session::Session;
 use writer::Job;
@@ -141,6 +143,10 @@ impl Backend for Postgres {
 
     fn find(&self, key: Key) -> Answer<Option<Stored>> {
         self.read(|connection| reads::find(connection, key).boxed())
+    }
+
+    fn find_by_id(&self, target: Target, id: Bytes) -> Answer<Vec<Stored>> {
+        self.read(|connection| reads::find_by_id(connection, target, id).boxed())
     }
 
     fn list(&self, query: Query) -> Answer<Page> {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use super::Fault;
 use super::columns::Head;
 use crate::message::{Receipt, Target};
-use crate::store::rules::{Pending, Removal, Rules};
+use crate::store::rules::{Pending, Removal, Rules, Status};
 use crate::store::{Claimed, Command, Key, Outcome, Position, Record, Settings};
 
 /// A target's row.
@@ -55,7 +55,7 @@ pub struct Plan {
 pub struct Index {
     sequences: HashMap<u64, usize>,
     receipts: HashMap<Receipt, usize>,
-    ids: HashMap<(i64, Bytes), usize>,
+    ids: HashMap<(i64, Bytes, Bytes), usize>,
 }
 
 impl Account {
@@ -123,7 +123,7 @@ impl Plan {
                 record,
                 keep_existing,
                 receipt,
-            } => self.schedule(record, keep_existing, receipt, false),
+            } => self.schedule(record, keep_existing, receipt),
             Command::Restore {
                 record,
                 receipt,
@@ -164,7 +164,9 @@ impl Plan {
         let head = head.clone();
         if let Some(record) = successor {
             self.delete(place)?;
-            self.add(record, Some(head.receipt), head.in_doubt)?;
+            let is_superseded = head.id.is_some() && head.routing_key.is_none();
+            let status = Status::of(head.in_doubt, is_superseded);
+            self.add(record, Some(head.receipt), status)?;
         } else {
             self.entries[place].head.holder = None;
             let account = self.account(head.target);
@@ -184,7 +186,7 @@ impl Plan {
         &mut self,
         record: Record,
         receipt: Option<Receipt>,
-        in_doubt: bool,
+        status: Status,
     ) -> Result<Receipt, Fault> {
         let sequence = self.next_sequence()?;
         if let Some(receipt) = receipt {
@@ -194,13 +196,15 @@ impl Plan {
             origin: self.origin,
             number: sequence,
         });
+        let holds_id = record.id.is_some() && status != Status::Superseded;
         let head = Head {
             sequence,
             target: self.numbers[&record.target],
             due_ms: record.due_ms,
             receipt,
             holder: None,
-            in_doubt,
+            in_doubt: status != Status::Unsent,
+            routing_key: holds_id.then(|| Bytes::copy_from_slice(record.routing_key())),
             id: record.id,
             size: record.payload.len(),
         };
@@ -214,8 +218,8 @@ impl Plan {
 
     fn push(&mut self, head: Head, source: Source) -> usize {
         let place = self.entries.len();
-        if let Some(id) = head.id.clone() {
-            self.index.ids.insert((head.target, id), place);
+        if let Some(id) = head.held_id() {
+            self.index.ids.insert(id, place);
         }
         self.entries.push(Entry {
             head,
@@ -241,7 +245,9 @@ impl Rules for Plan {
     fn find(&mut self, key: &Key) -> Result<Option<Pending<usize>>, Fault> {
         let place = match key {
             Key::Receipt(receipt) => self.index.receipts.get(receipt),
-            Key::Id(target, id) => self.index.ids.get(&(self.numbers[target], id.clone())),
+            Key::Id(target, routing_key, id) => {
+                (self.index.ids).get(&(self.numbers[target], routing_key.clone(), id.clone()))
+            }
         };
         let place = place.copied().filter(|&it| !self.entries[it].removed);
         Ok(place.map(|place| {
@@ -262,9 +268,9 @@ impl Rules for Plan {
         &mut self,
         record: Record,
         receipt: Option<Receipt>,
-        in_doubt: bool,
+        status: Status,
     ) -> Result<Receipt, Fault> {
-        self.add(record, receipt, in_doubt)
+        self.add(record, receipt, status)
     }
 
     fn delete(&mut self, place: usize) -> Result<(), Fault> {
@@ -274,6 +280,15 @@ impl Rules for Plan {
         account.messages -= 1;
         account.bytes -= head.size as i64;
         account.claimed -= i64::from(account.holds(&head));
+        Ok(())
+    }
+
+    fn supersede(&mut self, place: usize) -> Result<(), Fault> {
+        let head = &mut self.entries[place].head;
+        if let Some(id) = head.held_id() {
+            self.index.ids.remove(&id);
+        }
+        (head.in_doubt, head.routing_key) = (true, None);
         Ok(())
     }
 

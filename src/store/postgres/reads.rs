@@ -1,11 +1,13 @@
 //! Lists and counts. They have connections of their own, and lock nothing.
 
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio_postgres::Row;
 
 use super::Fault;
 use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head, unsigned};
 use super::connection::{Connection, step};
+use crate::message::Target;
 use crate::store::{Key, Page, Query, Selection, Stored, Tally, Usage};
 
 /// Whether the target `t` is in the selection `$1` and `$2`.
@@ -22,18 +24,28 @@ macro_rules! whole {
     };
 }
 
+/// The messages of the target `$1` and `$2` that hold the id `$3`, and meet the condition. The
+/// offset keeps the planner from starting at the messages.
+macro_rules! by_id {
+    ($condition:literal) => {
+        concat!(
+            whole!(),
+            "FROM xdelay.targets AS t, LATERAL (
+                SELECT * FROM xdelay.messages WHERE target = t.number AND delay_id = $3 AND ",
+            $condition,
+            " OFFSET 0) AS m WHERE t.vhost = $1 AND t.exchange = $2"
+        )
+    };
+}
+
 const BY_RECEIPT: &str = concat!(
     whole!(),
     "FROM (SELECT $1::bigint AS origin, $2::bigint AS number) AS wanted, LATERAL ",
     by_receipt!(),
     " AS m JOIN xdelay.targets AS t ON t.number = m.target"
 );
-const BY_ID: &str = concat!(
-    whole!(),
-    "FROM xdelay.targets AS t, LATERAL (
-        SELECT * FROM xdelay.messages WHERE target = t.number AND id = $3 LIMIT 1) AS m
-    WHERE t.vhost = $1 AND t.exchange = $2"
-);
+const BY_ID: &str = by_id!("routing_key = $4");
+const BY_ID_ALONE: &str = by_id!("routing_key IS NOT NULL");
 /// One message more than the page holds. Those beyond the page come without their payload.
 const LIST: &str = concat!(
     "SELECT ",
@@ -80,9 +92,23 @@ const EXPORT_BATCH: usize = 256;
 pub async fn find(connection: &mut Connection, key: Key) -> Result<Option<Stored>, Fault> {
     let step = match &key {
         Key::Receipt(it) => step!(BY_RECEIPT, it.origin as i64, it.number as i64),
-        Key::Id(it, id) => step!(BY_ID, it.vhost.as_bytes(), it.exchange.as_bytes(), &**id),
+        Key::Id(target, routing_key, id) => {
+            let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
+            step!(BY_ID, vhost, exchange, &**id, &**routing_key)
+        }
     };
     connection.run(step).await?.first().map_or(Ok(None), stored)
+}
+
+pub async fn find_by_id(
+    connection: &mut Connection,
+    target: Target,
+    id: Bytes,
+) -> Result<Vec<Stored>, Fault> {
+    let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
+    let rows = (connection.run(step!(BY_ID_ALONE, vhost, exchange, &*id))).await?;
+    let whole = |row| stored(row)?.ok_or_else(Fault::damaged);
+    rows.iter().map(whole).collect()
 }
 
 pub async fn list(connection: &mut Connection, query: Query) -> Result<Page, Fault> {

@@ -64,13 +64,13 @@ impl Session {
     pub async fn start(shared: &Arc<Shared>, store_id: Option<u64>) -> Result<Self, Fault> {
         let name = format!("xdelay writer {:016x}", shared.instance);
         let mut connection = Connection::open(&shared.address, &name).await?;
+        timeout(super::PATIENCE, members::configure(&mut connection)).await??;
+        let found_id = schema::prepare(&mut connection, random()?).await?;
+        if store_id.is_some_and(|id| id != found_id) {
+            let cause = "the database has another store than it had, or had lost it";
+            return Err(Fault::Unusable(cause.into()));
+        }
         let start = async move {
-            members::configure(&mut connection).await?;
-            let found_id = schema::prepare(&mut connection, random()?).await?;
-            if store_id.is_some_and(|id| id != found_id) {
-                let cause = "the database has another store than it had, or had lost it";
-                return Err(Fault::Unusable(cause.into()));
-            }
             let mut session = Self {
                 store_id: found_id,
                 members: Members::join(&mut connection).await?,

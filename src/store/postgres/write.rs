@@ -10,13 +10,16 @@ use super::plan::{Account, Plan, Source};
 
 const DELETE: &str = "DELETE FROM xdelay.messages WHERE sequence = ANY($1)";
 const MARK: &str = "UPDATE xdelay.messages SET holder = $2, in_doubt = $3 WHERE sequence = ANY($1)";
+const SUPERSEDE: &str = "UPDATE xdelay.messages SET routing_key = NULL WHERE sequence = ANY($1)";
 const SHIFT: &str = "
     UPDATE xdelay.messages SET sequence = $2, due_ms = $3, holder = NULL, in_doubt = $4
     WHERE sequence = $1";
 const INSERT: &str = "
-    INSERT INTO xdelay.messages (sequence, target, due_ms, origin, number, in_doubt, id, payload)
+    INSERT INTO xdelay.messages
+        (sequence, target, due_ms, origin, number, in_doubt, delay_id, routing_key, payload)
     SELECT unnest($1::bigint[]), unnest($2::bigint[]), unnest($3::bigint[]), unnest($4::bigint[]),
-        unnest($5::bigint[]), unnest($6::boolean[]), unnest($7::bytea[]), unnest($8::bytea[])";
+        unnest($5::bigint[]), unnest($6::boolean[]), unnest($7::bytea[]), unnest($8::bytea[]),
+        unnest($9::bytea[])";
 /// The rows are there. Unlike a join, a conflict has only one way to find them.
 const ACCOUNTS: &str = "
     INSERT INTO xdelay.targets
@@ -31,9 +34,14 @@ const ACCOUNTS: &str = "
 
 pub fn steps(plan: &Plan) -> Vec<Step<'_>> {
     let (mut deleted, mut added, mut steps) = (Vec::new(), Vec::new(), Vec::new());
-    let mut marked = BTreeMap::<_, Vec<_>>::new();
+    let (mut marked, mut superseded) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     for entry in &plan.entries {
         let head = &entry.head;
+        if let (Source::Table(was), false) = (&entry.source, entry.removed)
+            && was.routing_key != head.routing_key
+        {
+            superseded.push(bigint(head.sequence));
+        }
         match &entry.source {
             Source::New(_) if entry.removed => {}
             Source::New(payload) => added.push((head, payload)),
@@ -55,7 +63,10 @@ pub fn steps(plan: &Plan) -> Vec<Step<'_>> {
     for ((holder, in_doubt), sequences) in marked {
         steps.push(step!(MARK, sequences, holder, in_doubt));
     }
-    // Ahead of the insert, which may use an id or a receipt again.
+    // These two go ahead of the insert, which may use an id or a receipt again.
+    if !superseded.is_empty() {
+        steps.push(step!(SUPERSEDE, superseded));
+    }
     if !deleted.is_empty() {
         steps.push(step!(DELETE, deleted));
     }
@@ -80,6 +91,7 @@ fn insert<'a>(rows: &[(&'a Head, &'a Bytes)]) -> Step<'a> {
         array(rows, |(head, _)| head.receipt.number as i64),
         array(rows, |(head, _)| head.in_doubt),
         array(rows, |&(head, _)| head.id.as_deref()),
+        array(rows, |&(head, _)| head.routing_key.as_deref()),
         array(rows, |&(_, payload)| &**payload),
     )
 }

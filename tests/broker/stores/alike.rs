@@ -47,7 +47,7 @@ impl Side {
     /// Makes a call, and describes its answer.
     async fn step(&mut self) -> String {
         let store = self.store.clone();
-        match self.random.u8(..12) {
+        match self.random.u8(..13) {
             0..6 => {
                 let count = self.random.usize(1..8);
                 let commands = (0..count).map(|_| self.command()).collect();
@@ -88,6 +88,11 @@ impl Side {
                     Vec::from_iter(tallies.map(|it| (it.target, it.messages, it.first_due_ms)));
                 tallies.sort();
                 format!("{tallies:?}")
+            }
+            11 => {
+                let mut found = store.find_by_id(self.target(), self.id()).await.unwrap();
+                found.sort_by_key(Stored::position);
+                self.describe(&found, ())
             }
             _ => {
                 let all = export(&store).await.into_iter();
@@ -151,7 +156,7 @@ impl Side {
             target: self.target(),
             due_ms: self.due_ms(),
             id: self.random.bool().then(|| self.id()),
-            payload: self.random.u32(..).to_string().into(),
+            payload: payload(self.routing_key(), &self.random.u32(..).to_be_bytes()),
         }
     }
 
@@ -171,7 +176,7 @@ impl Side {
     fn key(&mut self) -> Key {
         match self.random.bool() {
             true => Key::Receipt(self.receipt()),
-            false => Key::Id(self.target(), self.id()),
+            false => Key::id(self.target(), self.routing_key().into(), self.id()),
         }
     }
 
@@ -182,7 +187,11 @@ impl Side {
     }
 
     fn id(&mut self) -> Bytes {
-        vec![self.random.u8(..4)].into()
+        vec![self.random.u8(..2)].into()
+    }
+
+    fn routing_key(&mut self) -> &'static str {
+        ["", "key"][self.random.usize(..2)]
     }
 
     fn due_ms(&mut self) -> u64 {

@@ -22,6 +22,9 @@ macro_rules! on_each_store {
 on_each_store!(
     claims_come_by_due_time_then_acceptance_and_never_early,
     commands_in_one_batch_see_each_other,
+    one_id_on_many_routing_keys_is_as_many_messages,
+    keep_supersedes_a_claimed_message_which_stays_however_it_is_put_back,
+    a_superseded_message_stays_so_through_a_crash_and_moves_to_another_store,
     a_claim_that_a_crash_left_is_in_doubt_and_comes_again,
     a_clean_stop_keeps_everything_and_doubts_nothing,
     names_and_payloads_may_hold_any_bytes,
@@ -50,14 +53,9 @@ async fn claims_come_by_due_time_then_acceptance_and_never_early(home: Home) {
 async fn commands_in_one_batch_see_each_other(home: Home) {
     let store = home.open().await;
     let old = add(&store, named("a", 1, "old")).await;
-    let keep = Command::Schedule {
-        record: named("a", 3, "ignored"),
-        keep_existing: true,
-        receipt: None,
-    };
     let commands = vec![
         schedule(named("a", 2, "new")),
-        keep,
+        keep(named("a", 3, "ignored")),
         Command::Purge(old),
         schedule(named("b", 1, "cancelled")),
         cancel("b"),
@@ -71,6 +69,111 @@ async fn commands_in_one_batch_see_each_other(home: Home) {
         "{outcomes:?}"
     );
     assert_eq!(bodies(&export(&store).await), ["new"]);
+}
+
+async fn one_id_on_many_routing_keys_is_as_many_messages(home: Home) {
+    const KEYS: usize = 3_000;
+    let store = home.open().await;
+    let on_key = |number: usize, body: &str| Record {
+        payload: payload(&number.to_string(), body.as_bytes()),
+        ..named("42", 1, "")
+    };
+    let first = (0..KEYS).map(|number| schedule(on_key(number, "first")));
+    store.submit(first.collect()).await.unwrap();
+    add(&store, named("43", 1, "another id")).await;
+    // An export makes a checkpoint.
+    assert_eq!(export(&store).await.len(), KEYS + 1);
+
+    add(&store, on_key(0, "replaced")).await;
+    let kept = apply(&store, keep(on_key(1, "dropped"))).await;
+    assert!(matches!(kept, Outcome::Kept(_)));
+    let cancel_on = |number| Command::Cancel(on_key(number, "").key().unwrap());
+    let cancelled = apply(&store, cancel_on(2)).await;
+    assert!(matches!(cancelled, Outcome::Removed(..)));
+    assert_eq!(apply(&store, cancel_on(KEYS)).await, Outcome::Missing);
+
+    let mut found = store.find_by_id(target(), "42".into()).await.unwrap();
+    found.sort_by_key(Stored::position);
+    let left = [1].into_iter().chain(3..KEYS).map(|it| on_key(it, "first"));
+    let expected = left.chain([on_key(0, "replaced")]);
+    assert!(found.into_iter().map(|it| it.record).eq(expected));
+}
+
+async fn keep_supersedes_a_claimed_message_which_stays_however_it_is_put_back(home: Home) {
+    let store = home.open().await;
+    for (is_deferred, with_checkpoint) in itertools::iproduct!([false, true], [false, true]) {
+        let receipt = add(&store, named("job", 1, "old")).await;
+        let Stored {
+            sequence, record, ..
+        } = claim(&store, 1, 1).await.remove(0);
+        if with_checkpoint {
+            export(&store).await;
+        }
+        let next = apply(&store, keep(named("job", 9, "next"))).await;
+        assert!(matches!(next, Outcome::Stored(_)), "{next:?}");
+        let in_doubt = false;
+        let put_back = match is_deferred {
+            false => Command::Unclaim { sequence, in_doubt },
+            true => Command::Defer {
+                sequence,
+                record,
+                in_doubt,
+            },
+        };
+        assert_eq!(apply(&store, put_back).await, Outcome::Applied);
+        let sooner = Command::Reschedule { receipt, due_ms: 0 };
+        assert_eq!(apply(&store, sooner).await, Outcome::Applied);
+
+        let holders = store.find_by_id(target(), "job".into()).await.unwrap();
+        assert_eq!(bodies(&holders), ["next"]);
+        add(&store, named("job", 9, "replaced")).await;
+        let cancelled = apply(&store, cancel("job")).await;
+        assert!(matches!(cancelled, Outcome::Removed(..)));
+        assert_eq!(apply(&store, cancel("job")).await, Outcome::Missing);
+
+        let again = claim(&store, 9, 9).await;
+        assert_eq!(bodies(&again), ["old"]);
+        assert_eq!(again[0].receipt, receipt);
+        assert_eq!(again[0].record.id.as_ref().unwrap(), "job");
+        let sequence = again[0].sequence;
+        apply(&store, Command::Done { sequence }).await;
+    }
+}
+
+async fn a_superseded_message_stays_so_through_a_crash_and_moves_to_another_store(home: Home) {
+    let mut store = home.open().await;
+    add(&store, named("job", 1, "first")).await;
+    claim(&store, 1, 1).await;
+    // The first is claimed when it is superseded, and the second is in doubt from the crash.
+    apply(&store, keep(named("job", 1, "second"))).await;
+    claim(&store, 1, 1).await;
+    drop(store);
+    store = home.open().await;
+    apply(&store, keep(named("job", 1_000_000, "third"))).await;
+    drop(store);
+    store = home.open().await;
+    let exported = export(&store).await;
+    assert_eq!(bodies(&exported), ["first", "second", "third"]);
+
+    let homes = [Home::folder().await, Home::database().await];
+    let mut stores = vec![store];
+    // A message that was tried again is exported behind the one that superseded it.
+    for (home, order) in homes.iter().zip([[0, 1, 2], [2, 0, 1]]) {
+        let restore = order.map(|index| Command::Restore {
+            record: exported[index].record.clone(),
+            receipt: exported[index].receipt,
+            in_doubt: exported[index].in_doubt,
+        });
+        let other = home.open().await;
+        other.submit(restore.into()).await.unwrap();
+        stores.push(other);
+    }
+    for store in stores {
+        let cancelled = apply(&store, cancel("job")).await;
+        assert_eq!(cancelled, Outcome::Removed(exported[2].receipt, target()));
+        assert_eq!(apply(&store, cancel("job")).await, Outcome::Missing);
+        assert_eq!(bodies(&claim(&store, 1, 9).await), ["first", "second"]);
+    }
 }
 
 async fn a_claim_that_a_crash_left_is_in_doubt_and_comes_again(home: Home) {
@@ -126,7 +229,7 @@ async fn names_and_payloads_may_hold_any_bytes(home: Home) {
     });
     for record in &records {
         add(&store, record.clone()).await;
-        let key = Key::Id(target.clone(), record.id.clone().unwrap());
+        let key = record.key().unwrap();
         assert!(store.find(key).await.unwrap().unwrap().record == *record);
     }
     let claim = |max_bytes| Claim {

@@ -1,7 +1,9 @@
-//! The stores through their common seam, with no broker.
+//! The stores: through their common seam, and where a rule shows to clients, through a broker.
 
 mod alike;
 mod each;
+mod ids;
+mod secret;
 mod shared;
 
 use std::sync::Arc;
@@ -9,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use tempfile::TempDir;
-use xdelay::message::{Receipt, Target};
+use xdelay::message::{Envelope, Receipt, Target};
 use xdelay::store::local::{self, Local};
 use xdelay::store::postgres::{self, Address};
 use xdelay::store::*;
@@ -18,22 +20,22 @@ use xdelay::telemetry::Metrics;
 use crate::support::{Database, eventually, scratch_dir};
 
 /// Where a store's data is.
-enum Home {
+pub enum Home {
     Folder(TempDir),
     Database(Database),
 }
 
 impl Home {
-    async fn folder() -> Self {
+    pub async fn folder() -> Self {
         Self::Folder(scratch_dir())
     }
 
-    async fn database() -> Self {
+    pub async fn database() -> Self {
         Self::Database(Database::new().await)
     }
 
     /// The only store on this data, ready to claim from.
-    async fn open(&self) -> Store {
+    pub async fn open(&self) -> Store {
         self.open_with(None).await
     }
 
@@ -89,8 +91,17 @@ fn record(due_ms: u64, body: &str) -> Record {
         target: target(),
         due_ms,
         id: None,
-        payload: Bytes::copy_from_slice(body.as_bytes()),
+        payload: payload("", body.as_bytes()),
     }
+}
+
+pub fn payload(routing_key: &str, body: &[u8]) -> Bytes {
+    let envelope = Envelope {
+        routing_key: Bytes::copy_from_slice(routing_key.as_bytes()),
+        body: Bytes::copy_from_slice(body),
+        ..Envelope::default()
+    };
+    envelope.encode()
 }
 
 fn named(id: &'static str, due_ms: u64, body: &str) -> Record {
@@ -100,7 +111,7 @@ fn named(id: &'static str, due_ms: u64, body: &str) -> Record {
     }
 }
 
-fn schedule(record: Record) -> Command {
+pub fn schedule(record: Record) -> Command {
     Command::Schedule {
         record,
         keep_existing: false,
@@ -108,8 +119,16 @@ fn schedule(record: Record) -> Command {
     }
 }
 
+fn keep(record: Record) -> Command {
+    Command::Schedule {
+        record,
+        keep_existing: true,
+        receipt: None,
+    }
+}
+
 fn cancel(id: &'static str) -> Command {
-    Command::Cancel(Key::Id(target(), id.into()))
+    Command::Cancel(Key::id(target(), "".into(), id.into()))
 }
 
 fn mark(value: Option<&'static str>, if_absent: bool) -> Command {
@@ -121,7 +140,7 @@ fn mark(value: Option<&'static str>, if_absent: bool) -> Command {
     }
 }
 
-async fn apply(store: &Store, command: Command) -> Outcome {
+pub async fn apply(store: &Store, command: Command) -> Outcome {
     store.submit(vec![command]).await.unwrap().remove(0)
 }
 
@@ -146,7 +165,8 @@ async fn export(store: &Store) -> Vec<Stored> {
     store.export().try_concat().await.unwrap()
 }
 
-fn bodies(messages: &[Stored]) -> Vec<&str> {
-    let bodies = messages.iter().map(|it| str::from_utf8(&it.record.payload));
+fn bodies(messages: &[Stored]) -> Vec<String> {
+    let body = |it: &Stored| Envelope::decode(&it.record.payload).unwrap().body;
+    let bodies = messages.iter().map(|it| String::from_utf8(body(it).into()));
     bodies.map(Result::unwrap).collect()
 }

@@ -34,7 +34,7 @@ impl Rig {
     fn new() -> Self {
         let tables = File::default();
         let journals = [(); 2].map(|()| Box::new(InMemoryBackend::new()) as _);
-        let engine = Arc::new(Engine::open(tables.clone(), journals, 1).unwrap());
+        let engine = Arc::new(Engine::open(tables.clone(), journals, 1, 1).unwrap());
         let stored = engine.commit((0..MESSAGES).map(|number| schedule(number, 10 * number)));
         let receipts = stored.unwrap().into_iter().map(|outcome| match outcome {
             Outcome::Stored(receipt) => receipt,
@@ -232,7 +232,7 @@ fn target() -> Target {
 }
 
 fn id(number: u64) -> Key {
-    Key::Id(target(), number.to_string().into())
+    Key::id(target(), "".into(), number.to_string().into())
 }
 
 fn cancel(number: u64) -> Command {
