@@ -34,6 +34,12 @@ impl<'a> Value<'a> {
         Self::new(b'A', data)
     }
 
+    pub fn table(table: &Table<'_>) -> Self {
+        let mut data = Vec::new();
+        table.put_fields(&mut data);
+        Self::new(b'F', data)
+    }
+
     pub fn new(kind: u8, data: impl Into<Cow<'a, [u8]>>) -> Self {
         Self {
             kind,
@@ -199,11 +205,13 @@ impl<'a> Table<'a> {
 
     /// Writes the table with its length prefix.
     pub fn put(&self, out: &mut Vec<u8>) {
-        put_sized(out, |out| {
-            for (name, value) in &self.0 {
-                put_short_string(out, name);
-                value.put(out);
-            }
-        });
+        put_sized(out, |out| self.put_fields(out));
+    }
+
+    fn put_fields(&self, out: &mut Vec<u8>) {
+        for (name, value) in &self.0 {
+            put_short_string(out, name);
+            value.put(out);
+        }
     }
 }

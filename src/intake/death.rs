@@ -1,8 +1,8 @@
 //! The broker's record of dead-lettering, in `x-death` and the headers beside it.
 
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Table, Value};
+use crate::message::history::{DEATHS, LAST_DEATH_EXCHANGE};
 
-const DEATHS: &str = "x-death";
 /// The broker takes no `expiration` beyond ten years.
 const EXPIRATION_MAX_MS: u64 = 315_360_000_000;
 
@@ -30,7 +30,7 @@ impl Death {
         let keys = death.get_exact("routing-keys").and_then(Value::as_array);
         let queue = text("queue")?;
         let beside = |name| headers.get_exact(name).and_then(Value::as_str);
-        let exchange = beside("x-last-death-exchange")
+        let exchange = beside(LAST_DEATH_EXCHANGE)
             .filter(|_| beside("x-last-death-queue") == Some(&queue))
             .map(str::to_owned);
         Some(Self {

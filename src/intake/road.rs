@@ -9,8 +9,9 @@ use super::death::Death;
 use crate::accept::{Batch, ReplyTo};
 use crate::amqp::{Properties, SHORT_STRING_MAX, Value};
 use crate::message::headers::out;
+use crate::message::history::{Cycle, LAST_DEATH_EXCHANGE};
 use crate::message::{Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target};
-use crate::message::{check_target, headers};
+use crate::message::{check_target, headers, history};
 use crate::names;
 
 /// RabbitMQ 3 builds on the `x-death` that a publisher sends. From this version on, the broker
@@ -42,6 +43,10 @@ impl Roads {
     pub fn admit(&self, mut arrival: Arrival<'_>, batch: &mut Batch) {
         let table = &mut arrival.properties.headers;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
+        if self.broker < TRUE_DEATH_EXCHANGE {
+            // These brokers do not write the header, so it is a publisher's.
+            table.remove(LAST_DEATH_EXCHANGE);
+        }
         let mut expired_in = None;
         if arrival.queue == names::EXPIRED.as_bytes() {
             expired_in = self.undo_expiry(&mut arrival);
@@ -96,7 +101,8 @@ impl Roads {
     }
 
     /// A schedule or a cancel. On a front, the exchange is fixed.
-    fn request(&self, front: Option<&str>, arrival: Arrival<'_>, batch: &mut Batch) {
+    fn request(&self, front: Option<&str>, mut arrival: Arrival<'_>, batch: &mut Batch) {
+        let cycle = history::keep(&mut arrival.properties.headers, &arrival.exchange);
         let table = &arrival.properties.headers;
         let request = Request(table);
         let (exchange, key) = match front {
@@ -115,6 +121,12 @@ impl Roads {
             }
             Ok(action)
         });
+        if let (Ok(Action::Schedule(_)), Some(Cycle { queue, reason })) = (&action, cycle) {
+            let error = format!(
+                "dead-lettering led it back to the queue {queue:?} with no reject on the way, which would go on for ever"
+            );
+            return batch.dead(target, envelope, reason, error);
+        }
         match action {
             Ok(Action::Schedule(schedule)) => batch.schedule(target, schedule, envelope),
             Ok(Action::Cancel(id)) => {
@@ -135,23 +147,22 @@ impl Roads {
             return self.stray(arrival, batch);
         };
         // Frameworks copy headers onto new messages. Only the way back leaves them meaning anything.
-        let came_back = (death.count > 1 && !death.is_exchange_current)
+        let by_way_back = death.exchange.starts_with(names::BACK_PREFIX);
+        let came_back = by_way_back
             || death.exchange.is_empty()
-            || death.exchange.starts_with(names::BACK_PREFIX);
-        let ours = |name| {
-            table
-                .get(name)
-                .and_then(Value::as_str)
-                .filter(|_| came_back)
-        };
-        let attempts = ours(out::ATTEMPT)
+            || (death.count > 1 && !death.is_exchange_current);
+        let text = |name| table.get(name).and_then(Value::as_str);
+        let attempts = (text(out::ATTEMPT).filter(|_| came_back))
             .and_then(|it| it.parse().ok())
             .unwrap_or(0u32);
-        let exchange = ours(out::EXCHANGE).unwrap_or(&death.exchange);
+        // Publishers use the default exchange too, so a header that came through it proves nothing.
+        let exchange = (text(out::EXCHANGE).filter(|_| by_way_back)).unwrap_or(&death.exchange);
         let usable = !names::is_own(exchange.as_bytes()) && exchange.len() <= SHORT_STRING_MAX;
         let target = self.target(if usable { exchange } else { "" });
 
         death.restore_expiration(&mut arrival.properties);
+        // What did not die of a reject is a dead letter below, so no cycle goes on from here.
+        history::keep(&mut arrival.properties.headers, &arrival.exchange);
         let mut envelope = arrival.envelope();
         if let Some(key) = death.routing_key {
             envelope.routing_key = key.into();

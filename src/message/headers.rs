@@ -47,6 +47,8 @@ pub mod out {
     pub const DELIVERY_TIME: &str = "x-delayed-delivery-time";
     /// The exchanges that a message has been released to, while bindings lead it from one to the next.
     pub const VIA: &str = "x-delayed-via";
+    /// A copy of `x-death`, which RabbitMQ 4 would otherwise forget at the next death.
+    pub const DEATHS: &str = "x-delayed-deaths";
     /// On the reply to a cancel.
     pub const OUTCOME: &str = "x-delayed-outcome";
 }

@@ -3,6 +3,7 @@
 
 mod envelope;
 pub mod headers;
+pub mod history;
 mod outgoing;
 mod request;
 mod target;

@@ -5,7 +5,8 @@ use super::{Envelope, Failure, Receipt, Route, time};
 use crate::amqp::{Malformed, Properties, Property, Value};
 use crate::clock;
 
-/// The most that release adds to the properties of a message that reaches its target.
+/// The most that release adds to the properties of a message that reaches its target. One that
+/// was dead-lettered to the sidecar also gets a copy of its [history](super::history).
 pub const ADDED_HEADERS_MAX: usize = 512;
 
 /// A stored message on its way out.
@@ -45,6 +46,17 @@ impl<'a> Outgoing<'a> {
         Ok(properties)
     }
 
+    /// For a queue that only the default exchange can reach. After its first retry, only the
+    /// message's own header still names the exchange that it first came through.
+    pub fn delivery_by_default_exchange(self) -> Result<Properties<'a>, Malformed> {
+        let mut properties = self.delivery()?;
+        let stored = Properties::parse(&self.envelope.properties)?.headers;
+        if let ("", Some(first)) = (self.exchange, stored.get(out::EXCHANGE)) {
+            properties.headers.set(out::EXCHANGE, first.clone());
+        }
+        Ok(properties)
+    }
+
     /// For the dead-letter queue: the headers as published, and nothing that the broker would act
     /// on or strip.
     pub fn dead_letter(self, failure: &'a Failure) -> Result<Properties<'a>, Malformed> {
@@ -53,6 +65,7 @@ impl<'a> Outgoing<'a> {
         let table = &mut properties.headers;
         table.remove(out::EXPIRATION);
         table.remove(out::QUEUE);
+        table.remove(out::DEATHS);
         table.remove(out::DELIVERY_TIME);
         if let Some(expiration) = expiration {
             table.set(out::EXPIRATION, Value::text(expiration));

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::policy::{self, Setback};
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, header_fits};
 use crate::broker::{Fault, Probe, Publisher, methods, topology};
-use crate::message::{Envelope, Outgoing, Reason, Route};
+use crate::message::{Envelope, Outgoing, Reason, Route, history};
 use crate::store::Stored;
 use crate::{clock, names};
 
@@ -98,18 +98,19 @@ impl Screen {
                     outgoing.dead_letter(failure),
                 )
             }
-            (_, Route::Queue { name, .. }) => {
-                let address = match self.way_back(publisher, name).await? {
-                    Ok(Some(exchange)) => Ok((exchange.as_bytes(), key)),
-                    Ok(None) => Ok((&b""[..], name.as_bytes())),
-                    Err(setback) => Err(setback.clone()),
-                };
-                (address, outgoing.delivery())
-            }
+            (_, Route::Queue { name, .. }) => match self.way_back(publisher, name).await? {
+                Ok(Some(exchange)) => (Ok((exchange.as_bytes(), key)), outgoing.delivery()),
+                Ok(None) => (
+                    Ok((&b""[..], name.as_bytes())),
+                    outgoing.delivery_by_default_exchange(),
+                ),
+                Err(setback) => return Ok(Err(setback.clone())),
+            },
             _ => (Ok((exchange, key)), outgoing.delivery()),
         };
         Ok(address.and_then(|(exchange, key)| {
-            let properties = properties.map_err(|it| Setback::new(Reason::Invalid, it))?;
+            let mut properties = properties.map_err(|it| Setback::new(Reason::Invalid, it))?;
+            history::attach(&mut properties.headers, exchange, key);
             let encoded = properties.encode();
             let frame_max = publisher.link.terms.frame_max;
             if !header_fits(encoded.len(), frame_max) {

@@ -10,6 +10,7 @@ mod configured_broker;
 mod connections;
 mod data_folder;
 mod dead_letters;
+mod death_counts;
 mod doctor;
 mod failing_targets;
 mod forged_history;

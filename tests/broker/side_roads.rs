@@ -418,3 +418,52 @@ async fn shovels_and_stomp_are_delayed_by_either_means_and_an_alarm_reaches_the_
         }
     }
 }
+
+#[tokio::test]
+async fn a_caught_message_names_its_exchange_so_that_republishing_it_delays_again() {
+    let gated = Gated::new().await;
+    let mut inbox = gated.client.consume("q").await;
+    gated.direct.send(later().delay(50)).await;
+    let caught = inbox.next().await;
+    assert_eq!((&*caught.exchange, &*caught.routing_key), ("later", "q"));
+
+    let again = Message::to(&caught.routing_key).through(&caught.exchange);
+    let sent = now_ms();
+    (gated
+        .client
+        .send(again.with(|_| caught.properties).delay(300)))
+    .await;
+    assert_delayed(&inbox.next().await, sent, 300);
+}
+
+#[tokio::test]
+async fn a_retry_names_its_first_exchange_and_no_publisher_can_name_another() {
+    let gated = Gated::with(&["--retry-backoff", "1ms,1ms"]).await;
+    let retrying = table([("x-dead-letter-exchange", text("x-delayed.retry"))]);
+    gated.client.queue("work", retrying).await;
+    gated.client.bind("work", "later", "work").await;
+    let is_provable = Broker::shared().await.version().await >= (3, 13);
+    for exchange in ["later", ""] {
+        let message = (Message::to("work").through(exchange))
+            .header("x-delayed-exchange", text("payments"))
+            .header("x-delayed-receipt", text(&"0".repeat(32)));
+        gated.direct.send(message).await;
+        for attempt in 0..3 {
+            let mut got = None;
+            let get = async || {
+                let getting = (gated.client.channel).basic_get("work".into(), Default::default());
+                got = getting.await.unwrap();
+                got.is_some()
+            };
+            eventually("a delivery", get).await;
+            let delivery = got.unwrap().delivery;
+            let expected = match attempt == 0 || is_provable {
+                true => exchange,
+                false => "x-delayed.back.work",
+            };
+            assert_eq!(delivery.exchange.as_str(), expected);
+            assert_eq!(delivery.routing_key.as_str(), "work");
+            delivery.reject(Default::default()).await.unwrap();
+        }
+    }
+}

@@ -10,11 +10,12 @@ use super::consumers::Source;
 use super::queues::MESSAGE_OVERHEAD;
 use super::{Core, Halt, Step, bunny};
 use crate::amqp::{
-    Assembly, Content, Frame, FrameKind, Method, Properties, Settle, content_header,
+    Assembly, Content, Frame, FrameKind, Method, Properties, Reader, Settle, content_header,
+    header_fits, put_frame, put_header,
 };
 use crate::gateway::methods;
 use crate::message::{
-    Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target, headers,
+    Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target, headers, history,
 };
 use crate::names;
 
@@ -36,7 +37,7 @@ pub struct Caught {
 
 impl Channel {
     pub fn on_broker_content(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        let mut widened = None;
+        let mut amended = None;
         match (&self.download, frame.kind) {
             (Transit::Announced(method), FrameKind::Header) => {
                 let (body_bytes, properties) = content_header(frame.payload())?;
@@ -47,11 +48,10 @@ impl Channel {
                 if methods::split(method)?.0 == methods::GET_OK {
                     self.consumers.answer_get();
                 }
-                if core.is_bunny {
-                    widened = bunny::widen_delay(frame, core.frame_max);
-                }
+                amended = amend_header(frame, core);
+                let renamed = name_first_exchange(method, properties);
                 core.to_client.begin_message();
-                core.to_client.pass(method);
+                (core.to_client).pass_bytes(renamed.as_deref().unwrap_or(method.wire()));
                 self.download = Transit::after(body_bytes, 0)?;
             }
             (&Transit::Passing(left), FrameKind::Body) => {
@@ -60,7 +60,7 @@ impl Channel {
             (Transit::Taking(_), FrameKind::Body) => return self.keep(frame, core),
             _ => return Err(OUT_OF_TURN.into()),
         }
-        (core.to_client).pass_bytes(widened.as_deref().unwrap_or(frame.wire()));
+        (core.to_client).pass_bytes(amended.as_deref().unwrap_or(frame.wire()));
         if matches!(self.download, Transit::Idle) {
             core.to_client.end_message();
         }
@@ -147,6 +147,8 @@ impl Channel {
         }
         core.await_room_for_caught()?;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
+        // The broker itself ends a cycle that has no front, and a message is caught only once.
+        history::keep(table, delivery.exchange);
         Ok(Some(Caught {
             target,
             source,
@@ -196,4 +198,49 @@ impl Caught {
             }
         }
     }
+}
+
+/// The header frame that the client gets, unless it is the broker's.
+fn amend_header(frame: &Frame, core: &Core) -> Option<Vec<u8>> {
+    let (body_bytes, encoded) = content_header(frame.payload()).ok()?;
+    if !core.is_bunny && !history::may_have_copy(encoded) {
+        return None;
+    }
+    let mut properties = Properties::parse(encoded).ok()?;
+    let is_restored = history::restore(&mut properties.headers);
+    let is_widened = core.is_bunny && bunny::widen_delay(&mut properties.headers).is_some();
+    let amended = (is_restored || is_widened).then(|| properties.encode())?;
+    header_fits(amended.len(), core.frame_max).then(|| {
+        let mut out = Vec::new();
+        put_header(&mut out, frame.channel, &amended, body_bytes as usize);
+        out
+    })
+}
+
+/// The method of a catch or a retry that has come back to its queue, with the exchange that the
+/// message first came through. Frameworks republish to the exchange that a delivery names.
+///
+/// The header is believed only on the sidecar's own way back, where release has set it.
+fn name_first_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> {
+    let payload = method.payload();
+    let mut fields = Reader(payload);
+    if fields.take(4).ok()? == [0, 60, 0, 60] {
+        let _consumer_tag = fields.short_string().ok()?;
+    }
+    let _tag_and_redelivered = fields.take(9).ok()?;
+    let ahead = &payload[..payload.len() - fields.0.len()];
+    (fields.short_string().ok()?).strip_prefix(names::BACK_PREFIX.as_bytes())?;
+
+    let table = Properties::parse(encoded).ok()?.headers;
+    // Without the broker's own word for it, a retry's first exchange may be a publisher's claim.
+    if table.get_exact(headers::out::ATTEMPT).is_some() {
+        table.get_exact(history::LAST_DEATH_EXCHANGE)?;
+    }
+    let first = table.get_exact(headers::out::EXCHANGE)?.as_bytes()?;
+    let length = u8::try_from(first.len()).ok()?;
+    let mut out = Vec::new();
+    put_frame(&mut out, FrameKind::Method, method.channel, |out| {
+        out.extend([ahead, &[length], first, fields.0].concat());
+    });
+    Some(out)
 }

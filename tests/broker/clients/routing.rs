@@ -56,8 +56,7 @@ async fn a_message_that_is_dead_lettered_into_the_exchange_is_delayed() {
     let arrival = case.assert_delays(&mut inbox, message).await;
     assert_eq!(arrival.routing_key, KEY);
     assert_eq!(arrival.header_text("x-first-death-queue"), source);
-    let way_back = format!("x-delayed.back.{}", case.name(KEY));
-    assert_eq!(&arrival.exchange, case.expect(&way_back, &case.exchange));
+    assert_eq!(arrival.exchange, case.exchange);
 }
 
 #[tokio::test]
