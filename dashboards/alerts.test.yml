@@ -237,6 +237,22 @@ tests:
               summary: a cannot read the intake in /
               runbook_url: docs/operations.md#xdelayintakenotread
 
+  - name: a lost canary fires for an hour
+    interval: 1m
+    input_series:
+      - series: xdelay_canary_lost_timestamp_seconds{instance="a", vhost="/"}
+        values: 0x9 600x70
+    alert_rule_test:
+      - { eval_time: 9m, alertname: XdelayPolicyRemovesMessages, exp_alerts: [] }
+      - eval_time: 11m
+        alertname: XdelayPolicyRemovesMessages
+        exp_alerts:
+          - exp_labels: { severity: critical, vhost: / }
+            exp_annotations:
+              summary: A RabbitMQ policy removes messages from xdelay's queues in /
+              runbook_url: docs/operations.md#xdelaypolicyremovesmessages
+      - { eval_time: 71m, alertname: XdelayPolicyRemovesMessages, exp_alerts: [] }
+
   - name: a vhost with no intake needs a connection only while something is due
     interval: 1m
     input_series:

@@ -126,6 +126,14 @@ groups:
           summary: "{{ $labels.instance }} cannot read the intake in {{ $labels.vhost }}"
           runbook_url: docs/operations.md#xdelayintakenotread
 
+      - alert: XdelayPolicyRemovesMessages
+        expr: |
+          max by (job, namespace, vhost) (xdelay_canary_lost_timestamp_seconds > 0) > time() - 3600
+        labels: { severity: critical }
+        annotations:
+          summary: "A RabbitMQ policy removes messages from xdelay's queues in {{ $labels.vhost }}"
+          runbook_url: docs/operations.md#xdelaypolicyremovesmessages
+
       - alert: XdelayStoreDown
         expr: xdelay_store_up == 0
         for: 1m

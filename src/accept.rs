@@ -31,6 +31,7 @@ enum Sequel {
     Accepted(Target),
     Dead(Target, Reason),
     Cancel(Target, Bytes, Option<ReplyTo>),
+    Nothing,
 }
 
 impl Batch {
@@ -73,6 +74,34 @@ impl Batch {
         }));
         let command = at_once(target.dead(), envelope);
         self.steps.push((command, Sequel::Dead(target, reason)));
+    }
+
+    /// Sends a dead letter back to its queue as it is. It has been counted already.
+    pub fn return_dead(&mut self, target: Target, mut envelope: Envelope, pause_ms: u64) {
+        let due_ms = clock::now_ms() + pause_ms;
+        envelope.route = Route::Queue {
+            name: crate::names::DEAD.into(),
+            attempt: None,
+        };
+        envelope.failure = Some(Box::new(Failure {
+            reason: Reason::Expired,
+            error: "a policy removed it from the dead-letter queue".into(),
+            attempts: 0,
+            exchange: String::new(),
+            due_ms,
+        }));
+        let mut command = at_once(target, envelope);
+        if let Command::Schedule { record, .. } = &mut command {
+            record.due_ms = due_ms;
+        }
+        self.steps.push((command, Sequel::Nothing));
+    }
+
+    /// Adds a step with no effect, for a delivery that only has to be acked in its turn.
+    pub fn discard(&mut self) {
+        let (origin, number) = (0, 0);
+        let nobody = Key::Receipt(Receipt { origin, number });
+        self.steps.push((Command::Cancel(nobody), Sequel::Nothing));
     }
 
     /// Says that what was added last came from one of the broker's queues. A message with an id
@@ -194,7 +223,7 @@ fn conclude(sequels: Vec<Sequel>, outcomes: Vec<Outcome>, metrics: &Metrics) -> 
     let mut replies = Vec::new();
     for (sequel, outcome) in sequels.into_iter().zip(outcomes) {
         match (sequel, outcome) {
-            (Sequel::Accepted(_), Outcome::Kept(_)) => {}
+            (Sequel::Accepted(_), Outcome::Kept(_)) | (Sequel::Nothing, _) => {}
             (Sequel::Accepted(target), _) => metrics.of(&target).accepted.inc(),
             (Sequel::Dead(target, reason), _) => metrics.dead_lettered(&target, reason),
             (Sequel::Cancel(target, id, reply_to), outcome) => {

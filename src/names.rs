@@ -4,6 +4,14 @@
 pub const INTAKE: &str = "x-delayed";
 /// Catches what reaches its `expiration` while it waits in one of the sidecar's queues.
 pub const EXPIRED: &str = "x-delayed.expired";
+/// Gets what has expired in [`EXPIRED`] too, by way of [`HELD_ROUTE`].
+pub const HELD: &str = "x-delayed.held";
+/// An exchange that exists only while a sidecar reads [`HELD`].
+pub const HELD_ROUTE: &str = "x-delayed.held.route";
+/// Holds two messages, which only a policy would remove.
+pub const CANARY: &str = "x-delayed.canary";
+/// An exchange that is never declared.
+pub const NOWHERE: &str = "x-delayed.nowhere";
 /// The dead-letter exchange that users give their queues to have rejects come back later.
 pub const RETRY: &str = "x-delayed.retry";
 pub const DEAD: &str = "x-delayed.dead";
@@ -22,4 +30,9 @@ pub fn is_own(name: &[u8]) -> bool {
 
 pub fn front(exchange: &str) -> String {
     format!("{FRONT_PREFIX}{exchange}")
+}
+
+/// A new name for a queue or an exchange that is needed for a short time.
+pub fn probe() -> String {
+    format!("{INTAKE}.probe.{:016x}", getrandom::u64().unwrap_or(0))
 }

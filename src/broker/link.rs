@@ -42,6 +42,8 @@ pub(super) struct Shared {
     /// Bounded by what its users may have in flight.
     out: mpsc::UnboundedSender<Outbound>,
     pub slots: Mutex<HashMap<u16, Slot>>,
+    /// What [`super::topology`] has found out about the queues that it declared here.
+    pub queue_ages: Mutex<HashMap<String, super::topology::Age>>,
     state: watch::Sender<State>,
     closing: CancellationToken,
 }
@@ -81,6 +83,7 @@ impl Link {
         let shared = Arc::new(Shared {
             out,
             slots: Mutex::default(),
+            queue_ages: Mutex::default(),
             state: watch::Sender::new(State::Open),
             closing: CancellationToken::new(),
         });

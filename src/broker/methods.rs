@@ -94,8 +94,28 @@ pub fn declare_queue(name: &str, adjust: impl FnOnce(&mut queue::Declare)) -> AM
     AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
 }
 
+pub fn delete_queue(name: &str) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Delete(queue::Delete {
+        queue: short(name),
+        ..Default::default()
+    }))
+}
+
 pub fn bind(queue: &str, exchange: &str) -> AMQPClass {
+    bind_with_key(queue, exchange, "")
+}
+
+pub fn bind_with_key(queue: &str, exchange: &str, key: &str) -> AMQPClass {
     AMQPClass::Queue(queue::AMQPMethod::Bind(queue::Bind {
+        queue: short(queue),
+        exchange: short(exchange),
+        routing_key: short(key),
+        ..Default::default()
+    }))
+}
+
+pub fn unbind(queue: &str, exchange: &str) -> AMQPClass {
+    AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind {
         queue: short(queue),
         exchange: short(exchange),
         ..Default::default()

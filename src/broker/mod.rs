@@ -1,5 +1,6 @@
 //! The sidecar's own connections to RabbitMQ.
 
+pub mod canary;
 mod channel;
 mod endpoint;
 mod handshake;

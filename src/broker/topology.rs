@@ -1,16 +1,33 @@
 //! Declaring the sidecar's own exchanges and queues.
+//!
+//! A user's policy for all queues also covers these, and the broker takes the lower of a policy's
+//! limit and an argument's. So no queue here drops what it gives up on: it dead-letters it, at least
+//! once, to a queue that the sidecar reads.
+//!
+//! ```text
+//! intake, fronts, retry, dead ─> x-delayed.expired ─> (only while a sidecar reads) x-delayed.held
+//! ```
+
+use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use amq_protocol::types::AMQPValue;
 
 use super::methods::{self, table, text};
-use super::{Channel, Fault};
-use crate::amqp::Malformed;
+use super::{Channel, Fault, Link};
+use crate::amqp::{Close, Malformed};
 use crate::names;
 
 /// A quorum queue drops a message after this many deliveries, and lost connections count. No
 /// value means "never" on every version of RabbitMQ.
-const DELIVERY_LIMIT: i32 = i32::MAX;
+pub const DELIVERY_LIMIT: i32 = i32::MAX;
+/// A message that was routed just before an unbind gets this long to reach its queue.
+const ROUTING_GRACE: Duration = Duration::from_millis(500);
+
+/// Held while an outdated queue is replaced, so that no other task binds it again meanwhile.
+static REPLACING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+pub type Arguments = Vec<(&'static str, AMQPValue)>;
 
 /// What the broker says of a queue that is declared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,36 +37,121 @@ pub struct Depth {
     pub consumers: u32,
 }
 
+/// Which arguments one of the sidecar's queues has. They cannot change while it exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Age {
+    Current,
+    /// Those of xdelay 0.2, or of the definitions that it converted.
+    Outdated,
+}
+
 /// Declares one of the sidecar's fanout exchanges, and the queue of the same name behind it.
 pub async fn declare(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
-    let depth = declare_own_queue(channel, name).await?;
+    let (depth, age) = declare_with_age(channel, name).await?;
+    let _turn = match age {
+        Age::Outdated => Some(REPLACING.lock().await),
+        Age::Current => None,
+    };
     channel.call(own_exchange(name)).await?;
     channel.call(methods::bind(name, name)).await?;
     Ok(depth)
 }
 
 pub async fn declare_own_queue(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
-    declare_queue(channel, name, queue_arguments(name)).await
+    Ok(declare_with_age(channel, name).await?.0)
+}
+
+/// Declares one of the sidecar's queues, and accepts an outdated one.
+pub async fn declare_with_age(channel: &mut Channel, name: &str) -> Result<(Depth, Age), Fault> {
+    let link = channel.link.clone();
+    let known = link.shared.queue_ages.lock().remove(name);
+    let (depth, age) = match known {
+        Some(age @ Age::Current) => (declare_current(channel, name).await?, age),
+        Some(age @ Age::Outdated) => (inspect(channel, name).await?, age),
+        // The refusal closes the channel that asks, and the caller's may have consumers.
+        None => match declare_current(&mut link.channel().await?, name).await {
+            Err(Fault::Channel(Close { code: 406, .. })) => {
+                let depth = declare_queue(channel, name, outdated_arguments(name)).await?;
+                (depth, Age::Outdated)
+            }
+            depth => (depth?, Age::Current),
+        },
+    };
+    link.shared.queue_ages.lock().insert(name.into(), age);
+    Ok((depth, age))
+}
+
+/// Gives an outdated queue the current arguments, if it is empty and has no consumer.
+///
+/// This is safe only for a queue whose senders keep a message that finds no route.
+pub async fn replace_if_outdated(link: &Link, name: &str) -> Result<(), Fault> {
+    let channel = &mut link.channel().await?;
+    let (depth, age) = declare_with_age(channel, name).await?;
+    if age == Age::Current || depth.messages > 0 || depth.consumers > 0 {
+        return Ok(());
+    }
+    let turn = REPLACING.lock().await;
+    channel.call(methods::unbind(name, name)).await?;
+    tokio::time::sleep(ROUTING_GRACE).await;
+    if is_surely_idle(link, name).await? {
+        channel.call(methods::delete_queue(name)).await?;
+        link.shared.queue_ages.lock().remove(name);
+        declare_current(channel, name).await?;
+    }
+    drop(turn);
+    declare(channel, name).await.map(drop)
+}
+
+/// The broker also gives zeros for a queue that is slow to answer. An answer that counts a consumer
+/// of ours is the queue's own.
+async fn is_surely_idle(link: &Link, name: &str) -> Result<bool, Fault> {
+    let channel = &mut link.channel().await?;
+    channel.call(methods::prefetch(1)).await?;
+    channel.call(methods::consume(name)).await?;
+    let depth = inspect(channel, name).await?;
+    channel.call(methods::stop_consuming(name)).await?;
+    Ok(depth.messages == 0 && depth.consumers == 1 && !channel.has_more())
 }
 
 /// The arguments of one of the sidecar's queues, but for its type.
-pub fn queue_arguments(name: &str) -> Vec<(&'static str, AMQPValue)> {
+pub fn queue_arguments(name: &str) -> Arguments {
+    let mut arguments = dead_lettering(match name {
+        names::EXPIRED | names::HELD => names::HELD_ROUTE,
+        _ => names::EXPIRED,
+    });
+    arguments.extend([
+        ("x-delivery-limit", DELIVERY_LIMIT.into()),
+        // From RabbitMQ 4.3, a policy can hide a returned message for a while. Zero turns that off.
+        ("x-delayed-retry-min", 0.into()),
+    ]);
+    arguments
+}
+
+fn outdated_arguments(name: &str) -> Arguments {
     let mut arguments = vec![("x-delivery-limit", DELIVERY_LIMIT.into())];
     if ![names::DEAD, names::EXPIRED].contains(&name) {
-        // A message's `expiration` runs while it waits here, and must not be the end of it.
-        arguments.extend([
-            ("x-dead-letter-exchange", text(names::EXPIRED)),
-            ("x-dead-letter-strategy", text("at-least-once")),
-            ("x-overflow", text("reject-publish")),
-        ]);
+        arguments.extend(dead_lettering(names::EXPIRED));
     }
     arguments
+}
+
+/// With these, the broker keeps a dead-lettered message until a queue has taken it.
+fn dead_lettering(exchange: &str) -> Arguments {
+    vec![
+        ("x-dead-letter-exchange", text(exchange)),
+        ("x-dead-letter-strategy", text("at-least-once")),
+        ("x-overflow", text("reject-publish")),
+    ]
 }
 
 pub fn own_exchange(name: &str) -> AMQPClass {
     // These two act on `x-death`, which a publisher could otherwise make up.
     let internal = [names::RETRY, names::EXPIRED].contains(&name);
     methods::declare_fanout(name, |it| it.internal = internal)
+}
+
+async fn declare_current(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
+    declare_queue(channel, name, queue_arguments(name)).await
 }
 
 pub async fn declare_queue(
@@ -59,7 +161,17 @@ pub async fn declare_queue(
 ) -> Result<Depth, Fault> {
     arguments.push(("x-queue-type", text("quorum")));
     let declare = methods::declare_queue(name, |it| it.arguments = table(arguments));
-    match channel.call(declare).await? {
+    depth(channel.call(declare).await?)
+}
+
+/// Looks at a queue, and fails with 404 if it does not exist.
+pub async fn inspect(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
+    let look = methods::declare_queue(name, |it| it.passive = true);
+    depth(channel.call(look).await?)
+}
+
+fn depth(reply: AMQPClass) -> Result<Depth, Fault> {
+    match reply {
         AMQPClass::Queue(queue::AMQPMethod::DeclareOk(declared)) => Ok(Depth {
             messages: declared.message_count,
             consumers: declared.consumer_count,

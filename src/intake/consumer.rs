@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 use super::acks::Acks;
 use super::road::{Arrival, Roads};
 use super::stamps::{self, Stamps};
-use super::{Intake, death, store_failed};
+use super::{Intake, death, policies, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
 use crate::broker::{Channel, Delivered, Event, Fault, Link, methods, topology};
@@ -38,6 +38,7 @@ pub struct Consumer<'a> {
     intake: &'a Intake,
     roads: Roads,
     channel: Channel,
+    _held_route: Channel,
     stamps: Stamps,
     acks: Acks,
     queues: BTreeSet<String>,
@@ -59,6 +60,7 @@ pub struct Consumer<'a> {
 impl<'a> Consumer<'a> {
     pub async fn start(intake: &'a Intake, link: &Link) -> Result<Self, Fault> {
         let stamps = Stamps::probe(&intake.context, &intake.vhost).await;
+        let _held_route = policies::open_held_route(link).await?;
         let mut channel = link.channel().await?;
         channel.call(methods::prefetch(PREFETCH)).await?;
         let expired = topology::declare(&mut channel, names::EXPIRED).await?;
@@ -67,6 +69,7 @@ impl<'a> Consumer<'a> {
             intake,
             roads: intake.roads(link),
             channel,
+            _held_route,
             stamps,
             acks: acks.map_err(store_failed)?,
             queues: BTreeSet::new(),
@@ -165,7 +168,7 @@ impl<'a> Consumer<'a> {
     }
 
     fn subscribe(&mut self) -> Result<(), Fault> {
-        let mut wanted = BTreeSet::from([names::EXPIRED.to_owned()]);
+        let mut wanted = BTreeSet::from([names::EXPIRED, names::HELD].map(String::from));
         if self.expired_left == 0 {
             wanted.append(&mut self.intake.queues());
         }
@@ -197,7 +200,7 @@ impl<'a> Consumer<'a> {
                 } else if !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
                     self.linger = None;
                 }
-                if self.expired_left > 0 {
+                if self.expired_left > 0 && queue == names::EXPIRED {
                     (self.expired_left, self.expired_at) = (self.expired_left - 1, Instant::now());
                     self.subscribe()?;
                 }
@@ -231,14 +234,15 @@ impl<'a> Consumer<'a> {
                 return (self.batch).dead(target, envelope, Reason::Invalid, error.to_string());
             }
         };
-        let expired = delivered.consumer_tag == names::EXPIRED;
+        let expiries = usize::from(delivered.consumer_tag == names::EXPIRED)
+            + 2 * usize::from(delivered.consumer_tag == names::HELD);
         let mut age_ms = 0;
         if let Some(stamp_ms) = stamps::stamp_ms(&properties.headers) {
             if self.stamps.are_stale_for(stamp_ms) {
                 self.stamps = Stamps::probe(&self.intake.context, &self.intake.vhost).await;
             }
             // Dead-lettering leaves the stamp of the first publish, from before the wait in a queue.
-            if death::count(&properties.headers) <= usize::from(expired) {
+            if death::count(&properties.headers) <= expiries {
                 age_ms = self.stamps.age_ms(stamp_ms);
             }
             if matches!(self.stamps, Stamps::On(_)) {

@@ -7,6 +7,7 @@ mod consumer;
 mod cycle;
 mod death;
 mod owner;
+mod policies;
 mod road;
 pub mod stamps;
 
@@ -99,6 +100,7 @@ impl Intake {
         let outcome = tokio::select! {
             outcome = self.consume(&link) => outcome,
             outcome = self.keep_surveying(&mut control, lock) => outcome,
+            never = policies::watch_canary(&self.context, &self.vhost, &link) => never,
         };
         link.close().await;
         outcome

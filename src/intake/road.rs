@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::cycle;
 use super::death::Death;
 use crate::accept::{Batch, ReplyTo};
-use crate::amqp::{Properties, SHORT_STRING_MAX, Value};
+use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
 use crate::message::headers::out;
 use crate::message::history::{Cycle, LAST_DEATH_EXCHANGE};
 use crate::message::{Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target};
@@ -19,6 +19,8 @@ use crate::names;
 const TRUE_DEATH_EXCHANGE: (u32, u32) = (3, 13);
 /// From this version on, the broker writes all of `x-death` itself.
 const TRUE_DEATHS: (u32, u32) = (4, 0);
+/// A dead letter that returns to a full queue pushes another one out.
+const FULL_QUEUE_PAUSE_MS: u64 = 60_000;
 
 pub struct Roads {
     /// The broker's major and minor version.
@@ -47,11 +49,19 @@ impl Roads {
             // These brokers do not write the header, so it is a publisher's.
             table.remove(LAST_DEATH_EXCHANGE);
         }
-        let mut expired_in = None;
-        if arrival.queue == names::EXPIRED.as_bytes() {
-            expired_in = self.undo_expiry(&mut arrival);
+        let death = match arrival.queue {
+            queue if queue == names::EXPIRED.as_bytes() => {
+                self.undo_expiry(&mut arrival, names::EXPIRED)
+            }
+            queue if queue == names::HELD.as_bytes() => self.undo_both_expiries(&mut arrival),
+            _ => None,
+        };
+        if let Some(death) = death.as_ref().filter(|it| it.queue == names::DEAD) {
+            return self.former_dead_letter(death, arrival, batch);
         }
-        let queue = expired_in.as_ref().map_or(arrival.queue, String::as_bytes);
+        let queue = death
+            .as_ref()
+            .map_or(arrival.queue, |it| it.queue.as_bytes());
         match queue.strip_prefix(names::FRONT_PREFIX.as_bytes()) {
             Some(exchange) => self.front(&String::from_utf8_lossy(exchange), arrival, batch),
             None if queue == names::INTAKE.as_bytes() => self.request(None, arrival, batch),
@@ -63,14 +73,17 @@ impl Roads {
         }
     }
 
-    /// Makes a message what it was before it expired in one of the sidecar's queues, and names
-    /// that queue. Gives `None` if a publisher may have made that history up to gain a right.
-    fn undo_expiry(&self, arrival: &mut Arrival<'_>) -> Option<String> {
+    /// Makes a message what it was before one of the sidecar's queues dead-lettered it to the internal
+    /// exchange `via`. Gives `None` if a publisher may have made that history up to gain a right.
+    fn undo_expiry(&self, arrival: &mut Arrival<'_>, via: &str) -> Option<Death> {
         let death = Death::last(&arrival.properties.headers)?;
-        if arrival.exchange != names::EXPIRED || !names::is_own(death.queue.as_bytes()) {
+        if arrival.exchange != via || !names::is_own(death.queue.as_bytes()) {
             return None;
         }
-        if death.queue == names::RETRY && self.broker < TRUE_DEATH_EXCHANGE {
+        // What comes out of these two queues is trusted for the exchange that it went in by.
+        let is_exchange_true = self.broker >= TRUE_DEATHS
+            || (self.broker >= TRUE_DEATH_EXCHANGE && death.is_exchange_current);
+        if [names::RETRY, names::EXPIRED].contains(&&*death.queue) && !is_exchange_true {
             return None;
         }
         // A policy's `dead-letter-routing-key` replaces the key.
@@ -84,8 +97,25 @@ impl Roads {
             arrival.routing_key = key.clone().into();
         }
         death.undo(&mut arrival.properties);
-        arrival.exchange = death.exchange.into();
-        Some(death.queue)
+        arrival.exchange = death.exchange.clone().into();
+        Some(death)
+    }
+
+    fn undo_both_expiries(&self, arrival: &mut Arrival<'_>) -> Option<Death> {
+        let second = self.undo_expiry(arrival, names::HELD_ROUTE)?;
+        (second.queue == names::EXPIRED).then(|| self.undo_expiry(arrival, names::EXPIRED))?
+    }
+
+    /// A dead letter that a policy took out of its queue goes back there.
+    fn former_dead_letter(&self, death: &Death, mut arrival: Arrival<'_>, batch: &mut Batch) {
+        arrival.properties.take(Property::Expiration);
+        let target = self.target(names::DEAD);
+        match &*death.reason {
+            // A consumer of the dead letters has chosen to drop it.
+            "rejected" => batch.discard(),
+            "maxlen" => batch.return_dead(target, arrival.envelope(), FULL_QUEUE_PAUSE_MS),
+            _ => batch.return_dead(target, arrival.envelope(), 0),
+        }
     }
 
     fn front(&self, exchange: &str, mut arrival: Arrival<'_>, batch: &mut Batch) {

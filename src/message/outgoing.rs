@@ -24,7 +24,7 @@ pub struct Outgoing<'a> {
 impl<'a> Outgoing<'a> {
     /// For the message's target.
     pub fn delivery(self) -> Result<Properties<'a>, Malformed> {
-        if self.envelope.route == Route::Reply {
+        if self.envelope.route == Route::Reply || self.is_returning_dead_letter() {
             return Properties::parse(&self.envelope.properties);
         }
         let mut properties = self.stamped()?;
@@ -85,6 +85,11 @@ impl<'a> Outgoing<'a> {
         table.set(out::EXCHANGE, Value::text(failure.exchange.as_bytes()));
         table.set(out::ROUTING_KEY, Value::text(&*self.envelope.routing_key));
         Ok(properties)
+    }
+
+    /// Whether it has been in the dead-letter queue before, and so has all of its headers.
+    pub fn is_returning_dead_letter(self) -> bool {
+        matches!(&self.envelope.route, Route::Queue { name, .. } if name == crate::names::DEAD)
     }
 
     fn stamped(self) -> Result<Properties<'a>, Malformed> {

@@ -91,7 +91,9 @@ impl Screen {
             only_user,
         };
         let (address, properties) = match (&envelope.failure, &envelope.route) {
-            (Some(failure), _) if record.target.is_dead() => {
+            (Some(failure), _)
+                if record.target.is_dead() && !outgoing.is_returning_dead_letter() =>
+            {
                 let declared = self.declare_dead_letters(publisher).await?;
                 (
                     declared.map(|()| (exchange, key)),

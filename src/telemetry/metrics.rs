@@ -33,6 +33,8 @@ pub struct Metrics {
     /// By vhost.
     pub dead_letter_queue_messages: IntGaugeVec,
     /// By vhost.
+    pub canary_lost_timestamp_seconds: IntGaugeVec,
+    /// By vhost.
     pub broker_connected: IntGaugeVec,
     /// By vhost.
     pub broker_blocked: IntGaugeVec,
@@ -98,6 +100,11 @@ impl Default for Metrics {
             dead_letter_queue_messages: gauge(
                 "dead_letter_queue_messages",
                 "Messages in the dead-letter queue.",
+                &["vhost"],
+            ),
+            canary_lost_timestamp_seconds: gauge(
+                "canary_lost_timestamp_seconds",
+                "When a RabbitMQ policy was last seen to remove messages from xdelay's queues, or 0.",
                 &["vhost"],
             ),
             broker_connected: gauge(

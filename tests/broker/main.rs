@@ -23,6 +23,7 @@ mod instances;
 mod migrate;
 mod monitoring;
 mod permissions;
+mod queue_policies;
 mod restarts;
 mod side_roads;
 mod stores;

@@ -1,0 +1,86 @@
+//! A queue with two messages that nobody reads, which shows whether a policy drops messages.
+//!
+//! AMQP cannot list policies. A policy for all queues covers this one too, so its messages go when
+//! those of the sidecar's other queues would: at once with `overflow`, and after their time with
+//! `message-ttl` or `expires`.
+
+use amq_protocol::protocol::{AMQPClass, queue};
+
+use super::methods::{self, text};
+use super::topology::{self, Arguments};
+use super::{Channel, Event, Fault, Link};
+use crate::amqp::{Close, Properties, Publish};
+use crate::names;
+
+/// A quorum queue that rejects publishes takes one more than its limit. One that drops its oldest
+/// message does not.
+const LIMIT: i32 = 1;
+const MESSAGES: u32 = 2;
+const LOOKS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Whole,
+    Depleted,
+    Absent,
+}
+
+/// Declares and refills the queue, and says whether it was whole. It publishes, so an alarm holds up
+/// all of `link`.
+pub async fn plant(link: &Link, name: &str, mut arguments: Arguments) -> Result<bool, Fault> {
+    arguments.extend([
+        ("x-max-length", LIMIT.into()),
+        ("x-overflow", text("reject-publish")),
+        // No exchange has this name. Without the argument, a policy would send them to the user's.
+        ("x-dead-letter-exchange", text(names::NOWHERE)),
+    ]);
+    let mut channel = link.channel().await?;
+    topology::declare_queue(&mut channel, name, arguments).await?;
+    let was_whole = take(&mut channel, name).await?;
+    for method in [
+        methods::declare_fanout(name, |it| it.auto_delete = true),
+        methods::bind(name, name),
+        methods::select_confirms(),
+    ] {
+        channel.call(method).await?;
+    }
+    for _ in 0..MESSAGES {
+        let publish = Publish {
+            exchange: name.as_bytes(),
+            routing_key: b"",
+            mandatory: false,
+            immediate: false,
+        };
+        channel.publish(publish, &Properties::default().encode(), b"");
+        channel.flush();
+        while !matches!(channel.next().await?, Event::Ack(_) | Event::Nack(_)) {}
+    }
+    channel.call(methods::delete_exchange(name)).await?;
+    Ok(was_whole)
+}
+
+/// Empties the queue, and says whether it was whole.
+pub async fn take(channel: &mut Channel, name: &str) -> Result<bool, Fault> {
+    let purge = queue::AMQPMethod::Purge(queue::Purge {
+        queue: methods::short(name),
+        nowait: false,
+    });
+    let reply = channel.call(AMQPClass::Queue(purge)).await?;
+    Ok(
+        matches!(reply, AMQPClass::Queue(queue::AMQPMethod::PurgeOk(it)) if it.message_count >= MESSAGES),
+    )
+}
+
+/// The broker also calls a queue empty that is slow to answer, so it is asked a few times.
+pub async fn state(link: &Link, name: &str) -> Result<State, Fault> {
+    let mut channel = link.channel().await?;
+    for _ in 0..LOOKS {
+        match topology::inspect(&mut channel, name).await {
+            Ok(depth) if depth.messages >= MESSAGES => return Ok(State::Whole),
+            Ok(_) => {}
+            Err(Fault::Channel(Close { code: 404, .. })) => return Ok(State::Absent),
+            Err(fault) => return Err(fault),
+        }
+    }
+    Ok(State::Depleted)
+}
