@@ -99,9 +99,18 @@ impl Batch {
 
     /// Adds a step with no effect, for a delivery that only has to be acked in its turn.
     pub fn discard(&mut self) {
+        self.push_without_effect(Sequel::Nothing);
+    }
+
+    /// Answers a cancel as one that has found no message.
+    pub fn cancel_nothing(&mut self, target: Target, id: Bytes, reply_to: Option<ReplyTo>) {
+        self.push_without_effect(Sequel::Cancel(target, id, reply_to));
+    }
+
+    fn push_without_effect(&mut self, sequel: Sequel) {
         let (origin, number) = (0, 0);
         let nobody = Key::Receipt(Receipt { origin, number });
-        self.steps.push((Command::Cancel(nobody), Sequel::Nothing));
+        self.steps.push((Command::Cancel(nobody), sequel));
     }
 
     /// Says that what was added last came from one of the broker's queues. A message with an id

@@ -147,7 +147,7 @@ impl Report {
         let vhost = visit.vhost;
         let Some(reading) = stamps::read(visit.link).await? else {
             let text = format!(
-                "vhost {vhost:?}: arrivals get no stamp, so time spent in the intake adds to a delay"
+                "vhost {vhost:?}: arrivals get no stamp, so a cancel with another priority can miss its message"
             );
             let able = release(&visit.link.terms.broker_version) >= Some(VERSION_WITH_STAMPS);
             let fix = match able {

@@ -11,6 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 
 use super::acks::Acks;
+use super::order::{Order, Sent};
 use super::road::{Arrival, Roads};
 use super::stamps::{self, Stamps};
 use super::{Intake, death, policies, store_failed};
@@ -40,6 +41,7 @@ pub struct Consumer<'a> {
     channel: Channel,
     _held_route: Channel,
     stamps: Stamps,
+    order: Order,
     acks: Acks,
     queues: BTreeSet<String>,
     /// Messages that expired earlier. They go first, or a cancel would overtake its message.
@@ -71,6 +73,7 @@ impl<'a> Consumer<'a> {
             channel,
             _held_route,
             stamps,
+            order: Order::new(),
             acks: acks.map_err(store_failed)?,
             queues: BTreeSet::new(),
             expired_left: expired.messages,
@@ -84,7 +87,7 @@ impl<'a> Consumer<'a> {
             commits: FuturesOrdered::new(),
         };
         consumer.subscribe()?;
-        let arrival_stamps = matches!(stamps, Stamps::On(_));
+        let arrival_stamps = matches!(stamps, Stamps::On);
         tracing::info!(vhost = &*intake.vhost, arrival_stamps, "reading the intake");
         Ok(consumer)
     }
@@ -110,6 +113,10 @@ impl<'a> Consumer<'a> {
                 Some(()) = OptionFuture::from(self.linger.map(sleep_until)) => self.linger = None,
                 queues = self.acks.next(&self.queues), if self.is_subscribed() => {
                     self.ask(queues.map_err(store_failed)?)?;
+                }
+                Some(()) = OptionFuture::from(self.order.ask_at().map(sleep_until)), if self.is_subscribed() => {
+                    let queues = self.order.ask(&self.queues);
+                    self.ask(queues)?;
                 }
                 event = self.channel.next() => {
                     self.on_event(event?).await?;
@@ -160,6 +167,10 @@ impl<'a> Consumer<'a> {
         self.replies_owed = self.replies_owed.saturating_sub(1);
         if let AMQPClass::Queue(queue::AMQPMethod::DeclareOk(queue)) = reply {
             self.acks.on_answer(queue.consumer_count);
+            // The broker says 0 of everything for a queue that has not answered in time.
+            if queue.consumer_count > 0 {
+                (self.order).on_depth(queue.queue.as_str(), queue.message_count);
+            }
         }
     }
 
@@ -236,17 +247,17 @@ impl<'a> Consumer<'a> {
         };
         let expiries = usize::from(delivered.consumer_tag == names::EXPIRED)
             + 2 * usize::from(delivered.consumer_tag == names::HELD);
-        let mut age_ms = 0;
+        let mut sent = None;
         if let Some(stamp_ms) = stamps::stamp_ms(&properties.headers) {
-            if self.stamps.are_stale_for(stamp_ms) {
+            if self.stamps.need_probe() {
                 self.stamps = Stamps::probe(&self.intake.context, &self.intake.vhost).await;
             }
-            // Dead-lettering leaves the stamp of the first publish, from before the wait in a queue.
-            if death::count(&properties.headers) <= expiries {
-                age_ms = self.stamps.age_ms(stamp_ms);
-            }
-            if matches!(self.stamps, Stamps::On(_)) {
+            if matches!(self.stamps, Stamps::On) {
                 properties.headers.remove(stamps::HEADER);
+                // Dead-lettering leaves the stamp of the first publish, which was to another queue.
+                let (tag, is_direct) =
+                    (delivered.tag, death::count(&properties.headers) <= expiries);
+                sent = is_direct.then_some(Sent { stamp_ms, tag });
             }
         }
         let arrival = Arrival {
@@ -255,9 +266,10 @@ impl<'a> Consumer<'a> {
             routing_key,
             properties,
             body: content.body.clone(),
-            arrival_ms: clock::arrival_ms().saturating_sub(age_ms),
+            arrival_ms: clock::arrival_ms(),
+            sent,
         };
-        self.roads.admit(arrival, &mut self.batch);
+        self.roads.admit(arrival, &mut self.order, &mut self.batch);
     }
 
     fn is_batch_full(&self) -> bool {

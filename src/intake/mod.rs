@@ -6,6 +6,7 @@ mod acks;
 mod consumer;
 mod cycle;
 mod death;
+mod order;
 mod owner;
 mod policies;
 mod road;

@@ -1,11 +1,13 @@
 //! What a delivery asks for, by the road that it came in on.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::cycle;
 use super::death::Death;
+use super::order::{Act, Order, Sent, Stream};
 use crate::accept::{Batch, ReplyTo};
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
 use crate::message::headers::out;
@@ -38,11 +40,13 @@ pub struct Arrival<'a> {
     pub properties: Properties<'a>,
     pub body: Bytes,
     pub arrival_ms: u64,
+    /// Known only from an arrival stamp.
+    pub sent: Option<Sent>,
 }
 
 impl Roads {
-    /// Adds exactly one thing to the batch: nothing that the broker delivers is dropped.
-    pub fn admit(&self, mut arrival: Arrival<'_>, batch: &mut Batch) {
+    /// Adds exactly one step to the batch, whose commit allows the delivery's ack.
+    pub fn admit(&self, mut arrival: Arrival<'_>, order: &mut Order, batch: &mut Batch) {
         let table = &mut arrival.properties.headers;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
         if self.broker < TRUE_DEATH_EXCHANGE {
@@ -63,8 +67,11 @@ impl Roads {
             .as_ref()
             .map_or(arrival.queue, |it| it.queue.as_bytes());
         match queue.strip_prefix(names::FRONT_PREFIX.as_bytes()) {
-            Some(exchange) => self.front(&String::from_utf8_lossy(exchange), arrival, batch),
-            None if queue == names::INTAKE.as_bytes() => self.request(None, arrival, batch),
+            Some(exchange) => {
+                let exchange = String::from_utf8_lossy(exchange);
+                self.front(&exchange, arrival, order, batch)
+            }
+            None if queue == names::INTAKE.as_bytes() => self.request(None, arrival, order, batch),
             // The exchange is internal, so only dead-lettering gives a delivery its name.
             None if queue == names::RETRY.as_bytes() && arrival.exchange == queue => {
                 self.retry(arrival, batch)
@@ -118,9 +125,15 @@ impl Roads {
         }
     }
 
-    fn front(&self, exchange: &str, mut arrival: Arrival<'_>, batch: &mut Batch) {
+    fn front(
+        &self,
+        exchange: &str,
+        mut arrival: Arrival<'_>,
+        order: &mut Order,
+        batch: &mut Batch,
+    ) {
         match cycle::step(&mut arrival.properties.headers, &arrival.exchange, exchange) {
-            Ok(()) => self.request(Some(exchange), arrival, batch),
+            Ok(()) => self.request(Some(exchange), arrival, order, batch),
             Err(Invalid(error)) => batch.dead(
                 self.target(exchange),
                 arrival.envelope(),
@@ -131,7 +144,13 @@ impl Roads {
     }
 
     /// A schedule or a cancel. On a front, the exchange is fixed.
-    fn request(&self, front: Option<&str>, mut arrival: Arrival<'_>, batch: &mut Batch) {
+    fn request(
+        &self,
+        front: Option<&str>,
+        mut arrival: Arrival<'_>,
+        order: &mut Order,
+        batch: &mut Batch,
+    ) {
         let cycle = history::keep(&mut arrival.properties.headers, &arrival.exchange);
         let table = &arrival.properties.headers;
         let request = Request(table);
@@ -157,13 +176,21 @@ impl Roads {
             );
             return batch.dead(target, envelope, reason, error);
         }
+        let is_overtaken = (action.as_ref()).is_ok_and(|action| {
+            let scope = (&target, &envelope.routing_key);
+            arrival.is_overtaken(front, scope, action, order)
+        });
         match action {
+            Ok(Action::Schedule(_)) if is_overtaken => batch.discard(),
             Ok(Action::Schedule(schedule)) => batch.schedule(target, schedule, envelope),
             Ok(Action::Cancel(id)) => {
                 // A front's user has no right to the default exchange, and must not borrow one.
                 let reply_to = ReplyTo::of(&arrival.properties)
                     .filter(|to| !names::is_own(&to.queue) && (front.is_none() || to.is_private()));
-                batch.cancel(target, envelope.routing_key, id, reply_to);
+                match is_overtaken {
+                    true => batch.cancel_nothing(target, id, reply_to),
+                    false => batch.cancel(target, envelope.routing_key, id, reply_to),
+                }
             }
             Err(Invalid(error)) => batch.dead(target, envelope, Reason::Invalid, error),
         }
@@ -252,6 +279,31 @@ impl Roads {
 }
 
 impl Arrival<'_> {
+    /// Whether a request that was sent later, for the same id in the same `scope`, has come first.
+    fn is_overtaken(
+        &self,
+        front: Option<&str>,
+        scope: impl Hash,
+        action: &Action,
+        order: &mut Order,
+    ) -> bool {
+        let (id, act) = match action {
+            Action::Cancel(id) => (Some(id), Act::Cancel),
+            Action::Schedule(it) if it.keep_existing => (it.id.as_ref(), Act::Keep),
+            Action::Schedule(it) => (it.id.as_ref(), Act::Replace),
+        };
+        let (Some(id), Some(sent)) = (id, self.sent) else {
+            return false;
+        };
+        let queue = front.map_or_else(|| names::INTAKE.into(), names::front);
+        let priority = self.properties.get(Property::Priority);
+        let stream = Stream {
+            priority: priority.and_then(|it| it.first().copied()),
+            has_expired: self.queue != queue.as_bytes(),
+        };
+        order.is_overtaken((queue, stream), (scope, id), act, sent)
+    }
+
     fn envelope(&self) -> Envelope {
         Envelope {
             routing_key: self.routing_key.clone(),

@@ -1,7 +1,8 @@
 //! When a message reached the broker, if the broker stamps arrivals.
 //!
-//! A stamp is by the broker's clock. A probe message ties that clock to the sidecar's, so that a
-//! difference between them cannot make a message early.
+//! Stamps put the requests for an id in [order](super::order). They never shorten a delay, because
+//! nothing proves that a message was in the sidecar's queue at its stamp: the publisher's node may
+//! have a slow clock, and a local shovel keeps the stamp of the first publish.
 
 use std::time::{Duration, Instant};
 
@@ -14,25 +15,22 @@ pub const HEADER: &str = "timestamp_in_ms";
 
 /// An alarm blocks the probe, and the intake has to go on without it.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// Clocks drift and step, so a reading is trusted for this long.
-const TRUST: Duration = Duration::from_secs(15);
-/// A message that waited less than this counts from now, and needs no reading.
-const NEGLIGIBLE_MS: u64 = 100;
+/// How long to wait before a probe that got no answer is sent again.
+const RETRY_PAUSE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Stamps {
     Off,
     /// The probe at this time got no answer.
     Unknown(Instant),
-    On(Reading),
+    On,
 }
 
-/// The probe's stamp, and the sidecar's clocks just after it.
+/// The probe's stamp, and the sidecar's clock just after it.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
     pub stamp_ms: u64,
     pub wall_ms: u64,
-    instant: Instant,
 }
 
 impl Stamps {
@@ -42,35 +40,13 @@ impl Stamps {
             read(&link).await
         };
         match tokio::time::timeout(PATIENCE, probe).await {
-            Ok(Ok(reading)) => reading.map_or(Self::Off, Self::On),
+            Ok(Ok(reading)) => reading.map_or(Self::Off, |_| Self::On),
             _ => Self::Unknown(Instant::now()),
         }
     }
 
-    /// Whether to probe again before this stamp is used.
-    pub fn are_stale_for(&self, stamp_ms: u64) -> bool {
-        match self {
-            Self::Off => false,
-            Self::Unknown(since) => since.elapsed() > TRUST,
-            Self::On(it) => it.instant.elapsed() > TRUST && it.age_ms(stamp_ms) > NEGLIGIBLE_MS,
-        }
-    }
-
-    /// How long the message has waited, at least.
-    pub fn age_ms(&self, stamp_ms: u64) -> u64 {
-        match self {
-            Self::On(reading) if reading.instant.elapsed() <= TRUST => reading.age_ms(stamp_ms),
-            _ => 0,
-        }
-    }
-}
-
-impl Reading {
-    fn age_ms(&self, stamp_ms: u64) -> u64 {
-        let by_wall = clock::now_ms().saturating_sub(self.wall_ms);
-        let elapsed_ms = by_wall.min(self.instant.elapsed().as_millis() as u64);
-        // Each stamp is rounded down.
-        (self.stamp_ms.saturating_add(elapsed_ms)).saturating_sub(stamp_ms.saturating_add(1))
+    pub fn need_probe(&self) -> bool {
+        matches!(self, Self::Unknown(since) if since.elapsed() > RETRY_PAUSE)
     }
 }
 
@@ -113,6 +89,5 @@ pub async fn read(link: &Link) -> Result<Option<Reading>, Fault> {
         .map(|stamp_ms| Reading {
             stamp_ms,
             wall_ms: clock::arrival_ms(),
-            instant: Instant::now(),
         }))
 }

@@ -49,6 +49,7 @@ async fn configured() -> &'static Configured {
             config += "message_interceptors.incoming.set_header_timestamp.overwrite = true";
         }
         let setup = Broker::private().plugin("rabbitmq_auth_mechanism_ssl");
+        let setup = setup.plugin("rabbitmq_shovel");
         Configured {
             broker: setup.config(&config).start().await,
             stamps,
@@ -156,15 +157,31 @@ fn stamped_long_ago(delay: i64) -> Message {
 }
 
 #[tokio::test]
-async fn a_delay_counts_from_the_brokers_arrival_stamp_if_it_sets_one() {
-    let vhost = configured().await.broker.vhost().await;
+async fn a_shovel_that_keeps_an_old_stamp_makes_nothing_early() {
+    let broker = &configured().await.broker;
+    let vhost = broker.vhost().await;
     let mut rig = Rig::start(&vhost, Sidecar::on(&vhost)).await;
-    let sent = now_ms();
-    let (arrival, restart) = published_during_a_stop(&mut rig, stamped_long_ago(500)).await;
-    let counted_from = arrival.due_ms() - 500;
-    assert!(counted_from >= sent, "{arrival:?}");
-    assert_eq!(counted_from < restart, configured().await.stamps);
-    arrival.assert_not_early();
+    rig.client.queue("parked", table([])).await;
+    assert!(rig.sidecar.terminate().await.success());
+    let message = Message::to("parked").through("").delay(1_000);
+    rig.client.send(message).await;
+    sleep_until_ms(now_ms() + 1_000).await;
+
+    // Only a local shovel keeps the stamp, and older brokers have none.
+    let is_local = broker.version().await >= (4, 2);
+    let protocol = if is_local { "local" } else { "amqp091" };
+    let uri = format!("amqp:///{}", vhost.name);
+    let shovel = serde_json::json!({ "value": {
+        "src-protocol": protocol, "src-uri": uri, "src-queue": "parked",
+        "dest-protocol": protocol, "dest-uri": uri,
+        "dest-exchange": INTAKE, "dest-exchange-key": "q",
+    }});
+    let shovelled = now_ms();
+    let path = format!("parameters/shovel/{}/late", vhost.name);
+    vhost.management.put(&path, shovel).await;
+    rig.sidecar.restart().await;
+    let waited = rig.inbox.next().await.at_ms() - shovelled;
+    assert!(waited >= 1_000, "after {waited} ms");
 }
 
 #[tokio::test]
@@ -189,4 +206,99 @@ async fn a_stamp_from_before_the_message_came_to_the_intake_is_not_trusted() {
     let message = Message::to("first").through("").delay(1_000);
     rig.client.send(message).await;
     assert!(rig.inbox.next().await.at_ms() >= sent + 2_000);
+}
+
+fn request(header: &str, id: &str, priority: u8) -> Message {
+    let message = Message::to("q").delay(HOUR_MS).header(header, text(id));
+    message.with(|it| it.with_priority(priority))
+}
+
+fn schedule(id: &str, priority: u8) -> Message {
+    request("x-delay-id", id, priority).body(format!("{id} {priority}"))
+}
+
+fn cancel(id: &str, priority: u8) -> Message {
+    request("x-delay-cancel", id, priority)
+}
+
+/// Sends each message with a stamp of its own.
+async fn send_apart(rig: &Rig, messages: impl IntoIterator<Item = Message>) {
+    for message in messages {
+        rig.client.send(message).await;
+        sleep_until_ms(now_ms() + 2).await;
+    }
+}
+
+/// Starts the sidecar, lets it read its backlog, and gives the sorted bodies of what is then pending.
+async fn pending_after_the_backlog(rig: &mut Rig) -> Vec<String> {
+    // Each priority keeps its own order, so a message behind each shows that all have been read.
+    let last = [0, 9].map(|it| Message::to("q").with(|last| last.with_priority(it)));
+    rig.client.send_all(last).await;
+    rig.sidecar.restart().await;
+    rig.inbox.take(2).await;
+    rig.sidecar.ask(&["release", "--all"]).await;
+    rig.await_pending(0).await;
+    rig.client.send(Message::to("q").body("marker")).await;
+    let arrivals = rig.inbox.before("marker").await;
+    let mut bodies = Vec::from_iter(arrivals.iter().map(|it| it.text().to_owned()));
+    bodies.sort();
+    bodies
+}
+
+#[tokio::test]
+async fn requests_for_an_id_act_in_the_order_sent_whatever_their_priorities() {
+    let vhost = configured().await.broker.vhost().await;
+    let mut rig = Rig::start(&vhost, Sidecar::on(&vhost)).await;
+    assert!(rig.sidecar.terminate().await.success());
+    // Before RabbitMQ 4.3 a low priority gets every third turn, which these use up.
+    let ahead = (0..8).map(|_| cancel("none", 0));
+    rig.client.send_all(ahead).await;
+    let keep = |message: Message| message.header("x-delay-if-exists", text("keep"));
+    let no_priority = Message::to("q").header("x-delay-cancel", text("plain"));
+    let pairs = [
+        [schedule("cancelled", 0), cancel("cancelled", 9)],
+        [schedule("plain", 0), no_priority],
+        [schedule("replaced", 0), schedule("replaced", 9)],
+        [cancel("before", 0), schedule("before", 9)],
+        [cancel("after", 9), schedule("after", 0)],
+        [cancel("kept", 0), keep(schedule("kept", 9))],
+    ];
+    send_apart(&rig, pairs.into_iter().flatten()).await;
+    let pending = pending_after_the_backlog(&mut rig).await;
+    assert_eq!(pending, ["after 0", "before 9", "kept 9", "replaced 9"]);
+}
+
+#[tokio::test]
+async fn a_cancel_takes_a_message_that_expires_in_the_intake_and_so_comes_behind_it() {
+    let vhost = configured().await.broker.vhost().await;
+    let mut rig = Rig::start(&vhost, Sidecar::on(&vhost)).await;
+    assert!(rig.sidecar.terminate().await.success());
+    // A message expires only at the head of its queue, where the first one stays until the restart.
+    let expiring = |message: Message| message.with(|it| it.with_expiration("200".into()));
+    let messages = [
+        schedule("first", 0),
+        expiring(schedule("cancelled", 0)),
+        cancel("cancelled", 0),
+        expiring(schedule("last", 0)),
+    ];
+    send_apart(&rig, messages).await;
+    sleep_until_ms(now_ms() + 200).await;
+    rig.sidecar.restart().await;
+    let ids = async || {
+        let pending = rig.sidecar.pending("").await;
+        Vec::from_iter(
+            pending
+                .iter()
+                .map(|it| it["id"].as_str().unwrap().to_owned()),
+        )
+    };
+    eventually("the last one", async || {
+        ids().await.contains(&"last".into())
+    })
+    .await;
+    let mut left = ids().await;
+    // Without stamps nothing shows the order, and either may come first.
+    let has_stamps = configured().await.stamps;
+    left.retain(|id| has_stamps || id != "cancelled");
+    assert_eq!(left, ["first", "last"]);
 }

@@ -3,6 +3,7 @@
 The arguments are the command that runs Compose.
 """
 
+import math
 import subprocess
 import sys
 import time
@@ -27,9 +28,11 @@ def connect(service: str, port: str) -> BlockingChannel:
     return channel
 
 
-def publish(channel: BlockingChannel, exchange: str, body: str) -> None:
+def publish(channel: BlockingChannel, exchange: str, body: str, by_time: bool = False) -> None:
     due[body] = time.time() + DELAY_SECONDS
     headers = {"x-delay": DELAY_SECONDS * 1000}
+    if by_time:
+        headers = {"x-delay-until": math.ceil(due[body] * 1000)}
     channel.basic_publish(exchange, QUEUE, body, pika.BasicProperties(headers=headers))
 
 
@@ -45,8 +48,8 @@ first_container = compose("ps", "-q", "xdelay")
 publish(gateway, "later", "by the gateway")
 publish(broker, "x-delayed", "by the intake")
 compose("rm", "--stop", "--force", "xdelay")
-publish(broker, "x-delayed", "by the intake, with no sidecar")
-# Long enough to show as lateness, were the delay not counted from the arrival stamp.
+publish(broker, "x-delayed", "by the intake, with no sidecar", by_time=True)
+# Long enough to show as lateness, were the message not sent with its due time.
 time.sleep(2 * LATE_SECONDS_MAX)
 compose("up", "--detach", "--no-build", "--no-deps", "xdelay")
 assert compose("ps", "-q", "xdelay") != first_container
