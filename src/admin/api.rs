@@ -14,16 +14,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::access::Token;
-use super::changes::{self, Change, Step};
+use super::changes::{self, Change, Scope, Step};
 use super::dead::{self, DeadFilter, DeadListing, Replayed};
 use super::error::{Error, Result};
-use super::filter::{Filter, Parameters, parse_time};
-use super::listing;
-use super::status::{self, Status};
+use super::filter::{Filter, Parameters};
+use super::moves::Move;
+use super::status::{self, Pausing, Status};
 use super::view::{Detail, Listing};
+use super::{listing, lookup};
 use crate::context::Context;
 use crate::message::{Receipt, Target};
-use crate::store::Key;
+use crate::store::{Key, Selection};
 use crate::transfer::{self, Import, ImportError, Imported};
 
 type Shared = State<Arc<Context>>;
@@ -92,42 +93,38 @@ async fn cancel(
     parameters: Parameters,
 ) -> Result<Json<Value>> {
     parameters.finish()?;
-    let cancelled = changes::cancel(&context, Key::Receipt(receipt(&path)?)).await;
-    cancelled.map(confirm_cancel)
+    let cancelled = changes::cancel(&context, vec![Key::Receipt(receipt(&path)?)]).await;
+    cancelled.and_then(confirm_cancel)
 }
 
 async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Result<Json<Value>> {
-    let (vhost, exchange) = (parameters.name("vhost")?, parameters.exchange()?);
-    let id = parameters.name("id")?;
-    let id =
-        id.ok_or_else(|| Error::bad("give id; to cancel by filter, POST to /api/v1/cancel"))?;
+    let filter = Filter {
+        selection: Selection {
+            vhost: parameters.name("vhost")?,
+            exchange: parameters.exchange()?,
+        },
+        routing_key: parameters.text("routing_key")?,
+        id: parameters.name("id")?,
+        ..Filter::default()
+    };
+    if filter.id.is_none() {
+        let text = "give id; to cancel by filter, POST to /api/v1/cancel";
+        return Err(Error::bad(text));
+    }
+    let all = parameters.flag("all")? == Some(true);
     parameters.finish()?;
-    let target = target(&context, vhost, exchange.unwrap_or_default());
-    let found = context.store.find_by_id(target.clone(), id.clone().into());
-    let envelope =
-        (found.await?.pop()).map(|it| crate::message::Envelope::decode(&it.record.payload));
-    let routing_key = envelope
-        .and_then(|it| it.ok())
-        .unwrap_or_default()
-        .routing_key;
-    let cancelled =
-        changes::cancel(&context, Key::id(target.clone(), routing_key, id.into())).await;
-    cancelled
-        .map(confirm_cancel)
-        .map_err(|Error { status, text }| {
-            let Target { vhost, exchange } = target;
-            Error::new(
-                status,
-                format!("{text} (vhost {vhost:?}, exchange {exchange:?})"),
-            )
-        })
+    (changes::cancel_by_id(&context, &filter, all).await).and_then(confirm_cancel)
 }
 
-fn confirm_cancel((receipt, target): (Receipt, Target)) -> Json<Value> {
-    let (receipt, Target { vhost, exchange }) = (receipt.to_string(), target);
-    Json(
-        json!({ "outcome": "cancelled", "receipt": receipt, "vhost": vhost, "exchange": exchange }),
-    )
+fn confirm_cancel(cancelled: Vec<(Receipt, Target)>) -> Result<Json<Value>> {
+    let (receipt, Target { vhost, exchange }) = cancelled.first().ok_or_else(Error::gone)?;
+    Ok(Json(json!({
+        "outcome": "cancelled",
+        "count": cancelled.len(),
+        "receipt": receipt.to_string(),
+        "vhost": vhost,
+        "exchange": exchange,
+    })))
 }
 
 /// Any content type will do, since `curl -d` claims to send a form.
@@ -140,22 +137,30 @@ async fn move_one(
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Patch {
-        due: Value,
+        due: Option<Value>,
+        by: Option<Value>,
     }
     parameters.finish()?;
-    let Patch { due } = serde_json::from_slice(&body)
-        .map_err(|error| Error::bad(format!(r#"give {{"due": TIME}}: {error}"#)))?;
-    let due_ms = parse_time(&due.as_str().map_or_else(|| due.to_string(), String::from))
-        .map_err(|cause| Error::bad(format!("due is not a time: {cause}")))?;
+    let Patch { due, by } = serde_json::from_slice(&body).map_err(|error| {
+        Error::bad(format!(
+            r#"give {{"due": TIME}} or {{"by": DURATION}}: {error}"#
+        ))
+    })?;
+    let text = |value: Value| {
+        value
+            .as_str()
+            .map_or_else(|| value.to_string(), String::from)
+    };
+    let how = Move::of(due.map(text).as_deref(), by.map(text).as_deref())?;
     let receipt = receipt(&path)?;
-    let due = changes::reschedule(&context, receipt, due_ms).await?;
+    let due = changes::reschedule(&context, receipt, how).await?;
     Ok(Json(json!({ "receipt": receipt.to_string(), "due": due })))
 }
 
 async fn move_many(state: Shared, mut parameters: Parameters) -> Result<Json<Step>> {
-    let due_ms = parameters.take("due", parse_time)?;
-    let due_ms = due_ms.ok_or_else(|| Error::bad("give due, the new time"))?;
-    change_many(state, parameters, Change::Reschedule(due_ms)).await
+    let (due, by) = (parameters.text("due")?, parameters.text("by")?);
+    let how = Move::of(due.as_deref(), by.as_deref())?;
+    change_many(state, parameters, Change::Reschedule(how)).await
 }
 
 async fn change_many(
@@ -163,9 +168,10 @@ async fn change_many(
     mut parameters: Parameters,
     change: Change,
 ) -> Result<Json<Step>> {
-    let (filter, from) = (parameters.filter()?, parameters.cursor()?);
-    let dry_run = finish_bulk(parameters, filter != Filter::default())?;
-    (changes::step(&context, change, &filter, from, dry_run).await).map(Json)
+    let filter = parameters.filter()?;
+    let progress = parameters.take("cursor", str::parse)?.unwrap_or_default();
+    let scope = finish_bulk(parameters, filter != Filter::default())?;
+    (changes::step(&context, change, &filter, progress, scope).await).map(Json)
 }
 
 async fn list_dead(State(context): Shared, parameters: Parameters) -> Result<Json<DeadListing>> {
@@ -179,24 +185,25 @@ async fn list_dead(State(context): Shared, parameters: Parameters) -> Result<Jso
 async fn replay(State(context): Shared, mut parameters: Parameters) -> Result<Json<Replayed>> {
     let filter = DeadFilter::take(&mut parameters)?;
     let limit = parameters.limit(dead::LETTERS_MAX)?;
-    let dry_run = finish_bulk(parameters, filter != DeadFilter::default())?;
+    let scope = finish_bulk(parameters, filter != DeadFilter::default())?;
     // A second dry run would count the same letters again.
-    let limit = limit.unwrap_or(if dry_run {
+    let limit = limit.unwrap_or(if scope.dry_run {
         usize::MAX
     } else {
         dead::LETTERS_MAX
     });
-    dead::replay(context, filter, limit, dry_run)
-        .await
-        .map(Json)
+    dead::replay(context, filter, limit, scope).await.map(Json)
 }
 
-/// Reads the rest of a call that changes many messages, and says whether it is a dry run.
-fn finish_bulk(mut parameters: Parameters, is_filtered: bool) -> Result<bool> {
-    let (all, dry_run) = (parameters.flag("all")?, parameters.flag("dry_run")?);
+/// Reads the rest of a call that changes many messages.
+fn finish_bulk(mut parameters: Parameters, is_filtered: bool) -> Result<Scope> {
+    let scope = Scope {
+        all: parameters.flag("all")? == Some(true),
+        dry_run: parameters.flag("dry_run")? == Some(true),
+    };
     parameters.finish()?;
-    match is_filtered || all == Some(true) {
-        true => Ok(dry_run == Some(true)),
+    match is_filtered || scope.all {
+        true => Ok(scope),
         false => Err(Error::bad("give a filter, or all=true for every message")),
     }
 }
@@ -206,14 +213,29 @@ async fn describe() -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "application/json")], description)
 }
 
-async fn pause(State(context): Shared, parameters: Parameters) -> Result<Json<Status>> {
-    status::pause(&context, one_or_all(&context, parameters)?).await?;
-    show_status(State(context)).await
+async fn pause(State(context): Shared, parameters: Parameters) -> Result<Json<Pausing>> {
+    let target = match one_or_all(parameters)? {
+        Some((vhost, name)) => Some(lookup::exchange(&context, vhost, &name).await?),
+        None => None,
+    };
+    status::pause(&context, target.clone()).await?;
+    confirm_pausing(&context, target).await
 }
 
-async fn resume(State(context): Shared, parameters: Parameters) -> Result<Json<Status>> {
-    status::resume(&context, one_or_all(&context, parameters)?).await?;
-    show_status(State(context)).await
+async fn resume(State(context): Shared, parameters: Parameters) -> Result<Json<Pausing>> {
+    let target = match one_or_all(parameters)? {
+        Some((vhost, name)) => Some(lookup::paused(&context, vhost, &name).await?),
+        None => None,
+    };
+    status::resume(&context, target.clone()).await?;
+    confirm_pausing(&context, target).await
+}
+
+async fn confirm_pausing(context: &Context, target: Option<Target>) -> Result<Json<Pausing>> {
+    Ok(Json(Pausing {
+        vhost: target.map(|target| target.vhost.to_string()),
+        status: status::status(context).await?,
+    }))
 }
 
 async fn export(State(context): Shared, parameters: Parameters) -> Result<Response> {
@@ -230,6 +252,7 @@ async fn import(
 ) -> Result<Json<Imported>> {
     let import = Import {
         store: context.store.clone(),
+        endpoint: context.endpoint.clone(),
         pause: parameters.flag("pause")? != Some(false),
         dry_run: parameters.flag("dry_run")? == Some(true),
     };
@@ -272,16 +295,12 @@ pub fn receipt(text: &str) -> Result<Receipt> {
     (text.parse()).map_err(|cause| Error::new(StatusCode::NOT_FOUND, cause))
 }
 
-fn one_or_all(context: &Context, mut parameters: Parameters) -> Result<Option<Target>> {
+/// The vhost, if one is given, and the exchange. `None` stands for all exchanges.
+fn one_or_all(mut parameters: Parameters) -> Result<Option<(Option<String>, String)>> {
     let (vhost, exchange) = (parameters.name("vhost")?, parameters.exchange()?);
     parameters.finish()?;
     match (vhost, exchange) {
         (Some(_), None) => Err(Error::bad("give an exchange too, or neither for all")),
-        (vhost, exchange) => Ok(exchange.map(|exchange| target(context, vhost, exchange))),
+        (vhost, exchange) => Ok(exchange.map(|exchange| (vhost, exchange))),
     }
-}
-
-fn target(context: &Context, vhost: Option<String>, exchange: String) -> Target {
-    let vhost = vhost.map_or_else(|| context.vhosts[0].clone(), Arc::from);
-    Target::new(vhost, exchange)
 }

@@ -1,5 +1,7 @@
 //! Cancelling and moving pending messages, one or many.
 
+use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,9 +9,11 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
-use super::error::{Error, Result, finish};
+use super::error::{Error, Result, finish, refuse_several};
 use super::filter::{Cursor, Filter};
 use super::listing;
+use super::moves::Move;
+use super::view::Match;
 use crate::clock;
 use crate::context::Context;
 use crate::message::{Receipt, Target};
@@ -17,14 +21,24 @@ use crate::store::{Command, Key, Outcome, Position, Stored};
 
 /// How long a change waits for the broker to have the ack of a message that has just come in.
 const ACK_PATIENCE: Duration = Duration::from_secs(2);
+/// How often an id is looked up, if its message is replaced each time before it can be changed.
+const LOOKUPS_MAX: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     Cancel,
     /// Also removes what may have been delivered.
     Purge,
-    Reschedule(u64),
+    Reschedule(Move),
     Release,
+}
+
+/// The flags of a call that may change many messages.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scope {
+    /// Allows a change with no filter, and one by an id that several messages have.
+    pub all: bool,
+    pub dry_run: bool,
 }
 
 /// One step of a change to many messages. Short steps leave the store free in between, and give
@@ -35,7 +49,22 @@ pub struct Step {
     pub changed: u64,
     /// Left alone, since they may be on their way.
     pub in_doubt: u64,
+    /// Those that the change is to make due sooner than they were.
+    #[serde(default)]
+    pub earlier: u64,
     pub next: Option<String>,
+}
+
+/// Where a change goes on.
+///
+/// A shift would meet a message again at its new time. So it takes two passes: the first checks
+/// each message and finds the newest sequence, and the second moves those up to that sequence.
+/// A moved message gets a newer one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    from: Position,
+    newest: u64,
+    is_second_pass: bool,
 }
 
 impl Change {
@@ -49,22 +78,23 @@ impl Change {
     }
 
     /// `None` if the message is as it should be, which is how a moved one looks when met again.
-    fn command(self, stored: &Stored, now_ms: u64) -> Option<Command> {
-        let (receipt, due_now_ms) = (stored.receipt, stored.record.due_ms);
-        let moved = |due_ms| Command::Reschedule { receipt, due_ms };
+    fn command(self, stored: &Stored, filter: &Filter, now_ms: u64) -> Option<Command> {
+        let (receipt, old_ms) = (stored.receipt, stored.record.due_ms);
+        let moved = |due_ms| (due_ms != old_ms).then_some(Command::Reschedule { receipt, due_ms });
         match self {
-            Self::Cancel => Some(Command::Cancel(Key::Receipt(receipt))),
+            Self::Cancel => Some(Command::Cancel(cancel_key(stored, filter))),
             Self::Purge => Some(Command::Purge(receipt)),
-            Self::Reschedule(due_ms) => (due_ms != due_now_ms).then(|| moved(due_ms)),
-            Self::Release => (due_now_ms > now_ms).then(|| moved(now_ms)),
+            Self::Reschedule(how) => moved(how.apply(old_ms)),
+            Self::Release => moved(old_ms.min(now_ms)),
         }
     }
 
     fn is_refused_for(self, stored: &Stored) -> bool {
+        let due_ms = stored.record.due_ms;
         stored.in_doubt
             && match self {
                 Self::Cancel => true,
-                Self::Reschedule(due_ms) => due_ms > stored.record.due_ms,
+                Self::Reschedule(how) => how.apply(due_ms) > due_ms,
                 Self::Purge | Self::Release => false,
             }
     }
@@ -74,28 +104,85 @@ pub(super) async fn step(
     context: &Arc<Context>,
     change: Change,
     filter: &Filter,
-    from: Position,
-    dry_run: bool,
+    progress: Progress,
+    scope: Scope,
 ) -> Result<Step> {
-    let due = match change {
-        Change::Reschedule(due_ms) => Some(check_due(context, due_ms)?),
-        _ => None,
-    };
-    let page = listing::page(&context.store, filter, from, listing::PAGE_MAX).await?;
-    let now_ms = clock::now_ms();
-    let (messages, commands): (Vec<_>, Vec<_>) = (page.messages.iter())
-        .filter_map(|stored| Some((stored, change.command(stored, now_ms)?)))
-        .unzip();
-    let mut step = Step {
-        next: page.next.map(|position| Cursor(position).to_string()),
+    if let Change::Reschedule(how @ Move::To(due_ms)) = change {
+        // The time may pass while the later steps run.
+        if progress == Progress::default() || due_ms > clock::now_ms() {
+            how.check(context, due_ms)?;
+        }
+    }
+    for _ in 0..LOOKUPS_MAX {
+        if let Some(step) = try_step(context, change, filter, progress, scope).await? {
+            return Ok(step);
+        }
+    }
+    let text = "the message with this id is being replaced again and again: nothing was changed";
+    Err(Error::new(StatusCode::CONFLICT, text))
+}
+
+/// `None` if what an id named was gone by the time of the change. A replacement may be there.
+async fn try_step(
+    context: &Arc<Context>,
+    change: Change,
+    filter: &Filter,
+    mut progress: Progress,
+    scope: Scope,
+) -> Result<Option<Step>> {
+    let mut page = listing::page(&context.store, filter, progress.from, listing::PAGE_MAX).await?;
+    if !filter.is_bulk(scope.all) {
+        refuse_several(matches(&page.messages))?;
+    }
+    let going_on = |next: Option<Progress>| Step {
+        next: next.map(|next| next.to_string()),
         ..Step::default()
     };
-    if dry_run || commands.is_empty() {
-        step.in_doubt = (messages.iter().filter(|it| change.is_refused_for(it))).count() as u64;
-        step.changed = messages.len() as u64 - step.in_doubt;
-        return Ok(step);
+    match change {
+        Change::Reschedule(Move::By(_)) if progress.is_second_pass => {
+            page.messages.retain(|it| it.sequence <= progress.newest);
+        }
+        Change::Reschedule(how @ Move::By(_)) => {
+            let is_only_page = progress == Progress::default() && page.next.is_none();
+            for stored in &page.messages {
+                how.check(context, stored.record.due_ms)?;
+                progress.newest = progress.newest.max(stored.sequence);
+            }
+            if !scope.dry_run && !is_only_page {
+                progress.is_second_pass = page.next.is_none();
+                progress.from = page.next.unwrap_or_default();
+                return Ok(Some(going_on(Some(progress))));
+            }
+        }
+        _ => {}
     }
-    let (context, filter) = (context.clone(), filter.clone());
+    let mut step = going_on(page.next.map(|from| Progress { from, ..progress }));
+    let (now_ms, mut commands, mut refused) = (clock::now_ms(), Vec::new(), 0);
+    for stored in &page.messages {
+        if let Some(command) = change.command(stored, filter, now_ms) {
+            let old_ms = stored.record.due_ms;
+            let is_earlier =
+                matches!(command, Command::Reschedule { due_ms, .. } if due_ms < old_ms);
+            step.earlier += u64::from(is_earlier);
+            refused += u64::from(change.is_refused_for(stored));
+            commands.push(command);
+        }
+    }
+    if scope.dry_run || commands.is_empty() {
+        (step.changed, step.in_doubt) = (commands.len() as u64 - refused, refused);
+        return Ok(Some(step));
+    }
+    let step = commit(context.clone(), change, filter.clone(), commands, step).await?;
+    Ok((filter.id.is_none() || step.changed + step.in_doubt > 0).then_some(step))
+}
+
+async fn commit(
+    context: Arc<Context>,
+    change: Change,
+    filter: Filter,
+    commands: Vec<Command>,
+    mut step: Step,
+) -> Result<Step> {
     finish(async move {
         for outcome in submit_all(&context, commands).await? {
             match outcome {
@@ -108,50 +195,89 @@ pub(super) async fn step(
                 _ => step.changed += 1,
             }
         }
-        let Step {
-            changed, in_doubt, ..
-        } = step;
-        tracing::info!(act = change.name(), %filter, due, changed, in_doubt, "an operator changed messages");
+        let (changed, in_doubt) = (step.changed, step.in_doubt);
+        let (due, by_ms) = match change {
+            Change::Reschedule(Move::To(due_ms)) => (Some(clock::format(due_ms)), None),
+            Change::Reschedule(Move::By(shift_ms)) => (None, Some(shift_ms)),
+            _ => (None, None),
+        };
+        tracing::info!(act = change.name(), %filter, due, by_ms, changed, in_doubt, "an operator changed messages");
         Ok(step)
     })
     .await
 }
 
-/// Once this succeeds, the message was not delivered and never will be.
-pub(super) async fn cancel(context: &Arc<Context>, key: Key) -> Result<(Receipt, Target)> {
+/// Cancels what has the filter's id, as [`cancel`] does. Several messages need `all`.
+pub(super) async fn cancel_by_id(
+    context: &Arc<Context>,
+    filter: &Filter,
+    all: bool,
+) -> Result<Vec<(Receipt, Target)>> {
+    let found = listing::page(&context.store, filter, Position::default(), usize::MAX).await?;
+    if !all {
+        refuse_several(matches(&found.messages))?;
+    }
+    let keys = found.messages.iter().map(|it| cancel_key(it, filter));
+    let cancelled = cancel(context, keys.collect()).await;
+    if cancelled.is_err() {
+        let named = || {
+            let selection = filter.selection.clone();
+            let vhost = (selection.vhost).map_or_else(|| context.vhosts[0].clone(), Arc::from);
+            Target::new(vhost, selection.exchange.unwrap_or_default())
+        };
+        let target = (found.messages.first()).map_or_else(named, |it| it.record.target.clone());
+        context.metrics.of(&target).cancel_missed.inc();
+    }
+    cancelled
+}
+
+/// Gives at least one message. None of those was delivered, or ever will be.
+pub(super) async fn cancel(
+    context: &Arc<Context>,
+    keys: Vec<Key>,
+) -> Result<Vec<(Receipt, Target)>> {
+    if keys.is_empty() {
+        return Err(Error::gone());
+    }
     let context = context.clone();
     finish(async move {
-        let outcome = submit(&context, Command::Cancel(key.clone())).await?;
-        if let Outcome::Removed(receipt, target) = outcome {
-            context.metrics.of(&target).cancelled.inc();
-            let (vhost, exchange) = (&*target.vhost, &*target.exchange);
-            tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message");
-            return Ok((receipt, target));
+        let (mut cancelled, mut refused) = (Vec::new(), None);
+        let commands = keys.into_iter().map(Command::Cancel).collect();
+        for outcome in submit_all(&context, commands).await? {
+            match outcome {
+                Outcome::Removed(receipt, target) => {
+                    context.metrics.of(&target).cancelled.inc();
+                    let (vhost, exchange) = (&*target.vhost, &*target.exchange);
+                    tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message");
+                    cancelled.push((receipt, target));
+                }
+                Outcome::Missing => {}
+                outcome => refused = Some(refusal(&outcome)),
+            }
         }
-        if let Key::Id(target, ..) = &key {
-            context.metrics.of(target).cancel_missed.inc();
+        match (refused, cancelled.len()) {
+            (None, 0) => Err(Error::gone()),
+            (None, _) => Ok(cancelled),
+            (Some(error), 0) => Err(error),
+            (Some(error), count) => {
+                let text = format!("{}. Others that were cancelled: {count}", error.text);
+                Err(Error::new(error.status, text))
+            }
         }
-        Err(refusal(&outcome))
     })
     .await
 }
 
+/// Gives the new due time.
 pub(super) async fn reschedule(
     context: &Arc<Context>,
     receipt: Receipt,
-    due_ms: u64,
+    how: Move,
 ) -> Result<String> {
-    let (context, due) = (context.clone(), check_due(context, due_ms)?);
-    finish(async move {
-        match submit(&context, Command::Reschedule { receipt, due_ms }).await? {
-            Outcome::Applied => {
-                tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message");
-                Ok(due)
-            }
-            outcome => Err(refusal(&outcome)),
-        }
-    })
-    .await
+    let stored = context.store.find(Key::Receipt(receipt)).await?;
+    let old_ms = stored.ok_or_else(Error::gone)?.record.due_ms;
+    how.check(context, old_ms)?;
+    set_due(context.clone(), receipt, how.apply(old_ms)).await
 }
 
 /// A message that is due already keeps its place.
@@ -159,14 +285,42 @@ pub(super) async fn release(context: &Arc<Context>, receipt: Receipt) -> Result<
     let stored = context.store.find(Key::Receipt(receipt)).await?;
     let now_ms = clock::now_ms();
     if stored.ok_or_else(Error::gone)?.record.due_ms > now_ms {
-        reschedule(context, receipt, now_ms).await?;
+        set_due(context.clone(), receipt, now_ms).await?;
     }
     Ok(())
 }
 
-async fn submit(context: &Context, command: Command) -> Result<Outcome> {
-    let mut outcomes = submit_all(context, vec![command]).await?;
-    Ok(outcomes.pop().unwrap_or(Outcome::Missing))
+async fn set_due(context: Arc<Context>, receipt: Receipt, due_ms: u64) -> Result<String> {
+    finish(async move {
+        let command = Command::Reschedule { receipt, due_ms };
+        match submit_all(&context, vec![command]).await?.pop() {
+            Some(Outcome::Applied) => {
+                let due = clock::format(due_ms);
+                tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message");
+                Ok(due)
+            }
+            outcome => Err(refusal(&outcome.unwrap_or(Outcome::Missing))),
+        }
+    })
+    .await
+}
+
+/// A cancel by id goes to the store by id, so that it also takes a replacement that has come since
+/// the look-up. That is wrong if the filter asks for more than the replacement is sure to share.
+fn cancel_key(stored: &Stored, filter: &Filter) -> Key {
+    let is_by_id_alone =
+        filter.receipt.is_none() && filter.due_after.is_none() && filter.due_before.is_none();
+    match &filter.id {
+        Some(id) if is_by_id_alone => {
+            let routing_key = listing::envelope(stored).routing_key;
+            Key::id(stored.record.target.clone(), routing_key, id.clone().into())
+        }
+        _ => Key::Receipt(stored.receipt),
+    }
+}
+
+fn matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {
+    (messages.iter()).map(|stored| Match::new(stored, &listing::envelope(stored)))
 }
 
 /// Gives the outcomes in no particular order.
@@ -202,12 +356,25 @@ fn refusal(outcome: &Outcome) -> Error {
     Error::new(StatusCode::CONFLICT, text)
 }
 
-fn check_due(context: &Context, due_ms: u64) -> Result<String> {
-    let due = clock::format(due_ms);
-    match due_ms.saturating_sub(clock::now_ms()) <= context.max_delay_ms {
-        true => Ok(due),
-        false => Err(Error::bad(format!(
-            "{due} is past the longest delay: give an earlier time, or raise --max-delay"
-        ))),
+impl fmt::Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pass = 1 + u8::from(self.is_second_pass);
+        write!(f, "{}.{}.{pass}", Cursor(self.from), self.newest)
+    }
+}
+
+impl FromStr for Progress {
+    type Err = &'static str;
+
+    /// Takes the cursor of a listing too.
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        let mut parts = text.trim().split('.');
+        let Cursor(from) = parts.next().unwrap_or_default().parse()?;
+        let newest = parts.next().map_or(Ok(0), str::parse);
+        Ok(Self {
+            from,
+            newest: newest.map_err(|_| "give the `next` of the last step")?,
+            is_second_pass: parts.next() == Some("2"),
+        })
     }
 }

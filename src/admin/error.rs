@@ -5,13 +5,19 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use tracing::Instrument;
 
+use super::view::Match;
 use crate::broker::Fault;
 use crate::store::StoreError;
+
+/// The most matches that a refusal lists.
+pub const MATCHES_MAX: usize = 50;
 
 #[derive(Debug)]
 pub struct Error {
     pub status: StatusCode,
     pub text: String,
+    /// The messages that an id could mean, if that is why the call was refused.
+    pub matches: Vec<Match>,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -24,11 +30,24 @@ pub async fn finish<T: Send + 'static>(
     ended.map_err(|error| Error::new(StatusCode::SERVICE_UNAVAILABLE, error))?
 }
 
+/// Refuses a change by an id that several messages have.
+pub fn refuse_several(matches: impl ExactSizeIterator<Item = Match>) -> Result<()> {
+    if matches.len() <= 1 {
+        return Ok(());
+    }
+    let text = "several messages have this id, and none was changed: give a receipt, narrow it by vhost, exchange or routing key, or give --all (in the API, all=true)";
+    Err(Error {
+        matches: matches.take(MATCHES_MAX).collect(),
+        ..Error::new(StatusCode::CONFLICT, text)
+    })
+}
+
 impl Error {
     pub fn new(status: StatusCode, text: impl ToString) -> Self {
         Self {
             status,
             text: text.to_string(),
+            matches: Vec::new(),
         }
     }
 
@@ -57,6 +76,10 @@ impl From<Fault> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (self.status, Json(serde_json::json!({ "error": self.text }))).into_response()
+        let mut body = serde_json::json!({ "error": self.text });
+        if !self.matches.is_empty() {
+            body["matches"] = serde_json::json!(self.matches);
+        }
+        (self.status, Json(body)).into_response()
     }
 }

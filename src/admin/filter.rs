@@ -158,6 +158,16 @@ impl Filter {
             && self.due_before.is_none_or(|it| due_ms < it)
     }
 
+    /// Whether it names messages by receipt or id.
+    pub fn names_messages(&self) -> bool {
+        self.receipt.is_some() || self.id.is_some()
+    }
+
+    /// Whether a change by it may reach several messages. An id does only with `all`.
+    pub fn is_bulk(&self, all: bool) -> bool {
+        self.receipt.is_none() && (all || self.id.is_none())
+    }
+
     /// The parameters that give this filter.
     pub fn parameters(&self) -> Vec<(&'static str, String)> {
         let fields = [

@@ -84,6 +84,6 @@ pub async fn named(store: &Store, filter: &Filter) -> Result<Option<Vec<Stored>>
 }
 
 /// An unreadable message still shows, so that it can be purged.
-fn envelope(stored: &Stored) -> Envelope {
+pub fn envelope(stored: &Stored) -> Envelope {
     Envelope::decode(&stored.record.payload).unwrap_or_default()
 }

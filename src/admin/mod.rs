@@ -11,6 +11,8 @@ mod error;
 mod failing;
 pub mod filter;
 mod listing;
+mod lookup;
+pub mod moves;
 mod page;
 mod port;
 pub mod probes;

@@ -51,6 +51,15 @@ pub struct TargetStatus {
     pub error: Option<String>,
 }
 
+/// The answer to a pause or a resume.
+#[derive(Serialize, Deserialize)]
+pub struct Pausing {
+    /// Where the exchange was found, if one was named.
+    pub vhost: Option<String>,
+    #[serde(flatten)]
+    pub status: Status,
+}
+
 pub(super) async fn status(context: &Context) -> Result<Status> {
     let store = &context.store;
     let (tallies, usage) = tokio::try_join!(store.tallies(), store.usage())?;

@@ -70,6 +70,28 @@ pub struct Listing {
     pub next: Option<String>,
 }
 
+/// What tells one message from the others with its id.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Match {
+    pub receipt: Option<String>,
+    pub vhost: String,
+    pub exchange: String,
+    pub routing_key: String,
+    pub due: Option<String>,
+}
+
+impl Match {
+    pub fn new(stored: &Stored, envelope: &Envelope) -> Self {
+        Self {
+            receipt: Some(stored.receipt.to_string()),
+            vhost: stored.record.target.vhost.to_string(),
+            exchange: stored.record.target.exchange.to_string(),
+            routing_key: text(&envelope.routing_key),
+            due: Some(clock::format(stored.record.due_ms)),
+        }
+    }
+}
+
 impl Summary {
     pub fn new(stored: &Stored, envelope: &Envelope, settings: &Settings) -> Self {
         let (record, failure) = (&stored.record, envelope.failure.as_deref());

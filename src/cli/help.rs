@@ -9,7 +9,7 @@ Examples:
   xdelay status
   xdelay doctor
 
-`xdelay help COMMAND` has more. Each flag can also be set by the variable that it names.";
+`xdelay help COMMAND` has more. A flag that names a variable can also be set by that.";
 
 pub fn add_examples(command: Command) -> Command {
     let examples: &[&str] = match command.get_name() {

@@ -83,7 +83,7 @@ pub struct Swap {
     dry_run: bool,
 
     /// Give the exchanges back to the plugin
-    #[arg(long, env = "XDELAY_UNDO", value_parser = FalseyValueParser::new())]
+    #[arg(long)]
     undo: bool,
 
     /// Only the exchanges in this vhost
@@ -99,7 +99,7 @@ pub struct Swap {
     watch: u64,
 
     /// Swap although messages still come round the gateway: every consumer connects through it, and it holds them back
-    #[arg(long, env = "XDELAY_CONSUMERS_ON_GATEWAY", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long)]
     consumers_on_gateway: bool,
 
     #[command(flatten)]
@@ -152,6 +152,11 @@ pub fn run(step: Step) -> Result<()> {
 
 impl Swap {
     fn run(self) -> Result<()> {
+        // An older version read this variable, and ignoring it would swap the other way.
+        ensure!(
+            self.undo || std::env::var_os("XDELAY_UNDO").is_none_or(|it| it.is_empty()),
+            "XDELAY_UNDO is not read: give --undo, or unset it"
+        );
         let broker = &self.broker.rabbitmqctl;
         let survey = Survey::take(broker)?;
         let mut exchanges = delayed_exchanges(&survey.definitions)?;
@@ -201,7 +206,9 @@ impl Pending {
 
 /// Releases go on: unlike a backup, the plugin holds nothing that was delivered.
 fn import(client: &Client, mut export: &[u8]) -> Result<Imported> {
-    client.upload("import", &[("pause", "false".into())], &mut export)
+    let imported: Imported = client.upload("import", &[("pause", "false".into())], &mut export)?;
+    terminal::warn(&imported.warnings);
+    Ok(imported)
 }
 
 fn print(json: bool, outcome: &(impl Display + Serialize)) -> Result<()> {

@@ -106,7 +106,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     };
     let advice = || {
         format!(
-            "the intake did not take the message; has `xdelay run` been started for the vhost {vhost:?}?"
+            "the intake did not take the message; has `xdelay run` been started for the vhost {vhost:?}, without --no-intake?"
         )
     };
     confirm.await.with_context(advice)?;

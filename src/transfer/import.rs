@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hash::Hasher;
+use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt};
@@ -9,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 use super::line::{self, Line};
+use super::vhosts::Vhosts;
+use crate::broker::Endpoint;
 use crate::message::{Receipt, Target};
 use crate::names;
 use crate::store::{Answer, Command, Health, Outcome, Setting, Store, StoreError};
@@ -18,17 +21,18 @@ const BATCH_BYTES: usize = 256 << 10;
 const BATCHES_IN_FLIGHT: usize = 8;
 /// Room for the largest message that RabbitMQ can be set to take, 512 MiB, as base64.
 const LINE_MAX: usize = 700 << 20;
-const NOT_AN_EXPORT: &str = r#"an export starts with {"xdelay_export":1}: if the file is compressed or in UTF-16, turn it into plain UTF-8"#;
 
 pub struct Import {
     pub store: Store,
+    /// The broker, which is asked whether each vhost exists.
+    pub endpoint: Arc<Endpoint>,
     /// Whether to pause all releases before anything is added.
     pub pause: bool,
     /// Only check the lines.
     pub dry_run: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Imported {
     /// Read so far.
     pub messages: u64,
@@ -37,6 +41,9 @@ pub struct Imported {
     pub skipped: u64,
     pub marks: u64,
     pub paused: bool,
+    /// What is amiss and does not stop the import.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,14 +89,23 @@ impl Import {
         imported: &mut Imported,
     ) -> Result<(), ImportError> {
         let (mut parser, mut unread) = (Parser::default(), BytesMut::new());
+        let mut vhosts = Vhosts::new(&self.endpoint);
         while let Some(lines) = next_lines(text, &mut unread, &parser).await? {
             let parse = tokio::task::spawn_blocking(move || {
                 let mut commands = Vec::new();
                 (parser.read(&lines, &mut commands), commands, parser)
             });
-            let (verdict, commands);
-            (verdict, commands, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
+            let (mut verdict, numbered);
+            (verdict, numbered, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
             (imported.messages, imported.marks) = (parser.messages, parser.marks);
+            let mut commands = Vec::with_capacity(numbered.len());
+            for (line, command) in numbered {
+                if let Err(cause) = vhosts.check(&command, &mut imported.warnings).await {
+                    verdict = Err(ImportError::Line(line, cause));
+                    break;
+                }
+                commands.push(command);
+            }
             if !self.dry_run && !commands.is_empty() {
                 self.prepare(imported).await?;
                 commits.push_back(self.store.submit(commands));
@@ -148,7 +164,8 @@ async fn next_lines<E: ToString>(
         if whole > 0 && open > BATCH_BYTES {
             break;
         } else if open > BATCH_BYTES && !parser.started {
-            return Err(ImportError::Line(parser.lines + 1, NOT_AN_EXPORT.into()));
+            let cause = not_an_export(unread, "this line is far longer");
+            return Err(ImportError::Line(parser.lines + 1, cause));
         } else if open > LINE_MAX {
             let cause = format!("it is longer than {} MiB", LINE_MAX >> 20);
             return Err(ImportError::Line(parser.lines + 1, cause));
@@ -158,7 +175,8 @@ async fn next_lines<E: ToString>(
 }
 
 impl Parser {
-    fn read(&mut self, text: &[u8], commands: &mut Vec<Command>) -> Result<(), ImportError> {
+    /// Gives each command with the number of its line.
+    fn read(&mut self, text: &[u8], commands: &mut Vec<(u64, Command)>) -> Result<(), ImportError> {
         let text = text.strip_suffix(b"\n").unwrap_or(text);
         let mut start = 0;
         for end in memchr::memchr_iter(b'\n', text).chain([text.len()]) {
@@ -167,7 +185,8 @@ impl Parser {
             (start, self.lines) = (end + 1, self.lines + 1);
             if !line.trim_ascii().is_empty() {
                 let command = self.command(line.trim_ascii());
-                commands.extend(command.map_err(|cause| ImportError::Line(self.lines, cause))?);
+                let command = command.map_err(|cause| ImportError::Line(self.lines, cause))?;
+                commands.extend(command.map(|command| (self.lines, command)));
             }
         }
         Ok(())
@@ -185,7 +204,11 @@ impl Parser {
                     line::VERSION
                 ));
             }
-            _ if !self.started => return Err(NOT_AN_EXPORT.into()),
+            Ok(_) if !self.started => return Err(not_an_export(text, "that line is missing")),
+            Err(cause) if !self.started => {
+                let cause = format!("this line cannot be read: {cause}");
+                return Err(not_an_export(text, &cause));
+            }
             Err(cause) => return Err(cause),
             Ok(Line::Mark {
                 vhost,
@@ -221,6 +244,24 @@ impl Parser {
             }
         }))
     }
+}
+
+/// Says what is wrong with a first line: the kind of file that its bytes show, or else `cause`.
+fn not_an_export(start: &[u8], cause: &str) -> String {
+    let cause = match start {
+        // These are gzip, zstd, xz, bzip2 and zip.
+        [0x1f, 0x8b, ..]
+        | [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', ..]
+        | [b'B', b'Z', b'h', ..]
+        | [b'P', b'K', 3, 4, ..] => "this file is compressed: unpack it",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => {
+            "this file is in UTF-16: save it as UTF-8"
+        }
+        b"{" | [b'[', ..] => "this file is JSON in another layout: give one object on each line",
+        _ => cause,
+    };
+    format!(r#"an export starts with {{"xdelay_export":1}}, but {cause}"#)
 }
 
 fn users_exchange(vhost: &str, exchange: &str) -> Result<Target, String> {

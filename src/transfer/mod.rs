@@ -2,6 +2,7 @@
 
 mod import;
 pub mod line;
+mod vhosts;
 
 use std::time::Duration;
 

@@ -40,6 +40,7 @@ pub use http::{Management, Response, request};
 pub use inbox::{Arrival, Inbox};
 pub use message::{Message, table, text};
 pub use metrics::Metrics;
+pub use operator::Ran;
 pub use postgres::{Database, Postgres};
 pub use process::{Process, output_of};
 pub use proxy::Proxy;

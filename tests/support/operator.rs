@@ -6,6 +6,7 @@ use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
+use super::host::python;
 use super::http::{Response, request};
 use super::process::output_of;
 use super::sidecar::{Sidecar, xdelay};
@@ -17,6 +18,23 @@ pub struct Ran {
     pub succeeded: bool,
     pub stdout: String,
     pub stderr: String,
+}
+
+impl Ran {
+    pub async fn of(mut command: Command, input: impl AsRef<[u8]>) -> Self {
+        command.stdin(Stdio::piped());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        let write = async move { stdin.write_all(input.as_ref()).await };
+        let both = async { tokio::join!(write, child.wait_with_output()).1 };
+        let output = within("a command", both).await.unwrap();
+        Self {
+            succeeded: output.status.success(),
+            stdout: String::from_utf8(output.stdout).unwrap(),
+            stderr: String::from_utf8(output.stderr).unwrap(),
+        }
+    }
 }
 
 impl Sidecar {
@@ -60,19 +78,24 @@ impl Sidecar {
 
     /// Runs a command with this on its standard input.
     pub async fn attempt(&self, args: &[&str], input: impl AsRef<[u8]>) -> Ran {
-        let mut command = self.command(args);
-        command.stdin(Stdio::piped());
-        command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().unwrap();
-        let mut stdin = child.stdin.take().unwrap();
-        let write = async move { stdin.write_all(input.as_ref()).await };
-        let both = async { tokio::join!(write, child.wait_with_output()).1 };
-        let output = within("a command", both).await.unwrap();
-        Ran {
-            succeeded: output.status.success(),
-            stdout: String::from_utf8(output.stdout).unwrap(),
-            stderr: String::from_utf8(output.stderr).unwrap(),
+        Ran::of(self.command(args), input).await
+    }
+
+    /// Runs a command on a pseudo-terminal, where this is typed. All its output is in `stdout`.
+    pub async fn attempt_on_terminal(&self, args: &[&str], typed: &str) -> Ran {
+        const SPAWN: &str =
+            "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
+        let inner = self.command(args).into_std();
+        let mut command = python();
+        command.args(["-c", SPAWN]).arg(inner.get_program());
+        command.args(inner.get_args());
+        for (name, value) in inner.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
         }
+        Ran::of(command, typed).await
     }
 
     /// The error of a command that has to fail.

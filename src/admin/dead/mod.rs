@@ -9,9 +9,10 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, Result, finish};
+use super::changes::Scope;
+use super::error::{Error, MATCHES_MAX, Result, finish, refuse_several};
 use super::filter::{Filter, Parameters};
-use super::view::Content;
+use super::view::{Content, Match};
 use crate::context::Context;
 use crate::message::Reason;
 use crate::store::{Command, Health, Outcome, Setting};
@@ -152,10 +153,22 @@ pub(super) async fn list(
 /// Puts letters back in the store, and takes each from its queue once that is durable.
 pub(super) async fn replay(
     context: Arc<Context>,
-    filter: DeadFilter,
+    mut filter: DeadFilter,
     limit: usize,
-    dry_run: bool,
+    Scope { all, dry_run }: Scope,
 ) -> Result<Replayed> {
+    if !filter.common.is_bulk(all) && filter.common.receipt.is_none() {
+        let found = list(context.clone(), filter.clone(), MATCHES_MAX).await?;
+        let Some(first) = found.messages.first() else {
+            return Ok(Replayed {
+                survey: found.survey,
+                ..Replayed::default()
+            });
+        };
+        // Another letter with this id may come before the replay reads the queue.
+        filter.common.receipt = first.receipt.as_ref().and_then(|it| it.parse().ok());
+        refuse_several(found.messages.into_iter().map(Match::from))?;
+    }
     finish(async move {
         let mut replayer = Replayer {
             context: context.clone(),
@@ -306,6 +319,18 @@ impl Visitor for Replayer {
             }
         }
         Ok(())
+    }
+}
+
+impl From<DeadLetter> for Match {
+    fn from(letter: DeadLetter) -> Self {
+        Self {
+            receipt: letter.receipt,
+            vhost: letter.vhost,
+            exchange: letter.exchange,
+            routing_key: letter.routing_key,
+            due: letter.due,
+        }
     }
 }
 

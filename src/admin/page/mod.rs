@@ -126,7 +126,7 @@ async fn message(State(site): Shared, Path(receipt): Path<String>) -> Answer {
 
 async fn cancel(State(site): Shared, Path(receipt): Path<String>, form: Submitted) -> Answer {
     site.check(form)?;
-    changes::cancel(&site.context, Key::Receipt(api::receipt(&receipt)?)).await?;
+    changes::cancel(&site.context, vec![Key::Receipt(api::receipt(&receipt)?)]).await?;
     Ok(Redirect::to("/?done=cancel").into_response())
 }
 
@@ -151,8 +151,12 @@ async fn dead_letters(State(site): Shared, parameters: Parameters) -> Answer {
 async fn replay(State(site): Shared, form: Submitted) -> Answer {
     let mut parameters = site.check(form)?;
     let filter = DeadFilter::take(&mut parameters)?;
+    let scope = changes::Scope {
+        all: parameters.flag("all")? == Some(true),
+        dry_run: false,
+    };
     parameters.finish()?;
-    let report = dead::replay(site.context.clone(), filter, dead::LETTERS_MAX, false).await?;
+    let report = dead::replay(site.context.clone(), filter, dead::LETTERS_MAX, scope).await?;
     let (replayed, skipped) = (report.replayed, report.skipped);
     Ok(Redirect::to(&format!("/dead?replayed={replayed}&skipped={skipped}")).into_response())
 }

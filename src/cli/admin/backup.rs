@@ -36,7 +36,7 @@ pub struct ImportArgs {
     file: Option<PathBuf>,
 
     /// Release what is due at once. An old backup may hold messages that were delivered or cancelled since
-    #[arg(long, env = "XDELAY_NO_PAUSE", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long)]
     no_pause: bool,
 
     /// Only check the lines
@@ -87,11 +87,16 @@ pub fn import(args: ImportArgs) -> anyhow::Result<()> {
     let progress = terminal::progress("{wide_bar} {bytes} read, {eta} left", length);
     let imported: Imported = client.upload("import", &query, &mut progress.wrap_read(input))?;
     drop(progress);
+    terminal::warn(&imported.warnings);
     if args.client.json {
         return terminal::json(&imported);
     } else if args.dry_run {
+        let verdict = match imported.warnings.is_empty() {
+            true => "Every line is good",
+            false => "Would import, despite the warnings",
+        };
         return Ok(line(format!(
-            "Every line is good: {}.",
+            "{verdict}: {}.",
             messages(imported.messages)
         ))?);
     }

@@ -3,26 +3,21 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use super::client::ClientArgs;
-use super::filter::{FilterArgs, refuse_blanks};
+use super::client::{Client, ClientArgs, Parameters};
+use super::filter::{FilterArgs, ScopeArgs};
 use super::terminal::{self, line, messages};
 use crate::admin::changes::{Change, Step};
-use crate::admin::filter::{Filter, parse_time, shown};
-use crate::admin::status::Status;
-use crate::admin::view::Listing;
+use crate::admin::filter::{Filter, shown};
+use crate::admin::moves::{Move, parse_delay, parse_due, parse_shift};
+use crate::admin::status::{Pausing, Status};
+use crate::admin::view::{Listing, span};
 use crate::cli::name;
 use crate::clock;
-use crate::message::time::parse_setting;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Every pending message, when there is no filter
-    #[arg(long, env = "XDELAY_ALL", value_parser = clap::builder::BoolishValueParser::new())]
-    all: bool,
-
-    /// Only count what would change
-    #[arg(long, env = "XDELAY_DRY_RUN", value_parser = clap::builder::FalseyValueParser::new())]
-    dry_run: bool,
+    #[command(flatten)]
+    scope: ScopeArgs,
 
     #[command(flatten)]
     client: ClientArgs,
@@ -32,15 +27,23 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  xdelay reschedule --id order-42 --delay 2h")]
+#[command(
+    after_help = "Examples:\n  xdelay reschedule --id order-42 --delay 2h\n  xdelay reschedule --exchange orders --by 1h",
+    group = clap::ArgGroup::new("time").required(true)
+)]
 pub struct RescheduleArgs {
-    /// The new due time, counted from now: milliseconds, or such as 30m or 2d
-    #[arg(long, env = "XDELAY_DELAY", value_name = "DURATION", value_parser = parse_setting, required_unless_present = "until", conflicts_with = "until")]
+    /// The new due time, counted from now, such as 30m or 2d
+    #[arg(long, env = "XDELAY_DELAY", value_name = "DURATION", value_parser = parse_delay, allow_hyphen_values = true, group = "time")]
     delay: Option<u64>,
 
     /// The new due time: RFC 3339 with an offset, or a Unix time
-    #[arg(long, visible_alias = "due", env = "XDELAY_UNTIL", value_name = "TIME", value_parser = parse_time)]
-    until: Option<u64>,
+    // It stays text, since it may count from now, and a question can take long.
+    #[arg(long, visible_alias = "due", env = "XDELAY_UNTIL", value_name = "TIME", value_parser = |text: &str| parse_due(text).map(|_| text.to_owned()), group = "time")]
+    until: Option<String>,
+
+    /// How far to shift each message from its own due time, such as 1h or -30m
+    #[arg(long, value_name = "DURATION", value_parser = parse_shift, allow_hyphen_values = true, group = "time")]
+    by: Option<i64>,
 
     #[command(flatten)]
     rest: Args,
@@ -52,7 +55,7 @@ pub struct PauseArgs {
     #[arg(long, env = "XDELAY_FILTER_EXCHANGE", value_name = "NAME", value_parser = name)]
     exchange: Option<String>,
 
-    /// The exchange's vhost [default: that of the sidecar's --amqp-url]
+    /// The exchange's vhost [default: the one that has it]
     #[arg(long, env = "XDELAY_FILTER_VHOST", value_name = "NAME", value_parser = name, requires = "exchange")]
     vhost: Option<String>,
 
@@ -61,56 +64,45 @@ pub struct PauseArgs {
 }
 
 pub fn reschedule(args: RescheduleArgs) -> anyhow::Result<()> {
-    let delayed_ms = clock::arrival_ms().saturating_add(args.delay.unwrap_or(0));
-    run(
-        args.rest,
-        Change::Reschedule(args.until.unwrap_or(delayed_ms)),
-    )
+    apply(args.rest, || {
+        Ok(Change::Reschedule(match (args.by, &args.until) {
+            (Some(shift_ms), _) => Move::By(shift_ms),
+            (_, Some(until)) => Move::To(parse_due(until).map_err(anyhow::Error::msg)?),
+            _ => Move::To(clock::arrival_ms().saturating_add(args.delay.unwrap_or(0))),
+        }))
+    })
 }
 
 pub fn run(args: Args, change: Change) -> anyhow::Result<()> {
-    let (filter, verb) = (Filter::from(args.filter), change.name());
-    ensure!(
-        args.all || filter != Filter::default(),
-        "give a receipt or a filter such as --id, or --all to {verb} every pending message"
-    );
-    refuse_blanks(&filter)?;
+    apply(args, || Ok(change))
+}
+
+/// `change_now` gives the change anew after a question, so that a delay counts from the answer.
+fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow::Result<()> {
+    let (filter, scope) = (Filter::from(args.filter), args.scope);
+    let mut change = change_now()?;
+    scope.check(&filter, &format!("{} every pending message", change.name()))?;
     let client = args.client.connect()?;
-    let mut query = filter.parameters();
-    query.push(("all", args.all.to_string()));
-    query.push(("dry_run", args.dry_run.to_string()));
-    if let Change::Reschedule(due_ms) = change {
-        query.push(("due", clock::format(due_ms)));
+    let run = |change, dry_run| {
+        let query = [&filter.parameters()[..], &scope.parameters(dry_run)].concat();
+        take_steps(&client, change, &query)
+    };
+    let asks = scope.asks(&filter);
+    let mut total = run(change, asks || scope.dry_run)?;
+    if asks && total.changed > 0 {
+        terminal::confirm(&question(change, &total))?;
+        change = change_now()?;
+        total = run(change, false)?;
     }
-    let progress = terminal::progress("{spinner} {human_pos} messages, {elapsed}", None);
-    let mut total = Step::default();
-    loop {
-        let cursor = total.next.map(|cursor| ("cursor", cursor));
-        let step = client.post(verb, &[&query, cursor.as_slice()].concat());
-        let step: Step = match total.changed {
-            0 => step?,
-            done => step.with_context(|| format!("stopped after {}", messages(done)))?,
-        };
-        progress.inc(step.changed);
-        total = Step {
-            changed: total.changed + step.changed,
-            in_doubt: total.in_doubt + step.in_doubt,
-            next: step.next,
-        };
-        if total.next.is_none() {
-            break;
-        }
-    }
-    drop(progress);
 
     let Step {
         changed, in_doubt, ..
     } = total;
     if args.client.json {
-        let dry_run = args.dry_run;
+        let dry_run = scope.dry_run;
         terminal::json(&json!({ "changed": changed, "in_doubt": in_doubt, "dry_run": dry_run }))?;
     } else {
-        line(report(change, changed, args.dry_run))?;
+        line(report(change, changed, scope.dry_run))?;
         if change == Change::Release && holds_back(&client.get("status", &[])?, &filter) {
             line("Those for a paused exchange go out after `xdelay resume`.")?;
         }
@@ -121,9 +113,8 @@ pub fn run(args: Args, change: Change) -> anyhow::Result<()> {
         "too late for {left}, which may have been delivered"
     );
     // A script that cancels one message has to learn whether that worked.
-    let named = filter.receipt.is_some() || filter.id.is_some();
     let removes = matches!(change, Change::Cancel | Change::Purge);
-    if named && changed == 0 {
+    if filter.names_messages() && changed == 0 {
         let listing: Listing = client.get("messages", &filter.parameters())?;
         ensure!(
             !removes && !listing.messages.is_empty(),
@@ -133,21 +124,49 @@ pub fn run(args: Args, change: Change) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Calls the API until the change is complete, and adds up the steps.
+fn take_steps(client: &Client, change: Change, query: &Parameters) -> anyhow::Result<Step> {
+    let time = match change {
+        Change::Reschedule(Move::To(due_ms)) => Some(("due", clock::format(due_ms))),
+        Change::Reschedule(Move::By(shift_ms)) => Some(("by", format!("{shift_ms}ms"))),
+        _ => None,
+    };
+    let progress = terminal::progress("{spinner} {human_pos} messages, {elapsed}", None);
+    let mut total = Step::default();
+    loop {
+        let cursor = total.next.map(|cursor| ("cursor", cursor));
+        let query = [query, time.as_slice(), cursor.as_slice()].concat();
+        let step = client.post(change.name(), &query);
+        let step: Step = match total.changed {
+            0 => step?,
+            done => step.with_context(|| format!("stopped after {}", messages(done)))?,
+        };
+        progress.inc(step.changed);
+        total = Step {
+            changed: total.changed + step.changed,
+            in_doubt: total.in_doubt + step.in_doubt,
+            earlier: total.earlier + step.earlier,
+            next: step.next,
+        };
+        if total.next.is_none() {
+            return Ok(total);
+        }
+    }
+}
+
 pub fn set_pause(args: PauseArgs, call: &str) -> anyhow::Result<()> {
     let query = [("vhost", &args.vhost), ("exchange", &args.exchange)].into_iter();
     let query: Vec<_> = query
         .filter_map(|(name, it)| Some((name, it.clone()?)))
         .collect();
-    let status: Status = args.client.connect()?.post(call, &query)?;
-    let scope = match (
-        &args.exchange,
-        args.vhost.as_ref().or(status.vhosts.first()),
-    ) {
+    let answer: Pausing = args.client.connect()?.post(call, &query)?;
+    let scope = match (&args.exchange, &answer.vhost) {
         (Some(exchange), Some(vhost)) => format!("{} in the vhost {vhost}", shown(exchange)),
+        (Some(exchange), None) => shown(exchange),
         _ => "any exchange".into(),
     };
     match (args.client.json, call) {
-        (true, _) => terminal::json(&status),
+        (true, _) => terminal::json(&answer),
         (false, "pause") => Ok(line(format!("Paused: nothing is released to {scope}."))?),
         (false, _) => Ok(line(format!(
             "Resumed: nothing is held back from {scope}."
@@ -162,7 +181,29 @@ fn report(change: Change, changed: u64, dry_run: bool) -> String {
         Change::Cancel => format!("Cancelled {count}."),
         Change::Purge => format!("Purged {count}."),
         Change::Release => format!("Made {count} due now."),
-        Change::Reschedule(due_ms) => format!("Moved {count} to {}.", clock::format(due_ms)),
+        Change::Reschedule(how) => format!("Moved {count} {}.", destination(how)),
+    }
+}
+
+fn question(change: Change, counted: &Step) -> String {
+    let count = messages(counted.changed);
+    match change {
+        Change::Cancel => format!("Cancel {count}?"),
+        Change::Purge => format!("Purge {count}?"),
+        Change::Release => format!("Make {count} due now?"),
+        Change::Reschedule(how @ Move::To(_)) if counted.earlier > 0 => {
+            let (destination, earlier) = (destination(how), messages(counted.earlier));
+            format!("Move {count} {destination}, so that {earlier} would go out earlier?")
+        }
+        Change::Reschedule(how) => format!("Move {count} {}?", destination(how)),
+    }
+}
+
+fn destination(how: Move) -> String {
+    match how {
+        Move::To(due_ms) => format!("to {}", clock::format(due_ms)),
+        Move::By(shift_ms @ ..0) => format!("{} earlier", span(shift_ms.unsigned_abs())),
+        Move::By(shift_ms) => format!("{} later", span(shift_ms.unsigned_abs())),
     }
 }
 

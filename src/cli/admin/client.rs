@@ -5,11 +5,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use ureq::{Agent, Body, SendBody};
 
+use super::terminal::{columns, plain};
 use crate::admin::access::{self, ADDRESS_FILE, TOKEN_FILE};
+use crate::admin::filter::shown;
+use crate::admin::view::Match;
 use crate::cli::broker::read_secret;
 use crate::cli::token::TokenArgs;
 
@@ -148,11 +152,22 @@ impl Client {
             return Ok(response.into_body().into_reader());
         }
         let answer: serde_json::Value = response.body_mut().read_json().unwrap_or_default();
+        let matches = Vec::<Match>::deserialize(&answer["matches"]).unwrap_or_default();
         match answer["error"].as_str() {
-            Some(error) => bail!("{}", super::terminal::plain(error)),
+            Some(error) if matches.is_empty() => bail!("{}", plain(error)),
+            Some(error) => bail!("{}\n{}", plain(error), list(matches).trim_end()),
             None => bail!("{url} answered {}: is it xdelay?", response.status()),
         }
     }
+}
+
+fn list(matches: Vec<Match>) -> String {
+    let head = ["DUE", "VHOST", "EXCHANGE", "ROUTING KEY", "RECEIPT"].map(String::from);
+    let rows = matches.into_iter().map(|it| {
+        let [due, receipt] = [it.due, it.receipt].map(|field| field.unwrap_or("-".into()));
+        [due, it.vhost, shown(&it.exchange), it.routing_key, receipt]
+    });
+    columns([head].into_iter().chain(rows))
 }
 
 fn parse<T: DeserializeOwned>(answer: impl Read) -> anyhow::Result<T> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 
 use super::client::ClientArgs;
-use super::filter::{FilterArgs, refuse_blanks};
+use super::filter::{FilterArgs, ScopeArgs};
 use super::inspect::print_content;
 use super::terminal::{self, line, messages, table};
 use crate::admin::dead::{DeadFilter, DeadLetter, DeadListing, Replayed, Survey, parse_reason};
@@ -23,13 +23,8 @@ pub enum Command {
     },
     /// Send dead letters to their targets again
     Replay {
-        /// Every dead letter, when there is no filter
-        #[arg(long, env = "XDELAY_ALL", value_parser = clap::builder::BoolishValueParser::new())]
-        all: bool,
-
-        /// Only count what would be replayed
-        #[arg(long, env = "XDELAY_DRY_RUN", value_parser = clap::builder::FalseyValueParser::new())]
-        dry_run: bool,
+        #[command(flatten)]
+        scope: ScopeArgs,
 
         #[command(flatten)]
         choice: Choice,
@@ -52,11 +47,7 @@ pub struct Choice {
 pub fn run(command: Command) -> anyhow::Result<()> {
     let survey = match command {
         Command::List { limit, choice } => list(choice, limit)?,
-        Command::Replay {
-            all,
-            dry_run,
-            choice,
-        } => replay(choice, all, dry_run)?,
+        Command::Replay { scope, choice } => replay(choice, &scope)?,
     };
     let problems = terminal::plain(&survey.problems.join("; "));
     ensure!(
@@ -126,16 +117,20 @@ fn row(letter: &DeadLetter) -> [String; 8] {
     ]
 }
 
-fn replay(choice: Choice, all: bool, dry_run: bool) -> anyhow::Result<Survey> {
+fn replay(choice: Choice, scope: &ScopeArgs) -> anyhow::Result<Survey> {
     let (args, filter) = choice.split();
-    ensure!(
-        all || filter != DeadFilter::default(),
-        "give a receipt or a filter such as --reason, or --all to replay every dead letter"
-    );
-    refuse_blanks(&filter.common)?;
+    scope.check(&filter.common, "replay every dead letter")?;
     let client = args.connect()?;
-    let mut query = filter.parameters();
-    query.extend([("all", all.to_string()), ("dry_run", dry_run.to_string())]);
+    let query = |dry_run| [&filter.parameters()[..], &scope.parameters(dry_run)].concat();
+    let mut dry_run = scope.dry_run;
+    if scope.asks(&filter.common) {
+        let counted: Replayed = client.post("dead/replay", &query(true))?;
+        match counted.replayed {
+            0 => dry_run = true,
+            count => terminal::confirm(&format!("Replay {}?", messages(count)))?,
+        }
+    }
+    let query = query(dry_run);
     let progress = terminal::progress("{spinner} {human_pos} replayed, {elapsed}", None);
     let mut report: Replayed = client.post("dead/replay", &query)?;
     // Those that die again join the end of the queue, and must not keep this going for ever.
@@ -153,13 +148,17 @@ fn replay(choice: Choice, all: bool, dry_run: bool) -> anyhow::Result<Survey> {
     if args.json {
         terminal::json(&report)?;
     } else {
-        let verb = if dry_run { "Would replay" } else { "Replayed" };
+        let verb = if scope.dry_run {
+            "Would replay"
+        } else {
+            "Replayed"
+        };
         line(format!("{verb} {}.", messages(report.replayed)))?;
     }
     let causes = terminal::plain(&Vec::from_iter(report.causes).join("; "));
     let left = messages(report.skipped);
     ensure!(report.skipped == 0, "{left} cannot be replayed: {causes}");
-    let named = filter.common.receipt.is_some() || filter.common.id.is_some();
+    let named = filter.common.names_messages();
     ensure!(!named || report.replayed > 0, "no dead letter matches");
     Ok(report.survey)
 }

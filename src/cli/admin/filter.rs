@@ -1,6 +1,10 @@
-//! The flags that choose messages.
+//! The flags that choose messages, and those that say how far a change may reach.
 
 use anyhow::ensure;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Command};
+
+use super::terminal;
 
 use crate::admin::filter::{DEFAULT_EXCHANGE, Filter, parse_time};
 use crate::cli::name;
@@ -40,6 +44,83 @@ pub struct FilterArgs {
     due_before: Option<u64>,
 }
 
+// What widens or confirms a change has no variable: one left in a shell would act unseen.
+#[derive(clap::Args)]
+pub struct ScopeArgs {
+    #[command(flatten)]
+    typed: TypedFilter,
+
+    /// Every message when there is no filter, and every match of an --id that several have
+    #[arg(long)]
+    all: bool,
+
+    /// Do not ask before changing many messages. It asks only on a terminal
+    #[arg(long, short)]
+    yes: bool,
+
+    /// Only count what would change
+    #[arg(long, env = "XDELAY_DRY_RUN", value_parser = clap::builder::FalseyValueParser::new())]
+    pub dry_run: bool,
+}
+
+/// Whether a filter is on the command line. Parsing takes each flag out of the matches, so this has
+/// to come before the filters.
+struct TypedFilter(bool);
+
+impl ScopeArgs {
+    /// Refuses a change that chooses no messages, or does so by a slip. `every` is what --all means.
+    pub fn check(&self, filter: &Filter, every: &str) -> anyhow::Result<()> {
+        ensure!(
+            self.all || self.typed.0 || filter.names_messages(),
+            "give a receipt or a filter such as --id, or --all to {every}; an XDELAY_FILTER_ variable only narrows that"
+        );
+        refuse_blanks(filter)
+    }
+
+    /// Whether to count the messages first, and ask.
+    pub fn asks(&self, filter: &Filter) -> bool {
+        filter.is_bulk(self.all) && !self.yes && !self.dry_run && terminal::is_interactive()
+    }
+
+    pub fn parameters(&self, dry_run: bool) -> [(&'static str, String); 2] {
+        [
+            ("all", self.all.to_string()),
+            ("dry_run", dry_run.to_string()),
+        ]
+    }
+}
+
+impl clap::FromArgMatches for TypedFilter {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let filters = [
+            "vhost",
+            "exchange",
+            "routing_key",
+            "due_after",
+            "due_before",
+            "reason",
+        ];
+        let mut given = matches.ids().map(clap::Id::as_str);
+        Ok(Self(given.any(|id| {
+            filters.contains(&id) && matches.value_source(id) == Some(ValueSource::CommandLine)
+        })))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|typed| *self = typed)
+    }
+}
+
+impl clap::Args for TypedFilter {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
+}
+
 impl From<FilterArgs> for Filter {
     fn from(args: FilterArgs) -> Self {
         Self {
@@ -56,8 +137,8 @@ impl From<FilterArgs> for Filter {
     }
 }
 
-/// For a command that changes messages. An empty value most often is a shell variable that is not set.
-pub fn refuse_blanks(filter: &Filter) -> anyhow::Result<()> {
+/// An empty value most often is a shell variable that is not set.
+fn refuse_blanks(filter: &Filter) -> anyhow::Result<()> {
     let exchange = filter.selection.exchange.as_deref();
     ensure!(
         exchange != Some(""),

@@ -1,6 +1,6 @@
 //! Printing for people. Publishers' text never reaches the terminal as a control sequence.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
@@ -25,25 +25,51 @@ pub fn line(text: impl AsRef<str>) -> io::Result<()> {
     writeln!(io::stdout(), "{}", plain(text.as_ref()))
 }
 
+pub fn warn(warnings: &[String]) {
+    for warning in warnings {
+        eprintln!("warning: {}", plain(warning));
+    }
+}
+
+/// Whether a person is there to see a question and to answer it.
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// Asks, and fails unless the answer is yes.
+pub fn confirm(question: &str) -> anyhow::Result<()> {
+    write!(io::stderr(), "{} [y/N] ", plain(question))?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    let is_yes = matches!(&*answer.trim().to_ascii_lowercase(), "y" | "yes");
+    anyhow::ensure!(is_yes, "nothing was changed");
+    Ok(())
+}
+
 pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?)
 }
 
-/// Rows with their columns lined up.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+    io::stdout().write_all(columns(rows).as_bytes())
+}
+
+/// Rows with their columns lined up.
+pub fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = (rows.into_iter().map(|row| row.map(|cell| plain(&cell)))).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     // One long cell must not pad every row.
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(64));
-    let mut out = io::BufWriter::new(io::stdout().lock());
+    let mut text = String::new();
     for row in &rows {
         let cells = row.iter().zip(widths);
         let cells: String = cells
             .map(|(cell, width)| format!("{cell:width$}  "))
             .collect();
-        writeln!(out, "{}", cells.trim_end())?;
+        text += cells.trim_end();
+        text.push('\n');
     }
-    out.flush()
+    text
 }
 
 pub fn messages(count: u64) -> String {

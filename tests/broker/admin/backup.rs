@@ -229,6 +229,45 @@ async fn a_bad_line_is_named_by_its_number_and_its_fault() {
 }
 
 #[tokio::test]
+async fn a_fault_in_the_first_line_is_named_for_what_it_is() {
+    let rig = Rig::new().await;
+    let message = line(&rig.vhost, json!({}));
+    let utf16 = Vec::from_iter("\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes));
+    for (text, told) in [
+        (message.as_bytes(), "that line is missing"),
+        (br#"{"xdelay_export":"1"}"#, "expected u32"),
+        (br#"{"xdelay_export":1"#, "cut short"),
+        (br#"{"rabbit_version":"4.2.5"}"#, "rabbit_version"),
+        (b"{\n  \"xdelay_export\": 1\n}", "one object on each line"),
+        (b"\x1f\x8b\x08\x00", "compressed"),
+        (&utf16, "UTF-16"),
+    ] {
+        let refusal = rig.sidecar.attempt(&["import"], text).await.stderr;
+        let named = [told, "compressed", "UTF-16"].map(|cause| refusal.contains(cause));
+        let expected = [true, told == "compressed", told == "UTF-16"];
+        assert_eq!(named, expected, "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn a_message_for_a_vhost_that_does_not_exist_is_refused() {
+    let rig = Rig::new().await;
+    let [good, bad] = [json!({}), json!({ "vhost": "mispelt" })].map(|it| line(&rig.vhost, it));
+    for (args, kept) in [(&["import", "--dry-run"][..], 0), (&["import"], 1)] {
+        let text = format!("{HEAD}\n{good}\n{bad}\n{good}");
+        let ran = rig.sidecar.attempt(args, text).await;
+        let told = ran.stderr.contains(r#"line 3: the vhost "mispelt""#);
+        assert!(!ran.succeeded && told, "{ran:?}");
+        assert_eq!(rig.sidecar.pending("").await.len(), kept);
+    }
+    let mark = json!({ "mark": { "vhost": "deleted", "exchange": "e", "type": "topic" } });
+    let text = format!("{HEAD}\n{mark}");
+    let ran = rig.sidecar.attempt(&["import", "--dry-run"], text).await;
+    let warned = ran.stderr.contains("deleted") && !ran.stdout.contains("is good");
+    assert!(ran.succeeded && warned, "{ran:?}");
+}
+
+#[tokio::test]
 async fn an_export_is_of_one_instant_while_messages_are_replaced() {
     const COUNT: usize = 400;
     let rig = Rig::new().await;

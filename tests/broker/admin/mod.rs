@@ -1,10 +1,12 @@
 //! Ids, cancels and retries, and what an operator can do.
 
+mod ambiguity;
 mod api;
 mod backup;
 mod browser;
 mod cancels;
 mod commands;
+mod moves;
 mod page;
 mod replay;
 mod retries;
