@@ -308,15 +308,11 @@ async fn set_due(context: Arc<Context>, receipt: Receipt, due_ms: u64) -> Result
 /// A cancel by id goes to the store by id, so that it also takes a replacement that has come since
 /// the look-up. That is wrong if the filter asks for more than the replacement is sure to share.
 fn cancel_key(stored: &Stored, filter: &Filter) -> Key {
-    let is_by_id_alone =
-        filter.receipt.is_none() && filter.due_after.is_none() && filter.due_before.is_none();
-    match &filter.id {
-        Some(id) if is_by_id_alone => {
-            let routing_key = listing::envelope(stored).routing_key;
-            Key::id(stored.record.target.clone(), routing_key, id.clone().into())
-        }
-        _ => Key::Receipt(stored.receipt),
-    }
+    let is_by_id_alone = filter.id.is_some()
+        && filter.receipt.is_none()
+        && filter.due_after.is_none()
+        && filter.due_before.is_none();
+    (stored.record.key().filter(|_| is_by_id_alone)).unwrap_or(Key::Receipt(stored.receipt))
 }
 
 fn matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {

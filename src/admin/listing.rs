@@ -73,7 +73,7 @@ pub async fn named(store: &Store, filter: &Filter) -> Result<Option<Vec<Stored>>
     Ok(match (filter.receipt, &filter.id) {
         (Some(receipt), _) => Some(Vec::from_iter(store.find(Key::Receipt(receipt)).await?)),
         (None, Some(id)) => {
-            let targets = store.tallies().await?.into_iter().map(|it| it.target);
+            let targets = store.targets().await?.into_iter();
             let selected = targets.filter(|target| filter.selection.matches(target));
             let finds: Vec<_> = selected.collect();
             let finds = stream::iter(finds).map(|it| store.find_by_id(it, id.clone().into()));

@@ -81,10 +81,10 @@ fn only(mut vhosts: BTreeSet<Arc<str>>, name: &str) -> Result<Option<Target>> {
 
 /// The vhosts of the selected targets that are known without the broker, which may be down.
 async fn in_store(context: &Context, selection: &Selection) -> Result<BTreeSet<Arc<str>>> {
-    let pending = context.store.tallies().await?.into_iter();
+    let pending = context.store.targets().await?.into_iter();
     let declared = [Setting::Mark, Setting::Front].map(|it| context.store.settings().all(it));
     let defaults = context.served_vhosts().into_iter();
-    let targets = (pending.map(|tally| tally.target))
+    let targets = pending
         .chain(declared.into_iter().flatten().map(|(target, _)| target))
         .chain(defaults.map(|vhost| Target::new(vhost, "")));
     let selected = targets.filter(|target| selection.matches(target));

@@ -56,6 +56,13 @@ pub trait Backend: Send + Sync {
     /// Every target that has messages. Its cost does not grow with their number.
     fn tallies(&self) -> Answer<Vec<Tally>>;
 
+    /// Every target that has messages at one instant. [`Backend::tallies`] may miss a target whose
+    /// only message is replaced while it reads.
+    fn targets(&self) -> Answer<Vec<Target>> {
+        let tallies = self.tallies();
+        Box::pin(async { Ok(tallies.await?.into_iter().map(|it| it.target).collect()) })
+    }
+
     fn usage(&self) -> Answer<Usage>;
 
     /// Every message that was pending at one instant, in order of acceptance.

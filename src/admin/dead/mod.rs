@@ -260,8 +260,8 @@ async fn vhosts(context: &Context, filter: &DeadFilter) -> Result<BTreeSet<Arc<s
         return Ok([vhost.as_str().into()].into());
     }
     let marked = context.store.settings().all(Setting::Mark).into_iter();
-    let pending = context.store.tallies().await?.into_iter();
-    let targets = marked.map(|(it, _)| it).chain(pending.map(|it| it.target));
+    let pending = context.store.targets().await?.into_iter();
+    let targets = marked.map(|(it, _)| it).chain(pending);
     let known = targets.map(|target| target.vhost);
     Ok(known.chain(context.served_vhosts()).collect())
 }

@@ -166,6 +166,10 @@ impl Backend for Local {
         self.read(|shared| shared.engine.tallies())
     }
 
+    fn targets(&self) -> Answer<Vec<Target>> {
+        self.read(|shared| Ok(shared.engine.targets()))
+    }
+
     fn usage(&self) -> Answer<Usage> {
         self.read(|shared| Ok(shared.folder.usage()?))
     }

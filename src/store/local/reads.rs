@@ -185,6 +185,10 @@ impl Engine {
         Ok(counts)
     }
 
+    pub fn targets(&self) -> Vec<Target> {
+        self.state.lock().owners.keys().cloned().collect()
+    }
+
     pub fn tallies(&self) -> Result<Vec<Tally>, Fault> {
         let mut tallies = Vec::new();
         for (floor, owner) in self.selected(&Selection::default()) {

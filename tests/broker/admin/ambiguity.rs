@@ -17,11 +17,13 @@ async fn an_id_that_several_messages_have_changes_none_until_it_is_narrowed() {
     let message = named("42", HOUR_MS);
     let keyed = |key| (message.clone()).header("x-delay-routing-key", text(key));
     let others = [keyed("second"), keyed("third"), keyed("q").target("mail")];
-    rig.schedule(others.into_iter().chain([message.clone()]))
-        .await;
+    rig.schedule([message.clone()]).await;
     second.client().await.send(message).await;
-    rig.await_pending(5).await;
+    rig.await_pending(2).await;
     let sidecar = &rig.sidecar;
+    let refusal = sidecar.refusal(&["cancel", "--id", "42"]).await;
+    assert!(refusal.contains(&second.name), "{refusal}");
+    rig.schedule(others).await;
     let before = sidecar.pending("").await;
 
     for verb in [
@@ -40,7 +42,7 @@ async fn an_id_that_several_messages_have_changes_none_until_it_is_narrowed() {
         let refusal = sidecar.api(method, &call, None).await;
         assert_eq!(refusal.status, 409, "{refusal:?}");
         let matches = refusal.json()["matches"].as_array().unwrap().clone();
-        assert_eq!(fields(&matches, "routing_key"), ["second", "third", "q"]);
+        assert_eq!(fields(&matches, "routing_key"), ["q", "second", "third"]);
     }
     assert_eq!(sidecar.pending("").await, before);
 
