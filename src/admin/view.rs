@@ -111,7 +111,7 @@ impl Summary {
             body_bytes: envelope.body.len(),
             queue: match &envelope.route {
                 Route::Queue { name, .. } => Some(name.clone()),
-                Route::Exchange | Route::Reply => None,
+                Route::Exchange | Route::Bound { .. } | Route::Reply => None,
             },
             failed_attempts: failure.map_or(0, |it| it.attempts),
             reason: failure.map(|it| it.reason.as_str().into()),

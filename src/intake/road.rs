@@ -176,10 +176,17 @@ impl Roads {
             );
             return batch.dead(target, envelope, reason, error);
         }
-        let is_overtaken = (action.as_ref()).is_ok_and(|action| {
-            let scope = (&target, &envelope.routing_key);
-            arrival.is_overtaken(front, scope, action, order)
-        });
+        let has_id = !matches!(
+            action,
+            Ok(Action::Schedule(Schedule { id: None, .. })) | Err(_)
+        );
+        if has_id && front.is_some_and(|it| arrival.exchange != names::front(it)) {
+            let source = String::from_utf8_lossy(&arrival.exchange).into();
+            envelope.route = Route::Bound { source };
+        }
+        let scope = envelope.id_scope();
+        let is_overtaken = (action.as_ref())
+            .is_ok_and(|action| arrival.is_overtaken(front, (&target, &scope), action, order));
         match action {
             Ok(Action::Schedule(_)) if is_overtaken => batch.discard(),
             Ok(Action::Schedule(schedule)) => batch.schedule(target, schedule, envelope),
@@ -189,7 +196,7 @@ impl Roads {
                     .filter(|to| !names::is_own(&to.queue) && (front.is_none() || to.is_private()));
                 match is_overtaken {
                     true => batch.cancel_nothing(target, id, reply_to),
-                    false => batch.cancel(target, envelope.routing_key, id, reply_to),
+                    false => batch.cancel(target, scope, id, reply_to),
                 }
             }
             Err(Invalid(error)) => batch.dead(target, envelope, Reason::Invalid, error),

@@ -1,4 +1,4 @@
-//! A message in the form that the store keeps, as bytes of which it reads only the routing key.
+//! A message in the form that the store keeps, as bytes of which it reads only the scope of the id.
 //!
 //! The encoding is postcard, and part of the store's format: fields and variants keep their
 //! order, and new variants go last.
@@ -35,6 +35,9 @@ pub enum Route {
     },
     /// The sidecar's answer to a cancel: sent once, as it is.
     Reply,
+    /// Published to the target exchange. It has an id, and a binding brought it from `source` to the
+    /// target's front.
+    Bound { source: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,10 +127,31 @@ impl Envelope {
         })
     }
 
-    /// The routing key of an encoded envelope, or of its first kilobyte. It is empty if the bytes
-    /// are unreadable.
-    pub fn routing_key_in(payload: &[u8]) -> &[u8] {
-        postcard::from_bytes::<(Route, &[u8])>(payload).map_or(&[], |(_, key)| key)
+    /// What an id is unique in, beside its target, given an encoded envelope or its first kilobyte.
+    /// It is empty if the bytes are unreadable.
+    ///
+    /// The scope is the routing key. For [`Route::Bound`] it also has the source exchange, because
+    /// whoever may write only there must not cancel or replace a message that came another way.
+    pub fn id_scope_in(payload: &[u8]) -> &[u8] {
+        match postcard::take_from_bytes::<(Route, &[u8])>(payload) {
+            Ok(((Route::Bound { .. }, _), rest)) => &payload[..payload.len() - rest.len()],
+            Ok(((_, routing_key), _)) => routing_key,
+            Err(_) => &[],
+        }
+    }
+
+    /// What [`Self::id_scope_in`] gives for this envelope.
+    pub fn id_scope(&self) -> Bytes {
+        if !matches!(self.route, Route::Bound { .. }) {
+            return self.routing_key.clone();
+        }
+        let address = Self {
+            route: self.route.clone(),
+            routing_key: self.routing_key.clone(),
+            ..Self::default()
+        };
+        let payload = address.encode();
+        payload.slice_ref(Self::id_scope_in(&payload))
     }
 
     /// The due time that the publisher asked for, given the one in the store.

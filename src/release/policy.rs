@@ -143,7 +143,8 @@ fn may_reach_several_queues(target: &Target, envelope: &Envelope) -> bool {
         let headers = Properties::parse(&envelope.properties).map(|it| it.headers);
         headers.is_ok_and(|it| it.get_exact("CC").or(it.get_exact("BCC")).is_some())
     };
-    envelope.route == Route::Exchange && (!target.exchange.is_empty() || has_more_keys())
+    matches!(envelope.route, Route::Exchange | Route::Bound { .. })
+        && (!target.exchange.is_empty() || has_more_keys())
 }
 
 #[cfg(test)]

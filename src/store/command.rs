@@ -36,7 +36,7 @@ pub struct Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Key {
     Receipt(Receipt),
-    /// The target, the routing key and the id.
+    /// The target, the [scope](Envelope::id_scope_in) of the id, and the id.
     Id(Target, Bytes, Bytes),
 }
 
@@ -108,15 +108,16 @@ impl Key {
 }
 
 impl Record {
-    pub fn routing_key(&self) -> &[u8] {
-        Envelope::routing_key_in(&self.payload)
+    /// See [`Envelope::id_scope_in`].
+    pub fn id_scope(&self) -> &[u8] {
+        Envelope::id_scope_in(&self.payload)
     }
 
     /// The key of its id, if it has one.
     pub fn key(&self) -> Option<Key> {
         let id = self.id.clone()?;
-        let routing_key = Bytes::copy_from_slice(self.routing_key());
-        Some(Key::id(self.target.clone(), routing_key, id))
+        let scope = Bytes::copy_from_slice(self.id_scope());
+        Some(Key::id(self.target.clone(), scope, id))
     }
 }
 

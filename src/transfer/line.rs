@@ -58,6 +58,8 @@ pub struct Message<'a> {
     queue: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     attempt: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     reply: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -136,9 +138,10 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
     let (routing_key, routing_key_base64) = spell(&envelope.routing_key);
     let (id, id_base64) = record.id.as_deref().map(spell).unwrap_or_default();
     let reply = envelope.route == Route::Reply;
-    let (queue, attempt) = match envelope.route {
-        Route::Queue { name, attempt } => (Some(name), attempt),
-        Route::Exchange | Route::Reply => (None, None),
+    let (queue, attempt, source) = match envelope.route {
+        Route::Queue { name, attempt } => (Some(name), attempt, None),
+        Route::Bound { source } => (None, None, Some(source)),
+        Route::Exchange | Route::Reply => (None, None, None),
     };
     let message = Message {
         vhost: (*target.vhost).into(),
@@ -152,6 +155,7 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
         max_lateness_ms: envelope.max_lateness_ms,
         queue,
         attempt,
+        source,
         reply,
         in_doubt: stored.in_doubt,
         failure: envelope.failure.map(|failure| FailedRelease {
@@ -189,12 +193,13 @@ impl Message<'_> {
                 return Err("its target is one of xdelay's own exchanges or queues".into());
             }
         }
+        (self.source.iter()).try_for_each(|source| check_length("source", source.as_bytes()))?;
         let attempt = self.attempt;
         let envelope = Envelope {
             route: match self.queue {
                 Some(name) => Route::Queue { name, attempt },
                 None if self.reply => Route::Reply,
-                None => Route::Exchange,
+                None => (self.source).map_or(Route::Exchange, |source| Route::Bound { source }),
             },
             routing_key,
             max_lateness_ms: self.max_lateness_ms,

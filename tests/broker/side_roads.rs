@@ -467,3 +467,52 @@ async fn a_retry_names_its_first_exchange_and_no_publisher_can_name_another() {
         }
     }
 }
+
+#[tokio::test]
+async fn an_id_that_comes_through_a_source_exchange_reaches_only_what_came_that_way() {
+    let mut gated = Gated::new().await;
+    for source in ["events", "others"] {
+        gated.client.exchange(source, "direct", table([])).await;
+        let mut bare = gated.bare().await;
+        bare.call(bind("later", source)).await.unwrap();
+    }
+    let request = |exchange: &str, header, id| {
+        let message = Message::to("q").through(exchange).delay(HOUR_MS);
+        (message.header(header, text(id))).body(format!("{id} by {exchange}"))
+    };
+    let schedule = |exchange, id| request(exchange, "x-delay-id", id);
+    let cancel = |exchange, id| request(exchange, "x-delay-cancel", id);
+    let straight = [schedule("later", "a"), schedule("later", "b")];
+    gated.client.send_all(straight).await;
+    let bound = [schedule("others", "a"), schedule("events", "c")];
+    gated.direct.send_all(bound).await;
+    gated.sidecar.await_metric(PENDING, 4).await;
+    assert!(gated.sidecar.terminate().await.success());
+    gated.restart().await;
+
+    let user = gated.vhost.user("").await;
+    gated.vhost.permit(&user, "", "^events$", "").await;
+    let publisher = Client::connect(&gated.vhost.url_as(&user)).await;
+    let mut inbox = gated.direct.consume("q").await;
+    let marker = Message::to("q").through("events").body("marker");
+    let requests = [
+        cancel("events", "a"),
+        schedule("events", "b").body("replaced"),
+        schedule("events", "b"),
+        cancel("events", "c"),
+        marker.clone(),
+    ];
+    publisher.send_all(requests).await;
+    assert!(inbox.before("marker").await.is_empty());
+
+    let export = gated.sidecar.ask(&["export"]).await;
+    gated.sidecar.ask(&["release", "--all"]).await;
+    gated.sidecar.await_metric(PENDING, 0).await;
+    publisher.send(marker).await;
+    let arrivals = inbox.before("marker").await;
+    let mut bodies = Vec::from_iter(arrivals.iter().map(Arrival::text));
+    bodies.sort();
+    let expected = ["a by later", "a by others", "b by events", "b by later"];
+    assert_eq!(bodies, expected);
+    assert!(export.contains(r#""source":"events""#), "{export}");
+}

@@ -40,7 +40,7 @@ impl Jobs {
     /// For the first delivery of any message.
     pub fn receive(&mut self, record: &Record) {
         if is_job(record) {
-            let job = &mut self.jobs[usize::from(record.routing_key()[0])];
+            let job = &mut self.jobs[usize::from(record.id_scope()[0])];
             job.runs_left = job.runs_left.saturating_sub(1);
             job.has_to_publish = job.runs_left > 0;
             self.runs += 1;
@@ -68,7 +68,7 @@ impl Jobs {
     pub fn retry(&mut self, commands: &[Command]) {
         for command in commands {
             if let Command::Schedule { record, .. } = command {
-                self.jobs[usize::from(record.routing_key()[0])].has_to_publish = true;
+                self.jobs[usize::from(record.id_scope()[0])].has_to_publish = true;
             }
         }
     }

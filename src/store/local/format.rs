@@ -87,7 +87,7 @@ pub struct Account {
 
 impl Row<'_> {
     pub fn place(&self, seed: Seed, sequence: u64, size: usize) -> Place {
-        let id_name = |id| seed.id_name(self.owner, Envelope::routing_key_in(self.payload), id);
+        let id_name = |id| seed.id_name(self.owner, Envelope::id_scope_in(self.payload), id);
         Place {
             owner: self.owner,
             entry: Entry {

@@ -243,7 +243,7 @@ impl<'a> Needs<'a> {
     fn record(&mut self, record: &'a Record) {
         self.target(&record.target);
         if let Some(id) = &record.id {
-            self.ids.push((&record.target, record.routing_key(), id));
+            self.ids.push((&record.target, record.id_scope(), id));
         }
         self.new_sequences += 1;
     }

@@ -204,7 +204,7 @@ impl Plan {
             receipt,
             holder: None,
             in_doubt: status != Status::Unsent,
-            routing_key: holds_id.then(|| Bytes::copy_from_slice(record.routing_key())),
+            routing_key: holds_id.then(|| Bytes::copy_from_slice(record.id_scope())),
             id: record.id,
             size: record.payload.len(),
         };

@@ -113,7 +113,7 @@ async fn fill_routing_keys(connection: &mut Connection) -> Result<(), Fault> {
         let Some(&last) = sequences.last() else {
             return Ok(());
         };
-        let keys = array(&payloads, |payload| Envelope::routing_key_in(payload));
+        let keys = array(&payloads, |payload| Envelope::id_scope_in(payload));
         (connection.run(step!(SET_ROUTING_KEYS, sequences, keys))).await?;
         after = last;
     }
