@@ -253,7 +253,24 @@ tests:
               runbook_url: docs/operations.md#xdelaypolicyremovesmessages
       - { eval_time: 71m, alertname: XdelayPolicyRemovesMessages, exp_alerts: [] }
 
-  - name: a vhost with no intake needs a connection only while something is due
+  - name: a replaced store fires once for all its instances
+    interval: 1m
+    input_series:
+      - series: xdelay_store_replaced{instance="a", vhost="/"}
+        values: 0x4 1x5
+      - series: xdelay_store_replaced{instance="b", vhost="/"}
+        values: 0x4 1x5
+    alert_rule_test:
+      - { eval_time: 4m, alertname: XdelayStoreReplaced, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: XdelayStoreReplaced
+        exp_alerts:
+          - exp_labels: { severity: critical, vhost: / }
+            exp_annotations:
+              summary: A new store serves /, and may lack the old one's messages
+              runbook_url: docs/operations.md#xdelaystorereplaced
+
+  - name: a vhost that is not served needs a connection only while something is due
     interval: 1m
     input_series:
       - series: xdelay_broker_connected{instance="a", vhost="/"}

@@ -99,7 +99,7 @@ groups:
           summary: 'xdelay does not answer{{ with $labels.instance }} at {{ . }}{{ end }}'
           runbook_url: docs/operations.md#xdelaydown
 
-      # A vhost that only the gateway serves is connected again when it has something to release.
+      # A vhost that xdelay does not serve needs a connection only when it has something to release.
       - alert: XdelayBrokerUnreachable
         expr: |
           xdelay_broker_connected == 0
@@ -133,6 +133,13 @@ groups:
         annotations:
           summary: "A RabbitMQ policy removes messages from xdelay's queues in {{ $labels.vhost }}"
           runbook_url: docs/operations.md#xdelaypolicyremovesmessages
+
+      - alert: XdelayStoreReplaced
+        expr: max by (job, namespace, vhost) (xdelay_store_replaced) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "A new store serves {{ $labels.vhost }}, and may lack the old one's messages"
+          runbook_url: docs/operations.md#xdelaystorereplaced
 
       - alert: XdelayStoreDown
         expr: xdelay_store_up == 0

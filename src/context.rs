@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use tokio_util::sync::CancellationToken;
 
 use crate::broker::{Endpoint, Outlets};
 use crate::store::Store;
 use crate::telemetry::{Metrics, Readiness};
+use crate::vhosts::{State, Vhosts};
 
 pub struct Context {
     pub store: Store,
@@ -14,16 +16,18 @@ pub struct Context {
     pub outlets: Outlets,
     pub metrics: Arc<Metrics>,
     pub readiness: Readiness,
-    /// The vhosts that have an intake. Never empty; the first is the default.
+    /// The vhosts that flags name. Never empty; the first is the default.
     pub vhosts: Vec<Arc<str>>,
+    pub served: Vhosts,
     pub max_delay_ms: u64,
     /// Once it is cancelled, each part finishes what it has in flight and returns.
     pub stop: CancellationToken,
 }
 
 impl Context {
-    /// Every vhost that has xdelay's queues and gauges.
+    /// Every vhost that has xdelay's queues and gauges. The first is the default.
     pub fn served_vhosts(&self) -> Vec<Arc<str>> {
-        self.vhosts.clone()
+        let others = self.served.matching(State::is_served);
+        self.vhosts.iter().cloned().chain(others).unique().collect()
     }
 }

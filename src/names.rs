@@ -1,5 +1,9 @@
 //! The sidecar's own exchanges and queues.
 
+use siphasher::sip128::SipHasher13;
+
+use crate::amqp::SHORT_STRING_MAX;
+
 /// The fanout exchange and the queue that publishers schedule through.
 pub const INTAKE: &str = "x-delayed";
 /// Catches what reaches its `expiration` while it waits in one of the sidecar's queues.
@@ -18,10 +22,14 @@ pub const DEAD: &str = "x-delayed.dead";
 /// These two stay empty. Their consumer is the sidecar that reads this vhost's queues.
 pub const OWNER: &str = "x-delayed.owner";
 pub const OWNER_ALIVE: &str = "x-delayed.owner.alive";
+/// Holds the names of a vhost's marks and fronts, for a sidecar that starts with a new store.
+pub const SETTINGS: &str = "x-delayed.settings";
 /// With a queue's name appended, a fanout exchange that leads to that queue alone.
 pub const BACK_PREFIX: &str = "x-delayed.back.";
 /// With an exchange's name appended, the front for that exchange.
 pub const FRONT_PREFIX: &str = "x-delayed.to.";
+/// With an exchange's name appended, the broker's record that it is a delayed exchange.
+pub const MARK_PREFIX: &str = "x-delayed.mark.";
 
 pub fn is_own(name: &[u8]) -> bool {
     name.strip_prefix(INTAKE.as_bytes())
@@ -30,6 +38,23 @@ pub fn is_own(name: &[u8]) -> bool {
 
 pub fn front(exchange: &str) -> String {
     format!("{FRONT_PREFIX}{exchange}")
+}
+
+pub fn back(queue: &str) -> String {
+    prefixed(BACK_PREFIX, queue)
+}
+
+pub fn mark(exchange: &str) -> String {
+    prefixed(MARK_PREFIX, exchange)
+}
+
+/// A hash stands for a name that would make the result too long.
+fn prefixed(prefix: &str, name: &str) -> String {
+    if prefix.len() + name.len() <= SHORT_STRING_MAX {
+        return format!("{prefix}{name}");
+    }
+    let hash = SipHasher13::new().hash(name.as_bytes()).as_u128();
+    format!("{prefix}{hash:032x}")
 }
 
 /// A new name for a queue or an exchange that is needed for a short time.

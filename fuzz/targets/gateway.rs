@@ -10,8 +10,9 @@ use bytes::BytesMut;
 use globset::GlobSet;
 use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Property, Value};
 use xdelay::amqp::{put_content, put_frame};
-use xdelay::gateway::marks::Marks;
+use xdelay::gateway::marks::{Marks, Purpose, Source};
 use xdelay::gateway::session::{Admission, Errand, Now, Outcome, Question, Rules, Session};
+use xdelay::message::Target;
 use xdelay::store::Health;
 
 const TUNING: &[u8] = b"\0\x08\0\0\x10\0\0\x0a";
@@ -57,7 +58,11 @@ const METHODS: [Method; 24] = [
     (false, [20, 41], b""),
     (false, [20, 11], b"\0\0\0\0"),
     (false, [90, 31], b""),
-    (true, [60, 20], b"\0\0\x15amq.rabbitmq.reply-to\x01r\x02\0\0\0\0"),
+    (
+        true,
+        [60, 20],
+        b"\0\0\x15amq.rabbitmq.reply-to\x01r\x02\0\0\0\0",
+    ),
     (false, [60, 50], b"\x01\x38\0\0\x13amq.xdelay.reply-to"),
 ];
 
@@ -83,6 +88,19 @@ struct Driver {
     commits: usize,
 }
 
+/// The exchange `later` has a mark, and every other one is looked up.
+struct OneMark;
+
+impl Source for OneMark {
+    fn is_marked(&self, target: &Target) -> bool {
+        &*target.exchange == "later"
+    }
+
+    fn needs_lookup(&self, _: &Target, _: Purpose) -> bool {
+        true
+    }
+}
+
 impl Driver {
     fn new() -> Self {
         let rules = Rules {
@@ -90,10 +108,7 @@ impl Driver {
             message_max: 200,
             transaction_max: 2000,
         };
-        let marks = Marks::new(
-            GlobSet::empty().into(),
-            Arc::new(|it| &*it.exchange == "later"),
-        );
+        let marks = Marks::new(GlobSet::empty().into(), Arc::new(OneMark));
         let admission = Admission {
             local_users: Some(vec!["guest".into()]),
         };
@@ -157,7 +172,9 @@ impl Driver {
         };
         let outcome = match (self.session.take_errand(), number % 4) {
             (None, _) => return self.session.on_inquired(number == 0, self.now),
-            (Some(Errand::AwaitMarks), _) => Outcome::MarksAreCurrent,
+            (Some(Errand::AwaitMarks | Errand::ServeVhost(_)), _)
+            | (Some(Errand::LookUp(..)), 2..)
+            | (Some(Errand::LookUp(_, Some(_))), 1) => Outcome::MarksAreCurrent,
             (_, 0) => Outcome::Refused(refusal),
             (Some(Errand::Vet(vetting)), _) => {
                 self.session

@@ -18,7 +18,7 @@ pub struct Status {
     pub version: String,
     pub ready: bool,
     pub problems: Vec<String>,
-    /// Those that have an intake. The first is the default.
+    /// Those that xdelay serves. The first is the default.
     pub vhosts: Vec<String>,
     /// Whether all releases are.
     pub paused: bool,
@@ -98,7 +98,7 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
         version: env!("CARGO_PKG_VERSION").into(),
         ready,
         problems,
-        vhosts: context.vhosts.iter().map(|it| it.to_string()).collect(),
+        vhosts: served.iter().map(|it| it.to_string()).collect(),
         paused,
         pending_messages: targets.iter().map(|it| it.pending_messages).sum(),
         pending_bytes: targets.iter().map(|it| it.pending_bytes).sum(),

@@ -64,6 +64,14 @@ pub fn stop_consuming(queue: &str) -> AMQPClass {
     }))
 }
 
+pub fn requeue_up_to(delivery_tag: u64) -> AMQPClass {
+    AMQPClass::Basic(basic::AMQPMethod::Nack(basic::Nack {
+        delivery_tag,
+        multiple: true,
+        requeue: true,
+    }))
+}
+
 /// A durable fanout exchange, with whatever `adjust` changes.
 pub fn declare_fanout(name: &str, adjust: impl FnOnce(&mut exchange::Declare)) -> AMQPClass {
     let mut declare = exchange::Declare {

@@ -5,6 +5,7 @@ mod channel;
 mod endpoint;
 mod handshake;
 mod link;
+pub mod marks;
 pub mod methods;
 mod outlet;
 mod probe;

@@ -243,6 +243,7 @@ impl Publisher {
 async fn report(link: Link, vhost: Arc<str>, metrics: Arc<Metrics>) {
     let vhost = &*vhost;
     let blocked = metrics.broker_blocked.with_label_values(&[vhost]);
+    let connected = metrics.broker_connected.with_label_values(&[vhost]);
     let follow = async {
         loop {
             blocked.set(0);
@@ -257,6 +258,6 @@ async fn report(link: Link, vhost: Arc<str>, metrics: Arc<Metrics>) {
         return;
     };
     blocked.set(0);
-    metrics.broker_connected.with_label_values(&[vhost]).set(0);
+    connected.set(0);
     tracing::info!(vhost, "the connection for releases ended: {fault}");
 }

@@ -170,6 +170,21 @@ pub async fn inspect(channel: &mut Channel, name: &str) -> Result<Depth, Fault> 
     depth(channel.call(look).await?)
 }
 
+pub async fn has_queue(link: &Link, name: &str) -> Result<bool, Fault> {
+    finds(link, methods::declare_queue(name, |it| it.passive = true)).await
+}
+
+pub async fn has_exchange(link: &Link, name: &str) -> Result<bool, Fault> {
+    finds(link, methods::declare_fanout(name, |it| it.passive = true)).await
+}
+
+async fn finds(link: &Link, passive_declare: AMQPClass) -> Result<bool, Fault> {
+    match link.channel().await?.call(passive_declare).await {
+        Err(Fault::Channel(Close { code: 404, .. })) => Ok(false),
+        reply => reply.map(|_| true),
+    }
+}
+
 fn depth(reply: AMQPClass) -> Result<Depth, Fault> {
     match reply {
         AMQPClass::Queue(queue::AMQPMethod::DeclareOk(declared)) => Ok(Depth {

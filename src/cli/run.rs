@@ -55,13 +55,17 @@ pub struct Args {
     #[command(flatten)]
     token: TokenArgs,
 
-    /// A vhost that gets an intake, beside the URL's. Repeatable
+    /// A vhost to serve from the start, beside the URL's. Repeatable
     #[arg(long, env = "XDELAY_VHOST", value_name = "NAME", value_delimiter = ',', value_parser = super::name)]
     vhost: Vec<String>,
 
     /// An exchange that gets a front, x-delayed.to.NAME. Repeatable
     #[arg(long, env = "XDELAY_FRONT", value_name = "NAME", value_delimiter = ',', value_parser = front)]
     pub front: Vec<String>,
+
+    /// Have no x-delayed intake, whose publishers can reach any exchange that xdelay can
+    #[arg(long, env = "XDELAY_NO_INTAKE", value_parser = clap::builder::FalseyValueParser::new())]
+    pub no_intake: bool,
 
     /// The longest delay that is accepted
     #[arg(long, env = "XDELAY_MAX_DELAY", value_name = "DURATION", default_value = "3653d", value_parser = parse_setting)]
@@ -113,7 +117,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Those that have an intake, starting with the URL's.
+    /// Those that flags name, starting with the URL's.
     pub fn vhosts(&self, endpoint: &Endpoint) -> Vec<Arc<str>> {
         let more = self.vhost.iter().map(String::as_str);
         let all = [endpoint.vhost()].into_iter().chain(more);
@@ -158,6 +162,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         metrics,
         readiness: Readiness::new(&vhosts),
         vhosts,
+        served: Default::default(),
         max_delay_ms: args.max_delay,
         stop: CancellationToken::new(),
     });
@@ -170,6 +175,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         parts.spawn(gateway::run(context.clone(), listener, options));
     }
     let options = intake::Options {
+        has_intake: !args.no_intake,
         fronts: args.front,
         retry_backoff_ms: args.retry_backoff,
     };

@@ -1,11 +1,12 @@
 //! An AMQP port that stands in for a broker with the delayed-message plugin.
 //!
 //! Each client gets a task, and a connection to the broker with its own credentials. A delayed
-//! exchange is an ordinary one there, plus a mark in the store. A publish to it with a delay goes to
-//! the store, and everything else passes as bytes.
+//! exchange is an ordinary one there, plus a mark in the store and another on the broker. A publish
+//! to it with a delay goes to the store, and everything else passes as bytes.
 
 mod door;
 mod errand;
+pub mod marking;
 pub mod marks;
 mod methods;
 mod nodes;
@@ -38,7 +39,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 pub struct Options {
     /// Exchanges that are delayed ones without being declared so.
     pub delayed_exchanges: Arc<GlobSet>,
-    /// The exchanges that have a front in every vhost with an intake.
+    /// The exchanges that have a front in every vhost that a flag names.
     pub fronts: Vec<String>,
     /// Users that the broker lets in from its own host only.
     pub local_users: Vec<String>,

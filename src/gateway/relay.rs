@@ -24,7 +24,7 @@ use super::session::{Commit, Now, Outcome, Reply, Rules, Session};
 use super::socket::Socket;
 use crate::broker::Stream;
 use crate::clock;
-use crate::store::{Answer, Setting};
+use crate::store::Answer;
 
 /// How long a peer gets to finish, at each stage of a connection's end.
 const LINGER: Duration = Duration::from_secs(3);
@@ -71,16 +71,13 @@ impl<'a> Relay<'a> {
         broker: Upstream,
         handshake_deadline: Instant,
     ) -> Self {
-        let (store, options) = (gateway.context.store.clone(), &gateway.options);
+        let options = &gateway.options;
         let rules = Rules {
             max_delay_ms: gateway.context.max_delay_ms,
             message_max: options.max_message_bytes,
             transaction_max: options.max_transaction_bytes,
         };
-        let marks = Marks::new(
-            options.delayed_exchanges.clone(),
-            Arc::new(move |target| store.settings().get(Setting::Mark, target).is_some()),
-        );
+        let marks = Marks::new(options.delayed_exchanges.clone(), gateway.clone());
         let mut session = Session::new(rules, broker.admission, marks, now());
         session.from_broker.bytes = broker.unread;
         Self {
@@ -107,7 +104,7 @@ impl<'a> Relay<'a> {
         let context = &self.gateway.context;
         let mut health = context.store.health();
         // Nothing waits for a change of the marks, so they are looked at and not listened to.
-        let mut settings = context.store.settings().changes();
+        let mut settings = context.store.settings().configuration_changes();
         let stop = context.stop.child_token();
         loop {
             self.session.on_health(health.borrow_and_update().clone());

@@ -96,7 +96,7 @@ impl<'a> Consumer<'a> {
     pub async fn run(mut self) -> Result<(), Fault> {
         let context = &self.intake.context;
         let mut health = context.store.health();
-        let mut changes = context.store.settings().changes();
+        let mut changes = context.store.settings().configuration_changes();
         let mut end = std::pin::pin!(context.stop.run_until_cancelled(async {
             let _ = health.wait_for(|health| *health != Health::Ready).await;
         }));

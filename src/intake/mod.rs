@@ -9,23 +9,30 @@ mod death;
 mod order;
 mod owner;
 mod policies;
+mod replaced;
 mod road;
+mod settings_copy;
 pub mod stamps;
+mod supervisor;
+mod survey;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::task::JoinSet;
-
-use crate::broker::{self, Channel, Fault, Link, topology};
+use crate::amqp::Close;
+use crate::broker::{self, Channel, Fault, Link};
 use crate::context::Context;
 use crate::names;
 use crate::store::{Health, Setting, StoreError};
 use crate::telemetry::Role;
+use crate::vhosts::State;
 use consumer::Consumer;
 use owner::{Lock, Ownership};
 use road::Roads;
+use settings_copy::SettingsCopy;
+pub use supervisor::run;
+use survey::Survey;
 
 /// How often the topology is declared again, which mends it and gives the queues' depths.
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
@@ -34,33 +41,11 @@ const PEER_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The exchanges that have a front in every vhost with an intake.
+    /// Whether each vhost has the `x-delayed` exchange and queue.
+    pub has_intake: bool,
+    /// The exchanges that have a front in every vhost that a flag names.
     pub fronts: Vec<String>,
     pub retry_backoff_ms: Vec<u64>,
-}
-
-/// Reads until the sidecar stops, then acks what was stored.
-pub async fn run(context: Arc<Context>, options: Options) {
-    let options = Arc::new(options);
-    let mut changes = context.store.settings().changes();
-    let mut started = BTreeSet::new();
-    let mut intakes = JoinSet::new();
-    loop {
-        let fronts = context.store.settings().all(Setting::Front).into_iter();
-        let vhosts = (context.vhosts.iter().cloned()).chain(fronts.map(|(it, _)| it.vhost));
-        for vhost in vhosts.filter(|vhost| started.insert(vhost.clone())) {
-            let intake = Intake {
-                context: context.clone(),
-                options: options.clone(),
-                vhost,
-            };
-            intakes.spawn(intake.run());
-        }
-        if (context.stop.run_until_cancelled(changes.changed()).await).is_none() {
-            break;
-        }
-    }
-    intakes.join_all().await;
 }
 
 struct Intake {
@@ -70,14 +55,20 @@ struct Intake {
 }
 
 impl Intake {
-    async fn run(self) {
+    /// Gives the vhost back when the sidecar stops, or when the vhost need not be served.
+    async fn run(self) -> Arc<str> {
         let (stop, vhost) = (&self.context.stop, &*self.vhost);
         let mut pauses = broker::backoff();
         loop {
             let started = Instant::now();
             let Err(fault) = self.session().await else {
-                return;
+                return self.vhost;
             };
+            if let Some(state) = self.reason_to_leave(&fault) {
+                tracing::info!(vhost, "this vhost is not served: {fault}");
+                self.leave(state).await;
+                return self.vhost;
+            }
             tracing::warn!(vhost, "cannot read the intake: {fault}");
             self.report(Err(fault.to_string()));
             if started.elapsed() > SURVEY_PERIOD {
@@ -85,22 +76,53 @@ impl Intake {
             }
             let pause = tokio::time::sleep(pauses.next().unwrap_or_default());
             if stop.run_until_cancelled(pause).await.is_none() {
-                return;
+                return self.vhost;
             }
         }
+    }
+
+    /// A vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user
+    /// and the store has nothing in it.
+    fn reason_to_leave(&self, fault: &Fault) -> Option<State> {
+        match fault {
+            _ if self.context.vhosts.contains(&self.vhost) => None,
+            Fault::Connection(Close { code: 530, text }) if text.ends_with(" not found") => {
+                Some(State::Missing)
+            }
+            _ if self.context.store.settings().vhosts().contains(&self.vhost) => None,
+            // The broker gives the same code at a limit on connections, which passes.
+            Fault::Connection(Close { code: 530, text }) if !text.ends_with("is reached") => {
+                Some(State::Denied)
+            }
+            Fault::Channel(Close { code: 403, .. }) => Some(State::Denied),
+            _ => None,
+        }
+    }
+
+    async fn leave(&self, state: State) {
+        let context = &self.context;
+        if let Some(command) = replaced::forget(context, &self.vhost) {
+            // If this fails, the vhost is tried again later, and is left again.
+            let _ = context.store.submit(vec![command]).await;
+        }
+        context.served.set(&self.vhost, state);
+        context.readiness.forget(&self.vhost, Role::Intake);
+        survey::remove_gauges(&context.metrics, &self.vhost);
     }
 
     /// One connection's life. It ends well only when the sidecar stops.
     async fn session(&self) -> Result<(), Fault> {
         let stop = &self.context.stop;
-        let Some((link, mut control, lock)) =
-            stop.run_until_cancelled(self.connect()).await.transpose()?
-        else {
+        let mut copy = SettingsCopy::new(self.context.clone(), self.vhost.clone());
+        let mut survey = Survey::new(self);
+        let connect = stop.run_until_cancelled(self.connect(&mut copy, &mut survey));
+        let Some((link, mut control, lock)) = connect.await.transpose()? else {
             return Ok(());
         };
         let outcome = tokio::select! {
             outcome = self.consume(&link) => outcome,
-            outcome = self.keep_surveying(&mut control, lock) => outcome,
+            outcome = keep_surveying(survey, &mut control, lock) => outcome,
+            never = copy.keep_updating(&link) => never,
             never = policies::watch_canary(&self.context, &self.vhost, &link) => never,
         };
         link.close().await;
@@ -108,39 +130,42 @@ impl Intake {
     }
 
     /// Connects, and waits until this sidecar is the one that reads the vhost's queues.
-    async fn connect(&self) -> Result<(Link, Channel, Lock), Fault> {
+    async fn connect(
+        &self,
+        copy: &mut SettingsCopy,
+        survey: &mut Survey<'_>,
+    ) -> Result<(Link, Channel, Lock), Fault> {
         let link = Link::open(&self.context.endpoint, &self.vhost, "intake").await?;
         let mut health = self.context.store.health();
-        let mut surveyed: Option<Instant> = None;
         loop {
             let _ = health.wait_for(Health::is_up).await;
             let mut control = link.channel().await?;
-            let ownership = owner::acquire(&mut control, &self.context.store).await?;
-            let fresh = surveyed.is_some_and(|at| at.elapsed() < SURVEY_PERIOD);
-            if matches!(
-                (&ownership, fresh),
-                (Ownership::Ours(_), _) | (Ownership::Peer, false)
-            ) {
-                self.survey(&mut control).await?;
-                surveyed = Some(Instant::now());
-            }
-            let pause = match ownership {
+            let pause = match owner::acquire(&mut control, &self.context.store).await? {
                 Ownership::Ours(lock) => {
                     // The last reader may still be storing what the broker now delivers again.
                     self.context.store.catch_up().await.map_err(store_failed)?;
+                    copy.restore(&link).await?;
+                    survey.run(&mut control).await?;
+                    self.context.served.set(&self.vhost, State::Ready);
                     return Ok((link, control, lock));
                 }
                 Ownership::Peer => {
+                    if survey.is_due() {
+                        survey.run(&mut control).await?;
+                    }
+                    drop(control);
                     self.report(Ok(()));
                     PEER_PERIOD
                 }
                 Ownership::Foreign => {
                     tracing::warn!(vhost = &*self.vhost, "{}", owner::FOREIGN);
+                    // The channel may have a consumer on the lock, which must not stay for long.
+                    drop(control);
+                    copy.update(&link, false).await;
                     self.report(Err(owner::FOREIGN.into()));
                     STANDBY_PERIOD
                 }
             };
-            drop(control);
             // Two that start together see each other, and must not come back together.
             let jitter = broker::backoff().next().unwrap_or_default();
             tokio::time::sleep(pause + jitter).await;
@@ -171,55 +196,13 @@ impl Intake {
         }
     }
 
-    async fn keep_surveying(&self, control: &mut Channel, mut lock: Lock) -> Result<(), Fault> {
-        loop {
-            // Nothing is due on this channel but the news that it has ended.
-            match tokio::time::timeout(SURVEY_PERIOD, control.next()).await {
-                Ok(event) => drop(event?),
-                Err(_) => {
-                    lock.check(control).await?;
-                    self.survey(control).await?;
-                }
-            }
-        }
-    }
-
-    async fn survey(&self, control: &mut Channel) -> Result<(), Fault> {
-        let (metrics, vhost) = (&self.context.metrics, &*self.vhost);
-        let dead = topology::declare(control, names::DEAD).await?;
-        let gauge = metrics
-            .dead_letter_queue_messages
-            .with_label_values(&[vhost]);
-        gauge.set(dead.messages.into());
-        let mut depths = BTreeMap::<_, i64>::new();
-        for queue in [names::EXPIRED.into()].into_iter().chain(self.queues()) {
-            let depth = topology::declare(control, &queue).await?;
-            // Fronts share a series, since clients choose their names.
-            let is_front = queue.starts_with(names::FRONT_PREFIX);
-            let label = if is_front { names::front("*") } else { queue };
-            *depths.entry(label).or_default() += i64::from(depth.messages);
-        }
-        for (queue, depth) in depths {
-            (metrics
-                .intake_queue_messages
-                .with_label_values(&[vhost, &queue]))
-            .set(depth);
-        }
-        Ok(())
-    }
-
     /// The queues that publishers' messages come in by.
     fn queues(&self) -> BTreeSet<String> {
-        let made = self
-            .context
-            .store
-            .settings()
-            .all(Setting::Front)
-            .into_iter();
-        let made = made.filter(|(target, _)| target.vhost == self.vhost);
-        let mut queues: BTreeSet<_> = made.map(|(it, _)| names::front(&it.exchange)).collect();
+        let stored = (self.context.store.settings()).in_vhost(Setting::Front, &self.vhost);
+        let mut queues = BTreeSet::from([names::RETRY.into()]);
+        queues.extend(self.options.has_intake.then(|| names::INTAKE.into()));
+        queues.extend(stored.iter().map(|(it, _)| names::front(&it.exchange)));
         if self.context.vhosts.contains(&self.vhost) {
-            queues.extend([names::INTAKE, names::RETRY].map(String::from));
             queues.extend(self.options.fronts.iter().map(|it| names::front(it)));
         }
         queues
@@ -229,6 +212,7 @@ impl Intake {
         Roads {
             broker: link.terms.release().unwrap_or_default(),
             vhost: self.vhost.clone(),
+            has_intake: self.options.has_intake,
             max_delay_ms: self.context.max_delay_ms,
             retry_backoff_ms: self.options.retry_backoff_ms.clone(),
         }
@@ -237,9 +221,29 @@ impl Intake {
     fn report(&self, verdict: Result<(), String>) {
         let up = &self.context.metrics.intake_up;
         (up.with_label_values(&[&*self.vhost])).set(verdict.is_ok().into());
-        self.context
-            .readiness
-            .set(&self.vhost, Role::Intake, verdict);
+        let state = match verdict {
+            Ok(()) => State::Ready,
+            Err(_) => State::Impaired,
+        };
+        self.context.served.set(&self.vhost, state);
+        (self.context.readiness).set(&self.vhost, Role::Intake, verdict);
+    }
+}
+
+async fn keep_surveying(
+    mut survey: Survey<'_>,
+    control: &mut Channel,
+    mut lock: Lock,
+) -> Result<(), Fault> {
+    loop {
+        // Nothing is due on this channel but the news that it has ended.
+        match tokio::time::timeout(SURVEY_PERIOD, control.next()).await {
+            Ok(event) => drop(event?),
+            Err(_) => {
+                lock.check(control).await?;
+                survey.run(control).await?;
+            }
+        }
     }
 }
 

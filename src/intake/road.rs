@@ -28,6 +28,7 @@ pub struct Roads {
     /// The broker's major and minor version.
     pub broker: (u32, u32),
     pub vhost: Arc<str>,
+    pub has_intake: bool,
     pub max_delay_ms: u64,
     pub retry_backoff_ms: Vec<u64>,
 }
@@ -71,7 +72,9 @@ impl Roads {
                 let exchange = String::from_utf8_lossy(exchange);
                 self.front(&exchange, arrival, order, batch)
             }
-            None if queue == names::INTAKE.as_bytes() => self.request(None, arrival, order, batch),
+            None if self.has_intake && queue == names::INTAKE.as_bytes() => {
+                self.request(None, arrival, order, batch)
+            }
             // The exchange is internal, so only dead-lettering gives a delivery its name.
             None if queue == names::RETRY.as_bytes() && arrival.exchange == queue => {
                 self.retry(arrival, batch)

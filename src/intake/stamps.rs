@@ -56,11 +56,7 @@ pub fn stamp_ms(headers: &Table<'_>) -> Option<u64> {
 
 /// Sends a message with a stamp of its own, which a broker that can be trusted overwrites.
 pub async fn read(link: &Link) -> Result<Option<Reading>, Fault> {
-    let name = format!(
-        "{}.probe.{:016x}",
-        names::INTAKE,
-        getrandom::u64().unwrap_or(0)
-    );
+    let name = names::probe();
     let mut channel = link.channel().await?;
     for method in [
         methods::declare_queue(&name, |it| (it.durable, it.exclusive) = (false, true)),

@@ -3,6 +3,7 @@
 //! Each target that has something due gets a lane: a task with a channel of its own, so that a
 //! broken target neither delays nor duplicates the messages of another.
 
+mod connections;
 mod flight;
 mod lane;
 mod pace;
@@ -18,7 +19,6 @@ use tokio::task::JoinSet;
 
 use crate::context::Context;
 use crate::message::Target;
-use crate::telemetry::Role;
 use lane::Lane;
 
 /// Stored bytes that all lanes together hold. Large messages have as much again, so that a few of
@@ -52,12 +52,9 @@ pub async fn run(context: Arc<Context>, options: Options) {
         large_budget: Semaphore::new(BUDGET_BYTES).into(),
         overlap_budget: Semaphore::new(OVERLAP_BYTES).into(),
     });
-    let mut keepers = JoinSet::new();
-    for vhost in &context.vhosts {
-        keepers.spawn(stay_connected(context.clone(), vhost.clone()));
-    }
+    let connections = tokio::spawn(connections::run(context.clone()));
     let (agenda, settings) = (context.store.agenda(), context.store.settings());
-    let mut changes = settings.changes();
+    let mut changes = settings.configuration_changes();
     let mut lanes = JoinSet::new();
     let mut wakers: HashMap<Target, Arc<Notify>> = HashMap::default();
     let mut paused = foldhash::HashSet::default();
@@ -69,6 +66,7 @@ pub async fn run(context: Arc<Context>, options: Options) {
                     continue;
                 }
                 let waker = wakers.entry(target).or_insert_with_key(|target| {
+                    context.served.request(&target.vhost, None);
                     let waker = Arc::new(Notify::new());
                     lanes.spawn(Lane::new(shared.clone(), target.clone(), waker.clone()).run());
                     waker
@@ -90,27 +88,6 @@ pub async fn run(context: Arc<Context>, options: Options) {
             () = context.stop.cancelled() => break,
         }
     }
-    keepers.shutdown().await;
-    context.store.volunteer(false);
+    let _ = connections.await;
     lanes.join_all().await;
-}
-
-/// Keeps a vhost's connection open, so that readiness is known and no release waits for a login.
-async fn stay_connected(context: Arc<Context>, vhost: Arc<str>) {
-    let outlet = context.outlets.of(&vhost);
-    let report = |verdict| {
-        context.readiness.set(&vhost, Role::Release, verdict);
-        (context.readiness).with_any_working(Role::Release, |any| context.store.volunteer(any));
-    };
-    loop {
-        let fault = match outlet.publisher().await {
-            Ok(publisher) => {
-                report(Ok(()));
-                publisher.link.closed().await
-            }
-            Err(fault) => fault,
-        };
-        report(Err(fault.to_string()));
-        outlet.await_retry().await;
-    }
 }

@@ -5,11 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
-use siphasher::sip128::SipHasher13;
 use tokio::time::Instant;
 
 use super::policy::{self, Setback};
-use crate::amqp::{Properties, Property, SHORT_STRING_MAX, header_fits};
+use crate::amqp::{Properties, Property, header_fits};
 use crate::broker::{Fault, Probe, Publisher, methods, topology};
 use crate::message::{Envelope, Outgoing, Reason, Route, history};
 use crate::store::Stored;
@@ -192,7 +191,7 @@ impl Screen {
         queue: &str,
     ) -> Result<&Result<Option<String>, Setback>, Fault> {
         if !self.ways_back.contains_key(queue) {
-            let exchange = back_exchange(queue);
+            let exchange = names::back(queue);
             let mut channel = publisher.link.channel().await?;
             let bound = async {
                 (channel.call(methods::declare_fanout(&exchange, |it| {
@@ -220,13 +219,4 @@ impl Screen {
         }
         Ok(&self.ways_back[queue])
     }
-}
-
-fn back_exchange(queue: &str) -> String {
-    let name = format!("{}{queue}", names::BACK_PREFIX);
-    if name.len() <= SHORT_STRING_MAX {
-        return name;
-    }
-    let hash = SipHasher13::new().hash(queue.as_bytes()).as_u128();
-    format!("{}{hash:032x}", names::BACK_PREFIX)
 }

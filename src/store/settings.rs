@@ -1,10 +1,11 @@
 //! Small durable facts about targets, all of which a store mirrors in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -14,15 +15,17 @@ use crate::message::{Receipt, Target};
 /// Stored by number: new kinds go last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Setting {
-    /// The exchange is a delayed one. The value is its routing type.
+    /// The exchange is a delayed one. The value is its routing type, or empty if that is unknown.
     Mark,
     /// Nothing is released to the target. See [`Target::everything`].
     Pause,
-    /// The exchange has a front that the gateway made.
+    /// The exchange has a front. The value is empty, or [`Settings::FRONT_FOR_BINDINGS`].
     Front,
     /// How far the broker is known to have the acks of one reader of its queues. It may deliver a
     /// later message again, which would undo a cancel. See [`acked`].
     Acked,
+    /// This store has served the vhost. The exchange is empty.
+    Vhost,
 }
 
 /// The key and value of a [`Setting::Acked`] that covers the receipts up to this one.
@@ -34,6 +37,9 @@ pub fn acked(vhost: &Arc<str>, receipt: Receipt) -> (Target, Bytes) {
 #[derive(Debug, Default)]
 pub struct Settings {
     values: watch::Sender<BTreeMap<(Setting, Target), Bytes>>,
+    configuration: watch::Sender<()>,
+    /// When each mark was last removed, for at least [`Self::UNMARKED_MEMORY`].
+    unmarked: Mutex<HashMap<Target, Instant>>,
     /// Only a shared store sets it.
     current_until: Mutex<Option<Instant>>,
     versions: watch::Sender<Versions>,
@@ -47,6 +53,10 @@ struct Versions {
 }
 
 impl Settings {
+    /// The gateway made the front for bindings, so no queue is known to dead-letter to it.
+    pub const FRONT_FOR_BINDINGS: Bytes = Bytes::from_static(b"bindings");
+    pub const UNMARKED_MEMORY: Duration = Duration::from_secs(60);
+
     pub fn get(&self, setting: Setting, target: &Target) -> Option<Bytes> {
         self.values
             .borrow()
@@ -55,11 +65,29 @@ impl Settings {
     }
 
     pub fn all(&self, setting: Setting) -> Vec<(Target, Bytes)> {
-        let first = (setting, Target::everything().clone());
-        (self.values.borrow().range(first..))
-            .take_while(|((kind, _), _)| *kind == setting)
-            .map(|((_, target), value)| (target.clone(), value.clone()))
-            .collect()
+        self.range(setting, Target::everything().clone(), |_| true)
+    }
+
+    pub fn in_vhost(&self, setting: Setting, vhost: &Arc<str>) -> Vec<(Target, Bytes)> {
+        self.range(setting, Target::new(vhost.clone(), ""), |it| {
+            it.vhost == *vhost
+        })
+    }
+
+    /// The vhosts that have a mark or a front, or that this store has served.
+    pub fn vhosts(&self) -> BTreeSet<Arc<str>> {
+        let values = self.values.borrow();
+        let kinds = [Setting::Mark, Setting::Front, Setting::Vhost];
+        let keys = values.keys().filter(|(kind, _)| kinds.contains(kind));
+        keys.map(|(_, target)| target.vhost.clone()).collect()
+    }
+
+    pub fn has_served(&self, vhost: &Arc<str>) -> bool {
+        (self.get(Setting::Vhost, &Target::new(vhost.clone(), ""))).is_some()
+    }
+
+    pub fn unmarked_at(&self, target: &Target) -> Option<Instant> {
+        self.unmarked.lock().get(target).copied()
     }
 
     pub fn is_paused(&self, target: &Target) -> bool {
@@ -81,6 +109,11 @@ impl Settings {
     /// Wakes at every change from now on.
     pub fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
         self.values.subscribe()
+    }
+
+    /// Wakes at every change from now on, but for those of [`Setting::Acked`], which are frequent.
+    pub fn configuration_changes(&self) -> watch::Receiver<()> {
+        self.configuration.subscribe()
     }
 
     /// False while another instance may have made a change that this one has not heard of.
@@ -113,11 +146,34 @@ impl Settings {
     }
 
     pub(super) fn apply(&self, setting: Setting, target: Target, value: Option<Bytes>) {
+        if setting == Setting::Mark && value.is_none() {
+            let mut unmarked = self.unmarked.lock();
+            if unmarked.len() == unmarked.capacity() {
+                unmarked.retain(|_, at| at.elapsed() < Self::UNMARKED_MEMORY);
+            }
+            unmarked.insert(target.clone(), Instant::now());
+        }
         self.values.send_modify(|settings| {
             match value {
                 Some(value) => settings.insert((setting, target), value),
                 None => settings.remove(&(setting, target)),
             };
         });
+        if setting != Setting::Acked {
+            self.configuration.send_replace(());
+        }
+    }
+
+    /// The values of one setting, from `first` on and for as long as their targets are `wanted`.
+    fn range(
+        &self,
+        setting: Setting,
+        first: Target,
+        wanted: impl Fn(&Target) -> bool,
+    ) -> Vec<(Target, Bytes)> {
+        (self.values.borrow().range((setting, first)..))
+            .take_while(|((kind, target), _)| *kind == setting && wanted(target))
+            .map(|((_, target), value)| (target.clone(), value.clone()))
+            .collect()
     }
 }

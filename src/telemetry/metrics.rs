@@ -35,6 +35,8 @@ pub struct Metrics {
     /// By vhost.
     pub canary_lost_timestamp_seconds: IntGaugeVec,
     /// By vhost.
+    pub store_replaced: IntGaugeVec,
+    /// By vhost.
     pub broker_connected: IntGaugeVec,
     /// By vhost.
     pub broker_blocked: IntGaugeVec,
@@ -105,6 +107,11 @@ impl Default for Metrics {
             canary_lost_timestamp_seconds: gauge(
                 "canary_lost_timestamp_seconds",
                 "When a RabbitMQ policy was last seen to remove messages from xdelay's queues, or 0.",
+                &["vhost"],
+            ),
+            store_replaced: gauge(
+                "store_replaced",
+                "1 for a day after this store took a vhost over from another store.",
                 &["vhost"],
             ),
             broker_connected: gauge(

@@ -6,4 +6,4 @@ mod metrics;
 mod readiness;
 
 pub use metrics::{Metrics, TargetMetrics};
-pub use readiness::{Readiness, Role};
+pub use readiness::{Notice, Readiness, Role};

@@ -11,28 +11,66 @@ pub enum Role {
     Release,
 }
 
+/// A problem that the operator has to hear of, and that leaves the sidecar ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notice {
+    StoreReplaced,
+    UnreadIntake,
+}
+
 /// `None` until the first attempt has ended.
 type Verdict = Option<Result<(), String>>;
 
 #[derive(Debug)]
-pub struct Readiness(Mutex<BTreeMap<Arc<str>, [Verdict; 2]>>);
+pub struct Readiness(Mutex<BTreeMap<Arc<str>, Vhost>>);
+
+#[derive(Debug, Default)]
+struct Vhost {
+    /// Whether a flag names it. The sidecar is not ready until it has tried all such vhosts.
+    is_configured: bool,
+    verdicts: [Verdict; 2],
+    notices: BTreeMap<Notice, String>,
+}
 
 impl Readiness {
-    pub fn new(vhosts: &[Arc<str>]) -> Self {
-        let vhosts = vhosts.iter().map(|vhost| (vhost.clone(), [None, None]));
+    pub fn new(configured: &[Arc<str>]) -> Self {
+        let vhost = || Vhost {
+            is_configured: true,
+            ..Vhost::default()
+        };
+        let vhosts = configured.iter().map(|name| (name.clone(), vhost()));
         Self(Mutex::new(vhosts.collect()))
     }
 
-    pub fn set(&self, vhost: &str, role: Role, verdict: Result<(), String>) {
-        if let Some(verdicts) = self.0.lock().get_mut(vhost) {
-            verdicts[role as usize] = Some(verdict);
+    pub fn set(&self, vhost: &Arc<str>, role: Role, verdict: Result<(), String>) {
+        let mut vhosts = self.0.lock();
+        vhosts.entry(vhost.clone()).or_default().verdicts[role as usize] = Some(verdict);
+    }
+
+    pub fn set_notice(&self, vhost: &Arc<str>, notice: Notice, text: Option<String>) {
+        let mut vhosts = self.0.lock();
+        let notices = &mut vhosts.entry(vhost.clone()).or_default().notices;
+        match text {
+            Some(text) => notices.insert(notice, text),
+            None => notices.remove(&notice),
+        };
+    }
+
+    /// Removes one role's verdict on a vhost that is no longer served, and the vhost with the last.
+    pub fn forget(&self, vhost: &str, role: Role) {
+        let mut vhosts = self.0.lock();
+        if let Some(known) = vhosts.get_mut(vhost) {
+            known.verdicts[role as usize] = None;
+            if known.verdicts == [None, None] {
+                vhosts.remove(vhost);
+            }
         }
     }
 
     /// Tells `act` whether the role works in some vhost. No verdict changes until it returns.
     pub fn with_any_working(&self, role: Role, act: impl FnOnce(bool)) {
         let vhosts = self.0.lock();
-        act((vhosts.values()).any(|verdicts| verdicts[role as usize] == Some(Ok(()))));
+        act((vhosts.values()).any(|it| it.verdicts[role as usize] == Some(Ok(()))));
     }
 
     /// Whether it is ready, and a line for each problem. One working vhost is enough, since a
@@ -40,15 +78,18 @@ impl Readiness {
     pub fn report(&self) -> (bool, Vec<String>) {
         let vhosts = self.0.lock();
         let mut problems = Vec::new();
-        for (vhost, verdicts) in vhosts.iter() {
-            problems.extend(verdicts.iter().filter_map(|verdict| match verdict {
-                None => Some(format!("vhost {vhost:?}: connecting to the broker")),
-                Some(verdict) => Some(format!("vhost {vhost:?}: {}", verdict.as_ref().err()?)),
-            }));
+        for (name, vhost) in vhosts.iter() {
+            let faults = vhost.verdicts.iter().filter_map(|verdict| match verdict {
+                None => vhost.is_configured.then_some("connecting to the broker"),
+                Some(verdict) => verdict.as_ref().err().map(String::as_str),
+            });
+            let texts = faults.chain(vhost.notices.values().map(String::as_str));
+            problems.extend(texts.map(|text| format!("vhost {name:?}: {text}")));
         }
         problems.dedup();
-        let started = vhosts.values().flatten().all(Option::is_some);
-        let works = |verdicts: &[Verdict; 2]| verdicts.iter().all(|it| *it == Some(Ok(())));
+        let mut configured = vhosts.values().filter(|it| it.is_configured);
+        let started = configured.all(|it| it.verdicts.iter().all(Option::is_some));
+        let works = |vhost: &Vhost| vhost.verdicts.iter().all(|it| *it == Some(Ok(())));
         (started && vhosts.values().any(works), problems)
     }
 }

@@ -276,6 +276,7 @@ fn set(setting: Setting, target: Target, value: Bytes) -> Command {
         setting,
         target,
         value: Some(value),
-        if_absent: true,
+        // An imported front may have dead letters coming, so it replaces one that is for bindings.
+        if_absent: setting != Setting::Front,
     }
 }

@@ -62,7 +62,21 @@ pub fn quick() -> Vec<Fault> {
             wait(100..600).await;
             site.proxy.cut();
         }),
+        Fault::new("deletes race declares", 2, async |site| {
+            for sidecar in &mut site.sidecars {
+                sidecar.ready().await;
+            }
+            let early = delete_while_declaring(&site.load.gateway_urls, 10).await;
+            assert_eq!(early, 0, "messages of an hour's delay have arrived");
+        }),
     ]
+}
+
+/// The same, for a site whose store is a data folder.
+pub fn quick_with_a_folder() -> Vec<Fault> {
+    let mut faults = quick();
+    faults.push(Fault::new("data folder lost", 2, lose_folder));
+    faults
 }
 
 pub fn all() -> Vec<Fault> {
@@ -135,7 +149,7 @@ pub fn all() -> Vec<Fault> {
             site.load.ledger.lock().set_clock_lag(0);
         }),
     ];
-    quick().into_iter().chain(slow).collect()
+    quick_with_a_folder().into_iter().chain(slow).collect()
 }
 
 /// For a site with several nodes.
@@ -186,6 +200,27 @@ async fn black_hole(site: &mut Site, milliseconds: Range<u64>) {
     site.proxy.restore();
 }
 
+/// What the folder holds goes with it, so every road is emptied first. No client declares its
+/// exchange again, and what is published afterwards must not be early.
+async fn lose_folder(site: &mut Site) {
+    let load = site.load.clone();
+    let _stopped = tokio::join!(load.broker_roads.write(), load.gateway_road.write());
+    await_ledger(site, "all roads to empty", |it| it.owed(&Road::ALL) == 0).await;
+    let sidecar = site.any_sidecar();
+    sidecar.kill();
+    std::fs::remove_dir_all(&sidecar.setup.data_dir).unwrap();
+    sidecar.respawn();
+    restart_chains(site).await;
+}
+
+/// For after a fault that may rightly have taken a job's next run.
+async fn restart_chains(site: &Site) {
+    let client = site.vhost.client().await;
+    for chain in &site.load.chains {
+        chain.start(&client).await;
+    }
+}
+
 /// What waits in a deleted queue was never accepted, so those roads are emptied first. The
 /// gateway's traffic goes on.
 async fn delete_queues(site: &mut Site) {
@@ -220,4 +255,5 @@ async fn delete_queues(site: &mut Site) {
     };
     let bound = async || lists_all("queues", "name").await && lists_all("bindings", "source").await;
     eventually("the sidecar to declare its queues again", bound).await;
+    restart_chains(site).await;
 }

@@ -12,11 +12,12 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio::time::{sleep, timeout};
 
+use crate::chain::Chain;
 use crate::ledger::{Cancel, Ledger, Road, body};
 use crate::site::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
 use crate::support::*;
 
-const PAUSE: Duration = Duration::from_millis(100);
+pub const PAUSE: Duration = Duration::from_millis(100);
 /// Publishers slow down once this many messages are on their way.
 const OWED_MAX: usize = 200_000;
 /// What a publisher sends at a time beyond its allowance, so that every fault meets traffic.
@@ -30,12 +31,25 @@ pub struct Load {
     pub allowance: AtomicUsize,
     /// Whoever holds this for writing stops the publishers on the roads through the broker.
     pub broker_roads: RwLock<()>,
+    /// The same for the gateway.
+    pub gateway_road: RwLock<()>,
+    pub chains: Vec<Chain>,
     pub ending: AtomicBool,
     pub max_delay_ms: i64,
     pub broker_url: String,
     pub gateway_urls: Vec<String>,
     /// For each instance, the URL that cancels, but for the exchange and the id.
     pub cancel_urls: Vec<String>,
+}
+
+impl Load {
+    /// A publisher holds this for reading while it publishes.
+    pub fn turn_of(&self, road: Road) -> &RwLock<()> {
+        match road {
+            Road::Gateway => &self.gateway_road,
+            _ => &self.broker_roads,
+        }
+    }
 }
 
 /// One road's publisher, over all its connections.
@@ -73,10 +87,7 @@ impl Publisher {
             if count == TRICKLE {
                 sleep(PAUSE).await;
             }
-            let _turn = match self.road {
-                Road::Gateway => None,
-                _ => Some(load.broker_roads.read().await),
-            };
+            let _turn = load.turn_of(self.road).read().await;
             timeout(PATIENCE, self.batch(&channel, count)).await??;
         }
         self.to_cancel.append(&mut self.unconfirmed);
@@ -237,7 +248,7 @@ fn named(message: Message, number: usize) -> Message {
     message.header("x-delay-id", number as i64)
 }
 
-async fn connect(url: &str) -> Result<(Connection, Channel)> {
+pub async fn connect(url: &str) -> Result<(Connection, Channel)> {
     let connection = Connection::connect(url, Default::default()).await?;
     let channel = connection.create_channel().await?;
     channel.confirm_select(Default::default()).await?;
@@ -245,7 +256,7 @@ async fn connect(url: &str) -> Result<(Connection, Channel)> {
 }
 
 /// Not mandatory: every queue is there whenever a publisher has its turn.
-async fn publish(channel: &Channel, message: Message) -> lapin::Result<PublisherConfirm> {
+pub async fn publish(channel: &Channel, message: Message) -> lapin::Result<PublisherConfirm> {
     let (exchange, key) = (message.exchange.into(), message.routing_key.into());
     let options = BasicPublishOptions::default();
     (channel.basic_publish(exchange, key, options, &message.body, message.properties)).await

@@ -6,6 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod chain;
 mod faults;
 mod flood;
 mod hosts;
@@ -79,6 +80,13 @@ impl Plan {
             let next = site.load.ledger.lock().issued();
             let works = |ledger: &Ledger| ledger.has_reached(&self.roads, next);
             await_ledger(&mut site, "every road to work again", works).await;
+            let load = site.load.clone();
+            for chain in &load.chains {
+                // A job that has ended may still have a run or two in its queue.
+                let wanted = chain.runs.load(Relaxed) + 3;
+                let goes_on = |_: &Ledger| chain.runs.load(Relaxed) >= wanted;
+                await_ledger(&mut site, &format!("{} to go on", chain.queue), goes_on).await;
+            }
         }
         await_ledger(&mut site, "the load", |it| it.issued() >= self.messages).await;
         for (name, count) in struck.into_iter().counts().into_iter().sorted() {
@@ -106,6 +114,7 @@ impl Plan {
 pub struct Traffic {
     publishers: JoinSet<()>,
     _consumers: JoinSet<()>,
+    _chains: JoinSet<()>,
 }
 
 impl Traffic {
@@ -115,7 +124,9 @@ impl Traffic {
             .iter()
             .map(|&road| Publisher::run(site.load.clone(), road));
         let consumers = [ORDERS, WORK, DEAD_LETTERS].map(|it| consume(site.load.clone(), it));
+        let chains = (0..site.load.chains.len()).map(|it| chain::run(site.load.clone(), it));
         Self {
+            _chains: chains.collect(),
             publishers: publishers.collect(),
             _consumers: consumers.into_iter().collect(),
         }
@@ -138,6 +149,9 @@ impl Traffic {
         .await;
         let report = site.load.ledger.lock().report();
         println!("{report}");
+        for chain in &site.load.chains {
+            println!("{} runs of {}", chain.runs.load(Relaxed), chain.queue);
+        }
         let broken = [
             report.lost,
             report.early,
@@ -183,7 +197,7 @@ pub fn setting(variable: &str, default: usize) -> usize {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn kills_and_cuts_under_load_break_no_promise() {
-    let plan = Plan::new(faults::quick(), 6, 12_000);
+    let plan = Plan::new(faults::quick_with_a_folder(), 8, 12_000);
     Plan {
         max_delay_ms: 1000,
         ..plan

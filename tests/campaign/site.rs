@@ -9,6 +9,7 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 
 use crate::Plan;
+use crate::chain::Chain;
 use crate::ledger::Road;
 use crate::load::Load;
 use crate::shared::Estate;
@@ -52,7 +53,8 @@ impl Site {
             brokers.push(node().joining(&brokers[0]).start().await);
         }
         let (user, application) = (vhost.user("").await, vhost.user("").await);
-        declare(&vhost.client().await).await;
+        let chains = Chain::on(&plan.roads);
+        declare(&vhost.client().await, &chains).await;
         let mut balancer = None;
         if plan.nodes > 1 {
             vhost.port = free_port();
@@ -105,6 +107,9 @@ impl Site {
             let direct = table([("x-delayed-type", text("direct"))]);
             client.exchange(DELAYED, "x-delayed-message", direct).await;
             client.bind(ORDERS, DELAYED, ORDERS).await;
+            for chain in &chains {
+                client.bind(chain.queue, DELAYED, chain.queue).await;
+            }
         }
 
         let cancel = format!("/api/v1/messages?vhost={}", vhost.name);
@@ -112,6 +117,8 @@ impl Site {
             ledger: Default::default(),
             allowance: 0.into(),
             broker_roads: Default::default(),
+            gateway_road: Default::default(),
+            chains,
             ending: false.into(),
             max_delay_ms: plan.max_delay_ms,
             broker_url: vhost.url_as(&application),
@@ -153,7 +160,7 @@ impl Site {
 }
 
 /// Quorum queues, since a classic one loses what it has confirmed when the broker is killed.
-async fn declare(client: &Client) {
+async fn declare(client: &Client, chains: &[Chain]) {
     let quorum = [
         ("x-queue-type", text("quorum")),
         ("x-delivery-limit", AMQPValue::LongInt(i32::MAX)),
@@ -164,6 +171,10 @@ async fn declare(client: &Client) {
         ("x-overflow", text("reject-publish")),
     ];
     client.queue(ORDERS, table(quorum.clone())).await;
+    for chain in chains {
+        client.queue(chain.queue, table(quorum.clone())).await;
+        chain.start(client).await;
+    }
     client
         .queue(WORK, table(quorum.into_iter().chain(retried)))
         .await;

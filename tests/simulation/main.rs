@@ -4,6 +4,7 @@
 
 mod disk;
 mod jobs;
+mod marks;
 mod model;
 mod reads;
 mod traffic;

@@ -16,6 +16,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod broker;
+mod churn;
 mod client;
 mod host;
 mod http;
@@ -34,6 +35,7 @@ mod wait;
 mod wire;
 
 pub use broker::{Broker, BrokerSetup};
+pub use churn::delete_while_declaring;
 pub use client::Client;
 pub use host::{free_port, installed, python, scratch_dir};
 pub use http::{Management, Response, request};

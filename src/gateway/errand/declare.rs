@@ -25,37 +25,38 @@ impl Runner<'_> {
         if !self.gateway.context.store.settings().is_current() && !self.exists(target).await? {
             self.await_marks().await;
         }
-        let mark = self.gateway.setting(Setting::Mark, target);
         let is_listed = (self.gateway.options.delayed_exchanges).is_match(&*target.exchange);
-        let mark = match mark {
-            _ if declare.kind == PLUGIN_TYPE => Some(
-                self.declare_delayed(target, &declare, mark, is_listed)
-                    .await?,
-            ),
+        let (marking, exchange) = (self.gateway.marking(target), self.exchange(target));
+        match self.gateway.setting(Setting::Mark, target) {
+            _ if declare.kind == PLUGIN_TYPE => {
+                let is_temporary = declare.is_temporary();
+                let declare = self.declare_delayed(target, &declare, is_listed);
+                marking.declare(&exchange, is_temporary, declare).await?;
+            }
             Some(mark) if !is_listed => {
-                let existed = self.exists(target).await?;
-                self.declare_as(&declare, &declare.kind).await?;
-                // With another type, it was made anew behind the gateway's back.
-                if existed && declare.kind == mark {
-                    return Err(still_delayed(target, &mark).into());
-                }
-                None
+                let declare = async {
+                    let existed = self.exists(target).await?;
+                    self.declare_as(&declare, &declare.kind).await?;
+                    // With another type, it was made anew behind the gateway's back.
+                    match existed && (declare.kind == mark || mark.is_empty()) {
+                        true => Err(still_delayed(target, &declare.kind).into()),
+                        false => Ok(()),
+                    }
+                };
+                marking.declare_ordinary(&exchange, declare).await?;
             }
             _ => return Ok(Outcome::Pass),
-        };
-        self.gateway.set(Setting::Mark, target, mark).await?;
+        }
         Ok(Outcome::Changed)
     }
 
     pub(super) async fn delete(&self, target: &Target, delete: Delete) -> Result<Outcome, Stop> {
-        self.change(Change::Delete(delete)).await?;
-        let mark = self.gateway.setting(Setting::Mark, target);
-        self.gateway.set(Setting::Mark, target, None).await?;
-        // Another client may have declared it again, and found the mark that has just gone.
-        if mark.is_some() && self.exists(target).await == Ok(true) {
-            self.gateway.set(Setting::Mark, target, mark).await?;
-        } else {
-            self.gateway.remove_front(target).await?;
+        let (marking, exchange) = (self.gateway.marking(target), self.exchange(target));
+        let delete = async { Ok(self.change(Change::Delete(delete)).await?) };
+        if let Some(no_declares) = marking.delete(&exchange, delete).await? {
+            self.gateway
+                .remove_front(target, (marking, no_declares))
+                .await?;
         }
         Ok(Outcome::Changed)
     }
@@ -65,7 +66,6 @@ impl Runner<'_> {
         &self,
         target: &Target,
         declare: &Declare,
-        mark: Option<Bytes>,
         is_listed: bool,
     ) -> Result<Bytes, Stop> {
         if !may_be_delayed(&declare.name) {
@@ -74,6 +74,9 @@ impl Runner<'_> {
                 target.exchange
             ))));
         }
+        let mark = self.gateway.setting(Setting::Mark, target);
+        let is_delayed = mark.is_some() || is_listed;
+        let mark = mark.filter(|kind| !kind.is_empty());
         let plugins = &self.gateway.memory.plugins;
         let wanted = routing_type(&declare.arguments);
         // Only the plugin knows the routing type of its own exchange, and only it needs to.
@@ -91,7 +94,6 @@ impl Runner<'_> {
             plugins.set(target, true);
             return Ok(guess);
         }
-        let is_delayed = mark.is_some() || is_listed;
         let wanted = match mark {
             // RabbitMQ 3.10 would close the connection over a type that it does not know.
             Some(mark) if wanted.as_ref() != Ok(&mark) && self.exists(target).await? => Ok(mark),

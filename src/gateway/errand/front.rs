@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, queue};
+use amq_protocol::protocol::AMQPClass;
 use bytes::Bytes;
 
 use super::{ACCESS_REFUSED, NOT_FOUND, RETRY_PAUSE, Runner, Stop, own_channel};
@@ -17,7 +17,7 @@ use crate::gateway::methods::{Binding, Change, Code};
 use crate::gateway::session::Outcome;
 use crate::message::Target;
 use crate::names;
-use crate::store::Setting;
+use crate::store::{Setting, Settings};
 
 /// Arguments that no binding has: a table with one void field.
 const NO_BINDING: Bytes = Bytes::from_static(b"\x0fx-delayed.probeV");
@@ -50,7 +50,9 @@ impl Runner<'_> {
             .check_release(&[(target.clone(), &binding.routing_key)], 0)
             .await?;
         topology::declare(&mut own_channel(gateway, target).await?, &front).await?;
-        (gateway.set(Setting::Front, target, Some(Bytes::new()))).await?;
+        let value = gateway.setting(Setting::Front, target);
+        let value = value.unwrap_or(Settings::FRONT_FOR_BINDINGS);
+        gateway.set(Setting::Front, target, Some(value)).await?;
         self.at_front(target, &binding, Change::Bind).await?;
         // One from before the gateway would deliver a second copy, and at once.
         self.change(Change::Unbind(binding)).await?;
@@ -92,14 +94,22 @@ impl Runner<'_> {
 }
 
 impl Gateway {
-    /// Undoes the bindings into a deleted exchange, and takes its front away if the gateway made it.
-    pub(super) async fn remove_front(self: &Arc<Self>, target: &Target) -> Result<(), Stop> {
+    /// Undoes the bindings into a deleted exchange, and takes its front away if that was made only
+    /// for them. Queues may dead-letter to any other front. `guard` is dropped at the end.
+    pub(super) async fn remove_front(
+        self: &Arc<Self>,
+        target: &Target,
+        guard: impl Send + 'static,
+    ) -> Result<(), Stop> {
         if !self.has_front(target) {
             return Ok(());
         }
         // It has to finish even if the client goes.
         let (gateway, target) = (self.clone(), target.clone());
-        let removal = tokio::spawn(async move { gateway.dismantle(&target).await });
+        let removal = tokio::spawn(async move {
+            let _guard = guard;
+            gateway.dismantle(&target).await
+        });
         removal.await.unwrap_or(Ok(()))
     }
 
@@ -107,21 +117,18 @@ impl Gateway {
         let front = names::front(&target.exchange);
         let channel = &mut own_channel(self, target).await?;
         channel.call(methods::delete_exchange(&front)).await?;
-        if self.is_configured(target) {
+        let for_bindings = Some(Settings::FRONT_FOR_BINDINGS);
+        if self.is_configured(target) || self.setting(Setting::Front, target) != for_bindings {
             topology::declare(channel, &front).await?;
         } else if await_depth(channel, &front, |it| it.messages == 0).await? {
             self.set(Setting::Front, target, None).await?;
             let is_idle = await_depth(channel, &front, |it| it.messages + it.consumers == 0);
             if !is_idle.await? {
-                self.set(Setting::Front, target, Some(Bytes::new())).await?;
+                self.set(Setting::Front, target, for_bindings).await?;
             } else if !self.has_front(target) {
-                let delete = queue::AMQPMethod::Delete(queue::Delete {
-                    queue: methods::short(&front),
-                    ..Default::default()
-                });
                 // The intake mends its fronts, and may have done so meanwhile.
                 channel.call(methods::delete_exchange(&front)).await?;
-                channel.call(AMQPClass::Queue(delete)).await?;
+                channel.call(methods::delete_queue(&front)).await?;
             }
         }
         Ok(())

@@ -5,6 +5,7 @@
 
 mod declare;
 mod front;
+mod lookup;
 mod plugin;
 mod vet;
 
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Gateway;
+use super::marking::Marking;
 use super::methods::{Change, Code, Declare};
 use super::session::{Errand, Outcome, Question, Reply};
 use crate::amqp::Close;
@@ -42,6 +44,7 @@ pub struct Memory {
     plugins: Recent<bool>,
     /// When the broker was last asked that, as against a client's declare showing it.
     inquiries: Recent<()>,
+    markings: Mutex<HashMap<Target, Arc<Marking>>>,
 }
 
 #[derive(Default)]
@@ -104,6 +107,11 @@ impl<'a> Runner<'a> {
         let outcome = match errand {
             Errand::Vet(vetting) => self.vet(vetting).await,
             Errand::AwaitMarks => Ok(self.await_marks().await),
+            Errand::ServeVhost(vhost) => {
+                self.gateway.serve_vhost(&vhost).await;
+                Ok(Outcome::MarksAreCurrent)
+            }
+            Errand::LookUp(target, publish) => self.look_up(&target, publish).await,
             Errand::Change(target, change) => match change {
                 Change::Declare(declare) => self.declare(&target, declare).await,
                 Change::Delete(delete) => self.delete(&target, delete).await,
@@ -193,20 +201,18 @@ impl<T: Copy> Recent<T> {
     }
 }
 
-/// A channel of the sidecar's own user.
-async fn own_channel(gateway: &Gateway, target: &Target) -> Result<Channel, Fault> {
+/// A connection of the sidecar's own user that no broker alarm holds up.
+async fn own_link(gateway: &Gateway, target: &Target) -> Result<Link, Fault> {
     let context = &gateway.context;
-    let mut link = context
-        .outlets
-        .of(&target.vhost)
-        .publisher()
-        .await?
-        .link
-        .clone();
-    if link.is_blocked() {
-        link = Link::open(&context.endpoint, &target.vhost, "gateway").await?;
+    let publisher = context.outlets.of(&target.vhost).publisher().await?;
+    match publisher.link.is_blocked() {
+        true => Link::open(&context.endpoint, &target.vhost, "gateway").await,
+        false => Ok(publisher.link.clone()),
     }
-    link.channel().await
+}
+
+async fn own_channel(gateway: &Gateway, target: &Target) -> Result<Channel, Fault> {
+    own_link(gateway, target).await?.channel().await
 }
 
 /// The cause is for the operator, and may name the store's host.

@@ -10,6 +10,7 @@ use super::{Core, Errand, Halt, Step};
 use crate::accept::Batch;
 use crate::amqp::{Assembly, Close, Content, Frame, FrameKind, Malformed, Method};
 use crate::gateway::PLUGIN_TYPE;
+use crate::gateway::marks::Purpose;
 use crate::gateway::methods::{self, Change, Code, Id};
 
 #[derive(Debug, Default)]
@@ -370,6 +371,12 @@ impl Channel {
             false => core.marks.delayed(change.exchange()),
         };
         let Some(target) = target else {
+            if let Change::Bind(_) | Change::Unbind(_) = change
+                && let Some(target) = core.marks.to_look_up(change.exchange(), Purpose::Bind)
+            {
+                self.await_fence(core)?;
+                return Err(Halt::Errand(Box::new(Errand::LookUp(target, None))));
+            }
             return Ok(());
         };
         self.await_fence(core)?;

@@ -163,7 +163,13 @@ impl Session {
                         core.to_client.pass(frame);
                     }
                 }
-                _ => return core.greet_client(frame),
+                id => {
+                    if (core.phase, id) == (Phase::OpenOk, methods::CONNECTION_OPEN_OK) {
+                        self.errand = Some(Errand::ServeVhost(core.marks.vhost.clone()));
+                        self.on_errand = true;
+                    }
+                    return core.greet_client(frame);
+                }
             },
             (_, FrameKind::Method) if core.spare.owns(frame) => {
                 let Some(reply) = core.spare.on_broker(frame, core.to_broker.tail())? else {

@@ -28,6 +28,7 @@ mod streak;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -37,6 +38,7 @@ use super::marks::Marks;
 use super::methods::Change;
 use super::room::Need;
 use crate::amqp::{Close, HEARTBEAT};
+use crate::broker::Probe;
 use crate::message::Target;
 use crate::store::Health;
 use channel::{Channel, Fence, Life};
@@ -80,6 +82,10 @@ pub enum Errand {
     Vet(Vetting),
     Change(Target, Change),
     AwaitMarks,
+    /// The client has logged in to this vhost.
+    ServeVhost(Arc<str>),
+    /// The exchange has no mark, and a bind or this publish waits to learn whether it is delayed.
+    LookUp(Target, Option<Probe>),
 }
 
 #[derive(Clone, Debug)]
@@ -220,7 +226,7 @@ impl Session {
         }
         match outcome {
             Outcome::Vetted(vetted) => self.core.rights.learn(vetted, now.instant),
-            Outcome::MarksAreCurrent => {}
+            Outcome::MarksAreCurrent => self.core.marks.forget(),
             Outcome::Failed(close) => self.abort(close),
             Outcome::Changed | Outcome::Pass | Outcome::Refused(_) => {
                 self.core.marks.forget();

@@ -12,7 +12,7 @@ use crate::accept::ReplyTo;
 use crate::amqp::{Assembly, Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{content_header, header_fits};
 use crate::broker::Probe;
-use crate::gateway::marks::may_be_delayed;
+use crate::gateway::marks::{Purpose, may_be_delayed};
 use crate::gateway::methods::Code;
 use crate::message::{ADDED_HEADERS_MAX, Action, Envelope, Request, Target, headers};
 use crate::names;
@@ -114,10 +114,10 @@ impl Channel {
             return Ok(None);
         }
         let target = core.marks.delayed(publish.exchange);
-        if target.is_none() && core.marks_are_current {
-            return Ok(None);
-        }
-        let mut properties = Properties::parse(encoded)?;
+        let mut properties = match Properties::parse(encoded) {
+            Err(_) if target.is_none() => return Ok(None),
+            properties => properties?,
+        };
         let action =
             Request(&properties.headers).action(core.now.arrival_ms, core.rules.max_delay_ms);
         if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= core.now.arrival_ms)
@@ -126,7 +126,14 @@ impl Channel {
             return Ok(None);
         }
         let Some(target) = target else {
-            return core.await_current_marks().map(|()| None);
+            core.await_current_marks()?;
+            let Some(target) = core.marks.to_look_up(publish.exchange, Purpose::Publish) else {
+                return Ok(None);
+            };
+            // The client may have declared the exchange just before, without waiting for the reply.
+            self.await_fence(core)?;
+            let probe = Probe::new(publish.exchange, publish.routing_key, &properties);
+            return Err(Halt::Errand(Box::new(Errand::LookUp(target, Some(probe)))));
         };
         let action = action.map_err(refusal)?;
         self.await_first_publishes(core)?;

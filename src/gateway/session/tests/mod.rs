@@ -13,6 +13,7 @@ use globset::GlobSet;
 
 use super::*;
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Value, put_content};
+use crate::gateway::marks::{Purpose, Source};
 use crate::gateway::methods::{self, Code, Id};
 use broker::Broker;
 use client::Client;
@@ -44,6 +45,19 @@ struct World {
     now: Now,
 }
 
+/// Only [`DELAYED`] is a delayed exchange, and that is known without a look-up.
+struct OneMark;
+
+impl Source for OneMark {
+    fn is_marked(&self, target: &Target) -> bool {
+        target.exchange.as_bytes() == DELAYED
+    }
+
+    fn needs_lookup(&self, _: &Target, _: Purpose) -> bool {
+        false
+    }
+}
+
 impl World {
     fn new(seed: u64) -> Self {
         let now = Now {
@@ -55,8 +69,7 @@ impl World {
             message_max: 20_000,
             transaction_max: 1 << 20,
         };
-        let is_marked = Arc::new(|target: &Target| target.exchange.as_bytes() == DELAYED);
-        let marks = Marks::new(GlobSet::empty().into(), is_marked);
+        let marks = Marks::new(GlobSet::empty().into(), Arc::new(OneMark));
         Self {
             random: Rng::with_seed(seed),
             session: Session::new(rules, Admission::default(), marks, now),
@@ -115,11 +128,15 @@ impl World {
     fn run_errands(&mut self) {
         let session = &mut self.session;
         session.on_inquired(false, self.now);
-        if let Some(Errand::Vet(vetting)) = session.take_errand() {
-            session.ask(&Question::Publishes(
-                [&vetting.needed[..], &vetting.ahead].concat(),
-            ));
-            self.vetting = Some(vetting);
+        match session.take_errand() {
+            Some(Errand::Vet(vetting)) => {
+                session.ask(&Question::Publishes(
+                    [&vetting.needed[..], &vetting.ahead].concat(),
+                ));
+                self.vetting = Some(vetting);
+            }
+            Some(Errand::ServeVhost(_)) => session.on_outcome(Outcome::MarksAreCurrent, self.now),
+            _ => {}
         }
         let Some(reply) = session.take_reply() else {
             return;

@@ -1,0 +1,54 @@
+//! The broker's own record that an exchange is a delayed one, which outlives the store.
+//!
+//! It is an auto-delete exchange, `x-delayed.mark.NAME`, whose only binding leads to `NAME`. The
+//! broker therefore removes it together with `NAME`, whoever deletes that. It is internal, and no
+//! message passes through it.
+
+use amq_protocol::protocol::{AMQPClass, exchange};
+
+use super::{Fault, Link, methods, topology};
+use crate::names;
+
+const NOT_FOUND: u16 = 404;
+/// A bind fails if the broker removes the mark of an earlier exchange of that name just before it.
+const ATTEMPTS: usize = 3;
+
+/// Does nothing if the exchange does not exist.
+pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
+    let mark = names::mark(exchange);
+    for _ in 0..ATTEMPTS {
+        let mut channel = link.channel().await?;
+        let declare = methods::declare_fanout(&mark, |it| {
+            (it.auto_delete, it.internal) = (true, true);
+        });
+        channel.call(declare).await?;
+        let bind = AMQPClass::Exchange(exchange::AMQPMethod::Bind(exchange::Bind {
+            source: methods::short(&mark),
+            destination: methods::short(exchange),
+            ..Default::default()
+        }));
+        match channel.call(bind).await {
+            Ok(_) => return Ok(()),
+            Err(Fault::Channel(close)) => {
+                // An auto-delete exchange that was never bound would stay.
+                let delete = AMQPClass::Exchange(exchange::AMQPMethod::Delete(exchange::Delete {
+                    exchange: methods::short(&mark),
+                    if_unused: true,
+                    nowait: false,
+                }));
+                let _ = link.channel().await?.call(delete).await;
+                if close.code != NOT_FOUND {
+                    return Err(Fault::Channel(close));
+                } else if !close.text.contains(names::MARK_PREFIX) {
+                    break;
+                }
+            }
+            Err(fault) => return Err(fault),
+        }
+    }
+    Ok(())
+}
+
+pub async fn exists(link: &Link, exchange: &str) -> Result<bool, Fault> {
+    topology::has_exchange(link, &names::mark(exchange)).await
+}

@@ -1,0 +1,233 @@
+//! The order in which an exchange's mark is set, removed and looked up.
+//!
+//! The exchange is on the broker and its mark is in the store, so no step changes both. A publish
+//! that passes while a delayed exchange has no mark arrives early. Three rules prevent that:
+//!
+//! - A delete leaves the mark alone if a declare overlapped it, since the exchange may be back.
+//! - A publish that asks for a delay passes an unmarked exchange only after a look-up has shown
+//!   that it exists, that no declare of it is under way, and that the broker has no mark either.
+//! - Instances on one store cannot see each other's declares. There a delete puts the mark back if
+//!   the exchange is back, and a look-up waits for [`SHARED_GRACE`] after a mark has gone.
+//!
+//! Nothing here does I/O itself, so the simulation can run the steps in any order.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
+
+use crate::store::Settings;
+
+/// How long a declare at another instance may take to put a mark back.
+const SHARED_GRACE: Duration = Duration::from_secs(2);
+/// A client can stall its own declare, and must not hold up the publishes of others by that.
+const DECLARE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Some clients declare for every publish. They renew the broker's mark only this often.
+const BROKER_MARK_CACHE_TTL: Duration = Duration::from_secs(10);
+
+/// One exchange, as the store and the broker have it.
+pub trait Exchange {
+    type Error;
+
+    /// The store's mark, whose value is the routing type.
+    fn mark(&self) -> Option<Bytes>;
+
+    /// When this instance last saw the store's mark go.
+    fn unmarked_at(&self) -> Option<Instant>;
+
+    fn is_store_shared(&self) -> bool;
+
+    fn set_mark(&self, mark: Option<Bytes>) -> impl Future<Output = Result<(), Self::Error>>;
+
+    fn exists(&self) -> impl Future<Output = Result<bool, Self::Error>>;
+
+    fn has_broker_mark(&self) -> impl Future<Output = Result<bool, Self::Error>>;
+
+    fn put_broker_mark(&self) -> impl Future<Output = ()>;
+
+    /// Waits a moment before something is looked at again.
+    fn pause(&self) -> impl Future<Output = ()>;
+}
+
+/// What one instance knows of the work on one exchange.
+#[derive(Default)]
+pub struct Marking {
+    /// Declares share it. Removing the mark needs it alone, and never waits for it.
+    lock: Arc<RwLock<()>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    declares: Count,
+    deletes: Count,
+    /// When the broker's mark was last put, and how many deletes had ended by then.
+    broker_mark: Option<(Instant, u64)>,
+    /// When the look-up began that last found an ordinary exchange.
+    ordinary_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Count {
+    begun: u64,
+    ended: u64,
+}
+
+/// Counts a declare or a delete as ended when it is dropped, as it is when its client hangs up.
+struct UnderWay<'a>(&'a Marking, fn(&mut State) -> &mut Count);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Found {
+    Delayed,
+    Ordinary,
+    Missing,
+}
+
+impl Marking {
+    /// Runs `declare`, which gives the routing type, and marks the exchange. The broker deletes a
+    /// temporary exchange by itself, and its mark with it.
+    pub async fn declare<E: Exchange>(
+        &self,
+        exchange: &E,
+        is_temporary: bool,
+        declare: impl Future<Output = Result<Bytes, E::Error>>,
+    ) -> Result<(), E::Error> {
+        let _shared = self.lock.read().await;
+        let _under_way = self.begin(|it| &mut it.declares);
+        let kind = declare.await?;
+        let was_marked = exchange.mark().is_some();
+        exchange.set_mark(Some(kind)).await?;
+        let (deletes, is_fresh) = {
+            let state = self.state.lock();
+            let is_fresh = state.broker_mark.is_some_and(|(at, ended)| {
+                at.elapsed() < BROKER_MARK_CACHE_TTL && ended == state.deletes.begun
+            });
+            (state.deletes, is_fresh)
+        };
+        if is_temporary || !was_marked || !is_fresh {
+            exchange.put_broker_mark().await;
+            self.state.lock().broker_mark = Some((Instant::now(), deletes.ended));
+        }
+        Ok(())
+    }
+
+    /// Runs `delete` and removes the mark, unless the exchange may be back. If the mark has gone,
+    /// declares wait until the guard is dropped.
+    pub async fn delete<E: Exchange>(
+        &self,
+        exchange: &E,
+        delete: impl Future<Output = Result<(), E::Error>>,
+    ) -> Result<Option<OwnedRwLockWriteGuard<()>>, E::Error> {
+        let _under_way = self.begin(|it| &mut it.deletes);
+        let declares_ended = self.state.lock().declares.ended;
+        delete.await?;
+        let is_shared = exchange.is_store_shared();
+        if is_shared && exchange.exists().await? {
+            return Ok(None);
+        }
+        let mark = exchange.mark();
+        let Some(alone) = self.unmark(exchange, declares_ended).await? else {
+            return Ok(None);
+        };
+        if !is_shared {
+            return Ok(Some(alone));
+        }
+        // The answer comes by the client's connection, which must not hold up other clients.
+        drop(alone);
+        if exchange.exists().await? {
+            exchange.set_mark(mark.or(Some(Bytes::new()))).await?;
+            return Ok(None);
+        }
+        Ok(self.alone_since(declares_ended))
+    }
+
+    /// Runs `declare`, which shows that the exchange is an ordinary one now, and removes the mark
+    /// that an earlier exchange of its name has left.
+    pub async fn declare_ordinary<E: Exchange>(
+        &self,
+        exchange: &E,
+        declare: impl Future<Output = Result<(), E::Error>>,
+    ) -> Result<(), E::Error> {
+        let declares_ended = self.state.lock().declares.ended;
+        declare.await?;
+        self.unmark(exchange, declares_ended).await.map(drop)
+    }
+
+    /// Finds out what an exchange is. If only the broker has a mark, the store gets one, with an
+    /// empty routing type.
+    pub async fn look_up<E: Exchange>(&self, exchange: &E) -> Result<Found, E::Error> {
+        let deadline = Instant::now() + DECLARE_TIMEOUT;
+        while exchange.mark().is_none() {
+            let began = Instant::now();
+            if !exchange.exists().await? {
+                return Ok(Found::Missing);
+            }
+            let is_declaring = || {
+                let declares = self.state.lock().declares;
+                declares.begun > declares.ended && Instant::now() < deadline
+            };
+            if is_declaring() || is_in_grace(exchange) {
+                exchange.pause().await;
+                continue;
+            }
+            let deletes = self.state.lock().deletes;
+            let is_unchanged = || exchange.mark().is_none() && exchange.unmarked_at() < Some(began);
+            if is_unchanged() && exchange.has_broker_mark().await? {
+                // A mark that came meanwhile has the routing type, and stays.
+                let mark = exchange.mark().unwrap_or_default();
+                exchange.set_mark(Some(mark)).await?;
+            } else if is_unchanged() && self.state.lock().deletes == deletes {
+                self.state.lock().ordinary_at = Some(began);
+                return Ok(Found::Ordinary);
+            }
+        }
+        Ok(Found::Delayed)
+    }
+
+    /// Whether a recent look-up has found an ordinary exchange, and no mark has gone since.
+    pub fn is_known_ordinary(&self, unmarked_at: Option<Instant>) -> bool {
+        let found_at = self.state.lock().ordinary_at;
+        found_at
+            .is_some_and(|at| at.elapsed() < Settings::UNMARKED_MEMORY && unmarked_at < Some(at))
+    }
+
+    async fn unmark<E: Exchange>(
+        &self,
+        exchange: &E,
+        declares_ended: u64,
+    ) -> Result<Option<OwnedRwLockWriteGuard<()>>, E::Error> {
+        let alone = self.alone_since(declares_ended);
+        if alone.is_some() {
+            exchange.set_mark(None).await?;
+        }
+        Ok(alone)
+    }
+
+    /// Keeps declares out, if none has been under way since this many had ended.
+    fn alone_since(&self, declares_ended: u64) -> Option<OwnedRwLockWriteGuard<()>> {
+        let alone = self.lock.clone().try_write_owned().ok()?;
+        (self.state.lock().declares.ended == declares_ended).then_some(alone)
+    }
+
+    fn begin(&self, count: fn(&mut State) -> &mut Count) -> UnderWay<'_> {
+        count(&mut self.state.lock()).begun += 1;
+        UnderWay(self, count)
+    }
+}
+
+impl Drop for UnderWay<'_> {
+    fn drop(&mut self) {
+        self.1(&mut self.0.state.lock()).ended += 1;
+    }
+}
+
+/// Whether a declare at another instance may be about to put back a mark that has gone.
+fn is_in_grace(exchange: &impl Exchange) -> bool {
+    exchange.is_store_shared() && is_recent(exchange.unmarked_at())
+}
+
+pub fn is_recent(unmarked_at: Option<Instant>) -> bool {
+    unmarked_at.is_some_and(|at| at.elapsed() < SHARED_GRACE)
+}

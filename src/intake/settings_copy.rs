@@ -1,0 +1,318 @@
+//! The broker's copy of a vhost's settings, from which a new store learns its marks and fronts.
+//!
+//! AMQP cannot list exchanges or queues, so one message in `x-delayed.settings` lists their names.
+//! A name in it counts only if the broker has that mark, front or vhost, so neither an old message
+//! nor a made-up one adds anything.
+//!
+//! The sidecar that holds the vhost's lock replaces the message when the settings change. One with
+//! another store adds a message of its own, which the holder then merges.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::{replaced, store_failed};
+use crate::amqp::{Properties, Property, Publish};
+use crate::broker::{Channel, Event, Fault, Link, marks, methods, topology};
+use crate::context::Context;
+use crate::message::Target;
+use crate::names;
+use crate::store::{Command, Setting};
+
+/// How long to wait for a message that was counted. Another sidecar may be reading it.
+const READ_TIMEOUT: Duration = Duration::from_secs(1);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often the holder of the lock looks for messages of others, and for the loss of its own.
+const CHECK_PERIOD: Duration = Duration::from_secs(5);
+/// The message is written again no sooner than this, plus [`PAUSE_PER_NAME`] for each name in it.
+const PAUSE: Duration = Duration::from_millis(100);
+const PAUSE_PER_NAME: Duration = Duration::from_millis(1);
+const PERSISTENT: &[u8] = &[2];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+struct Content {
+    /// The id of the store that serves the vhost. Only the holder of the lock gives it.
+    store: Option<String>,
+    /// By exchange, the value of its setting.
+    marks: BTreeMap<String, String>,
+    fronts: BTreeMap<String, String>,
+    /// The other vhosts that are served. Only the default vhost lists them.
+    vhosts: BTreeSet<String>,
+}
+
+pub struct SettingsCopy {
+    context: Arc<Context>,
+    vhost: Arc<str>,
+    /// What this process last wrote, or found written already.
+    written: Option<Content>,
+}
+
+/// The messages of the queue. They go back to it when this is dropped.
+struct Read {
+    channel: Channel,
+    contents: Vec<Content>,
+    last_tag: Option<u64>,
+}
+
+impl SettingsCopy {
+    pub fn new(context: Arc<Context>, vhost: Arc<str>) -> Self {
+        Self {
+            context,
+            vhost,
+            written: None,
+        }
+    }
+
+    /// Gives the store what it lacks of the broker's copy. Only the holder of the lock calls this.
+    pub async fn restore(&self, link: &Link) -> Result<(), Fault> {
+        let mut channel = link.channel().await?;
+        let count = declare(&mut channel).await?;
+        let read = read(channel, count).await?;
+        self.adopt(link, &read.contents, true).await?;
+        read.put_back().await
+    }
+
+    /// Keeps the broker's copy up to date for the holder of the lock, and never returns.
+    pub async fn keep_updating<T>(&mut self, link: &Link) -> T {
+        let mut changes = self.context.store.settings().configuration_changes();
+        loop {
+            self.update(link, true).await;
+            let names = (self.written.as_ref()).map_or(0, |it| it.marks.len() + it.fronts.len());
+            let change = async {
+                loop {
+                    let _ = changes.changed().await;
+                    tokio::time::sleep(PAUSE + PAUSE_PER_NAME * names as u32).await;
+                    if self.written != Some(self.content(true)) {
+                        break;
+                    }
+                }
+            };
+            let _ = timeout(CHECK_PERIOD, change).await;
+        }
+    }
+
+    /// Brings the broker's copy up to date, after it has adopted what others have written there.
+    /// A failure is only logged, since the store has the settings.
+    pub async fn update(&mut self, link: &Link, holds_lock: bool) {
+        if let Err(fault) = self.try_update(link, holds_lock).await {
+            let vhost = &*self.vhost;
+            tracing::warn!(vhost, "cannot update {}: {fault}", names::SETTINGS);
+        }
+    }
+
+    async fn try_update(&mut self, link: &Link, holds_lock: bool) -> Result<(), Fault> {
+        let mut channel = link.channel().await?;
+        let count = declare(&mut channel).await?;
+        if self.written == Some(self.content(holds_lock)) && (count == 1 || !holds_lock) {
+            return Ok(());
+        }
+        let mut read = read(channel, count).await?;
+        self.adopt(link, &read.contents, holds_lock).await?;
+        let content = self.content(holds_lock);
+        for exchange in content.marks.keys() {
+            let mut known = read.contents.iter().chain(&self.written);
+            if !known.any(|it| it.marks.contains_key(exchange)) {
+                match marks::put(link, exchange).await {
+                    Err(fault @ Fault::Channel(_)) => {
+                        let vhost = &*self.vhost;
+                        tracing::warn!(vhost, exchange, "cannot put the broker's mark: {fault}");
+                    }
+                    outcome => outcome?,
+                }
+            }
+        }
+        let is_there = match holds_lock {
+            true => read.contents == [content.clone()],
+            false => read.contents.iter().any(|it| it.covers(&content)),
+        };
+        if !is_there {
+            let written = timeout(WRITE_TIMEOUT, self.write(&content)).await;
+            written.map_err(|_| Fault::Lost("the broker did not confirm it in time".into()))??;
+            if let Some(tag) = read.last_tag.take_if(|_| holds_lock) {
+                read.channel.ack(tag, true);
+            }
+        }
+        self.written = Some(content);
+        read.put_back().await
+    }
+
+    fn content(&self, holds_lock: bool) -> Content {
+        let settings = self.context.store.settings();
+        let of = |setting| {
+            let text = |value: Bytes| String::from_utf8_lossy(&value).into_owned();
+            let all = settings.in_vhost(setting, &self.vhost).into_iter();
+            all.map(|(target, value)| (target.exchange.to_string(), text(value)))
+                .collect()
+        };
+        let served = settings.all(Setting::Vhost).into_iter();
+        let others = served.filter(|(it, _)| self.is_default() && it.vhost != self.vhost);
+        Content {
+            store: holds_lock.then(|| self.store_id()),
+            marks: of(Setting::Mark),
+            fronts: of(Setting::Front),
+            vhosts: others.map(|(it, _)| it.vhost.to_string()).collect(),
+        }
+    }
+
+    async fn adopt(&self, link: &Link, found: &[Content], holds_lock: bool) -> Result<(), Fault> {
+        let (context, settings) = (&self.context, self.context.store.settings());
+        let target = |exchange: &str| Target::new(self.vhost.clone(), exchange);
+        let set = |setting, target, value: &str| Command::Set {
+            setting,
+            target,
+            value: Some(value.to_owned().into()),
+            if_absent: false,
+        };
+        let mut commands = Vec::new();
+        let mut other_store = None;
+        for content in found.iter().filter(|it| Some(*it) != self.written.as_ref()) {
+            for (exchange, kind) in &content.marks {
+                // A look-up sets a mark without its routing type.
+                let lacks = (settings.get(Setting::Mark, &target(exchange)))
+                    .is_none_or(|it| it.is_empty() && !kind.is_empty());
+                if lacks && marks::exists(link, exchange).await? {
+                    commands.push(set(Setting::Mark, target(exchange), kind));
+                }
+            }
+            for (exchange, value) in &content.fronts {
+                if settings.get(Setting::Front, &target(exchange)).is_none()
+                    && topology::has_queue(link, &names::front(exchange)).await?
+                {
+                    commands.push(set(Setting::Front, target(exchange), value));
+                }
+            }
+            for vhost in content.vhosts.iter().filter(|_| self.is_default()) {
+                let vhost = Arc::from(&**vhost);
+                if context.served.state(&vhost).is_none() && self.was_served(&vhost).await? {
+                    context.served.request(&vhost, None);
+                }
+            }
+            other_store = other_store.or(content.store.clone().filter(|it| *it != self.store_id()));
+        }
+        if holds_lock {
+            commands.extend(replaced::record(context, &self.vhost, other_store));
+        }
+        if !commands.is_empty() {
+            context.store.submit(commands).await.map_err(store_failed)?;
+        }
+        Ok(())
+    }
+
+    async fn was_served(&self, vhost: &str) -> Result<bool, Fault> {
+        let ask = async {
+            let link = Link::open(&self.context.endpoint, vhost, "probe").await?;
+            topology::has_queue(&link, names::SETTINGS).await
+        };
+        match ask.await {
+            Err(Fault::Connection(_) | Fault::Channel(_)) => Ok(false),
+            answer => answer,
+        }
+    }
+
+    /// It goes by the connection for releases, since a broker alarm would stop the intake's.
+    async fn write(&self, content: &Content) -> Result<(), Fault> {
+        let publisher = self.context.outlets.of(&self.vhost).publisher().await?;
+        let _seat = publisher.seat().await;
+        let mut channel = publisher.confirming_channel().await?;
+        let mut properties = Properties::default();
+        properties.set(Property::DeliveryMode, PERSISTENT);
+        let publish = Publish {
+            exchange: names::SETTINGS.as_bytes(),
+            routing_key: b"",
+            mandatory: true,
+            immediate: false,
+        };
+        let body = serde_json::to_vec(content).unwrap_or_default();
+        channel.publish(publish, &properties.encode(), &body);
+        channel.flush();
+        let Event::Ack(_) = channel.next().await? else {
+            return Err(Fault::Lost("its queue did not take it".into()));
+        };
+        publisher.hand_back(channel);
+        Ok(())
+    }
+
+    fn is_default(&self) -> bool {
+        self.context.vhosts[0] == self.vhost
+    }
+
+    fn store_id(&self) -> String {
+        format!("{:016x}", self.context.store.id())
+    }
+}
+
+impl Content {
+    fn covers(&self, other: &Self) -> bool {
+        other.marks.keys().all(|it| self.marks.contains_key(it))
+            && other.fronts.keys().all(|it| self.fronts.contains_key(it))
+            && other.vhosts.is_subset(&self.vhosts)
+    }
+}
+
+impl Read {
+    /// Waits until the queue has the ack, and has taken back what was not acked.
+    async fn put_back(mut self) -> Result<(), Fault> {
+        if let Some(tag) = self.last_tag {
+            self.channel.send(methods::requeue_up_to(tag))?;
+        }
+        topology::inspect(&mut self.channel, names::SETTINGS).await?;
+        Ok(())
+    }
+}
+
+/// Gives the number of messages.
+async fn declare(channel: &mut Channel) -> Result<u32, Fault> {
+    // The message is written again if it expires, and must not reach a policy's dead-letter exchange.
+    let arguments = vec![
+        ("x-delivery-limit", topology::DELIVERY_LIMIT.into()),
+        ("x-dead-letter-exchange", methods::text(names::NOWHERE)),
+    ];
+    let depth = topology::declare_queue(channel, names::SETTINGS, arguments).await?;
+    channel
+        .call(topology::own_exchange(names::SETTINGS))
+        .await?;
+    (channel.call(methods::bind(names::SETTINGS, names::SETTINGS))).await?;
+    Ok(depth.messages)
+}
+
+async fn read(channel: Channel, count: u32) -> Result<Read, Fault> {
+    let mut read = Read {
+        channel,
+        contents: Vec::new(),
+        last_tag: None,
+    };
+    if count == 0 {
+        return Ok(read);
+    }
+    read.channel.send(methods::consume(names::SETTINGS))?;
+    let mut is_cancelled = false;
+    // The broker answers the consume first, and the cancel after its last delivery.
+    let mut replies = 0;
+    while replies < 2 {
+        let event = match is_cancelled {
+            true => Ok(read.channel.next().await),
+            false => timeout(READ_TIMEOUT, read.channel.next()).await,
+        };
+        let has_timed_out = event.is_err();
+        match event.ok().transpose()? {
+            Some(Event::Delivered(delivered)) => {
+                let content = serde_json::from_slice(&delivered.content.body);
+                read.contents.push(content.unwrap_or_default());
+                read.last_tag = Some(delivered.tag);
+            }
+            Some(Event::Method(_)) => replies += 1,
+            _ => {}
+        }
+        if !is_cancelled && (has_timed_out || read.contents.len() >= count as usize) {
+            read.channel
+                .send(methods::stop_consuming(names::SETTINGS))?;
+            is_cancelled = true;
+        }
+    }
+    Ok(read)
+}

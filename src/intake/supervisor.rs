@@ -1,0 +1,47 @@
+//! Starting a task for each vhost that is to be served.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+
+use super::{Intake, Options};
+use crate::context::Context;
+use crate::vhosts::State;
+
+/// How often a vhost that is missing, or closed to xdelay's user, may be tried again.
+const RETRY_PERIOD: Duration = Duration::from_secs(30);
+
+/// Reads until the sidecar stops, then acks what was stored.
+pub async fn run(context: Arc<Context>, options: Options) {
+    let options = Arc::new(options);
+    let (settings, served) = (context.store.settings(), &context.served);
+    let (mut configuration, mut requests) = (settings.configuration_changes(), served.changes());
+    let mut retries = tokio::time::interval(RETRY_PERIOD);
+    let mut running = BTreeSet::new();
+    let mut intakes = JoinSet::new();
+    loop {
+        for vhost in context.vhosts.iter().chain(&settings.vhosts()) {
+            served.request(vhost, Some(State::Denied));
+        }
+        for vhost in served.matching(|state| state == State::Starting) {
+            if running.insert(vhost.clone()) {
+                let intake = Intake {
+                    context: context.clone(),
+                    options: options.clone(),
+                    vhost,
+                };
+                intakes.spawn(intake.run());
+            }
+        }
+        tokio::select! {
+            () = context.stop.cancelled() => break,
+            Some(Ok(vhost)) = intakes.join_next() => drop(running.take(&vhost)),
+            _ = retries.tick() => served.forget_failures(),
+            _ = configuration.changed() => {}
+            _ = requests.changed() => {}
+        }
+    }
+    intakes.join_all().await;
+}

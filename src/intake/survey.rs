@@ -1,0 +1,82 @@
+//! Declaring a vhost's queues again, which mends them, and reporting their depths.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::{Intake, SURVEY_PERIOD, replaced};
+use crate::broker::{Channel, Fault, topology};
+use crate::names;
+use crate::telemetry::{Metrics, Notice};
+
+const UNREAD_INTAKE: &str = "the queue x-delayed still takes messages, and with --no-intake nobody reads it: let it drain without that flag, then delete the queue and the exchange of that name";
+
+pub struct Survey<'a> {
+    intake: &'a Intake,
+    last_at: Option<Instant>,
+    /// The broker logs an error for each look at a missing queue, so none follows the first.
+    may_have_unread_intake: bool,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(intake: &'a Intake) -> Self {
+        Self {
+            intake,
+            last_at: None,
+            may_have_unread_intake: !intake.options.has_intake,
+        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.last_at.is_none_or(|at| at.elapsed() >= SURVEY_PERIOD)
+    }
+
+    pub async fn run(&mut self, control: &mut Channel) -> Result<(), Fault> {
+        let Intake { context, vhost, .. } = self.intake;
+        let dead = topology::declare(control, names::DEAD).await?;
+        let gauges = &context.metrics.dead_letter_queue_messages;
+        (gauges.with_label_values(&[&**vhost])).set(dead.messages.into());
+        let mut depths = BTreeMap::<_, i64>::new();
+        let expired = [names::EXPIRED, names::HELD].map(String::from);
+        for queue in expired.into_iter().chain(self.intake.queues()) {
+            let depth = topology::declare(control, &queue).await?;
+            // Fronts share a series, since clients choose their names.
+            let is_front = queue.starts_with(names::FRONT_PREFIX);
+            let label = if is_front { names::front("*") } else { queue };
+            *depths.entry(label).or_default() += i64::from(depth.messages);
+        }
+        for (queue, depth) in depths {
+            let gauges = &context.metrics.intake_queue_messages;
+            gauges.with_label_values(&[&**vhost, &queue]).set(depth);
+        }
+        if self.may_have_unread_intake {
+            self.may_have_unread_intake = topology::has_queue(&control.link, names::INTAKE).await?;
+            let text = self.may_have_unread_intake.then(|| UNREAD_INTAKE.into());
+            (context.readiness).set_notice(vhost, Notice::UnreadIntake, text);
+        }
+        replaced::report(context, vhost);
+        self.last_at = Some(Instant::now());
+        Ok(())
+    }
+}
+
+/// Removes the series that the reader of a vhost has set.
+pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
+    for gauges in [
+        &metrics.intake_up,
+        &metrics.dead_letter_queue_messages,
+        &metrics.canary_lost_timestamp_seconds,
+        &metrics.store_replaced,
+    ] {
+        let _ = gauges.remove_label_values(&[vhost]);
+    }
+    let fronts = names::front("*");
+    for queue in [
+        names::INTAKE,
+        names::RETRY,
+        names::EXPIRED,
+        names::HELD,
+        &fronts,
+    ] {
+        let _ = (metrics.intake_queue_messages).remove_label_values(&[vhost, queue]);
+    }
+}

@@ -1,0 +1,76 @@
+//! Jobs that schedule their own next run, under one id and with `keep`, as soon as they get one.
+//!
+//! The broker may not have confirmed the release by then. A job that misses a run has ended.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::{Result, ensure};
+use futures_util::StreamExt;
+use lapin::Confirmation;
+use tokio::time::{sleep, timeout};
+
+use crate::ledger::Road;
+use crate::load::{Load, PAUSE, connect, publish};
+use crate::site::DELAYED;
+use crate::support::*;
+
+const PERIOD_MS: i64 = 50;
+
+/// The job that goes by one road, and the queue of that name.
+pub struct Chain {
+    pub road: Road,
+    pub queue: &'static str,
+    pub runs: AtomicUsize,
+}
+
+impl Chain {
+    pub fn on(roads: &[Road]) -> Vec<Self> {
+        let all = [(Road::Gateway, "gateway-job"), (Road::Intake, "intake-job")];
+        let chain = |(road, queue)| Self {
+            road,
+            queue,
+            runs: 0.into(),
+        };
+        (all.into_iter().filter(|(road, _)| roads.contains(road)))
+            .map(chain)
+            .collect()
+    }
+
+    /// Puts a first run straight into the queue.
+    pub async fn start(&self, client: &Client) {
+        client.send(Message::to(self.queue).through("")).await;
+    }
+
+    /// Acks a run once the next is confirmed, and schedules none when the load is ending.
+    async fn session(&self, load: &Load) -> Result<()> {
+        let (url, exchange) = match self.road {
+            Road::Gateway => (fastrand::choice(&load.gateway_urls).unwrap(), DELAYED),
+            _ => (&load.broker_url, INTAKE),
+        };
+        let (_connection, channel) = timeout(PATIENCE, connect(url)).await??;
+        let (options, arguments) = Default::default();
+        let consumer = channel.basic_consume(self.queue.into(), "".into(), options, arguments);
+        let mut runs = consumer.await?;
+        while let Some(run) = runs.next().await.transpose()? {
+            let _turn = load.turn_of(self.road).read().await;
+            if !load.ending.load(Relaxed) {
+                let next = Message::to(self.queue).through(exchange).delay(PERIOD_MS);
+                let next = next.header("x-delay-id", text("job"));
+                let next = next.header("x-delay-if-exists", text("keep"));
+                let confirm = timeout(PATIENCE, publish(&channel, next).await?).await??;
+                ensure!(confirm == Confirmation::Ack(None));
+            }
+            run.ack(Default::default()).await?;
+            self.runs.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(load: Arc<Load>, index: usize) {
+    loop {
+        let _ = load.chains[index].session(&load).await;
+        sleep(PAUSE).await;
+    }
+}
