@@ -7,9 +7,9 @@
 use amq_protocol::protocol::{AMQPClass, exchange};
 
 use super::{Fault, Link, methods, topology};
+use crate::amqp::Close;
 use crate::names;
 
-const NOT_FOUND: u16 = 404;
 /// A bind fails if the broker removes the mark of an earlier exchange of that name just before it.
 const ATTEMPTS: usize = 3;
 
@@ -29,6 +29,8 @@ pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
         }));
         match channel.call(bind).await {
             Ok(_) => return Ok(()),
+            Err(Fault::Channel(Close { code: 404, text })) if text.contains(names::MARK_PREFIX) => {
+            }
             Err(Fault::Channel(close)) => {
                 // An auto-delete exchange that was never bound would stay.
                 let delete = AMQPClass::Exchange(exchange::AMQPMethod::Delete(exchange::Delete {
@@ -37,11 +39,10 @@ pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
                     nowait: false,
                 }));
                 let _ = link.channel().await?.call(delete).await;
-                if close.code != NOT_FOUND {
-                    return Err(Fault::Channel(close));
-                } else if !close.text.contains(names::MARK_PREFIX) {
-                    break;
-                }
+                return match close.code {
+                    404 => Ok(()),
+                    _ => Err(Fault::Channel(close)),
+                };
             }
             Err(fault) => return Err(fault),
         }

@@ -22,8 +22,8 @@ use crate::store::Settings;
 
 /// How long a declare at another instance may take to put a mark back.
 const SHARED_GRACE: Duration = Duration::from_secs(2);
-/// A client can stall its own declare, and must not hold up the publishes of others by that.
-const DECLARE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A client can stall its own declare or delete, and holds up other clients only this long by that.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Some clients declare for every publish. They renew the broker's mark only this often.
 const BROKER_MARK_CACHE_TTL: Duration = Duration::from_secs(10);
 
@@ -56,6 +56,8 @@ pub trait Exchange {
 pub struct Marking {
     /// Declares share it. Removing the mark needs it alone, and never waits for it.
     lock: Arc<RwLock<()>>,
+    /// Putting the broker's mark holds it, and a delete takes it in order to begin.
+    broker_turn: tokio::sync::Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -99,17 +101,7 @@ impl Marking {
         let kind = declare.await?;
         let was_marked = exchange.mark().is_some();
         exchange.set_mark(Some(kind)).await?;
-        let (deletes, is_fresh) = {
-            let state = self.state.lock();
-            let is_fresh = state.broker_mark.is_some_and(|(at, ended)| {
-                at.elapsed() < BROKER_MARK_CACHE_TTL && ended == state.deletes.begun
-            });
-            (state.deletes, is_fresh)
-        };
-        if is_temporary || !was_marked || !is_fresh {
-            exchange.put_broker_mark().await;
-            self.state.lock().broker_mark = Some((Instant::now(), deletes.ended));
-        }
+        (self.put_broker_mark(exchange, is_temporary || !was_marked)).await;
         Ok(())
     }
 
@@ -120,7 +112,9 @@ impl Marking {
         exchange: &E,
         delete: impl Future<Output = Result<(), E::Error>>,
     ) -> Result<Option<OwnedRwLockWriteGuard<()>>, E::Error> {
+        let turn = self.broker_turn.lock().await;
         let _under_way = self.begin(|it| &mut it.deletes);
+        drop(turn);
         let declares_ended = self.state.lock().declares.ended;
         delete.await?;
         let is_shared = exchange.is_store_shared();
@@ -158,17 +152,14 @@ impl Marking {
     /// Finds out what an exchange is. If only the broker has a mark, the store gets one, with an
     /// empty routing type.
     pub async fn look_up<E: Exchange>(&self, exchange: &E) -> Result<Found, E::Error> {
-        let deadline = Instant::now() + DECLARE_TIMEOUT;
+        let deadline = Instant::now() + CLIENT_TIMEOUT;
         while exchange.mark().is_none() {
             let began = Instant::now();
             if !exchange.exists().await? {
                 return Ok(Found::Missing);
             }
-            let is_declaring = || {
-                let declares = self.state.lock().declares;
-                declares.begun > declares.ended && Instant::now() < deadline
-            };
-            if is_declaring() || is_in_grace(exchange) {
+            let is_declaring = self.state.lock().declares.is_under_way();
+            if (is_declaring && Instant::now() < deadline) || is_in_grace(exchange) {
                 exchange.pause().await;
                 continue;
             }
@@ -193,6 +184,28 @@ impl Marking {
             .is_some_and(|at| at.elapsed() < Settings::UNMARKED_MEMORY && unmarked_at < Some(at))
     }
 
+    /// RabbitMQ 4.2 can keep a binding that races with the delete of its exchange, and then fails
+    /// the next delete with 541. So the broker's mark is put between the deletes.
+    async fn put_broker_mark(&self, exchange: &impl Exchange, may_be_new: bool) {
+        let deadline = Instant::now() + CLIENT_TIMEOUT;
+        let _turn = self.broker_turn.lock().await;
+        while self.state.lock().deletes.is_under_way() && Instant::now() < deadline {
+            exchange.pause().await;
+        }
+        let State {
+            deletes,
+            broker_mark,
+            ..
+        } = *self.state.lock();
+        let is_fresh = |(at, ended): (Instant, u64)| {
+            at.elapsed() < BROKER_MARK_CACHE_TTL && ended == deletes.begun
+        };
+        if may_be_new || !broker_mark.is_some_and(is_fresh) {
+            exchange.put_broker_mark().await;
+            self.state.lock().broker_mark = Some((Instant::now(), deletes.ended));
+        }
+    }
+
     async fn unmark<E: Exchange>(
         &self,
         exchange: &E,
@@ -214,6 +227,12 @@ impl Marking {
     fn begin(&self, count: fn(&mut State) -> &mut Count) -> UnderWay<'_> {
         count(&mut self.state.lock()).begun += 1;
         UnderWay(self, count)
+    }
+}
+
+impl Count {
+    fn is_under_way(self) -> bool {
+        self.begun > self.ended
     }
 }
 

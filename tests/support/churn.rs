@@ -15,7 +15,7 @@ const NAME: &str = "churn";
 /// its queue. Each URL is a gateway's. Nothing stays pending.
 pub async fn delete_while_declaring(urls: &[String], deletes: usize) -> u32 {
     let connect = async |number: usize| Client::connect(&urls[number % urls.len()]).await;
-    let deleter = connect(0).await;
+    let mut deleter = connect(0).await;
     deleter.queue(NAME, Default::default()).await;
     let (is_over, confirmed) = (Cell::new(false), Cell::new(0));
     let publish = async |number: usize| {
@@ -48,7 +48,11 @@ pub async fn delete_while_declaring(urls: &[String], deletes: usize) -> u32 {
             while confirmed.get() == before {
                 tokio::time::sleep(std::time::Duration::from_millis(1)).await;
             }
-            deleter.delete_exchange(NAME).await;
+            // RabbitMQ 4.2 ends the connection of a delete that follows a bind's race with another.
+            let delete = (deleter.channel).exchange_delete(NAME.into(), Default::default());
+            if delete.await.is_err() {
+                deleter = connect(0).await;
+            }
         }
         is_over.set(true);
     };
