@@ -191,7 +191,17 @@ impl Roads {
         let is_overtaken = (action.as_ref())
             .is_ok_and(|action| arrival.is_overtaken(front, (&target, &scope), action, order));
         match action {
-            Ok(Action::Schedule(_)) if is_overtaken => batch.discard(),
+            Ok(Action::Schedule(Schedule { id: Some(id), .. })) if is_overtaken => {
+                let (vhost, exchange) = (&*target.vhost, &*target.exchange);
+                let id = &*String::from_utf8_lossy(&id);
+                tracing::info!(
+                    vhost,
+                    exchange,
+                    id,
+                    "dropped a message whose cancel or replacement came first"
+                );
+                batch.discard()
+            }
             Ok(Action::Schedule(schedule)) => batch.schedule(target, schedule, envelope),
             Ok(Action::Cancel(id)) => {
                 // A front's user has no right to the default exchange, and must not borrow one.

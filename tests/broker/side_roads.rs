@@ -307,6 +307,23 @@ async fn each_queue_gets_its_own_copy_back_and_a_bad_delay_is_dead_lettered() {
 }
 
 #[tokio::test]
+async fn a_cancel_that_comes_round_the_gateway_is_no_message() {
+    let gated = Gated::new().await;
+    let mut inbox = gated.client.consume("q").await;
+    let cancel = later().header("x-delay-cancel", text("42"));
+    gated
+        .direct
+        .send_all([cancel, later().body("marker")])
+        .await;
+    assert!(inbox.before("marker").await.is_empty());
+    let dead = gated.direct.dead_letters().await.next().await;
+    assert!(
+        dead.header_text("x-delayed-error")
+            .contains("cancelled nothing")
+    );
+}
+
+#[tokio::test]
 async fn a_sidecar_that_may_read_only_its_own_names_binds_with_the_clients_rights() {
     let vhost = Vhost::new().await;
     let own = vhost.user("").await;

@@ -127,6 +127,10 @@ impl Channel {
         let schedule = match Request(table).action(now_ms, core.rules.max_delay_ms) {
             // The copies in several queues would replace each other if they kept an id.
             Ok(Action::Schedule(it)) if it.due_ms > now_ms => Ok(Schedule { id: None, ..it }),
+            // A consumer would take the cancel for the very message that it was meant to stop.
+            Ok(Action::Cancel(_)) => Err(Invalid(
+                "it is a cancel that came round the gateway, and has cancelled nothing: send it through the gateway or to the exchange's front".into(),
+            )),
             Ok(_) => {
                 if table.get_exact(headers::out::RECEIPT).is_some() {
                     core.streak.on_release();
