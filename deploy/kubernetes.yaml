@@ -52,7 +52,7 @@ spec:
       containers:
         - name: xdelay
           # Build it from the Dockerfile, push it to your registry, and put its name here.
-          image: xdelay:0.2.0
+          image: xdelay:0.3.0
           env:
             - name: XDELAY_AMQP_URL_FILE
               value: /etc/xdelay/amqp-url
@@ -63,10 +63,11 @@ spec:
               containerPort: 5680
             - name: http
               containerPort: 15680
+          # A start that upgrades the store opens no port until it has finished.
           startupProbe:
             httpGet: { path: /healthz, port: http }
             periodSeconds: 1
-            failureThreshold: 300
+            failureThreshold: 3900
           # Not tied to the broker: restarting xdelay would not bring that back.
           livenessProbe:
             httpGet: { path: /healthz, port: http }
