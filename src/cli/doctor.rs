@@ -5,6 +5,7 @@ use itertools::Itertools;
 
 use super::run;
 use crate::doctor::{Level, Report, Wanted};
+use crate::migrate::definitions::Definitions;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -12,12 +13,22 @@ It takes the flags and variables of `xdelay run`, changes nothing, and exits wit
 
 Examples:
   xdelay doctor --amqp-url amqp://xdelay:secret@rabbit:5672/%2f --exchange orders
+  xdelay doctor --definitions definitions.json
   docker compose exec xdelay xdelay doctor")]
 #[group(skip)]
 pub struct Args {
     /// A target exchange that the sidecar must be able to release to, or amq.default. Repeatable
     #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_delimiter = ',', value_parser = super::name)]
     exchange: Vec<String>,
+
+    /// The broker's definitions, in which to check its policies: a file, a folder, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
+    #[arg(
+        long,
+        env = "XDELAY_DEFINITIONS",
+        hide_env_values = true,
+        value_name = "SOURCE"
+    )]
+    definitions: Option<String>,
 
     /// Print JSON
     #[arg(long, env = "XDELAY_JSON", value_parser = clap::builder::FalseyValueParser::new())]
@@ -29,6 +40,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let endpoint = args.run.broker.endpoint()?;
+    let source = args.definitions.filter(|it| !it.trim().is_empty());
+    let load = move || source.as_deref().map(Definitions::load).transpose();
+    let definitions = tokio::task::spawn_blocking(load).await??;
     let vhosts = args.run.vhosts(&endpoint);
     let exchanges = args.exchange.into_iter().map(|name| match &*name {
         "amq.default" => String::new(),
@@ -38,9 +52,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         vhosts: vhosts.iter().map(|it| it.to_string()).collect(),
         exchanges: exchanges.unique().collect(),
         fronts: args.run.front,
+        tries_policies: definitions.is_none(),
     };
     let mut report = Report::default();
     report.examine_broker(&endpoint, &wanted).await;
+    if let Some(definitions) = &definitions {
+        report.examine_policies(definitions, &wanted)?;
+    }
     match args.run.postgres.address()? {
         Some(address) => report.examine_database(&address).await,
         None => report.examine_disk(&args.run.data_dir),

@@ -12,8 +12,10 @@ use super::admin::terminal;
 use crate::message::time::parse_setting;
 use crate::migrate::convert::{convert, run_flags};
 use crate::migrate::definitions::Definitions;
+use crate::migrate::importable::Mirroring;
 use crate::migrate::inventory::delayed_exchanges;
 use crate::migrate::pending;
+use crate::migrate::policies::{missing_exemptions, served_vhosts};
 use crate::migrate::rabbitmqctl::Rabbitmqctl;
 use crate::migrate::report::Report;
 use crate::migrate::survey::{Survey, Verdict};
@@ -30,7 +32,13 @@ pub enum Step {
         format: Format,
     },
     /// Print definitions that boot a broker without the plugin
-    Convert(Source),
+    Convert {
+        #[command(flatten)]
+        source: Source,
+        /// What to do with policies that mirror classic queues
+        #[arg(long, value_name = "CHOICE")]
+        mirroring: Option<Mirroring>,
+    },
     /// Make the plugin's exchanges ordinary ones on a live broker, keeping their bindings
     Swap(Swap),
     /// Move the messages that wait inside the plugin to xdelay, with their due times
@@ -48,7 +56,7 @@ pub enum Step {
 
 #[derive(clap::Args)]
 pub struct Source {
-    /// A definitions file, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
+    /// A definitions file or a folder of them, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
     #[arg(env = "XDELAY_DEFINITIONS", hide_env_values = true)]
     definitions: String,
 }
@@ -125,14 +133,15 @@ pub fn run(step: Step) -> Result<()> {
             let exchanges = delayed_exchanges(&Definitions::load(&source.definitions)?)?;
             print(format.json, &Report { exchanges })
         }
-        Step::Convert(source) => {
+        Step::Convert { source, mirroring } => {
             let mut definitions = Definitions::load(&source.definitions)?;
-            convert(&mut definitions)?;
+            let notes = convert(&mut definitions, mirroring)?;
             let exchanges = delayed_exchanges(&definitions)?;
             let text = serde_json::to_string_pretty(&definitions)?;
             writeln!(io::stdout(), "{text}")?;
             let flags = run_flags(&exchanges);
             eprint!("{}", Report { exchanges });
+            notes.iter().for_each(|note| eprintln!("{note}"));
             if !flags.is_empty() {
                 eprintln!("With these definitions, give `xdelay run`: {flags}");
             }
@@ -168,7 +177,14 @@ impl Swap {
 
         let plan = match self.undo {
             true => Plan::back(&exchanges, &survey.nodes),
-            false => Plan::forward(&exchanges, self.consumers_on_gateway),
+            false => {
+                let mut vhosts = served_vhosts(&survey.definitions, &exchanges);
+                if self.only_vhost.is_some() || self.only_exchange.is_some() {
+                    vhosts.retain(|vhost| exchanges.iter().any(|it| it.vhost == *vhost));
+                }
+                let exempt = missing_exemptions(&survey.definitions, &exchanges, vhosts);
+                Plan::forward(&exchanges, exempt, self.consumers_on_gateway)
+            }
         };
         print(self.client.json, &plan)?;
         ensure!(plan.obstacles.is_empty(), "nothing was changed");

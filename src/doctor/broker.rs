@@ -9,6 +9,7 @@ use super::remedy::{self, quote};
 use crate::amqp::Close;
 use crate::broker::{Endpoint, Fault, Link};
 use crate::intake::stamps;
+use crate::migrate::own_topology::FIXED_QUEUES;
 use crate::names;
 
 /// The first with at-least-once dead-lettering, which the intake relies on.
@@ -25,6 +26,8 @@ pub struct Wanted {
     pub fronts: Vec<String>,
     /// The targets, as far as the operator names them.
     pub exchanges: Vec<String>,
+    /// Whether to look for harmful policies by their effect, for want of definitions.
+    pub tries_policies: bool,
 }
 
 pub(super) struct Visit<'a> {
@@ -125,6 +128,9 @@ impl Report {
                 self.topology(&visit).await?;
                 self.stamps(&visit).await?;
                 self.release_rights(&visit).await?;
+                if wanted.tries_policies {
+                    self.canaries(&visit).await?;
+                }
             }
             link.close().await;
             Ok(())
@@ -188,9 +194,12 @@ impl Report {
 impl Visit<'_> {
     /// The names that are both an exchange and a queue.
     pub fn roads(&self) -> Vec<String> {
-        let fixed = [names::INTAKE, names::EXPIRED, names::RETRY, names::DEAD];
         let fronts = self.wanted.fronts.iter().map(|it| names::front(it));
-        fixed.map(String::from).into_iter().chain(fronts).collect()
+        FIXED_QUEUES
+            .map(String::from)
+            .into_iter()
+            .chain(fronts)
+            .collect()
     }
 
     /// The broker's answer, on a channel that it may close.

@@ -5,7 +5,8 @@
 mod broker;
 mod database;
 mod disk;
-mod remedy;
+mod policies;
+pub(crate) mod remedy;
 mod rights;
 mod topology;
 

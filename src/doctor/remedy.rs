@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 /// Matches the sidecar's own exchanges and queues.
-const OWN: &str = "x-delayed([.].*)?";
+pub const OWN: &str = "x-delayed([.].*)?";
 
 /// Lets `user` write to the `exchanges`, or to all if none is named.
 pub fn set_permissions(vhost: &str, user: &str, exchanges: &[String]) -> Vec<String> {
@@ -23,6 +23,11 @@ pub fn set_permissions(vhost: &str, user: &str, exchanges: &[String]) -> Vec<Str
         "# This replaces the user's patterns: see docs/operations.md#permissions".into(),
         format!("rabbitmqctl set_permissions -p {vhost} {user} {own} {write} {own}"),
     ]
+}
+
+pub fn delete_queue(vhost: &str, name: &str) -> String {
+    let [vhost, name] = [vhost, name].map(quote);
+    format!("rabbitmqctl delete_queue -p {vhost} {name}")
 }
 
 /// `rabbitmqctl` has no command of its own for this.

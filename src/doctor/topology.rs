@@ -7,7 +7,7 @@ use amq_protocol::protocol::{AMQPClass, queue};
 use super::Report;
 use super::broker::{Visit, refusal};
 use super::remedy::{self, quote};
-use crate::broker::topology::{self, Depth};
+use crate::broker::topology::{self, Age, Depth};
 use crate::broker::{Fault, methods};
 use crate::names;
 
@@ -48,21 +48,52 @@ impl Report {
 
     /// Whether it exists.
     async fn queue(&mut self, visit: &Visit<'_>, name: &str) -> Result<bool, Fault> {
-        let Some(Depth { messages, .. }) = depth(visit, name).await? else {
+        let Some(found) = depth(visit, name).await? else {
             return Ok(false);
         };
         let mut channel = visit.link.channel().await?;
-        if let Err(close) = refusal(topology::declare_own_queue(&mut channel, name).await)? {
-            let [vhost, name] = [visit.vhost, name].map(quote);
-            let fix = match messages {
-                0 => format!("rabbitmqctl delete_queue -p {vhost} {name}"),
-                _ => {
-                    format!("# Move its messages ({messages}) elsewhere, and run the doctor again")
-                }
-            };
-            self.fail(CHECK, close.text, [fix]);
+        match refusal(topology::declare_with_age(&mut channel, name).await)? {
+            Ok((_, Age::Current)) => {}
+            Ok((_, Age::Outdated)) => self.outdated(visit.vhost, name, found),
+            Err(close) => {
+                let fix = match found.messages {
+                    0 => remedy::delete_queue(visit.vhost, name),
+                    messages => {
+                        format!(
+                            "# Move its messages ({messages}) elsewhere, and run the doctor again"
+                        )
+                    }
+                };
+                self.fail(CHECK, close.text, [fix]);
+            }
         }
         Ok(true)
+    }
+
+    fn outdated(&mut self, vhost: &str, name: &str, found: Depth) {
+        let restart = "# xdelay replaces the queue when it starts and finds it empty";
+        let (risk, fix) = match name {
+            names::EXPIRED => ("drop its messages", vec![restart.into()]),
+            names::DEAD => {
+                let list = format!("xdelay dead list --vhost {}", quote(vhost));
+                let advice = format!("{restart}. Replay or purge these first:");
+                ("drop its messages", vec![advice, list])
+            }
+            _ => {
+                let advice =
+                    "# To replace it, stop what publishes to it, let it run empty, and stop xdelay";
+                let last_step = match (found.messages, found.consumers) {
+                    (0, 0) => remedy::delete_queue(vhost, name),
+                    _ => "# Then run the doctor again".into(),
+                };
+                let fix = vec![advice.into(), last_step];
+                ("hold its redeliveries back, from RabbitMQ 4.3", fix)
+            }
+        };
+        let text = format!(
+            "vhost {vhost:?}: queue {name:?} has the arguments of xdelay 0.2, so a policy could {risk}"
+        );
+        self.warn(CHECK, text, fix);
     }
 
     /// Whether it exists.

@@ -1,32 +1,47 @@
 //! Rewrites definitions so that a broker without the plugin boots from them.
 
-use amq_protocol::types::AMQPValue;
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use serde_json::json;
 
-use super::definitions::Definitions;
+use super::definitions::{Definitions, place};
+use super::importable::{self, Mirroring};
 use super::inventory::{DelayedExchange, Remedy, delayed_exchanges};
-use crate::broker::topology;
+use super::own_topology;
+use super::policies::{missing_exemptions, served_vhosts};
 
-/// Queue arguments stay as they are: clients declare them again, and a difference is an error.
-pub fn convert(definitions: &mut Definitions) -> Result<()> {
-    for exchange in delayed_exchanges(definitions)? {
+/// Gives notes for the user on what else it changed, and on what the broker must have.
+///
+/// The arguments of the user's queues stay: clients declare them again, and a difference is an error.
+pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> Result<Vec<String>> {
+    let exchanges = delayed_exchanges(definitions)?;
+    for exchange in &exchanges {
         if let Some(obstacle) = exchange.obstacles.first() {
             bail!("cannot convert {exchange}: {obstacle}");
         }
-        definitions.set(&exchange.type_pointer, &exchange.routing);
+        definitions.set(&exchange.type_pointer, &*exchange.routing);
         for road in exchange
             .open_roads()
             .filter(|road| road.kind.remedy() != Remedy::Gateway)
         {
-            definitions.set(&road.pointer, &exchange.front());
+            definitions.set(&road.pointer, exchange.front());
         }
         if exchange.needs_front() {
-            add_front(definitions, &exchange.vhost, &exchange.front());
+            own_topology::add_front(definitions, &exchange.vhost, &exchange.front());
         }
     }
-    Ok(())
+    own_topology::refresh(definitions);
+    // This comes first, since a policy that loses its mirroring starts to cover quorum queues.
+    let mut notes = match mirroring {
+        Some(Mirroring::Drop) => importable::drop_mirroring(definitions),
+        _ => Vec::new(),
+    };
+    let vhosts = served_vhosts(definitions, &exchanges);
+    for exemption in missing_exemptions(definitions, &exchanges, vhosts) {
+        exemption.add_to(definitions);
+        notes.push(format!("Added{}: {exemption}.", place(&exemption.vhost)));
+    }
+    notes.extend(importable::check(definitions, mirroring)?);
+    Ok(notes)
 }
 
 /// What `xdelay run` needs in order to serve these exchanges, quoted for a POSIX shell.
@@ -45,30 +60,4 @@ pub fn run_flags(exchanges: &[DelayedExchange]) -> String {
         format!("--{name}={quoted}")
     };
     flags.into_iter().sorted().dedup().map(flag).join(" ")
-}
-
-/// With its queue, so that nothing is dropped before the sidecar first connects.
-fn add_front(definitions: &mut Definitions, vhost: &str, front: &str) {
-    let mut arguments = json!({"x-queue-type": "quorum"});
-    for (name, value) in topology::queue_arguments(front) {
-        arguments[name] = match value {
-            AMQPValue::LongInt(number) => number.into(),
-            AMQPValue::LongString(text) => text.to_string().into(),
-            other => unreachable!("a front's queue has no argument such as {other:?}"),
-        };
-    }
-    let queue = json!({
-        "name": front, "durable": true, "auto_delete": false, "arguments": arguments,
-    });
-    let exchange = json!({
-        "name": front, "type": "fanout", "durable": true, "auto_delete": false, "internal": false,
-        "arguments": {},
-    });
-    let binding = json!({
-        "source": front, "destination": front, "destination_type": "queue", "routing_key": "",
-        "arguments": {},
-    });
-    definitions.add("queues", vhost, &["name"], queue);
-    definitions.add("exchanges", vhost, &["name"], exchange);
-    definitions.add("bindings", vhost, &["source", "destination"], binding);
 }

@@ -1,19 +1,23 @@
-//! A broker's definitions, from a file or the management API.
+//! A broker's definitions, from a file, a folder or the management API.
 
+use std::collections::BTreeSet;
 use std::io::Read;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::*;
 use percent_encoding::percent_decode_str;
-use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::error::Category;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-const SECTIONS: [&str; 8] = [
+use super::folder;
+use super::pattern::Pattern;
+
+const SECTIONS: [&str; 10] = [
     "exchanges",
     "queues",
     "bindings",
@@ -22,6 +26,8 @@ const SECTIONS: [&str; 8] = [
     "vhosts",
     "users",
     "permissions",
+    "topic_permissions",
+    "global_parameters",
 ];
 
 /// Kept as plain JSON, so that whatever xdelay does not know is written back as it came.
@@ -29,19 +35,29 @@ const SECTIONS: [&str; 8] = [
 pub struct Definitions(Value);
 
 impl Definitions {
-    /// Reads a file, standard input (`-`), or the management API at an `http` or `https` URL.
+    /// Reads a file, a folder, standard input (`-`), or the management API at an `http` or `https` URL.
     pub fn load(source: &str) -> Result<Self> {
         let source = source.trim();
         if source.contains("://") {
             return Self::parse(&fetch(source)?).context("the management API's answer");
         }
-        let mut bytes = Vec::new();
-        match source {
-            "-" => std::io::stdin().read_to_end(&mut bytes),
-            path => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+        let path = Path::new(source);
+        if source == "-" || !path.is_dir() {
+            return Self::read(path);
         }
-        .with_context(|| format!("cannot read {source:?}"))?;
-        Self::parse(&bytes).with_context(|| format!("{source:?}"))
+        let files = folder::files(path)?;
+        let files = files.iter().map(|file| Ok(Self::read(file)?.0));
+        Ok(Self(folder::merge(files.collect::<Result<_>>()?)))
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        match path == "-" {
+            true => std::io::stdin().read_to_end(&mut bytes),
+            false => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+        }
+        .with_context(|| format!("cannot read {path:?}"))?;
+        Self::parse(&bytes).with_context(|| format!("{path:?}"))
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -92,30 +108,58 @@ impl Definitions {
         })
     }
 
-    pub(super) fn set(&mut self, pointer: &str, text: &str) {
+    pub(super) fn operator_policies(&self) -> impl Iterator<Item = Entry<'_>> {
+        (self.section("parameters")).filter(|it| it.text("component") == "operator_policy")
+    }
+
+    /// The vhosts that the definitions speak of. Those of a single vhost give it an empty name.
+    pub fn vhosts(&self) -> BTreeSet<&str> {
+        let declared = self.section("vhosts").map(|it| it.text("name"));
+        let used = ["exchanges", "queues", "policies", "parameters"].map(|it| self.section(it));
+        let used = used.into_iter().flatten().map(|it| it.text("vhost"));
+        declared.chain(used).collect()
+    }
+
+    pub(super) fn set(&mut self, pointer: &str, new: impl Into<Value>) {
         if let Some(value) = self.0.pointer_mut(pointer) {
-            *value = text.into();
+            *value = new.into();
         }
     }
 
     /// Adds `entry` to a section, unless one there agrees with it in all of `identity`.
-    pub(super) fn add(&mut self, section: &str, vhost: &str, identity: &[&str], mut entry: Value) {
-        // The definitions of a single vhost name none.
-        if !vhost.is_empty() {
-            entry["vhost"] = vhost.into();
-        }
-        let is_same = |other: &Value| {
-            identity
-                .iter()
-                .chain(&["vhost"])
-                .all(|key| other[key] == entry[key])
-        };
+    pub(super) fn add(&mut self, section: &str, vhost: &str, identity: &[&str], entry: Value) {
+        let entry = in_vhost(entry, vhost);
         match &mut self.0[section] {
-            Value::Array(entries) if entries.iter().any(is_same) => {}
+            Value::Array(entries) if entries.iter().any(|it| agree(it, &entry, identity)) => {}
             Value::Array(entries) => entries.push(entry),
             absent => *absent = Value::Array(vec![entry]),
         }
     }
+
+    /// Adds `entry` to a section, in place of any there that agrees with it in all of `identity`.
+    pub(super) fn replace(&mut self, section: &str, vhost: &str, identity: &[&str], entry: Value) {
+        let entry = in_vhost(entry, vhost);
+        self.remove(section, |it| agree(it, &entry, identity));
+        self.add(section, vhost, identity, entry);
+    }
+
+    pub(super) fn remove(&mut self, section: &str, is_unwanted: impl Fn(&Value) -> bool) {
+        if let Some(Value::Array(entries)) = self.0.get_mut(section) {
+            entries.retain(|entry| !is_unwanted(entry));
+        }
+    }
+}
+
+fn in_vhost(mut entry: Value, vhost: &str) -> Value {
+    // The definitions of a single vhost name none.
+    if !vhost.is_empty() {
+        entry["vhost"] = vhost.into();
+    }
+    entry
+}
+
+fn agree(one: &Value, other: &Value, identity: &[&str]) -> bool {
+    (identity.iter().chain(&["vhost"])).all(|key| one[key] == other[key])
 }
 
 /// One exchange, queue, binding, policy or parameter.
@@ -129,25 +173,55 @@ pub(super) struct Entry<'a> {
 impl<'a> Entry<'a> {
     /// The text at a path such as `arguments/x-delayed-type`, or `""`.
     pub fn text(&self, path: &str) -> &'a str {
-        let value = path.split('/').fold(self.value, |value, key| &value[key]);
-        value.as_str().unwrap_or_default()
+        self.at(path).as_str().unwrap_or_default()
+    }
+
+    /// The keys and values at a path. Some brokers export a nested object as a list of pairs.
+    pub fn fields(&self, path: &str) -> Vec<(&'a str, &'a Value)> {
+        match self.at(path) {
+            Value::Object(fields) => fields.iter().map(|(key, value)| (&**key, value)).collect(),
+            pairs => (pairs.as_array().into_iter().flatten())
+                .filter_map(|pair| Some((pair[0].as_str()?, &pair[1])))
+                .collect(),
+        }
+    }
+
+    fn at(&self, path: &str) -> &'a Value {
+        path.split('/').fold(self.value, |value, key| &value[key])
+    }
+
+    /// Names the entry in a message, as in `queue "work" in vhost "/"`.
+    pub fn describe(&self, kind: &str) -> String {
+        format!("{kind} {:?}{}", self.text("name"), self.place())
+    }
+
+    pub fn place(&self) -> String {
+        place(self.text("vhost"))
     }
 
     /// Whether this is a policy for that exchange. A pattern that only the broker's richer regular
     /// expressions can read is taken to match.
     pub fn policy_matcher(self) -> impl Fn(&str, &str) -> bool + 'a {
         let for_exchanges = matches!(self.text("apply-to"), "" | "all" | "exchanges");
-        let pattern = Regex::new(self.text("pattern")).ok();
+        let pattern = Pattern::new(self.text("pattern"));
         move |vhost, exchange| {
             for_exchanges
                 && vhost == self.text("vhost")
-                && pattern.as_ref().is_none_or(|p| p.is_match(exchange))
+                && pattern.as_ref().is_none_or(|p| p.matches(exchange))
         }
     }
 
     /// The JSON pointer to `path`, from the root of the definitions.
     pub fn pointer(&self, path: &str) -> String {
         format!("/{}/{}/{path}", self.section, self.position)
+    }
+}
+
+/// The words that follow a name in a message, to say which vhost it is in.
+pub(super) fn place(vhost: &str) -> String {
+    match vhost {
+        "" => String::new(),
+        vhost => format!(" in vhost {vhost:?}"),
     }
 }
 

@@ -8,8 +8,9 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::PLUGIN_TYPE;
-use super::definitions::{Definitions, Entry};
+use super::definitions::{Definitions, Entry, place};
 use super::graph::Graph;
+use super::importable::type_fault;
 use crate::amqp::SHORT_STRING_MAX;
 use crate::names;
 
@@ -169,11 +170,7 @@ impl RoadKind {
 
 impl fmt::Display for DelayedExchange {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "exchange {:?}", self.name)?;
-        match self.vhost.as_str() {
-            "" => Ok(()),
-            vhost => write!(f, " in vhost {vhost:?}"),
-        }
+        write!(f, "exchange {:?}{}", self.name, place(&self.vhost))
     }
 }
 
@@ -208,6 +205,9 @@ impl<'a> Inventory<'a> {
             return Ok(());
         }
         let (vhost, name) = (entry.text("vhost"), entry.text("name"));
+        if !needs_plugin && name.starts_with(names::MARK_PREFIX) {
+            return Ok(());
+        }
         let mut exchange = DelayedExchange {
             vhost: vhost.into(),
             name: name.into(),
@@ -226,6 +226,7 @@ impl<'a> Inventory<'a> {
             "{exchange} does not say how it routes: its argument x-delayed-type must be a type \
              such as \"direct\" or \"topic\""
         );
+        exchange.obstacles.extend(type_fault(routing));
         if entry.value["internal"] == true {
             exchange.obstacles.push(
                 "it is internal, so xdelay could not publish to it; declare it without that flag"
@@ -244,6 +245,10 @@ impl<'a> Inventory<'a> {
     }
 
     fn add_binding(&mut self, entry: Entry<'a>) {
+        // A mark only records that its destination is delayed. No message passes through it.
+        if entry.text("source").starts_with(names::MARK_PREFIX) {
+            return;
+        }
         // What leaves a delayed exchange has had its delay, so that is no side road into the next.
         if let Some(source) = self.named_by(entry, "source") {
             source.bindings.push(Binding {

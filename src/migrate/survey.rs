@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::definitions::Definitions;
 use super::inventory::{Remedy, delayed_exchanges};
+use super::policies::{missing_exemptions, served_vhosts};
 use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
 
 pub struct Survey {
     pub nodes: Vec<Node>,
-    /// Enough to find delayed exchanges and side roads in, but not to boot from.
+    /// Enough to find delayed exchanges, side roads and harmful policies in, but not to boot from.
     pub definitions: Definitions,
 }
 
@@ -73,7 +74,8 @@ pub struct Verdict {
 impl Verdict {
     pub fn new(survey: Survey) -> Result<Self> {
         let mut reasons = Vec::new();
-        for exchange in delayed_exchanges(&survey.definitions)? {
+        let exchanges = delayed_exchanges(&survey.definitions)?;
+        for exchange in &exchanges {
             if exchange.needs_plugin {
                 reasons.push(format!(
                     "{exchange} is still the plugin's; run `xdelay migrate swap`"
@@ -86,6 +88,12 @@ impl Verdict {
             reasons.extend(roads.map(|road| {
                 format!("{road} leads to {exchange} with no delay; run `xdelay migrate swap`")
             }));
+        }
+        let vhosts = served_vhosts(&survey.definitions, &exchanges);
+        for exemption in missing_exemptions(&survey.definitions, &exchanges, vhosts) {
+            let (vhost, causes) = (&exemption.vhost, exemption.causes.join("; "));
+            let command = exemption.command();
+            reasons.push(format!("in vhost {vhost:?}, {causes}; run `{command}`"));
         }
         reasons.extend(survey.nodes.iter().flat_map(Node::reasons));
         Ok(Self {

@@ -13,11 +13,13 @@ use serde::de::IgnoredAny;
 
 use super::PLUGIN_TYPE;
 use super::inventory::{DelayedExchange, Remedy, RoadKind, SideRoad};
+use super::policies::Exemption;
 use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
 use super::survey::Node;
 
 #[derive(Default, Serialize)]
 pub struct Plan {
+    pub exempt: Vec<Exemption>,
     pub repoint: Vec<Repoint>,
     pub retype: Vec<Retype>,
     /// While there is one, nothing is changed.
@@ -44,8 +46,15 @@ pub struct Retype {
 }
 
 impl Plan {
-    pub fn forward(exchanges: &[DelayedExchange], consumers_on_gateway: bool) -> Self {
-        let mut plan = Self::default();
+    pub fn forward(
+        exchanges: &[DelayedExchange],
+        exempt: Vec<Exemption>,
+        consumers_on_gateway: bool,
+    ) -> Self {
+        let mut plan = Self {
+            exempt,
+            ..Self::default()
+        };
         for exchange in exchanges {
             let front = exchange.front();
             let mut obstacles = exchange.obstacles.clone();
@@ -92,13 +101,17 @@ impl Plan {
 
     /// xdelay must know the exchanges by now. With `watch_ms`, the plugin must stay idle for that long.
     pub fn apply(&self, broker: &Rabbitmqctl, watch_ms: Option<u64>) -> Result<()> {
+        // The fronts are exempt before any message is led to them.
+        let exempt = TOPOLOGY.call("exempt", &self.exempt);
         let repoint = TOPOLOGY.call("repoint", &self.repoint);
         let retype = TOPOLOGY.call("retype", &self.retype);
         let Some(watch_ms) = watch_ms else {
-            return broker.eval::<IgnoredAny>(&[repoint, retype]).map(drop);
+            return broker
+                .eval::<IgnoredAny>(&[exempt, repoint, retype])
+                .map(drop);
         };
-        let ((), busy): ((), Vec<(String, String)>) =
-            broker.eval(&[repoint, PLUGIN.call("watch", watch_ms)])?;
+        let ((), (), busy): ((), (), Vec<(String, String)>) =
+            broker.eval(&[exempt, repoint, PLUGIN.call("watch", watch_ms)])?;
         let busy = (self.retype.iter())
             .filter(|step| busy.contains(&(step.vhost.clone(), step.exchange.clone())))
             .map(|step| format!("{:?} in vhost {:?}", step.exchange, step.vhost))
@@ -145,6 +158,9 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for exemption in &self.exempt {
+            writeln!(f, "In vhost {:?}, add {exemption}.", exemption.vhost)?;
+        }
         for step in &self.repoint {
             let (vhost, road, to) = (&step.vhost, &step.road, &step.to);
             writeln!(f, "In vhost {vhost:?}, point {road} at {to:?}.")?;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::process::Command;
 
 use crate::support::*;
@@ -129,6 +129,142 @@ async fn its_commands_cure_permissions_and_topology() {
     client.bind("q", target, "").await;
     client.send(Message::to("q").target(target).delay(1)).await;
     assert_eq!(rig.inbox.next().await.exchange, target);
+}
+
+#[tokio::test]
+async fn a_canary_shows_the_policies_that_remove_messages() {
+    let examine = async |definition| {
+        let (vhost, dir) = (Vhost::new().await, scratch_dir());
+        vhost.policy(".*", definition).await;
+        let report = Report::of(&mut doctor(&vhost.url(), dir.path())).await;
+        assert!(!report.passed);
+        let finding = report.has("fail", "policies", "removes messages");
+        cure(Broker::shared().await, finding).await;
+        let report = Report::of(&mut doctor(&vhost.url(), dir.path())).await;
+        report.has("ok", "policies", "--definitions");
+        let queues = format!("queues/{}", vhost.name);
+        assert_eq!(vhost.management.get(&queues).await, json!([]));
+    };
+    tokio::join!(
+        examine(json!({"overflow": "drop-head"})),
+        examine(json!({"message-ttl": 500})),
+    );
+}
+
+#[tokio::test]
+async fn the_canary_of_a_stopped_sidecar_shows_an_earlier_loss() {
+    let (mut rig, dir) = (Rig::new().await, scratch_dir());
+    let has = async |count| {
+        let canary = rig.client.inspect("x-delayed.canary").await;
+        canary.is_some_and(|it| it.message_count() == count)
+    };
+    eventually("the canary", async || has(2).await).await;
+    rig.sidecar.kill();
+    let policy = json!({"max-length": 0, "overflow": "drop-head"});
+    rig.vhost.policy("canary", policy).await;
+    eventually("its loss", async || has(0).await).await;
+    let report = Report::of(&mut doctor(&rig.vhost.url(), dir.path())).await;
+    report.has("fail", "policies", "x-delayed.canary");
+}
+
+#[tokio::test]
+async fn definitions_name_each_harmful_policy_and_its_cure() {
+    let (broker, vhost, dir) = (Broker::shared().await, Vhost::new().await, scratch_dir());
+    for (kind, name, priority, definition) in [
+        (
+            "policies",
+            "day",
+            250,
+            json!({"message-ttl": 86_400_000, "queue-leader-locator": "balanced"}),
+        ),
+        ("policies", "outranked", 3, json!({"expires": 86_400_000})),
+        (
+            "operator-policies",
+            "cap",
+            0,
+            json!({"max-length": 500_000}),
+        ),
+    ] {
+        let policy = json!({
+            "pattern": r"^(?!amq\.)", "apply-to": "queues", "priority": priority,
+            "definition": definition,
+        });
+        let path = format!("{kind}/{}/{name}", vhost.name);
+        vhost.management.put(&path, policy).await;
+    }
+    // The shared broker's other vhosts have policies of their own.
+    let examine = async || {
+        let mut all = vhost.management.get("definitions").await;
+        for section in ["exchanges", "queues"] {
+            all[section] = json!([]);
+        }
+        let file = dir.path().join("definitions.json");
+        std::fs::write(&file, all.to_string()).unwrap();
+        let mut command = doctor(&vhost.url(), dir.path());
+        Report::of(command.arg("--definitions").arg(file)).await
+    };
+    let report = examine().await;
+    assert!(!report.passed);
+    let day = report.has("fail", "policies", r#"policy "day" covers"#);
+    assert!(!day.to_string().contains("outranked"), "{day}");
+    cure(broker, day).await;
+    let cap = report.has("fail", "policies", r#"operator policy "cap""#);
+    cure(broker, cap).await;
+    examine().await.has("ok", "policies", "no policy harms");
+
+    let _sidecar = Sidecar::on(&vhost).start().await;
+    let exempt = json!({"delivery-limit": i32::MAX, "queue-leader-locator": "balanced"});
+    let path = format!("queues/{}/{INTAKE}", vhost.name);
+    eventually("the intake to be exempt", async || {
+        vhost.management.get(&path).await["effective_policy_definition"] == exempt
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_definitions_of_one_vhost_are_read_from_the_management_api() {
+    let (vhost, dir) = (Vhost::new().await, scratch_dir());
+    let (port, name) = (vhost.management.port, &vhost.name);
+    let url = format!("http://guest:guest@127.0.0.1:{port}/api/definitions/{name}");
+    let mut command = doctor(&vhost.url(), dir.path());
+    command.args(["--front", "orders", "--definitions", &url]);
+    vhost.policy("orders$", json!({"expires": 600_000})).await;
+    let report = Report::of(&mut command).await;
+    let finding = report.has("fail", "policies", "x-delayed.to.orders");
+    assert!(finding["fix"].to_string().contains(&format!("-p {name} ")));
+}
+
+#[tokio::test]
+async fn it_reports_the_queues_of_the_last_release() {
+    let (vhost, dir) = (Vhost::new().await, scratch_dir());
+    let client = vhost.client().await;
+    let mut arguments = vec![
+        ("x-queue-type", text("quorum")),
+        ("x-delivery-limit", i32::MAX.into()),
+    ];
+    client.queue(DEAD_LETTERS, table(arguments.clone())).await;
+    arguments.extend([
+        ("x-dead-letter-exchange", text("x-delayed.expired")),
+        ("x-dead-letter-strategy", text("at-least-once")),
+        ("x-overflow", text("reject-publish")),
+    ]);
+    client.queue(INTAKE, table(arguments)).await;
+    let report = Report::of(&mut doctor(&vhost.url(), dir.path())).await;
+    assert!(report.passed);
+    report.has("warn", "topology", r#""x-delayed.dead" has the arguments"#);
+    // An older broker ignores the one argument that the intake lacks.
+    let broker = Broker::shared().await;
+    if broker.version().await >= (4, 3) {
+        let intake = report.has("warn", "topology", r#""x-delayed" has the arguments"#);
+        cure(broker, intake).await;
+    }
+
+    let _sidecar = Sidecar::on(&vhost).start().await;
+    eventually("both queues to be current", async || {
+        let report = Report::of(&mut doctor(&vhost.url(), dir.path())).await;
+        report.all("ok", "topology").len() == 1
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@
 %%   {exchange, Name, Type, _, _, Internal, Arguments, ...}
 %%   {binding, Source, Key, Destination, Arguments}
 -module(topology).
--export([definitions/2, repoint/2, retype/2]).
+-export([definitions/2, exempt/2, repoint/2, retype/2]).
 
 %% In the shape of a definitions file. The broker's own export leaves out internal exchanges and
 %% exclusive queues, which matter here.
@@ -13,7 +13,13 @@ definitions(null, _Nodes) ->
       queues => lists:map(fun queue/1, rabbit_amqqueue:list()),
       bindings => lists:map(fun binding/1, rabbit_binding:list_explicit()),
       policies => lists:map(fun policy/1, rabbit_policy:list()),
-      parameters => lists:map(fun shovel/1, rabbit_runtime_parameters:list_component(<<"shovel">>))}.
+      parameters => lists:map(fun shovel/1, rabbit_runtime_parameters:list_component(<<"shovel">>))
+                    ++ lists:map(fun operator_policy/1, rabbit_policy:list_op())}.
+
+%% Sets the policies and operator policies that exempt xdelay's queues.
+exempt(Exemptions, _Nodes) ->
+    lists:foreach(fun exempt/1, Exemptions),
+    null.
 
 %% Points bindings, policies and shovels at another exchange.
 repoint(Roads, _Nodes) ->
@@ -35,18 +41,24 @@ exchange(Exchange) ->
 
 queue(Queue) ->
     {resource, VHost, queue, Name} = amqqueue:get_name(Queue),
-    #{vhost => VHost, name => Name,
-      arguments => texts([<<"x-dead-letter-exchange">>], amqqueue:get_arguments(Queue))}.
+    #{vhost => VHost, name => Name, arguments => queue_arguments(Name, amqqueue:get_arguments(Queue))}.
+
+%% The arguments of xdelay's own queues show which version declared them.
+queue_arguments(<<"x-delayed", _/binary>>, Table) ->
+    maps:from_list([{Key, Value} || {Key, Type, Value} <- Table, Type =:= longstr orelse is_integer(Value)]);
+queue_arguments(_, Table) ->
+    texts([<<"x-dead-letter-exchange">>], Table).
 
 %% Without its key, which need not be UTF-8.
 binding({binding, {resource, VHost, _, Source}, _, {resource, _, Kind, Destination}, _}) ->
     #{vhost => VHost, source => Source, destination => Destination, destination_type => Kind}.
 
 policy(Policy) ->
-    Keys = [<<"dead-letter-exchange">>, <<"alternate-exchange">>,
-            <<"federation-upstream">>, <<"federation-upstream-set">>],
-    Definition = only(Keys, proplists:get_value(definition, Policy)),
-    (only([vhost, name, pattern, 'apply-to'], Policy))#{definition => Definition}.
+    Definition = rabbit_data_coercion:to_map(proplists:get_value(definition, Policy)),
+    (only([vhost, name, pattern, 'apply-to', priority], Policy))#{definition => Definition}.
+
+operator_policy(Policy) ->
+    (only([vhost, name], Policy))#{component => operator_policy, value => policy(Policy)}.
 
 shovel(Shovel) ->
     Keys = [<<"src-uri">>, <<"src-exchange">>, <<"dest-uri">>, <<"dest-exchange">>, <<"dest-address">>],
@@ -57,6 +69,14 @@ texts(Keys, Table) ->
 
 only(Keys, Pairs) ->
     maps:with(Keys, rabbit_data_coercion:to_map(Pairs)).
+
+exempt(#{<<"kind">> := Kind, <<"vhost">> := VHost, <<"name">> := Name, <<"pattern">> := Pattern,
+         <<"definition">> := Definition, <<"priority">> := Priority}) ->
+    Set = case Kind of
+        <<"policy">> -> fun rabbit_policy:set/7;
+        <<"operator_policy">> -> fun rabbit_policy:set_op/7
+    end,
+    ok = Set(VHost, Name, Pattern, maps:to_list(Definition), Priority, <<"queues">>, user()).
 
 %% xdelay has only just been told of its fronts, and one with no queue behind it would drop messages.
 await_front({resource, VHost, _, Name}, 0) ->

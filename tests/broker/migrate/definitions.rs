@@ -4,12 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Outcome, SHOP, assert_side_roads_delay, broker_with_shovels};
-use crate::support::{Client, Sidecar, Vhost, scratch_dir, table, text, xdelay};
-
-async fn migrate(args: &[&str], input: impl AsRef<[u8]>) -> Outcome {
-    Outcome::of(xdelay().arg("migrate").args(args), input).await
-}
+use super::{SHOP, assert_side_roads_delay, broker_with_shovels, migrate};
+use crate::support::{Client, Sidecar, Vhost, scratch_dir, table, text};
 
 fn shop_with(change: impl FnOnce(&mut Value)) -> String {
     let mut shop = serde_json::from_str(SHOP).unwrap();
@@ -41,6 +37,20 @@ Exchanges that need the plugin: 2.
     let report: Value = serde_json::from_str(&report).unwrap();
     let road = json!({"kind": "shovel", "name": "pump", "vhost": "/", "by_front": false});
     assert_eq!(report["exchanges"][0]["side_roads"][2], road);
+}
+
+#[tokio::test]
+async fn the_binding_of_a_mark_is_no_side_road() {
+    let mark = json!({
+        "vhost": "/", "source": "x-delayed.mark.reminders", "destination": "reminders",
+        "destination_type": "exchange", "routing_key": "", "arguments": {},
+    });
+    let marked = shop_with(|shop| shop["bindings"].as_array_mut().unwrap().push(mark.clone()));
+    let report = async |file: &str| migrate(&["report", "-"], file).await.printed();
+    assert_eq!(report(&marked).await, report(SHOP).await);
+    let converted = migrate(&["convert", "-"], marked).await.printed();
+    let converted: Value = serde_json::from_str(&converted).unwrap();
+    assert_eq!(converted["bindings"][4], mark);
 }
 
 #[tokio::test]

@@ -66,6 +66,7 @@ async fn a_live_broker_leaves_the_plugin_step_by_step() {
     shop.swap_right_after_a_declare().await;
     shop.move_pending().await;
     fs::remove_file(boot_file).unwrap();
+    shop.exempt_from_policies().await;
     let verdict = shop.migrate("check").await.printed();
     assert!(verdict.starts_with("It is safe"), "{verdict}");
 }
@@ -132,6 +133,31 @@ impl Shop {
             .await;
         let arrival = inbox.next().await;
         assert!(arrival.at_ms() >= sent_ms + 500, "early: {arrival:?}");
+    }
+
+    async fn exempt_from_policies(&self) {
+        let management = &self.broker.management;
+        for (path, definition) in [
+            ("policies/%2f/week", json!({"message-ttl": 604_800_000})),
+            ("operator-policies/%2f/cap", json!({"max-length": 900_000})),
+        ] {
+            let policy = json!({"pattern": "", "priority": -1, "definition": definition});
+            management.put(path, policy).await;
+        }
+        let check = self.migrate("check").await;
+        check.assert_refused(r#"policy "week" covers"#);
+        check.assert_refused("rabbitmqctl set_operator_policy -p / ");
+
+        let swap = self.migrate("swap --watch 1ms").await.printed();
+        assert_eq!(swap.matches(", add the ").count(), 2, "{swap}");
+        eventually("the front to be exempt", async || {
+            let front = management.get("queues/%2f/x-delayed.to.orders").await;
+            front["operator_policy"] == "x-delayed"
+                && front["effective_policy_definition"] == json!({"delivery-limit": i32::MAX})
+        })
+        .await;
+        let again = self.migrate("swap --dry-run").await.printed();
+        assert!(!again.contains(", add the "), "{again}");
     }
 
     async fn move_pending(&mut self) {

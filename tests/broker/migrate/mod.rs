@@ -1,14 +1,17 @@
 //! `xdelay migrate`, as far as it can be shown without the plugin.
 
 mod definitions;
+mod importing;
 mod live;
+mod policies;
 
 use std::process::Stdio;
 
+use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::support::{Broker, BrokerSetup, Client, Inbox, Message, now_ms, within};
+use crate::support::{Broker, BrokerSetup, Client, Inbox, Message, now_ms, within, xdelay};
 
 /// Two of the plugin's exchanges, with a binding, a policy, a shovel and a queue that lead to them.
 const SHOP: &str = include_str!("shop.json");
@@ -48,6 +51,29 @@ impl Outcome {
         let said = self.stdout.contains(cause) || self.stderr.contains(cause);
         assert!(!self.succeeded && said, "expected {cause:?}: {self:?}");
     }
+}
+
+async fn migrate(args: &[&str], input: impl AsRef<[u8]>) -> Outcome {
+    Outcome::of(xdelay().arg("migrate").args(args), input).await
+}
+
+async fn convert(definitions: &Value) -> Value {
+    let outcome = migrate(&["convert", "-"], definitions.to_string()).await;
+    serde_json::from_str(&outcome.printed()).unwrap()
+}
+
+/// A delayed exchange that a binding leads into, so that it needs a front.
+fn billing(vhost: &str) -> Value {
+    json!({
+        "exchanges": [{
+            "vhost": vhost, "name": "invoices", "type": "x-delayed-message", "durable": true,
+            "auto_delete": false, "arguments": {"x-delayed-type": "fanout"},
+        }],
+        "bindings": [{
+            "vhost": vhost, "source": "amq.fanout", "destination": "invoices",
+            "destination_type": "exchange", "routing_key": "", "arguments": {},
+        }],
+    })
 }
 
 fn broker_with_shovels() -> BrokerSetup {

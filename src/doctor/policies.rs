@@ -1,0 +1,111 @@
+//! Whether a RabbitMQ policy harms the sidecar's queues.
+//!
+//! Only the broker's definitions name the policies. Without them, a canary shows what a policy does.
+
+use std::time::Duration;
+
+use super::broker::{Visit, refusal};
+use super::{Report, Wanted};
+use crate::broker::canary::{self, State};
+use crate::broker::{Fault, Link, methods};
+use crate::migrate::definitions::Definitions;
+use crate::migrate::inventory::{DelayedExchange, delayed_exchanges};
+use crate::migrate::policies::{Exemption, Kind, PRIORITY_MIN, missing_exemptions, served_vhosts};
+use crate::names;
+
+const CHECK: &str = "policies";
+/// How long the doctor's own canary has to last.
+const WATCH: Duration = Duration::from_secs(3);
+/// The broker deletes the canary of a doctor that was interrupted after this long.
+const CANARY_EXPIRES_MS: i32 = 60_000;
+const WITH_DEFINITIONS: &str =
+    "`xdelay doctor --definitions FILE` with the file of `rabbitmqctl export_definitions FILE`";
+
+impl Report {
+    pub fn examine_policies(
+        &mut self,
+        definitions: &Definitions,
+        wanted: &Wanted,
+    ) -> anyhow::Result<()> {
+        let mut exchanges = delayed_exchanges(definitions)?;
+        let listed = definitions.vhosts();
+        let mut vhosts = Vec::new();
+        for (position, vhost) in wanted.vhosts.iter().enumerate() {
+            // The definitions of a single vhost name none, and are taken for those of the first.
+            if position == 0 && listed.iter().all(|it| it.is_empty()) {
+                vhosts.push((vhost.clone(), String::new()));
+            } else if listed.contains(vhost.as_str()) {
+                vhosts.push((vhost.clone(), vhost.clone()));
+            } else {
+                let text = format!("vhost {vhost:?} is not in the definitions");
+                self.warn(CHECK, text, [format!("# Run {WITH_DEFINITIONS}")]);
+            }
+        }
+        // The gateway and the fronts also serve vhosts that no flag names.
+        for vhost in served_vhosts(definitions, &exchanges) {
+            if !vhost.is_empty() && !wanted.vhosts.iter().any(|it| it == vhost) {
+                vhosts.push((vhost.into(), vhost.into()));
+            }
+        }
+        for (vhost, listed_as) in vhosts {
+            exchanges.extend(wanted.fronts.iter().map(|name| DelayedExchange {
+                vhost: listed_as.clone(),
+                name: name.clone(),
+                ..Default::default()
+            }));
+            let missing = missing_exemptions(definitions, &exchanges, [&*listed_as]);
+            if missing.is_empty() {
+                let text = format!("vhost {vhost:?}: no policy harms xdelay's queues");
+                self.ok(CHECK, text);
+            }
+            for mut exemption in missing {
+                exemption.vhost.clone_from(&vhost);
+                let text = format!("vhost {vhost:?}: {}", exemption.causes.join("; "));
+                self.fail(CHECK, text, [exemption.command()]);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn canaries(&mut self, visit: &Visit<'_>) -> Result<(), Fault> {
+        let vhost = visit.vhost;
+        let mut fix = vec![
+            format!("# To name the policy, run {WITH_DEFINITIONS}."),
+            format!("# This outranks a priority below {PRIORITY_MIN}, but no operator policy:"),
+            Exemption::new(Kind::Policy, vhost).command(),
+        ];
+        let loss = match refusal(does_new_canary_last(visit.link).await)? {
+            Err(close) => {
+                let text = format!("vhost {vhost:?}: cannot try a queue: {}", close.text);
+                self.warn(CHECK, text, [format!("# Run {WITH_DEFINITIONS}")]);
+                return Ok(());
+            }
+            Ok(false) => "a policy removes messages from xdelay's queues".into(),
+            // The sidecar's canary has had longer to expire, above all while no sidecar ran.
+            Ok(true) if canary::state(visit.link, names::CANARY).await? == State::Depleted => {
+                fix.push("# Once that is done, `xdelay run` refills the queue".into());
+                format!("a policy has removed the messages of {}", names::CANARY)
+            }
+            Ok(true) => {
+                let text = format!(
+                    "vhost {vhost:?}: messages last {} s in xdelay's queues; add --definitions to check for other limits",
+                    WATCH.as_secs()
+                );
+                self.ok(CHECK, text);
+                return Ok(());
+            }
+        };
+        self.fail(CHECK, format!("vhost {vhost:?}: {loss}"), fix);
+        Ok(())
+    }
+}
+
+async fn does_new_canary_last(link: &Link) -> Result<bool, Fault> {
+    let name = names::probe();
+    canary::plant(link, &name, vec![("x-expires", CANARY_EXPIRES_MS.into())]).await?;
+    tokio::time::sleep(WATCH).await;
+    let state = canary::state(link, &name).await?;
+    let mut channel = link.channel().await?;
+    channel.call(methods::delete_queue(&name)).await?;
+    Ok(state == State::Whole)
+}

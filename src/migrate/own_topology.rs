@@ -1,0 +1,104 @@
+//! xdelay's own exchanges and queues, as definitions list them.
+
+use amq_protocol::types::AMQPValue;
+use serde_json::{Value, json};
+
+use super::definitions::{Definitions, Entry};
+use crate::broker::topology;
+use crate::names;
+
+/// With the fronts, these are the queues that have [`topology::queue_arguments`].
+pub const FIXED_QUEUES: [&str; 5] = [
+    names::INTAKE,
+    names::EXPIRED,
+    names::HELD,
+    names::RETRY,
+    names::DEAD,
+];
+
+/// xdelay's lasting queues.
+pub(super) fn queues(definitions: &Definitions) -> impl Iterator<Item = Entry<'_>> {
+    definitions.section("queues").filter(|queue| {
+        let name = queue.text("name");
+        names::is_own(name.as_bytes()) && !is_probe(name)
+    })
+}
+
+/// Whether xdelay 0.2 declared the queue, or converted the definitions that did.
+pub(super) fn is_outdated(queue: Entry) -> bool {
+    let (name, present) = (queue.text("name"), &queue.value["arguments"]);
+    (FIXED_QUEUES.contains(&name) || name.starts_with(names::FRONT_PREFIX))
+        && present["x-delivery-limit"] == topology::DELIVERY_LIMIT
+        && (topology::queue_arguments(name).iter()).any(|(key, _)| present[key].is_null())
+}
+
+/// Adds a front with its queue, so that nothing is dropped before the sidecar first connects.
+pub fn add_front(definitions: &mut Definitions, vhost: &str, front: &str) {
+    let queue = json!({
+        "name": front, "durable": true, "auto_delete": false, "arguments": arguments(front),
+    });
+    let binding = json!({
+        "source": front, "destination": front, "destination_type": "queue", "routing_key": "",
+        "arguments": {},
+    });
+    definitions.add("queues", vhost, &["name"], queue);
+    definitions.add("exchanges", vhost, &["name"], fanout(front));
+    definitions.add("bindings", vhost, &["source", "destination"], binding);
+}
+
+/// Mends what an export holds of a sidecar that ran on the exporting broker.
+pub fn refresh(definitions: &mut Definitions) {
+    let outdated: Vec<_> = (queues(definitions).filter(|queue| is_outdated(*queue)))
+        .map(|queue| (queue.pointer("arguments"), arguments(queue.text("name"))))
+        .collect();
+    for (pointer, arguments) in outdated {
+        definitions.set(&pointer, arguments);
+    }
+
+    // These last only as long as a connection of the sidecar.
+    let is_transient = |name: &str| is_probe(name) || name == names::HELD_ROUTE;
+    for section in ["exchanges", "queues", "bindings"] {
+        definitions.remove(section, |entry| {
+            let ends = ["name", "source", "destination"].into_iter();
+            ends.filter_map(|key| entry[key].as_str()).any(is_transient)
+        });
+    }
+
+    // An export leaves out internal exchanges, but not their bindings, which cannot be imported alone.
+    let is_internal = |name: &str| {
+        [names::EXPIRED, names::RETRY].contains(&name) || name.starts_with(names::MARK_PREFIX)
+    };
+    let internal: Vec<_> = (definitions.section("bindings"))
+        .filter(|binding| is_internal(binding.text("source")))
+        .map(|binding| ["vhost", "source"].map(|key| binding.text(key).to_owned()))
+        .collect();
+    for [vhost, name] in internal {
+        let mut exchange = fanout(&name);
+        exchange["internal"] = true.into();
+        exchange["auto_delete"] = name.starts_with(names::MARK_PREFIX).into();
+        definitions.add("exchanges", &vhost, &["name"], exchange);
+    }
+}
+
+fn is_probe(name: &str) -> bool {
+    (name.strip_prefix(names::INTAKE)).is_some_and(|rest| rest.starts_with(".probe."))
+}
+
+fn fanout(name: &str) -> Value {
+    json!({
+        "name": name, "type": "fanout", "durable": true, "auto_delete": false, "internal": false,
+        "arguments": {},
+    })
+}
+
+fn arguments(queue: &str) -> Value {
+    let mut arguments = json!({"x-queue-type": "quorum"});
+    for (name, value) in topology::queue_arguments(queue) {
+        arguments[name] = match value {
+            AMQPValue::LongInt(number) => number.into(),
+            AMQPValue::LongString(text) => text.to_string().into(),
+            other => unreachable!("xdelay's queues have no argument such as {other:?}"),
+        };
+    }
+    arguments
+}
