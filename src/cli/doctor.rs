@@ -52,6 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         vhosts: vhosts.iter().map(|it| it.to_string()).collect(),
         exchanges: exchanges.unique().collect(),
         fronts: args.run.front,
+        has_intake: !args.run.no_intake,
         tries_policies: definitions.is_none(),
     };
     let mut report = Report::default();

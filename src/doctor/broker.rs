@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub struct Wanted {
     pub vhosts: Vec<String>,
     pub fronts: Vec<String>,
+    pub has_intake: bool,
     /// The targets, as far as the operator names them.
     pub exchanges: Vec<String>,
     /// Whether to look for harmful policies by their effect, for want of definitions.
@@ -195,11 +196,9 @@ impl Visit<'_> {
     /// The names that are both an exchange and a queue.
     pub fn roads(&self) -> Vec<String> {
         let fronts = self.wanted.fronts.iter().map(|it| names::front(it));
-        FIXED_QUEUES
-            .map(String::from)
-            .into_iter()
-            .chain(fronts)
-            .collect()
+        let is_wanted = |name: &&str| self.wanted.has_intake || *name != names::INTAKE;
+        let fixed = FIXED_QUEUES.into_iter().filter(is_wanted);
+        fixed.map(String::from).chain(fronts).collect()
     }
 
     /// The broker's answer, on a channel that it may close.

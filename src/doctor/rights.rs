@@ -21,7 +21,7 @@ impl Report {
         let fixed = visit
             .roads()
             .into_iter()
-            .chain([names::OWNER, names::OWNER_ALIVE].map(Into::into));
+            .chain([names::OWNER, names::OWNER_ALIVE, names::SETTINGS].map(Into::into));
         for name in fixed.chain(made_up) {
             for method in [needs_configure(&name), needs_write_and_read(&name)] {
                 if let Err(Close { code: 403, text }) = visit.ask(method).await? {

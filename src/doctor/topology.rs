@@ -25,16 +25,23 @@ impl Report {
             ];
             missing.extend(exists.contains(&false).then_some(name));
         }
+        let read = match visit.wanted.has_intake {
+            true => "the intake",
+            false => {
+                self.leftover_intake(visit).await?;
+                "its queues"
+            }
+        };
         let is_read = (depth(visit, names::OWNER_ALIVE).await?).is_some_and(|it| it.consumers > 0);
         let start = || ["xdelay run".into()];
         if !missing.is_empty() {
             let text = format!("vhost {vhost:?}: not declared yet: {}", missing.join(", "));
             self.warn(CHECK, text, start());
         } else if !is_read {
-            let text = format!("vhost {vhost:?}: no sidecar reads the intake");
+            let text = format!("vhost {vhost:?}: no sidecar reads {read}");
             self.warn(CHECK, text, start());
         } else if self.findings.len() == before {
-            let text = format!("vhost {vhost:?}: complete, and a sidecar reads the intake");
+            let text = format!("vhost {vhost:?}: complete, and a sidecar reads {read}");
             self.ok(CHECK, text);
         }
         let dead = depth(visit, names::DEAD).await?.map_or(0, |it| it.messages);
@@ -43,6 +50,36 @@ impl Report {
             let fix = [format!("xdelay dead list --vhost {}", quote(vhost))];
             self.warn("dead-letters", text, fix);
         }
+        Ok(())
+    }
+
+    /// The broker confirms what is published to an intake that nobody reads.
+    async fn leftover_intake(&mut self, visit: &Visit<'_>) -> Result<(), Fault> {
+        let (vhost, name) = (visit.vhost, names::INTAKE);
+        let mut fix = Vec::new();
+        if has_exchange(visit, name).await? {
+            fix.push(remedy::delete_exchange(vhost, name));
+        }
+        match depth(visit, name).await? {
+            None if fix.is_empty() => return Ok(()),
+            None => {}
+            Some(Depth {
+                messages: 0,
+                consumers: 0,
+            }) => fix.push(remedy::delete_queue(vhost, name)),
+            Some(Depth { messages, .. }) => {
+                fix = vec![
+                    format!(
+                        "# Stop its publishers, and let xdelay read its messages ({messages}) without --no-intake."
+                    ),
+                    "# Then restart xdelay with --no-intake, and run the doctor again".into(),
+                ];
+            }
+        }
+        let text = format!(
+            "vhost {vhost:?}: {name} still takes messages, and with --no-intake nobody reads them"
+        );
+        self.fail(CHECK, text, fix);
         Ok(())
     }
 
@@ -98,8 +135,7 @@ impl Report {
 
     /// Whether it exists.
     async fn exchange(&mut self, visit: &Visit<'_>, name: &str) -> Result<bool, Fault> {
-        let look = methods::declare_fanout(name, |it| it.passive = true);
-        if visit.ask(look).await?.is_err() {
+        if !has_exchange(visit, name).await? {
             return Ok(false);
         }
         if let Err(close) = visit.ask(topology::own_exchange(name)).await? {
@@ -111,6 +147,10 @@ impl Report {
         }
         Ok(true)
     }
+}
+
+async fn has_exchange(visit: &Visit<'_>, name: &str) -> Result<bool, Fault> {
+    Ok(refusal(topology::has_exchange(visit.link, name).await)?.unwrap_or(false))
 }
 
 async fn depth(visit: &Visit<'_>, name: &str) -> Result<Option<Depth>, Fault> {

@@ -12,13 +12,14 @@ use serde_json::Value;
 use super::definitions::{Definitions, Entry};
 
 const CORE_TYPES: [&str; 4] = ["direct", "fanout", "topic", "headers"];
-/// The policy keys of RabbitMQ without plugins, apart from those of mirroring.
-const CORE_KEYS: &str = "alternate-exchange consumer-disconnected-timeout consumer-timeout \
-    dead-letter-exchange dead-letter-routing-key dead-letter-strategy delayed-retry-max \
-    delayed-retry-min delayed-retry-type delivery-limit expires initial-cluster-size max-age \
-    max-in-memory-bytes max-in-memory-length max-length max-length-bytes message-ttl overflow \
-    queue-leader-locator queue-master-locator queue-mode queue-version stream-filter-size-bytes \
-    stream-max-segment-size-bytes target-group-size";
+/// With [`NUMBER_KEYS`], the policy keys of RabbitMQ without plugins, apart from those of mirroring.
+const TEXT_KEYS: &str = "alternate-exchange dead-letter-exchange dead-letter-routing-key \
+    dead-letter-strategy delayed-retry-type max-age overflow queue-leader-locator \
+    queue-master-locator queue-mode";
+const NUMBER_KEYS: &str = "consumer-disconnected-timeout consumer-timeout delayed-retry-max \
+    delayed-retry-min delivery-limit expires initial-cluster-size max-in-memory-bytes \
+    max-in-memory-length max-length max-length-bytes message-ttl queue-version \
+    stream-filter-size-bytes stream-max-segment-size-bytes target-group-size";
 
 /// What to do with the policy keys that mirror classic queues.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -82,22 +83,35 @@ pub fn check(definitions: &Definitions, mirroring: Option<Mirroring>) -> Result<
         }
     }
     for (policy, _, keys) in policies(definitions) {
+        let priority = (policy.value.get("value").unwrap_or(policy.value)).get("priority");
         let policy = policy.describe("policy");
+        if priority.is_some_and(|it| !it.is_number()) {
+            faults.push(format!("{policy} needs a number for its priority"));
+        }
         if keys.is_empty() {
             faults.push(format!(
                 "{policy} has an empty definition; remove the policy"
             ));
         }
-        let (mirrors, others): (Vec<_>, Vec<_>) =
-            (keys.into_iter().map(|(key, _)| key)).partition(|key| is_mirroring(key));
-        if let (Some(key), None) = (mirrors.first(), mirroring) {
+        let mirror = keys.iter().find(|(key, _)| is_mirroring(key));
+        if let (Some((key, _)), None) = (mirror, mirroring) {
             faults.push(format!(
                 "{policy} mirrors classic queues with {key:?}, which RabbitMQ 4 refuses; add \
                  --mirroring drop for RabbitMQ 4, or --mirroring keep for RabbitMQ 3"
             ));
         }
-        let unknown = (others.iter()).filter(|key| !CORE_KEYS.split(' ').contains(*key));
-        of_plugins.extend(unknown.map(|key| format!("the policy key {key:?}")));
+        for (key, value) in keys {
+            let is_among = |known: &str| known.split(' ').contains(&key);
+            if is_among(NUMBER_KEYS) {
+                if !value.is_i64() && !value.is_u64() {
+                    faults.push(format!(
+                        "{policy} needs a whole number for {key:?}, with no quotes and no point"
+                    ));
+                }
+            } else if !is_among(TEXT_KEYS) && !is_mirroring(key) {
+                of_plugins.insert(format!("the policy key {key:?}"));
+            }
+        }
     }
     ensure!(
         faults.is_empty(),

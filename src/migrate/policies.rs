@@ -91,7 +91,8 @@ fn queues_in(
     vhost: &str,
 ) -> BTreeMap<String, bool> {
     let fronts = (exchanges.iter().filter(|it| it.vhost == vhost)).map(DelayedExchange::front);
-    let future = own_topology::FIXED_QUEUES.map(String::from).into_iter();
+    let fixed = own_topology::FIXED_QUEUES.into_iter();
+    let future = (fixed.chain([names::CANARY, names::SETTINGS])).map(String::from);
     let present = own_topology::queues(definitions)
         .filter(|queue| queue.text("vhost") == vhost)
         .map(|queue| (queue.text("name").into(), own_topology::is_outdated(queue)));

@@ -268,6 +268,28 @@ async fn it_reports_the_queues_of_the_last_release() {
 }
 
 #[tokio::test]
+async fn with_no_intake_it_demands_none_and_fails_on_one_that_is_left() {
+    let (mut rig, dir) = (Rig::new().await, scratch_dir());
+    let url = rig.vhost.url();
+    let examine = async || Report::of(doctor(&url, dir.path()).arg("--no-intake")).await;
+    rig.sidecar.terminate().await;
+    let report = examine().await;
+    let empty = report.has("fail", "topology", "nobody reads");
+
+    rig.client.send(Message::to("q").delay(1)).await;
+    let report = examine().await;
+    let occupied = report.has("fail", "topology", "nobody reads");
+    assert!(!occupied["fix"].to_string().contains("delete"));
+
+    cure(Broker::shared().await, empty).await;
+    let _sidecar = Sidecar::on(&rig.vhost).args(["--no-intake"]).start().await;
+    let report = examine().await;
+    assert!(report.passed);
+    report.has("ok", "topology", "complete");
+    assert!(rig.client.inspect(INTAKE).await.is_none());
+}
+
+#[tokio::test]
 async fn it_names_each_node_login_vhost_and_folder_that_fails() {
     let (vhost, dir) = (Vhost::new().await, scratch_dir());
     let (mut user, silent) = (vhost.user("").await, free_port());

@@ -51,6 +51,12 @@ async fn what_a_broker_may_lack_is_named() {
     (ordinary.await).assert_refused(r#""invoices" in vhost "/": RabbitMQ has no exchange type"#);
     let empty = with(|it| it["policies"] = json!([{"name": "blank", "definition": {}}]));
     (empty.await).assert_refused(r#""blank" has an empty definition"#);
+    let quoted = with(|it| {
+        it["policies"] = json!([{"name": "p", "priority": "1", "definition": {"expires": "9"}}]);
+    });
+    let quoted = quoted.await;
+    quoted.assert_refused(r#"a whole number for "expires""#);
+    quoted.assert_refused("a number for its priority");
 
     let noted = with(|it| {
         it["exchanges"][0]["arguments"]["x-delayed-type"] = "x-random".into();
