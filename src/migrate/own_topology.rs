@@ -64,7 +64,8 @@ pub fn refresh(definitions: &mut Definitions) {
         });
     }
 
-    // An export leaves out internal exchanges, but not their bindings, which cannot be imported alone.
+    // `rabbitmqctl` exports the bindings of internal exchanges without the exchanges, and an import
+    // then fails.
     let is_internal = |name: &str| {
         [names::EXPIRED, names::RETRY].contains(&name) || name.starts_with(names::MARK_PREFIX)
     };

@@ -122,8 +122,17 @@ async fn a_front_of_the_last_release_gets_the_current_arguments() {
 async fn an_export_from_beside_a_running_sidecar_can_be_imported() {
     let (old, new) = (Rig::new().await, Vhost::new().await);
     let path = |vhost: &Vhost| format!("definitions/{}", vhost.name);
-    let converted = convert(&new.management.get(&path(&old.vhost)).await).await;
-    new.management.post(&path(&new), converted).await;
+    let mut export = old.vhost.management.get(&path(&old.vhost)).await;
+    // `rabbitmqctl export_definitions` differs from the management API in these two ways.
+    let exchanges = export["exchanges"].as_array_mut().unwrap();
+    exchanges.retain(|it| it["internal"] == false);
+    export["bindings"].as_array_mut().unwrap().push(json!({
+        "source": "x-delayed.held.route", "destination": "x-delayed.probe.1",
+        "destination_type": "queue", "routing_key": "", "arguments": {},
+    }));
+    new.management
+        .post(&path(&new), convert(&export).await)
+        .await;
     let exchange = format!("exchanges/{}/x-delayed.retry", new.name);
     assert_eq!(new.management.get(&exchange).await["internal"], true);
 
