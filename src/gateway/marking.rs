@@ -24,8 +24,6 @@ use crate::store::Settings;
 const SHARED_GRACE: Duration = Duration::from_secs(2);
 /// A client can stall its own declare or delete, and holds up other clients only this long by that.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Some clients declare for every publish. They renew the broker's mark only this often.
-const BROKER_MARK_CACHE_TTL: Duration = Duration::from_secs(10);
 
 /// One exchange, as the store and the broker have it.
 pub trait Exchange {
@@ -65,8 +63,6 @@ pub struct Marking {
 struct State {
     declares: Count,
     deletes: Count,
-    /// When the broker's mark was last put, and how many deletes had ended by then.
-    broker_mark: Option<(Instant, u64)>,
     /// When the look-up began that last found an ordinary exchange.
     ordinary_at: Option<Instant>,
 }
@@ -88,12 +84,10 @@ pub enum Found {
 }
 
 impl Marking {
-    /// Runs `declare`, which gives the routing type, and marks the exchange. The broker deletes a
-    /// temporary exchange by itself, and its mark with it.
+    /// Runs `declare`, which gives the routing type, and marks the exchange.
     pub async fn declare<E: Exchange>(
         &self,
         exchange: &E,
-        is_temporary: bool,
         declare: impl Future<Output = Result<Bytes, E::Error>>,
     ) -> Result<(), E::Error> {
         let _shared = self.lock.read().await;
@@ -101,7 +95,10 @@ impl Marking {
         let kind = declare.await?;
         let was_marked = exchange.mark().is_some();
         exchange.set_mark(Some(kind)).await?;
-        (self.put_broker_mark(exchange, is_temporary || !was_marked)).await;
+        // The broker logs an error for a look at a missing mark, so a new exchange gets none.
+        if !was_marked || !matches!(exchange.has_broker_mark().await, Ok(true)) {
+            self.put_broker_mark(exchange).await;
+        }
         Ok(())
     }
 
@@ -186,24 +183,13 @@ impl Marking {
 
     /// RabbitMQ 4.2 can keep a binding that races with the delete of its exchange, and then fails
     /// the next delete with 541. So the broker's mark is put between the deletes.
-    async fn put_broker_mark(&self, exchange: &impl Exchange, may_be_new: bool) {
+    async fn put_broker_mark(&self, exchange: &impl Exchange) {
         let deadline = Instant::now() + CLIENT_TIMEOUT;
         let _turn = self.broker_turn.lock().await;
         while self.state.lock().deletes.is_under_way() && Instant::now() < deadline {
             exchange.pause().await;
         }
-        let State {
-            deletes,
-            broker_mark,
-            ..
-        } = *self.state.lock();
-        let is_fresh = |(at, ended): (Instant, u64)| {
-            at.elapsed() < BROKER_MARK_CACHE_TTL && ended == deletes.begun
-        };
-        if may_be_new || !broker_mark.is_some_and(is_fresh) {
-            exchange.put_broker_mark().await;
-            self.state.lock().broker_mark = Some((Instant::now(), deletes.ended));
-        }
+        exchange.put_broker_mark().await;
     }
 
     async fn unmark<E: Exchange>(

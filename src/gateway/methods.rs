@@ -106,13 +106,6 @@ pub struct Declare {
     pub arguments: Bytes,
 }
 
-impl Declare {
-    /// Whether the broker may delete the exchange by itself: it is not durable, or is auto-delete.
-    pub fn is_temporary(&self) -> bool {
-        self.flags & 0b110 != 0b010
-    }
-}
-
 /// `exchange.delete`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Delete {

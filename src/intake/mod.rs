@@ -158,11 +158,11 @@ impl Intake {
                     PEER_PERIOD
                 }
                 Ownership::Foreign => {
-                    tracing::warn!(vhost = &*self.vhost, "{}", owner::FOREIGN);
                     // The channel may have a consumer on the lock, which must not stay for long.
                     drop(control);
                     copy.update(&link, false).await;
                     self.report(Err(owner::FOREIGN.into()));
+                    tracing::warn!(vhost = &*self.vhost, "{}", owner::FOREIGN);
                     STANDBY_PERIOD
                 }
             };

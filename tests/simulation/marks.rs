@@ -112,7 +112,7 @@ impl World {
             number.set(self.created.get());
             Ok(Bytes::from_static(b"direct"))
         });
-        let Ok(()) = marking.declare(self, false, create).await;
+        let Ok(()) = marking.declare(self, create).await;
         self.promised.update(|it| it.max(number.get()));
     }
 

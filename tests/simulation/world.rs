@@ -312,9 +312,12 @@ impl World {
             } else if traffic.rng.bool() {
                 Command::Unclaim { sequence, in_doubt }
             } else {
-                let setback = Setback::new(Reason::Nacked, "full");
                 // A job that became a dead letter would have an excuse to end.
-                let attempts = if is_job(&record) { u32::MAX } else { 2 };
+                let (reason, attempts) = match is_job(&record) {
+                    true => (Reason::Unroutable, u32::MAX),
+                    false => (Reason::Nacked, 2),
+                };
+                let setback = Setback::new(reason, "refused");
                 let record =
                     policy::after_failure(record, setback, attempts, traffic.now_ms).unwrap();
                 Command::Defer {

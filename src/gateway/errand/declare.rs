@@ -29,9 +29,8 @@ impl Runner<'_> {
         let (marking, exchange) = (self.gateway.marking(target), self.exchange(target));
         match self.gateway.setting(Setting::Mark, target) {
             _ if declare.kind == PLUGIN_TYPE => {
-                let is_temporary = declare.is_temporary();
                 let declare = self.declare_delayed(target, &declare, is_listed);
-                marking.declare(&exchange, is_temporary, declare).await?;
+                marking.declare(&exchange, declare).await?;
             }
             Some(mark) if !is_listed => {
                 let declare = async {

@@ -16,7 +16,7 @@ use crate::store::Setting;
 use crate::vhosts::State;
 
 const PAUSE: Duration = Duration::from_millis(10);
-/// A declare goes on without the broker's mark after this long. The intake puts it later.
+/// After this long a look-up fails, and a declare goes on without the broker's mark.
 const BROKER_MARK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client goes on after this long, even if its vhost's queues are not there yet.
 const VHOST_START_TIMEOUT: Duration = Duration::from_secs(10);
@@ -94,7 +94,7 @@ impl Exchange for ClientsExchange<'_> {
             let link = own_link(gateway, self.target).await?;
             marks::exists(&link, &self.target.exchange).await
         };
-        match ask.await.map_err(Stop::from) {
+        match in_time(ask).await.map_err(Stop::from) {
             // Where xdelay's user has no rights, it has put no marks.
             Err(Stop::Refused(_)) => Ok(false),
             answer => answer,
@@ -107,8 +107,7 @@ impl Exchange for ClientsExchange<'_> {
             let link = own_link(self.runner.gateway, self.target).await?;
             marks::put(&link, exchange).await
         };
-        let outcome = tokio::time::timeout(BROKER_MARK_TIMEOUT, put).await;
-        if let Err(fault) = outcome.unwrap_or(Err(Fault::Lost("no answer in time".into()))) {
+        if let Err(fault) = in_time(put).await {
             let (vhost, exchange) = (&**vhost, &**exchange);
             tracing::warn!(
                 vhost,
@@ -159,4 +158,9 @@ impl Gateway {
         }
         markings.entry(target.clone()).or_default().clone()
     }
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    let answer = tokio::time::timeout(BROKER_MARK_TIMEOUT, call).await;
+    answer.unwrap_or_else(|_| Err(Fault::Lost("the broker did not answer in time".into())))
 }
