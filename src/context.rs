@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use tokio_util::sync::CancellationToken;
 
-use crate::broker::{Endpoint, Outlets};
+use crate::broker::{Controls, Endpoint, Outlets};
 use crate::store::Store;
 use crate::telemetry::{Metrics, Readiness};
 use crate::vhosts::{State, Vhosts};
@@ -14,6 +14,7 @@ pub struct Context {
     pub store: Store,
     pub endpoint: Arc<Endpoint>,
     pub outlets: Outlets,
+    pub controls: Controls,
     pub metrics: Arc<Metrics>,
     pub readiness: Readiness,
     /// The vhosts that flags name. Never empty; the first is the default.

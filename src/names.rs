@@ -41,16 +41,23 @@ pub fn front(exchange: &str) -> String {
 }
 
 pub fn back(queue: &str) -> String {
-    prefixed(BACK_PREFIX, queue)
+    prefixed(BACK_PREFIX, queue, SHORT_STRING_MAX)
 }
 
 pub fn mark(exchange: &str) -> String {
-    prefixed(MARK_PREFIX, exchange)
+    // RabbitMQ cuts the text of a 404 to 255 characters, and ends the connection if those take more
+    // than 255 bytes.
+    let limit = if exchange.is_ascii() {
+        SHORT_STRING_MAX
+    } else {
+        100
+    };
+    prefixed(MARK_PREFIX, exchange, limit)
 }
 
-/// A hash stands for a name that would make the result too long.
-fn prefixed(prefix: &str, name: &str) -> String {
-    if prefix.len() + name.len() <= SHORT_STRING_MAX {
+/// A hash stands for a name that would make the result longer than `limit` bytes.
+fn prefixed(prefix: &str, name: &str, limit: usize) -> String {
+    if prefix.len() + name.len() <= limit {
         return format!("{prefix}{name}");
     }
     let hash = SipHasher13::new().hash(name.as_bytes()).as_u128();

@@ -26,6 +26,7 @@ pub struct Terms {
     pub channel_max: u16,
     pub heartbeat_seconds: u16,
     pub user: String,
+    pub vhost: String,
     pub broker_version: String,
 }
 
@@ -87,6 +88,7 @@ pub async fn handshake(
         channel_max,
         heartbeat_seconds: heartbeat,
         user: login.username.clone(),
+        vhost: vhost.into(),
         broker_version: version.map(ToString::to_string).unwrap_or_default(),
     };
     Ok((frames, terms))

@@ -50,6 +50,12 @@ pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
     Ok(())
 }
 
+/// Only a mark that has lost its binding, or whose exchange is now an ordinary one, needs this.
+pub async fn remove(link: &Link, exchange: &str) -> Result<(), Fault> {
+    let delete = methods::delete_exchange(&names::mark(exchange));
+    link.channel().await?.call(delete).await.map(drop)
+}
+
 pub async fn exists(link: &Link, exchange: &str) -> Result<bool, Fault> {
     topology::has_exchange(link, &names::mark(exchange)).await
 }

@@ -2,6 +2,7 @@
 
 pub mod canary;
 mod channel;
+mod control;
 mod endpoint;
 mod handshake;
 mod link;
@@ -18,6 +19,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 
 pub use crate::tls::{certificates, private_key, tls_provider};
 pub use channel::{Channel, Delivered, Event};
+pub use control::Controls;
 pub use endpoint::{Endpoint, Stream, TlsFiles, is_about_one_node, on_node};
 pub use link::Link;
 pub use outlet::{Outlet, Outlets, Publisher};

@@ -8,10 +8,14 @@
 //! intake, fronts, retry, dead ─> x-delayed.expired ─> (only while a sidecar reads) x-delayed.held
 //! ```
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, queue};
 use amq_protocol::types::AMQPValue;
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 
 use super::methods::{self, table, text};
 use super::{Channel, Fault, Link};
@@ -24,8 +28,9 @@ pub const DELIVERY_LIMIT: i32 = i32::MAX;
 /// A message that was routed just before an unbind gets this long to reach its queue.
 const ROUTING_GRACE: Duration = Duration::from_millis(500);
 
-/// Held while an outdated queue is replaced, so that no other task binds it again meanwhile.
-static REPLACING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+/// By vhost. Held while an outdated queue is replaced, so that no other task binds it again meanwhile.
+static REPLACING: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> =
+    Mutex::new(BTreeMap::new());
 
 pub type Arguments = Vec<(&'static str, AMQPValue)>;
 
@@ -49,7 +54,7 @@ pub enum Age {
 pub async fn declare(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
     let (depth, age) = declare_with_age(channel, name).await?;
     let _turn = match age {
-        Age::Outdated => Some(REPLACING.lock().await),
+        Age::Outdated => Some(lock_replacing(&channel.link).await),
         Age::Current => None,
     };
     channel.call(own_exchange(name)).await?;
@@ -90,7 +95,7 @@ pub async fn replace_if_outdated(link: &Link, name: &str) -> Result<(), Fault> {
     if age == Age::Current || depth.messages > 0 || depth.consumers > 0 {
         return Ok(());
     }
-    let turn = REPLACING.lock().await;
+    let turn = lock_replacing(link).await;
     channel.call(methods::unbind(name, name)).await?;
     tokio::time::sleep(ROUTING_GRACE).await;
     if is_surely_idle(link, name).await? {
@@ -100,6 +105,15 @@ pub async fn replace_if_outdated(link: &Link, name: &str) -> Result<(), Fault> {
     }
     drop(turn);
     declare(channel, name).await.map(drop)
+}
+
+async fn lock_replacing(link: &Link) -> OwnedMutexGuard<()> {
+    let lock = (REPLACING
+        .lock()
+        .entry(link.terms.vhost.clone())
+        .or_default())
+    .clone();
+    lock.lock_owned().await
 }
 
 /// The broker also gives zeros for a queue that is slow to answer. An answer that counts a consumer

@@ -19,7 +19,7 @@ use super::gateway::GatewayArgs;
 use super::postgres::{HEARTBEAT_SECONDS, PostgresArgs};
 use super::token::TokenArgs;
 use crate::amqp::SHORT_STRING_MAX;
-use crate::broker::{Endpoint, Outlets};
+use crate::broker::{Controls, Endpoint, Outlets};
 use crate::context::Context;
 use crate::message::time::parse_setting;
 use crate::store::local::Local;
@@ -158,6 +158,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let context = Arc::new(Context {
         store,
         outlets: Outlets::new(endpoint.clone(), metrics.clone()),
+        controls: Controls::new(endpoint.clone()),
         endpoint,
         metrics,
         readiness: Readiness::new(&vhosts),
@@ -226,8 +227,9 @@ async fn stop(context: &Context, parts: &TaskTracker) -> anyhow::Result<()> {
     if timeout(DRAIN_PATIENCE, parts.wait()).await.is_err() {
         tracing::warn!("stopping with messages unconfirmed, which may arrive twice");
     }
-    let (_, closed) = tokio::join!(
+    let (_, _, closed) = tokio::join!(
         timeout(CLOSE_PATIENCE, context.outlets.close()),
+        timeout(CLOSE_PATIENCE, context.controls.close()),
         timeout(2 * CLOSE_PATIENCE, context.store.close()),
     );
     closed.context("the store did not close in time")??;

@@ -43,7 +43,7 @@ pub trait Exchange {
 
     fn has_broker_mark(&self) -> impl Future<Output = Result<bool, Self::Error>>;
 
-    fn put_broker_mark(&self) -> impl Future<Output = ()>;
+    fn set_broker_mark(&self, is_marked: bool) -> impl Future<Output = ()>;
 
     /// Waits a moment before something is looked at again.
     fn pause(&self) -> impl Future<Output = ()>;
@@ -129,6 +129,7 @@ impl Marking {
         drop(alone);
         if exchange.exists().await? {
             exchange.set_mark(mark.or(Some(Bytes::new()))).await?;
+            exchange.set_broker_mark(true).await;
             return Ok(None);
         }
         Ok(self.alone_since(declares_ended))
@@ -189,7 +190,7 @@ impl Marking {
         while self.state.lock().deletes.is_under_way() && Instant::now() < deadline {
             exchange.pause().await;
         }
-        exchange.put_broker_mark().await;
+        exchange.set_broker_mark(true).await;
     }
 
     async fn unmark<E: Exchange>(
@@ -199,6 +200,8 @@ impl Marking {
     ) -> Result<Option<OwnedRwLockWriteGuard<()>>, E::Error> {
         let alone = self.alone_since(declares_ended);
         if alone.is_some() {
+            // In the other order, a look-up would bring the store's mark back from the broker's.
+            exchange.set_broker_mark(false).await;
             exchange.set_mark(None).await?;
         }
         Ok(alone)

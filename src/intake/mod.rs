@@ -64,9 +64,10 @@ impl Intake {
             let Err(fault) = self.session().await else {
                 return self.vhost;
             };
-            if let Some(state) = self.reason_to_leave(&fault) {
-                tracing::info!(vhost, "this vhost is not served: {fault}");
-                self.leave(state).await;
+            if let Some(state) = self.reason_to_leave(&fault)
+                && self.leave(state).await.is_ok()
+            {
+                tracing::warn!(vhost, "this vhost is not served: {fault}");
                 return self.vhost;
             }
             tracing::warn!(vhost, "cannot read the intake: {fault}");
@@ -82,32 +83,31 @@ impl Intake {
     }
 
     /// A vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user
-    /// and the store has nothing in it.
+    /// and has no mark or front. One that was served stays so if only some of the rights are missing.
     fn reason_to_leave(&self, fault: &Fault) -> Option<State> {
+        let settings = self.context.store.settings();
+        let has = |setting| !settings.in_vhost(setting, &self.vhost).is_empty();
         match fault {
             _ if self.context.vhosts.contains(&self.vhost) => None,
             Fault::Connection(Close { code: 530, text }) if text.ends_with(" not found") => {
                 Some(State::Missing)
             }
-            _ if self.context.store.settings().vhosts().contains(&self.vhost) => None,
-            // The broker gives the same code at a limit on connections, which passes.
-            Fault::Connection(Close { code: 530, text }) if !text.ends_with("is reached") => {
-                Some(State::Denied)
-            }
-            Fault::Channel(Close { code: 403, .. }) => Some(State::Denied),
+            _ if has(Setting::Mark) || has(Setting::Front) => None,
+            Fault::Connection(close) if close.refuses_vhost() => Some(State::Denied),
+            Fault::Channel(Close { code: 403, .. }) if !has(Setting::Vhost) => Some(State::Denied),
             _ => None,
         }
     }
 
-    async fn leave(&self, state: State) {
+    async fn leave(&self, state: State) -> Result<(), StoreError> {
         let context = &self.context;
         if let Some(command) = replaced::forget(context, &self.vhost) {
-            // If this fails, the vhost is tried again later, and is left again.
-            let _ = context.store.submit(vec![command]).await;
+            context.store.submit(vec![command]).await?;
         }
         context.served.set(&self.vhost, state);
         context.readiness.forget(&self.vhost, Role::Intake);
         survey::remove_gauges(&context.metrics, &self.vhost);
+        Ok(())
     }
 
     /// One connection's life. It ends well only when the sidecar stops.
@@ -137,10 +137,15 @@ impl Intake {
     ) -> Result<(Link, Channel, Lock), Fault> {
         let link = Link::open(&self.context.endpoint, &self.vhost, "intake").await?;
         let mut health = self.context.store.health();
+        let is_anothers = copy.is_claimed_by_another(&link).await?;
         loop {
             let _ = health.wait_for(Health::is_up).await;
             let mut control = link.channel().await?;
-            let pause = match owner::acquire(&mut control, &self.context.store).await? {
+            let ownership = match is_anothers {
+                true => Ownership::Foreign,
+                false => owner::acquire(&mut control, &self.context.store).await?,
+            };
+            let pause = match ownership {
                 Ownership::Ours(lock) => {
                     // The last reader may still be storing what the broker now delivers again.
                     self.context.store.catch_up().await.map_err(store_failed)?;

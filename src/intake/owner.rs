@@ -12,7 +12,7 @@ use crate::broker::{Channel, Fault, methods, topology};
 use crate::names;
 use crate::store::Store;
 
-pub const FOREIGN: &str = "another sidecar, with another store, reads this intake: stop one of the two, or give them the same --postgres-url. After a crash or a network fault this passes by itself";
+pub const FOREIGN: &str = "another sidecar, with another store, reads this intake: stop one of the two, or give them the same --postgres-url. To take over from one that is gone for good, name the vhost with --vhost. After a crash or a network fault this passes by itself";
 
 const PRESENCE_EXPIRES_MS: i32 = 3_600_000;
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::{replaced, store_failed};
-use crate::amqp::{Properties, Property, Publish};
+use crate::amqp::{Close, Properties, Property, Publish};
 use crate::broker::{Channel, Event, Fault, Link, marks, methods, topology};
 use crate::context::Context;
 use crate::message::Target;
@@ -38,6 +38,8 @@ const PERSISTENT: &[u8] = &[2];
 struct Content {
     /// The id of the store that serves the vhost. Only the holder of the lock gives it.
     store: Option<String>,
+    /// Whether a flag of that sidecar names the vhost.
+    is_configured: bool,
     /// By exchange, the value of its setting.
     marks: BTreeMap<String, String>,
     fronts: BTreeMap<String, String>,
@@ -68,12 +70,26 @@ impl SettingsCopy {
         }
     }
 
+    /// Whether a flag names the vhost at a sidecar with another store, and none does here. This one
+    /// then leaves the lock alone, also while that one restarts.
+    pub async fn is_claimed_by_another(&self, link: &Link) -> Result<bool, Fault> {
+        if self.context.vhosts.contains(&self.vhost) {
+            return Ok(false);
+        }
+        let mut channel = link.channel().await?;
+        let count = declare(&mut channel).await?;
+        let read = read(channel, count).await?;
+        let claims = |it: &Content| it.is_configured && it.store != Some(self.store_id());
+        let is_claimed = read.contents.iter().any(claims);
+        read.put_back().await.map(|()| is_claimed)
+    }
+
     /// Gives the store what it lacks of the broker's copy. Only the holder of the lock calls this.
     pub async fn restore(&self, link: &Link) -> Result<(), Fault> {
         let mut channel = link.channel().await?;
         let count = declare(&mut channel).await?;
         let read = read(channel, count).await?;
-        self.adopt(link, &read.contents, true).await?;
+        self.adopt(&read.contents, true).await?;
         read.put_back().await
     }
 
@@ -112,13 +128,15 @@ impl SettingsCopy {
             return Ok(());
         }
         let mut read = read(channel, count).await?;
-        self.adopt(link, &read.contents, holds_lock).await?;
+        self.adopt(&read.contents, holds_lock).await?;
         let content = self.content(holds_lock);
         for exchange in content.marks.keys() {
             let mut known = read.contents.iter().chain(&self.written);
             if !known.any(|it| it.marks.contains_key(exchange)) {
-                match marks::put(link, exchange).await {
-                    Err(fault @ Fault::Channel(_)) => {
+                match self.ensure_broker_mark(exchange).await {
+                    Err(
+                        fault @ (Fault::Channel(_) | Fault::Connection(Close { code: 541, .. })),
+                    ) => {
                         let vhost = &*self.vhost;
                         tracing::warn!(vhost, exchange, "cannot put the broker's mark: {fault}");
                     }
@@ -153,13 +171,14 @@ impl SettingsCopy {
         let others = served.filter(|(it, _)| self.is_default() && it.vhost != self.vhost);
         Content {
             store: holds_lock.then(|| self.store_id()),
+            is_configured: holds_lock && self.context.vhosts.contains(&self.vhost),
             marks: of(Setting::Mark),
             fronts: of(Setting::Front),
             vhosts: others.map(|(it, _)| it.vhost.to_string()).collect(),
         }
     }
 
-    async fn adopt(&self, link: &Link, found: &[Content], holds_lock: bool) -> Result<(), Fault> {
+    async fn adopt(&self, found: &[Content], holds_lock: bool) -> Result<(), Fault> {
         let (context, settings) = (&self.context, self.context.store.settings());
         let target = |exchange: &str| Target::new(self.vhost.clone(), exchange);
         let set = |setting, target, value: &str| Command::Set {
@@ -175,13 +194,13 @@ impl SettingsCopy {
                 // A look-up sets a mark without its routing type.
                 let lacks = (settings.get(Setting::Mark, &target(exchange)))
                     .is_none_or(|it| it.is_empty() && !kind.is_empty());
-                if lacks && marks::exists(link, exchange).await? {
+                if lacks && self.finds(marks::exists, exchange).await? {
                     commands.push(set(Setting::Mark, target(exchange), kind));
                 }
             }
             for (exchange, value) in &content.fronts {
                 if settings.get(Setting::Front, &target(exchange)).is_none()
-                    && topology::has_queue(link, &names::front(exchange)).await?
+                    && (self.finds(topology::has_queue, &names::front(exchange))).await?
                 {
                     commands.push(set(Setting::Front, target(exchange), value));
                 }
@@ -201,6 +220,30 @@ impl SettingsCopy {
             context.store.submit(commands).await.map_err(store_failed)?;
         }
         Ok(())
+    }
+
+    /// For a mark from an import or an earlier release. The gateway puts those that it sets.
+    async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), Fault> {
+        let turn = self.context.controls.turn(&self.vhost).await?;
+        let target = Target::new(self.vhost.clone(), exchange);
+        let is_marked = || (self.context.store.settings().get(Setting::Mark, &target)).is_some();
+        if !marks::exists(&turn.link, exchange).await? && is_marked() {
+            marks::put(&turn.link, exchange).await?;
+        }
+        Ok(())
+    }
+
+    async fn finds(
+        &self,
+        look: impl AsyncFnOnce(&Link, &str) -> Result<bool, Fault>,
+        name: &str,
+    ) -> Result<bool, Fault> {
+        let turn = self.context.controls.turn(&self.vhost).await?;
+        match look(&turn.link, name).await {
+            // RabbitMQ answers so in place of 404 for a long name that is not ASCII.
+            Err(Fault::Connection(Close { code: 541, .. })) => Ok(false),
+            answer => answer,
+        }
     }
 
     async fn was_served(&self, vhost: &str) -> Result<bool, Fault> {
@@ -301,7 +344,9 @@ async fn read(channel: Channel, count: u32) -> Result<Read, Fault> {
         let has_timed_out = event.is_err();
         match event.ok().transpose()? {
             Some(Event::Delivered(delivered)) => {
-                let content = serde_json::from_slice(&delivered.content.body);
+                // Whoever may write to the default exchange can reach the queue too.
+                let content = serde_json::from_slice(&delivered.content.body).ok();
+                let content = content.filter(|_| delivered.exchange == names::SETTINGS);
                 read.contents.push(content.unwrap_or_default());
                 read.last_tag = Some(delivered.tag);
             }

@@ -59,15 +59,10 @@ impl<'a> Vhosts<'a> {
                 link.close().await;
                 None
             }
-            // The broker gives the same code at a limit on connections, which passes.
-            Err(Fault::Connection(close))
-                if close.code == 530 && !close.text.ends_with("is reached") =>
-            {
-                Some(format!(
-                    "the vhost {vhost:?} cannot be opened ({}): create it and give the user of --amqp-url permissions in it, or change or remove its lines",
-                    close.text
-                ))
-            }
+            Err(Fault::Connection(close)) if close.refuses_vhost() => Some(format!(
+                "the vhost {vhost:?} cannot be opened ({}): create it and give the user of --amqp-url permissions in it, or change or remove its lines",
+                close.text
+            )),
             Err(fault) => {
                 self.is_broker_silent = true;
                 return Some(format!(

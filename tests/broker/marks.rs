@@ -9,6 +9,11 @@ use crate::support::*;
 const FRONT: &str = "x-delayed.to.later";
 const REPLACED: &str = "xdelay_store_replaced";
 
+/// RabbitMQ ends the connection in place of a 404 for this name with a prefix.
+fn long_name() -> String {
+    "单".repeat(76)
+}
+
 /// Binds the new fanout exchange `events` into `later`.
 async fn bind_events(client: &Client) {
     (client.exchange("events", "fanout", Default::default())).await;
@@ -168,9 +173,13 @@ async fn the_brokers_mark_goes_with_its_exchange_and_a_made_up_list_adds_nothing
     (gated.direct.exchange("later", "direct", Default::default())).await;
     gated.direct.bind("q", "later", "q").await;
     let closed = Vhost::new().await;
-    let made_up = serde_json::json!({ "fronts": { "later": "" }, "vhosts": [closed.name] });
-    let made_up = Message::to("x-delayed.settings")
-        .through("")
+    let made_up = serde_json::json!({
+        "marks": { long_name(): "" },
+        "fronts": { "later": "", long_name(): "" },
+        "vhosts": [closed.name],
+    });
+    let made_up = Message::to("")
+        .through("x-delayed.settings")
         .body(made_up.to_string());
     gated.direct.send(made_up).await;
 
@@ -180,6 +189,54 @@ async fn the_brokers_mark_goes_with_its_exchange_and_a_made_up_list_adds_nothing
     assert_eq!(client.consume("q").await.next().await.exchange, "later");
     assert!(client.inspect(FRONT).await.is_none());
     assert!(closed.client().await.inspect(INTAKE).await.is_none());
+}
+
+#[tokio::test]
+async fn an_exchange_that_is_ordinary_again_stays_so() {
+    let gated = Gated::new().await;
+    gated.direct.delete_exchange("later").await;
+    (gated.direct.exchange("later", "fanout", Default::default())).await;
+    gated.direct.bind("q", "later", "").await;
+    // A mark stays on the broker if it is not bound, as after a restart that took its exchange.
+    let options = lapin::options::ExchangeDeclareOptions {
+        durable: true,
+        auto_delete: true,
+        internal: true,
+        ..Default::default()
+    };
+    let (name, kind) = ("x-delayed.mark.later".into(), lapin::ExchangeKind::Fanout);
+    let mark = (gated.direct.channel).exchange_declare(name, kind, options, Default::default());
+    mark.await.unwrap();
+
+    let mut inbox = gated.direct.consume("q").await;
+    for _ in 0..2 {
+        (gated.client.exchange("later", "fanout", Default::default())).await;
+        gated.client.send(later().delay(HOUR_MS)).await;
+        gated.client.send(later().body("marker")).await;
+        assert_eq!(inbox.before("marker").await.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_look_up_of_a_long_name_ends_no_connection() {
+    let (gated, name) = (Gated::new().await, long_name());
+    (gated.direct.exchange(&name, "fanout", Default::default())).await;
+    gated.direct.bind("q", &name, "").await;
+    (gated.client.send(later().through(&name).delay(HOUR_MS))).await;
+    assert_eq!(gated.direct.consume("q").await.next().await.exchange, name);
+    assert!(!gated.sidecar.logs().contains("INTERNAL_ERROR"));
+}
+
+#[tokio::test]
+async fn a_login_does_not_take_a_vhost_from_the_sidecar_that_is_given_it() {
+    let (mut rig, home) = (Rig::new().await, Vhost::new().await);
+    await_copy(&rig.vhost, r#""is_configured":true"#).await;
+    rig.sidecar.terminate().await;
+    let (other, gateway) = spawn_new_store(&home, &rig.vhost);
+    drop(first_client(&gateway).await);
+    other.await_log("another sidecar").await;
+    rig.sidecar.restart().await;
+    rig.schedule([Message::to("q").delay(HOUR_MS)]).await;
 }
 
 #[tokio::test]

@@ -54,7 +54,7 @@ async fn a_vhost_without_rights_or_a_deleted_one_is_no_problem() {
     let (home, closed, brief) = (Vhost::new().await, Vhost::new().await, Vhost::new().await);
     let user = home.user("").await;
     brief.permit(&user, ".*", ".*", ".*").await;
-    let (sidecar, port) = gateway_on(&home.url_as(&user), &[]).await;
+    let (mut sidecar, port) = gateway_on(&home.url_as(&user), &[]).await;
 
     let client = closed.via(port).client().await;
     client.exchange("plain", "fanout", Default::default()).await;
@@ -68,18 +68,32 @@ async fn a_vhost_without_rights_or_a_deleted_one_is_no_problem() {
     drop(brief.via(port).client().await);
     sidecar.await_metric(&up, 1).await;
     brief.delete().await;
-    let is_forgotten = async || {
+    let is_forgotten = async |sidecar: &Sidecar| {
         let metrics = sidecar.metrics().await.0;
         !metrics.contains(&format!("\"{}\"", brief.name))
             && !metrics.contains(&format!("\"{}\"", closed.name))
             && sidecar.get("/readyz").await.body == "ready\n"
     };
-    eventually("the deleted vhost to be forgotten", is_forgotten).await;
+    eventually("the deleted vhost to be forgotten", async || {
+        is_forgotten(&sidecar).await
+    })
+    .await;
 
     brief.declare().await;
     brief.permit(&user, ".*", ".*", ".*").await;
     drop(brief.via(port).client().await);
     sidecar.await_metric(&up, 1).await;
+
+    let permissions = format!("permissions/{}/{}", brief.name, user.name);
+    brief.management.delete(&permissions).await;
+    sidecar.restart().await;
+    sidecar
+        .await_log(&format!("'{}' refused", brief.name))
+        .await;
+    eventually("the closed vhost to be forgotten", async || {
+        is_forgotten(&sidecar).await
+    })
+    .await;
 }
 
 #[tokio::test]

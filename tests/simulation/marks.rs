@@ -92,8 +92,12 @@ impl Exchange for World {
         Ok(round_trip(|| self.broker_mark.get()).await)
     }
 
-    async fn put_broker_mark(&self) {
-        round_trip(|| self.broker_mark.set(self.exchange.get().is_some())).await;
+    async fn set_broker_mark(&self, is_marked: bool) {
+        round_trip(|| {
+            self.broker_mark
+                .set(is_marked && self.exchange.get().is_some())
+        })
+        .await;
     }
 
     async fn pause(&self) {

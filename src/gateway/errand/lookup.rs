@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{REMEMBERED_MAX, Runner, Stop, own_link};
-use crate::broker::{Fault, Probe, marks};
+use super::{REMEMBERED_MAX, Runner, Stop};
+use crate::broker::{Fault, Link, Probe, marks};
 use crate::gateway::Gateway;
 use crate::gateway::marking::{self, Exchange, Found, Marking};
 use crate::gateway::marks::{Purpose, Source};
@@ -55,6 +55,21 @@ impl Runner<'_> {
     }
 }
 
+impl ClientsExchange<'_> {
+    async fn on_broker<T>(
+        &self,
+        call: impl AsyncFnOnce(&Link, &str) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let call = async {
+            let controls = &self.runner.gateway.context.controls;
+            let turn = controls.turn(&self.target.vhost).await?;
+            call(&turn.link, &self.target.exchange).await
+        };
+        let answer = tokio::time::timeout(BROKER_MARK_TIMEOUT, call).await;
+        answer.unwrap_or_else(|_| Err(Fault::Lost("the broker did not answer in time".into())))
+    }
+}
+
 impl Exchange for ClientsExchange<'_> {
     type Error = Stop;
 
@@ -90,29 +105,29 @@ impl Exchange for ClientsExchange<'_> {
         if gateway.context.served.state(&self.target.vhost) == Some(State::Denied) {
             return Ok(false);
         }
-        let ask = async {
-            let link = own_link(gateway, self.target).await?;
-            marks::exists(&link, &self.target.exchange).await
-        };
-        match in_time(ask).await.map_err(Stop::from) {
+        let context = &gateway.context;
+        match self.on_broker(marks::exists).await {
             // Where xdelay's user has no rights, it has put no marks.
-            Err(Stop::Refused(_)) => Ok(false),
-            answer => answer,
+            Err(Fault::Channel(_)) => Ok(false),
+            Err(Fault::Connection(close)) if close.refuses_vhost() => Ok(false),
+            // A store that has served the vhost has learned the marks that the broker listed.
+            Err(_) if context.store.settings().has_served(&self.target.vhost) => Ok(false),
+            Err(fault) => Err(Fault::Lost(fault.to_string()).into()),
+            Ok(exists) => Ok(exists),
         }
     }
 
-    async fn put_broker_mark(&self) {
-        let Target { vhost, exchange } = self.target;
-        let put = async {
-            let link = own_link(self.runner.gateway, self.target).await?;
-            marks::put(&link, exchange).await
+    async fn set_broker_mark(&self, is_marked: bool) {
+        let outcome = match is_marked {
+            true => self.on_broker(marks::put).await,
+            false => self.on_broker(marks::remove).await,
         };
-        if let Err(fault) = in_time(put).await {
-            let (vhost, exchange) = (&**vhost, &**exchange);
+        if let Err(fault) = outcome {
+            let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
             tracing::warn!(
                 vhost,
                 exchange,
-                "only the store knows that this exchange is delayed: {fault}"
+                "cannot change the broker's mark of a delayed exchange: {fault}"
             );
         }
     }
@@ -130,9 +145,14 @@ impl Source for Gateway {
     fn needs_lookup(&self, target: &Target, purpose: Purpose) -> bool {
         let context = &self.context;
         let unmarked_at = context.store.settings().unmarked_at(target);
+        let has_all_marks = match context.served.state(&target.vhost) {
+            Some(State::Ready) => context.store.settings().has_served(&target.vhost),
+            Some(State::Denied) => true,
+            _ => false,
+        };
         // The broker logs an error for each look-up, and ordinary exchanges are bound to often.
         let is_needless = purpose == Purpose::Bind
-            && context.served.state(&target.vhost) != Some(State::Impaired)
+            && has_all_marks
             && !(context.store.is_shared() && marking::is_recent(unmarked_at));
         !is_needless && !self.marking(target).is_known_ordinary(unmarked_at)
     }
@@ -158,9 +178,4 @@ impl Gateway {
         }
         markings.entry(target.clone()).or_default().clone()
     }
-}
-
-async fn in_time<T>(call: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    let answer = tokio::time::timeout(BROKER_MARK_TIMEOUT, call).await;
-    answer.unwrap_or_else(|_| Err(Fault::Lost("the broker did not answer in time".into())))
 }

@@ -22,7 +22,7 @@ use super::marking::Marking;
 use super::methods::{Change, Code, Declare};
 use super::session::{Errand, Outcome, Question, Reply};
 use crate::amqp::Close;
-use crate::broker::{Channel, Fault, Link};
+use crate::broker::{Channel, Fault};
 use crate::message::Target;
 use crate::store::{Command, Health, Setting, StoreError};
 
@@ -201,18 +201,10 @@ impl<T: Copy> Recent<T> {
     }
 }
 
-/// A connection of the sidecar's own user that no broker alarm holds up.
-async fn own_link(gateway: &Gateway, target: &Target) -> Result<Link, Fault> {
-    let context = &gateway.context;
-    let publisher = context.outlets.of(&target.vhost).publisher().await?;
-    match publisher.link.is_blocked() {
-        true => Link::open(&context.endpoint, &target.vhost, "gateway").await,
-        false => Ok(publisher.link.clone()),
-    }
-}
-
+/// A channel of the sidecar's own user. It may be kept for seconds, so it gives up its turn.
 async fn own_channel(gateway: &Gateway, target: &Target) -> Result<Channel, Fault> {
-    own_link(gateway, target).await?.channel().await
+    let turn = gateway.context.controls.turn(&target.vhost).await?;
+    turn.link.channel().await
 }
 
 /// The cause is for the operator, and may name the store's host.
