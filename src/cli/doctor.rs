@@ -60,7 +60,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     if let Some(definitions) = &definitions {
         report.examine_policies(definitions, &wanted)?;
     }
-    match args.run.postgres.address()? {
+    let (database, gateway) = (
+        args.run.postgres.address()?,
+        args.run.gateway.plain_address(),
+    );
+    report.examine_exposure(&args.run.http_listen, gateway, database.as_ref());
+    match database {
         Some(address) => report.examine_database(&address).await,
         None => report.examine_disk(&args.run.data_dir),
     }

@@ -100,6 +100,11 @@ impl GatewayArgs {
             .filter(|it| !it.trim().is_empty())
     }
 
+    /// Its address, if it serves no TLS.
+    pub fn plain_address(&self) -> Option<&str> {
+        self.address().filter(|_| self.gateway_cert_file.is_none())
+    }
+
     /// The broker sees xdelay's certificate for every client, so the gateway has to ask for theirs.
     pub fn check_client_certificates(&self, broker: &Endpoint) -> anyhow::Result<()> {
         anyhow::ensure!(

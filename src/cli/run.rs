@@ -50,7 +50,7 @@ pub struct Args {
         value_name = "ADDR",
         default_value = "127.0.0.1:15680"
     )]
-    http_listen: String,
+    pub http_listen: String,
 
     #[command(flatten)]
     token: TokenArgs,
@@ -113,7 +113,7 @@ pub struct Args {
     pub postgres: PostgresArgs,
 
     #[command(flatten)]
-    gateway: GatewayArgs,
+    pub gateway: GatewayArgs,
 }
 
 impl Args {

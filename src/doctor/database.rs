@@ -31,6 +31,11 @@ impl Report {
             let text = format!("{server} runs without fsync, so a power cut loses messages");
             let fix = ["ALTER SYSTEM SET fsync = on", "SELECT pg_reload_conf()"].map(psql);
             self.warn(CHECK, text, [&[as_superuser()][..], &fix].concat());
+        } else if !found.writes_full_pages {
+            let text =
+                format!("{server} runs without full_page_writes, so a power cut can damage it");
+            let fix = "# Turn that on, unless the storage never tears a page";
+            self.warn(CHECK, text, [fix.into()]);
         } else if !found.awaits_standby {
             let text = "commits wait for no standby, so a failover can lose the last messages";
             let fix = "# Name one in synchronous_standby_names, unless the storage replicates";

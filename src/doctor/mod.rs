@@ -5,6 +5,7 @@
 mod broker;
 mod database;
 mod disk;
+mod exposure;
 mod policies;
 pub(crate) mod remedy;
 mod rights;

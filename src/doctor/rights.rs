@@ -12,6 +12,8 @@ use crate::broker::{Fault, Probe};
 use crate::names;
 
 const CHECK: &str = "permissions";
+/// An exchange that does not exist, and that no allow-list has.
+const UNLISTED: &str = "any exchange, asked about by xdelay doctor";
 
 impl Report {
     /// Whether the user has every right to the sidecar's own names.
@@ -58,6 +60,14 @@ impl Report {
                 }
                 Err(Close { text, .. }) => self.fail(CHECK, text, fix()),
             }
+        }
+        if visit.wanted.has_intake
+            && let Err(Close { code: 404, .. }) = rehearse(visit, UNLISTED, &plain).await?
+        {
+            let text =
+                format!("vhost {vhost:?}: whoever may write to x-delayed can reach every exchange");
+            let fix = "# Run with --no-intake if nobody publishes there, or give xdelay's user write permission on its targets only";
+            self.warn("exposure", text, [fix.into()]);
         }
         let mut foreign = Properties::default();
         foreign.set(Property::UserId, b"x-delayed.probe");

@@ -91,6 +91,38 @@ async fn it_creates_nothing_and_leaves_a_running_sidecar_alone() {
 }
 
 #[tokio::test]
+async fn it_warns_of_an_intake_that_reaches_everything_and_of_plain_ports() {
+    let (vhost, dir) = (Vhost::new().await, scratch_dir());
+    let examine =
+        async |url: &str, args: &[&str]| Report::of(doctor(url, dir.path()).args(args)).await;
+    // The doctor listens on neither address.
+    let plain = ["--http-listen", "0.0.0.0:1", "--gateway-listen", "[::]:2"];
+    let report = examine(&vhost.url(), &plain).await;
+    assert!(report.passed);
+    for words in ["every exchange", "plain HTTP", "without TLS"] {
+        report.has("warn", "exposure", words);
+    }
+
+    let narrow = vhost.user("").await;
+    vhost.permit(&narrow, ".*", "^x-delayed", ".*").await;
+    let local = [
+        "--http-listen",
+        "LocalHost:1",
+        "--gateway-listen",
+        "[::1]:2",
+    ];
+    for (url, args) in [
+        (vhost.url_as(&narrow), &local[..]),
+        (vhost.url(), &["--no-intake"]),
+    ] {
+        assert_eq!(
+            examine(&url, args).await.all("warn", "exposure"),
+            [&Value::Null; 0]
+        );
+    }
+}
+
+#[tokio::test]
 async fn its_commands_cure_permissions_and_topology() {
     let (broker, vhost, dir) = (Broker::shared().await, Vhost::new().await, scratch_dir());
     let (client, user) = (vhost.client().await, vhost.user("").await);

@@ -7,7 +7,7 @@ use anyhow::{anyhow, bail, ensure};
 use itertools::Itertools;
 use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
-use tokio_postgres::config::{LoadBalanceHosts, SslMode, TargetSessionAttrs};
+use tokio_postgres::config::{Host, LoadBalanceHosts, SslMode, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls::{self, Check};
@@ -22,6 +22,7 @@ const FORM: &str = "write postgres://user:password@host:5432/database, with / ? 
 pub struct Address {
     pub(super) config: Config,
     pub(super) tls: MakeRustlsConnect,
+    check: Check,
 }
 
 impl Address {
@@ -79,13 +80,31 @@ impl Address {
             .keepalives_interval(PROBE_PERIOD)
             .tcp_user_timeout(NETWORK_PATIENCE);
         let tls = MakeRustlsConnect::new(tls::config(&files, check)?);
-        Ok(Self { config, tls })
+        Ok(Self { config, tls, check })
+    }
+
+    /// The hosts that are reached over TCP with no check of their certificate.
+    pub fn unverified_hosts(&self) -> impl Iterator<Item = &str> {
+        self.config
+            .get_hosts()
+            .iter()
+            .filter_map(|host| match host {
+                Host::Tcp(name) if self.check == Check::Nothing => Some(name.as_str()),
+                _ => None,
+            })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_is_unverified_unless_its_certificate_is_checked() {
+        let count = |url| Address::parse(url).unwrap().unverified_hosts().count();
+        assert_eq!(count("postgres://one,two/jobs?sslmode=require"), 2);
+        assert_eq!(count("postgres://one,two/jobs?sslmode=verify-full"), 0);
+    }
 
     #[test]
     fn reads_urls_as_people_write_them() {

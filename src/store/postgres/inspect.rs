@@ -11,7 +11,8 @@ const INSPECT: &str = "
                 format('CREATE SCHEMA xdelay AUTHORIZATION %I', current_user) END
         WHEN NOT has_schema_privilege('xdelay', 'USAGE') THEN
             format('GRANT ALL ON SCHEMA xdelay TO %I', current_user) END,
-        current_database()::text, current_setting('synchronous_standby_names') <> ''";
+        current_database()::text, current_setting('synchronous_standby_names') <> '',
+        current_setting('full_page_writes')::boolean";
 
 pub struct Inspection {
     pub version: String,
@@ -21,6 +22,7 @@ pub struct Inspection {
     pub missing_grant: Option<String>,
     pub database: String,
     pub awaits_standby: bool,
+    pub writes_full_pages: bool,
 }
 
 pub async fn inspect(address: &Address) -> Result<Inspection, Fault> {
@@ -33,5 +35,6 @@ pub async fn inspect(address: &Address) -> Result<Inspection, Fault> {
         missing_grant: row.try_get(3)?,
         database: row.try_get(4)?,
         awaits_standby: row.try_get(5)?,
+        writes_full_pages: row.try_get(6)?,
     })
 }
