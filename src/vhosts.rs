@@ -3,9 +3,10 @@
 //! A served vhost has all of xdelay's queues and gauges. A vhost is served if a flag names it, or
 //! if xdelay's broker user has rights there and a gateway client, a mark or a message leads to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +24,11 @@ pub enum State {
 }
 
 #[derive(Debug, Default)]
-pub struct Vhosts(watch::Sender<BTreeMap<Arc<str>, State>>);
+pub struct Vhosts {
+    states: watch::Sender<BTreeMap<Arc<str>, State>>,
+    /// The denied vhosts that have been asked for again.
+    wanted: Mutex<BTreeSet<Arc<str>>>,
+}
 
 impl State {
     pub fn is_served(self) -> bool {
@@ -33,47 +38,50 @@ impl State {
 
 impl Vhosts {
     pub fn state(&self, vhost: &str) -> Option<State> {
-        self.0.borrow().get(vhost).copied()
+        self.states.borrow().get(vhost).copied()
     }
 
     pub fn matching(&self, wanted: impl Fn(State) -> bool) -> Vec<Arc<str>> {
-        let states = self.0.borrow();
+        let states = self.states.borrow();
         let matching = states.iter().filter(|(_, state)| wanted(**state));
         matching.map(|(vhost, _)| vhost.clone()).collect()
     }
 
     /// Asks for a vhost to be served, if it is new or its last attempt ended in `again_after`.
     pub fn request(&self, vhost: &Arc<str>, again_after: Option<State>) {
-        self.0.send_if_modified(|states| {
+        self.states.send_if_modified(|states| {
             let state = states.get(vhost).copied();
             let starts = state.is_none() || state == again_after;
             if starts {
                 states.insert(vhost.clone(), State::Starting);
+            } else if state == Some(State::Denied) {
+                self.wanted.lock().insert(vhost.clone());
             }
             starts
         });
     }
 
     pub fn set(&self, vhost: &Arc<str>, state: State) {
-        (self.0).send_if_modified(|states| states.insert(vhost.clone(), state) != Some(state));
+        self.states
+            .send_if_modified(|states| states.insert(vhost.clone(), state) != Some(state));
     }
 
-    /// Forgets the attempts that failed, so that the next request starts another.
-    pub fn forget_failures(&self) {
-        self.0.send_if_modified(|states| {
-            states.retain(|_, state| !matches!(state, State::Denied | State::Missing));
-            false
-        });
+    /// Forgets the attempts that ended in `failure`, so that the next request starts another. That
+    /// is at once for a vhost that has been asked for since.
+    pub fn forget(&self, failure: State) {
+        (self.states).send_modify(|states| states.retain(|_, state| *state != failure));
+        let wanted = std::mem::take(&mut *self.wanted.lock());
+        wanted.iter().for_each(|vhost| self.request(vhost, None));
     }
 
     /// Waits for the end of the first attempt to serve a vhost.
     pub async fn await_start(&self, vhost: &str) {
-        let mut states = self.0.subscribe();
+        let mut states = self.states.subscribe();
         let _ = (states.wait_for(|it| it.get(vhost) != Some(&State::Starting))).await;
     }
 
     /// Wakes at every change from now on.
     pub fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
-        self.0.subscribe()
+        self.states.subscribe()
     }
 }

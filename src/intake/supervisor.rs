@@ -10,15 +10,17 @@ use super::{Intake, Options};
 use crate::context::Context;
 use crate::vhosts::State;
 
-/// How often a vhost that is missing, or closed to xdelay's user, may be tried again.
-const RETRY_PERIOD: Duration = Duration::from_secs(30);
+/// How often a vhost that is closed to xdelay's user is tried again, if clients log in there.
+const DENIED_PERIOD: Duration = Duration::from_secs(5);
+/// How often a missing vhost is tried again, if the store has marks or fronts in it.
+const MISSING_PERIOD: Duration = Duration::from_secs(30);
 
 /// Reads until the sidecar stops, then acks what was stored.
 pub async fn run(context: Arc<Context>, options: Options) {
     let options = Arc::new(options);
     let (settings, served) = (context.store.settings(), &context.served);
     let (mut configuration, mut requests) = (settings.configuration_changes(), served.changes());
-    let mut retries = tokio::time::interval(RETRY_PERIOD);
+    let [mut denied, mut missing] = [DENIED_PERIOD, MISSING_PERIOD].map(tokio::time::interval);
     let mut running = BTreeSet::new();
     let mut intakes = JoinSet::new();
     loop {
@@ -38,7 +40,8 @@ pub async fn run(context: Arc<Context>, options: Options) {
         tokio::select! {
             () = context.stop.cancelled() => break,
             Some(Ok(vhost)) = intakes.join_next() => drop(running.take(&vhost)),
-            _ = retries.tick() => served.forget_failures(),
+            _ = denied.tick() => served.forget(State::Denied),
+            _ = missing.tick() => served.forget(State::Missing),
             _ = configuration.changed() => {}
             _ = requests.changed() => {}
         }

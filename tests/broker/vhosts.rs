@@ -87,9 +87,15 @@ async fn a_vhost_without_rights_or_a_deleted_one_is_no_problem() {
     let permissions = format!("permissions/{}/{}", brief.name, user.name);
     brief.management.delete(&permissions).await;
     sidecar.restart().await;
-    sidecar
-        .await_log(&format!("'{}' refused", brief.name))
-        .await;
+    let has_tried = async || {
+        sidecar
+            .logs()
+            .rsplit("xdelay started")
+            .next()
+            .unwrap()
+            .contains("is not served")
+    };
+    eventually("the new process to try the vhost", has_tried).await;
     eventually("the closed vhost to be forgotten", async || {
         is_forgotten(&sidecar).await
     })
