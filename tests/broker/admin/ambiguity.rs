@@ -19,8 +19,8 @@ async fn an_id_that_several_messages_have_changes_none_until_it_is_narrowed() {
     let others = [keyed("second"), keyed("third"), keyed("q").target("mail")];
     rig.schedule([message.clone()]).await;
     second.client().await.send(message).await;
-    rig.await_pending(2).await;
     let sidecar = &rig.sidecar;
+    sidecar.await_metric("xdelay_accepted_total", 2).await;
     let refusal = sidecar.refusal(&["cancel", "--id", "42"]).await;
     assert!(refusal.contains(&second.name), "{refusal}");
     rig.schedule(others).await;
