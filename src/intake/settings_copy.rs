@@ -229,6 +229,10 @@ impl SettingsCopy {
         let is_marked = || (self.context.store.settings().get(Setting::Mark, &target)).is_some();
         if !marks::exists(&turn.link, exchange).await? && is_marked() {
             marks::put(&turn.link, exchange).await?;
+            // A client may have deleted the exchange meanwhile, and made an ordinary one of its name.
+            if !is_marked() {
+                marks::remove(&turn.link, exchange).await?;
+            }
         }
         Ok(())
     }
