@@ -22,6 +22,7 @@ static IMPORT: LazyLock<Import> = LazyLock::new(|| {
     );
     Import {
         store: Arc::new(store.unwrap()),
+        endpoint: None,
         pause: false,
         dry_run: true,
     }

@@ -252,7 +252,7 @@ async fn import(
 ) -> Result<Json<Imported>> {
     let import = Import {
         store: context.store.clone(),
-        endpoint: context.endpoint.clone(),
+        endpoint: Some(context.endpoint.clone()),
         pause: parameters.flag("pause")? != Some(false),
         dry_run: parameters.flag("dry_run")? == Some(true),
     };

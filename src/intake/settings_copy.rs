@@ -52,6 +52,8 @@ pub struct SettingsCopy {
     vhost: Arc<str>,
     /// What this process last wrote, or found written already.
     written: Option<Content>,
+    /// What [`Self::restore`] has found, which is not adopted or reported a second time.
+    restored: Vec<Content>,
 }
 
 /// The messages of the queue. They go back to it when this is dropped.
@@ -67,6 +69,7 @@ impl SettingsCopy {
             context,
             vhost,
             written: None,
+            restored: Vec::new(),
         }
     }
 
@@ -85,11 +88,12 @@ impl SettingsCopy {
     }
 
     /// Gives the store what it lacks of the broker's copy. Only the holder of the lock calls this.
-    pub async fn restore(&self, link: &Link) -> Result<(), Fault> {
+    pub async fn restore(&mut self, link: &Link) -> Result<(), Fault> {
         let mut channel = link.channel().await?;
         let count = declare(&mut channel).await?;
         let read = read(channel, count).await?;
         self.adopt(&read.contents, true).await?;
+        self.restored = read.contents.clone();
         read.put_back().await
     }
 
@@ -189,7 +193,9 @@ impl SettingsCopy {
         };
         let mut commands = Vec::new();
         let mut other_store = None;
-        for content in found.iter().filter(|it| Some(*it) != self.written.as_ref()) {
+        let is_new =
+            |it: &&Content| Some(*it) != self.written.as_ref() && !self.restored.contains(it);
+        for content in found.iter().filter(is_new) {
             for (exchange, kind) in &content.marks {
                 // A look-up sets a mark without its routing type.
                 let lacks = (settings.get(Setting::Mark, &target(exchange)))

@@ -24,8 +24,8 @@ const LINE_MAX: usize = 700 << 20;
 
 pub struct Import {
     pub store: Store,
-    /// The broker, which is asked whether each vhost exists.
-    pub endpoint: Arc<Endpoint>,
+    /// The broker, which is asked whether each vhost exists. Without one, vhosts go unchecked.
+    pub endpoint: Option<Arc<Endpoint>>,
     /// Whether to pause all releases before anything is added.
     pub pause: bool,
     /// Only check the lines.
@@ -89,7 +89,7 @@ impl Import {
         imported: &mut Imported,
     ) -> Result<(), ImportError> {
         let (mut parser, mut unread) = (Parser::default(), BytesMut::new());
-        let mut vhosts = Vhosts::new(&self.endpoint);
+        let mut vhosts = self.endpoint.as_deref().map(Vhosts::new);
         while let Some(lines) = next_lines(text, &mut unread, &parser).await? {
             let parse = tokio::task::spawn_blocking(move || {
                 let mut commands = Vec::new();
@@ -100,7 +100,9 @@ impl Import {
             (imported.messages, imported.marks) = (parser.messages, parser.marks);
             let mut commands = Vec::with_capacity(numbered.len());
             for (line, command) in numbered {
-                if let Err(cause) = vhosts.check(&command, &mut imported.warnings).await {
+                if let Some(vhosts) = &mut vhosts
+                    && let Err(cause) = vhosts.check(&command, &mut imported.warnings).await
+                {
                     verdict = Err(ImportError::Line(line, cause));
                     break;
                 }

@@ -54,14 +54,16 @@ impl Chain {
         let mut runs = consumer.await?;
         while let Some(run) = runs.next().await.transpose()? {
             let _turn = load.turn_of(self.road).read().await;
-            if !load.ending.load(Relaxed) {
-                let next = Message::to(self.queue).through(exchange).delay(PERIOD_MS);
-                let next = next.header("x-delay-id", text("job"));
-                let next = next.header("x-delay-if-exists", text("keep"));
-                let confirm = timeout(PATIENCE, publish(&channel, next).await?).await??;
-                ensure!(confirm == Confirmation::Ack(None));
-            }
-            run.ack(Default::default()).await?;
+            let work = async {
+                if !load.ending.load(Relaxed) {
+                    let next = Message::to(self.queue).through(exchange).delay(PERIOD_MS);
+                    let next = next.header("x-delay-id", text("job"));
+                    let next = next.header("x-delay-if-exists", text("keep"));
+                    ensure!(publish(&channel, next).await?.await? == Confirmation::Ack(None));
+                }
+                Ok(run.ack(Default::default()).await?)
+            };
+            timeout(PATIENCE, work).await??;
             self.runs.fetch_add(1, Relaxed);
         }
         Ok(())

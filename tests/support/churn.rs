@@ -14,6 +14,10 @@ const NAME: &str = "churn";
 /// Deletes the exchange this many times, and gives how many messages of an hour's delay reached
 /// its queue. Each URL is a gateway's. Nothing stays pending.
 pub async fn delete_while_declaring(urls: &[String], deletes: usize) -> u32 {
+    super::within("the deletes and declares to end", race(urls, deletes)).await
+}
+
+async fn race(urls: &[String], deletes: usize) -> u32 {
     let connect = async |number: usize| Client::connect(&urls[number % urls.len()]).await;
     let mut deleter = connect(0).await;
     deleter.queue(NAME, Default::default()).await;
@@ -56,8 +60,7 @@ pub async fn delete_while_declaring(urls: &[String], deletes: usize) -> u32 {
         }
         is_over.set(true);
     };
-    let race = async { tokio::join!(join_all((1..=6).map(publish)), delete) };
-    super::within("the deletes and declares to end", race).await;
+    tokio::join!(join_all((1..=6).map(publish)), delete);
     declare(&deleter.channel).await.unwrap();
     let cancel = Message::to("").through(NAME);
     (deleter.send(cancel.header("x-delay-cancel", text(NAME)))).await;
