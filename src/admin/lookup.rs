@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::error::{Error, Result};
 use super::filter::shown;
-use crate::broker::{Fault, Link, methods};
+use crate::broker::{Fault, Link, topology};
 use crate::context::Context;
 use crate::message::Target;
 use crate::store::{Selection, Setting};
@@ -100,17 +100,8 @@ async fn is_on_broker(
     let silence = |_| Fault::Lost("it did not answer in time".into());
     let open = Link::open(&context.endpoint, vhost, "look-up");
     let link = timeout(BROKER_TIMEOUT, open).await.map_err(silence)??;
-    let ask = async {
-        if !name.is_empty() {
-            let declare = methods::declare_fanout(name, |it| it.passive = true);
-            link.channel().await?.call(declare).await?;
-        }
-        Ok(())
-    };
+    let ask = async { Ok(name.is_empty() || topology::has_exchange(&link, name).await?) };
     let answer = timeout(BROKER_TIMEOUT, ask).await;
     link.close().await;
-    match answer.map_err(silence)? {
-        Err(Fault::Channel(close)) if close.code == 404 => Ok(false),
-        answer => answer.map(|()| true),
-    }
+    answer.map_err(silence)?
 }

@@ -79,9 +79,7 @@ impl SettingsCopy {
         if self.context.vhosts.contains(&self.vhost) {
             return Ok(false);
         }
-        let mut channel = link.channel().await?;
-        let count = declare(&mut channel).await?;
-        let read = read(channel, count).await?;
+        let read = declare_and_read(link).await?;
         let claims = |it: &Content| it.is_configured && it.store != Some(self.store_id());
         let is_claimed = read.contents.iter().any(claims);
         read.put_back().await.map(|()| is_claimed)
@@ -89,9 +87,7 @@ impl SettingsCopy {
 
     /// Gives the store what it lacks of the broker's copy. Only the holder of the lock calls this.
     pub async fn restore(&mut self, link: &Link) -> Result<(), Fault> {
-        let mut channel = link.channel().await?;
-        let count = declare(&mut channel).await?;
-        let read = read(channel, count).await?;
+        let read = declare_and_read(link).await?;
         self.adopt(&read.contents, true).await?;
         self.restored = read.contents.clone();
         read.put_back().await
@@ -331,6 +327,12 @@ async fn declare(channel: &mut Channel) -> Result<u32, Fault> {
         .await?;
     (channel.call(methods::bind(names::SETTINGS, names::SETTINGS))).await?;
     Ok(depth.messages)
+}
+
+async fn declare_and_read(link: &Link) -> Result<Read, Fault> {
+    let mut channel = link.channel().await?;
+    let count = declare(&mut channel).await?;
+    read(channel, count).await
 }
 
 async fn read(channel: Channel, count: u32) -> Result<Read, Fault> {
