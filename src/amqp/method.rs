@@ -138,12 +138,6 @@ impl Settle {
 }
 
 impl Close {
-    /// Whether the broker refuses a vhost, because that is missing or closed to the user. It gives
-    /// the same code at a limit on connections, which passes.
-    pub fn refuses_vhost(&self) -> bool {
-        self.code == 530 && !self.text.ends_with("is reached")
-    }
-
     fn parse(reader: &mut Reader<'_>) -> Result<Self, Malformed> {
         Ok(Self {
             code: reader.u16()?,

@@ -6,6 +6,7 @@
 
 mod content;
 mod frame;
+mod limit;
 mod method;
 mod properties;
 mod reader;
@@ -14,6 +15,7 @@ mod value;
 pub use content::{Assembly, Content, body_room, content_header, header_fits};
 pub use content::{put_body, put_content, put_header};
 pub use frame::{Frame, FrameCodec, FrameKind, HEARTBEAT, OVERHEAD, PROTOCOL_HEADER, put_frame};
+pub use limit::Limit;
 pub use method::{Close, Delivery, Method, Publish, Settle, put_method};
 pub use properties::{Properties, Property};
 pub use reader::{Malformed, Reader};

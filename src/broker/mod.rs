@@ -60,12 +60,18 @@ pub fn backoff() -> impl Iterator<Item = Duration> + Send {
     pauses.with_max_delay(Duration::from_secs(2)).build()
 }
 
-fn advice(close: &Close) -> &'static str {
-    match close.code {
+fn advice(close: &Close) -> String {
+    if let Some(limit) = close.limit() {
+        return format!(". {}", limit.advice());
+    }
+    let advice = match close.code {
         403 if close.text.contains("Login") => " Check the user name and password in --amqp-url",
         403 => ". Give the user of --amqp-url that permission",
-        530 => ". Create the vhost, and give the user of --amqp-url permissions in it",
+        530 if close.refuses_vhost() => {
+            ". Create the vhost, and give the user of --amqp-url permissions in it"
+        }
         406 if close.text.contains("inequivalent") => ". Delete it, and xdelay declares its own",
         _ => "",
-    }
+    };
+    advice.into()
 }

@@ -71,6 +71,12 @@ impl Report {
             };
             match outcome {
                 Ok(()) => {}
+                Err(Fault::Connection(close) | Fault::Channel(close))
+                    if let Some(limit) = close.limit() =>
+                {
+                    let fix = [format!("# {}", limit.advice())];
+                    self.fail("broker", format!("vhost {vhost:?}: {}", close.text), fix);
+                }
                 Err(Fault::Connection(Close { code: 530, text })) => {
                     let mut fix = vec![format!("rabbitmqctl add_vhost {}", quote(vhost))];
                     fix.extend(remedy::set_permissions(vhost, user, &wanted.exchanges));
