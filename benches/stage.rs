@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use amq_protocol::protocol::{AMQPClass, queue};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 use xdelay::broker::{Endpoint, Link, TlsFiles, methods};
 
@@ -184,9 +184,9 @@ impl Stage {
 
 impl Address {
     fn new(url: &str, authority: Option<PathBuf>) -> Result<Self> {
-        let mut node: amq_protocol::uri::AMQPUri = url.parse().map_err(|it| anyhow!("{it}"))?;
+        let mut node: xdelay::broker::Url = url.parse()?;
         // An overloaded contender is to be measured, and not hung up on.
-        node.query.heartbeat = Some(0);
+        node.uri.query.heartbeat = Some(0);
         let files = TlsFiles {
             authority,
             identity: None,

@@ -19,6 +19,7 @@ pub mod migrate;
 pub mod names;
 mod priority;
 pub mod release;
+pub mod reloading;
 pub mod store;
 pub mod telemetry;
 pub mod tls;

@@ -11,28 +11,26 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use ring::hmac;
 
+use crate::reloading::Reloading;
+
 pub const TOKEN_FILE: &str = "admin-token";
 pub const ADDRESS_FILE: &str = "admin-address";
 
-/// Holds only a key that the token gave, so it cannot print the token.
+/// It has no `Debug`, so that nothing prints the token.
 #[derive(Clone)]
-pub struct Token {
-    key: hmac::Key,
-    own_tag: hmac::Tag,
-}
+pub struct Token(Reloading<String>);
 
 impl Token {
-    pub fn new(secret: &str) -> Self {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
-        Self {
-            own_tag: hmac::sign(&key, secret.as_bytes()),
-            key,
-        }
+    pub fn new(secret: Reloading<String>) -> Self {
+        Self(secret)
     }
 
     /// Takes the same time however much of `given` is right.
     pub fn is(&self, given: &str) -> bool {
-        hmac::verify(&self.key, given.trim().as_bytes(), self.own_tag.as_ref()).is_ok()
+        let secret = self.0.current();
+        let key = key_of(&secret);
+        let own_tag = hmac::sign(&key, secret.as_bytes());
+        hmac::verify(&key, given.trim().as_bytes(), own_tag.as_ref()).is_ok()
     }
 
     pub fn is_in(&self, headers: &HeaderMap) -> bool {
@@ -43,13 +41,18 @@ impl Token {
 
     /// Proof that a holder of the token stated `claim`.
     pub fn sign(&self, claim: &str) -> String {
-        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&self.key, claim.as_bytes()))
+        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&key_of(&self.0.current()), claim.as_bytes()))
     }
 
     pub fn signed(&self, claim: &str, proof: &str) -> bool {
         let tag = BASE64_URL_SAFE_NO_PAD.decode(proof);
-        tag.is_ok_and(|tag| hmac::verify(&self.key, claim.as_bytes(), &tag).is_ok())
+        let key = key_of(&self.0.current());
+        tag.is_ok_and(|tag| hmac::verify(&key, claim.as_bytes(), &tag).is_ok())
     }
+}
+
+fn key_of(secret: &str) -> hmac::Key {
+    hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes())
 }
 
 pub fn new_secret() -> io::Result<String> {

@@ -1,21 +1,24 @@
 //! Where the broker is: its nodes, and how to open a socket to one.
 
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use amq_protocol::uri::{AMQPScheme, AMQPUri};
+use amq_protocol::uri::{AMQPUri, AMQPUserInfo};
 use anyhow::{Context, ensure};
-use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
+use itertools::Itertools;
+use lapin::tcp::{AsyncTcpStream, OwnedIdentity, OwnedTLSConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::either::Either;
 
-use super::{Fault, Reloading};
+use super::{Fault, Url};
 use crate::amqp::Close;
+use crate::reloading::{Reloading, SecretFile};
 use crate::tls::{self, certificates, private_key, read};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,7 +30,7 @@ pub trait Secured: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Secured for T {}
 
 /// PEM files.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TlsFiles {
     /// In place of the system's authorities.
     pub authority: Option<PathBuf>,
@@ -36,38 +39,52 @@ pub struct TlsFiles {
 }
 
 pub struct Endpoint {
-    /// Never empty. A node's `Display` shows its password.
-    nodes: Vec<AMQPUri>,
-    files: TlsFiles,
-    tls: Option<Arc<Reloading<TlsConnector>>>,
+    /// Never empty.
+    nodes: Vec<Node>,
     /// The node that answered last.
     preferred: AtomicUsize,
 }
 
+/// One of the broker's nodes. It reads as its URL, whose login is the one of the start.
+#[derive(Clone)]
+pub struct Node {
+    url: Url,
+    pub(super) login: Reloading<AMQPUserInfo>,
+    tls: Option<Reloading<TlsConnector>>,
+}
+
 impl Endpoint {
-    pub fn new(nodes: Vec<AMQPUri>, files: TlsFiles) -> anyhow::Result<Self> {
-        ensure!(!nodes.is_empty(), "no broker is given: set --amqp-url");
-        let secure = |node: &AMQPUri| node.scheme == AMQPScheme::AMQPS;
+    pub fn new(urls: Vec<Url>, files: TlsFiles) -> anyhow::Result<Self> {
+        Self::of(urls, &files, None)
+    }
+
+    /// Each connection logs in with what the file holds at that time.
+    pub fn from_file(file: &SecretFile, files: TlsFiles) -> anyhow::Result<Self> {
+        Self::of(Url::list(file.text())?, &files, Some(file))
+    }
+
+    fn of(urls: Vec<Url>, files: &TlsFiles, file: Option<&SecretFile>) -> anyhow::Result<Self> {
+        ensure!(!urls.is_empty(), "no broker is given: set --amqp-url");
         ensure!(
-            nodes.iter().all(secure) || (files.authority.is_none() && files.identity.is_none()),
+            urls.iter().all(Url::is_secure) || *files == TlsFiles::default(),
             "TLS files are given, but a URL starts with amqp://: use amqps://"
         );
-        let identity = files.identity.iter().flat_map(|(one, other)| [one, other]);
-        let (paths, own) = (identity.chain(&files.authority).cloned(), files.clone());
-        let reloading = || Reloading::new(paths.collect(), move || connector(&own));
-        let tls = nodes.iter().any(secure).then(reloading);
+        let nodes = urls.into_iter().map(|url| Node::new(url, files, file));
         Ok(Self {
-            tls: tls.transpose()?.map(Arc::new),
-            nodes,
-            files,
+            nodes: nodes.try_collect()?,
             preferred: AtomicUsize::new(0),
         })
+    }
+
+    /// A sentence for each parameter of the URLs that has no effect.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        (self.nodes.iter().flat_map(|it| &it.url.warnings)).unique()
     }
 
     /// Sets the heartbeat for each node whose URL has none.
     pub fn default_heartbeat(&mut self, seconds: u16) {
         for node in &mut self.nodes {
-            node.query.heartbeat.get_or_insert(seconds);
+            node.url.uri.query.heartbeat.get_or_insert(seconds);
         }
     }
 
@@ -79,20 +96,18 @@ impl Endpoint {
         }
     }
 
-    pub fn nodes(&self) -> &[AMQPUri] {
+    pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
 
     pub fn has_client_certificate(&self) -> bool {
-        self.files.identity.is_some()
+        self.nodes.iter().any(|it| it.url.files.identity.is_some())
     }
 
     /// The same, with no other node to move on to.
-    pub fn only(&self, node: &AMQPUri) -> Self {
+    pub fn only(&self, node: &Node) -> Self {
         Self {
             nodes: vec![node.clone()],
-            files: self.files.clone(),
-            tls: self.tls.clone(),
             preferred: AtomicUsize::new(0),
         }
     }
@@ -100,7 +115,7 @@ impl Endpoint {
     /// Tries `attempt` on each node in turn, starting with the one that last worked.
     pub async fn on_any_node<'a, T, F: Future<Output = Result<T, Fault>>>(
         &'a self,
-        attempt: impl Fn(&'a AMQPUri) -> F,
+        attempt: impl Fn(&'a Node) -> F,
     ) -> Result<T, Fault> {
         let preferred = self.preferred.load(Ordering::Relaxed);
         let mut faults = Vec::new();
@@ -121,53 +136,78 @@ impl Endpoint {
         )))
     }
 
-    /// A socket to `node`, with TLS if its URL says so.
-    pub async fn dial(&self, node: &AMQPUri) -> Result<Stream, Fault> {
-        let host = &node.authority.host;
-        let socket = TcpStream::connect((&**host, node.authority.port)).await?;
+    /// A typed client, for commands that only handle messages of their own making.
+    pub async fn client(&self, vhost: &str) -> anyhow::Result<lapin::Connection> {
+        Ok(self.on_any_node(|node| node.client(vhost)).await?)
+    }
+}
+
+impl Node {
+    fn new(mut url: Url, flags: &TlsFiles, file: Option<&SecretFile>) -> anyhow::Result<Self> {
+        let (first, given) = (url.uri.authority.userinfo.clone(), url.clone());
+        let login = Reloading::secret(first, file, move |_, text| given.login_in(text));
+        url.prefer(flags);
+        let files = url.files.clone();
+        let identity = files.identity.iter().flat_map(|(one, other)| [one, other]);
+        let paths = identity.chain(&files.authority).cloned().collect();
+        let reloading = || Reloading::new(paths, move || connector(&files));
+        let tls = url.is_secure().then(reloading).transpose()?;
+        Ok(Self { url, login, tls })
+    }
+
+    /// A socket, with TLS if the URL says so.
+    pub async fn dial(&self) -> Result<Stream, Fault> {
+        let socket = TcpStream::connect((&*self.authority.host, self.authority.port)).await?;
         socket.set_nodelay(true)?;
-        let Some(tls) = self
-            .tls
-            .as_ref()
-            .filter(|_| node.scheme == AMQPScheme::AMQPS)
-        else {
+        let Some(tls) = &self.tls else {
             return Ok(Either::Left(socket));
         };
-        let name = ServerName::try_from(host.clone()).map_err(std::io::Error::other)?;
+        let name = ServerName::try_from(self.server_name()).map_err(std::io::Error::other)?;
         Ok(Either::Right(Box::new(
             tls.current().connect(name, socket).await?,
         )))
     }
 
-    /// A typed client, for commands that only handle messages of their own making.
-    pub async fn client(&self, vhost: &str) -> anyhow::Result<lapin::Connection> {
-        let identity = self.files.identity.as_ref().map(|(certificate, key)| {
-            let (pem, key) = (read(certificate)?, read(key)?);
-            anyhow::Ok(OwnedIdentity::PKCS8 { pem, key })
-        });
-        let authority = self.files.authority.as_deref().map(read).transpose()?;
-        let tls = OwnedTLSConfig {
-            identity: identity.transpose()?,
-            cert_chain: authority.map(String::from_utf8).transpose()?,
-        };
-        let connect = |node: &AMQPUri| {
-            let (mut node, tls) = (node.clone(), tls.clone());
-            node.vhost = vhost.into();
-            async move {
-                let lost = |error: lapin::Error| Fault::Lost(error.to_string());
-                let runtime = lapin::runtime::default_runtime().map_err(lost)?;
-                lapin::Connection::connect_uri_with_config(node, Default::default(), tls, runtime)
-                    .await
-                    .map_err(|error| match error.kind() {
-                        lapin::ErrorKind::ProtocolError(it) => Fault::Connection(Close {
-                            code: it.get_id(),
-                            text: it.get_message().to_string(),
-                        }),
-                        _ => lost(error),
-                    })
-            }
-        };
-        Ok(self.on_any_node(connect).await?)
+    fn server_name(&self) -> String {
+        (self.url.server_name.clone()).unwrap_or_else(|| self.authority.host.clone())
+    }
+
+    async fn client(&self, vhost: &str) -> Result<lapin::Connection, Fault> {
+        let lost = |error: lapin::Error| Fault::Lost(error.to_string());
+        let config = typed_config(&self.url.files).map_err(|it| Fault::Lost(format!("{it:#}")))?;
+        let secure_name = self.url.is_secure().then(|| self.server_name());
+        let mut uri = self.url.uri.clone();
+        uri.vhost = vhost.into();
+        let runtime = lapin::runtime::default_runtime().map_err(lost)?;
+        let connected = lapin::Connection::connector(
+            uri,
+            runtime,
+            async move |uri, runtime| {
+                let addresses = runtime.to_socket_addrs((uri.authority.host, uri.authority.port));
+                let socket = AsyncTcpStream::connect(&runtime, addresses).await?;
+                Ok(match &secure_name {
+                    Some(name) => socket.into_tls(name, config.as_ref()).await?,
+                    None => socket,
+                })
+            },
+            Default::default(),
+        )
+        .await;
+        connected.map_err(|error| match error.kind() {
+            lapin::ErrorKind::ProtocolError(it) => Fault::Connection(Close {
+                code: it.get_id(),
+                text: it.get_message().to_string(),
+            }),
+            _ => lost(error),
+        })
+    }
+}
+
+impl Deref for Node {
+    type Target = AMQPUri;
+
+    fn deref(&self) -> &AMQPUri {
+        &self.url.uri
     }
 }
 
@@ -202,7 +242,19 @@ fn connector(files: &TlsFiles) -> anyhow::Result<TlsConnector> {
         None => config.with_no_client_auth(),
         Some((certificate, key)) => config
             .with_client_auth_cert(certificates(certificate)?, private_key(key)?)
-            .context("--amqp-key-file is not the key of --amqp-cert-file")?,
+            .context("--amqp-key-file (keyfile) is not the key of --amqp-cert-file (certfile)")?,
     };
     Ok(Arc::new(config).into())
+}
+
+fn typed_config(files: &TlsFiles) -> anyhow::Result<OwnedTLSConfig> {
+    let identity = files.identity.as_ref().map(|(certificate, key)| {
+        let (pem, key) = (read(certificate)?, read(key)?);
+        anyhow::Ok(OwnedIdentity::PKCS8 { pem, key })
+    });
+    let authority = files.authority.as_deref().map(read).transpose()?;
+    Ok(OwnedTLSConfig {
+        identity: identity.transpose()?,
+        cert_chain: authority.map(String::from_utf8).transpose()?,
+    })
 }

@@ -2,15 +2,16 @@
 
 use amq_protocol::auth::Credentials;
 use amq_protocol::protocol::AMQPClass;
-use amq_protocol::protocol::connection::{AMQPMethod, Open, StartOk, TuneOk};
+use amq_protocol::protocol::connection::{self, AMQPMethod, Open, StartOk, TuneOk};
 use amq_protocol::types::{AMQPValue, FieldTable};
-use amq_protocol::uri::AMQPUri;
+use amq_protocol::uri::AMQPUserInfo;
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio_util::codec::FramedRead;
 
 use super::methods::{short, table, text};
-use super::{Fault, Stream};
+use super::renewal::Renewal;
+use super::{Fault, Node, Stream};
 use crate::amqp::{FrameCodec, FrameKind, Malformed, Method, PROTOCOL_HEADER, put_method};
 
 const HEARTBEAT_SECONDS: u16 = 10;
@@ -41,22 +42,47 @@ impl Terms {
     }
 }
 
+/// Connects with the node's current login.
 pub async fn handshake(
-    stream: Stream,
-    node: &AMQPUri,
+    node: &Node,
+    vhost: &str,
+    name: &str,
+) -> Result<(Frames<Stream>, Terms, Renewal), Fault> {
+    let login = node.login.current();
+    let (frames, terms) = log_in(node, &login, vhost, name).await?;
+    let (node, vhost) = (node.clone(), vhost.into());
+    Ok((frames, terms, Renewal { node, vhost, login }))
+}
+
+/// Finds out whether the broker takes a login, on a connection that is closed at once.
+pub async fn try_login(node: &Node, login: &AMQPUserInfo, vhost: &str) -> Result<(), Fault> {
+    let mut frames = match log_in(node, login, vhost, "token check").await {
+        // The broker checks its limits on connections after the login.
+        Err(Fault::Connection(it)) if it.code == 530 && !it.refuses_vhost() => return Ok(()),
+        outcome => outcome?.0,
+    };
+    let close = AMQPMethod::Close(connection::Close {
+        reply_code: 200,
+        ..Default::default()
+    });
+    exchange(&mut frames, [close]).await.map(drop)
+}
+
+async fn log_in(
+    node: &Node,
+    login: &AMQPUserInfo,
     vhost: &str,
     name: &str,
 ) -> Result<(Frames<Stream>, Terms), Fault> {
     let codec = FrameCodec {
         frame_max: FRAME_MAX as usize,
     };
-    let mut frames = FramedRead::with_capacity(stream, codec, READ_BUFFER_BYTES);
+    let mut frames = FramedRead::with_capacity(node.dial().await?, codec, READ_BUFFER_BYTES);
     frames.get_mut().write_all(PROTOCOL_HEADER).await?;
     let AMQPMethod::Start(start) = exchange(&mut frames, []).await? else {
         return Err(OUT_OF_TURN.into());
     };
     let mechanism = node.query.auth_mechanism.unwrap_or_default();
-    let login = &node.authority.userinfo;
     let start_ok = AMQPMethod::StartOk(StartOk {
         client_properties: client_properties(name),
         mechanism: short(mechanism.name()),

@@ -19,6 +19,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::channel::{Channel, Delivered, Event};
 use super::handshake::{Frames, Terms, handshake};
+use super::renewal::Renewal;
 use super::{Endpoint, Fault, Stream, methods};
 use crate::amqp::{Assembly, Frame, FrameKind, HEARTBEAT, Malformed, Method};
 use crate::amqp::{body_room, content_header, put_body, put_method};
@@ -75,9 +76,8 @@ enum State {
 impl Link {
     /// `name` shows in the broker's list of connections.
     pub async fn open(endpoint: &Endpoint, vhost: &str, name: &str) -> Result<Self, Fault> {
-        let connect =
-            |node| async move { handshake(endpoint.dial(node).await?, node, vhost, name).await };
-        let (frames, terms) = endpoint.on_any_node(connect).await?;
+        let connect = |node| handshake(node, vhost, name);
+        let (frames, terms, renewal) = endpoint.on_any_node(connect).await?;
         let terms = Arc::new(terms);
         let (out, queued) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
@@ -87,7 +87,7 @@ impl Link {
             state: watch::Sender::new(State::Open),
             closing: CancellationToken::new(),
         });
-        tokio::spawn(shared.clone().run(frames, queued, terms.clone()));
+        tokio::spawn(shared.clone().run(frames, queued, terms.clone(), renewal));
         Ok(Self {
             terms,
             _closer: shared.closing.clone().drop_guard().into(),
@@ -161,6 +161,7 @@ impl Shared {
         mut frames: Frames<Stream>,
         mut queued: mpsc::UnboundedReceiver<Outbound>,
         terms: Arc<Terms>,
+        renewal: Renewal,
     ) {
         let heartbeat = match terms.heartbeat_seconds {
             0 => Duration::MAX,
@@ -180,6 +181,7 @@ impl Shared {
             Err(fault) = self.read(frames, heartbeat.saturating_mul(2)) => fault,
             Err(error) = write(&mut writer, &mut queued, heartbeat / 2, terms.frame_max) => error.into(),
             () = close => closed(),
+            never = renewal.run(|method| _ = self.send(0, method)) => match never {},
         };
         let farewell = matches!(fault, Fault::Connection(_));
         {

@@ -10,8 +10,9 @@ pub mod marks;
 pub mod methods;
 mod outlet;
 mod probe;
-mod reloading;
+mod renewal;
 pub mod topology;
+mod url;
 
 use std::time::Duration;
 
@@ -20,11 +21,11 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 pub use crate::tls::{certificates, private_key, tls_provider};
 pub use channel::{Channel, Delivered, Event};
 pub use control::Controls;
-pub use endpoint::{Endpoint, Stream, TlsFiles, is_about_one_node, on_node};
+pub use endpoint::{Endpoint, Node, Stream, TlsFiles, is_about_one_node, on_node};
 pub use link::Link;
 pub use outlet::{Outlet, Outlets, Publisher};
 pub use probe::Probe;
-pub use reloading::Reloading;
+pub use url::Url;
 
 use crate::amqp::{Close, Malformed};
 

@@ -2,9 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
-
-use crate::broker::{Endpoint, TlsFiles};
+use crate::broker::{Endpoint, TlsFiles, Url};
+use crate::reloading::SecretFile;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Broker")]
@@ -20,7 +19,7 @@ pub struct BrokerArgs {
     )]
     amqp_url: Vec<String>,
 
-    /// A file with the URLs, one on a line, in place of --amqp-url
+    /// A file with the URLs, one on a line, in place of --amqp-url. A new password in it needs no restart
     #[arg(long, env = "XDELAY_AMQP_URL_FILE", value_name = "FILE")]
     amqp_url_file: Option<PathBuf>,
 
@@ -49,29 +48,13 @@ pub struct BrokerArgs {
 
 impl BrokerArgs {
     pub fn endpoint(&self) -> anyhow::Result<Endpoint> {
-        let text = match &self.amqp_url_file {
-            Some(path) => read_secret(path)?,
-            None => self.amqp_url.join("\n"),
-        };
-        // A password may have a comma in it.
-        let text = text.replace(",amqp", "\namqp").replace(" amqp", "\namqp");
-        let urls = text.lines().map(|url| url.trim().trim_end_matches(','));
-        let nodes = urls.filter(|url| !url.is_empty()).map(|url| {
-            url.parse().map_err(|cause| {
-                anyhow!("--amqp-url is not usable ({cause}): write amqp://user:password@host:5672/vhost, with / ? # and @ in a name or password percent-encoded")
-            })
-        });
         let files = TlsFiles {
             authority: self.amqp_ca_file.clone(),
             identity: self.amqp_cert_file.clone().zip(self.amqp_key_file.clone()),
         };
-        Endpoint::new(nodes.collect::<anyhow::Result<_>>()?, files)
+        match &self.amqp_url_file {
+            Some(path) => Endpoint::from_file(&SecretFile::read(path)?, files),
+            None => Endpoint::new(Url::list(&self.amqp_url.join("\n"))?, files),
+        }
     }
-}
-
-/// The text of a file that holds a secret, without what editors put round it.
-pub fn read_secret(path: &std::path::Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path);
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').trim().into())
 }

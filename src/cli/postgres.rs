@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::broker::read_secret;
+use crate::reloading::SecretFile;
 use crate::store::postgres::Address;
 
 /// With the broker, in seconds. An instance that is cut off from it keeps its targets for two
@@ -24,7 +24,7 @@ pub struct PostgresArgs {
     )]
     postgres_url: Option<String>,
 
-    /// A file with the URL, in place of --postgres-url
+    /// A file with the URL, in place of --postgres-url. A new password in it needs no restart
     #[arg(long, env = "XDELAY_POSTGRES_URL_FILE", value_name = "FILE")]
     postgres_url_file: Option<PathBuf>,
 }
@@ -32,9 +32,10 @@ pub struct PostgresArgs {
 impl PostgresArgs {
     /// An empty URL is an error, so that a variable left unset cannot split the instances' store.
     pub fn address(&self) -> anyhow::Result<Option<Address>> {
-        let from_file = self.postgres_url_file.as_deref().map(read_secret);
-        let url = from_file.transpose()?.or_else(|| self.postgres_url.clone());
-        let address = url.map(|url| Address::parse(&url)).transpose();
+        let address = match &self.postgres_url_file {
+            Some(path) => Address::from_file(&SecretFile::read(path)?).map(Some),
+            None => self.postgres_url.as_deref().map(Address::parse).transpose(),
+        };
         address.context("--postgres-url is not usable")
     }
 }

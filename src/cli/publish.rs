@@ -57,6 +57,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let endpoint = args.broker.endpoint()?;
+    (endpoint.warnings()).for_each(|text| eprintln!("warning: {text}"));
     let key = args.routing_key.unwrap_or_default();
     let exchange = args.exchange.as_deref();
     check_target(

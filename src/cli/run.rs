@@ -8,7 +8,7 @@ use anyhow::{Context as _, bail};
 use bytesize::ByteSize;
 use itertools::Itertools;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -26,11 +26,13 @@ use crate::store::local::Local;
 use crate::store::postgres::Postgres;
 use crate::store::{Health, Store};
 use crate::telemetry::{Metrics, Readiness, log};
-use crate::{admin, gateway, intake, names, release};
+use crate::{admin, gateway, intake, names, release, reloading};
 
 /// Docker kills a container 10 s after SIGTERM.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(7);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+/// How often the files of secrets and certificates are looked at, beside each use.
+const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -132,7 +134,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     log::init(args.log_format, args.log_level);
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::spawn(keep_reloading(signal(SignalKind::hangup())?));
     let mut endpoint = args.broker.endpoint()?;
+    (endpoint.warnings()).for_each(|text| tracing::warn!("{text}"));
     args.gateway.check_client_certificates(&endpoint)?;
     let metrics = Arc::new(Metrics::default());
     let store = tokio::select! {
@@ -198,6 +202,16 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         } => bail!("the store failed, and has what was accepted before: {cause}"),
     }
     stop(&context, &parts).await
+}
+
+async fn keep_reloading(mut hangups: Signal) {
+    loop {
+        let is_asked = timeout(RELOAD_PERIOD, hangups.recv()).await.is_ok();
+        if is_asked {
+            tracing::info!("SIGHUP: reading the files of secrets and certificates again");
+        }
+        let _ = tokio::task::spawn_blocking(move || reloading::refresh_all(is_asked)).await;
+    }
 }
 
 async fn open_store(args: &Args, metrics: &Metrics) -> anyhow::Result<Store> {

@@ -5,8 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::broker::read_secret;
 use crate::admin::access::{self, ADDRESS_FILE, TOKEN_FILE, Token};
+use crate::reloading::{Reloading, SecretFile};
+
+/// A new token that is shorter than both this and the one before it counts as half written.
+const RELOADED_LENGTH_MIN: usize = 16;
 
 #[derive(clap::Args)]
 pub struct TokenArgs {
@@ -19,7 +22,7 @@ pub struct TokenArgs {
     )]
     admin_token: Option<String>,
 
-    /// A file with the token, in place of --admin-token
+    /// A file with the token, in place of --admin-token. A new token in it needs no restart
     #[arg(long, env = "XDELAY_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
 }
@@ -27,23 +30,25 @@ pub struct TokenArgs {
 impl TokenArgs {
     /// The token that was given, or else the one in the data folder.
     pub fn find(&self, data_dir: &Path) -> anyhow::Result<Option<String>> {
+        Ok(self.read(data_dir)?.map(|(token, _)| token))
+    }
+
+    /// The token, and its file if it came from one.
+    fn read(&self, data_dir: &Path) -> anyhow::Result<Option<(String, Option<SecretFile>)>> {
         let given = self.admin_token.as_deref().map(str::trim);
         let made = data_dir.join(TOKEN_FILE);
-        let token = match (&self.admin_token_file, given.filter(|it| !it.is_empty())) {
+        let file = match (&self.admin_token_file, given.filter(|it| !it.is_empty())) {
             (Some(path), _) => {
-                let token = read_secret(path)?;
-                ensure!(!token.is_empty(), "{} has no token", path.display());
-                token
+                let file = SecretFile::read(path)?;
+                ensure!(!file.text().is_empty(), "{} has no token", path.display());
+                file
             }
-            (None, Some(token)) => token.into(),
-            (None, None) if matches!(made.try_exists(), Ok(false)) => String::new(),
-            (None, None) => read_secret(&made)?,
+            (None, Some(token)) => return Ok(Some((checked(token)?, None))),
+            (None, None) if matches!(made.try_exists(), Ok(false)) => return Ok(None),
+            (None, None) => SecretFile::read(&made)?,
         };
-        ensure!(
-            token.bytes().all(|byte| (b' '..=b'~').contains(&byte)),
-            "the admin token goes into an HTTP header, so it has to be one line of ASCII"
-        );
-        Ok(Some(token).filter(|token| !token.is_empty()))
+        let token = checked(file.text())?;
+        Ok((!token.is_empty()).then_some((token, Some(file))))
     }
 
     /// The sidecar's token, made at its first start if need be. Leaves the address beside it.
@@ -54,8 +59,8 @@ impl TokenArgs {
         if let Err(error) = access::leave(data_dir, ADDRESS_FILE, &address) {
             tracing::debug!("commands will not find the address in the data folder: {error}");
         }
-        if let Some(secret) = self.find(data_dir)? {
-            return Ok(Token::new(&secret));
+        if let Some((secret, file)) = self.read(data_dir)? {
+            return Ok(token(secret, file));
         }
         let secret = access::new_secret().context("cannot make an admin token")?;
         let file = data_dir.join(TOKEN_FILE);
@@ -68,6 +73,28 @@ impl TokenArgs {
                 file.display()
             ),
         }
-        Ok(Token::new(&secret))
+        let written = SecretFile::read(&file).ok();
+        let written = written.filter(|it| it.text() == secret);
+        Ok(token(secret, written))
     }
+}
+
+fn token(secret: String, file: Option<SecretFile>) -> Token {
+    let update = |last: &String, text: &str| {
+        let least = last.len().min(RELOADED_LENGTH_MIN);
+        ensure!(
+            text.len() >= least,
+            "the admin token may be half written: give one of {RELOADED_LENGTH_MIN} characters or more"
+        );
+        checked(text)
+    };
+    Token::new(Reloading::secret(secret, file.as_ref(), update))
+}
+
+fn checked(token: &str) -> anyhow::Result<String> {
+    ensure!(
+        token.bytes().all(|byte| (b' '..=b'~').contains(&byte)),
+        "the admin token goes into an HTTP header, so it has to be one line of ASCII"
+    );
+    Ok(token.into())
 }

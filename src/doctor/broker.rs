@@ -39,6 +39,9 @@ pub(super) struct Visit<'a> {
 
 impl Report {
     pub async fn examine_broker(&mut self, endpoint: &Endpoint, wanted: &Wanted) {
+        for text in endpoint.warnings() {
+            self.warn("broker", text.clone(), []);
+        }
         let mut working = None;
         for node in endpoint.nodes() {
             let only = endpoint.only(node);

@@ -123,7 +123,7 @@ impl Gateway {
         let endpoint = &self.context.endpoint;
         let node = &endpoint.nodes()[index];
         let attempt = async {
-            let stream = endpoint.dial(node).await?;
+            let stream = node.dial().await?;
             let lends_locality = !is_local(peer.ip())
                 && (lookup_host((&*node.authority.host, 0)).await?).any(|it| is_local(it.ip()));
             let local_users = lends_locality.then(|| self.options.local_users.clone());

@@ -8,7 +8,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
-use crate::broker::{Reloading, certificates, private_key, tls_provider};
+use crate::broker::{certificates, private_key, tls_provider};
+use crate::reloading::Reloading;
 
 /// PEM files.
 #[derive(Clone, Debug)]

@@ -302,3 +302,40 @@ async fn a_cancel_takes_a_message_that_expires_in_the_intake_and_so_comes_behind
     left.retain(|id| has_stamps || id != "cancelled");
     assert_eq!(left, ["first", "last"]);
 }
+
+#[tokio::test]
+async fn the_tls_parameters_of_a_url_are_used_and_the_others_are_named() {
+    let configured = configured().await;
+    let vhost = configured.broker.vhost().await;
+    let (port, name) = (configured.tls_port, &vhost.name);
+    let keys = configured.keys.path().display();
+    // The certificate names localhost, and not this address.
+    let url = format!(
+        "amqps://guest:guest@127.0.0.1:{port}/{name}?cacertfile={keys}/ca.pem\
+         &certfile={keys}/client.pem&keyfile={keys}/client.key&server_name_indication=localhost\
+         &verify=verify_peer&heartbeat=9&depth=2&hartbeat=5&password=hunter2"
+    );
+    let mut publish = xdelay();
+    publish.args([
+        "publish",
+        "--delay=1ms",
+        "--routing-key=q",
+        "--amqp-url",
+        &url,
+    ]);
+    let sidecar = Sidecar::at(&url).spawn();
+    sidecar.await_log("xdelay started").await;
+    let said = |text: &str| {
+        let named = ["depth", "hartbeat", "password"].map(|name| text.contains(name));
+        assert_eq!(named, [true; 3], "{text}");
+        assert_eq!(text.matches("is ignored").count(), 3, "{text}");
+        assert!(!text.contains("hunter2"), "{text}");
+    };
+    said(&sidecar.logs());
+    sidecar.await_metric("xdelay_intake_up", 1).await;
+    let mut inbox = vhost.client().await.inbox("q").await;
+    let published = Ran::of(publish, "hello").await;
+    assert!(published.succeeded, "{published:?}");
+    said(&published.stderr);
+    assert_eq!(inbox.next().await.text(), "hello");
+}

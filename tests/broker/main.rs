@@ -26,6 +26,7 @@ mod monitoring;
 mod permissions;
 mod queue_policies;
 mod restarts;
+mod rotation;
 mod side_roads;
 mod stores;
 mod timing;

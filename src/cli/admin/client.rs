@@ -14,8 +14,8 @@ use super::terminal::{columns, plain};
 use crate::admin::access::{self, ADDRESS_FILE, TOKEN_FILE};
 use crate::admin::filter::shown;
 use crate::admin::view::Match;
-use crate::cli::broker::read_secret;
 use crate::cli::token::TokenArgs;
+use crate::reloading::SecretFile;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 /// From the end of a request to the start of its answer.
@@ -100,7 +100,10 @@ impl SidecarArgs {
                     .map_or(text, |it| access::reachable(it).to_string())
             });
         let address = (given(&self.url).or(listener))
-            .or_else(|| given(&read_secret(&self.data_dir.join(ADDRESS_FILE)).ok()))
+            .or_else(|| {
+                let file = SecretFile::read(&self.data_dir.join(ADDRESS_FILE)).ok()?;
+                given(&Some(file.text().into()))
+            })
             .unwrap_or("127.0.0.1:15680".into());
         match address.contains("://") {
             true => address,

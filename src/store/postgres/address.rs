@@ -11,6 +11,7 @@ use tokio_postgres::config::{Host, LoadBalanceHosts, SslMode, TargetSessionAttrs
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls::{self, Check};
+use crate::reloading::{Reloading, SecretFile};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
@@ -20,14 +21,55 @@ const FORM: &str = "write postgres://user:password@host:5432/database, with / ? 
 
 #[derive(Clone)]
 pub struct Address {
-    pub(super) config: Config,
-    pub(super) tls: MakeRustlsConnect,
+    pub(super) config: Reloading<Config>,
+    pub(super) tls: Reloading<MakeRustlsConnect>,
+    check: Check,
+}
+
+/// What a URL says.
+struct Url {
+    config: Config,
+    files: tls::Files,
     check: Check,
 }
 
 impl Address {
-    /// No error repeats any part of the URL, but for the name of a file.
+    /// No error repeats any part of the URL, but for the name of a file or of a parameter.
     pub fn parse(url: &str) -> anyhow::Result<Self> {
+        Self::new(url, None)
+    }
+
+    /// Each connection logs in with what the file holds at that time.
+    pub fn from_file(file: &SecretFile) -> anyhow::Result<Self> {
+        Self::new(file.text(), Some(file))
+    }
+
+    fn new(url: &str, file: Option<&SecretFile>) -> anyhow::Result<Self> {
+        let url = Url::parse(url)?;
+        let (first, files, check) = (url.config.clone(), url.files.clone(), url.check);
+        let paths = [&files.authority, &files.certificate, &files.key];
+        let paths = paths.into_iter().flatten().cloned().collect();
+        let connector = move || Ok(MakeRustlsConnect::new(tls::config(&files, check)?));
+        Ok(Self {
+            config: Reloading::secret(first, file, move |_, text| url.with_login_of(text)),
+            tls: Reloading::new(paths, connector)?,
+            check,
+        })
+    }
+
+    /// The hosts that are reached over TCP with no check of their certificate.
+    pub fn unverified_hosts(&self) -> Vec<String> {
+        let unverified = |host: &Host| match host {
+            Host::Tcp(name) if self.check == Check::Nothing => Some(name.clone()),
+            _ => None,
+        };
+        let config = self.config.current();
+        config.get_hosts().iter().filter_map(unverified).collect()
+    }
+}
+
+impl Url {
+    fn parse(url: &str) -> anyhow::Result<Self> {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let schemes = ["postgres", "postgresql"];
         ensure!(schemes.contains(&&*scheme.to_lowercase()), FORM);
@@ -79,19 +121,36 @@ impl Address {
             .keepalives_idle(PROBE_PERIOD)
             .keepalives_interval(PROBE_PERIOD)
             .tcp_user_timeout(NETWORK_PATIENCE);
-        let tls = MakeRustlsConnect::new(tls::config(&files, check)?);
-        Ok(Self { config, tls, check })
+        Ok(Self {
+            config,
+            files,
+            check,
+        })
     }
 
-    /// The hosts that are reached over TCP with no check of their certificate.
-    pub fn unverified_hosts(&self) -> impl Iterator<Item = &str> {
-        self.config
-            .get_hosts()
-            .iter()
-            .filter_map(|host| match host {
-                Host::Tcp(name) if self.check == Check::Nothing => Some(name.as_str()),
-                _ => None,
-            })
+    /// This URL's settings, with the user and password of another. Nothing else is taken, because a
+    /// URL that is cut short can still be valid, and name another database or lack its `sslmode`.
+    fn with_login_of(&self, url: &str) -> anyhow::Result<Config> {
+        let (new, mut config) = (Self::parse(url)?, self.config.clone());
+        let mut hosts = new.config.get_hosts().iter();
+        ensure!(
+            hosts.any(|host| config.get_hosts().contains(host)),
+            "the URL has none of the hosts in use: restart xdelay to change them"
+        );
+        match (new.config.get_user(), new.config.get_password()) {
+            (None, _) if config.get_user().is_some() => bail!("the URL has no user"),
+            (_, None) if config.get_password().is_some() => bail!("the URL has no password"),
+            (user, password) => {
+                user.map(|user| config.user(user));
+                password.map(|password| config.password(password));
+            }
+        }
+        if (&new.config, &new.files, new.check) != (&config, &self.files, self.check) {
+            tracing::warn!(
+                "only the user and password for PostgreSQL are reloaded: restart xdelay for the URL's other changes"
+            );
+        }
+        Ok(config)
     }
 }
 
@@ -101,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_host_is_unverified_unless_its_certificate_is_checked() {
-        let count = |url| Address::parse(url).unwrap().unverified_hosts().count();
+        let count = |url| Address::parse(url).unwrap().unverified_hosts().len();
         assert_eq!(count("postgres://one,two/jobs?sslmode=require"), 2);
         assert_eq!(count("postgres://one,two/jobs?sslmode=verify-full"), 0);
     }
@@ -110,7 +169,7 @@ mod tests {
     fn reads_urls_as_people_write_them() {
         let url =
             " PostgreSQL://me:p%40ss@one,two:6432/jobs?SSLMODE=Require&connect_timeout=7&\r\n";
-        let config = Address::parse(url).unwrap().config;
+        let config = Url::parse(url).unwrap().config;
         assert_eq!(config.get_password(), Some(&b"p@ss"[..]));
         assert_eq!(config.get_ports(), [5432, 6432]);
         assert_eq!(config.get_dbname(), Some("jobs"));

@@ -64,11 +64,12 @@ pub struct Connection {
 impl Connection {
     /// `name` shows in `pg_stat_activity`.
     pub async fn open(address: &Address, name: &str) -> Result<Self, Fault> {
-        let mut config = address.config.clone();
+        let mut config = address.config.current();
         config.application_name(name);
         let per_host = LOGIN_PATIENCE + config.get_connect_timeout().copied().unwrap_or_default();
         let patience = per_host.saturating_mul(config.get_hosts().len() as u32);
-        let (client, mut socket) = timeout(patience, config.connect(address.tls.clone())).await??;
+        let (client, mut socket) =
+            timeout(patience, config.connect(address.tls.current())).await??;
         let (sender, notices) = mpsc::unbounded_channel();
         let driver = tokio::spawn(async move {
             let fault = loop {

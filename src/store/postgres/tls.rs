@@ -25,7 +25,7 @@ pub enum Check {
     Name,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Files {
     pub authority: Option<PathBuf>,
     pub certificate: Option<PathBuf>,

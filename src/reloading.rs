@@ -1,0 +1,149 @@
+//! Values that are made from files, and made anew when the files change.
+//!
+//! Files are replaced one after the other, and can be read while they are half written. So a
+//! failure to load them keeps the last good value.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+/// Every value that has files.
+static ALL: Mutex<Vec<Weak<dyn Refresh>>> = Mutex::new(Vec::new());
+
+/// Makes a new value, given the last good one. Its error is logged, and must hold no secret.
+type Update<T> = Box<dyn Fn(&T) -> anyhow::Result<T> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Reloading<T>(Arc<Source<T>>);
+
+struct Source<T> {
+    files: Vec<PathBuf>,
+    update: Update<T>,
+    /// What the files held at the last attempt.
+    seen: Mutex<Vec<Option<Vec<u8>>>>,
+    value: watch::Sender<T>,
+}
+
+trait Refresh: Send + Sync {
+    fn refresh(&self, even_unchanged: bool);
+}
+
+impl<T: Clone + Send + Sync + 'static> Reloading<T> {
+    pub fn new(
+        files: Vec<PathBuf>,
+        load: impl Fn() -> anyhow::Result<T> + Send + Sync + 'static,
+    ) -> anyhow::Result<Self> {
+        let seen = read(&files);
+        Ok(Self::start(load()?, files, seen, Box::new(move |_| load())))
+    }
+
+    /// A secret that came from `file`, or that never changes if there is none. `update` gets the
+    /// last good value and the file's new text.
+    pub fn secret(
+        first: T,
+        file: Option<&SecretFile>,
+        update: impl Fn(&T, &str) -> anyhow::Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        let Some(SecretFile { path, content }) = file.cloned() else {
+            return Self::start(first, Vec::new(), Vec::new(), Box::new(|it| Ok(it.clone())));
+        };
+        let (files, seen) = (vec![path.clone()], vec![Some(content.into_bytes())]);
+        let update = move |last: &T| update(last, SecretFile::read(&path)?.text());
+        Self::start(first, files, seen, Box::new(update))
+    }
+
+    fn start(
+        first: T,
+        mut files: Vec<PathBuf>,
+        seen: Vec<Option<Vec<u8>>>,
+        update: Update<T>,
+    ) -> Self {
+        // A pipe can be read only once.
+        if files.iter().any(|it| it.exists() && !it.is_file()) {
+            files.clear();
+        }
+        let source = Arc::new(Source {
+            files,
+            update,
+            seen: Mutex::new(seen),
+            value: watch::Sender::new(first),
+        });
+        if !source.files.is_empty() {
+            let mut all = ALL.lock();
+            all.retain(|it| it.strong_count() > 0);
+            all.push(Arc::downgrade(&source) as _);
+        }
+        Self(source)
+    }
+
+    /// Reading a few small files costs far less than the handshake or the request that they are for.
+    pub fn current(&self) -> T {
+        self.0.refresh(false);
+        self.0.value.borrow().clone()
+    }
+
+    /// Wakes whenever the files have been loaded again.
+    pub fn changes(&self) -> watch::Receiver<T> {
+        self.0.value.subscribe()
+    }
+}
+
+impl<T: Clone + Send + Sync> Refresh for Source<T> {
+    fn refresh(&self, even_unchanged: bool) {
+        let files = &self.files;
+        if files.is_empty() {
+            return;
+        }
+        let mut seen = self.seen.lock();
+        let contents = read(files);
+        if contents == *seen && !even_unchanged {
+            return;
+        }
+        *seen = contents;
+        let last = self.value.borrow().clone();
+        match (self.update)(&last) {
+            Ok(value) => {
+                tracing::info!(?files, "reloaded");
+                self.value.send_replace(value);
+            }
+            Err(error) => tracing::warn!(?files, "keeping the last good value: {error:#}"),
+        }
+    }
+}
+
+/// Loads the files that have changed, or all of them.
+pub fn refresh_all(even_unchanged: bool) {
+    let all = ALL.lock().clone();
+    (all.iter().filter_map(Weak::upgrade)).for_each(|it| it.refresh(even_unchanged));
+}
+
+/// A file that holds a secret, as it was when it was read.
+#[derive(Clone)]
+pub struct SecretFile {
+    path: PathBuf,
+    content: String,
+}
+
+impl SecretFile {
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let content = fs::read_to_string(path);
+        Ok(Self {
+            content: content.with_context(|| format!("cannot read {}", path.display()))?,
+            path: path.into(),
+        })
+    }
+
+    /// The text, without what editors put round it.
+    pub fn text(&self) -> &str {
+        self.content.trim_start_matches('\u{feff}').trim()
+    }
+}
+
+fn read(files: &[PathBuf]) -> Vec<Option<Vec<u8>>> {
+    let read = |file: &PathBuf| file.is_file().then(|| fs::read(file).ok())?;
+    files.iter().map(read).collect()
+}
