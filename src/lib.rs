@@ -12,6 +12,7 @@ pub mod clock;
 pub mod context;
 pub mod doctor;
 mod encoding;
+mod eviction;
 pub mod gateway;
 pub mod intake;
 pub mod message;

@@ -63,6 +63,7 @@ pub fn routes(token: Token) -> Router<Arc<Context>> {
 
 async fn guard(State(token): State<Token>, request: Request, next: Next) -> Response {
     if token.is_in(request.headers()) {
+        super::port::protect(&request);
         let response = next.run(request).await;
         return ([(header::CACHE_CONTROL, "no-store")], response).into_response();
     }

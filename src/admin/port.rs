@@ -1,32 +1,76 @@
-//! Serving the HTTP port's connections, within limits: they share the process's file descriptors
-//! with the store and the gateway.
+//! Serving the HTTP port's connections, within limits: they share the process's memory and file
+//! descriptors with the store and the gateway.
+//!
+//! No connection is refused, or a probe could be. Instead a new one evicts the connection that has
+//! gone longest without a new request, unless that one has shown the token.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
 use axum::Router;
+use axum::body::HttpBody;
+use axum::extract::Request;
 use axum::serve::Listener;
+use futures_util::TryFutureExt;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::AsyncWriteExt;
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::access::Token;
 use super::{api, page, probes};
 use crate::context::Context;
+use crate::eviction::{Budget, Share};
 use crate::priority::Priority;
 
-const CONNECTIONS_MAX: usize = 512;
-/// A connection that brings no request for this long gives up its place.
+/// The most that a connection buffers, which also limits a request's headers.
+const BUFFER_BYTES: usize = 64 << 10;
+const ANONYMOUS_MAX: usize = 256;
+/// Any more connections that show the token are served as anonymous ones.
+const AUTHENTICATED_MAX: usize = 128;
+/// A connection that brings no request for this long is closed.
 const IDLE: Duration = Duration::from_secs(30);
-const BUSY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n\r\n\
-    the HTTP port has its limit of 512 connections\n";
+
+/// Each request carries its connection as an extension.
+struct Connection {
+    anonymous: Arc<Budget>,
+    authenticated: Arc<Semaphore>,
+    evicted: CancellationToken,
+    standing: Mutex<Standing>,
+}
+
+enum Standing {
+    Anonymous(Option<Share>),
+    Authenticated { _permit: OwnedSemaphorePermit },
+}
+
+/// Keeps the connection of a request that has shown the token from being evicted.
+pub fn protect(request: &Request) {
+    if let Some(connection) = request.extensions().get::<Arc<Connection>>()
+        && let standing @ Standing::Anonymous(_) = &mut *connection.standing.lock()
+        && let Ok(_permit) = connection.authenticated.clone().try_acquire_owned()
+    {
+        *standing = Standing::Authenticated { _permit };
+    }
+}
+
+impl Connection {
+    /// Makes an anonymous connection the last to be evicted, and counts the response that it holds.
+    fn renew(&self, response_bytes: usize) {
+        if let Standing::Anonymous(share) = &mut *self.standing.lock() {
+            *share = None;
+            let bytes = BUFFER_BYTES + response_bytes;
+            *share = Some(self.anonymous.share(bytes, self.evicted.clone()));
+        }
+    }
+}
 
 /// Serves until the process ends, on threads of its own: an export or an import keeps them busy.
 pub fn serve(context: Arc<Context>, token: Token, listener: TcpListener) -> io::Result<()> {
@@ -52,25 +96,39 @@ async fn accept(context: Arc<Context>, token: Token, mut listener: TcpListener) 
     let routes = (probes::routes().merge(api::routes(token.clone())))
         .with_state(context.clone())
         .merge(page::routes(context, token));
-    let seats = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    let anonymous = Budget::oldest_first(ANONYMOUS_MAX * BUFFER_BYTES);
+    let authenticated = Arc::new(Semaphore::new(AUTHENTICATED_MAX));
     loop {
-        let (mut socket, caller) = Listener::accept(&mut listener).await;
-        match seats.clone().try_acquire_owned() {
-            Ok(seat) => {
-                let serving = converse(routes.clone(), socket, caller);
-                tokio::spawn(async move { (serving.await, seat) });
-            }
-            Err(_) => drop(socket.write_all(BUSY).await),
-        }
+        let (socket, caller) = Listener::accept(&mut listener).await;
+        let connection = Arc::new(Connection {
+            anonymous: anonymous.clone(),
+            authenticated: authenticated.clone(),
+            evicted: CancellationToken::new(),
+            standing: Standing::Anonymous(None).into(),
+        });
+        connection.renew(0);
+        // The span puts the caller's address on the log line of whatever it does.
+        let span = tracing::info_span!("admin", %caller);
+        tokio::spawn(converse(routes.clone(), socket, connection).instrument(span));
+        // The new connection gets to read its request before a burst of others can evict it.
+        tokio::task::yield_now().await;
     }
 }
 
-async fn converse(routes: Router, socket: TcpStream, caller: SocketAddr) {
+async fn converse(routes: Router, socket: TcpStream, connection: Arc<Connection>) {
     let _ = socket.set_nodelay(true);
-    let connection = http1::Builder::new()
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(|mut request: Request<hyper::body::Incoming>| {
+        connection.renew(0);
+        request.extensions_mut().insert(connection.clone());
+        routes.call(request).inspect_ok(|response| {
+            connection.renew(response.body().size_hint().lower() as usize);
+        })
+    });
+    let serving = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE)
-        .serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes));
-    // The span puts the caller's address on the log line of whatever it does.
-    let _ = (connection.instrument(tracing::info_span!("admin", %caller))).await;
+        .max_buf_size(BUFFER_BYTES)
+        .serve_connection(TokioIo::new(socket), service);
+    connection.evicted.run_until_cancelled(serving).await;
 }

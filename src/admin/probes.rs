@@ -1,19 +1,26 @@
 //! The endpoints that need no token: metrics, health and readiness.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use bytes::Bytes;
+use tokio::sync::Mutex;
 
 use crate::context::Context;
 use crate::store::Health;
 
+/// When the metrics were last gathered, and their text.
+type LatestScrape = Mutex<Option<(Instant, Bytes)>>;
+
 pub fn routes() -> Router<Arc<Context>> {
+    let latest = Arc::new(LatestScrape::default());
     Router::new()
-        .route("/metrics", get(metrics))
+        .route("/metrics", get(move |state| metrics(state, latest.clone())))
         .route("/healthz", get(health))
         .route("/readyz", get(ready))
 }
@@ -34,8 +41,24 @@ pub fn readiness(context: &Context) -> (bool, Vec<String>) {
     (ready && usable, problems)
 }
 
-async fn metrics(State(context): State<Arc<Context>>) -> impl IntoResponse {
-    let text = context.metrics.render(&context.store).await;
+/// Requests that wait at the same time share one answer, so that many cost no more than one.
+async fn metrics(
+    State(context): State<Arc<Context>>,
+    latest: Arc<LatestScrape>,
+) -> impl IntoResponse {
+    let asked = Instant::now();
+    let mut latest = latest.lock().await;
+    let text = match &*latest {
+        Some((gathered, text)) if *gathered > asked => text.clone(),
+        _ => {
+            // The other probes get their turn first, and more requests get to share this answer.
+            tokio::task::yield_now().await;
+            let gathered = Instant::now();
+            let text = Bytes::from(context.metrics.render(&context.store).await);
+            *latest = Some((gathered, text.clone()));
+            text
+        }
+    };
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }
 

@@ -1,6 +1,6 @@
 //! The flags of the gateway.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -117,7 +117,7 @@ impl GatewayArgs {
         Ok(())
     }
 
-    pub fn options(&self, fronts: &[String]) -> anyhow::Result<Options> {
+    pub fn options(&self, fronts: &[String], data_dir: &Path) -> anyhow::Result<Options> {
         let identity = self
             .gateway_cert_file
             .clone()
@@ -131,6 +131,7 @@ impl GatewayArgs {
         Ok(Options {
             delayed_exchanges: GlobSet::new(&self.delayed_exchange)?.into(),
             fronts: fronts.into(),
+            data_dir: data_dir.into(),
             local_users: local_users.cloned().collect(),
             tls: tls.map(TlsPaths::load).transpose()?,
             max_connections: connections_within_file_limit(self.gateway_max_connections),

@@ -153,7 +153,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let gateway = match args.gateway.address() {
         Some(address) => Some((
             listen(address, "--gateway-listen").await?,
-            args.gateway.options(&args.front)?,
+            args.gateway.options(&args.front, &args.data_dir)?,
         )),
         None => None,
     };

@@ -77,6 +77,11 @@ impl Marks {
     pub fn forget(&mut self) {
         self.remembered.clear();
     }
+
+    /// Forgets, and frees the memory too.
+    pub fn shrink(&mut self) {
+        self.remembered = HashMap::default();
+    }
 }
 
 /// The broker's exchanges and the sidecar's never are.

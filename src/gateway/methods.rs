@@ -71,6 +71,7 @@ pub enum Code {
     Frame = 501,
     Channel = 504,
     UnexpectedFrame = 505,
+    Resource = 506,
     NotAllowed = 530,
     Internal = 541,
 }
@@ -85,6 +86,7 @@ impl Code {
             Self::Frame => "FRAME_ERROR",
             Self::Channel => "CHANNEL_ERROR",
             Self::UnexpectedFrame => "UNEXPECTED_FRAME",
+            Self::Resource => "RESOURCE_ERROR",
             Self::NotAllowed => "NOT_ALLOWED",
             Self::Internal => "INTERNAL_ERROR",
         };

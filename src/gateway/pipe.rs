@@ -1,6 +1,7 @@
 //! One peer's socket, read into a session's inbox and written from its output.
 //!
 //! A peer that takes no more may still have sent something, so the two directions fail apart.
+//! Buffers are freed whenever the connection has to wait, so an idle one has none.
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
@@ -8,22 +9,33 @@ use std::task::{Context, Poll};
 use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
+use super::Gateway;
 use super::session::{Activity, Inbox};
 use super::socket::Socket;
+use super::spill::Spill;
 use crate::broker::Stream;
 
-/// Room for one read. Pages that a quiet connection never fills cost it nothing.
+/// Room for one read.
 const READ_BYTES: usize = 64 << 10;
-/// A buffer that grew past this is not kept.
-const KEPT_BYTES: usize = 512 << 10;
+/// The most that may wait in the temporary file for one peer.
+const SPILL_BYTES_MAX: usize = 128 << 20;
+/// How many blocks are read back from that file at a time.
+const RELOAD_BLOCKS: usize = 2;
 
 pub struct Pipe {
     pub socket: Socket,
     /// Taken from the session, and written up to `written`.
     writing: Vec<u8>,
     written: usize,
+    /// What is written after `writing`, and ahead of the session's output.
+    spill: Option<Spill>,
+    /// The size of the inbox's allocation. Its `capacity` leaves out what was split off.
+    inbox_bytes: usize,
     is_flushed: bool,
     is_closed: bool,
+    /// Output was lost on this side, so the connection has to end.
+    pub is_broken: bool,
+    has_progressed: bool,
     activity: Activity,
 }
 
@@ -33,8 +45,12 @@ impl Pipe {
             socket: Socket::new(stream),
             writing: Vec::new(),
             written: 0,
+            spill: None,
+            inbox_bytes: 0,
             is_flushed: true,
             is_closed: false,
+            is_broken: false,
+            has_progressed: false,
             activity: Activity::default(),
         }
     }
@@ -49,25 +65,57 @@ impl Pipe {
         self.is_closed
     }
 
-    /// Reads once, and says whether that changed the inbox.
-    pub fn read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox) -> bool {
+    /// Reads once, and gives the number of new bytes if that changed the inbox.
+    pub fn read(&mut self, cx: &mut Context<'_>, inbox: &mut Inbox) -> Option<usize> {
         // Starting over at the front keeps the touched pages few.
         let unread = inbox.bytes.len();
         let is_short = unread == 0 || inbox.bytes.capacity() - unread < READ_BYTES / 4;
-        if (is_short && !inbox.bytes.try_reclaim(READ_BYTES / 2))
-            || (unread == 0 && inbox.bytes.capacity() > KEPT_BYTES)
-        {
+        if is_short && !inbox.bytes.try_reclaim(READ_BYTES / 2) {
             // Doubling would give each busy connection several times its largest frame.
             let capacity = (unread + unread / 8 + READ_BYTES / 2).next_multiple_of(READ_BYTES);
-            let old = std::mem::replace(&mut inbox.bytes, BytesMut::with_capacity(capacity));
-            inbox.bytes.extend_from_slice(&old);
+            self.reallocate(inbox, capacity);
         }
         match pin!(self.socket.read_buf(&mut inbox.bytes)).poll(cx) {
-            Poll::Pending => return false,
-            Poll::Ready(Ok(1..)) => self.activity.has_spoken = true,
-            Poll::Ready(_) => inbox.ended = true,
+            Poll::Pending => None,
+            Poll::Ready(Ok(count @ 1..)) => {
+                self.activity.has_spoken = true;
+                Some(count)
+            }
+            Poll::Ready(_) => {
+                inbox.ended = true;
+                Some(0)
+            }
         }
-        true
+    }
+
+    /// Frees the buffers that are empty, and shrinks an inbox that is nearly so.
+    pub fn shrink(&mut self, inbox: &mut Inbox) {
+        if self.written == self.writing.len() {
+            (self.writing, self.written) = (Vec::new(), 0);
+        }
+        let unread = inbox.bytes.len();
+        let head_bytes = inbox.head.as_ref().map_or(0, |it| it.wire().len());
+        if 4 * (head_bytes + unread) < self.inbox_bytes {
+            self.reallocate(inbox, unread);
+            inbox.detach_head();
+        }
+    }
+
+    fn reallocate(&mut self, inbox: &mut Inbox, capacity: usize) {
+        let old = std::mem::replace(&mut inbox.bytes, BytesMut::with_capacity(capacity));
+        inbox.bytes.extend_from_slice(&old);
+        self.inbox_bytes = capacity;
+    }
+
+    /// Moves output that the peer has not taken to the temporary file. Says whether any was moved.
+    pub fn spill(&mut self, output: &mut Vec<u8>, gateway: &Gateway) -> bool {
+        let spill = (self.spill).get_or_insert_with(|| Spill::new(gateway.spill_file.clone()));
+        spill.len() < SPILL_BYTES_MAX && spill.push(output, Some(&gateway.read_ahead_fallback))
+    }
+
+    /// Whether the peer has taken anything since the last call.
+    pub fn take_progress(&mut self) -> bool {
+        std::mem::take(&mut self.has_progressed)
     }
 
     /// Writes what the socket takes, and says whether that emptied `output`.
@@ -80,13 +128,20 @@ impl Pipe {
                     Poll::Pending => break,
                     Poll::Ready(Ok(count @ 1..)) => {
                         self.written += count;
+                        self.has_progressed = true;
                         (self.activity.has_heard, self.is_flushed) = (true, false);
                     }
                     Poll::Ready(_) => self.is_closed = true,
                 }
+            } else if let Some(spill) = self.spill.as_mut().filter(|it| !it.is_empty()) {
+                self.writing.clear();
+                self.written = 0;
+                if let Err(error) = spill.pop(RELOAD_BLOCKS, &mut self.writing) {
+                    tracing::warn!("the gateway cannot read its temporary file: {error}");
+                    (self.is_closed, self.is_broken) = (true, true);
+                }
             } else if !output.is_empty() {
                 self.writing.clear();
-                self.writing.shrink_to(KEPT_BYTES);
                 self.written = 0;
                 std::mem::swap(&mut self.writing, output);
             } else {
@@ -96,6 +151,7 @@ impl Pipe {
         }
         if self.is_closed {
             output.clear();
+            (self.written, self.spill) = (self.writing.len(), None);
         }
         had_output && output.is_empty()
     }

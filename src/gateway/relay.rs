@@ -12,18 +12,21 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::Gateway;
+use super::door::{Anonymous, CONNECTION_BYTES};
 use super::errand::{Asked, Runner};
 use super::marks::Marks;
 use super::methods::Code;
 use super::nodes::Upstream;
 use super::pipe::Pipe;
-use super::room::Room;
+use super::room::{Purpose, Room};
 use super::session::{Commit, Now, Outcome, Reply, Rules, Session};
 use super::socket::Socket;
+use super::{Gateway, metered};
 use crate::broker::Stream;
 use crate::clock;
+use crate::eviction::Share;
 use crate::store::Answer;
 
 /// How long a peer gets to finish, at each stage of a connection's end.
@@ -32,6 +35,10 @@ const LINGER: Duration = Duration::from_secs(3);
 const DRAIN: Duration = Duration::from_secs(30);
 /// How long a client that has closed the connection gets to hang up, as it does from the broker.
 const HANG_UP_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a connection that is not idle is looked at. See [`Relay::run_ticks`].
+const TICK: Duration = Duration::from_millis(500);
+/// A client that can get on only by reading, and reads nothing for this many ticks, is closed.
+const STUCK_TICKS_MAX: u32 = 60;
 
 pub struct Relay<'a> {
     gateway: &'a Arc<Gateway>,
@@ -43,7 +50,16 @@ pub struct Relay<'a> {
     first_node: usize,
     failover: Option<BoxFuture<'a, Option<Upstream>>>,
     commits: VecDeque<Answer<()>>,
-    room: Room,
+    rooms: [Room; 2],
+    /// The connection's share of the budget for clients that have not logged in, and its loss.
+    anonymous: Option<Arc<Share>>,
+    evicted: CancellationToken,
+    /// The same in the budget for clients that have hung up while they waited for the store.
+    abandoned: Option<Share>,
+    given_up: CancellationToken,
+    tick: Option<Pin<Box<Sleep>>>,
+    has_read_since_tick: bool,
+    stuck_ticks: u32,
     errand: Option<(BoxFuture<'a, Outcome>, mpsc::Receiver<Asked>)>,
     asker: Option<oneshot::Sender<Reply>>,
     inquiry: Option<BoxFuture<'a, bool>>,
@@ -69,7 +85,7 @@ impl<'a> Relay<'a> {
         peer: SocketAddr,
         client: Stream,
         broker: Upstream,
-        handshake_deadline: Instant,
+        anonymous: Anonymous,
     ) -> Self {
         let options = &gateway.options;
         let rules = Rules {
@@ -80,6 +96,7 @@ impl<'a> Relay<'a> {
         let marks = Marks::new(options.delayed_exchanges.clone(), gateway.clone());
         let mut session = Session::new(rules, broker.admission, marks, now());
         session.from_broker.bytes = broker.unread;
+        session.collect_bodies_in(gateway.bodies.clone());
         Self {
             gateway,
             peer,
@@ -89,23 +106,32 @@ impl<'a> Relay<'a> {
             first_node: broker.node,
             failover: None,
             commits: VecDeque::new(),
-            room: Room::new(gateway.room.clone()),
+            rooms: [Purpose::Store, Purpose::Transaction].map(|it| Room::new(&gateway.pools, it)),
+            anonymous: Some(anonymous.share),
+            evicted: anonymous.evicted,
+            abandoned: None,
+            given_up: CancellationToken::new(),
+            tick: None,
+            has_read_since_tick: false,
+            stuck_ticks: 0,
             errand: None,
             asker: None,
             inquiry: None,
             pulse: None,
             stage: Stage::Handshake,
-            deadline: Box::pin(sleep_until(handshake_deadline)),
+            deadline: Box::pin(sleep_until(anonymous.deadline)),
             is_blocked: false,
         }
     }
 
-    pub async fn run(mut self) {
+    pub async fn run(mut self: Box<Self>) {
         let context = &self.gateway.context;
         let mut health = context.store.health();
         // Nothing waits for a change of the marks, so they are looked at and not listened to.
         let mut settings = context.store.settings().configuration_changes();
         let stop = context.stop.child_token();
+        let (evicted, given_up) = (self.evicted.clone(), self.given_up.clone());
+        let mut has_given_up = false;
         loop {
             self.session.on_health(health.borrow_and_update().clone());
             let is_leaving = self.stage >= Stage::Leaving;
@@ -120,19 +146,27 @@ impl<'a> Relay<'a> {
                     self.session.leave();
                     self.enter(Stage::Leaving, LINGER);
                 }
+                () = evicted.cancelled() => break,
+                () = given_up.cancelled(), if !has_given_up => {
+                    has_given_up = true;
+                    self.session.abort(Code::Resource.because(
+                        "the client hung up while the store took nothing, and others need its place: its unconfirmed publishes are dropped",
+                    ));
+                }
                 () = poll_fn(|cx| self.poll(cx, &mut marks_changed)) => break,
             }
         }
         self.report_blocked(false);
         // Closing a socket that gets more input resets it, and the client's next write then fails.
+        let _share = self.anonymous.take();
         let (mut client, patience) = self.into_client();
         let mut nowhere = tokio::io::sink();
         let discard = timeout(patience, tokio::io::copy(&mut client, &mut nowhere));
-        stop.run_until_cancelled(discard).await;
+        (stop.run_until_cancelled(evicted.run_until_cancelled(discard))).await;
     }
 
     /// Frees all but the client's socket, and says how long the client may keep that.
-    fn into_client(self) -> (Socket, Duration) {
+    fn into_client(self: Box<Self>) -> (Socket, Duration) {
         let patience = match self.session.is_closed_by_client() {
             true => HANG_UP_TIMEOUT,
             false => LINGER,
@@ -152,24 +186,37 @@ impl<'a> Relay<'a> {
     fn poll(&mut self, cx: &mut Context<'_>, marks_changed: &mut impl FnMut() -> bool) -> Poll<()> {
         loop {
             let (from_client, from_broker) = self.session.wants_input();
-            let mut has_read = from_client && self.client.read(cx, &mut self.session.from_client);
-            has_read |= from_broker && self.broker.read(cx, &mut self.session.from_broker);
+            let mut has_read = from_client && self.read_client(cx);
+            has_read |=
+                from_broker && (self.broker.read(cx, &mut self.session.from_broker)).is_some();
+            self.has_read_since_tick |= has_read;
             let are_current = self.gateway.context.store.settings().is_current();
             self.session.on_marks(are_current, marks_changed());
             if self.client.is_closed() {
                 self.session.on_client_lost();
             }
-            self.session.on_room(self.room.bytes());
+            for room in &self.rooms {
+                self.session.on_room(room.purpose(), room.bytes());
+            }
             self.session.advance(now());
             (self.broker.socket).count_unhurried(self.session.take_unhurried());
             let mut progressed = self.run_commits(cx) | self.run_errands(cx) | self.run_pulse(cx);
             progressed |= self.run_failover(cx);
-            progressed |= self.room.adjust(cx, self.session.need());
+            for room in &mut self.rooms {
+                progressed |= room.adjust(cx, self.session.need(room.purpose()));
+            }
             self.report();
 
             let (to_client, to_broker) = self.session.output();
             progressed |= self.broker.write(cx, to_broker) | self.client.write(cx, to_client);
             let is_written = to_client.is_empty();
+            if self.session.needs_read_ahead() {
+                progressed |= self.client.spill(self.session.output().0, self.gateway);
+            }
+            if std::mem::take(&mut self.client.is_broken) {
+                (self.session).abort(Code::Internal.because("xdelay lost its temporary file"));
+                progressed = true;
+            }
             // What was read or written just now may not have been handled yet.
             if !progressed && !has_read && self.session.wants_input() == (from_client, from_broker)
             {
@@ -179,6 +226,10 @@ impl<'a> Relay<'a> {
                 if self.session.is_over() && is_written && self.finish_output(cx) {
                     return Poll::Ready(());
                 }
+                if self.run_ticks(cx) {
+                    continue;
+                }
+                self.release_memory();
                 std::task::ready!(self.poll_deadline(cx));
                 if self.stage == Stage::Ending || self.stage == Stage::Draining {
                     return Poll::Ready(());
@@ -189,6 +240,57 @@ impl<'a> Relay<'a> {
                 });
             }
         }
+    }
+
+    /// Says whether the inbox has changed.
+    fn read_client(&mut self, cx: &mut Context<'_>) -> bool {
+        self.anonymous.take_if(|_| self.session.is_running());
+        let count = self.client.read(cx, &mut self.session.from_client);
+        if let Some((share, count)) = self.anonymous.as_ref().zip(count) {
+            metered::charge(share, count);
+        }
+        count.is_some()
+    }
+
+    /// Keeps no more than the connection needs while it waits for its next event.
+    fn release_memory(&mut self) {
+        self.client.shrink(&mut self.session.from_client);
+        self.broker.shrink(&mut self.session.from_broker);
+        self.session.free_empty_buffers();
+        self.anonymous.take_if(|_| self.session.is_running());
+        match self.session.abandoned_bytes() {
+            None => self.abandoned = None,
+            Some(bytes) => {
+                let (budget, bytes) = (&self.gateway.abandoned, CONNECTION_BYTES + bytes);
+                (self.abandoned).get_or_insert_with(|| budget.share(bytes, self.given_up.clone()));
+            }
+        }
+    }
+
+    /// Does what no event prompts, and says whether a tick has passed. A tick also repeats the
+    /// request of a frame that waits for space. An idle connection gets no ticks.
+    fn run_ticks(&mut self, cx: &mut Context<'_>) -> bool {
+        if !self.has_read_since_tick && self.tick.is_none() && !self.session.needs_ticks() {
+            return false;
+        }
+        let tick = self.tick.get_or_insert_with(|| Box::pin(sleep(TICK)));
+        if tick.poll_unpin(cx).is_pending() {
+            return false;
+        }
+        self.tick = None;
+        let is_quiet = !std::mem::take(&mut self.has_read_since_tick);
+        self.session.on_tick(is_quiet);
+        if !is_quiet {
+            self.tick = Some(Box::pin(sleep(TICK)));
+        }
+        let is_stuck = !self.client.take_progress() && self.session.is_stuck();
+        self.stuck_ticks = if is_stuck { self.stuck_ticks + 1 } else { 0 };
+        if self.stuck_ticks == STUCK_TICKS_MAX {
+            self.session.abort(Code::Resource.because(
+                "the client goes on publishing, and reads none of the deliveries ahead of the broker's reply: set a prefetch limit",
+            ));
+        }
+        true
     }
 
     fn run_commits(&mut self, cx: &mut Context<'_>) -> bool {

@@ -1,4 +1,7 @@
-//! The memory that all connections together spend on messages on their way to the store.
+//! The memory that all connections together spend on whole messages on their way to the store.
+//!
+//! Open transactions have a pool of their own, because their clients decide when they end. What is in
+//! the other pool waits only for the disk.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,40 +14,63 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Sleep, sleep};
 
 /// A round size of bodies, and room for their headers. A larger message has all of it to itself.
-pub const SHARED_BYTES: usize = 17 << 20;
+const SHARED_BYTES: usize = 17 << 20;
 /// What a connection may hold without asking, so that small messages never wait for large ones.
 const OWN_BYTES: usize = 64 << 10;
 /// The least that is asked for at a time.
 const STEP_BYTES: usize = 256 << 10;
-/// A client that takes longer to finish a message or a transaction stops holding up the others.
+/// A client that takes longer to finish a transaction stops holding up the others.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// One connection's share.
+/// What a message needs memory for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Store,
+    Transaction,
+}
+
+/// A pool for each [`Purpose`].
+pub struct Pools([Arc<Semaphore>; 2]);
+
+/// One connection's share of a pool.
 pub struct Room {
+    purpose: Purpose,
     pool: Arc<Semaphore>,
     bytes: usize,
     share: Option<OwnedSemaphorePermit>,
-    asking: Option<BoxFuture<'static, Option<OwnedSemaphorePermit>>>,
+    /// How much is being asked for, and the answer.
+    asking: Option<(usize, BoxFuture<'static, Option<OwnedSemaphorePermit>>)>,
     expiry: Option<Pin<Box<Sleep>>>,
 }
 
-/// What a session has in memory, and the size of the message that it has no room for.
+/// What a session has in memory for one purpose, and the size of the message that it has no room for.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
-    pub unfinished_bytes: usize,
+    pub uncommitted_bytes: usize,
     pub unstored_bytes: usize,
     pub wanted_bytes: Option<usize>,
 }
 
+impl Default for Pools {
+    fn default() -> Self {
+        Self([(); 2].map(|()| Semaphore::new(SHARED_BYTES).into()))
+    }
+}
+
 impl Room {
-    pub fn new(pool: Arc<Semaphore>) -> Self {
+    pub fn new(pools: &Pools, purpose: Purpose) -> Self {
         Self {
-            pool,
+            purpose,
+            pool: pools.0[purpose as usize].clone(),
             bytes: OWN_BYTES,
             share: None,
             asking: None,
             expiry: None,
         }
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        self.purpose
     }
 
     /// How much the session may hold.
@@ -54,7 +80,7 @@ impl Room {
 
     /// Gives back what is not used, and asks for what is wanted. Says whether that was granted.
     pub fn adjust(&mut self, cx: &mut Context<'_>, need: Need) -> bool {
-        self.bytes = OWN_BYTES.max(need.unfinished_bytes + need.unstored_bytes);
+        self.bytes = OWN_BYTES.max(need.uncommitted_bytes + need.unstored_bytes);
         self.keep(self.bytes - OWN_BYTES);
         if self.share.is_none() || need.unstored_bytes > 0 {
             self.expiry = None;
@@ -69,14 +95,11 @@ impl Room {
             self.asking = None;
             return false;
         };
-        let asking = self.asking.get_or_insert_with(|| {
+        self.asking.take_if(|(asked, _)| *asked < wanted);
+        let (_, asking) = self.asking.get_or_insert_with(|| {
             let permits = wanted.min(SHARED_BYTES) as u32;
-            (self
-                .pool
-                .clone()
-                .acquire_many_owned(permits)
-                .map(Result::ok))
-            .boxed()
+            let answer = self.pool.clone().acquire_many_owned(permits);
+            (wanted, answer.map(Result::ok).boxed())
         });
         let Poll::Ready(granted) = asking.poll_unpin(cx) else {
             return false;
@@ -104,12 +127,12 @@ mod tests {
 
     async fn adjust(
         room: &mut Room,
-        unfinished: usize,
+        uncommitted: usize,
         unstored: usize,
         wanted: Option<usize>,
     ) -> bool {
         let need = Need {
-            unfinished_bytes: unfinished,
+            uncommitted_bytes: uncommitted,
             unstored_bytes: unstored,
             wanted_bytes: wanted,
         };
@@ -118,8 +141,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_large_message_waits_for_another_to_be_stored_but_not_for_a_stalled_client() {
-        let pool = Arc::new(Semaphore::new(SHARED_BYTES));
-        let [one, other] = &mut [Room::new(pool.clone()), Room::new(pool)];
+        let pools = Pools::default();
+        let [one, other] = &mut [(); 2].map(|()| Room::new(&pools, Purpose::Transaction));
         let large = 2 * SHARED_BYTES;
         assert!(adjust(one, 0, 0, Some(large)).await && one.bytes() >= large);
         adjust(one, 0, large, None).await;

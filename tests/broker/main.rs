@@ -21,6 +21,7 @@ mod headers;
 mod help;
 mod instances;
 mod marks;
+mod memory;
 mod migrate;
 mod monitoring;
 mod permissions;

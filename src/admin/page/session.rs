@@ -4,23 +4,29 @@
 //! and the API does not take it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use askama::Template;
 use axum::Form;
-use axum::extract::{Request, State};
+use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
+use tokio::time::timeout;
 
 use super::{Shared, Submitted, render};
 use crate::admin::access::Token;
 use crate::admin::error::{Error, Result};
 use crate::admin::filter::Parameters;
+use crate::admin::port;
 use crate::clock;
 use crate::context::Context;
 
 const LIFE_SECONDS: u64 = 12 * 3600;
 const FORM_CLAIM: &str = "form";
+/// The form for signing in is the only body that is read without the token.
+const SIGN_IN_BYTES_MAX: usize = 8 << 10;
+const SIGN_IN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Site {
     pub context: Arc<Context>,
@@ -76,13 +82,20 @@ pub async fn guard(State(site): Shared, request: Request, next: Next) -> Respons
     let signed_in = (request.headers().get_all(header::COOKIE).iter())
         .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'))
         .any(|cookie| site.admits(&String::from_utf8_lossy(cookie)).is_some());
-    match signed_in || site.token.is_in(request.headers()) {
-        true => next.run(request).await,
-        false => ask(false),
+    if !signed_in && !site.token.is_in(request.headers()) {
+        return ask(false);
     }
+    port::protect(&request);
+    next.run(request).await
 }
 
-pub async fn sign_in(State(site): Shared, Form(fields): Submitted) -> Response {
+pub async fn sign_in(State(site): Shared, mut request: Request) -> Response {
+    DefaultBodyLimit::max(SIGN_IN_BYTES_MAX).apply(&mut request);
+    let fields = match timeout(SIGN_IN_TIMEOUT, Submitted::from_request(request, &())).await {
+        Ok(Ok(Form(fields))) => fields,
+        Ok(Err(rejection)) => return rejection.into_response(),
+        Err(_) => return (StatusCode::REQUEST_TIMEOUT, "the form took too long\n").into_response(),
+    };
     if !(fields.iter()).any(|(name, value)| name == "token" && site.token.is(value)) {
         tracing::warn!("someone gave the page a wrong token");
         return ask(true);

@@ -1,5 +1,6 @@
 //! One of the client's channels: its life, its mode, and the methods that carry no message.
 
+use bytes::Bytes;
 use foldhash::HashSet;
 
 use super::confirms::Confirms;
@@ -8,7 +9,7 @@ use super::deliver::Caught;
 use super::publish::Held;
 use super::{Core, Errand, Halt, Step};
 use crate::accept::Batch;
-use crate::amqp::{Assembly, Close, Content, Frame, FrameKind, Malformed, Method};
+use crate::amqp::{Close, Frame, FrameKind, Method};
 use crate::gateway::PLUGIN_TYPE;
 use crate::gateway::marks::Purpose;
 use crate::gateway::methods::{self, Change, Code, Id};
@@ -23,6 +24,8 @@ pub struct Channel {
     pub consumers: Consumers,
     /// Its part of [`Core::buffered_bytes`].
     pub buffered_bytes: usize,
+    /// Its part of [`Core::uncommitted_bytes`].
+    pub uncommitted_bytes: usize,
     pub fence: Fence,
     /// Whether a change to a delayed exchange was passed on since the last fence.
     pub has_passed_change: bool,
@@ -59,6 +62,8 @@ pub enum Mode {
 #[derive(Debug, Default)]
 pub struct Transaction {
     pub held: Batch,
+    /// Whether `held` has anything but cancels, which a full store still takes.
+    pub needs_room: bool,
     /// Whether the broker has a publish or an ack of the client's in it.
     pub has_clients_work: bool,
     /// The broker takes nothing else on the channel until it has answered the client's commit.
@@ -98,6 +103,7 @@ pub enum Fence {
 pub struct Unexpected(&'static str);
 
 pub const OUT_OF_TURN: Unexpected = Unexpected("a frame out of turn");
+pub const TOO_LONG: Unexpected = Unexpected("a body longer than its header says");
 
 impl From<Unexpected> for Halt {
     fn from(Unexpected(cause): Unexpected) -> Self {
@@ -111,25 +117,23 @@ impl<T> Transit<T> {
         match left.checked_sub(part as u64) {
             Some(0) => Ok(Self::Idle),
             Some(left) => Ok(Self::Passing(left)),
-            None => Err(Unexpected("a body longer than its header says")),
+            None => Err(TOO_LONG),
         }
     }
 
-    /// Adds a frame to the message that is being taken, and gives that once it is whole.
+    /// Lets `push` add a frame to the message that is being taken. Gives the message and its body
+    /// once that is whole.
     pub fn collect(
         &mut self,
-        frame: &Frame,
-        assembly: impl FnOnce(&mut T) -> &mut Assembly,
-    ) -> Result<Option<(T, Content)>, Unexpected> {
-        let Self::Taking(mut message) = std::mem::take(self) else {
-            return Err(OUT_OF_TURN);
+        push: impl FnOnce(&mut T) -> Result<Option<Bytes>, Halt>,
+    ) -> Result<Option<(T, Bytes)>, Halt> {
+        let Self::Taking(message) = self else {
+            return Err(OUT_OF_TURN.into());
         };
-        let pushed = assembly(&mut message).push(frame);
-        let Some(content) = pushed.map_err(|Malformed(cause)| Unexpected(cause))? else {
-            *self = Self::Taking(message);
-            return Ok(None);
-        };
-        Ok(Some((message, content)))
+        Ok(push(message)?.and_then(|body| match std::mem::take(self) {
+            Self::Taking(message) => Some((message, body)),
+            _ => None,
+        }))
     }
 }
 
@@ -316,7 +320,7 @@ impl Channel {
             (methods::COMMIT, Mode::Transaction(_)) => return self.commit(frame, core),
             (methods::ROLLBACK, Mode::Transaction(transaction)) => {
                 transaction.held = Batch::default();
-                transaction.has_clients_work = false;
+                (transaction.needs_room, transaction.has_clients_work) = (false, false);
                 self.consumers.acks_owed.append(&mut transaction.own_acks);
                 self.release_buffer(core);
                 self.pass(frame, core);
@@ -394,7 +398,7 @@ impl Channel {
         match &self.mode {
             Mode::Transaction(it) if it.commit_batch.is_some() => return Err(Halt::Wait),
             Mode::Transaction(it) if !it.held.is_empty() => {
-                core.await_store(true)?;
+                core.await_store(it.needs_room)?;
                 // If the broker has refused a part of the transaction, none of it may be stored.
                 self.await_fence(core)?;
             }
@@ -407,6 +411,7 @@ impl Channel {
             core.ledger.open.batch.append(&mut transaction.held);
             core.ledger.charge(self.buffered_bytes)
         });
+        transaction.needs_room = false;
         transaction.own_acks.clear();
         if std::mem::take(&mut transaction.has_clients_work) || batch.is_none() {
             transaction.is_committing = true;
@@ -422,6 +427,7 @@ impl Channel {
 
     pub fn release_buffer(&mut self, core: &mut Core) {
         core.buffered_bytes -= std::mem::take(&mut self.buffered_bytes);
+        core.uncommitted_bytes -= std::mem::take(&mut self.uncommitted_bytes);
     }
 
     fn shut(&mut self, life: Life, core: &mut Core) {

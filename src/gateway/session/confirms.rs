@@ -62,6 +62,12 @@ impl Confirms {
         self.held.is_empty() && self.passed.is_empty()
     }
 
+    pub fn shrink(&mut self) {
+        self.held.shrink_to_fit();
+        self.passed.shrink_to_fit();
+        self.settling.shrink_to_fit();
+    }
+
     /// One frame for all that lie below the first open publish, and one for each of the others.
     fn settle(&mut self) -> impl Iterator<Item = Settle> {
         let open = [self.held.front(), self.passed.front()].into_iter();

@@ -9,11 +9,12 @@ use super::queues::{Ledger, ToBroker, ToClient};
 use super::rights::Rights;
 use super::spare::Spare;
 use super::streak::Streak;
-use super::{Admission, Errand, Login, Now, Rules};
+use super::{Admission, BodySpace, Errand, Login, Now, Rules};
 use crate::amqp::{Close, FrameCodec, Malformed};
 use crate::gateway::PLUGIN_TRUST;
 use crate::gateway::marks::Marks;
 use crate::gateway::methods::{self, Code};
+use crate::gateway::room::Purpose;
 use crate::message::Target;
 use crate::store::Health;
 
@@ -60,9 +61,14 @@ pub struct Core {
     pub health: Health,
     /// Held messages that are not in the ledger: unfinished ones, and open transactions.
     pub buffered_bytes: usize,
-    /// The most that it may hold for the store, and the size of a message that waits for more.
-    pub room_bytes: usize,
-    pub wanted_bytes: Option<usize>,
+    /// The part of them that is whole messages in open transactions.
+    pub uncommitted_bytes: usize,
+    /// For each [`Purpose`], the most that it may hold, and the size of a message that waits for more.
+    pub room_bytes: [usize; 2],
+    pub wanted_bytes: [Option<usize>; 2],
+    pub bodies: BodySpace,
+    /// A body waits until there is space for it, in memory or in the temporary file.
+    pub awaits_space: bool,
     pub marks_are_current: bool,
     /// Whether an exchange was the plugin's, and when.
     pub plugins: HashMap<Target, (bool, Instant)>,
@@ -104,8 +110,11 @@ impl Core {
             streak: Streak::default(),
             health: Health::Ready,
             buffered_bytes: 0,
-            room_bytes: usize::MAX,
-            wanted_bytes: None,
+            uncommitted_bytes: 0,
+            room_bytes: [usize::MAX; 2],
+            wanted_bytes: [None; 2],
+            bodies: BodySpace::default(),
+            awaits_space: false,
             marks_are_current: true,
             plugins: HashMap::default(),
             inquiry: None,
@@ -140,13 +149,15 @@ impl Core {
         has_room.then_some(()).ok_or(Halt::Wait)
     }
 
-    /// Waits for the memory that connections share. One that has a message or a transaction open
-    /// does not, since it could then never finish that.
-    pub fn await_memory(&mut self, bytes: usize) -> Step {
-        if self.buffered_bytes > 0 || self.ledger.bytes() + bytes <= self.room_bytes {
+    /// Waits for the memory that connections share. A transaction that has some does not wait for
+    /// more, since two such transactions could wait for each other.
+    pub fn await_memory(&mut self, purpose: Purpose, bytes: usize) -> Step {
+        if (purpose == Purpose::Transaction && self.uncommitted_bytes > 0)
+            || self.ledger.bytes() + bytes <= self.room_bytes[purpose as usize]
+        {
             return Ok(());
         }
-        self.wanted_bytes = Some(bytes);
+        self.wanted_bytes[purpose as usize].get_or_insert(bytes);
         Err(Halt::Wait)
     }
 

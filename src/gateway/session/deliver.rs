@@ -5,15 +5,17 @@
 
 use bytes::Bytes;
 
+use super::body::Body;
 use super::channel::{Channel, Life, Mode, OUT_OF_TURN, Transit};
 use super::consumers::Source;
 use super::queues::MESSAGE_OVERHEAD;
 use super::{Core, Halt, Step, bunny};
 use crate::amqp::{
-    Assembly, Content, Frame, FrameKind, Method, Properties, Reader, Settle, content_header,
-    header_fits, put_frame, put_header,
+    Content, Frame, FrameKind, Method, Properties, Reader, Settle, content_header, header_fits,
+    put_frame, put_header,
 };
 use crate::gateway::methods;
+use crate::gateway::room::Purpose;
 use crate::message::{
     Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target, headers, history,
 };
@@ -32,7 +34,7 @@ pub struct Caught {
     routing_key: Bytes,
     properties: Bytes,
     schedule: Result<Schedule, Invalid>,
-    assembly: Assembly,
+    body: Body,
 }
 
 impl Channel {
@@ -41,7 +43,7 @@ impl Channel {
         match (&self.download, frame.kind) {
             (Transit::Announced(method), FrameKind::Header) => {
                 let (body_bytes, properties) = content_header(frame.payload())?;
-                if let Some(caught) = self.catch(method, properties, core)? {
+                if let Some(caught) = self.catch(method, properties, body_bytes as usize, core)? {
                     self.download = Transit::Taking(caught);
                     return self.keep(frame, core);
                 }
@@ -110,6 +112,7 @@ impl Channel {
         &self,
         method: &Frame,
         encoded: &[u8],
+        body_bytes: usize,
         core: &mut Core,
     ) -> Result<Option<Caught>, Halt> {
         let (Method::Deliver(delivery) | Method::GetOk(delivery)) =
@@ -153,20 +156,27 @@ impl Channel {
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
         // The broker itself ends a cycle that has no front, and a message is caught only once.
         history::keep(table, delivery.exchange);
+        let properties = Bytes::from(properties.encode());
+        let bytes = body_bytes.saturating_add(properties.len() + MESSAGE_OVERHEAD);
+        // The header is the last frame of an empty message, and cannot wait once it is taken.
+        if body_bytes == 0 {
+            core.await_memory(Purpose::Store, bytes)?;
+        }
         Ok(Some(Caught {
             target,
             source,
             tag: delivery.tag,
             is_get: delivery.consumer_tag.is_empty(),
             routing_key: method.share(delivery.routing_key),
-            properties: properties.encode().into(),
+            properties,
             schedule,
-            assembly: Assembly::default(),
+            body: Body::new(body_bytes, bytes),
         }))
     }
 
     fn keep(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        let Some((caught, content)) = self.download.collect(frame, |it| &mut it.assembly)? else {
+        let push = |it: &mut Caught| it.body.push(frame, Purpose::Store, core);
+        let Some((caught, body)) = self.download.collect(push)? else {
             return Ok(());
         };
         if caught.is_get {
@@ -176,7 +186,7 @@ impl Channel {
         let can_ack = self.life == Life::Open && !self.consumers.is_recovering && !core.is_hung_up;
         if caught.source.no_ack || can_ack {
             (self.consumers.acks_owed).extend((!caught.source.no_ack).then_some(caught.tag));
-            caught.store(content.body, core);
+            caught.store(body, core);
         }
         self.settle_caught(core);
         Ok(())
@@ -186,8 +196,7 @@ impl Channel {
 impl Caught {
     fn store(self, body: Bytes, core: &mut Core) {
         let properties = self.properties;
-        core.ledger
-            .charge(properties.len() + body.len() + MESSAGE_OVERHEAD);
+        core.ledger.charge(self.body.message_bytes);
         let mut envelope = Envelope::new(self.routing_key, Content { properties, body });
         envelope.route = Route::Queue {
             name: String::from_utf8_lossy(&self.source.queue).into_owned(),

@@ -2,13 +2,12 @@
 
 use super::channel::{Channel, Life, OUT_OF_TURN};
 use super::handshake::Phase;
-use super::{BACKLOG_BYTES, Errand, Halt, Outcome, SPILL_BYTES, Session, Step};
+use super::{BACKLOG_BYTES, Errand, Halt, Outcome, Session, Step};
 use crate::amqp::{Frame, FrameCodec, FrameKind};
 use crate::gateway::methods::{self, Change, Code};
 
 impl Session {
     pub(super) fn read_broker(&mut self) {
-        let limit = self.limit();
         // The broker sends a header of any size, whatever was agreed.
         let frame_max = usize::MAX;
         while !self.from_broker.bytes.is_empty() || self.from_broker.head.is_some() {
@@ -17,7 +16,7 @@ impl Session {
                 Ok(None) => return,
                 Err(error) => return self.give_up(Code::Internal.because(error)),
             };
-            let step = match self.core.to_client.ready.len() < limit {
+            let step = match self.core.to_client.ready.len() < BACKLOG_BYTES {
                 true => self.on_broker(&frame),
                 false => Err(Halt::Wait),
             };
@@ -36,8 +35,7 @@ impl Session {
                 Ok(None) => return,
                 Err(error) => return self.abort(Code::Frame.because(error.0)),
             };
-            let has_room = self.core.to_broker.len() < BACKLOG_BYTES
-                && self.core.to_client.len() < 2 * SPILL_BYTES;
+            let has_room = self.core.to_broker.len() < BACKLOG_BYTES && self.has_room_for_replies();
             let step = match has_room {
                 true => self.on_client(&frame),
                 false => Err(Halt::Wait),

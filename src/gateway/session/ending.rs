@@ -31,6 +31,10 @@ impl Session {
         self.ending.client_is_lost = true;
     }
 
+    pub(super) fn has_lost_client(&self) -> bool {
+        self.ending.client_is_lost || self.from_client.ended
+    }
+
     /// Closes the connection now. What the client has sent, and is not handled yet, is dropped.
     pub fn abort(&mut self, close: Close) {
         self.say_farewell(close);

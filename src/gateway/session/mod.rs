@@ -1,4 +1,4 @@
-//! One client's connection, as a state machine without I/O.
+//! One client's connection, as a state machine without I/O. Only a large body may pass through a file.
 //!
 //! Its driver fills the two inboxes, reports events, calls [`Session::advance`], and carries out
 //! what the session then has for the two peers, the store and the errands.
@@ -9,6 +9,7 @@
 //!   once that message is durable.
 //! - Every buffer has a bound, past which the session asks for no more input.
 
+mod body;
 mod bunny;
 mod channel;
 mod confirms;
@@ -19,6 +20,7 @@ mod dispatch;
 mod ending;
 mod handshake;
 mod login;
+mod memory;
 mod publish;
 mod queues;
 mod reply_to;
@@ -36,12 +38,12 @@ use foldhash::HashMap;
 use self::core::{Core, Halt, Step};
 use super::marks::Marks;
 use super::methods::Change;
-use super::room::Need;
 use crate::amqp::{Close, HEARTBEAT};
 use crate::broker::Probe;
 use crate::message::Target;
 use crate::store::Health;
-use channel::{Channel, Fence, Life};
+pub use body::BodySpace;
+use channel::Channel;
 pub use handshake::FIRST_FRAME_MAX;
 use handshake::Phase;
 pub use login::{Admission, Login};
@@ -51,9 +53,6 @@ pub use spare::{Question, Reply};
 
 /// What may wait in each buffer.
 const BACKLOG_BYTES: usize = 256 << 10;
-/// The same, while a reply that the client's input waits for is behind deliveries that the client
-/// has not read. A client that reads only between its writes would otherwise never get on.
-const SPILL_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
@@ -128,7 +127,7 @@ impl Session {
     /// Handles all the input that it can.
     pub fn advance(&mut self, now: Now) {
         self.core.now = now;
-        self.core.wanted_bytes = None;
+        (self.core.wanted_bytes, self.core.awaits_space) = ([None; 2], false);
         let congested = self.core.to_client.ready.len() >= BACKLOG_BYTES / 2;
         self.core.rights.expire(now.instant, congested);
         self.read_broker();
@@ -138,15 +137,14 @@ impl Session {
 
     /// Whether to read from the client, and from the broker.
     pub fn wants_input(&self) -> (bool, bool) {
-        let congested = self.core.to_client.ready.len() >= BACKLOG_BYTES;
-        let limit = if congested {
-            self.limit()
-        } else if self.core.wanted_bytes.is_some() {
-            // Hundreds of connections may be waiting like this one.
-            0
-        } else {
-            BACKLOG_BYTES
-        };
+        // Reading ahead of a frame that waits shows a hang-up, lets a client that reads between its
+        // writes get on, and lets one check of rights serve many publishes. Hundreds of connections
+        // may be waiting for memory or for their first check, and those read nothing.
+        let core = &self.core;
+        let reads_ahead = core.blocked_by_store
+            || core.to_client.ready.len() >= BACKLOG_BYTES
+            || (core.rights.has_answers() && core.wanted_bytes == [None; 2] && !core.awaits_space);
+        let limit = if reads_ahead { BACKLOG_BYTES } else { 0 };
         (
             self.from_client.has_room(limit),
             self.from_broker.has_room(0),
@@ -177,19 +175,6 @@ impl Session {
         for channel in self.channels.values_mut() {
             channel.on_durable(batch, &mut self.core);
         }
-    }
-
-    pub fn need(&self) -> Need {
-        Need {
-            unfinished_bytes: self.core.buffered_bytes,
-            unstored_bytes: self.core.ledger.bytes(),
-            wanted_bytes: self.core.wanted_bytes,
-        }
-    }
-
-    /// How much it may hold for the store. Until it is told, that has no limit.
-    pub fn on_room(&mut self, bytes: usize) {
-        self.core.room_bytes = bytes;
     }
 
     pub fn on_health(&mut self, health: Health) {
@@ -281,20 +266,5 @@ impl Session {
     pub fn take_report(&mut self) -> (Vec<Close>, u64) {
         let refusals = std::mem::take(&mut self.core.refusals);
         (refusals, std::mem::take(&mut self.core.passed_publishes))
-    }
-
-    /// How much may wait for the client.
-    fn limit(&self) -> usize {
-        let head = self.from_client.head.as_ref();
-        let channel = head.and_then(|frame| self.channels.get(&frame.channel));
-        let awaits = |it: &Channel| {
-            it.fence == Fence::Sent
-                || matches!(it.life, Life::Refusing(..))
-                || it.consumers.reply_address.is_asked()
-        };
-        match self.on_errand || self.core.spare.is_busy() || channel.is_some_and(awaits) {
-            true => SPILL_BYTES,
-            false => BACKLOG_BYTES,
-        }
     }
 }

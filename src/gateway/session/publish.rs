@@ -4,16 +4,18 @@ use std::hash::BuildHasher;
 
 use bytes::Bytes;
 
+use super::body::Body;
 use super::channel::{Channel, Fence, Mode, OUT_OF_TURN, Transit};
 use super::reply_to::DIRECT_REPLY_TO;
 use super::rights::Vetting;
 use super::{Core, Errand, Halt, Step};
 use crate::accept::ReplyTo;
-use crate::amqp::{Assembly, Frame, FrameKind, Method, Properties, Property, Publish};
+use crate::amqp::{Content, Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{content_header, header_fits};
 use crate::broker::Probe;
 use crate::gateway::marks::{Purpose, may_be_delayed};
 use crate::gateway::methods::Code;
+use crate::gateway::room;
 use crate::message::{ADDED_HEADERS_MAX, Action, Envelope, Request, Target, headers};
 use crate::names;
 
@@ -29,10 +31,8 @@ pub struct Held {
     routing_key: Bytes,
     action: Action,
     reply_to: Option<ReplyTo>,
-    /// The properties to store, if they are not those that the client sent.
-    properties: Option<Bytes>,
-    bytes: usize,
-    assembly: Assembly,
+    properties: Bytes,
+    body: Body,
 }
 
 impl Channel {
@@ -46,10 +46,10 @@ impl Channel {
                     return Err(OUT_OF_TURN.into());
                 };
                 let (body_bytes, properties) = content_header(frame.payload())?;
-                match self.choose(&method, publish, properties, body_bytes, core)? {
+                match self.choose([&method, frame], publish, properties, body_bytes, core)? {
                     Some(held) => {
-                        self.buffered_bytes += held.bytes;
-                        core.buffered_bytes += held.bytes;
+                        self.buffered_bytes += held.body.message_bytes;
+                        core.buffered_bytes += held.body.message_bytes;
                         self.upload = Transit::Taking(held);
                         self.take(frame, core)
                     }
@@ -103,7 +103,7 @@ impl Channel {
     /// Whether to hold a publish. It may be asked again for the same one, after a wait.
     fn choose(
         &mut self,
-        method: &Frame,
+        [method, header]: [&Frame; 2],
         publish: Publish<'_>,
         encoded: &[u8],
         body_bytes: u64,
@@ -159,16 +159,25 @@ impl Channel {
             routing_key: method.share(publish.routing_key),
             action,
             reply_to: reply_to.filter(|to| !names::is_own(&to.queue)),
-            properties: changed,
-            bytes,
-            assembly: Assembly::default(),
+            properties: changed.unwrap_or_else(|| header.share(encoded)),
+            body: Body::new(body_bytes as usize, bytes),
         };
         self.await_rights(&held, publish, &properties, body_bytes as usize, core)?;
         if !matches!(self.mode, Mode::Transaction(_)) {
             core.await_store(!is_cancel)?;
         }
-        core.await_memory(bytes)?;
+        // The header is the last frame of an empty message, and cannot wait once it is taken.
+        if body_bytes == 0 {
+            core.await_memory(self.memory_purpose(), bytes)?;
+        }
         Ok(Some(held))
+    }
+
+    fn memory_purpose(&self) -> room::Purpose {
+        match self.mode {
+            Mode::Transaction(_) => room::Purpose::Transaction,
+            _ => room::Purpose::Store,
+        }
     }
 
     /// Gives the memory that the message takes.
@@ -226,14 +235,20 @@ impl Channel {
     }
 
     fn take(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        let Some((held, mut content)) = self.upload.collect(frame, |it| &mut it.assembly)? else {
+        let purpose = self.memory_purpose();
+        let push = |it: &mut Held| it.body.push(frame, purpose, core);
+        let Some((held, body)) = self.upload.collect(push)? else {
             return Ok(());
         };
-        if let Some(properties) = held.properties {
-            content.properties = properties;
-        }
+        let (properties, bytes) = (held.properties, held.body.message_bytes);
+        let content = Content { properties, body };
         let batch = match &mut self.mode {
-            Mode::Transaction(transaction) => &mut transaction.held,
+            Mode::Transaction(transaction) => {
+                transaction.needs_room |= matches!(held.action, Action::Schedule(_));
+                self.uncommitted_bytes += bytes;
+                core.uncommitted_bytes += bytes;
+                &mut transaction.held
+            }
             _ => &mut core.ledger.open.batch,
         };
         match held.action {
@@ -248,8 +263,8 @@ impl Channel {
         }
         match &mut self.mode {
             Mode::Transaction(_) => return Ok(()),
-            Mode::Confirm(confirms) => confirms.hold(core.ledger.charge(held.bytes)),
-            Mode::Plain => _ = core.ledger.charge(held.bytes),
+            Mode::Confirm(confirms) => confirms.hold(core.ledger.charge(bytes)),
+            Mode::Plain => _ = core.ledger.charge(bytes),
         }
         self.release_buffer(core);
         Ok(())

@@ -36,6 +36,18 @@ impl Inbox {
         !self.ended && (self.head.is_none() || self.bytes.len() < limit)
     }
 
+    /// Copies the frame that waits, which otherwise keeps all of the buffer that it was read into.
+    pub fn detach_head(&mut self) {
+        let codec = FrameCodec {
+            frame_max: usize::MAX,
+        };
+        if let Some(head) = &mut self.head
+            && let Ok(Some(copy)) = codec.split(&mut BytesMut::from(&head.wire()[..]))
+        {
+            *head = copy;
+        }
+    }
+
     /// Whether the peer has gone, and all that it sent is handled.
     pub fn is_spent(&self) -> bool {
         self.ended && self.head.is_none()
@@ -75,6 +87,12 @@ impl ToClient {
 
     pub fn len(&self) -> usize {
         self.ready.len() + self.postponed.len()
+    }
+
+    pub fn free_if_empty(&mut self) {
+        if self.len() == 0 {
+            (self.ready, self.postponed) = Default::default();
+        }
     }
 
     pub fn begin_message(&mut self) {

@@ -57,6 +57,10 @@ impl Rights {
         self.largest_body = vetted.body_bytes.max(self.largest_body);
     }
 
+    pub fn has_answers(&self) -> bool {
+        self.since.is_some()
+    }
+
     pub fn expire(&mut self, now: Instant, congested: bool) {
         let trust = if congested {
             TRUST_WHEN_CONGESTED

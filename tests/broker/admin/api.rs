@@ -264,21 +264,3 @@ fn assert_fits(description: &Value, schema: &Value, value: &Value) {
         }
     }
 }
-
-#[tokio::test]
-async fn a_connection_past_the_limit_is_told_so_and_the_port_recovers() {
-    let rig = Rig::new().await;
-    let connect = || tokio::net::TcpStream::connect(("127.0.0.1", rig.sidecar.setup.http_port));
-    let mut silent = Vec::new();
-    for _ in 0..512 {
-        silent.push(connect().await.unwrap());
-    }
-    let (mut surplus, mut answer) = (connect().await.unwrap(), String::new());
-    let reading = tokio::io::AsyncReadExt::read_to_string(&mut surplus, &mut answer);
-    within("the refusal", reading).await.unwrap();
-    assert!(answer.contains("503") && answer.contains("512 connections"));
-    drop(silent);
-    let url = rig.sidecar.url("/healthz");
-    let works = async || (request("GET", &url, None, None).await).is_ok_and(|it| it.status == 200);
-    eventually("the port to answer", works).await;
-}

@@ -47,7 +47,7 @@ impl Bare {
         tuning: connection::TuneOk,
     ) -> Result<AMQPClass, Close> {
         self.log_in(user);
-        self.frame().await;
+        self.reply().await?;
         self.frame_max = tuning.frame_max as usize;
         self.send_on(
             0,
@@ -125,8 +125,12 @@ impl Bare {
     }
 
     pub async fn flush(&mut self) {
+        self.try_flush().await.unwrap();
+    }
+
+    pub async fn try_flush(&mut self) -> std::io::Result<()> {
         let unsent = std::mem::take(&mut self.unsent);
-        self.frames.get_mut().write_all(&unsent).await.unwrap();
+        self.frames.get_mut().write_all(&unsent).await
     }
 
     pub async fn call(&mut self, method: AMQPClass) -> Result<AMQPClass, Close> {

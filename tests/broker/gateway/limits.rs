@@ -95,7 +95,7 @@ async fn a_client_that_cannot_be_served_hears_why() {
 
 /// Cancelling the id `ballast` makes room.
 async fn with_a_full_store() -> Gated {
-    let gated = Gated::with(&["--max-store-bytes=1MB"]).await;
+    let gated = Gated::with(&["--max-store-bytes=1MB", "--gateway-max-connections=4"]).await;
     let ballast = later().delay(HOUR_MS).header("x-delay-id", text("ballast"));
     gated.client.send(ballast.body(vec![0; 1_100_000])).await;
     let full = async || {
@@ -186,4 +186,53 @@ async fn a_consumer_that_does_not_read_leaves_its_messages_with_the_broker() {
     for _ in 0..COUNT {
         assert_eq!(bare.delivery().await.1.len(), 1 << 20);
     }
+}
+
+#[tokio::test]
+async fn clients_that_hung_up_at_a_full_store_give_their_seats_to_new_ones() {
+    let gated = with_a_full_store().await;
+    let admitted = async || {
+        let mut admitted = None;
+        eventually("a seat", async || {
+            let mut bare = Bare::dial(gated.gateway.port).await;
+            let opened = bare.open(&gated.gateway, &User::guest(), TUNING).await;
+            admitted = opened.ok().map(|_| bare);
+            admitted.is_some()
+        })
+        .await;
+        let mut bare = admitted.unwrap();
+        bare.call(methods::open_channel()).await.unwrap();
+        bare
+    };
+    // The gateway does not read as far as the end of a large message, and has to notice otherwise.
+    for bytes in [[400_000; 3], [10; 3], [10; 3]].concat() {
+        let mut bare = admitted().await;
+        bare.publish(later().delay(HOUR_MS).body(vec![0; bytes]));
+        let blocked = bare.reply().await;
+        assert!(matches!(blocked, Ok(AMQPClass::Connection(Blocked(_)))));
+    }
+    let mut consumer = admitted().await;
+    consumer.call(methods::consume("q")).await.unwrap();
+    gated.direct.send(later().body("served")).await;
+    assert_eq!(consumer.delivery().await.1, "served");
+    let dropped = r#"xdelay_gateway_refusals_total{code="506"}"#;
+    gated.sidecar.await_metric(dropped, 7).await;
+
+    // Two have kept their seats, and lose nothing.
+    let make_room = later().header("x-delay-cancel", text("ballast"));
+    gated.client.send(make_room).await;
+    gated.sidecar.await_metric("xdelay_accepted_total", 3).await;
+}
+
+#[tokio::test]
+async fn a_full_store_takes_a_transaction_of_cancels() {
+    let gated = with_a_full_store().await;
+    let mut bare = gated.bare().await;
+    bare.call(methods::select_transactions()).await.unwrap();
+    bare.publish(later().delay(HOUR_MS));
+    bare.call(methods::roll_back()).await.unwrap();
+    bare.publish(later().header("x-delay-cancel", text("ballast")));
+    let reply = bare.call(commit()).await;
+    assert!(matches!(reply, Ok(AMQPClass::Tx(_))), "{reply:?}");
+    gated.assert_pending(0).await;
 }

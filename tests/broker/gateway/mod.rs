@@ -13,7 +13,7 @@ mod publishes;
 mod replies;
 mod rights;
 mod sources;
-mod tls;
+pub mod tls;
 
 use lapin::types::FieldTable;
 

@@ -11,13 +11,13 @@ use xdelay::amqp::PROTOCOL_HEADER;
 
 use super::*;
 
-type Identity = rcgen::CertifiedKey<rcgen::KeyPair>;
+pub type Identity = rcgen::CertifiedKey<rcgen::KeyPair>;
 
-fn identity() -> Identity {
+pub fn identity() -> Identity {
     rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap()
 }
 
-async fn connect(
+pub async fn connect(
     port: u16,
     server: &Identity,
     client: Option<&Identity>,

@@ -165,7 +165,9 @@ impl Client {
     pub fn read(&mut self, facts: &Facts) {
         while let Some(frame) = next_frame(&mut self.unread) {
             let Some((channel, tag, assembly)) = &mut self.incoming else {
-                self.on_method(&frame, facts);
+                if frame.kind != FrameKind::Heartbeat {
+                    self.on_method(&frame, facts);
+                }
                 continue;
             };
             assert_eq!(frame.channel, *channel, "a frame inside a message");

@@ -11,10 +11,12 @@ use bytes::{BufMut, BytesMut};
 use fastrand::Rng;
 use globset::GlobSet;
 
+use super::channel::{Fence, Life};
 use super::*;
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Value, put_content};
 use crate::gateway::marks::{Purpose, Source};
 use crate::gateway::methods::{self, Code, Id};
+use crate::gateway::room;
 use broker::Broker;
 use client::Client;
 
@@ -119,7 +121,14 @@ impl World {
                 true => Health::Full,
                 false => Health::Ready,
             }),
-            10 => self.now.instant += Duration::from_millis(random.u64(..20)),
+            10 => {
+                self.now.instant += Duration::from_millis(random.u64(..20));
+                for purpose in [room::Purpose::Store, room::Purpose::Transaction] {
+                    let is_used_up = busy && random.u8(..4) == 0;
+                    session.on_room(purpose, if is_used_up { 0 } else { usize::MAX });
+                }
+                session.on_tick(true);
+            }
             _ => self.run_errands(),
         }
         self.session.advance(self.now);
@@ -321,7 +330,7 @@ fn replies_that_wait_behind_half_a_delivery_stop_the_reading() {
     let session = &mut world.session;
     session.channels.get_mut(&1).unwrap().life = Life::Refused;
     session.core.to_client.begin_message();
-    session.core.to_client.ready = vec![0; 2 * SPILL_BYTES - 100];
+    session.core.to_client.ready = vec![0; 2 * BACKLOG_BYTES + FRAME_MAX - 100];
     let mut closes = Vec::new();
     (0..100).for_each(|_| methods::put_goodbye(&mut closes, 1));
     session.from_client.bytes.extend_from_slice(&closes);
