@@ -99,12 +99,18 @@ pub async fn replace_if_outdated(link: &Link, name: &str) -> Result<(), Fault> {
     channel.call(methods::unbind(name, name)).await?;
     tokio::time::sleep(ROUTING_GRACE).await;
     if is_surely_idle(link, name).await? {
-        channel.call(methods::delete_queue(name)).await?;
-        link.shared.queue_ages.lock().remove(name);
+        delete(channel, name).await?;
         declare_current(channel, name).await?;
     }
     drop(turn);
     declare(channel, name).await.map(drop)
+}
+
+/// Deletes one of the sidecar's queues, whatever it holds.
+pub async fn delete(channel: &mut Channel, name: &str) -> Result<(), Fault> {
+    channel.call(methods::delete_queue(name)).await?;
+    channel.link.shared.queue_ages.lock().remove(name);
+    Ok(())
 }
 
 async fn lock_replacing(link: &Link) -> OwnedMutexGuard<()> {
@@ -129,6 +135,9 @@ async fn is_surely_idle(link: &Link, name: &str) -> Result<bool, Fault> {
 
 /// The arguments of one of the sidecar's queues, but for its type.
 pub fn queue_arguments(name: &str) -> Arguments {
+    if name == names::OWNER_ALIVE {
+        return vec![single_active_consumer(), no_wait_for_lost_node()];
+    }
     let mut arguments = dead_lettering(match name {
         names::EXPIRED | names::HELD => names::HELD_ROUTE,
         _ => names::EXPIRED,
@@ -137,11 +146,25 @@ pub fn queue_arguments(name: &str) -> Arguments {
         ("x-delivery-limit", DELIVERY_LIMIT.into()),
         // From RabbitMQ 4.3, a policy can hide a returned message for a while. Zero turns that off.
         ("x-delayed-retry-min", 0.into()),
+        no_wait_for_lost_node(),
     ]);
     arguments
 }
 
+/// From RabbitMQ 4.3, a queue keeps the consumers of a lost node and their messages for a minute.
+/// With this argument it gives them up at once, as earlier versions do.
+fn no_wait_for_lost_node() -> (&'static str, AMQPValue) {
+    ("x-consumer-disconnected-timeout", 0.into())
+}
+
+fn single_active_consumer() -> (&'static str, AMQPValue) {
+    ("x-single-active-consumer", true.into())
+}
+
 fn outdated_arguments(name: &str) -> Arguments {
+    if name == names::OWNER_ALIVE {
+        return vec![single_active_consumer()];
+    }
     let mut arguments = vec![("x-delivery-limit", DELIVERY_LIMIT.into())];
     if ![names::DEAD, names::EXPIRED].contains(&name) {
         arguments.extend(dead_lettering(names::EXPIRED));

@@ -24,8 +24,8 @@ const GRACE: Duration = Duration::from_millis(20);
 const SHARED_GRACE: Duration = Duration::from_millis(100);
 /// For a queue to take back what a lost reader held.
 const REDELIVERY_GRACE: Duration = Duration::from_millis(500);
-/// From RabbitMQ 4.3, that takes a minute if the reader's node is lost. Its consumer is counted
-/// meanwhile, and for as long as the node stays away.
+/// From RabbitMQ 4.3, that takes an outdated queue a minute if the reader's node is lost. The consumer
+/// is counted meanwhile, and for as long as the node stays away.
 const LOST_NODE_GRACE: Duration = Duration::from_secs(90);
 
 pub struct Acks {
@@ -74,6 +74,11 @@ impl Acks {
         let (reader, value) = store::acked(vhost, acks.receipt(0));
         store.submit(vec![set(reader, Some(value))]).await?;
         Ok(acks)
+    }
+
+    /// Whether messages that an earlier reader held can still come.
+    pub fn expects_redeliveries(&self) -> bool {
+        !self.earlier.is_empty()
     }
 
     pub fn receipt(&self, tag: u64) -> Receipt {

@@ -101,6 +101,7 @@ impl<'a> Consumer<'a> {
             let _ = health.wait_for(|health| *health != Health::Ready).await;
         }));
         loop {
+            (self.order.redeliveries).set_expected(self.acks.expects_redeliveries());
             // While one commit is under way, the next batch gathers.
             if (self.commits.is_empty() && self.linger.is_none()) || self.is_batch_full() {
                 self.submit();
@@ -268,6 +269,7 @@ impl<'a> Consumer<'a> {
             body: content.body.clone(),
             arrival_ms: clock::arrival_ms(),
             sent,
+            redelivered: delivered.redelivered,
         };
         self.roads.admit(arrival, &mut self.order, &mut self.batch);
     }

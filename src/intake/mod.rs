@@ -9,6 +9,7 @@ mod death;
 mod order;
 mod owner;
 mod policies;
+mod redelivery;
 mod replaced;
 mod road;
 mod settings_copy;

@@ -17,6 +17,7 @@ use foldhash::HashMap;
 use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
+use super::redelivery::Redeliveries;
 use crate::names;
 
 /// The most ids that a vhost remembers, at about 100 bytes each.
@@ -48,6 +49,7 @@ pub enum Act {
 }
 
 pub struct Order {
+    pub redeliveries: Redeliveries,
     hasher: SipHasher13,
     queues: BTreeMap<String, Queue>,
     remembered: usize,
@@ -81,6 +83,7 @@ impl Order {
         // Publishers choose the ids, and must not be able to find two with one hash.
         let key = || getrandom::u64().unwrap_or(0);
         Self {
+            redeliveries: Redeliveries::default(),
             hasher: SipHasher13::new_with_keys(key(), key()),
             queues: BTreeMap::new(),
             remembered: 0,

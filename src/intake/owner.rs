@@ -8,7 +8,8 @@
 //! - [`names::OWNER`] counts every consumer, also those of a broker node that has died. So only a
 //!   change of its count means anything.
 
-use crate::broker::{Channel, Fault, methods, topology};
+use crate::broker::topology::{self, Age};
+use crate::broker::{Channel, Fault, methods};
 use crate::names;
 use crate::store::Store;
 
@@ -35,21 +36,12 @@ pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, 
     // The holder also consumes from a queue named for its store, which tells its peers.
     let presence = format!("{}.{:016x}", names::OWNER, store.id());
     let expires = || vec![("x-expires", PRESENCE_EXPIRES_MS.into())];
-    // In this order, a rival that is already in the count has been seen to be alive.
-    let before = contenders(channel).await?;
-    let single = vec![("x-single-active-consumer", true.into())];
-    let alive = topology::declare_queue(channel, names::OWNER_ALIVE, single).await?;
-    if alive.consumers == 0 {
-        channel.call(methods::consume(names::OWNER_ALIVE)).await?;
-        channel.call(methods::consume(names::OWNER)).await?;
-        let contenders = contenders(channel).await?;
-        if contenders == before + 1 {
-            if store.is_shared() {
-                topology::declare_queue(channel, &presence, expires()).await?;
-                channel.call(methods::consume(&presence)).await?;
-            }
-            return Ok(Ownership::Ours(Lock { contenders }));
+    if let Some(lock) = try_lock(channel).await? {
+        if store.is_shared() {
+            topology::declare_queue(channel, &presence, expires()).await?;
+            channel.call(methods::consume(&presence)).await?;
         }
+        return Ok(Ownership::Ours(lock));
     }
     if store.is_shared()
         && topology::declare_queue(channel, &presence, expires())
@@ -60,6 +52,42 @@ pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, 
         return Ok(Ownership::Peer);
     }
     Ok(Ownership::Foreign)
+}
+
+async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, Fault> {
+    loop {
+        // In this order, a rival that is already in the count has been seen to be alive.
+        let before = contenders(channel).await?;
+        let (alive, age) = topology::declare_with_age(channel, names::OWNER_ALIVE).await?;
+        if alive.consumers > 0 || is_held_after_election(channel).await? {
+            return Ok(None);
+        }
+        channel.call(methods::consume(names::OWNER_ALIVE)).await?;
+        channel.call(methods::consume(names::OWNER)).await?;
+        let contenders = contenders(channel).await?;
+        if contenders != before + 1 {
+            return Ok(None);
+        }
+        if age == Age::Current {
+            return Ok(Some(Lock { contenders }));
+        }
+        // An outdated queue would keep the lock for a minute after the loss of its holder's node.
+        // Only the holder deletes it, and then competes for the new queue as any other sidecar does.
+        // The delete ends this sidecar's last consumer, and with it the channel.
+        channel.call(methods::stop_consuming(names::OWNER)).await?;
+        let mut next = channel.link.channel().await?;
+        topology::delete(&mut next, names::OWNER_ALIVE).await?;
+        *channel = next;
+    }
+}
+
+/// A queue without a leader is reported as having no consumer. The broker makes a consumer that
+/// comes and goes wait for the leader, so the count after that is the queue's own.
+async fn is_held_after_election(channel: &mut Channel) -> Result<bool, Fault> {
+    channel.call(methods::consume(names::OWNER_ALIVE)).await?;
+    (channel.call(methods::stop_consuming(names::OWNER_ALIVE))).await?;
+    let alive = topology::inspect(channel, names::OWNER_ALIVE).await?;
+    Ok(alive.consumers > 0)
 }
 
 impl Lock {

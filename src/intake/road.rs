@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::cycle;
 use super::death::Death;
 use super::order::{Act, Order, Sent, Stream};
+use super::redelivery;
 use crate::accept::{Batch, ReplyTo};
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
 use crate::message::headers::out;
@@ -43,6 +44,7 @@ pub struct Arrival<'a> {
     pub arrival_ms: u64,
     /// Known only from an arrival stamp.
     pub sent: Option<Sent>,
+    pub redelivered: bool,
 }
 
 impl Roads {
@@ -188,8 +190,11 @@ impl Roads {
             envelope.route = Route::Bound { source };
         }
         let scope = envelope.id_scope();
-        let is_overtaken = (action.as_ref())
-            .is_ok_and(|action| arrival.is_overtaken(front, (&target, &scope), action, order));
+        let mut is_overtaken = false;
+        let action = action.and_then(|action| {
+            is_overtaken = arrival.is_overtaken(front, (&target, &scope), &action, order)?;
+            Ok(action)
+        });
         match action {
             Ok(Action::Schedule(Schedule { id: Some(id), .. })) if is_overtaken => {
                 let (vhost, exchange) = (&*target.vhost, &*target.exchange);
@@ -300,28 +305,36 @@ impl Roads {
 
 impl Arrival<'_> {
     /// Whether a request that was sent later, for the same id in the same `scope`, has come first.
+    /// It fails for a redelivery of which that is likely, but not known.
     fn is_overtaken(
         &self,
         front: Option<&str>,
         scope: impl Hash,
         action: &Action,
         order: &mut Order,
-    ) -> bool {
+    ) -> Result<bool, Invalid> {
         let (id, act) = match action {
             Action::Cancel(id) => (Some(id), Act::Cancel),
             Action::Schedule(it) if it.keep_existing => (it.id.as_ref(), Act::Keep),
             Action::Schedule(it) => (it.id.as_ref(), Act::Replace),
         };
-        let (Some(id), Some(sent)) = (id, self.sent) else {
-            return false;
+        let Some(id) = id else {
+            return Ok(false);
         };
-        let queue = front.map_or_else(|| names::INTAKE.into(), names::front);
         let priority = self.properties.get(Property::Priority);
-        let stream = Stream {
-            priority: priority.and_then(|it| it.first().copied()),
-            has_expired: self.queue != queue.as_bytes(),
-        };
-        order.is_overtaken((queue, stream), (scope, id), act, sent)
+        let priority = priority.and_then(|it| it.first().copied());
+        let key = (self.queue, front, priority, &scope, id);
+        if order.redeliveries.is_overtaken(key, act, self.redelivered) {
+            return Err(Invalid(redelivery::OVERTAKEN.into()));
+        }
+        Ok(self.sent.is_some_and(|sent| {
+            let queue = front.map_or_else(|| names::INTAKE.into(), names::front);
+            let stream = Stream {
+                priority,
+                has_expired: self.queue != queue.as_bytes(),
+            };
+            order.is_overtaken((queue, stream), (scope, id), act, sent)
+        }))
     }
 
     fn envelope(&self) -> Envelope {

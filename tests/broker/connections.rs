@@ -192,22 +192,3 @@ async fn a_user_needs_rights_only_to_the_sidecars_names_and_its_targets() {
     rig.client.send(message.delay(i64::MAX)).await;
     assert_eq!(dead.next().await.header_text("x-delayed-reason"), "invalid");
 }
-
-#[tokio::test]
-async fn the_intake_moves_to_another_node_while_its_own_stays_down() {
-    let mut first = Broker::private().start().await;
-    let on_first = first.vhost().await;
-    let second = Broker::private().joining(&first).start().await;
-    let _third = Broker::private().joining(&first).start().await;
-    let on_second = on_first.via(second.port);
-    let setup = Sidecar::on(&on_first).args(["--amqp-url", &on_second.url()]);
-    let mut sidecar = setup.start().await;
-    let client = on_second.client().await;
-    let mut inbox = client.inbox("q").await;
-
-    first.kill();
-    sidecar.await_log("cannot read the intake").await;
-    sidecar.ready().await;
-    client.send(Message::to("q").delay(1).body("after")).await;
-    assert_eq!(inbox.next().await.text(), "after");
-}

@@ -15,7 +15,7 @@ const OWN: &str = "^x-delayed";
 const CANARY_LOST: &str = "xdelay_canary_lost_timestamp_seconds";
 
 /// The arguments that xdelay 0.2 gave a queue.
-fn outdated(name: &str) -> FieldTable {
+pub fn outdated(name: &str) -> FieldTable {
     let mut arguments = vec![
         ("x-queue-type", text("quorum")),
         ("x-delivery-limit", i32::MAX.into()),
