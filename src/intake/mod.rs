@@ -39,6 +39,8 @@ use survey::Survey;
 const SURVEY_PERIOD: Duration = Duration::from_secs(5);
 const STANDBY_PERIOD: Duration = Duration::from_secs(1);
 const PEER_PERIOD: Duration = Duration::from_millis(250);
+/// How long the broker may take to free the lock of a lost connection.
+const LOCK_RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -138,6 +140,7 @@ impl Intake {
     ) -> Result<(Link, Channel, Lock), Fault> {
         let link = Link::open(&self.context.endpoint, &self.vhost, "intake").await?;
         let mut health = self.context.store.health();
+        let connected_at = Instant::now();
         let is_anothers = copy.is_claimed_by_another(&link).await?;
         loop {
             let _ = health.wait_for(Health::is_up).await;
@@ -167,8 +170,13 @@ impl Intake {
                     // The channel may have a consumer on the lock, which must not stay for long.
                     drop(control);
                     copy.update(&link, false).await;
-                    self.report(Err(owner::FOREIGN.into()));
-                    tracing::warn!(vhost = &*self.vhost, "{}", owner::FOREIGN);
+                    // Just after a fault, the holder may be this sidecar's own last connection.
+                    let has_failed =
+                        self.context.served.state(&self.vhost) == Some(State::Impaired);
+                    if !has_failed || connected_at.elapsed() > LOCK_RELEASE_TIMEOUT {
+                        self.report(Err(owner::FOREIGN.into()));
+                        tracing::warn!(vhost = &*self.vhost, "{}", owner::FOREIGN);
+                    }
                     STANDBY_PERIOD
                 }
             };
