@@ -284,7 +284,7 @@ async fn it_reports_the_queues_of_the_last_release() {
     let report = Report::of(&mut doctor(&vhost.url(), dir.path())).await;
     assert!(report.passed);
     report.has("warn", "topology", r#""x-delayed.dead" has the arguments"#);
-    // An older broker ignores the one argument that the intake lacks.
+    // An older broker ignores the arguments that the intake lacks.
     let broker = Broker::shared().await;
     if broker.version().await >= (4, 3) {
         let intake = report.has("warn", "topology", r#""x-delayed" has the arguments"#);

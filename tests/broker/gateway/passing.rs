@@ -116,12 +116,19 @@ async fn frames_out_of_order_get_the_brokers_code() {
         },
     ];
     let gated = Gated::new().await;
+    let has_frame_error = Broker::shared().await.version().await >= (4, 3);
     for (index, breach) in breaches.iter().enumerate() {
-        for vhost in [&gated.vhost, &gated.gateway] {
+        // From RabbitMQ 4.3, the broker has another code for a body that is too long.
+        let brokers = if has_frame_error && index == 6 {
+            501
+        } else {
+            505
+        };
+        for (vhost, code) in [(&gated.vhost, brokers), (&gated.gateway, 505)] {
             let mut bare = Bare::connect(vhost).await;
             breach(&mut bare.unsent);
             let close = bare.call(methods::prefetch(1)).await.unwrap_err();
-            assert_eq!(close.code, 505, "breach {index}: {close}");
+            assert_eq!(close.code, code, "breach {index}: {close}");
         }
     }
 }

@@ -123,9 +123,9 @@ async fn an_export_from_beside_a_running_sidecar_can_be_imported() {
     let (old, new) = (Rig::new().await, Vhost::new().await);
     let path = |vhost: &Vhost| format!("definitions/{}", vhost.name);
     let mut export = old.vhost.management.get(&path(&old.vhost)).await;
-    // `rabbitmqctl export_definitions` differs from the management API in these two ways.
+    // `rabbitmqctl export_definitions` differs from the management API of RabbitMQ 4.2 in these two ways.
     let exchanges = export["exchanges"].as_array_mut().unwrap();
-    exchanges.retain(|it| it["internal"] == false);
+    exchanges.retain(|it| it["internal"] != true);
     export["bindings"].as_array_mut().unwrap().push(json!({
         "source": "x-delayed.held.route", "destination": "x-delayed.probe.1",
         "destination_type": "queue", "routing_key": "", "arguments": {},
