@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use futures_util::StreamExt;
@@ -231,4 +231,18 @@ async fn a_message_that_the_disk_has_changed_is_not_delivered() {
     let marker = Message::to("q").body("marker").through("");
     rig.client.send(marker).await;
     assert!(rig.inbox.before("marker").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_folder_opens_under_a_parent_that_cannot_be_listed() {
+    let (parent, vhost) = (scratch_dir(), Vhost::new().await);
+    let folder = parent.path().join("data");
+    fs::create_dir(&folder).unwrap();
+    // This is what 0711 leaves to other users. In a user namespace, it binds root too.
+    let set_mode = |mode| fs::set_permissions(&parent, fs::Permissions::from_mode(mode)).unwrap();
+    set_mode(0o111);
+    let setup = Sidecar::on(&vhost).data_dir(folder);
+    let mut rig = Rig::start(&vhost, setup.under(["unshare", "--user"])).await;
+    rig.assert_idle().await;
+    set_mode(0o700);
 }

@@ -185,6 +185,25 @@ async fn steps_of_the_clock_make_nothing_early_and_stall_nothing() {
 }
 
 #[tokio::test]
+async fn a_clock_that_was_a_year_ahead_leaves_no_doubt_after_a_later_kill() {
+    let dir = scratch_dir();
+    let clock = dir.path().join("clock");
+    let mut rig = rig_with_clock(&clock).await;
+    step(&clock, 365 * 24);
+    rig.assert_idle().await;
+    step(&clock, 0);
+
+    let waiting = Message::to("q").delay(HOUR_MS);
+    let waiting = waiting.header("x-delay-id", text("waiting"));
+    rig.schedule([waiting, Message::to("q").delay(300)]).await;
+    rig.inbox.next().await;
+    rig.await_pending(1).await;
+    rig.sidecar.restart().await;
+    rig.sidecar.ask(&["cancel", "--id", "waiting"]).await;
+    rig.await_pending(0).await;
+}
+
+#[tokio::test]
 async fn what_fell_due_during_a_stop_is_released_unless_it_is_too_late() {
     let dir = scratch_dir();
     let clock = dir.path().join("clock");

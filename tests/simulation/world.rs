@@ -11,7 +11,7 @@ use xdelay::store::{Claim, Claimed, Command, Outcome, Stored};
 
 use crate::disk::{self, Disk};
 use crate::jobs::{Jobs, is_job};
-use crate::model::{Delivered, Message, Model, Verdict, serial};
+use crate::model::{Delivered, Model, Verdict, serial};
 use crate::reads;
 use crate::traffic::{STORE_ID, Traffic};
 
@@ -77,11 +77,7 @@ impl World {
         let result = self.start().and_then(|engine| {
             (0..steps).try_for_each(|_| self.step(&engine))?;
             self.settle(&engine, self.in_flight.len())?;
-            engine.end_lease()?;
-            if !self.model.owed.values().any(Message::may_be_on_its_way) {
-                self.doubt_until_ms = 0;
-            }
-            Ok(())
+            self.end_lease(&engine)
         });
         if let Err(fault) = result {
             let caused = self.disk.has_struck() && !matches!(fault, Fault::Damaged(_));
@@ -150,9 +146,18 @@ impl World {
             26..28 => engine.freeze(),
             28 => engine.checkpoint(),
             29 if traffic.one_in(4) => self.flush(engine),
+            29 => self.end_lease(engine),
             30..32 => self.run_jobs(engine),
             _ => reads::check(engine, &self.model, traffic),
         }
+    }
+
+    /// From here on, a crash may put in doubt what is in flight now, even if that is put back.
+    fn end_lease(&mut self, engine: &Engine) -> Result<(), Fault> {
+        engine.end_lease()?;
+        let due = self.in_flight.iter().map(|it| it.record.due_ms);
+        self.doubt_until_ms = due.max().unwrap_or(0);
+        Ok(())
     }
 
     fn flush(&mut self, engine: &Engine) -> Result<(), Fault> {

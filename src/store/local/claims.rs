@@ -1,16 +1,18 @@
 //! Which messages release has taken.
 //!
-//! Claims live in memory only. What survives a crash is the lease: a durable time that no claimed
-//! message's due time passes. It costs one write a second, where a mark would cost one a message.
+//! Claims live in memory only. What survives a crash is the lease: a durable time, with a list of
+//! the claimed messages that are due after it. It costs one write a second, where a mark would cost
+//! one a message. The list is empty unless release has stalled or the clock has gone back.
 
 use foldhash::HashMap;
+use itertools::Itertools;
 
 use super::format::Place;
 use super::wheel::Entry;
 use crate::store::Position;
 
 /// How far ahead of the clock a lease reaches. It is renewed halfway.
-const LEASE_MS: u64 = 2000;
+pub const LEASE_MS: u64 = 2000;
 
 #[derive(Debug, Default)]
 pub struct Claims {
@@ -19,6 +21,8 @@ pub struct Claims {
     /// The due times of messages that were superseded while claimed, or put back with no word from
     /// the broker, by sequence.
     doubted: HashMap<u64, u64>,
+    /// The lease's list as the journal has it: due times by sequence.
+    pub listed: HashMap<u64, u64>,
     /// The lease that is on the disk and not about to be shortened.
     pub lease_ms: Option<u64>,
     /// The first sequence that the commit under way has rescheduled a message to. A crash would
@@ -85,16 +89,20 @@ impl Claims {
     pub fn forget(&mut self, sequence: u64) {
         self.held.remove(&sequence);
         self.doubted.remove(&sequence);
+        self.listed.remove(&sequence);
     }
 
-    /// The shortest lease that covers every message in doubt.
-    pub fn needed_lease_ms(&self) -> Option<u64> {
-        let held = self.held.values().map(|place| &place.entry.time);
-        held.chain(self.doubted.values()).max().copied()
+    /// Puts in doubt what the last run has listed.
+    pub fn resume(&mut self) {
+        self.doubted.clone_from(&self.listed);
     }
 
-    pub fn renewed_lease_ms(&self, now_ms: u64) -> Option<u64> {
-        self.needed_lease_ms().max(Some(now_ms + LEASE_MS))
+    /// The sequence and due time of each message in doubt that this lease does not cover, in order.
+    pub fn beyond(&self, lease_ms: Option<u64>) -> Vec<(u64, u64)> {
+        let held = (self.held.iter()).map(|(sequence, place)| (sequence, &place.entry.time));
+        let all = held.chain(&self.doubted).map(|(it, due_ms)| (*it, *due_ms));
+        let beyond = all.filter(|(_, due_ms)| Some(*due_ms) > lease_ms);
+        beyond.sorted_unstable().dedup().collect()
     }
 
     pub fn covers(&self, due_ms: u64) -> bool {

@@ -5,6 +5,7 @@ use parking_lot::{Mutex, MutexGuard};
 use redb::StorageBackend;
 
 use super::Fault;
+use super::claims::LEASE_MS;
 use super::commit::{Commit, News};
 use super::format::{Change, Ledger};
 use super::journal::{Files, Journal};
@@ -139,12 +140,16 @@ impl Engine {
 
     /// Lets messages that are due by `now_ms`, and a little after, be claimed.
     pub fn renew_lease(&self, now_ms: u64) -> Result<(), Fault> {
-        self.set_lease(|state| state.claims.renewed_lease_ms(now_ms))
+        self.amend_ledger(|ledger| ledger.lease_ms = Some(now_ms + LEASE_MS))
     }
 
-    /// Ends the lease at a clean stop, but for the messages that are really in doubt.
+    /// Ends the lease, so that a crash leaves in doubt only the messages that really are.
     pub fn end_lease(&self) -> Result<(), Fault> {
-        self.set_lease(|state| state.claims.needed_lease_ms())
+        self.amend_ledger(|ledger| ledger.lease_ms = None)
+    }
+
+    pub fn lease_ms(&self) -> Option<u64> {
+        self.state.lock().claims.lease_ms
     }
 
     /// Whether the active layer is large enough to be frozen, with this much left on the disk.
@@ -232,7 +237,8 @@ impl Engine {
 
     /// Turns what the last run left of its lease into doubt, and says what the store holds.
     fn resume(&self, skipped: u64) -> Result<(), Fault> {
-        self.amend_ledger(|_, ledger| {
+        self.state.lock().claims.resume();
+        self.amend_ledger(|ledger| {
             ledger.next_sequence += skipped;
             if let Some(lease_ms) = ledger.lease_ms.take() {
                 ledger.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
@@ -249,22 +255,21 @@ impl Engine {
         Ok(())
     }
 
-    fn set_lease(&self, lease_ms: impl FnOnce(&State) -> Option<u64>) -> Result<(), Fault> {
-        self.amend_ledger(|state, ledger| {
-            ledger.lease_ms = lease_ms(state);
-            // A shorter lease binds at once, and a longer one when it is durable.
-            state.claims.lease_ms = state.claims.lease_ms.min(ledger.lease_ms);
-        })
-    }
-
-    fn amend_ledger(&self, amend: impl FnOnce(&mut State, &mut Ledger)) -> Result<(), Fault> {
+    fn amend_ledger(&self, amend: impl FnOnce(&mut Ledger)) -> Result<(), Fault> {
         let mut journal = self.journal.lock();
         let mut state = self.state.lock();
-        let mut ledger = state.ledger.clone();
-        amend(&mut state, &mut ledger);
-        state.ledger = ledger.clone();
-        drop(state);
+        amend(&mut state.ledger);
+        let ledger = state.ledger.clone();
         journal.push(&Change::Ledger(ledger.clone()));
+        // A shorter lease binds at once, and a longer one when it is durable.
+        state.claims.lease_ms = state.claims.lease_ms.min(ledger.lease_ms);
+        let listed = state.claims.beyond(ledger.lease_ms);
+        if !(listed.is_empty() && state.claims.listed.is_empty()) {
+            let change = Change::Listed(listed);
+            journal.push(&change);
+            state.apply(change)?;
+        }
+        drop(state);
         journal.commit()?;
         self.state.lock().claims.lease_ms = ledger.lease_ms;
         Ok(())

@@ -46,8 +46,11 @@ impl Folder {
         let file = |name| private_file(&path.join(name)).map(|file| ballast.cushion(file));
         let (tables, first, second) = (file(TABLES)?, file(JOURNALS[0])?, file(JOURNALS[1])?);
         // A new file's name is durable only once its folder is, and likewise the folder's.
-        for folder in path.canonicalize()?.ancestors().take(2) {
-            File::open(folder)?.sync_all()?;
+        File::open(path)?.sync_all()?;
+        match File::open(path.join("..")) {
+            // A parent that hides its names was set up by someone else, with the folder in it.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+            parent => parent?.sync_all()?,
         }
         let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
         let secret = u128::from(random()?) << 64 | u128::from(random()?);

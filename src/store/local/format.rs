@@ -57,12 +57,14 @@ pub enum Change {
     Set(Setting, Target, Option<Bytes>),
     /// Takes the entry of a row's id out of the wheel of names.
     Supersede(Entry),
+    /// Replaces [`Header::listed`].
+    Listed(Vec<(u64, u64)>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
     pub next_sequence: u64,
-    /// Nothing that is due later than this has been claimed. After a crash, the rest is in doubt.
+    /// After a crash, all that is due by this time is in doubt. Any other claimed message is listed.
     pub lease_ms: Option<u64>,
     /// From each crash, its lease and the first sequence after it.
     pub doubts: Vec<(u64, u64)>,
@@ -75,6 +77,8 @@ pub struct Header {
     /// The last journal that the tables include.
     pub generation: u64,
     pub ledger: Ledger,
+    /// The sequence and due time of each message in doubt that the lease does not cover.
+    pub listed: Vec<(u64, u64)>,
 }
 
 /// A target that has messages.
@@ -114,6 +118,13 @@ impl Place {
         let names = self.names.into_iter().flatten();
         let names = names.map(move |time| (NAMES, Entry { time, ..self.entry }));
         names.chain([(self.owner, self.entry)])
+    }
+}
+
+impl Header {
+    /// A header of format 2 ends ahead of the list. One more zero reads as an empty list.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
+        decode(&[bytes, &[0]].concat())
     }
 }
 

@@ -62,6 +62,7 @@ impl State {
             settings: (settings.map(|(kind, target, value)| ((kind, target), value))).collect(),
             claims: Claims::default(),
         };
+        state.claims.listed.extend(header.listed);
         for (owner, account) in accounts {
             state.open_book(owner, account);
         }
@@ -111,6 +112,7 @@ impl State {
                 self.active.settings.insert(key, value);
             }
             Change::Supersede(id_entry) => self.active.supersede(id_entry),
+            Change::Listed(listed) => self.claims.listed = listed.into_iter().collect(),
         }
         Ok(())
     }
@@ -125,6 +127,7 @@ impl State {
             id: self.id,
             generation,
             ledger: self.ledger.clone(),
+            listed: self.claims.listed.clone().into_iter().sorted().collect(),
         };
         self.frozen = Some(Arc::new((layer, header)));
     }

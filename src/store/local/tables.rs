@@ -82,6 +82,7 @@ impl Tables {
             id,
             generation: 0,
             ledger: Ledger::default(),
+            listed: Vec::new(),
         };
         tables.write_seed(seed, &header)?;
         Ok((tables, header, Some(seed)))
@@ -269,7 +270,7 @@ impl Stretch {
 fn read_meta(meta: &ReadOnlyTable<Blob, Blob>) -> Result<(Header, Option<Seed>), Fault> {
     let header = meta.get_owned(HEADER_KEY)?;
     let header = header.ok_or(Fault::Damaged("its header is missing"))?;
-    let header = format::decode(unseal(HEADER_KEY, header.value())?)?;
+    let header = Header::decode(unseal(HEADER_KEY, header.value())?)?;
     let seed = meta.get_owned(SEED_KEY)?;
     let seed = seed.map(|seed| format::decode(unseal(SEED_KEY, seed.value())?));
     Ok((header, seed.transpose()?))

@@ -9,12 +9,16 @@ use std::time::{Duration, Instant};
 use prometheus::Histogram;
 use tokio::sync::oneshot;
 
+use super::claims::LEASE_MS;
 use super::{Fault, Shared};
+use crate::clock;
 use crate::priority::Priority;
 use crate::store::{Command, Health, Outcome};
 
 /// How often the room on the disk is looked at, while the store is in use or full.
 const SPACE_PERIOD: Duration = Duration::from_millis(100);
+/// How often a lease is compared with the clock.
+const LEASE_PERIOD: Duration = Duration::from_millis(100);
 /// After this long without work, what the journal holds goes to the tables.
 const QUIET: Duration = Duration::from_secs(5);
 /// And after this long in any case, so that what has left gives up its room.
@@ -46,6 +50,8 @@ struct Writer {
     checkpoint: Option<(Receiver<bool>, Arc<AtomicBool>)>,
     shrink_after: Instant,
     rotated: Instant,
+    /// When the lease was last renewed, until it has ended.
+    leased: Option<Instant>,
     space_checked: Instant,
     room_bytes: u64,
 }
@@ -67,6 +73,7 @@ pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sen
         checkpoint: None,
         shrink_after: Instant::now(),
         rotated: Instant::now(),
+        leased: None,
         space_checked: Instant::now(),
         room_bytes: 0,
     };
@@ -91,22 +98,31 @@ impl Writer {
         if self.shared.engine.is_frozen() {
             self.start_checkpoint()?;
         }
-        let mut held_over = None;
+        let (mut held_over, mut worked) = (None, Instant::now());
         loop {
             let patience = match *self.shared.health.borrow() {
-                Health::Ready if self.shared.engine.is_dirty() => QUIET,
+                Health::Ready if self.leased.is_some() => LEASE_PERIOD,
+                Health::Ready if self.shared.engine.is_dirty() => {
+                    QUIET.saturating_sub(worked.elapsed())
+                }
                 Health::Ready => Duration::MAX,
                 Health::Full => SPACE_PERIOD,
                 Health::Away(_) | Health::Failed(_) => return Ok(None),
             };
-            match held_over
-                .take()
-                .map_or_else(|| queue.recv_timeout(patience), Ok)
-            {
+            let job = (held_over.take()).map_or_else(|| queue.recv_timeout(patience), Ok);
+            if job.is_ok() {
+                worked = Instant::now();
+            }
+            self.end_stale_lease()?;
+            // A full store does not wait, since a checkpoint may give it room.
+            let is_quiet =
+                worked.elapsed() >= QUIET || *self.shared.health.borrow() == Health::Full;
+            match job {
                 Ok(first @ Job::Commit(..)) => held_over = self.commit(first, queue)?,
                 Ok(Job::Lease(now_ms, done)) => {
                     if self.shared.engine.wants_lease(now_ms) {
                         self.shared.engine.renew_lease(now_ms)?;
+                        self.leased = Some(Instant::now());
                     }
                     let _ = done.send(());
                 }
@@ -118,7 +134,7 @@ impl Writer {
                     }
                 }
                 Ok(Job::Close(done)) => return self.shared.engine.end_lease().map(|()| Some(done)),
-                Err(RecvTimeoutError::Timeout) if self.shared.engine.is_dirty() => {
+                Err(RecvTimeoutError::Timeout) if is_quiet && self.shared.engine.is_dirty() => {
                     self.await_checkpoint();
                     self.shrink_after = Instant::now();
                     self.rotate()?;
@@ -134,6 +150,20 @@ impl Writer {
                 self.check_space()?;
             }
         }
+    }
+
+    /// Ends a lease that release has stopped renewing, or that was taken before the clock went back.
+    /// A crash would otherwise put in doubt what is accepted later, and due within that lease.
+    fn end_stale_lease(&mut self) -> Result<(), Fault> {
+        let Some(age) = self.leased.map(|since| since.elapsed()) else {
+            return Ok(());
+        };
+        let is_ahead = || self.shared.engine.lease_ms() > Some(clock::now_ms() + LEASE_MS);
+        if age >= Duration::from_millis(LEASE_MS) || (age >= LEASE_PERIOD && is_ahead()) {
+            self.leased = None;
+            self.shared.engine.end_lease()?;
+        }
+        Ok(())
     }
 
     /// Commits the batches that queued up during the last commit. Gives the job that ended them.
