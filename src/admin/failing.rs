@@ -51,6 +51,9 @@ async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
 /// The latest error that this instance saw, if it still stands.
 async fn seen_error(context: &Context, target: &Target, is_overdue: bool) -> Option<String> {
     let metrics = &context.metrics;
+    if let Some(stall) = metrics.failures.stall(target) {
+        return Some(stall.to_string());
+    }
     if is_overdue && let Some(error) = metrics.failures.connection_error(&target.vhost) {
         return Some(error);
     }

@@ -3,6 +3,7 @@
 //! It stands in for a typed client on every road that a user's message takes, because it passes
 //! messages as bytes and reports returns and confirms in the order that they came.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -42,6 +43,8 @@ pub struct Link {
 pub(super) struct Shared {
     /// Bounded by what its users may have in flight.
     out: mpsc::UnboundedSender<Outbound>,
+    /// How many of those are still in memory.
+    unwritten: AtomicUsize,
     pub slots: Mutex<HashMap<u16, Slot>>,
     /// What [`super::topology`] has found out about the queues that it declared here.
     pub queue_ages: Mutex<HashMap<String, super::topology::Age>>,
@@ -82,6 +85,7 @@ impl Link {
         let (out, queued) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             out,
+            unwritten: AtomicUsize::new(0),
             slots: Mutex::default(),
             queue_ages: Mutex::default(),
             state: watch::Sender::new(State::Open),
@@ -130,9 +134,19 @@ impl Link {
         self.fault().map_or(Ok(()), Err)
     }
 
+    /// Whether all that was sent has left the sidecar's memory.
+    pub fn is_written(&self) -> bool {
+        self.shared.unwritten.load(Ordering::Relaxed) == 0
+    }
+
+    /// Starts what [`Self::close`] waits for.
+    pub fn begin_close(&self) {
+        self.shared.closing.cancel();
+    }
+
     /// Closes the connection once the broker has read what was sent.
     pub async fn close(&self) {
-        self.shared.closing.cancel();
+        self.begin_close();
         self.closed().await;
     }
 
@@ -146,6 +160,7 @@ impl Link {
 
 impl Shared {
     pub fn write(&self, outbound: Outbound) {
+        self.unwritten.fetch_add(1, Ordering::Relaxed);
         let _ = self.out.send(outbound);
     }
 
@@ -179,7 +194,7 @@ impl Shared {
         };
         let fault = tokio::select! {
             Err(fault) = self.read(frames, heartbeat.saturating_mul(2)) => fault,
-            Err(error) = write(&mut writer, &mut queued, heartbeat / 2, terms.frame_max) => error.into(),
+            Err(error) = write(&mut writer, &mut queued, &self.unwritten, heartbeat / 2, terms.frame_max) => error.into(),
             () = close => closed(),
             never = renewal.run(|method| _ = self.send(0, method)) => match never {},
         };
@@ -315,11 +330,13 @@ type Incoming = (Frame, Assembly, Option<OwnedSemaphorePermit>);
 async fn write(
     writer: &mut BufWriter<WriteHalf<Stream>>,
     queued: &mut mpsc::UnboundedReceiver<Outbound>,
+    unwritten: &AtomicUsize,
     silence_max: Duration,
     frame_max: usize,
 ) -> std::io::Result<()> {
     loop {
         let next = timeout(silence_max, queued.recv()).await.ok().flatten();
+        let count = usize::from(next.is_some());
         let Outbound {
             mut frames,
             channel,
@@ -331,6 +348,7 @@ async fn write(
             put_body(&mut frames, channel, part);
             writer.write_all(&frames).await?;
         }
+        unwritten.fetch_sub(count, Ordering::Relaxed);
         if queued.is_empty() {
             writer.flush().await?;
         }

@@ -2,13 +2,16 @@
 
 pub mod canary;
 mod channel;
+mod checker;
 mod control;
 mod endpoint;
 mod handshake;
 mod link;
 pub mod marks;
 pub mod methods;
+mod monitor;
 mod outlet;
+mod pool;
 mod probe;
 mod renewal;
 pub mod topology;
@@ -20,10 +23,12 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 
 pub use crate::tls::{certificates, private_key, tls_provider};
 pub use channel::{Channel, Delivered, Event};
+pub use checker::Checker;
 pub use control::Controls;
 pub use endpoint::{Endpoint, Node, Stream, TlsFiles, is_about_one_node, on_node};
 pub use link::Link;
-pub use outlet::{Outlet, Outlets, Publisher};
+pub use outlet::{Outlet, Outlets};
+pub use pool::{Lease, Need, Pool};
 pub use probe::Probe;
 pub use url::Url;
 
@@ -40,6 +45,18 @@ pub enum Fault {
     /// No connection, and no word from the broker.
     #[error("{0}")]
     Lost(String),
+}
+
+impl Fault {
+    /// The broker's words, if something that was sent may be the cause. A shutdown or an operator
+    /// gives 320, and a limit or a missing vhost gives 530.
+    pub fn refusal(&self) -> Option<&Close> {
+        match self {
+            Self::Channel(close) => Some(close),
+            Self::Connection(close) => Some(close).filter(|it| !matches!(it.code, 320 | 530)),
+            Self::Lost(_) => None,
+        }
+    }
 }
 
 impl From<Malformed> for Fault {

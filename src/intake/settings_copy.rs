@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::{replaced, store_failed};
 use crate::amqp::{Close, Properties, Property, Publish};
-use crate::broker::{Channel, Event, Fault, Link, marks, methods, topology};
+use crate::broker::{Channel, Event, Fault, Link, Need, marks, methods, topology};
 use crate::context::Context;
 use crate::message::Target;
 use crate::names;
@@ -265,9 +265,8 @@ impl SettingsCopy {
 
     /// It goes by the connection for releases, since a broker alarm would stop the intake's.
     async fn write(&self, content: &Content) -> Result<(), Fault> {
-        let publisher = self.context.outlets.of(&self.vhost).publisher().await?;
-        let _seat = publisher.seat().await;
-        let mut channel = publisher.confirming_channel().await?;
+        let mut lease = (self.context.outlets.of(&self.vhost).pool.lease(Need::Any)).await?;
+        let channel = &mut lease.channel;
         let mut properties = Properties::default();
         properties.set(Property::DeliveryMode, PERSISTENT);
         let publish = Publish {
@@ -282,7 +281,7 @@ impl SettingsCopy {
         let Event::Ack(_) = channel.next().await? else {
             return Err(Fault::Lost("its queue did not take it".into()));
         };
-        publisher.hand_back(channel);
+        lease.give_back();
         Ok(())
     }
 

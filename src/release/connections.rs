@@ -1,4 +1,4 @@
-//! Keeping each served vhost's connection open, so that readiness is known and no release waits for
+//! Keeping each served vhost's connections open, so that readiness is known and no release waits for
 //! a login.
 
 use std::collections::BTreeSet;
@@ -38,14 +38,16 @@ async fn stay_connected(context: Arc<Context>, vhost: Arc<str>) -> Arc<str> {
         (context.readiness).with_any_working(Role::Release, |any| context.store.volunteer(any));
     };
     while context.served_vhosts().contains(&vhost) {
-        let fault = match outlet.publisher().await {
-            Ok(publisher) => {
+        match outlet.connect().await {
+            Ok([checks, releases]) => {
                 report(Ok(()));
-                publisher.link.closed().await
+                // One connection that has ended says little, so the next attempt gives the verdict.
+                let fault =
+                    tokio::select! { it = checks.closed() => it, it = releases.closed() => it };
+                tracing::info!(vhost = &*vhost, "a connection for releases ended: {fault}");
             }
-            Err(fault) => fault,
-        };
-        report(Err(fault.to_string()));
+            Err(fault) => report(Err(fault.to_string())),
+        }
         outlet.await_retry().await;
     }
     context.readiness.forget(&vhost, Role::Release);

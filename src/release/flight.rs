@@ -1,144 +1,220 @@
-//! The messages that a lane has published and the broker has not confirmed yet.
+//! The messages on one channel that the broker has not confirmed yet.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
+use bytes::Bytes;
+use foldhash::HashMap;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::policy::Setback;
 use super::screen::Parcel;
-use super::settlement::Settlement;
 use crate::amqp::{Content, Properties, Publish, Settle};
-use crate::broker::{Channel, Event, Fault, Publisher};
+use crate::broker::{Lease, methods};
+use crate::message::Receipt;
 use crate::message::headers::out;
-use crate::message::{Reason, Receipt};
 use crate::store::Stored;
 
-pub struct Flight {
-    pub publisher: Arc<Publisher>,
-    pub channel: Channel,
+/// A flight is slow, and then stalled, when its oldest message has stayed so for this many ticks.
+pub const SLOW_TICKS: u32 = 3;
+pub const STALLED_TICKS: u32 = 10;
+
+/// The exchange and the routing key that a message is published with.
+pub type Address = (Bytes, Bytes);
+
+/// What a flight needs of a channel. Tests put a model of the broker behind it.
+pub trait Wire {
+    /// Gives the number that the broker will confirm it by.
+    fn publish(&mut self, parcel: Parcel) -> u64;
+    /// Sends a method that the broker answers once it has routed all that was published before.
+    fn ask(&mut self);
+    /// Whether the connection has no other channel.
+    fn is_exclusive(&self) -> bool;
+    /// Whether a broker alarm blocks the connection.
+    fn is_blocked(&self) -> bool;
+    /// Whether all that was published has left the sidecar's memory.
+    fn is_written(&self) -> bool;
+    fn give_back(self);
+}
+
+pub struct Flight<W> {
+    pub wire: W,
+    /// How many messages it has sent, confirmed or not.
+    pub sent: usize,
+    /// The stored size of the unconfirmed messages.
+    pub bytes: usize,
+    /// How many ticks the oldest unconfirmed message has been the oldest.
+    pub ticks: u32,
+    /// How often [`Wire::ask`] is still to be answered.
+    pub questions: u32,
     /// By confirm number.
     unconfirmed: BTreeMap<u64, Sent>,
-    pub bytes: usize,
-    _seat: Option<OwnedSemaphorePermit>,
+    /// How many unconfirmed messages each address has, once the flight is set aside.
+    addresses: HashMap<Address, usize>,
 }
 
-struct Sent {
-    stored: Stored,
-    first_due_ms: u64,
-    counts: bool,
-    returned: bool,
-    _room: Option<OwnedSemaphorePermit>,
+pub struct Sent {
+    pub sequence: u64,
+    pub address: Address,
+    pub first_due_ms: u64,
+    /// Whether it counts as a release, which a dead letter or a reply does not.
+    pub counts: bool,
+    pub returned: bool,
+    /// The message and its share of the memory budget, until the flight is slow.
+    pub kept: Option<(Stored, Option<OwnedSemaphorePermit>)>,
+    receipt: Receipt,
+    bytes: usize,
 }
 
-impl Flight {
-    pub async fn open(publisher: Arc<Publisher>) -> Result<Self, Fault> {
-        Ok(Self {
-            _seat: publisher.seat().await,
-            channel: publisher.confirming_channel().await?,
-            publisher,
-            unconfirmed: BTreeMap::new(),
+impl<W: Wire> Flight<W> {
+    pub fn new(wire: W) -> Self {
+        Self {
+            wire,
+            sent: 0,
             bytes: 0,
-        })
+            ticks: 0,
+            questions: 0,
+            unconfirmed: BTreeMap::new(),
+            addresses: HashMap::default(),
+        }
     }
 
     pub fn messages(&self) -> usize {
         self.unconfirmed.len()
     }
 
-    pub fn send(&mut self, stored: Stored, parcel: Parcel, room: Option<OwnedSemaphorePermit>) {
+    /// Whether the broker owes nothing on its channel.
+    pub fn is_done(&self) -> bool {
+        self.unconfirmed.is_empty() && self.questions == 0
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.ticks >= STALLED_TICKS
+    }
+
+    pub fn send(&mut self, stored: Stored, parcel: Parcel, share: Option<OwnedSemaphorePermit>) {
+        let sent = Sent {
+            sequence: stored.sequence,
+            address: parcel.address(),
+            first_due_ms: parcel.first_due_ms,
+            counts: !parcel.is_reply && !stored.record.target.is_dead(),
+            returned: false,
+            receipt: stored.receipt,
+            bytes: stored.record.payload.len(),
+            kept: Some((stored, share)),
+        };
+        self.sent += 1;
+        self.bytes += sent.bytes;
+        self.unconfirmed.insert(self.wire.publish(parcel), sent);
+    }
+
+    /// A return has no number, so the message's own header says which it is.
+    pub fn on_return(&mut self, content: &Content) {
+        let receipt = Properties::parse(&content.properties).ok().and_then(|it| {
+            let text = it.headers.get(out::RECEIPT)?.as_str()?;
+            text.parse::<Receipt>().ok()
+        });
+        let mut unconfirmed = self.unconfirmed.values_mut();
+        if let Some(sent) = unconfirmed.find(|it| Some(it.receipt) == receipt) {
+            sent.returned = true;
+        }
+    }
+
+    /// Takes out the messages that an ack or a nack is for.
+    pub fn settle(&mut self, settle: Settle) -> Vec<Sent> {
+        let first = if settle.multiple { 0 } else { settle.tag };
+        let oldest = self.unconfirmed.keys().next();
+        if oldest.is_some_and(|oldest| (first..=settle.tag).contains(oldest)) {
+            self.ticks = 0;
+        }
+        let settled = self.unconfirmed.extract_if(first..=settle.tag, |_, _| true);
+        let count_out = |(_, sent): (u64, Sent)| {
+            self.bytes -= sent.bytes;
+            match self.addresses.get_mut(&sent.address) {
+                Some(1) => drop(self.addresses.remove(&sent.address)),
+                Some(count) => *count -= 1,
+                None => {}
+            }
+            sent
+        };
+        settled.map(count_out).collect()
+    }
+
+    /// An alarm blocks every publisher, and says nothing of this flight's queues.
+    pub fn tick(&mut self) {
+        if self.unconfirmed.is_empty() || self.wire.is_blocked() {
+            return;
+        }
+        self.ticks = self.ticks.saturating_add(1);
+        if self.ticks == SLOW_TICKS {
+            self.questions += 1;
+            self.wire.ask();
+        }
+        // What waits unwritten on an exclusive connection is bounded by the number of those.
+        let holds_memory =
+            (self.unconfirmed.values().next_back()).is_some_and(|it| it.kept.is_some());
+        if self.ticks >= SLOW_TICKS
+            && holds_memory
+            && (self.wire.is_exclusive() || self.wire.is_written())
+        {
+            self.unconfirmed.values_mut().for_each(|it| it.kept = None);
+        }
+    }
+
+    /// Prepares [`Self::holds`]. Nothing more may be sent.
+    pub fn set_aside(&mut self) {
+        for sent in self.unconfirmed.values() {
+            *self.addresses.entry(sent.address.clone()).or_default() += 1;
+        }
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.addresses.keys()
+    }
+
+    pub fn oldest(&self) -> Option<&Sent> {
+        self.unconfirmed.values().next()
+    }
+
+    /// Whether later messages for this address have to wait, to keep their order.
+    ///
+    /// A channel that does not answer is itself waiting for a queue, and then has unconfirmed
+    /// messages for healthy queues too. It holds no address, unless it has only one.
+    pub fn holds(&self, address: &Address) -> bool {
+        self.addresses.contains_key(address)
+            && (!self.is_stalled() || self.questions == 0 || self.addresses.len() == 1)
+    }
+
+    pub fn into_unconfirmed(self) -> impl Iterator<Item = Sent> {
+        self.unconfirmed.into_values()
+    }
+}
+
+impl Wire for Lease {
+    fn publish(&mut self, parcel: Parcel) -> u64 {
         let publish = Publish {
             mandatory: !parcel.is_reply,
             ..parcel.probe.publish()
         };
         (self.channel).publish_shared(publish, &parcel.properties, parcel.body);
-        self.bytes += stored.record.payload.len();
-        let sent = Sent {
-            first_due_ms: parcel.first_due_ms,
-            counts: !parcel.is_reply && !stored.record.target.is_dead(),
-            returned: false,
-            stored,
-            _room: room,
-        };
-        self.unconfirmed.insert(self.channel.published, sent);
+        self.channel.published
     }
 
-    pub fn on_event(&mut self, event: Event, settlement: &mut Settlement) {
-        match event {
-            Event::Return(content) => {
-                let receipt = receipt_of(&content);
-                let mut unconfirmed = self.unconfirmed.values_mut();
-                if let Some(sent) = unconfirmed.find(|it| Some(it.stored.receipt) == receipt) {
-                    sent.returned = true;
-                }
-            }
-            Event::Ack(settle) => {
-                for sent in self.settle(settle) {
-                    if sent.returned {
-                        settlement.failed(sent.stored, unroutable(), false);
-                    } else {
-                        settlement.confirmed(sent.stored.sequence, sent.first_due_ms, sent.counts);
-                    }
-                }
-            }
-            Event::Nack(settle) => {
-                for sent in self.settle(settle) {
-                    let error = "the broker nacked it, as a full or unavailable queue does";
-                    // Of several queues, the others have taken it.
-                    settlement.failed(sent.stored, Setback::new(Reason::Nacked, error), true);
-                }
-            }
-            _ => {}
-        }
+    fn ask(&mut self) {
+        let _ = self.channel.send(methods::select_confirms());
     }
 
-    /// Settles what was unconfirmed when the channel ended. Gives how many messages are suspects:
-    /// one of them is at fault, and only sending them singly will tell which.
-    pub fn abandon(self, fault: &Fault, settlement: &mut Settlement) -> usize {
-        let refusal = match fault {
-            Fault::Channel(close) => Some(close),
-            // 320 is a broker that shuts down, or an operator who closes the connection.
-            Fault::Connection(close) => Some(close).filter(|close| close.code != 320),
-            Fault::Lost(_) => None,
-        };
-        let count = self.unconfirmed.len();
-        for sent in self.unconfirmed.into_values() {
-            match refusal {
-                _ if sent.returned => settlement.failed(sent.stored, unroutable(), false),
-                Some(close) if count == 1 => {
-                    let in_doubt = matches!(fault, Fault::Connection(_));
-                    settlement.failed(sent.stored, Setback::refusal(close), in_doubt);
-                }
-                _ => settlement.put_back(sent.stored.sequence, true),
-            }
-        }
-        refusal.map_or(0, |_| count)
+    fn is_exclusive(&self) -> bool {
+        self.is_exclusive
     }
 
-    /// Leaves the channel to another lane. Nothing may be unconfirmed.
-    pub fn land(self) {
-        self.publisher.hand_back(self.channel);
+    fn is_blocked(&self) -> bool {
+        self.channel.link.is_blocked()
     }
 
-    fn settle(&mut self, settle: Settle) -> impl Iterator<Item = Sent> {
-        let first = if settle.multiple { 0 } else { settle.tag };
-        let settled = self.unconfirmed.extract_if(first..=settle.tag, |_, _| true);
-        settled.map(|(_, sent)| {
-            self.bytes -= sent.stored.record.payload.len();
-            sent
-        })
+    fn is_written(&self) -> bool {
+        self.channel.link.is_written()
     }
-}
 
-fn unroutable() -> Setback {
-    Setback::new(
-        Reason::Unroutable,
-        "312 NO_ROUTE: no queue is bound for its routing key",
-    )
-}
-
-/// A return has no number, so the message's own header says which it is.
-fn receipt_of(content: &Content) -> Option<Receipt> {
-    let properties = Properties::parse(&content.properties).ok()?;
-    properties.headers.get(out::RECEIPT)?.as_str()?.parse().ok()
+    fn give_back(self) {
+        Lease::give_back(self);
+    }
 }

@@ -1,181 +1,259 @@
-//! Releasing to one target: claim, screen, publish, settle.
+//! The task that releases to one target. It drives a [`Window`]: it claims, screens and settles.
 
-use std::future::pending;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Poll;
 use std::time::Duration;
 
-use tokio::sync::{Notify, OwnedSemaphorePermit};
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::flight::Flight;
+use super::admission::Standing;
 use super::pace::Pace;
 use super::screen::Screen;
 use super::settlement::Settlement;
+use super::window::{Outcome, Window};
 use super::{BUDGET_BYTES, Shared};
-use crate::broker::{Event, Fault, Link};
+use crate::broker::{Checker, Event, Fault, Lease, Link, Need, Outlet};
 use crate::clock;
 use crate::message::Target;
 use crate::store::{Claim, Claimed, Stored};
+use crate::telemetry::Stall;
 
-/// The most that a lane has unconfirmed, and so the most that one fault can duplicate.
-const WINDOW_MESSAGES: usize = 2048;
-/// Behind one message that is larger, the next may be read and sent while the broker takes it.
-const WINDOW_BYTES: usize = 2 << 20;
 /// The most in one claim. A larger message is claimed alone.
-const CLAIM_MESSAGES: usize = 256;
 const CLAIM_BYTES: usize = 256 << 10;
 /// A lane's first claim is smaller, so that the broker can start while the next is read.
 const FIRST_CLAIM_MESSAGES: usize = 32;
 /// A claim from a shared store is a transaction, which costs as much as dozens of messages. So a
 /// lane that has caught up lets the next ones gather for this long.
 const SHARED_CLAIM_GAP_MS: u64 = 4;
-/// A lane with nothing to do ends after this long.
+/// How many messages one lane may hold behind a stall, and all lanes together.
+const HELD_MAX: usize = 20_000;
+const HELD_TOTAL_MAX: usize = 5 * HELD_MAX;
+const TICK: Duration = Duration::from_millis(100);
+/// A lane that has sent something ends when it has had nothing to do for this long.
 const IDLE: Duration = Duration::from_secs(1);
 const FAULT_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Lane {
     shared: Arc<Shared>,
     target: Target,
-    waker: Arc<Notify>,
+    outlet: Arc<Outlet>,
+    controls: Controls,
     /// The size of the next message, if one may be due. Zero if it is not known.
     due: Option<usize>,
-    /// How many of the next messages go one at a time.
-    suspects: usize,
-    claim_messages: usize,
-    flight: Option<Flight>,
+    has_sent: bool,
+    /// What this lane has added to the count of all held messages.
+    counted_as_held: usize,
+    is_stalled: bool,
+    window: Window<Lease>,
     screen: Screen,
     pace: Pace,
     settlement: Settlement,
 }
 
+/// The lane's side of what connects it with the task that starts lanes.
+pub struct Controls {
+    pub waker: Arc<Notify>,
+    /// Asks the lane to end, and so to make room for another.
+    pub dismissal: CancellationToken,
+    /// The lane drops this once it has dealt with its first claim.
+    pub starting: Option<oneshot::Sender<()>>,
+}
+
+/// How a lane ended.
+pub struct Ending {
+    pub target: Target,
+    pub standing: Standing,
+    /// Whether a message may be due.
+    pub has_more: bool,
+    /// `--release-rate` allows no release before this.
+    pub next_at: Instant,
+}
+
 /// What a lane needs before it claims.
 struct Clearance {
-    /// Unless the lane has one already.
-    flight: Option<Flight>,
-    room: Option<OwnedSemaphorePermit>,
+    checker: Arc<Checker>,
+    /// Unless the window has a current flight.
+    lease: Option<UnusedLease>,
+    memory: Option<OwnedSemaphorePermit>,
     max_bytes: usize,
 }
 
+/// Gives the channel back to the pool if the lane does not come to use it.
+struct UnusedLease(Option<Lease>);
+
 impl Lane {
-    pub fn new(shared: Arc<Shared>, target: Target, waker: Arc<Notify>) -> Self {
+    pub fn new(shared: Arc<Shared>, target: Target, controls: Controls) -> Self {
         let rate = shared.options.rate.filter(|_| !target.is_dead());
         Self {
-            settlement: Settlement::new(shared.clone(), &target),
+            settlement: Settlement::new(shared.clone(), &target, rate),
+            outlet: shared.context.outlets.of(&target.vhost),
             shared,
             target,
-            waker,
-            due: None,
-            suspects: 0,
-            claim_messages: FIRST_CLAIM_MESSAGES,
-            flight: None,
+            controls,
+            due: Some(0),
+            has_sent: false,
+            counted_as_held: 0,
+            is_stalled: false,
+            window: Window::new(HELD_MAX),
             screen: Screen::default(),
             pace: Pace::new(rate, Instant::now()),
         }
     }
 
-    pub async fn run(mut self) -> Target {
-        let stop = self.shared.context.stop.clone();
-        // It outlives a turn of the loop, so that it keeps its place in the queues that it is in.
-        // One that is for a flight ends with that flight.
+    pub async fn run(mut self) -> Ending {
+        let (stop, dismissal) = (
+            self.shared.context.stop.clone(),
+            self.controls.dismissal.clone(),
+        );
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // The wait for a clearance outlives a turn of the loop, so that it keeps its place in the
+        // queues that it is in. It is dropped when what it was asked for no longer fits the window.
         let mut clearance = None;
+        let mut asked_for = None;
         loop {
-            let stopping = stop.is_cancelled();
-            let quiet = self.flight.is_none() && self.settlement.is_idle();
-            if stopping && self.flight.is_none() {
+            // A lane with a stall cannot end, so it might as well go on for its other addresses.
+            let is_ending =
+                stop.is_cancelled() || (dismissal.is_cancelled() && !self.window.has_aside());
+            if is_ending && self.window.is_empty() {
                 break;
-            } else if stopping {
-                clearance = None;
-            } else if let Some(size) = self
-                .due
-                .filter(|_| clearance.is_none() && self.window() > 0)
-            {
-                let link = self.flight.as_ref().map(|it| it.channel.link.clone());
-                let overlaps = (self.flight.as_ref()).is_some_and(|it| it.bytes >= WINDOW_BYTES);
-                let (shared, vhost) = (self.shared.clone(), self.target.vhost.clone());
-                clearance = Some(Box::pin(clear(
-                    shared,
-                    vhost,
-                    link,
-                    size,
-                    overlaps,
-                    self.pace.next_at,
-                )));
             }
-            let had_flight = self.flight.is_some();
+            let need = self.window.current().is_none().then(|| self.window.need());
+            let size = self.due.filter(|_| !is_ending && self.room() > 0);
+            if size.is_none() || asked_for != need {
+                clearance = None;
+            }
+            if let (Some(size), None) = (size, &clearance) {
+                (clearance, asked_for) = (Some(Box::pin(self.clear(size))), need);
+            }
+            let is_idle = self.window.is_empty() && self.settlement.is_idle() && self.due.is_none();
+            let idle_max = if self.has_sent { IDLE } else { Duration::ZERO };
+            let is_flying = !self.window.is_empty();
             tokio::select! {
                 biased;
-                event = next_event(&mut self.flight) => self.on_event(event).await,
+                _ = ticks.tick(), if is_flying => self.tick(),
+                (index, event) = next_event(&mut self.window) => self.on_event(index, event),
                 () = self.settlement.progress(), if !self.settlement.is_idle() => {}
                 cleared = async { clearance.as_mut()?.await }, if clearance.is_some() => {
                     clearance = None;
                     if let Some(cleared) = cleared {
                         self.release(cleared).await;
+                        self.controls.starting = None;
                     }
                 }
-                () = self.waker.notified(), if self.due.is_none() => self.due = Some(0),
-                () = stop.cancelled(), if !stopping => {}
-                () = async { sleep_until(self.pace.next_at.max(Instant::now() + IDLE)).await },
-                    if quiet && self.due.is_none() => break,
+                () = self.controls.waker.notified(), if self.due.is_none() => self.due = Some(0),
+                () = stop.cancelled(), if !is_ending => {}
+                () = dismissal.cancelled(), if !dismissal.is_cancelled() => {}
+                () = async { sleep(idle_max).await }, if is_idle => break,
             }
-            if let Some(flight) = self.flight.take_if(|flight| flight.messages() == 0) {
-                flight.land();
-            }
-            if had_flight && self.flight.is_none() {
-                clearance = None;
-            }
+            self.window.close_if_done();
+            self.settle();
         }
         drop(clearance);
         self.settlement.flush().await;
-        self.target
+        Ending {
+            standing: self.settlement.standing,
+            has_more: self.due.is_some(),
+            next_at: self.pace.next_at,
+            target: self.target,
+        }
     }
 
-    /// How many messages may be claimed now. It waits for room for a good batch.
-    fn window(&self) -> usize {
-        let (messages, bytes) =
-            (self.flight.as_ref()).map_or((0, 0), |it| (it.messages(), it.bytes));
-        let may_overlap = messages == 1 && self.due < Some(BUDGET_BYTES);
-        if self.settlement.is_behind()
-            || (bytes >= WINDOW_BYTES && !may_overlap)
-            || messages + CLAIM_MESSAGES > WINDOW_MESSAGES
-        {
-            0
-        } else if self.suspects > 0 {
-            usize::from(messages == 0)
+    /// How many messages may be claimed now.
+    fn room(&self) -> usize {
+        if self.settlement.is_behind() {
+            return 0;
+        }
+        let room = self.window.room(self.due < Some(BUDGET_BYTES));
+        let most = if self.has_sent {
+            usize::MAX
         } else {
-            self.claim_messages.min(self.pace.burst())
+            FIRST_CLAIM_MESSAGES
+        };
+        room.min(most).min(self.pace.burst())
+    }
+
+    fn tick(&mut self) {
+        self.window.tick();
+        let context = &self.shared.context;
+        // An operator can purge only what is not claimed.
+        if context.stop.is_cancelled() || context.store.settings().is_paused(&self.target) {
+            self.window.put_back_held();
+        }
+        let by_others =
+            (self.shared.held.load(Ordering::Relaxed)).saturating_sub(self.counted_as_held);
+        self.window.held_max = HELD_TOTAL_MAX.saturating_sub(by_others).min(HELD_MAX);
+        self.report_stall();
+    }
+
+    fn on_event(&mut self, index: usize, event: Result<Event, Fault>) {
+        if event.is_err() || (matches!(event, Ok(Event::Return(_))) && self.target.is_dead()) {
+            self.screen = Screen::default();
+        }
+        self.window.on_event(index, event);
+        if self.is_stalled {
+            self.report_stall();
         }
     }
 
-    async fn on_event(&mut self, event: Result<Event, Fault>) {
-        match (event, &mut self.flight) {
-            (Ok(event), Some(flight)) => {
-                if matches!(event, Event::Return(_)) && self.target.is_dead() {
-                    self.screen = Screen::default();
-                }
-                flight.on_event(event, &mut self.settlement);
-            }
-            (Err(fault), _) => self.abandon(&fault).await,
-            (Ok(_), None) => {}
+    /// Passes the window's outcomes on.
+    fn settle(&mut self) {
+        for outcome in self.window.outcomes.drain(..) {
+            self.settlement.add(outcome);
         }
+        let held = self.window.held();
+        if held != self.counted_as_held {
+            let change = held.wrapping_sub(std::mem::replace(&mut self.counted_as_held, held));
+            self.shared.held.fetch_add(change, Ordering::Relaxed);
+        }
+    }
+
+    fn report_stall(&mut self) {
+        let stall = self.window.stall().map(|stall| Stall {
+            messages: stall.messages,
+            waited: TICK * stall.ticks,
+            routing_key: String::from_utf8_lossy(&stall.address.1).into(),
+        });
+        let was_stalled = std::mem::replace(&mut self.is_stalled, stall.is_some());
+        let metrics = &self.shared.context.metrics;
+        let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
+        match (&stall, was_stalled) {
+            (None, false) => return,
+            (None, true) => metrics.of(&self.target).stalled.dec(),
+            (Some(stall), false) => {
+                metrics.of(&self.target).stalled.inc();
+                tracing::warn!(vhost, exchange, error = %stall, "releases have stalled");
+            }
+            (Some(_), true) => {}
+        }
+        metrics.failures.set_stall(&self.target, stall);
     }
 
     async fn release(&mut self, cleared: Clearance) {
-        self.flight = self.flight.take().or(cleared.flight);
+        if let Some(lease) = cleared.lease.and_then(|mut it| it.0.take()) {
+            self.window.open(lease);
+        }
         let store = self.shared.context.store.clone();
         if store.settings().is_paused(&self.target) {
             self.due = None;
             return store.agenda().post(&self.target, 0);
         }
+        // What was put back has to be in its place before the next claim, to keep the order.
+        self.settlement.flush_put_backs().await;
         let claim = Claim {
             target: self.target.clone(),
             now_ms: clock::now_ms(),
-            max_messages: self.window(),
+            max_messages: self.room(),
             max_bytes: cleared.max_bytes,
         };
         let now_ms = claim.now_ms;
         let Ok(Claimed { messages, next }) = store.claim(claim).await else {
-            self.pace.next_at = self.pace.next_at.max(Instant::now() + FAULT_PAUSE);
-            return;
+            return self.pause();
         };
         self.due = next
             .filter(|&(due_ms, _)| due_ms <= now_ms)
@@ -185,100 +263,110 @@ impl Lane {
             let rested_ms = now_ms + if rests { SHARED_CLAIM_GAP_MS } else { 0 };
             store.agenda().post(&self.target, due_ms.max(rested_ms));
         }
-        self.claim_messages = CLAIM_MESSAGES;
-        self.pace.spend(messages.len(), Instant::now());
-        self.suspects = self.suspects.saturating_sub(messages.len());
-        self.publish(messages, cleared.room).await;
+        self.publish(&cleared.checker, messages, cleared.memory)
+            .await;
     }
 
-    async fn publish(&mut self, messages: Vec<Stored>, mut room: Option<OwnedSemaphorePermit>) {
-        let Some(flight) = &mut self.flight else {
-            return;
-        };
-        let stop = &self.shared.context.stop;
-        let screened = stop.run_until_cancelled(self.screen.screen(&flight.publisher, &messages));
-        let Some(Ok(verdicts)) = screened.await else {
-            for stored in messages {
-                self.settlement.put_back(stored.sequence, false);
-            }
-            self.pace.next_at = self.pace.next_at.max(Instant::now() + FAULT_PAUSE);
-            return self.settlement.flush().await;
-        };
-        for (stored, verdict) in messages.into_iter().zip(verdicts) {
-            match verdict {
-                Ok(parcel) => {
-                    let share = room.as_mut().and_then(|room| {
-                        room.split(stored.record.payload.len().min(room.num_permits()))
-                    });
-                    flight.send(stored, parcel, share);
+    async fn publish(
+        &mut self,
+        checker: &Checker,
+        messages: Vec<Stored>,
+        memory: Option<OwnedSemaphorePermit>,
+    ) {
+        let context = &self.shared.context;
+        let screened = (context.stop).run_until_cancelled(self.screen.screen(checker, &messages));
+        let verdicts = match screened.await {
+            Some(Ok(verdicts)) => verdicts,
+            failed => {
+                let error = failed.and_then(Result::err).map(|it| it.to_string());
+                (context.metrics.failures).set_connection_error(&self.target.vhost, error);
+                for Stored { sequence, .. } in messages {
+                    let in_doubt = false;
+                    self.settlement.add(Outcome::PutBack { sequence, in_doubt });
                 }
-                Err(setback) => self.settlement.failed(stored, setback, false),
+                return self.pause();
             }
-        }
-        flight.channel.flush();
+        };
+        let sent = (self.window).dispatch(messages.into_iter().zip(verdicts), memory);
+        self.window.wires().for_each(|it| it.channel.flush());
+        self.pace.spend(sent, Instant::now());
+        self.has_sent |= sent > 0;
     }
 
-    async fn abandon(&mut self, fault: &Fault) {
-        if let Some(flight) = self.flight.take() {
-            self.suspects += flight.abandon(fault, &mut self.settlement);
-        }
-        self.screen = Screen::default();
-        // What was put back has to be in its place before the next claim, to keep the order.
-        self.settlement.flush().await;
+    fn pause(&mut self) {
+        self.pace.next_at = self.pace.next_at.max(Instant::now() + FAULT_PAUSE);
     }
-}
 
-async fn next_event(flight: &mut Option<Flight>) -> Result<Event, Fault> {
-    match flight {
-        Some(flight) => flight.channel.next().await,
-        None => pending().await,
-    }
-}
-
-/// Waits for the pace, a usable connection and memory. `None` if the connection failed first.
-async fn clear(
-    shared: Arc<Shared>,
-    vhost: Arc<str>,
-    link: Option<Link>,
-    size: usize,
-    overlaps: bool,
-    not_before: Instant,
-) -> Option<Clearance> {
-    if not_before > Instant::now() {
-        sleep_until(not_before).await;
-    }
-    let flight = match link {
-        Some(link) => link.await_blocked(false).await.ok().map(|()| None)?,
-        None => {
-            let outlet = shared.context.outlets.of(&vhost);
-            let open = async {
-                let publisher = outlet.publisher().await?;
-                publisher.link.await_blocked(false).await?;
-                Flight::open(publisher).await
-            };
-            let opened = open.await;
-            let error = opened.as_ref().err().map(Fault::to_string);
-            (shared.context.metrics.failures).set_connection_error(&vhost, error);
-            let Ok(flight) = opened else {
+    /// Waits for the pace, usable connections and memory. `None` if a connection failed first.
+    fn clear(&mut self, size: usize) -> impl Future<Output = Option<Clearance>> + use<> {
+        let link = self.window.current().map(|it| it.channel.link.clone());
+        let (need, not_before) = (self.window.need(), self.pace.next_at);
+        let budget = Arc::clone(match size {
+            _ if self.window.overlaps() => &self.shared.overlap_budget,
+            0..=CLAIM_BYTES => &self.shared.budget,
+            _ => &self.shared.large_budget,
+        });
+        let metrics = self.shared.context.metrics.clone();
+        let (outlet, vhost) = (self.outlet.clone(), self.target.vhost.clone());
+        async move {
+            if not_before > Instant::now() {
+                sleep_until(not_before).await;
+            }
+            let connected = connect(&outlet, link, need).await;
+            let error = connected.as_ref().err().map(Fault::to_string);
+            metrics.failures.set_connection_error(&vhost, error);
+            let Ok((checker, lease)) = connected else {
                 outlet.await_retry().await;
-                tokio::time::sleep(Duration::from_millis(10)).await;
                 return None;
             };
-            Some(flight)
+            let max_bytes = size.max(CLAIM_BYTES);
+            let memory = budget.acquire_many_owned(max_bytes.min(BUDGET_BYTES) as u32);
+            Some(Clearance {
+                checker,
+                lease,
+                memory: memory.await.ok(),
+                max_bytes,
+            })
+        }
+    }
+}
+
+impl Drop for UnusedLease {
+    fn drop(&mut self) {
+        if let Some(lease) = self.0.take() {
+            lease.give_back();
+        }
+    }
+}
+
+/// Waits until no alarm blocks the connections. It leases a channel unless the lane has a `link`.
+async fn connect(
+    outlet: &Outlet,
+    link: Option<Link>,
+    need: Need,
+) -> Result<(Arc<Checker>, Option<UnusedLease>), Fault> {
+    let checker = outlet.checker().await?;
+    checker.link.await_blocked(false).await?;
+    let (link, lease) = match link {
+        Some(link) => (link, None),
+        None => {
+            let lease = outlet.pool.lease(need).await?;
+            (lease.channel.link.clone(), Some(UnusedLease(Some(lease))))
         }
     };
-    let budget = match size {
-        _ if overlaps => &shared.overlap_budget,
-        0..=CLAIM_BYTES => &shared.budget,
-        _ => &shared.large_budget,
-    };
-    let max_bytes = size.max(CLAIM_BYTES);
-    let room = budget
-        .clone()
-        .acquire_many_owned(max_bytes.min(BUDGET_BYTES) as u32);
-    Some(Clearance {
-        flight,
-        room: room.await.ok(),
-        max_bytes,
+    link.await_blocked(false).await?;
+    Ok((checker, lease))
+}
+
+/// The next thing that the broker says on any of the window's channels. Cancel safe.
+async fn next_event(window: &mut Window<Lease>) -> (usize, Result<Event, Fault>) {
+    poll_fn(|context| {
+        for (index, lease) in window.wires().enumerate() {
+            if let Poll::Ready(event) = pin!(lease.channel.next()).poll(context) {
+                return Poll::Ready((index, event));
+            }
+        }
+        Poll::Pending
     })
+    .await
 }

@@ -1,25 +1,27 @@
 //! Publishing messages when they fall due.
 //!
-//! Each target that has something due gets a lane: a task with a channel of its own, so that a
+//! Each target that has something due gets a lane: a task with channels of its own, so that a
 //! broken target neither delays nor duplicates the messages of another.
 
+mod admission;
 mod connections;
 mod flight;
 mod lane;
+mod lanes;
 mod pace;
 pub mod policy;
+mod retry_slots;
 mod screen;
 mod settlement;
+mod window;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
-use foldhash::HashMap;
-use tokio::sync::{Notify, Semaphore};
-use tokio::task::JoinSet;
+use tokio::sync::Semaphore;
 
 use crate::context::Context;
-use crate::message::Target;
-use lane::Lane;
+use lanes::Lanes;
 
 /// Stored bytes that all lanes together hold. Large messages have as much again, so that a few of
 /// them which the broker is slow to confirm cannot keep small ones waiting.
@@ -39,8 +41,10 @@ struct Shared {
     options: Options,
     budget: Arc<Semaphore>,
     large_budget: Arc<Semaphore>,
-    /// For what a lane sends past its window. A stuck lane that holds it only slows the others.
+    /// For a message that follows one which fills a flight by itself.
     overlap_budget: Arc<Semaphore>,
+    /// How many messages all lanes hold behind stalls.
+    held: AtomicUsize,
 }
 
 /// Releases until the sidecar stops, then waits for the confirms that are owed.
@@ -51,35 +55,20 @@ pub async fn run(context: Arc<Context>, options: Options) {
         budget: Semaphore::new(BUDGET_BYTES).into(),
         large_budget: Semaphore::new(BUDGET_BYTES).into(),
         overlap_budget: Semaphore::new(OVERLAP_BYTES).into(),
+        held: AtomicUsize::new(0),
     });
     let connections = tokio::spawn(connections::run(context.clone()));
     let (agenda, settings) = (context.store.agenda(), context.store.settings());
     let mut changes = settings.configuration_changes();
-    let mut lanes = JoinSet::new();
-    let mut wakers: HashMap<Target, Arc<Notify>> = HashMap::default();
+    let mut lanes = Lanes::new(shared);
     let mut paused = foldhash::HashSet::default();
     loop {
         tokio::select! {
-            target = agenda.next() => {
-                if settings.is_paused(&target) {
-                    paused.insert(target);
-                    continue;
-                }
-                let waker = wakers.entry(target).or_insert_with_key(|target| {
-                    context.served.request(&target.vhost, None);
-                    let waker = Arc::new(Notify::new());
-                    lanes.spawn(Lane::new(shared.clone(), target.clone(), waker.clone()).run());
-                    waker
-                });
-                waker.notify_one();
-            }
-            Some(Ok(target)) = lanes.join_next() => {
-                // A call that came as the lane was ending goes to the next one.
-                let waker = wakers.remove(&target);
-                if waker.is_some_and(|waker| std::pin::pin!(waker.notified()).enable()) {
-                    agenda.post(&target, 0);
-                }
-            }
+            target = agenda.next() => match settings.is_paused(&target) {
+                true => drop(paused.insert(target)),
+                false => lanes.wake(target),
+            },
+            () = lanes.progress() => {}
             Ok(()) = changes.changed() => {
                 for target in paused.extract_if(|target| !settings.is_paused(target)) {
                     agenda.post(&target, 0);
@@ -89,5 +78,5 @@ pub async fn run(context: Arc<Context>, options: Options) {
         }
     }
     let _ = connections.await;
-    lanes.join_all().await;
+    lanes.join().await;
 }

@@ -6,7 +6,7 @@
 
 use crate::amqp::{Close, Properties};
 use crate::message::{Envelope, Failure, Reason, Route, Target};
-use crate::store::Record;
+use crate::store::{Record, Stored};
 
 /// The pause doubles up to 2^12 s, a little over an hour.
 const DOUBLINGS_MAX: u32 = 12;
@@ -53,6 +53,29 @@ pub fn too_late(record: &Record, envelope: &Envelope, now_ms: u64) -> Option<Set
     })
 }
 
+/// Whether the last attempt may have made the broker end a connection. Only that leaves a refused
+/// message in doubt. A dead letter keeps its first reason, so any failure of one counts.
+pub fn has_ended_a_connection(stored: &Stored, envelope: &Envelope) -> bool {
+    let was_refused = |failure: &Failure| {
+        failure.attempts > 0
+            && (failure.reason == Reason::Refused || stored.record.target.is_dead())
+    };
+    stored.in_doubt && envelope.failure.as_deref().is_some_and(was_refused)
+}
+
+/// The same message under a later time. It keeps the time that its publisher asked for.
+pub fn postponed(record: Record, due_ms: u64) -> Record {
+    let payload = Envelope::decode(&record.payload).map(|mut envelope| {
+        (envelope.failure).get_or_insert_with(|| first_failure(&record, Reason::Refused));
+        envelope.encode()
+    });
+    Record {
+        due_ms,
+        payload: payload.unwrap_or(record.payload),
+        ..record
+    }
+}
+
 /// The record that takes the failed one's place: the same for another attempt, or a dead letter.
 /// `None` for a reply to a cancel, which is sent once.
 pub fn after_failure(
@@ -75,15 +98,7 @@ pub fn after_failure(
     let was_nacked = (envelope.failure.as_ref()).is_some_and(|it| it.reason == Reason::Nacked);
     let makes_copies = (was_nacked || setback.reason == Reason::Nacked)
         && may_reach_several_queues(&record.target, &envelope);
-    let failure = envelope.failure.get_or_insert_with(|| {
-        Box::new(Failure {
-            reason: setback.reason,
-            error: String::new(),
-            attempts: 0,
-            exchange: record.target.exchange.to_string(),
-            due_ms: record.due_ms,
-        })
-    });
+    let failure = (envelope.failure).get_or_insert_with(|| first_failure(&record, setback.reason));
     let earlier = failure.attempts;
     failure.attempts = earlier.saturating_add(1);
     let pause_ms = if record.target.is_dead() {
@@ -117,6 +132,16 @@ pub fn after_failure(
         due_ms: now_ms + pause_ms.unwrap_or(0),
         id,
         payload: envelope.encode(),
+    })
+}
+
+fn first_failure(record: &Record, reason: Reason) -> Box<Failure> {
+    Box::new(Failure {
+        reason,
+        error: String::new(),
+        attempts: 0,
+        exchange: record.target.exchange.to_string(),
+        due_ms: record.due_ms,
     })
 }
 

@@ -7,9 +7,10 @@ use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use tokio::time::Instant;
 
+use super::flight::Address;
 use super::policy::{self, Setback};
 use crate::amqp::{Properties, Property, header_fits};
-use crate::broker::{Fault, Probe, Publisher, methods, topology};
+use crate::broker::{Checker, Fault, Link, Probe, methods};
 use crate::message::{Envelope, Outgoing, Reason, Route, history};
 use crate::store::Stored;
 use crate::{clock, names};
@@ -26,6 +27,14 @@ pub struct Parcel {
     pub body: Bytes,
     pub first_due_ms: u64,
     pub is_reply: bool,
+    /// Whether an earlier attempt may have made the broker end a connection.
+    pub has_ended_a_connection: bool,
+}
+
+impl Parcel {
+    pub fn address(&self) -> Address {
+        (self.probe.exchange.clone(), self.probe.routing_key.clone())
+    }
 }
 
 pub type Verdict = Result<Parcel, Setback>;
@@ -44,7 +53,7 @@ impl Screen {
     /// One verdict for each message. Nothing has been delivered, whatever the result.
     pub async fn screen(
         &mut self,
-        publisher: &Publisher,
+        checker: &Checker,
         messages: &[Stored],
     ) -> Result<Vec<Verdict>, Fault> {
         if self.since.is_some_and(|since| since.elapsed() > TRUST) || self.proven.len() > PROVEN_MAX
@@ -55,11 +64,11 @@ impl Screen {
         let mut verdicts = Vec::with_capacity(messages.len());
         for stored in messages {
             verdicts.push(match Envelope::decode(&stored.record.payload) {
-                Ok(envelope) => self.pack(publisher, stored, envelope).await?,
+                Ok(envelope) => self.pack(checker, stored, envelope).await?,
                 Err(error) => Err(Setback::new(Reason::Invalid, error)),
             });
         }
-        self.prove(publisher, &mut verdicts).await?;
+        self.prove(checker, &mut verdicts).await?;
         // A queue that is missing now may be there for the next message.
         self.ways_back.retain(|_, way| way.is_ok());
         self.dead_letters.take_if(|declared| declared.is_err());
@@ -68,7 +77,7 @@ impl Screen {
 
     async fn pack(
         &mut self,
-        publisher: &Publisher,
+        checker: &Checker,
         stored: &Stored,
         envelope: Envelope,
     ) -> Result<Verdict, Fault> {
@@ -78,7 +87,7 @@ impl Screen {
         }
         let (exchange, key) = (record.target.exchange.as_bytes(), &*envelope.routing_key);
         let only_user = match Properties::has(&envelope.properties, Property::UserId) {
-            true => publisher.only_user().await?,
+            true => checker.only_user().await?,
             false => None,
         };
         let outgoing = Outgoing {
@@ -93,13 +102,13 @@ impl Screen {
             (Some(failure), _)
                 if record.target.is_dead() && !outgoing.is_returning_dead_letter() =>
             {
-                let declared = self.declare_dead_letters(publisher).await?;
+                let declared = self.declare_dead_letters(checker).await?;
                 (
                     declared.map(|()| (exchange, key)),
                     outgoing.dead_letter(failure),
                 )
             }
-            (_, Route::Queue { name, .. }) => match self.way_back(publisher, name).await? {
+            (_, Route::Queue { name, .. }) => match self.way_back(checker, name).await? {
                 Ok(Some(exchange)) => (Ok((exchange.as_bytes(), key)), outgoing.delivery()),
                 Ok(None) => (
                     Ok((&b""[..], name.as_bytes())),
@@ -113,7 +122,7 @@ impl Screen {
             let mut properties = properties.map_err(|it| Setback::new(Reason::Invalid, it))?;
             history::attach(&mut properties.headers, exchange, key);
             let encoded = properties.encode();
-            let frame_max = publisher.link.terms.frame_max;
+            let frame_max = checker.link.terms.frame_max;
             if !header_fits(encoded.len(), frame_max) {
                 let error = format!("its headers do not fit the broker's frame_max of {frame_max}");
                 return Err(Setback::new(Reason::Refused, error));
@@ -124,18 +133,15 @@ impl Screen {
                 body: envelope.body.clone(),
                 first_due_ms: envelope.first_due_ms(record.due_ms),
                 is_reply: envelope.route == Route::Reply,
+                has_ended_a_connection: policy::has_ended_a_connection(stored, &envelope),
             })
         }))
     }
 
     /// Probes all that is unproven at once, and halves a group that is refused.
-    async fn prove(
-        &mut self,
-        publisher: &Publisher,
-        verdicts: &mut [Verdict],
-    ) -> Result<(), Fault> {
+    async fn prove(&mut self, checker: &Checker, verdicts: &mut [Verdict]) -> Result<(), Fault> {
         let question = |parcel: &Parcel| {
-            let size = Some(parcel.body.len()).filter(|&size| !publisher.takes_body(size));
+            let size = Some(parcel.body.len()).filter(|&size| !checker.takes_body(size));
             (size.is_some() || !self.proven.contains(&parcel.probe))
                 .then(|| (parcel.probe.clone(), size.unwrap_or(0)))
         };
@@ -148,7 +154,7 @@ impl Screen {
         while let Some(group) = groups.pop() {
             let probes: Vec<_> = group.iter().map(|(probe, _)| probe).unique().collect();
             let size = group.iter().map(|(_, size)| *size).max().unwrap_or(0);
-            match publisher.probe(&probes, size).await? {
+            match checker.probe(&probes, size).await? {
                 Ok(()) => self.proven.extend(probes.into_iter().cloned()),
                 Err(close)
                     if group.len() == 1
@@ -170,53 +176,51 @@ impl Screen {
 
     async fn declare_dead_letters(
         &mut self,
-        publisher: &Publisher,
+        checker: &Checker,
     ) -> Result<Result<(), Setback>, Fault> {
         if let Some(declared) = &self.dead_letters {
             return Ok(declared.clone());
         }
-        let mut channel = publisher.link.channel().await?;
-        let declared = match topology::declare(&mut channel, names::DEAD).await {
-            Ok(_) => Ok(()),
-            Err(Fault::Channel(close)) => Err(Setback::refusal(&close)),
-            Err(fault) => return Err(fault),
-        };
+        let declared = checker.declare_dead_letters().await?;
+        let declared = declared.map_err(|close| Setback::refusal(&close));
         Ok(self.dead_letters.insert(declared).clone())
     }
 
     /// The default exchange would reach the queue too, but in place of the routing key.
     async fn way_back(
         &mut self,
-        publisher: &Publisher,
+        checker: &Checker,
         queue: &str,
     ) -> Result<&Result<Option<String>, Setback>, Fault> {
         if !self.ways_back.contains_key(queue) {
             let exchange = names::back(queue);
-            let mut channel = publisher.link.channel().await?;
-            let bound = async {
-                (channel.call(methods::declare_fanout(&exchange, |it| {
-                    it.auto_delete = true
-                })))
-                .await?;
-                channel.call(methods::bind(queue, &exchange)).await
-            };
-            let way = match bound.await {
-                Ok(_) => Ok(Some(exchange)),
-                Err(Fault::Channel(close)) => {
-                    // An exchange that was never bound does not delete itself.
-                    let mut channel = publisher.link.channel().await?;
-                    let _ = channel.call(methods::delete_exchange(&exchange)).await;
-                    match close.code {
-                        // Another connection's exclusive queue cannot be bound.
-                        405 => Ok(None),
-                        404 => Err(Setback::new(Reason::Unroutable, close)),
-                        _ => Err(Setback::refusal(&close)),
-                    }
-                }
-                Err(fault) => return Err(fault),
+            let way = match checker.declare(|link| bind(link, queue, &exchange)).await? {
+                Ok(()) => Ok(Some(exchange)),
+                // Another connection's exclusive queue cannot be bound.
+                Err(close) if close.code == 405 => Ok(None),
+                Err(close) if close.code == 404 => Err(Setback::new(Reason::Unroutable, close)),
+                Err(close) => Err(Setback::refusal(&close)),
             };
             self.ways_back.insert(queue.into(), way);
         }
         Ok(&self.ways_back[queue])
     }
+}
+
+/// Declares an exchange that leads to one queue, and goes when that does.
+async fn bind(link: Link, queue: &str, exchange: &str) -> Result<(), Fault> {
+    let mut channel = link.channel().await?;
+    let bound = async {
+        let declare = methods::declare_fanout(exchange, |it| it.auto_delete = true);
+        channel.call(declare).await?;
+        channel.call(methods::bind(queue, exchange)).await
+    };
+    let bound = bound.await.map(drop);
+    if let Err(Fault::Channel(_)) = bound {
+        // An exchange that was never bound does not delete itself.
+        drop(channel);
+        let delete = methods::delete_exchange(exchange);
+        let _ = link.channel().await?.call(delete).await;
+    }
+    bound
 }

@@ -8,7 +8,10 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Shared;
+use super::admission::Standing;
 use super::policy::{self, Setback};
+use super::retry_slots::RetrySlots;
+use super::window::Outcome;
 use crate::clock;
 use crate::message::{Reason, Target};
 use crate::store::{Command, Stored};
@@ -17,11 +20,16 @@ use crate::telemetry::TargetMetrics;
 /// Outcomes wait this long for company, which saves the store an fsync for each confirm.
 const LINGER: Duration = Duration::from_millis(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const POSTPONE_MS: u64 = 30_000;
 /// Past either, the lane claims no more until the store has caught up.
 const BACKLOG_COMMANDS: usize = 8192;
 const BACKLOG_BYTES: usize = 1 << 20;
 
 pub struct Settlement {
+    pub standing: Standing,
+    retry_slots: RetrySlots,
+    /// Whether the store may not have heard yet of a message that was put back.
+    has_put_back: bool,
     shared: Arc<Shared>,
     metrics: Arc<TargetMetrics>,
     commands: Vec<Command>,
@@ -31,8 +39,11 @@ pub struct Settlement {
 }
 
 impl Settlement {
-    pub fn new(shared: Arc<Shared>, target: &Target) -> Self {
+    pub fn new(shared: Arc<Shared>, target: &Target, rate: Option<f64>) -> Self {
         Self {
+            standing: Standing::Unknown,
+            retry_slots: RetrySlots::new(rate),
+            has_put_back: false,
             metrics: shared.context.metrics.of(target),
             shared,
             commands: Vec::new(),
@@ -42,16 +53,42 @@ impl Settlement {
         }
     }
 
-    /// The broker has the message. A dead letter or a reply does not `count` as a release.
-    pub fn confirmed(&mut self, sequence: u64, due_ms: u64, counts: bool) {
-        if counts {
-            self.metrics.released.inc();
-            self.metrics.lag.observe(clock::since(due_ms).as_secs_f64());
+    pub fn add(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Confirmed {
+                sequence,
+                first_due_ms,
+                counts,
+            } => {
+                if counts {
+                    self.metrics.released.inc();
+                    (self.metrics.lag).observe(clock::since(first_due_ms).as_secs_f64());
+                }
+                self.standing = Standing::Working;
+                self.push(Command::Done { sequence });
+            }
+            Outcome::Failed {
+                stored,
+                setback,
+                in_doubt,
+            } => self.failed(stored, setback, in_doubt),
+            Outcome::PutBack { sequence, in_doubt } => {
+                self.has_put_back = true;
+                self.push(Command::Unclaim { sequence, in_doubt });
+            }
+            Outcome::Postponed(stored) => {
+                let now_ms = clock::now_ms();
+                let due_ms = self.retry_slots.book(now_ms + POSTPONE_MS, now_ms);
+                self.push(Command::Defer {
+                    sequence: stored.sequence,
+                    record: policy::postponed(stored.record, due_ms),
+                    in_doubt: false,
+                });
+            }
         }
-        self.push(Command::Done { sequence });
     }
 
-    pub fn failed(&mut self, stored: Stored, setback: Setback, in_doubt: bool) {
+    fn failed(&mut self, stored: Stored, setback: Setback, in_doubt: bool) {
         let Stored {
             sequence,
             receipt,
@@ -60,14 +97,18 @@ impl Settlement {
         } = stored;
         let (target, reason) = (record.target.clone(), setback.reason);
         let error = setback.error.clone();
-        let attempts = self.shared.options.attempts;
-        let Some(record) = policy::after_failure(record, setback, attempts, clock::now_ms()) else {
+        let (attempts, now_ms) = (self.shared.options.attempts, clock::now_ms());
+        let Some(mut record) = policy::after_failure(record, setback, attempts, now_ms) else {
             return self.push(Command::Done { sequence });
         };
         let (vhost, exchange) = (&*target.vhost, &*target.exchange);
         let metrics = &self.shared.context.metrics;
         metrics.release_failed(&target, reason);
         if record.target == target {
+            record.due_ms = self.retry_slots.book(record.due_ms, now_ms);
+            if self.standing == Standing::Unknown {
+                self.standing = Standing::Failing;
+            }
             tracing::warn!(vhost, exchange, %receipt, error, "a release failed, and will be tried again");
         } else {
             metrics.dead_lettered(&target, reason);
@@ -83,11 +124,6 @@ impl Settlement {
             record,
             in_doubt,
         });
-    }
-
-    /// The message keeps its place, and uses up no attempt.
-    pub fn put_back(&mut self, sequence: u64, in_doubt: bool) {
-        self.push(Command::Unclaim { sequence, in_doubt });
     }
 
     pub fn is_idle(&self) -> bool {
@@ -126,6 +162,13 @@ impl Settlement {
         while !self.is_idle() {
             self.submit_at = Instant::now();
             self.progress().await;
+        }
+    }
+
+    /// Waits until every message that was put back is in its place.
+    pub async fn flush_put_backs(&mut self) {
+        if std::mem::take(&mut self.has_put_back) {
+            self.flush().await;
         }
     }
 

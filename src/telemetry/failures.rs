@@ -1,6 +1,8 @@
 //! The latest failed releases of this instance, from which `status` tells which targets are failing.
 
+use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -17,6 +19,29 @@ pub struct Failures {
     targets: Mutex<HashMap<Target, TargetFailures>>,
     /// By vhost, why there is no channel to release on.
     connections: Mutex<HashMap<Arc<str>, String>>,
+    stalls: Mutex<HashMap<Target, Stall>>,
+}
+
+/// Releases that the broker neither confirms nor refuses.
+#[derive(Clone)]
+pub struct Stall {
+    pub messages: usize,
+    /// Of the release that has waited longest.
+    pub waited: Duration,
+    pub routing_key: String,
+}
+
+impl fmt::Display for Stall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "stalled for {} s with {} unconfirmed, the first with the routing key {:?}: \
+             a queue that it leads to may have no majority",
+            self.waited.as_secs(),
+            self.messages,
+            self.routing_key,
+        )
+    }
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +82,19 @@ impl Failures {
 
     pub fn of(&self, target: &Target) -> Option<TargetFailures> {
         self.targets.lock().get(target).cloned()
+    }
+
+    /// Notes a target's stall, or with `None` that it is over.
+    pub fn set_stall(&self, target: &Target, stall: Option<Stall>) {
+        let mut stalls = self.stalls.lock();
+        match stall {
+            Some(stall) => stalls.insert(target.clone(), stall),
+            None => stalls.remove(target),
+        };
+    }
+
+    pub fn stall(&self, target: &Target) -> Option<Stall> {
+        self.stalls.lock().get(target).cloned()
     }
 
     /// Notes why a vhost cannot be released to, or with `None` that it can.

@@ -55,6 +55,7 @@ pub struct Metrics {
     dead_lettered: IntCounterVec,
     release_failures: IntCounterVec,
     lag: HistogramVec,
+    stalled: IntGaugeVec,
     build_info: IntGaugeVec,
     targets: Mutex<HashMap<Target, Arc<TargetMetrics>>>,
     registry: Registry,
@@ -67,6 +68,7 @@ pub struct TargetMetrics {
     pub cancel_missed: IntCounter,
     pub bypassed: IntCounter,
     pub lag: Histogram,
+    pub stalled: IntGauge,
     labels: Target,
 }
 
@@ -158,6 +160,11 @@ impl Default for Metrics {
             dead_lettered: by_reason("dead_lettered_total", "Messages given up on."),
             release_failures: by_reason("release_failures_total", "Release attempts that failed."),
             lag: add(into, HistogramVec::new(lag, TARGET)),
+            stalled: gauge(
+                "release_stalled",
+                "1 while the broker leaves a release unconfirmed for over a second.",
+                TARGET,
+            ),
             build_info: gauge("build_info", "Always 1.", &["version", "store", "store_id"]),
             failures: Failures::default(),
             targets: Mutex::default(),
@@ -294,6 +301,7 @@ impl Metrics {
             cancel_missed: self.cancel_missed.with_label_values(&labels),
             bypassed: self.bypassed.with_label_values(&labels),
             lag: self.lag.with_label_values(&labels),
+            stalled: self.stalled.with_label_values(&labels),
             labels: target.clone(),
         })
     }

@@ -5,5 +5,6 @@ pub mod log;
 mod metrics;
 mod readiness;
 
+pub use failures::Stall;
 pub use metrics::{Metrics, TargetMetrics};
 pub use readiness::{Notice, Readiness, Role};

@@ -225,8 +225,8 @@ async fn read_vhost(
     };
     survey.total += u64::from(scan.unread);
     let reading = async {
-        let publisher = context.outlets.of(vhost).publisher().await?;
-        let only_user = publisher.only_user().await?;
+        let checker = context.outlets.of(vhost).checker().await?;
+        let only_user = checker.only_user().await?;
         while visitor.room() > 0
             && let Some(delivered) = scan.next().await?
         {

@@ -74,12 +74,11 @@ impl Gateway {
         let probes: Vec<_> = probes.iter().collect();
         let outlet = self.context.outlets.of(&first.vhost);
         let ask = async {
-            let publisher = outlet.publisher().await?;
-            if publisher.link.is_blocked() {
+            let checker = outlet.checker().await?;
+            if checker.link.is_blocked() {
                 return Ok(());
             }
-            let _seat = publisher.seat().await;
-            (publisher.probe(&probes, body_bytes).await?).map_err(Fault::Channel)
+            (checker.probe(&probes, body_bytes).await?).map_err(Fault::Channel)
         };
         if let Ok(Err(fault @ (Fault::Channel(_) | Fault::Connection(_)))) =
             tokio::time::timeout(PATIENCE, ask).await

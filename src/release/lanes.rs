@@ -1,0 +1,142 @@
+//! Starting a lane for each target that has something due, within a bound on their number.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Shared;
+use super::admission::{Admission, Standing};
+use super::lane::{Controls, Ending, Lane};
+use crate::clock;
+use crate::message::Target;
+
+/// Past this many lanes in a vhost, the oldest is asked to end, and waits for a new turn.
+const LANES_MAX: usize = 1024;
+/// A lane that is still waiting to make its first claim no longer keeps another from starting.
+const STARTING_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Lanes {
+    shared: Arc<Shared>,
+    tasks: JoinSet<Ending>,
+    /// Each running lane's number and waker.
+    running: HashMap<Target, (u64, Arc<Notify>)>,
+    last_number: u64,
+    vhosts: HashMap<Arc<str>, Vhost>,
+    starting: FuturesUnordered<BoxFuture<'static, (Arc<str>, Standing)>>,
+    /// For targets with no lane, when `--release-rate` allows the next release.
+    paced: HashMap<Target, Instant>,
+}
+
+#[derive(Default)]
+struct Vhost {
+    admission: Admission,
+    /// By the number of the lane, for those that have not been asked to end.
+    dismissals: BTreeMap<u64, CancellationToken>,
+}
+
+impl Lanes {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self {
+            shared,
+            tasks: JoinSet::new(),
+            running: HashMap::default(),
+            last_number: 0,
+            vhosts: HashMap::default(),
+            starting: FuturesUnordered::new(),
+            paced: HashMap::default(),
+        }
+    }
+
+    /// Sees to it that a lane claims from the target.
+    pub fn wake(&mut self, target: Target) {
+        if let Some((_, waker)) = self.running.get(&target) {
+            return waker.notify_one();
+        }
+        if let Some(next_at) = self.paced.remove(&target)
+            && self.wait_for_pace(&target, next_at)
+        {
+            return;
+        }
+        let vhost = target.vhost.clone();
+        (self.vhosts.entry(vhost.clone()).or_default().admission).push(target);
+        self.admit(&vhost);
+    }
+
+    /// Completes when a lane has started or ended. Cancel safe.
+    pub async fn progress(&mut self) {
+        tokio::select! {
+            Some((vhost, standing)) = self.starting.next() => {
+                self.vhosts.entry(vhost.clone()).or_default().admission.started(standing);
+                self.admit(&vhost);
+            }
+            Some(ending) = self.tasks.join_next() => match ending {
+                Ok(ending) => self.on_ending(ending),
+                Err(error) => std::panic::resume_unwind(error.into_panic()),
+            },
+            else => std::future::pending().await,
+        }
+    }
+
+    pub async fn join(self) {
+        self.tasks.join_all().await;
+    }
+
+    fn admit(&mut self, name: &Arc<str>) {
+        let vhost = self.vhosts.entry(name.clone()).or_default();
+        while let Some((target, standing)) = vhost.admission.pop() {
+            self.shared.context.served.request(name, None);
+            if vhost.dismissals.len() >= LANES_MAX
+                && let Some((_, oldest)) = vhost.dismissals.pop_first()
+            {
+                oldest.cancel();
+            }
+            let (starting, started) = oneshot::channel();
+            let controls = Controls {
+                waker: Arc::default(),
+                dismissal: CancellationToken::new(),
+                starting: Some(starting),
+            };
+            self.last_number += 1;
+            (vhost.dismissals).insert(self.last_number, controls.dismissal.clone());
+            (self.running).insert(target.clone(), (self.last_number, controls.waker.clone()));
+            (self.tasks).spawn(Lane::new(self.shared.clone(), target, controls).run());
+            let admitted = (name.clone(), standing);
+            (self.starting).push(timeout(STARTING_TIMEOUT, started).map(|_| admitted).boxed());
+        }
+    }
+
+    fn on_ending(&mut self, ending: Ending) {
+        let target = ending.target;
+        let Some((number, waker)) = self.running.remove(&target) else {
+            return;
+        };
+        let vhost = self.vhosts.entry(target.vhost.clone()).or_default();
+        vhost.dismissals.remove(&number);
+        vhost.admission.ended(target.clone(), ending.standing);
+        // A call that came as the lane was ending goes to the next one.
+        let was_called = std::pin::pin!(waker.notified()).enable();
+        if !self.wait_for_pace(&target, ending.next_at) && (ending.has_more || was_called) {
+            self.shared.context.store.agenda().post(&target, 0);
+        }
+    }
+
+    /// If `next_at` is still to come, has the target woken then, and says so.
+    fn wait_for_pace(&mut self, target: &Target, next_at: Instant) -> bool {
+        let wait = next_at.saturating_duration_since(Instant::now());
+        if !wait.is_zero() {
+            self.paced.insert(target.clone(), next_at);
+            let at_ms = clock::arrival_ms() + wait.as_millis() as u64 + 1;
+            self.shared.context.store.agenda().post(target, at_ms);
+        }
+        !wait.is_zero()
+    }
+}
