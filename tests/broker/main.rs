@@ -20,6 +20,7 @@ mod harness;
 mod headers;
 mod help;
 mod instances;
+mod isolation;
 mod lost_node;
 mod marks;
 mod memory;

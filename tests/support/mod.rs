@@ -21,6 +21,7 @@ mod client;
 mod host;
 mod http;
 mod inbox;
+mod majority;
 mod message;
 mod metrics;
 mod operator;

@@ -1,0 +1,212 @@
+//! A model of RabbitMQ's channels and queues, with the behaviour that a lane has to defend against.
+//!
+//! Each routing key leads to a queue of its own. A queue that is stuck takes messages from a
+//! channel that has used it before, and confirms none. Any other channel waits for it, and does
+//! nothing else meanwhile.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::Rc;
+
+use amq_protocol::protocol::{AMQPClass, confirm};
+
+use crate::amqp::{Close, Content, Properties, Settle, Value};
+use crate::broker::{Event, Fault};
+use crate::message::Receipt;
+use crate::message::headers::out;
+use crate::release::flight::Wire;
+use crate::release::screen::Parcel;
+
+/// The fewest publishes that the broker reads on a channel after it has stopped giving credit.
+const CREDIT: usize = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Delivered,
+    Unroutable,
+    Nacked,
+    ClosesChannel,
+    ClosesConnection,
+}
+
+#[derive(Default)]
+pub struct Broker {
+    /// By the number of the message, which is its body. Others are delivered.
+    pub fates: BTreeMap<u64, Fate>,
+    pub stuck: BTreeSet<u8>,
+    /// The numbers of the messages that each queue has taken.
+    pub queues: BTreeMap<u8, Vec<u64>>,
+    pub channels: Vec<Channel>,
+    pub has_alarm: bool,
+    /// How often a message has ended a connection that other lanes use.
+    pub shared_connections_ended: usize,
+}
+
+#[derive(Default)]
+pub struct Channel {
+    pub events: VecDeque<Result<Event, Fault>>,
+    pub is_exclusive: bool,
+    pub is_leased: bool,
+    pub is_closed: bool,
+    /// Publishes with their confirm number, key and message number. `None` is a question.
+    mailbox: VecDeque<Option<(u64, u8, u64)>>,
+    /// Those that a queue has been given, and has not confirmed.
+    pending: Vec<(u64, u8, u64)>,
+    known_queues: BTreeSet<u8>,
+    published: u64,
+    published_in_lease: usize,
+}
+
+pub struct ModelWire {
+    pub broker: Rc<RefCell<Broker>>,
+    pub index: usize,
+}
+
+impl Broker {
+    pub fn lease(&mut self, is_exclusive: bool) -> usize {
+        let fits = |it: &Channel| !it.is_leased && !it.is_closed && it.is_exclusive == is_exclusive;
+        let index = self.channels.iter().position(fits).unwrap_or_else(|| {
+            self.channels.push(Channel {
+                is_exclusive,
+                ..Channel::default()
+            });
+            self.channels.len() - 1
+        });
+        (
+            self.channels[index].is_leased,
+            self.channels[index].published_in_lease,
+        ) = (true, 0);
+        index
+    }
+
+    /// Lets a channel work off up to `steps` of its mailbox, and its queues confirm.
+    pub fn work(&mut self, index: usize, steps: usize) {
+        if self.has_alarm {
+            return;
+        }
+        for _ in 0..steps {
+            let channel = &mut self.channels[index];
+            match channel.mailbox.front() {
+                None => break,
+                Some(Some((_, key, _)))
+                    if self.stuck.contains(key) && !channel.known_queues.contains(key) =>
+                {
+                    return;
+                }
+                Some(_) => self.route_next(index),
+            }
+        }
+        let channel = &mut self.channels[index];
+        for (tag, key, number) in (channel.pending).extract_if(.., |it| !self.stuck.contains(&it.1))
+        {
+            self.queues.entry(key).or_default().push(number);
+            channel.events.push_back(Ok(Event::Ack(settle(tag))));
+        }
+    }
+
+    /// What the channel has routed stays in the queues, unconfirmed.
+    pub fn close(&mut self, index: usize, fault: Fault) {
+        let channel = &mut self.channels[index];
+        for (_, key, number) in channel.pending.drain(..) {
+            self.queues.entry(key).or_default().push(number);
+        }
+        channel.mailbox.clear();
+        channel.events.push_back(Err(fault));
+        channel.is_closed = true;
+    }
+
+    fn route_next(&mut self, index: usize) {
+        let channel = &mut self.channels[index];
+        let Some((tag, key, number)) = channel.mailbox.pop_front().flatten() else {
+            let answer = AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}));
+            return channel.events.push_back(Ok(Event::Method(answer.into())));
+        };
+        match self.fates.get(&number).unwrap_or(&Fate::Delivered) {
+            Fate::Delivered => {
+                channel.known_queues.insert(key);
+                channel.pending.push((tag, key, number));
+            }
+            Fate::Unroutable => {
+                (channel.events).extend([returned(number), Event::Ack(settle(tag))].map(Ok))
+            }
+            Fate::Nacked => channel.events.push_back(Ok(Event::Nack(settle(tag)))),
+            Fate::ClosesChannel => self.close(index, Fault::Channel(close(406))),
+            Fate::ClosesConnection => {
+                self.shared_connections_ended += usize::from(!channel.is_exclusive);
+                self.close(index, Fault::Connection(close(541)));
+            }
+        }
+    }
+}
+
+impl Wire for ModelWire {
+    fn publish(&mut self, parcel: Parcel) -> u64 {
+        let channel = &mut self.broker.borrow_mut().channels[self.index];
+        channel.published += 1;
+        channel.published_in_lease += 1;
+        assert!(
+            channel.is_exclusive || channel.published_in_lease < CREDIT,
+            "a stuck queue could block the shared connection"
+        );
+        let number = u64::from_le_bytes(parcel.body[..].try_into().unwrap());
+        let publish = (channel.published, parcel.probe.routing_key[0], number);
+        if !channel.is_closed {
+            channel.mailbox.push_back(Some(publish));
+        }
+        channel.published
+    }
+
+    fn ask(&mut self) {
+        let channel = &mut self.broker.borrow_mut().channels[self.index];
+        if !channel.is_closed {
+            channel.mailbox.push_back(None);
+        }
+    }
+
+    fn is_exclusive(&self) -> bool {
+        self.broker.borrow().channels[self.index].is_exclusive
+    }
+
+    fn is_blocked(&self) -> bool {
+        self.broker.borrow().has_alarm
+    }
+
+    fn is_written(&self) -> bool {
+        true
+    }
+
+    fn give_back(self) {
+        let channel = &mut self.broker.borrow_mut().channels[self.index];
+        let is_clean = channel.mailbox.is_empty() && channel.pending.is_empty();
+        assert!(is_clean && channel.events.iter().all(Result::is_err));
+        channel.is_leased = false;
+    }
+}
+
+pub fn receipt(number: u64) -> Receipt {
+    Receipt { origin: 1, number }
+}
+
+pub fn close(code: u16) -> Close {
+    Close {
+        code,
+        text: String::new(),
+    }
+}
+
+fn settle(tag: u64) -> Settle {
+    Settle {
+        tag,
+        multiple: false,
+        requeue: false,
+    }
+}
+
+fn returned(number: u64) -> Event {
+    let (mut properties, receipt) = (Properties::default(), receipt(number).to_string());
+    (properties.headers).set(out::RECEIPT, Value::text(receipt.as_bytes()));
+    Event::Return(Content {
+        properties: properties.encode().into(),
+        body: Default::default(),
+    })
+}
