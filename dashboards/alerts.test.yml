@@ -5,6 +5,22 @@ rule_files: [alerts.yml]
 evaluation_interval: 1m
 
 tests:
+  - name: a stall that lasts fires, and a short one does not
+    interval: 1m
+    input_series:
+      - series: xdelay_release_stalled{instance="a", vhost="/", exchange="orders"}
+        values: 0 1 1 1
+      - series: xdelay_release_stalled{instance="a", vhost="/", exchange="mail"}
+        values: 0 1 0 0
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: XdelayReleasesStalled
+        exp_alerts:
+          - exp_labels: { severity: critical, vhost: /, exchange: orders }
+            exp_annotations:
+              summary: The broker does not confirm releases to "orders" in /
+              runbook_url: docs/operations.md#xdelayreleasesstalled
+
   - name: an overdue target fires once, and a paused one waits an hour
     interval: 1m
     input_series:

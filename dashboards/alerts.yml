@@ -14,6 +14,15 @@ groups:
           summary: 'A message for "{{ $labels.exchange }}" in {{ $labels.vhost }} is {{ $value | humanizeDuration }} overdue'
           runbook_url: docs/operations.md#xdelayoverdue
 
+      # The broker can end a stall with a nack, and the next attempt then stalls again.
+      - alert: XdelayReleasesStalled
+        expr: max by (job, namespace, vhost, exchange) (max_over_time(xdelay_release_stalled[45s])) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: 'The broker does not confirm releases to "{{ $labels.exchange }}" in {{ $labels.vhost }}'
+          runbook_url: docs/operations.md#xdelayreleasesstalled
+
       - alert: XdelayLagHigh
         expr: |
           histogram_quantile(0.99, sum by (job, namespace, vhost, exchange, le) (rate(xdelay_release_lag_seconds_bucket[5m]))) > 1

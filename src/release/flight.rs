@@ -13,9 +13,12 @@ use crate::message::Receipt;
 use crate::message::headers::out;
 use crate::store::Stored;
 
-/// A flight is slow, and then stalled, when its oldest message has stayed so for this many ticks.
+/// When its oldest message has stayed so for this many ticks, a flight gives its memory back.
 pub const SLOW_TICKS: u32 = 3;
-pub const STALLED_TICKS: u32 = 10;
+/// Then it sends no more, and asks whether the broker has routed what it has sent.
+pub const ASK_TICKS: u32 = 10;
+/// Then the answer is overdue, and the flight counts as stalled.
+pub const STALLED_TICKS: u32 = 13;
 
 /// The exchange and the routing key that a message is published with.
 pub type Address = (Bytes, Bytes);
@@ -144,7 +147,7 @@ impl<W: Wire> Flight<W> {
             return;
         }
         self.ticks = self.ticks.saturating_add(1);
-        if self.ticks == SLOW_TICKS {
+        if self.ticks == ASK_TICKS {
             self.questions += 1;
             self.wire.ask();
         }

@@ -15,7 +15,7 @@ mod tests;
 use foldhash::{HashMap, HashSet};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::flight::{Address, Flight, SLOW_TICKS, STALLED_TICKS, Sent, Wire};
+use super::flight::{ASK_TICKS, Address, Flight, STALLED_TICKS, Sent, Wire};
 use super::policy::Setback;
 use super::screen::Verdict;
 use crate::broker::{Event, Fault, Need};
@@ -113,9 +113,7 @@ impl<W: Wire> Window<W> {
         let messages = flight.messages();
         if self.singles.0 > 0 || self.is_single {
             usize::from(flight.sent == 0)
-        } else if flight.ticks >= SLOW_TICKS
-            || (flight.bytes >= FLIGHT_BYTES && !(may_overlap && messages == 1))
-        {
+        } else if flight.bytes >= FLIGHT_BYTES && !(may_overlap && messages == 1) {
             0
         } else if !flight.wire.is_exclusive() {
             SHARED_MESSAGES - flight.sent
@@ -276,7 +274,11 @@ impl<W: Wire> Window<W> {
     /// To be called every 100 ms while there is a flight.
     pub fn tick(&mut self) {
         (self.aside.iter_mut().chain(&mut self.current)).for_each(Flight::tick);
-        if self.current.as_ref().is_some_and(Flight::is_stalled) {
+        if self
+            .current
+            .as_ref()
+            .is_some_and(|it| it.ticks >= ASK_TICKS)
+        {
             self.set_current_aside();
         }
         if self.suspects.len() > SUSPECTS_MAX {

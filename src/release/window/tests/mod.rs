@@ -6,6 +6,7 @@ mod lane;
 use itertools::Itertools;
 
 use super::*;
+use crate::release::flight::SLOW_TICKS;
 use broker::{Fate, close};
 use lane::{Lane, MEMORY};
 
