@@ -72,7 +72,7 @@ struct Gateway {
     seats: Arc<Semaphore>,
     pools: room::Pools,
     bodies: session::BodySpace,
-    spill_file: Arc<spill::SpillFile>,
+    spill_file: spill::SpillFile,
     read_ahead_fallback: Arc<Semaphore>,
     anonymous: Arc<Budget>,
     abandoned: Arc<Budget>,

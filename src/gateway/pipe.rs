@@ -19,8 +19,8 @@ use crate::broker::Stream;
 const READ_BYTES: usize = 64 << 10;
 /// The most that may wait in the temporary file for one peer.
 const SPILL_BYTES_MAX: usize = 128 << 20;
-/// How many blocks are read back from that file at a time.
-const RELOAD_BLOCKS: usize = 2;
+/// How much is read back from that file at a time.
+const RELOAD_BYTES: usize = 128 << 10;
 
 pub struct Pipe {
     pub socket: Socket,
@@ -28,7 +28,7 @@ pub struct Pipe {
     writing: Vec<u8>,
     written: usize,
     /// What is written after `writing`, and ahead of the session's output.
-    spill: Option<Spill>,
+    spill: Option<Box<Spill>>,
     /// The size of the inbox's allocation. Its `capacity` leaves out what was split off.
     inbox_bytes: usize,
     is_flushed: bool,
@@ -108,9 +108,12 @@ impl Pipe {
     }
 
     /// Moves output that the peer has not taken to the temporary file. Says whether any was moved.
-    pub fn spill(&mut self, output: &mut Vec<u8>, gateway: &Gateway) -> bool {
-        let spill = (self.spill).get_or_insert_with(|| Spill::new(gateway.spill_file.clone()));
-        spill.len() < SPILL_BYTES_MAX && spill.push(output, Some(&gateway.read_ahead_fallback))
+    pub fn spill(&mut self, cx: &mut Context<'_>, output: &mut Vec<u8>, gateway: &Gateway) -> bool {
+        let spill = self.spill.get_or_insert_with(|| {
+            let fallback = Some(gateway.read_ahead_fallback.clone());
+            Spill::new(gateway.spill_file.clone(), fallback).into()
+        });
+        spill.len() < SPILL_BYTES_MAX && spill.poll_push(cx, output) == Poll::Ready(true)
     }
 
     /// Whether the peer has taken anything since the last call.
@@ -133,13 +136,16 @@ impl Pipe {
                     }
                     Poll::Ready(_) => self.is_closed = true,
                 }
-            } else if let Some(spill) = self.spill.as_mut().filter(|it| !it.is_empty()) {
-                self.writing.clear();
-                self.written = 0;
-                if let Err(error) = spill.pop(RELOAD_BLOCKS, &mut self.writing) {
-                    tracing::warn!("the gateway cannot read its temporary file: {error}");
-                    (self.is_closed, self.is_broken) = (true, true);
+            } else if let Some(spill) = &mut self.spill {
+                match spill.poll_pop(cx, RELOAD_BYTES) {
+                    Poll::Pending => break,
+                    Poll::Ready(Ok(bytes)) => (self.writing, self.written) = (bytes, 0),
+                    Poll::Ready(Err(error)) => {
+                        tracing::warn!("the gateway cannot read its temporary file: {error}");
+                        (self.is_closed, self.is_broken) = (true, true);
+                    }
                 }
+                self.spill.take_if(|it| it.is_empty());
             } else if !output.is_empty() {
                 self.writing.clear();
                 self.written = 0;
@@ -158,12 +164,16 @@ impl Pipe {
 
     /// Whether the socket has taken all that [`Self::write`] has.
     pub fn is_written(&self) -> bool {
-        self.is_closed || (self.written == self.writing.len() && self.is_flushed)
+        self.is_closed || (self.has_nothing_to_write() && self.is_flushed)
+    }
+
+    fn has_nothing_to_write(&self) -> bool {
+        self.written == self.writing.len() && self.spill.is_none()
     }
 
     /// Tells the peer that no more comes, once all is written. Says whether that is done.
     pub fn close(&mut self, cx: &mut Context<'_>) -> bool {
-        if !self.is_closed && self.written == self.writing.len() {
+        if !self.is_closed && self.has_nothing_to_write() {
             self.is_closed = Pin::new(&mut self.socket).poll_shutdown(cx).is_ready();
         }
         self.is_closed

@@ -96,7 +96,6 @@ impl<'a> Relay<'a> {
         let marks = Marks::new(options.delayed_exchanges.clone(), gateway.clone());
         let mut session = Session::new(rules, broker.admission, marks, now());
         session.from_broker.bytes = broker.unread;
-        session.collect_bodies_in(gateway.bodies.clone());
         Self {
             gateway,
             peer,
@@ -125,6 +124,8 @@ impl<'a> Relay<'a> {
     }
 
     pub async fn run(mut self: Box<Self>) {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        (self.session).collect_bodies_in(self.gateway.bodies.clone(), waker);
         let context = &self.gateway.context;
         let mut health = context.store.health();
         // Nothing waits for a change of the marks, so they are looked at and not listened to.
@@ -211,7 +212,7 @@ impl<'a> Relay<'a> {
             progressed |= self.broker.write(cx, to_broker) | self.client.write(cx, to_client);
             let is_written = to_client.is_empty();
             if self.session.needs_read_ahead() {
-                progressed |= self.client.spill(self.session.output().0, self.gateway);
+                progressed |= self.client.spill(cx, self.session.output().0, self.gateway);
             }
             if std::mem::take(&mut self.client.is_broken) {
                 (self.session).abort(Code::Internal.because("xdelay lost its temporary file"));

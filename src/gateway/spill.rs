@@ -3,40 +3,61 @@
 //! A client decides how long such bytes stay: it can stop in the middle of a body, or leave its
 //! deliveries unread. If they waited in shared memory, that client would hold up all others.
 //! All connections share one file, in blocks. It has no name, and nothing in it is confirmed.
+//!
+//! One thread does all the work on the file, so a slow disk holds up no other task.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::block_in_place;
+use futures_util::FutureExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 pub const BLOCK_BYTES: usize = 64 << 10;
 const FILE_BYTES_MAX: u64 = 4 << 30;
 /// The file leaves this much of its disk free, which is more than the store needs to go on.
 const DISK_FREE_MIN: u64 = 512 << 20;
+/// How soon a block that the file has refused is offered again.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
-pub struct SpillFile {
+type Job = Box<dyn FnOnce(&mut Disk) + Send>;
+
+/// The way to the file's thread.
+#[derive(Clone)]
+pub struct SpillFile(mpsc::Sender<Job>);
+
+/// What that thread has. Each block is known by its offset in the file.
+struct Disk {
     /// A sidecar with a shared store may have no folder that it can write to.
     file: Option<File>,
-    blocks: Mutex<Blocks>,
-}
-
-/// Each block is known by its offset in the file.
-#[derive(Default)]
-struct Blocks {
     free: BTreeSet<u64>,
     end: u64,
 }
 
-/// A queue of bytes, in whole blocks.
+/// A queue of bytes in the file. It has one job at a time.
 pub struct Spill {
-    file: Arc<SpillFile>,
+    file: SpillFile,
+    /// The memory for blocks that the file refuses.
+    fallback: Option<Arc<Semaphore>>,
+    /// It is with the thread while `job` runs.
+    queue: Queue,
+    job: Option<oneshot::Receiver<Queue>>,
+    bytes: usize,
+    last_write: Instant,
+}
+
+/// The fields are in the order of their bytes.
+#[derive(Default)]
+struct Queue {
+    loaded: Option<io::Result<Vec<u8>>>,
     blocks: VecDeque<Block>,
+    /// Less than a block, unless the file has refused it.
+    tail: Vec<u8>,
 }
 
 enum Block {
@@ -46,80 +67,50 @@ enum Block {
 
 impl SpillFile {
     /// Makes the file in the first of the folders that takes it.
-    pub fn create(folders: &[&Path]) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn create(folders: &[&Path]) -> Self {
+        let mut disk = Disk {
             file: folders.iter().find_map(|it| tempfile::tempfile_in(it).ok()),
-            blocks: Mutex::default(),
-        })
+            free: BTreeSet::new(),
+            end: 0,
+        };
+        let (jobs, queued) = mpsc::channel::<Job>();
+        std::thread::spawn(move || queued.iter().for_each(|job| job(&mut disk)));
+        Self(jobs)
     }
 
-    fn write(&self, block: &[u8]) -> io::Result<u64> {
+    fn run(&self, job: impl FnOnce(&mut Disk) + Send + 'static) {
+        // The thread lasts for as long as any sender.
+        let _ = self.0.send(Box::new(job));
+    }
+}
+
+impl Disk {
+    /// Takes the lowest free block, so that the end of the file comes free first.
+    fn write(&mut self, block: &[u8]) -> io::Result<u64> {
         let file = self
             .file
             .as_ref()
             .ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
-        let offset = self.allocate(file)?;
-        (file.write_all_at(block, offset)).inspect_err(|_| self.free([offset]))?;
+        let offset = self.free.first().copied().unwrap_or(self.end);
+        if offset == self.end {
+            let disk = rustix::fs::fstatvfs(file)?;
+            if offset >= FILE_BYTES_MAX || disk.f_bavail * disk.f_frsize < DISK_FREE_MIN {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+        }
+        file.write_all_at(block, offset)?;
+        self.free.remove(&offset);
+        self.end = self.end.max(offset + BLOCK_BYTES as u64);
         Ok(offset)
     }
 
-    fn read(&self, offset: u64, block: &mut [u8]) -> io::Result<()> {
-        let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        let outcome = file.read_exact_at(block, offset);
-        self.free([offset]);
-        outcome
-    }
-
-    /// Takes the lowest free block, so that the end of the file comes free first.
-    fn allocate(&self, file: &File) -> io::Result<u64> {
-        let mut blocks = self.blocks.lock();
-        if let Some(offset) = blocks.free.pop_first() {
-            return Ok(offset);
-        }
-        let (offset, disk) = (blocks.end, rustix::fs::fstatvfs(file)?);
-        if offset >= FILE_BYTES_MAX || disk.f_bavail * disk.f_frsize < DISK_FREE_MIN {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
-        blocks.end += BLOCK_BYTES as u64;
-        Ok(offset)
-    }
-
-    fn free(&self, offsets: impl IntoIterator<Item = u64>) {
-        let Blocks { free, end } = &mut *self.blocks.lock();
-        free.extend(offsets);
-        let old_end = *end;
-        while *end > 0 && free.remove(&(*end - BLOCK_BYTES as u64)) {
-            *end -= BLOCK_BYTES as u64;
-        }
-        if let Some(file) = self.file.as_ref().filter(|_| *end < old_end) {
-            let _ = file.set_len(*end);
-        }
-    }
-}
-
-impl Spill {
-    pub fn new(file: Arc<SpillFile>) -> Self {
-        let blocks = VecDeque::new();
-        Self { file, blocks }
-    }
-
-    pub fn len(&self) -> usize {
-        self.blocks.len() * BLOCK_BYTES
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.blocks.is_empty()
-    }
-
-    /// Takes whole blocks from the front of `bytes`, as far as the file has room, and then as far
-    /// as the `fallback` budget has. Says whether it took any.
-    pub fn push(&mut self, bytes: &mut Vec<u8>, fallback: Option<&Arc<Semaphore>>) -> bool {
+    fn store(&mut self, queue: &mut Queue, fallback: Option<Arc<Semaphore>>) {
         let in_memory = |block: &[u8]| {
-            let permit = fallback?.clone().try_acquire_many_owned(BLOCK_BYTES as u32);
+            let permit = fallback.clone()?.try_acquire_many_owned(BLOCK_BYTES as u32);
             permit.ok().map(|it| Block::InMemory(block.to_vec(), it))
         };
         let keep = |block| {
-            match self.file.write(block) {
+            match self.write(block) {
             Ok(offset) => Some(Block::InFile(offset)),
             Err(error) => in_memory(block).or_else(|| {
                 tracing::warn!(
@@ -129,85 +120,192 @@ impl Spill {
             }),
         }
         };
-        let before = self.len();
-        block_in_place(|| (self.blocks).extend(bytes.chunks_exact(BLOCK_BYTES).map_while(keep)));
-        bytes.drain(..self.len() - before);
-        self.len() > before
+        let before = queue.blocks.len();
+        (queue.blocks).extend(queue.tail.chunks_exact(BLOCK_BYTES).map_while(keep));
+        queue.tail = queue.tail[(queue.blocks.len() - before) * BLOCK_BYTES..].to_vec();
     }
 
-    /// Moves the oldest blocks to the end of `out`. After an error the queue has a gap.
-    pub fn pop(&mut self, count: usize, out: &mut Vec<u8>) -> io::Result<()> {
-        let mut oldest = std::iter::from_fn(|| self.blocks.pop_front()).take(count);
-        block_in_place(|| {
-            oldest.try_for_each(|block| match block {
-                Block::InMemory(bytes, _permit) => {
-                    out.extend_from_slice(&bytes);
-                    Ok(())
-                }
-                Block::InFile(offset) => {
-                    let start = out.len();
-                    out.extend_from_slice(&[0; BLOCK_BYTES]);
-                    self.file.read(offset, &mut out[start..])
-                }
-            })
-        })?;
-        if self.is_empty() {
-            self.blocks = VecDeque::new();
+    fn load(&mut self, queue: &mut Queue, count: usize, mut out: Vec<u8>) {
+        let mut oldest = std::iter::from_fn(|| queue.blocks.pop_front()).take(count);
+        let outcome = oldest.try_for_each(|block| match block {
+            Block::InMemory(bytes, _permit) => {
+                out.extend_from_slice(&bytes);
+                Ok(())
+            }
+            Block::InFile(offset) => {
+                self.free.insert(offset);
+                let start = out.len();
+                out.extend_from_slice(&[0; BLOCK_BYTES]);
+                let file = self.file.as_ref().ok_or(io::ErrorKind::NotFound)?;
+                file.read_exact_at(&mut out[start..], offset)
+            }
+        });
+        if queue.blocks.is_empty() {
+            out.append(&mut queue.tail);
         }
-        Ok(())
+        queue.loaded = Some(outcome.map(|()| out));
+        self.truncate();
+    }
+
+    fn discard(&mut self, queue: Queue) {
+        for block in queue.blocks {
+            if let Block::InFile(offset) = block {
+                self.free.insert(offset);
+            }
+        }
+        self.truncate();
+    }
+
+    fn truncate(&mut self) {
+        let old_end = self.end;
+        while self.end > 0 && self.free.remove(&(self.end - BLOCK_BYTES as u64)) {
+            self.end -= BLOCK_BYTES as u64;
+        }
+        if let Some(file) = self.file.as_ref().filter(|_| self.end < old_end) {
+            let _ = file.set_len(self.end);
+        }
+    }
+}
+
+impl Spill {
+    pub fn new(file: SpillFile, fallback: Option<Arc<Semaphore>>) -> Self {
+        Self {
+            file,
+            fallback,
+            queue: Queue::default(),
+            job: None,
+            bytes: 0,
+            last_write: Instant::now(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    /// Takes all of `bytes`, and says so. While the file has no room it takes none, and the caller
+    /// has to ask again later.
+    pub fn poll_push(&mut self, cx: &mut Context<'_>, bytes: &mut Vec<u8>) -> Poll<bool> {
+        ready!(self.poll_job(cx));
+        let is_refused = self.queue.tail.len() >= BLOCK_BYTES;
+        if !is_refused {
+            self.bytes += bytes.len();
+            self.queue.tail.append(&mut std::mem::take(bytes));
+        } else if self.last_write.elapsed() < RETRY_PAUSE {
+            return Poll::Ready(false);
+        }
+        self.last_write = Instant::now();
+        let fallback = self.fallback.clone();
+        self.start(move |disk, queue| disk.store(queue, fallback));
+        match is_refused {
+            true => self.poll_push(cx, bytes),
+            false => Poll::Ready(true),
+        }
+    }
+
+    /// Gives the oldest bytes in a vector of this `capacity`, with as many whole blocks as fit. The
+    /// last block brings the bytes behind it along. After an error the queue has a gap.
+    pub fn poll_pop(&mut self, cx: &mut Context<'_>, capacity: usize) -> Poll<io::Result<Vec<u8>>> {
+        loop {
+            ready!(self.poll_job(cx));
+            if let Some(loaded) = self.queue.loaded.take() {
+                return Poll::Ready(loaded.inspect(|it| self.bytes -= it.len()));
+            }
+            let out = Vec::with_capacity(capacity);
+            self.start(move |disk, queue| disk.load(queue, capacity / BLOCK_BYTES, out));
+        }
+    }
+
+    fn start(&mut self, work: impl FnOnce(&mut Disk, &mut Queue) + Send + 'static) {
+        let (mut queue, (done, job)) = (std::mem::take(&mut self.queue), oneshot::channel());
+        self.job = Some(job);
+        self.file.run(move |disk| {
+            work(disk, &mut queue);
+            if let Err(queue) = done.send(queue) {
+                disk.discard(queue);
+            }
+        });
+    }
+
+    fn poll_job(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(job) = &mut self.job {
+            self.queue = ready!(job.poll_unpin(cx)).unwrap_or_else(|_| Queue {
+                loaded: Some(Err(io::ErrorKind::BrokenPipe.into())),
+                ..Queue::default()
+            });
+            self.job = None;
+        }
+        Poll::Ready(())
     }
 }
 
 impl Drop for Spill {
     fn drop(&mut self) {
-        if !self.is_empty() {
-            let offsets = self.blocks.drain(..).filter_map(|block| match block {
-                Block::InFile(offset) => Some(offset),
-                Block::InMemory(..) => None,
-            });
-            block_in_place(|| self.file.free(offsets));
-        }
+        let returned = self.job.take().and_then(|mut job| {
+            job.close();
+            job.try_recv().ok()
+        });
+        let queue = returned.unwrap_or_else(|| std::mem::take(&mut self.queue));
+        self.file.run(|disk| disk.discard(queue));
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::future::poll_fn;
+
     use super::*;
 
-    #[test]
-    fn queues_that_share_the_file_keep_their_bytes_apart_and_leave_it_empty() {
-        let file = SpillFile::create(&[&std::env::temp_dir()]);
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut queues = [(); 3].map(|()| (Spill::new(file.clone()), Vec::new()));
-        for _ in 0..200 {
-            let (spill, model) = &mut queues[random.usize(..3)];
-            let mut bytes = vec![0; random.usize(..4 * BLOCK_BYTES)];
-            random.fill(&mut bytes);
-            let whole = bytes.len() / BLOCK_BYTES * BLOCK_BYTES;
-            model.extend_from_slice(&bytes[..whole]);
-            let rest = bytes[whole..].to_vec();
-            assert_eq!(spill.push(&mut bytes, None), whole > 0);
-            assert!(bytes == rest);
-            let mut out = Vec::new();
-            spill.pop(random.usize(..4), &mut out).unwrap();
-            assert!(model.starts_with(&out));
-            model.drain(..out.len());
-            assert_eq!(spill.len(), model.len());
-        }
-        drop(queues);
-        assert_eq!(file.file.as_ref().unwrap().metadata().unwrap().len(), 0);
+    async fn push(spill: &mut Spill, bytes: &[u8]) -> bool {
+        let mut bytes = bytes.to_vec();
+        poll_fn(|cx| spill.poll_push(cx, &mut bytes)).await
     }
 
-    #[test]
-    fn without_a_file_a_queue_keeps_to_its_fallback_budget() {
-        let budget = Arc::new(Semaphore::new(2 * BLOCK_BYTES));
-        let mut spill = Spill::new(SpillFile::create(&[]));
-        let mut bytes = [[1; BLOCK_BYTES], [2; BLOCK_BYTES], [3; BLOCK_BYTES]].concat();
-        assert!(!spill.push(&mut bytes, None));
-        assert!(spill.push(&mut bytes, Some(&budget)) && bytes == [3; BLOCK_BYTES]);
-        let mut out = Vec::new();
-        spill.pop(1, &mut out).unwrap();
-        assert!(out == [1; BLOCK_BYTES]);
-        assert!(spill.push(&mut bytes, Some(&budget)) && bytes.is_empty());
+    async fn pop(spill: &mut Spill, blocks: usize) -> Vec<u8> {
+        (poll_fn(|cx| spill.poll_pop(cx, blocks * BLOCK_BYTES)).await).unwrap()
+    }
+
+    #[tokio::test]
+    async fn queues_that_share_the_file_keep_their_bytes_apart_and_leave_it_empty() {
+        let file = SpillFile::create(&[&std::env::temp_dir()]);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut queues = [(); 3].map(|()| (Spill::new(file.clone(), None), Vec::new()));
+        for _ in 0..300 {
+            let (spill, model) = &mut queues[random.usize(..3)];
+            if random.bool() {
+                let mut bytes = vec![0; random.usize(..5 * BLOCK_BYTES)];
+                random.fill(&mut bytes);
+                assert!(push(spill, &bytes).await);
+                model.append(&mut bytes);
+            } else {
+                let out = pop(spill, random.usize(1..4)).await;
+                assert!(model.starts_with(&out) && out.is_empty() == model.is_empty());
+                model.drain(..out.len());
+            }
+            assert_eq!(spill.len(), model.len());
+        }
+        assert!(push(&mut queues[0].0, &[0; BLOCK_BYTES]).await);
+        drop(queues);
+        let (tell, length) = oneshot::channel();
+        file.run(|disk| drop(tell.send(disk.file.as_ref().unwrap().metadata())));
+        assert_eq!(length.await.unwrap().unwrap().len(), 0);
+    }
+
+    #[tokio::test]
+    async fn without_a_file_a_queue_keeps_to_its_fallback_budget_and_loses_nothing() {
+        let budget = Arc::new(Semaphore::new(BLOCK_BYTES));
+        let mut spill = Spill::new(SpillFile::create(&[]), Some(budget.clone()));
+        let blocks = [1, 2, 3].map(|byte| vec![byte; BLOCK_BYTES]);
+        assert!(push(&mut spill, &blocks[0]).await && push(&mut spill, &blocks[1]).await);
+        assert!(!push(&mut spill, &blocks[2]).await);
+        budget.add_permits(BLOCK_BYTES);
+        tokio::time::sleep(RETRY_PAUSE).await;
+        assert!(push(&mut spill, &blocks[2]).await);
+        assert!(pop(&mut spill, 3).await == blocks.concat());
+        assert_eq!(budget.available_permits(), 2 * BLOCK_BYTES);
     }
 }

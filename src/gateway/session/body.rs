@@ -5,13 +5,14 @@
 //! the store. So nobody waits for memory that belongs to a peer which may never finish.
 
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::channel::{OUT_OF_TURN, TOO_LONG};
-use super::{Core, Halt};
+use super::{Core, Halt, Step};
 use crate::amqp::{Frame, FrameKind};
 use crate::gateway::methods::Code;
 use crate::gateway::room::Purpose;
@@ -27,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct BodySpace {
     memory: Arc<Semaphore>,
-    file: Arc<SpillFile>,
+    file: SpillFile,
 }
 
 pub struct Body {
@@ -36,21 +37,17 @@ pub struct Body {
     pub message_bytes: usize,
     reservation: Option<OwnedSemaphorePermit>,
     /// The start of the body, if that is in the file, and what has come since.
-    spill: Option<Spill>,
+    spill: Option<Box<Spill>>,
     bytes: Vec<u8>,
     waiting_since: Option<Instant>,
+    /// The message has been given the memory that it takes once it is whole.
+    is_admitted: bool,
 }
 
 impl BodySpace {
-    pub fn new(file: Arc<SpillFile>) -> Self {
+    pub fn new(file: SpillFile) -> Self {
         let memory = Semaphore::new(BUDGET_BYTES).into();
         Self { memory, file }
-    }
-}
-
-impl Default for BodySpace {
-    fn default() -> Self {
-        Self::new(SpillFile::create(&[]))
     }
 }
 
@@ -69,6 +66,7 @@ impl Body {
             spill: None,
             bytes: Vec::new(),
             waiting_since: None,
+            is_admitted: false,
         }
     }
 
@@ -86,64 +84,87 @@ impl Body {
             FrameKind::Header => &[],
             _ => return Err(OUT_OF_TURN.into()),
         };
-        let earlier = self.spill.as_ref().map_or(0, Spill::len) + self.bytes.len();
+        let earlier = self.spill.as_ref().map_or(0, |it| it.len()) + self.bytes.len();
         let left = (self.size - earlier).checked_sub(part.len());
         if left.ok_or(TOO_LONG)? > 0 {
             return self.collect(part, core).map(|()| None);
         }
-        core.await_memory(purpose, self.message_bytes)?;
+        if !self.is_admitted {
+            core.await_memory(purpose, self.message_bytes)?;
+            self.is_admitted = true;
+        }
         if earlier == 0 {
             return Ok(Some(frame.share(part)));
         }
-        let mut whole = std::mem::take(&mut self.bytes);
-        if let Some(mut spill) = self.spill.take() {
-            let latest = std::mem::replace(&mut whole, Vec::with_capacity(self.size));
-            spill.pop(usize::MAX, &mut whole).map_err(|error| {
-                let cause = format_args!("xdelay cannot read its temporary file: {error}");
-                Halt::Abort(Code::Internal.because(cause))
-            })?;
-            whole.extend_from_slice(&latest);
-        }
-        whole.extend_from_slice(part);
-        Ok(Some(whole.into()))
+        self.load(core)?;
+        self.bytes.extend_from_slice(part);
+        Ok(Some(std::mem::take(&mut self.bytes).into()))
     }
 
-    fn collect(&mut self, part: &[u8], core: &mut Core) -> Result<(), Halt> {
-        if self.spill.is_none() || self.bytes.len() >= BLOCK_BYTES {
-            self.reserve(&core.bodies);
+    fn collect(&mut self, part: &[u8], core: &mut Core) -> Step {
+        let Some((space, waker)) = &core.bodies else {
+            self.bytes.extend_from_slice(part);
+            return Ok(());
+        };
+        let cx = &mut Context::from_waker(waker);
+        if self.spill.is_none() {
+            self.reserve(space);
         }
-        // A whole block is left in memory only if the file has refused it.
-        self.move_to_file(&core.bodies);
-        if self.reservation.is_none() && self.bytes.len() >= BLOCK_BYTES {
-            let since = *self.waiting_since.get_or_insert(core.now.instant);
-            if core.now.instant - since < PATIENCE {
-                core.awaits_space = true;
-                return Err(Halt::Wait);
+        let must_wait = match self.poll_move_to_file(cx, space) {
+            Poll::Pending => true,
+            Poll::Ready(true) => false,
+            Poll::Ready(false) => {
+                let since = *self.waiting_since.get_or_insert(core.now.instant);
+                !self.reserve(space) && core.now.instant - since < PATIENCE
             }
+        };
+        if must_wait {
+            core.awaits_space = true;
+            return Err(Halt::Wait);
         }
         self.bytes.extend_from_slice(part);
-        self.move_to_file(&core.bodies);
+        let _ = self.poll_move_to_file(cx, space);
         Ok(())
     }
 
-    fn reserve(&mut self, space: &BodySpace) {
-        if self.reservation.is_some() {
-            return;
-        }
+    /// Says whether the budget has room for the whole body.
+    fn reserve(&mut self, space: &BodySpace) -> bool {
         // A larger body has the budget to itself.
-        let permits = self.size.min(BUDGET_BYTES);
-        self.reservation = (space.memory.clone().try_acquire_many_owned(permits as u32)).ok();
-        if self.reservation.is_some() {
-            (self.bytes).reserve_exact(permits.saturating_sub(self.bytes.len()));
+        let bytes = self.size.min(BUDGET_BYTES);
+        if self.reservation.is_none()
+            && let Ok(permit) = space.memory.clone().try_acquire_many_owned(bytes as u32)
+        {
+            (self.bytes).reserve_exact(bytes.saturating_sub(self.bytes.len()));
+            self.reservation = Some(permit);
         }
+        self.reservation.is_some()
     }
 
-    fn move_to_file(&mut self, space: &BodySpace) {
-        if self.reservation.is_none() && self.bytes.len() >= BLOCK_BYTES {
-            let spill = (self.spill).get_or_insert_with(|| Spill::new(space.file.clone()));
-            if spill.push(&mut self.bytes, None) {
-                self.bytes.shrink_to_fit();
-            }
+    /// Says whether all that may not stay in memory is gone from there.
+    fn poll_move_to_file(&mut self, cx: &mut Context<'_>, space: &BodySpace) -> Poll<bool> {
+        if self.reservation.is_some() || self.bytes.len() < BLOCK_BYTES {
+            return Poll::Ready(true);
         }
+        let spill = (self.spill).get_or_insert_with(|| Spill::new(space.file.clone(), None).into());
+        spill.poll_push(cx, &mut self.bytes)
+    }
+
+    /// Brings the start of the body back from the file, if it is there.
+    fn load(&mut self, core: &mut Core) -> Step {
+        let (Some(spill), Some((_, waker))) = (&mut self.spill, &core.bodies) else {
+            return Ok(());
+        };
+        let Poll::Ready(start) = spill.poll_pop(&mut Context::from_waker(waker), self.size) else {
+            core.loading_bytes += self.message_bytes;
+            return Err(Halt::Wait);
+        };
+        let start = start.map_err(|error| {
+            let cause = format_args!("xdelay cannot read its temporary file: {error}");
+            Halt::Abort(Code::Internal.because(cause))
+        })?;
+        let latest = std::mem::replace(&mut self.bytes, start);
+        self.bytes.extend_from_slice(&latest);
+        self.spill = None;
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! What the channels of a session share, and the things that a frame may have to wait for.
 
+use std::task::Waker;
 use std::time::Instant;
 
 use foldhash::HashMap;
@@ -66,7 +67,9 @@ pub struct Core {
     /// For each [`Purpose`], the most that it may hold, and the size of a message that waits for more.
     pub room_bytes: [usize; 2],
     pub wanted_bytes: [Option<usize>; 2],
-    pub bodies: BodySpace,
+    pub bodies: Option<(BodySpace, Waker)>,
+    /// Whole messages that are being read back from the temporary file.
+    pub loading_bytes: usize,
     /// A body waits until there is space for it, in memory or in the temporary file.
     pub awaits_space: bool,
     pub marks_are_current: bool,
@@ -113,7 +116,8 @@ impl Core {
             uncommitted_bytes: 0,
             room_bytes: [usize::MAX; 2],
             wanted_bytes: [None; 2],
-            bodies: BodySpace::default(),
+            bodies: None,
+            loading_bytes: 0,
             awaits_space: false,
             marks_are_current: true,
             plugins: HashMap::default(),
@@ -159,6 +163,10 @@ impl Core {
         }
         self.wanted_bytes[purpose as usize].get_or_insert(bytes);
         Err(Halt::Wait)
+    }
+
+    pub fn awaits_memory(&self) -> bool {
+        self.wanted_bytes != [None; 2] || self.awaits_space || self.loading_bytes > 0
     }
 
     pub fn await_room_for_caught(&self) -> Step {

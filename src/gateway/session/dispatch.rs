@@ -141,7 +141,7 @@ impl Session {
                 number,
                 ..Channel::default()
             };
-            self.channels.insert(number, channel);
+            self.channels.insert(number, channel.into());
         }
         core.to_broker.pass(frame);
         Ok(())

@@ -1,6 +1,5 @@
 //! The ways that a session ends. In each, what was accepted is stored first.
 
-use super::channel::Channel;
 use super::handshake::Phase;
 use super::{Session, queues};
 use crate::amqp::{Close, Frame};
@@ -97,7 +96,7 @@ impl Session {
         if self.core.is_leaving
             && !self.core.is_hung_up
             && !self.core.to_client.muted
-            && self.channels.values().all(Channel::is_settled)
+            && self.channels.values().all(|it| it.is_settled())
         {
             self.say_farewell(Self::stopping());
         }

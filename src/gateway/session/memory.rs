@@ -1,5 +1,7 @@
 //! What a session tells its driver about memory, and what it gives back.
 
+use std::task::Waker;
+
 use super::channel::{Channel, Fence, Life, Mode};
 use super::{BACKLOG_BYTES, BodySpace, Session};
 use crate::amqp::HEARTBEAT;
@@ -10,8 +12,10 @@ use crate::store::Health;
 const REPLY_BYTES: usize = 256 << 10;
 
 impl Session {
-    pub fn collect_bodies_in(&mut self, space: BodySpace) {
-        self.core.bodies = space;
+    /// Until this is called, bodies are collected in memory without a limit. The `waker` asks for
+    /// [`Self::advance`] when the temporary file has finished something.
+    pub fn collect_bodies_in(&mut self, space: BodySpace, waker: Waker) {
+        self.core.bodies = Some((space, waker));
     }
 
     pub fn need(&self, purpose: Purpose) -> Need {
@@ -20,7 +24,7 @@ impl Session {
                 Purpose::Store => 0,
                 Purpose::Transaction => self.core.uncommitted_bytes,
             },
-            unstored_bytes: self.core.ledger.bytes(),
+            unstored_bytes: self.core.ledger.bytes() + self.core.loading_bytes,
             wanted_bytes: self.core.wanted_bytes[purpose as usize],
         }
     }
@@ -46,7 +50,7 @@ impl Session {
         };
         self.on_errand
             || self.core.spare.is_busy()
-            || channel.is_some_and(awaits)
+            || channel.is_some_and(|it| awaits(it))
             || (head.is_some() && !self.has_room_for_replies())
     }
 

@@ -103,7 +103,8 @@ pub struct Session {
     pub from_client: Inbox,
     pub from_broker: Inbox,
     core: Core,
-    channels: HashMap<u16, Channel>,
+    /// A map has room for at least four entries, and most connections have one channel.
+    channels: HashMap<u16, Box<Channel>>,
     errand: Option<Errand>,
     on_errand: bool,
     reply: Option<Reply>,
@@ -128,6 +129,7 @@ impl Session {
     pub fn advance(&mut self, now: Now) {
         self.core.now = now;
         (self.core.wanted_bytes, self.core.awaits_space) = ([None; 2], false);
+        self.core.loading_bytes = 0;
         let congested = self.core.to_client.ready.len() >= BACKLOG_BYTES / 2;
         self.core.rights.expire(now.instant, congested);
         self.read_broker();
@@ -143,7 +145,7 @@ impl Session {
         let core = &self.core;
         let reads_ahead = core.blocked_by_store
             || core.to_client.ready.len() >= BACKLOG_BYTES
-            || (core.rights.has_answers() && core.wanted_bytes == [None; 2] && !core.awaits_space);
+            || (core.rights.has_answers() && !core.awaits_memory());
         let limit = if reads_ahead { BACKLOG_BYTES } else { 0 };
         (
             self.from_client.has_room(limit),
