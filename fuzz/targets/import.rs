@@ -25,6 +25,7 @@ static IMPORT: LazyLock<Import> = LazyLock::new(|| {
         endpoint: None,
         pause: false,
         dry_run: true,
+        max_message_bytes: None,
     }
 });
 

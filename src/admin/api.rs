@@ -254,6 +254,7 @@ async fn import(
     let import = Import {
         store: context.store.clone(),
         endpoint: Some(context.endpoint.clone()),
+        max_message_bytes: parameters.take("max_message_bytes", str::parse)?,
         pause: parameters.flag("pause")? != Some(false),
         dry_run: parameters.flag("dry_run")? == Some(true),
     };

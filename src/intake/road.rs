@@ -14,7 +14,7 @@ use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
 use crate::message::headers::out;
 use crate::message::history::{Cycle, LAST_DEATH_EXCHANGE};
 use crate::message::{Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target};
-use crate::message::{check_target, headers, history};
+use crate::message::{check_properties, check_target, headers, history};
 use crate::names;
 
 /// RabbitMQ 3 builds on the `x-death` that a publisher sends. From this version on, the broker
@@ -172,6 +172,7 @@ impl Roads {
             let action = request.action(arrival.arrival_ms, self.max_delay_ms)?;
             if matches!(action, Action::Schedule(_)) {
                 check_target(&target.exchange, &envelope.routing_key, table)?;
+                check_properties(&arrival.properties)?;
             }
             Ok(action)
         });

@@ -5,11 +5,13 @@ mod envelope;
 pub mod headers;
 pub mod history;
 mod outgoing;
+mod properties;
 mod request;
 mod target;
 pub mod time;
 
 pub use envelope::{Envelope, Failure, Reason, Route};
 pub use outgoing::{ADDED_HEADERS_MAX, Outgoing};
+pub use properties::check_properties;
 pub use request::{Action, Invalid, Request, Schedule, check_target, parse_id};
 pub use target::{Receipt, Target};

@@ -1,6 +1,7 @@
 //! The properties that a message leaves with.
 
 use super::headers::{self, out};
+use super::properties::make_acceptable;
 use super::{Envelope, Failure, Receipt, Route, time};
 use crate::amqp::{Malformed, Properties, Property, Value};
 use crate::clock;
@@ -70,7 +71,8 @@ impl<'a> Outgoing<'a> {
         if let Some(expiration) = expiration {
             table.set(out::EXPIRATION, Value::text(expiration));
         }
-        for (name, _) in &mut table.0 {
+        for (name, value) in &mut table.0 {
+            make_acceptable(name, value);
             if name == b"BCC" {
                 *name = out::BCC.as_bytes();
             } else if name.eq_ignore_ascii_case(headers::DELIVERY_TIME.as_bytes()) {

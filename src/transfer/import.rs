@@ -19,8 +19,10 @@ use crate::store::{Answer, Command, Health, Outcome, Setting, Store, StoreError}
 /// Enough in flight to share an fsync, and little enough for publishers' commits to queue behind.
 const BATCH_BYTES: usize = 256 << 10;
 const BATCHES_IN_FLIGHT: usize = 8;
-/// Room for the largest message that RabbitMQ can be set to take, 512 MiB, as base64.
-const LINE_MAX: usize = 700 << 20;
+/// The largest body that RabbitMQ can be set to take.
+const SIZE_MAX: u64 = 512 << 20;
+/// What a line may have beside its body: properties, names and JSON.
+const LINE_OVERHEAD: u64 = 2 << 20;
 
 pub struct Import {
     pub store: Store,
@@ -30,6 +32,8 @@ pub struct Import {
     pub pause: bool,
     /// Only check the lines.
     pub dry_run: bool,
+    /// Raises the limit on a message whose line does not start with its size.
+    pub max_message_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -90,7 +94,8 @@ impl Import {
     ) -> Result<(), ImportError> {
         let (mut parser, mut unread) = (Parser::default(), BytesMut::new());
         let mut vhosts = self.endpoint.as_deref().map(Vhosts::new);
-        while let Some(lines) = next_lines(text, &mut unread, &parser).await? {
+        let size_max = line::USUAL_SIZE_MAX.max(self.max_message_bytes.unwrap_or(0));
+        while let Some(lines) = next_lines(text, &mut unread, &parser, size_max).await? {
             let parse = tokio::task::spawn_blocking(move || {
                 let mut commands = Vec::new();
                 (parser.read(&lines, &mut commands), commands, parser)
@@ -153,6 +158,7 @@ async fn next_lines<E: ToString>(
     text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
     unread: &mut BytesMut,
     parser: &Parser,
+    size_max: u64,
 ) -> Result<Option<BytesMut>, ImportError> {
     let mut whole = 0;
     while whole < BATCH_BYTES {
@@ -168,12 +174,31 @@ async fn next_lines<E: ToString>(
         } else if open > BATCH_BYTES && !parser.started {
             let cause = not_an_export(unread, "this line is far longer");
             return Err(ImportError::Line(parser.lines + 1, cause));
-        } else if open > LINE_MAX {
-            let cause = format!("it is longer than {} MiB", LINE_MAX >> 20);
+        } else if open > BATCH_BYTES
+            && let Err(cause) = check_line_length(unread, size_max)
+        {
             return Err(ImportError::Line(parser.lines + 1, cause));
         }
     }
     Ok(Some(unread.split_to(whole)))
+}
+
+/// Refuses a line as soon as its start is too long for the largest message that it may hold.
+fn check_line_length(start: &[u8], size_max: u64) -> Result<(), String> {
+    let size_max = size_max.max(line::announced_size(start).unwrap_or(0));
+    if start.len() as u64 <= size_max.min(SIZE_MAX) / 3 * 4 + LINE_OVERHEAD {
+        return Ok(());
+    }
+    Err(match size_max < SIZE_MAX {
+        true => format!(
+            "it is too long for a message of {} MiB: if the broker takes larger ones, give --max-message-bytes",
+            size_max >> 20
+        ),
+        false => format!(
+            "its message is larger than RabbitMQ's limit of {} MiB",
+            SIZE_MAX >> 20
+        ),
+    })
 }
 
 impl Parser {

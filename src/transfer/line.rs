@@ -10,10 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::amqp::{Properties, SHORT_STRING_MAX};
 use crate::clock;
-use crate::message::{Envelope, Failure, Reason, Receipt, Route, Target, check_target, time};
+use crate::message::{Envelope, Failure, Reason, Receipt, Route, Target};
+use crate::message::{check_properties, check_target, time};
+use crate::names;
 use crate::store::{Record, Stored};
 
 pub const VERSION: u32 = 1;
+/// RabbitMQ 4 takes no larger body by default. The line of a larger message starts with its size.
+pub const USUAL_SIZE_MAX: u64 = 16 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,6 +41,9 @@ pub enum Line<'a> {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Message<'a> {
+    /// It comes first, so that [`announced_size`] finds it in the start of a line.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    size: Option<u64>,
     #[serde(borrow)]
     vhost: Cow<'a, str>,
     #[serde(borrow)]
@@ -143,7 +150,9 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
         Route::Bound { source } => (None, None, Some(source)),
         Route::Exchange | Route::Reply => (None, None, None),
     };
+    let size = (envelope.properties.len() + envelope.body.len()) as u64;
     let message = Message {
+        size: (size > USUAL_SIZE_MAX).then_some(size),
         vhost: (*target.vhost).into(),
         exchange: (*target.exchange).into(),
         routing_key,
@@ -171,6 +180,17 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
     Line::Message(message).put(out);
 }
 
+/// The bytes of properties and body that the start of a line says it has.
+pub fn announced_size(start: &[u8]) -> Option<u64> {
+    let start = start
+        .get(..64)?
+        .iter()
+        .filter(|it| !it.is_ascii_whitespace());
+    let start = String::from_iter(start.map(|&byte| char::from(byte)));
+    let (size, _) = (start.strip_prefix(r#"{"message":{"size":"#)?).split_once(',')?;
+    size.parse().ok()
+}
+
 impl Message<'_> {
     /// Checks it as the roads in would, but for the longest delay.
     pub fn into_record(self) -> Result<(Record, Option<Receipt>), String> {
@@ -180,9 +200,16 @@ impl Message<'_> {
         let id = read_name("id", self.id, self.id_base64)?.filter(|id| !id.is_empty());
         let failure = self.failure.map(FailedRelease::into_failure).transpose()?;
         let properties = decode("properties", &self.properties)?;
-        // What waits for the dead letters may be there because it fails these checks.
-        if !(target.is_dead() && failure.is_some()) {
-            let parsed = Properties::parse(&properties);
+        // What waits for the dead letters may be there because it fails these checks. Release mends
+        // its headers, unless it has been in that queue before.
+        let is_dead = target.is_dead() && failure.is_some();
+        let parsed = Properties::parse(&properties);
+        if let Ok(parsed) = &parsed
+            && (!is_dead || self.queue.as_deref() == Some(names::DEAD))
+        {
+            check_properties(parsed).map_err(|it| it.to_string())?;
+        }
+        if !is_dead {
             let headers = parsed.map_err(|it| format!("properties is {it}"))?.headers;
             let checked = match &self.queue {
                 Some(queue) => check_length("queue", queue.as_bytes())

@@ -19,6 +19,7 @@ mod gateway;
 mod harness;
 mod headers;
 mod help;
+mod import_checks;
 mod instances;
 mod isolation;
 mod lost_node;

@@ -39,6 +39,15 @@ pub struct ImportArgs {
     #[arg(long)]
     no_pause: bool,
 
+    /// The largest message whose line does not start with its size, as in an export of 0.2.0
+    #[arg(
+        long,
+        env = "XDELAY_MAX_MESSAGE_BYTES",
+        value_name = "SIZE",
+        default_value = "16MiB"
+    )]
+    max_message_bytes: bytesize::ByteSize,
+
     /// Only check the lines
     #[arg(long, env = "XDELAY_DRY_RUN", value_parser = clap::builder::FalseyValueParser::new())]
     dry_run: bool,
@@ -83,6 +92,10 @@ pub fn import(args: ImportArgs) -> anyhow::Result<()> {
     let query = [
         ("pause", (!args.no_pause).to_string()),
         ("dry_run", args.dry_run.to_string()),
+        (
+            "max_message_bytes",
+            args.max_message_bytes.as_u64().to_string(),
+        ),
     ];
     let progress = terminal::progress("{wide_bar} {bytes} read, {eta} left", length);
     let imported: Imported = client.upload("import", &query, &mut progress.wrap_read(input))?;

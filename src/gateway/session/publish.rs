@@ -16,7 +16,9 @@ use crate::broker::Probe;
 use crate::gateway::marks::{Purpose, may_be_delayed};
 use crate::gateway::methods::Code;
 use crate::gateway::room;
-use crate::message::{ADDED_HEADERS_MAX, Action, Envelope, Request, Target, headers};
+use crate::message::{
+    ADDED_HEADERS_MAX, Action, Envelope, Request, Target, check_properties, headers,
+};
 use crate::names;
 
 /// How a header frame starts: with the class `basic`, and a weight of zero.
@@ -142,14 +144,7 @@ impl Channel {
             properties.set(Property::ReplyTo, self.await_reply_address(core)?.to_vec());
             changed = Some(Bytes::from(properties.encode()));
         }
-        // At its release it would cost the connection that the vhost's other messages go out on.
-        let mut fields = properties.headers.0.iter();
-        if let Some((name, _)) = fields.find(|(_, value)| !value.is_readable_by_broker()) {
-            return Err(refusal(format_args!(
-                "the broker cannot read the header {:?}: send no NaN, infinity or unknown field type",
-                String::from_utf8_lossy(name)
-            )));
-        }
+        check_properties(&properties).map_err(refusal)?;
         let header_bytes = changed.as_deref().unwrap_or(encoded).len();
         let bytes = self.check_size(header_bytes, body_bytes, core)?;
         let is_cancel = matches!(action, Action::Cancel(_));
