@@ -28,6 +28,7 @@ mod memory;
 mod migrate;
 mod monitoring;
 mod permissions;
+mod postgres_setups;
 mod queue_policies;
 mod restarts;
 mod rotation;

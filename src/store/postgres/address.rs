@@ -17,6 +17,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
 /// A server that acknowledges nothing for this long is gone.
 const NETWORK_PATIENCE: Duration = Duration::from_secs(4);
+const SESSION_KINDS: [&str; 6] = [
+    "any",
+    "read-write",
+    "read-only",
+    "primary",
+    "standby",
+    "prefer-standby",
+];
 const FORM: &str = "write postgres://user:password@host:5432/database, with / ? and @ in a name or password percent-encoded";
 
 #[derive(Clone)]
@@ -88,7 +96,22 @@ impl Url {
                 "sslrootcert" => files.authority = file,
                 "sslcert" => files.certificate = file,
                 "sslkey" => files.key = file,
-                _ => others.push(parameter.replace('@', "%40")),
+                // xdelay has to write, so each of libpq's values leads to the same server.
+                "target_session_attrs" => ensure!(
+                    SESSION_KINDS.contains(&&*value.to_lowercase()),
+                    "target_session_attrs is one of {}",
+                    SESSION_KINDS.join(", ")
+                ),
+                _ => {
+                    let parameter = parameter.replace('@', "%40");
+                    let is_known = format!("postgres://?{parameter}").parse::<Config>().is_ok();
+                    // With a `?` in the password, what looks like a name is a part of that password.
+                    ensure!(
+                        is_known || query.contains('@'),
+                        "xdelay does not know the parameter {name:?}, or its value"
+                    );
+                    others.push(parameter);
+                }
             }
         }
         let url = format!("postgres://{place}?{}", others.iter().join("&"));

@@ -21,6 +21,10 @@ impl Fault {
         Self::Lost("the connection has ended".into())
     }
 
+    pub(super) fn late() -> Self {
+        Self::Lost("no answer in time: check the server and its synchronous standby".into())
+    }
+
     pub(super) fn damaged() -> Self {
         Self::Refused("the tables are not as xdelay left them".into())
     }
@@ -55,6 +59,6 @@ impl From<tokio_postgres::Error> for Fault {
 
 impl From<tokio::time::error::Elapsed> for Fault {
     fn from(_: tokio::time::error::Elapsed) -> Self {
-        Self::Lost("no answer in time: check the server and its synchronous standby".into())
+        Self::late()
     }
 }

@@ -74,8 +74,6 @@ const FIRST: &str = concat!(
 
 /// Keeps `+ 1` in a statement from overflowing.
 const LARGEST: i64 = i64::MAX - 1;
-/// More than this may be on its way for longer than a transaction is allowed to be silent.
-const BULKY_BYTES: usize = 8 << 20;
 
 /// What commands and claims refer to.
 #[derive(Default)]
@@ -95,13 +93,13 @@ impl<'a> Needs<'a> {
     pub fn of(commands: &'a [Command], claims: &'a [Claim], held: &HashMap<u64, Target>) -> Self {
         let mut needs = Self {
             claims,
+            bytes: super::weight(commands),
             ..Self::default()
         };
         for claim in claims {
             needs.target(&claim.target);
         }
         for command in commands {
-            needs.bytes += command.bytes();
             match command {
                 Command::Schedule { record, .. } => needs.record(record),
                 Command::Restore {
@@ -197,7 +195,7 @@ impl<'a> Needs<'a> {
         if self.new_sequences > 0 {
             steps.push(step!(SEQUENCES, self.new_sequences));
         }
-        if self.bytes > BULKY_BYTES {
+        if self.bytes > super::BULKY_BYTES {
             let patience = SILENCE + super::transfer_time(self.bytes);
             steps.push(step!(LINGER, patience.as_millis().to_string()));
         }

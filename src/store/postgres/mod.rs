@@ -13,6 +13,7 @@ mod inspect;
 mod members;
 mod mirror;
 mod plan;
+mod progress;
 mod reads;
 mod schema;
 mod session;
@@ -47,6 +48,9 @@ use writer::Job;
 
 /// How long the database may take over a transaction before it counts as away.
 const PATIENCE: Duration = Duration::from_secs(10);
+const ROW_WEIGHT: usize = 1024;
+/// A transaction of a greater [`weight`] may be silent, or slow, for longer than others.
+const BULKY_BYTES: usize = 8 << 20;
 const READERS: usize = 3;
 const READER_NAME: &str = "xdelay reader";
 
@@ -209,6 +213,11 @@ impl Backend for Postgres {
 }
 
 impl Shared {
+    /// The name of the writing connection in `pg_stat_activity`.
+    fn writer_name(&self) -> String {
+        format!("xdelay writer {:016x}", self.instance)
+    }
+
     async fn reader(&self) -> Result<Connection, Fault> {
         let idle = std::iter::from_fn(|| self.idle_readers.lock().pop())
             .find(|connection| !connection.client.is_closed());
@@ -242,6 +251,11 @@ impl Shared {
             true
         });
     }
+}
+
+/// What commands cost the network and both ends, in bytes. A row costs work however small it is.
+fn weight(commands: &[Command]) -> usize {
+    commands.iter().map(|it| it.bytes() + ROW_WEIGHT).sum()
 }
 
 /// What a slow network is allowed for this many bytes.

@@ -41,7 +41,7 @@ pub struct Session {
     /// The version of this instance's copy of the settings.
     pub settings_version: Option<u64>,
     pub survey_at: Instant,
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     connection: Connection,
     /// New for each session, so that no receipt comes twice, even from a restored database.
     origin: u64,
@@ -62,8 +62,7 @@ pub struct Committed {
 impl Session {
     /// With a `store_id`, no other store will do.
     pub async fn start(shared: &Arc<Shared>, store_id: Option<u64>) -> Result<Self, Fault> {
-        let name = format!("xdelay writer {:016x}", shared.instance);
-        let mut connection = Connection::open(&shared.address, &name).await?;
+        let mut connection = Connection::open(&shared.address, &shared.writer_name()).await?;
         timeout(super::PATIENCE, members::configure(&mut connection)).await??;
         let found_id = schema::prepare(&mut connection, random()?).await?;
         if store_id.is_some_and(|id| id != found_id) {

@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::session::Session;
-use super::{Fault, PATIENCE, Shared, transfer_time};
+use super::{BULKY_BYTES, Fault, PATIENCE, Shared, transfer_time, weight};
 use crate::store::{Claim, Claimed, Command, Health, Outcome};
 
 /// Also long enough for every part of the sidecar to notice that the store was away.
@@ -200,8 +200,10 @@ impl Writer<'_> {
         }
         let bytes = (claims.iter()).fold(bytes, |sum, it| sum.saturating_add(it.max_bytes));
         let new_version = answers.iter().any(|&(_, sets, _)| sets);
+        let (shared, is_large) = (self.session.shared.clone(), weight(&commands) > BULKY_BYTES);
         let commit = self.session.commit(commands, &claims, new_version);
-        let committed = timeout(PATIENCE + transfer_time(bytes), commit).await??;
+        let committed =
+            (shared.while_working(PATIENCE + transfer_time(bytes), is_large, commit)).await?;
 
         for (answer, claimed) in claimers.into_iter().zip(committed.claimed) {
             let _ = answer.send(claimed);

@@ -8,3 +8,6 @@ CREATE UNIQUE INDEX messages_by_id ON xdelay.messages (target, id, routing_key)
 -- An instance of version 1 would take one routing key's message for another's. With this name
 -- gone, each of its statements on messages fails, and it stops when it connects again.
 ALTER TABLE xdelay.messages RENAME id TO delay_id;
+
+-- A table that a publication covers takes no update unless it has a key.
+ALTER TABLE xdelay.store ADD PRIMARY KEY (id);
