@@ -10,6 +10,7 @@ pub mod broker;
 pub mod cli;
 pub mod clock;
 pub mod context;
+mod deleted_vhosts;
 pub mod doctor;
 mod encoding;
 mod eviction;

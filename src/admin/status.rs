@@ -10,6 +10,7 @@ use super::error::{Error, Result};
 use super::{failing, probes, view};
 use crate::clock;
 use crate::context::Context;
+use crate::deleted_vhosts;
 use crate::message::Target;
 use crate::store::{Command, Setting};
 
@@ -71,7 +72,9 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
         entry.overdue_ms = clock::since(tally.first_due_ms).as_millis() as u64;
     }
     for (target, kind) in store.settings().all(Setting::Mark) {
-        targets.entry(target).or_default().delayed_type = Some(view::text(&kind));
+        if targets.contains_key(&target) || !deleted_vhosts::is_missing(context, &target.vhost) {
+            targets.entry(target).or_default().delayed_type = Some(view::text(&kind));
+        }
     }
     for (target, _) in store.settings().all(Setting::Pause) {
         targets.entry(target).or_default();

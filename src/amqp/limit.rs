@@ -64,6 +64,11 @@ impl Close {
     pub fn refuses_vhost(&self) -> bool {
         self.code == 530 && self.limit().is_none() && !self.text.ends_with("queried, timeout")
     }
+
+    /// Whether the broker has no such vhost. It says so whatever the user's permissions are.
+    pub fn lacks_vhost(&self) -> bool {
+        self.code == 530 && self.text.ends_with(" not found")
+    }
 }
 
 #[cfg(test)]

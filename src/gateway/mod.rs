@@ -98,6 +98,8 @@ pub async fn run(context: Arc<Context>, listener: TcpListener, options: Options)
         abandoned: Budget::oldest_first(ABANDONED_BYTES),
     });
     let clients = TaskTracker::new();
+    let sweep = errand::sweep::run(gateway.clone());
+    clients.spawn(stop.clone().run_until_cancelled_owned(sweep));
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         let (socket, peer) = match accepted {
             Ok(accepted) => accepted,

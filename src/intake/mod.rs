@@ -92,9 +92,7 @@ impl Intake {
         let has = |setting| !settings.in_vhost(setting, &self.vhost).is_empty();
         match fault {
             _ if self.context.vhosts.contains(&self.vhost) => None,
-            Fault::Connection(Close { code: 530, text }) if text.ends_with(" not found") => {
-                Some(State::Missing)
-            }
+            Fault::Connection(close) if close.lacks_vhost() => Some(State::Missing),
             _ if has(Setting::Mark) || has(Setting::Front) => None,
             Fault::Connection(close) if close.refuses_vhost() => Some(State::Denied),
             Fault::Channel(Close { code: 403, .. }) if !has(Setting::Vhost) => Some(State::Denied),

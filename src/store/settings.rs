@@ -26,6 +26,10 @@ pub enum Setting {
     Acked,
     /// This store has served the vhost. The exchange is empty.
     Vhost,
+    /// A client has declared the delayed exchange as auto-delete. The value is empty.
+    AutoDelete,
+    /// The broker has had no such vhost since this time. The exchange is empty.
+    MissingVhost,
 }
 
 /// The key and value of a [`Setting::Acked`] that covers the receipts up to this one.

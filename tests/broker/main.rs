@@ -34,6 +34,7 @@ mod restarts;
 mod rotation;
 mod side_roads;
 mod stores;
+mod sweeps;
 mod timing;
 mod unclear_headers;
 mod vhosts;

@@ -220,7 +220,13 @@ async fn read_vhost(
     visitor: &mut impl Visitor,
     survey: &mut Survey,
 ) -> Result<()> {
-    let Some(mut scan) = Scan::open(&context.endpoint, vhost).await? else {
+    let is_named = filter.common.selection.vhost.is_some() || context.vhosts.contains(vhost);
+    let scan = match Scan::open(&context.endpoint, vhost).await {
+        // A vhost's dead letters are deleted with it.
+        Err(crate::broker::Fault::Connection(close)) if close.lacks_vhost() && !is_named => None,
+        scan => scan?,
+    };
+    let Some(mut scan) = scan else {
         return Ok(());
     };
     survey.total += u64::from(scan.unread);

@@ -14,6 +14,8 @@ use crate::gateway::session::{Outcome, Reply};
 use crate::message::Target;
 use crate::store::Setting;
 
+/// The bit among the flags of a declare.
+const AUTO_DELETE: u8 = 4;
 const ROUTING_TYPE: &str = "x-delayed-type";
 /// For this long, a declare of the plugin's exchange is first tried as that. Each refusal is a line
 /// in the broker's log, and some clients declare for every publish.
@@ -29,7 +31,14 @@ impl Runner<'_> {
         let (marking, exchange) = (self.gateway.marking(target), self.exchange(target));
         match self.gateway.setting(Setting::Mark, target) {
             _ if declare.kind == PLUGIN_TYPE => {
-                let declare = self.declare_delayed(target, &declare, is_listed);
+                let declare = async {
+                    let kind = self.declare_delayed(target, &declare, is_listed).await?;
+                    let flag = (declare.flags & AUTO_DELETE != 0).then(Bytes::new);
+                    if self.gateway.setting(Setting::AutoDelete, target) != flag {
+                        self.gateway.set(Setting::AutoDelete, target, flag).await?;
+                    }
+                    Ok(kind)
+                };
                 marking.declare(&exchange, declare).await?;
             }
             Some(mark) if !is_listed => {

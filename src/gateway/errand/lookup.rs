@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::{REMEMBERED_MAX, Runner, Stop};
-use crate::broker::{Fault, Link, Probe, marks};
+use crate::broker::{Fault, Link, Probe, marks, topology};
 use crate::gateway::Gateway;
 use crate::gateway::marking::{self, Exchange, Found, Marking};
 use crate::gateway::marks::{Purpose, Source};
@@ -27,6 +27,8 @@ pub(super) struct ClientsExchange<'a> {
     pub target: &'a Target,
     /// The publish that waits. If the exchange is missing, it gets the broker's own refusal.
     pub publish: Option<Probe>,
+    /// Without a client, xdelay's own user asks whether the exchange exists.
+    pub has_client: bool,
 }
 
 impl Runner<'_> {
@@ -35,6 +37,7 @@ impl Runner<'_> {
             runner: self,
             target,
             publish: None,
+            has_client: true,
         }
     }
 
@@ -56,7 +59,7 @@ impl Runner<'_> {
 }
 
 impl ClientsExchange<'_> {
-    async fn on_broker<T>(
+    pub(super) async fn on_broker<T>(
         &self,
         call: impl AsyncFnOnce(&Link, &str) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
@@ -94,6 +97,9 @@ impl Exchange for ClientsExchange<'_> {
     async fn exists(&self) -> Result<bool, Stop> {
         match self.publish.clone() {
             Some(probe) => self.runner.ask(Question::Publishes(vec![probe])).await?,
+            None if !self.has_client => {
+                return Ok(self.on_broker(topology::has_exchange).await != Ok(false));
+            }
             None => return Ok(self.runner.exists(self.target).await != Ok(false)),
         }
         Ok(true)

@@ -7,6 +7,7 @@ mod declare;
 mod front;
 mod lookup;
 mod plugin;
+pub mod sweep;
 mod vet;
 
 use std::sync::Arc;
