@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use bytes::Bytes;
@@ -18,9 +18,12 @@ use crate::store::Health;
 type LatestScrape = Mutex<Option<(Instant, Bytes)>>;
 
 pub fn routes() -> Router<Arc<Context>> {
-    let latest = Arc::new(LatestScrape::default());
+    let latest = Arc::new(<[LatestScrape; 2]>::default());
     Router::new()
-        .route("/metrics", get(move |state| metrics(state, latest.clone())))
+        .route(
+            "/metrics",
+            get(move |state, headers| metrics(state, headers, latest.clone())),
+        )
         .route("/healthz", get(health))
         .route("/readyz", get(ready))
 }
@@ -44,17 +47,20 @@ pub fn readiness(context: &Context) -> (bool, Vec<String>) {
 /// Requests that wait at the same time share one answer, so that many cost no more than one.
 async fn metrics(
     State(context): State<Arc<Context>>,
-    latest: Arc<LatestScrape>,
+    headers: HeaderMap,
+    latest: Arc<[LatestScrape; 2]>,
 ) -> impl IntoResponse {
     let asked = Instant::now();
-    let mut latest = latest.lock().await;
+    let is_for_prometheus = headers.contains_key("x-prometheus-scrape-timeout-seconds");
+    let mut latest = latest[usize::from(is_for_prometheus)].lock().await;
     let text = match &*latest {
         Some((gathered, text)) if *gathered > asked => text.clone(),
         _ => {
             // The other probes get their turn first, and more requests get to share this answer.
             tokio::task::yield_now().await;
             let gathered = Instant::now();
-            let text = Bytes::from(context.metrics.render(&context.store).await);
+            let text = context.metrics.render(&context.store, is_for_prometheus);
+            let text = Bytes::from(text.await);
             *latest = Some((gathered, text.clone()));
             text
         }

@@ -11,13 +11,20 @@ use prometheus::{
 };
 
 use super::failures::Failures;
+use super::first_scrape::Scraped;
+use super::log;
 use crate::clock;
 use crate::message::{Reason, Target};
-use crate::store::{Health, Store};
+use crate::store::{Health, Setting, Store};
 
 /// Targets with series of their own. Later ones share [`OTHER`], since publishers choose the names.
 const TARGETS_MAX: usize = 200;
 const OTHER: &str = "(other)";
+
+/// The reply codes of AMQP's errors. The gateway passes on those of the broker too.
+const ERROR_CODES: [u16; 14] = [
+    320, 402, 403, 404, 405, 406, 501, 502, 503, 504, 505, 530, 540, 541,
+];
 
 const TARGET: &[&str] = &["vhost", "exchange"];
 const TARGET_AND_REASON: &[&str] = &["vhost", "exchange", "reason"];
@@ -58,6 +65,7 @@ pub struct Metrics {
     stalled: IntGaugeVec,
     build_info: IntGaugeVec,
     targets: Mutex<HashMap<Target, Arc<TargetMetrics>>>,
+    scraped: Scraped,
     registry: Registry,
 }
 
@@ -90,7 +98,8 @@ impl Default for Metrics {
             "release_lag_seconds",
             "From due time to the broker's confirm.",
         );
-        Self {
+        add(into, Ok(log::SUPPRESSED.clone()));
+        let metrics = Self {
             intake_queue_messages: gauge(
                 "intake_queue_messages",
                 "Messages that wait on the broker to be read.",
@@ -168,8 +177,13 @@ impl Default for Metrics {
             build_info: gauge("build_info", "Always 1.", &["version", "store", "store_id"]),
             failures: Failures::default(),
             targets: Mutex::default(),
+            scraped: Scraped::default(),
             registry,
+        };
+        for code in ERROR_CODES {
+            (metrics.gateway_refusals).with_label_values(&[code.to_string()]);
         }
+        metrics
     }
 }
 
@@ -199,7 +213,13 @@ impl Metrics {
     }
 
     /// The text of one scrape. While the store cannot answer, its gauges are left out.
-    pub async fn render(&self, store: &Store) -> String {
+    pub async fn render(&self, store: &Store, is_for_prometheus: bool) -> String {
+        // A delayed exchange reads 0 before its first message. Idle ones must not take every place.
+        for (target, _) in store.settings().all(Setting::Mark) {
+            if self.targets.lock().len() < TARGETS_MAX / 2 {
+                self.of(&target);
+            }
+        }
         let kind = if store.is_shared() { "shared" } else { "local" };
         let version = env!("CARGO_PKG_VERSION");
         // Instances that share a store report the same gauges. Queries join on this to count them once.
@@ -207,6 +227,9 @@ impl Metrics {
         (self.build_info.with_label_values(&[version, kind, &id])).set(1);
         let mut families = self.store_gauges(store).await.gather();
         families.extend(self.registry.gather());
+        if is_for_prometheus {
+            self.scraped.zero_new_series(&mut families);
+        }
         families.extend(prometheus::gather());
         TextEncoder::new()
             .encode_to_string(&families)
@@ -290,9 +313,11 @@ impl Metrics {
 
     fn series(&self, target: &Target) -> Arc<TargetMetrics> {
         let labels @ [vhost, exchange] = [&*target.vhost, &*target.exchange];
-        // A series has to read 0 first, or `increase` misses the first dead letter.
+        // A series has to read 0 first, or `increase` misses its first event.
         for reason in Reason::ALL {
-            (self.dead_lettered).with_label_values(&[vhost, exchange, reason.as_str()]);
+            for counters in [&self.dead_lettered, &self.release_failures] {
+                counters.with_label_values(&[vhost, exchange, reason.as_str()]);
+            }
         }
         Arc::new(TargetMetrics {
             accepted: self.accepted.with_label_values(&labels),

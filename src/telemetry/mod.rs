@@ -1,6 +1,7 @@
 //! What the sidecar says about itself: metrics, logs and readiness.
 
 mod failures;
+mod first_scrape;
 pub mod log;
 mod metrics;
 mod readiness;

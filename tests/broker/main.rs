@@ -8,6 +8,7 @@ mod clients;
 mod command_line;
 mod configured_broker;
 mod connections;
+mod counters;
 mod data_folder;
 mod dead_letters;
 mod death_counts;

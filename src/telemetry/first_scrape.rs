@@ -1,0 +1,37 @@
+//! Showing Prometheus a 0 for each new counter.
+//!
+//! `increase` and `rate` count from a series' first sample. A series that begins at 1, as that of a
+//! new target does, would lose its first events.
+
+use foldhash::HashSet;
+use parking_lot::Mutex;
+use prometheus::proto::{Counter, MetricFamily, MetricType};
+
+/// The name and label values of each series that Prometheus has been shown.
+#[derive(Default)]
+pub struct Scraped(Mutex<HashSet<Vec<String>>>);
+
+impl Scraped {
+    /// Sets the counters and histograms to 0 that no scrape has had yet.
+    pub fn zero_new_series(&self, families: &mut [MetricFamily]) {
+        let mut scraped = self.0.lock();
+        for family in families {
+            let (name, kind) = (family.name().to_owned(), family.get_field_type());
+            if !matches!(kind, MetricType::COUNTER | MetricType::HISTOGRAM) {
+                continue;
+            }
+            for series in family.mut_metric() {
+                let labels = series.get_label().iter().map(|it| it.value().to_owned());
+                if !scraped.insert(labels.chain([name.clone()]).collect()) {
+                    continue;
+                }
+                series.set_counter(Counter::default());
+                let mut buckets = series.get_histogram().get_bucket().to_vec();
+                buckets.iter_mut().for_each(|it| it.set_cumulative_count(0));
+                let mut histogram = prometheus::proto::Histogram::default();
+                histogram.set_bucket(buckets);
+                series.set_histogram(histogram);
+            }
+        }
+    }
+}
