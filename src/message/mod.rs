@@ -12,6 +12,6 @@ pub mod time;
 
 pub use envelope::{Envelope, Failure, Reason, Route};
 pub use outgoing::{ADDED_HEADERS_MAX, Outgoing};
-pub use properties::check_properties;
+pub use properties::{check_properties, check_readable};
 pub use request::{Action, Invalid, Request, Schedule, check_target, parse_id};
 pub use target::{Receipt, Target};

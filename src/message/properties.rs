@@ -1,6 +1,7 @@
 //! What RabbitMQ refuses in a message's properties, whatever the target and the user.
 //!
-//! Every way in makes this check, since a message that fails it could never be released.
+//! Every way in makes this check, since a message that fails it could never be released. The gateway
+//! makes only its first part, and has the broker make the rest, so that clients get its own words.
 
 use super::Invalid;
 use crate::amqp::{Properties, Property, Value};
@@ -8,9 +9,9 @@ use crate::amqp::{Properties, Property, Value};
 /// The longest `expiration` that the broker takes, which is ten years.
 const EXPIRATION_MAX_MS: i64 = 315_360_000_000;
 
-pub fn check_properties(properties: &Properties<'_>) -> Result<(), Invalid> {
+/// The broker ends the connection over a header that it cannot read.
+pub fn check_readable(properties: &Properties<'_>) -> Result<(), Invalid> {
     for (name, value) in &properties.headers.0 {
-        // The broker would end the connection that other messages go out on.
         if !value.is_readable_by_broker() {
             return Err(Invalid(format!(
                 "the broker cannot read the header {:?}: send no NaN, infinity or unknown field type",
@@ -18,10 +19,15 @@ pub fn check_properties(properties: &Properties<'_>) -> Result<(), Invalid> {
             )));
         }
     }
+    Ok(())
+}
+
+pub fn check_properties(properties: &Properties<'_>) -> Result<(), Invalid> {
+    check_readable(properties)?;
     for name in ["CC", "BCC"] {
         if (properties.headers.get_exact(name)).is_some_and(|it| it.kind != b'A') {
             return Err(Invalid(format!(
-                "invalid message: unacceptable_type_in_header {name:?}: send an array of routing keys"
+                "the header {name} is no array: send an array of routing keys"
             )));
         }
     }

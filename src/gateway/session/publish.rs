@@ -17,7 +17,7 @@ use crate::gateway::marks::{Purpose, may_be_delayed};
 use crate::gateway::methods::Code;
 use crate::gateway::room;
 use crate::message::{
-    ADDED_HEADERS_MAX, Action, Envelope, Request, Target, check_properties, headers,
+    ADDED_HEADERS_MAX, Action, Envelope, Request, Target, check_readable, headers,
 };
 use crate::names;
 
@@ -144,7 +144,7 @@ impl Channel {
             properties.set(Property::ReplyTo, self.await_reply_address(core)?.to_vec());
             changed = Some(Bytes::from(properties.encode()));
         }
-        check_properties(&properties).map_err(refusal)?;
+        check_readable(&properties).map_err(refusal)?;
         let header_bytes = changed.as_deref().unwrap_or(encoded).len();
         let bytes = self.check_size(header_bytes, body_bytes, core)?;
         let is_cancel = matches!(action, Action::Cancel(_));
