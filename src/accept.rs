@@ -116,21 +116,44 @@ impl Batch {
     /// Says that what was added last came from one of the broker's queues. A message with an id
     /// gets `given` as its receipt, and then the answer is true.
     pub fn came_by_queue(&mut self, given: Receipt) -> bool {
-        match self.steps.last_mut().map(|(command, _)| command) {
-            Some(Command::Schedule {
-                record, receipt, ..
-            }) if record.id.is_some() => {
+        self.put_cancel_in_line();
+        match self.steps.last_mut() {
+            Some((
+                Command::Schedule {
+                    record, receipt, ..
+                },
+                _,
+            )) if record.id.is_some() => {
                 *receipt = Some(given);
-                return true;
+                true
             }
-            Some(last) => {
-                if let Command::Cancel(key) = last {
-                    *last = Command::CancelInLine(key.clone());
-                }
-            }
-            None => {}
+            _ => false,
         }
-        false
+    }
+
+    /// If a cancel was added last, says that it came from one of the broker's queues.
+    pub fn put_cancel_in_line(&mut self) {
+        if let Some((last, _)) = self.steps.last_mut()
+            && let Command::Cancel(key) = last
+        {
+            *last = Command::CancelInLine(key.clone());
+        }
+    }
+
+    /// The id of what was added last, if that is a message with one.
+    pub fn last_scheduled_id(&self) -> Option<Bytes> {
+        match self.steps.last()? {
+            (Command::Schedule { record, .. }, _) => record.id.clone(),
+            _ => None,
+        }
+    }
+
+    /// The id of what was added last, if that is a cancel.
+    pub fn last_cancelled_id(&self) -> Option<Bytes> {
+        match self.steps.last()? {
+            (_, Sequel::Cancel(_, id, _)) => Some(id.clone()),
+            _ => None,
+        }
     }
 
     pub fn append(&mut self, other: &mut Self) {

@@ -63,8 +63,14 @@ pub struct FrameCodec {
 }
 
 impl FrameCodec {
+    /// The length of the frame that `buffer` starts with, or 0 if its head is not whole.
+    pub fn next_length(buffer: &[u8]) -> usize {
+        let size = |&[_, _, _, size @ ..]: &[u8; HEAD]| u32::from_be_bytes(size) as usize;
+        (buffer.first_chunk()).map_or(0, |head| size(head).saturating_add(OVERHEAD))
+    }
+
     pub fn split(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
-        let Some(&[kind, high, low, ref size @ ..]) = buffer.first_chunk::<HEAD>() else {
+        let Some(&[kind, high, low, ..]) = buffer.first_chunk::<HEAD>() else {
             return Ok(None);
         };
         let kind = match kind {
@@ -74,7 +80,7 @@ impl FrameCodec {
             8 => FrameKind::Heartbeat,
             _ => return Err(Malformed("an unknown frame type")),
         };
-        let length = (u32::from_be_bytes(*size) as usize).saturating_add(OVERHEAD);
+        let length = Self::next_length(buffer);
         // RabbitMQ lets a frame exceed the agreed size by its overhead, and some clients do.
         if length > self.frame_max.saturating_add(OVERHEAD) {
             return Err(Malformed("a frame larger than the agreed frame size"));

@@ -10,6 +10,7 @@ mod limit;
 mod method;
 mod properties;
 mod reader;
+pub mod v1;
 mod value;
 
 pub use content::{Assembly, Content, body_room, content_header, header_fits};

@@ -70,6 +70,12 @@ impl<'a> Properties<'a> {
         self.fields[property as usize].take()
     }
 
+    /// Every property but the headers.
+    pub fn others(&self) -> impl Iterator<Item = Option<&[u8]>> {
+        let others = self.fields.iter().enumerate().filter(|it| it.0 != HEADERS);
+        others.map(|(_, field)| field.as_deref())
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(256);
         out.extend_from_slice(&[0, 0]);

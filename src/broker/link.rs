@@ -8,27 +8,32 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use amq_protocol::protocol::{AMQPClass, channel, connection};
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use foldhash::HashMap;
-use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::io::{AsyncWriteExt, BufWriter, ReadHalf, WriteHalf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter, ReadHalf, WriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::timeout;
-use tokio_util::codec::FramedRead;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::channel::{Channel, Delivered, Event};
 use super::handshake::{Frames, Terms, handshake};
 use super::renewal::Renewal;
 use super::{Endpoint, Fault, Stream, methods};
-use crate::amqp::{Assembly, Frame, FrameKind, HEARTBEAT, Malformed, Method};
+use crate::amqp::{Assembly, Frame, FrameCodec, FrameKind, HEARTBEAT, Malformed, Method};
 use crate::amqp::{body_room, content_header, put_body, put_method};
 
 /// Delivered bytes that all links together hold. Past it they stop reading, and the broker waits.
 const INBOUND_BYTES: u32 = 16 << 20;
 static INBOUND: LazyLock<Arc<Semaphore>> =
     LazyLock::new(|| Semaphore::new(INBOUND_BYTES as usize).into());
+
+/// A header frame cannot be split, so the broker sends it whatever its size. Headers that came by
+/// another protocol are limited only by the broker's largest message, which is at most 512 MiB.
+const HEADER_FRAME_MAX: usize = 1 << 30;
+/// No frame that keeps to an agreed size is longer.
+const AGREED_FRAME_MAX: usize = 2 << 20;
+const READ_BYTES: usize = 64 << 10;
 
 const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -100,6 +105,12 @@ impl Link {
     }
 
     pub async fn channel(&self) -> Result<Channel, Fault> {
+        let mut channel = self.channel_without_waiting()?;
+        channel.next().await.map(|_| channel)
+    }
+
+    /// The channel's first event is the broker's answer to its opening.
+    pub fn channel_without_waiting(&self) -> Result<Channel, Fault> {
         let (sender, events) = mpsc::unbounded_channel();
         let number = {
             let mut slots = self.shared.slots.lock();
@@ -110,7 +121,7 @@ impl Link {
             number
         };
         let mut channel = Channel::new(self.clone(), number, events);
-        channel.call(methods::open_channel()).await?;
+        channel.send(methods::open_channel())?;
         Ok(channel)
     }
 
@@ -182,10 +193,8 @@ impl Shared {
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()),
         };
-        let (codec, unread) = (*frames.decoder(), std::mem::take(frames.read_buffer_mut()));
+        let unread = std::mem::take(frames.read_buffer_mut());
         let (reader, writer) = tokio::io::split(frames.into_inner());
-        let mut frames = FramedRead::new(reader, codec);
-        *frames.read_buffer_mut() = unread;
         let mut writer = BufWriter::with_capacity(64 << 10, writer);
         let close = async {
             self.closing.cancelled().await;
@@ -193,8 +202,8 @@ impl Shared {
             tokio::time::sleep(CLOSE_PATIENCE).await;
         };
         let fault = tokio::select! {
-            Err(fault) = self.read(frames, heartbeat.saturating_mul(2)) => fault,
             Err(error) = write(&mut writer, &mut queued, &self.unwritten, heartbeat / 2, terms.frame_max) => error.into(),
+            Err(fault) = self.read(reader, unread, heartbeat.saturating_mul(2)) => fault,
             () = close => closed(),
             never = renewal.run(|method| _ = self.send(0, method)) => match never {},
         };
@@ -213,24 +222,39 @@ impl Shared {
 
     async fn read(
         &self,
-        mut frames: Frames<ReadHalf<Stream>>,
+        mut socket: ReadHalf<Stream>,
+        mut buffer: BytesMut,
         silence_max: Duration,
     ) -> Result<(), Fault> {
+        let codec = FrameCodec {
+            frame_max: HEADER_FRAME_MAX,
+        };
         let mut incoming = HashMap::default();
+        // The room for a frame that is larger than any that was agreed.
+        let mut room = None;
         loop {
-            let codec = *frames.decoder();
-            // Most frames are in the buffer already, and need no timer.
-            let frame = match codec.split(frames.read_buffer_mut())? {
-                Some(frame) => frame,
-                None => (timeout(silence_max, frames.next()).await)
-                    .map_err(|_| Fault::Lost("the broker's heartbeats stopped".into()))?
-                    .ok_or_else(|| Fault::Lost("the broker hung up".into()))??,
+            let Some(frame) = codec.split(&mut buffer)? else {
+                let length = FrameCodec::next_length(&buffer);
+                if length > AGREED_FRAME_MAX && room.is_none() {
+                    room = take_room(u64::MAX).await;
+                }
+                if length > buffer.capacity() || buffer.capacity() - buffer.len() < 1024 {
+                    buffer.reserve(length.saturating_sub(buffer.len()).max(READ_BYTES));
+                }
+                let read = timeout(silence_max, socket.read_buf(&mut buffer)).await;
+                if read.map_err(|_| Fault::Lost("the broker's heartbeats stopped".into()))?? == 0 {
+                    return Err(Fault::Lost("the broker hung up".into()));
+                }
+                continue;
             };
-            match frame.kind {
-                FrameKind::Heartbeat => {}
-                FrameKind::Method => self.on_method(frame, &mut incoming)?,
-                FrameKind::Header | FrameKind::Body => {
-                    self.on_content(frame, &mut incoming).await?
+            if room.is_some() {
+                buffer = BytesMut::from(&buffer[..]);
+            }
+            match (frame.kind, room.take()) {
+                (FrameKind::Heartbeat, _) => {}
+                (FrameKind::Method, _) => self.on_method(frame, &mut incoming)?,
+                (FrameKind::Header | FrameKind::Body, room) => {
+                    self.on_content(frame, room, &mut incoming).await?
                 }
             }
         }
@@ -273,6 +297,7 @@ impl Shared {
     async fn on_content(
         &self,
         frame: Frame,
+        frame_room: Option<OwnedSemaphorePermit>,
         incoming: &mut HashMap<u16, Incoming>,
     ) -> Result<(), Fault> {
         let stray = Malformed("content without a method");
@@ -284,8 +309,10 @@ impl Shared {
                 if frame.kind == FrameKind::Header {
                     let (body_bytes, properties) = content_header(frame.payload())?;
                     let bytes = body_bytes.saturating_add(properties.len() as u64);
-                    let bytes = bytes.min(INBOUND_BYTES.into()) as u32;
-                    *room = INBOUND.clone().acquire_many_owned(bytes).await.ok();
+                    *room = match frame_room {
+                        Some(room) => Some(room),
+                        None => take_room(bytes).await,
+                    };
                 }
                 content.map(|content| {
                     Event::Delivered(Delivered {
@@ -326,6 +353,12 @@ impl From<Vec<u8>> for Outbound {
 
 /// A message whose frames are still coming, behind its method.
 type Incoming = (Frame, Assembly, Option<OwnedSemaphorePermit>);
+
+/// A message that is larger than the budget takes all of it.
+async fn take_room(bytes: u64) -> Option<OwnedSemaphorePermit> {
+    let bytes = bytes.min(INBOUND_BYTES.into()) as u32;
+    INBOUND.clone().acquire_many_owned(bytes).await.ok()
+}
 
 async fn write(
     writer: &mut BufWriter<WriteHalf<Stream>>,

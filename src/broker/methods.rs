@@ -48,6 +48,10 @@ pub fn prefetch(prefetch_count: u16) -> AMQPClass {
     }))
 }
 
+pub fn is_prefetch_ok(reply: &AMQPClass) -> bool {
+    matches!(reply, AMQPClass::Basic(basic::AMQPMethod::QosOk(_)))
+}
+
 /// The consumer's tag is the queue's name.
 pub fn consume(queue: &str) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Consume(basic::Consume {

@@ -207,6 +207,19 @@ pub async fn inspect(channel: &mut Channel, name: &str) -> Result<Depth, Fault> 
     depth(channel.call(look).await?)
 }
 
+/// Waits until a queue has at most this many consumers, and so has taken back what the others held.
+/// It gives up after a second, since the queue may have consumers that are not the sidecar's.
+pub async fn await_consumers(link: &Link, name: &str, most: u32) -> Result<(), Fault> {
+    let channel = &mut link.channel().await?;
+    for _ in 0..500 {
+        if inspect(channel, name).await?.consumers <= most {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+    Ok(())
+}
+
 pub async fn has_queue(link: &Link, name: &str) -> Result<bool, Fault> {
     finds(link, methods::declare_queue(name, |it| it.passive = true)).await
 }

@@ -32,6 +32,7 @@ pub struct Wanted {
 }
 
 pub(super) struct Visit<'a> {
+    pub endpoint: &'a Endpoint,
     pub link: &'a Link,
     pub vhost: &'a str,
     pub wanted: &'a Wanted,
@@ -69,7 +70,7 @@ impl Report {
         };
         for vhost in &wanted.vhosts {
             let outcome = match Link::open(&endpoint, vhost, "doctor").await {
-                Ok(link) => self.visit(&link, vhost, wanted).await,
+                Ok(link) => self.visit(&endpoint, &link, vhost, wanted).await,
                 Err(fault) => Err(fault),
             };
             match outcome {
@@ -126,8 +127,15 @@ impl Report {
         }
     }
 
-    async fn visit(&mut self, link: &Link, vhost: &str, wanted: &Wanted) -> Result<(), Fault> {
+    async fn visit(
+        &mut self,
+        endpoint: &Endpoint,
+        link: &Link,
+        vhost: &str,
+        wanted: &Wanted,
+    ) -> Result<(), Fault> {
         let visit = Visit {
+            endpoint,
             link,
             vhost,
             wanted,

@@ -8,7 +8,7 @@ use super::Report;
 use super::broker::{Visit, refusal};
 use super::remedy::{self, quote};
 use crate::broker::topology::{self, Age, Depth};
-use crate::broker::{Fault, methods};
+use crate::broker::{Fault, Liveness, methods};
 use crate::names;
 
 const CHECK: &str = "topology";
@@ -25,6 +25,7 @@ impl Report {
             ];
             missing.extend(exists.contains(&false).then_some(name));
         }
+        self.queues_work(visit).await;
         let read = match visit.wanted.has_intake {
             true => "the intake",
             false => {
@@ -51,6 +52,25 @@ impl Report {
             self.warn("dead-letters", text, fix);
         }
         Ok(())
+    }
+
+    async fn queues_work(&mut self, visit: &Visit<'_>) {
+        let vhost = visit.vhost;
+        let mut liveness = Liveness::new(visit.endpoint, vhost, &visit.link.terms);
+        for name in visit.roads().into_iter().chain([names::SETTINGS.into()]) {
+            // The other checks report a queue that is missing or forbidden.
+            if liveness.is_down(&name).await == Ok(true) {
+                let text =
+                    format!("vhost {vhost:?}: queue {name:?} has crashed or has no majority");
+                let (vhost, name) = (quote(vhost), quote(&name));
+                let fix = [
+                    "# Start the nodes of the members that are down. The broker's log shows a crash:".into(),
+                    format!("rabbitmq-queues quorum_status --vhost {vhost} {name}"),
+                ];
+                self.fail(CHECK, text, fix);
+            }
+        }
+        liveness.close().await;
     }
 
     /// The broker confirms what is published to an intake that nobody reads.

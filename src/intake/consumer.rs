@@ -1,29 +1,33 @@
 //! Reading a vhost's queues into the store, and acking each message once it is durable.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, queue};
+use foldhash::quality::RandomState;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::acks::Acks;
+use super::acks::{Acks, Action};
+use super::channels::{Channels, Input, PREFETCH};
 use super::order::{Order, Sent};
+use super::record::Record;
+use super::recovery::Recovery;
 use super::road::{Arrival, Roads};
 use super::stamps::{self, Stamps};
-use super::{Intake, death, policies, store_failed};
+use super::{Intake, death, poison, policies, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
-use crate::broker::{Channel, Delivered, Event, Fault, Link, methods, topology};
-use crate::message::{Envelope, Reason};
-use crate::store::{Health, StoreError};
+use crate::broker::{Channel, Delivered, Fault, Link, topology};
+use crate::message::headers::QUEUE_ADDED;
+use crate::store::{Answer, Health, Outcome, StoreError};
 use crate::{clock, names};
 
-/// A quorum queue sends no more than this ahead, whatever is asked.
-const PREFETCH: u16 = 2000;
 /// A part of the prefetch, so that the broker sends while the store commits.
 const BATCH_MAX: usize = 500;
 const BATCH_BYTES_MAX: usize = 1 << 20;
@@ -34,21 +38,28 @@ const LINGER: Duration = Duration::from_millis(20);
 const URGENT_MS: u64 = 100;
 /// How long to wait for expired messages that were counted and do not come.
 const EXPIRED_PATIENCE: Duration = Duration::from_secs(1);
+const LAP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Properties that exceed a frame by this much do not fit one without what dead-lettering has added.
+const DEATHS_BYTES_MAX: usize = 4096;
 
 pub struct Consumer<'a> {
     intake: &'a Intake,
+    recovery: &'a mut Recovery,
     roads: Roads,
-    channel: Channel,
+    channels: Channels,
+    frame_max: usize,
     _held_route: Channel,
     stamps: Stamps,
     order: Order,
     acks: Acks,
-    queues: BTreeSet<String>,
+    record: Record,
+    recording: Option<Answer<Vec<Outcome>>>,
     /// Messages that expired earlier. They go first, or a cancel would overtake its message.
     expired_left: u32,
     /// When the last of them came, or else the start.
     expired_at: Instant,
-    replies_owed: usize,
+    /// When a lap that has not met its unreadable message gives up.
+    lap_ends_at: Option<Instant>,
     batch: Batch,
     batch_bytes: usize,
     /// When the batch has waited long enough. `None` if it is empty, or may wait no longer.
@@ -60,25 +71,39 @@ pub struct Consumer<'a> {
 }
 
 impl<'a> Consumer<'a> {
-    pub async fn start(intake: &'a Intake, link: &Link) -> Result<Self, Fault> {
+    pub async fn start(
+        intake: &'a Intake,
+        link: &Link,
+        recovery: &'a mut Recovery,
+    ) -> Result<Self, Fault> {
+        let store = &intake.context.store;
         let stamps = Stamps::probe(&intake.context, &intake.vhost).await;
-        let _held_route = policies::open_held_route(link).await?;
-        let mut channel = link.channel().await?;
-        channel.call(methods::prefetch(PREFETCH)).await?;
-        let expired = topology::declare(&mut channel, names::EXPIRED).await?;
-        let acks = Acks::start(&intake.context.store, &intake.vhost).await;
+        let _held_route = policies::open_held_route(link, &intake.outages).await?;
+        let expired = topology::declare(&mut link.channel().await?, names::EXPIRED).await?;
+        let mut expected = recovery.take_expected(intake);
+        if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
+            expected.forget_uncertain();
+        }
+        let record = (Record::start(store, &intake.vhost).await).map_err(store_failed)?;
+        let is_lap = recovery.lap_queue().is_some();
+        let prefetch = if is_lap { 1 } else { PREFETCH };
+        let skips_expired = is_lap || intake.outages.is_down(names::EXPIRED);
+        let now = Instant::now();
         let mut consumer = Self {
             intake,
             roads: intake.roads(link),
-            channel,
+            channels: Channels::open(link, prefetch, recovery.consumers_max())?,
+            recovery,
+            frame_max: link.terms.frame_max,
             _held_route,
             stamps,
             order: Order::new(),
-            acks: acks.map_err(store_failed)?,
-            queues: BTreeSet::new(),
-            expired_left: expired.messages,
-            expired_at: Instant::now(),
-            replies_owed: 0,
+            acks: Acks::new(now, store.is_shared(), record.has_earlier(), expected),
+            record,
+            recording: None,
+            expired_left: if skips_expired { 0 } else { expired.messages },
+            expired_at: now,
+            lap_ends_at: is_lap.then(|| now + LAP_TIMEOUT),
             batch: Batch::default(),
             batch_bytes: 0,
             linger: None,
@@ -92,38 +117,67 @@ impl<'a> Consumer<'a> {
         Ok(consumer)
     }
 
-    /// Reads until the sidecar stops or the store takes no more.
-    pub async fn run(mut self) -> Result<(), Fault> {
+    /// Reads until `end` is cancelled or the store takes no more.
+    pub async fn run(mut self, end: &CancellationToken) -> Result<(), Fault> {
+        let outcome = async {
+            self.read_until(end).await?;
+            self.finish().await
+        };
+        let outcome = outcome.await;
+        if outcome.as_ref().is_err_and(poison::is_crash) {
+            self.await_commits().await?;
+            OptionFuture::from(self.recording).await;
+            (self.recovery).expect(self.acks.into_expected(), self.record.known_readers());
+        }
+        outcome
+    }
+
+    async fn read_until(&mut self, end: &CancellationToken) -> Result<(), Fault> {
         let context = &self.intake.context;
         let mut health = context.store.health();
         let mut changes = context.store.settings().configuration_changes();
-        let mut end = std::pin::pin!(context.stop.run_until_cancelled(async {
+        let mut outages = self.intake.outages.changes();
+        let mut end = std::pin::pin!(end.run_until_cancelled(async {
             let _ = health.wait_for(|health| *health != Health::Ready).await;
         }));
+        // A queue may have come back since the start.
+        outages.mark_changed();
         loop {
             (self.order.redeliveries).set_expected(self.acks.expects_redeliveries());
             // While one commit is under way, the next batch gathers.
             if (self.commits.is_empty() && self.linger.is_none()) || self.is_batch_full() {
                 self.submit();
             }
+            self.act()?;
+            let may_ask = self.expired_left == 0 && self.acks.has_all_replies();
             tokio::select! {
                 biased;
                 _ = &mut end => break,
-                Some(commit) = self.commits.next() => self.ack(commit)?,
+                Some(commit) = self.commits.next() => {
+                    self.acks.on_commit(commit.map_err(store_failed)?);
+                }
                 Ok(()) = changes.changed() => self.subscribe()?,
+                Ok(()) = outages.changed() => self.subscribe()?,
                 Some(()) = OptionFuture::from(self.linger.map(sleep_until)) => self.linger = None,
-                queues = self.acks.next(&self.queues), if self.is_subscribed() => {
-                    self.ask(queues.map_err(store_failed)?)?;
+                Some(()) = OptionFuture::from(self.acks.wake_at().map(sleep_until)) => {}
+                Some(outcome) = OptionFuture::from(self.recording.as_mut()) => {
+                    self.recording = None;
+                    outcome.map_err(store_failed)?;
+                    self.acks.on_recorded();
                 }
-                Some(()) = OptionFuture::from(self.order.ask_at().map(sleep_until)), if self.is_subscribed() => {
-                    let queues = self.order.ask(&self.queues);
-                    self.ask(queues)?;
+                Some(()) = OptionFuture::from(self.order.ask_at().map(sleep_until)), if may_ask => {
+                    let queues = self.order.ask(self.acks.queues());
+                    self.acks.ask(queues);
                 }
-                event = self.channel.next() => {
-                    self.on_event(event?).await?;
-                    while self.channel.has_more() && !self.is_batch_full() {
-                        let event = self.channel.next().await?;
-                        self.on_event(event).await?;
+                Some(()) = OptionFuture::from(self.lap_ends_at.map(sleep_until)) => {
+                    self.recovery.end_lap();
+                    break;
+                }
+                input = self.channels.next() => {
+                    self.on_input(input?).await?;
+                    while self.channels.has_more() && !self.is_batch_full() {
+                        let input = self.channels.next().await?;
+                        self.on_input(input).await?;
                     }
                 }
                 () = async { sleep_until(self.expired_at + EXPIRED_PATIENCE).await }, if self.expired_left > 0 => {
@@ -132,122 +186,145 @@ impl<'a> Consumer<'a> {
                 }
             }
         }
-        self.finish().await
+        Ok(())
     }
 
     /// Acks what is stored. What was delivered and not read goes back to its queue.
-    async fn finish(mut self) -> Result<(), Fault> {
+    async fn finish(&mut self) -> Result<(), Fault> {
         self.submit();
-        while let Some(commit) = self.commits.next().await {
-            self.ack(commit)?;
-        }
-        // A bare close could lose the last acks. A cancel would keep them too, but a quorum queue
-        // then puts the deliveries that are under way back ahead of the earlier ones.
-        self.ask(self.queues.clone())?;
-        while self.replies_owed > 0 {
-            if let Event::Method(reply) = self.channel.next().await? {
-                self.on_reply(&reply);
+        self.await_commits().await?;
+        self.acks.finish();
+        loop {
+            match self.act()? {
+                Some(true) => return self.record.remove().await.map_err(store_failed),
+                Some(false) => return Ok(()),
+                None => {
+                    let input = self.channels.next().await?;
+                    self.on_reply(input);
+                }
             }
         }
-        self.acks.finish().await.map_err(store_failed)
     }
 
-    /// A queue answers this only after the acks ahead of it.
-    fn ask(&mut self, queues: impl IntoIterator<Item = String>) -> Result<(), Fault> {
-        for queue in queues {
-            (self.channel).send(methods::declare_queue(&queue, |it| it.passive = true))?;
-            self.replies_owed += 1;
-        }
-        if self.replies_owed == 0 {
-            self.acks.on_answers();
+    async fn await_commits(&mut self) -> Result<(), Fault> {
+        while let Some(commit) = self.commits.next().await {
+            self.acks.on_commit(commit.map_err(store_failed)?);
         }
         Ok(())
     }
 
-    fn on_reply(&mut self, reply: &AMQPClass) {
-        self.replies_owed = self.replies_owed.saturating_sub(1);
-        if let AMQPClass::Queue(queue::AMQPMethod::DeclareOk(queue)) = reply {
-            self.acks.on_answer(queue.consumer_count);
-            // The broker says 0 of everything for a queue that has not answered in time.
-            if queue.consumer_count > 0 {
-                (self.order).on_depth(queue.queue.as_str(), queue.message_count);
+    /// Does what is due. At the end, it gives whether the queues have all of the acks.
+    fn act(&mut self) -> Result<Option<bool>, Fault> {
+        while let Some(action) = self.acks.next(Instant::now()) {
+            match action {
+                Action::Ack(tag) => self.channels.ack_up_to(tag),
+                Action::Ping => self.channels.ping()?,
+                Action::Ask(queue) => self.channels.ask(&queue)?,
+                Action::Record {
+                    covered,
+                    ends_earlier,
+                } => self.recording = Some(self.record.update(covered, ends_earlier)),
+                Action::End { has_all_acks } => return Ok(Some(has_all_acks)),
             }
         }
-    }
-
-    fn is_subscribed(&self) -> bool {
-        self.expired_left == 0 && self.replies_owed == 0
+        Ok(None)
     }
 
     fn subscribe(&mut self) -> Result<(), Fault> {
-        let mut wanted = BTreeSet::from([names::EXPIRED, names::HELD].map(String::from));
-        if self.expired_left == 0 {
-            wanted.append(&mut self.intake.queues());
-        }
-        let ended = (self.queues.difference(&wanted)).map(|it| methods::stop_consuming(it));
-        let begun = (wanted.difference(&self.queues)).map(|it| methods::consume(it));
-        for method in ended.chain(begun) {
-            self.channel.send(method)?;
-            self.replies_owed += 1;
-        }
-        self.queues = wanted;
+        let all = self.intake.read_queues();
+        let is_wanted = |queue: &&String| match self.recovery.lap_queue() {
+            Some(only) => *queue == only,
+            None if self.expired_left > 0 => [names::EXPIRED, names::HELD].contains(&&***queue),
+            None => true,
+        };
+        // To cancel the consumer of a queue that has gone down would block the channel.
+        let is_usable = |queue: &&String| {
+            !self.intake.outages.is_down(queue) || self.acks.queues().contains(*queue)
+        };
+        let wanted = BTreeSet::from_iter(all.iter().filter(is_wanted).filter(is_usable).cloned());
+        let requests = self.channels.subscribe(&wanted)?;
+        let reads_all = wanted == all;
+        self.acks.on_subscribe(wanted, reads_all, requests);
         Ok(())
     }
 
-    async fn on_event(&mut self, event: Event) -> Result<(), Fault> {
-        match event {
-            Event::Delivered(delivered) => {
-                if self.batch.is_empty() {
-                    self.linger = Some(Instant::now() + LINGER);
-                }
-                let (queue, tag) = (delivered.consumer_tag.clone(), delivered.tag);
-                let redelivered = delivered.redelivered;
-                self.read(delivered).await;
-                if self.batch.came_by_queue(self.acks.receipt(tag)) {
-                    self.acks.on_id(&queue, tag);
-                }
-                if redelivered {
-                    // It waits for company, which may be a cancel that has been answered already.
-                    self.acks.on_redelivery(tag);
-                } else if !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
-                    self.linger = None;
-                }
-                if self.expired_left > 0 && queue == names::EXPIRED {
-                    (self.expired_left, self.expired_at) = (self.expired_left - 1, Instant::now());
-                    self.subscribe()?;
+    fn on_reply(&mut self, input: Input) {
+        match input {
+            Input::Pong => self.acks.on_pong(),
+            Input::Subscribed => self.acks.on_reply(),
+            Input::Depth(queue, depth) => {
+                self.acks.on_answer(depth.consumers);
+                // The broker says 0 of everything for a queue that has not answered in time.
+                if depth.consumers > 0 {
+                    self.order.on_depth(&queue, depth.messages);
                 }
             }
-            Event::Method(reply) => {
-                self.on_reply(&reply);
-                if self.replies_owed == 0 {
-                    self.acks.on_answers();
-                    self.intake.report(Ok(()));
-                }
+            Input::Delivered(_) | Input::Other => {}
+        }
+    }
+
+    async fn on_input(&mut self, input: Input) -> Result<(), Fault> {
+        let Input::Delivered(mut delivered) = input else {
+            let is_reply = matches!(input, Input::Subscribed | Input::Depth(..));
+            self.on_reply(input);
+            if is_reply && self.acks.has_all_replies() {
+                self.intake.report(Ok(()));
             }
-            _ => {}
+            return Ok(());
+        };
+        if self.batch.is_empty() {
+            self.linger = Some(Instant::now() + LINGER);
+        }
+        self.rooms.extend(delivered.room.take());
+        self.read(&delivered).await;
+        let (queue, tag) = (&delivered.consumer_tag, delivered.tag);
+        if self.batch.came_by_queue(self.record.receipt(tag)) {
+            self.acks.on_id(queue, tag);
+        }
+        if self.recovery.lap_queue().is_some() {
+            self.linger = None;
+            self.recovery.on_lap_delivery();
+            self.lap_ends_at = Some(match delivered.redelivered {
+                true => Instant::now() + LAP_TIMEOUT,
+                false => Instant::now(),
+            });
+        }
+        // A redelivery is not stored early, because its cancel may be redelivered right behind it.
+        if !delivered.redelivered && !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
+            self.linger = None;
+        }
+        if self.expired_left > 0 && *queue == names::EXPIRED {
+            (self.expired_left, self.expired_at) = (self.expired_left - 1, Instant::now());
+            if self.expired_left == 0 {
+                self.subscribe()?;
+            }
         }
         Ok(())
     }
 
-    async fn read(&mut self, delivered: Delivered) {
-        let Delivered {
-            content,
-            routing_key,
-            ..
-        } = delivered;
+    /// Adds exactly one step to the batch.
+    async fn read(&mut self, delivered: &Delivered) {
+        let (queue, content) = (&delivered.consumer_tag, &delivered.content);
         self.last_tag = delivered.tag;
         self.batch_bytes += content.properties.len() + content.body.len();
-        self.rooms.extend(delivered.room);
-        let mut properties = match Properties::parse(&content.properties) {
+        let properties = match content.properties.len() > self.frame_max + DEATHS_BYTES_MAX {
+            true => Err("its headers are larger than the broker's frame_max".into()),
+            false => Properties::parse(&content.properties).map_err(|error| error.to_string()),
+        };
+        let fingerprint = fingerprint(delivered, properties.as_ref().ok());
+        let is_repeat =
+            (self.acks).on_delivery(queue, delivered.tag, fingerprint, delivered.redelivered);
+        let mut properties = match properties {
             Ok(properties) => properties,
+            Err(_) if is_repeat => return self.batch.discard(),
             Err(error) => {
-                let envelope = Envelope::new(routing_key, content.clone());
-                let target = self.roads.target("");
-                return (self.batch).dead(target, envelope, Reason::Invalid, error.to_string());
+                let queue = self.roads.target(&String::from_utf8_lossy(queue));
+                let key = delivered.routing_key.clone();
+                return poison::add_delivery(&mut self.batch, queue, key, content, &error);
             }
         };
-        let expiries = usize::from(delivered.consumer_tag == names::EXPIRED)
-            + 2 * usize::from(delivered.consumer_tag == names::HELD);
+        let expiries =
+            usize::from(*queue == names::EXPIRED) + 2 * usize::from(*queue == names::HELD);
         let mut sent = None;
         if let Some(stamp_ms) = stamps::stamp_ms(&properties.headers) {
             if self.stamps.need_probe() {
@@ -262,15 +339,14 @@ impl<'a> Consumer<'a> {
             }
         }
         let arrival = Arrival {
-            queue: &delivered.consumer_tag,
-            exchange: delivered.exchange,
-            routing_key,
-            properties,
-            body: content.body.clone(),
-            arrival_ms: clock::arrival_ms(),
             sent,
-            redelivered: delivered.redelivered,
+            ..Arrival::new(delivered, properties)
         };
+        if is_repeat {
+            // The order still has to know of it.
+            (self.roads).admit(arrival, &mut self.order, &mut Batch::default());
+            return self.batch.discard();
+        }
         self.roads.admit(arrival, &mut self.order, &mut self.batch);
     }
 
@@ -292,11 +368,22 @@ impl<'a> Consumer<'a> {
         });
         self.commits.push_back(commit.boxed());
     }
+}
 
-    fn ack(&mut self, commit: Result<u64, StoreError>) -> Result<(), Fault> {
-        let tag = commit.map_err(store_failed)?;
-        self.channel.ack(tag, true);
-        self.acks.on_ack(tag);
-        Ok(())
+/// A hash that is the same for each delivery of a message. A queue adds headers and sorts them, so
+/// properties that cannot be read are left out.
+fn fingerprint(delivered: &Delivered, properties: Option<&Properties<'_>>) -> u64 {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+    let mut hasher = HASHER.build_hasher();
+    let body = &delivered.content.body;
+    (&delivered.exchange, &delivered.routing_key, body).hash(&mut hasher);
+    if let Some(properties) = properties {
+        properties.others().for_each(|it| it.hash(&mut hasher));
+        let headers = properties.headers.0.iter();
+        let headers =
+            headers.filter(|(name, _)| !QUEUE_ADDED.iter().any(|it| it.as_bytes() == *name));
+        let hashes = headers.map(|(name, value)| HASHER.hash_one((name, value.kind, &value.data)));
+        hashes.fold(0, u64::wrapping_add).hash(&mut hasher);
     }
+    hasher.finish()
 }

@@ -3,12 +3,18 @@
 //! Each vhost has a task and a connection of its own, and fails alone.
 
 mod acks;
+mod channels;
 mod consumer;
 mod cycle;
 mod death;
+mod full;
 mod order;
+mod outages;
 mod owner;
+pub mod poison;
 mod policies;
+mod record;
+mod recovery;
 mod redelivery;
 mod replaced;
 mod road;
@@ -21,6 +27,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
 use crate::amqp::Close;
 use crate::broker::{self, Channel, Fault, Link};
 use crate::context::Context;
@@ -29,7 +38,9 @@ use crate::store::{Health, Setting, StoreError};
 use crate::telemetry::Role;
 use crate::vhosts::State;
 use consumer::Consumer;
+use outages::Outages;
 use owner::{Lock, Ownership};
+use recovery::Recovery;
 use road::Roads;
 use settings_copy::SettingsCopy;
 pub use supervisor::run;
@@ -41,6 +52,8 @@ const STANDBY_PERIOD: Duration = Duration::from_secs(1);
 const PEER_PERIOD: Duration = Duration::from_millis(250);
 /// How long the broker may take to free the lock of a lost connection.
 const LOCK_RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the reader gets for its last acks when its connection has to end.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -55,32 +68,53 @@ struct Intake {
     context: Arc<Context>,
     options: Arc<Options>,
     vhost: Arc<str>,
+    outages: Outages,
+    /// How the reader itself fares. `None` until its first attempt has ended.
+    verdict: Mutex<Option<Result<(), String>>>,
 }
 
 impl Intake {
+    fn new(context: Arc<Context>, options: Arc<Options>, vhost: Arc<str>) -> Self {
+        Self {
+            context,
+            options,
+            vhost,
+            outages: Outages::default(),
+            verdict: Mutex::default(),
+        }
+    }
+
     /// Gives the vhost back when the sidecar stops, or when the vhost need not be served.
     async fn run(self) -> Arc<str> {
+        tokio::select! {
+            () = self.keep_reading() => self.vhost.clone(),
+            never = outages::keep_checking(&self) => never,
+        }
+    }
+
+    async fn keep_reading(&self) {
         let (stop, vhost) = (&self.context.stop, &*self.vhost);
         let mut pauses = broker::backoff();
+        let mut recovery = Recovery::default();
         loop {
             let started = Instant::now();
-            let Err(fault) = self.session().await else {
-                return self.vhost;
+            let Err(fault) = self.session(&mut recovery).await else {
+                return;
             };
             if let Some(state) = self.reason_to_leave(&fault)
                 && self.leave(state).await.is_ok()
             {
                 tracing::warn!(vhost, "this vhost is not served: {fault}");
-                return self.vhost;
+                return;
             }
             tracing::warn!(vhost, "cannot read the intake: {fault}");
             self.report(Err(fault.to_string()));
-            if started.elapsed() > SURVEY_PERIOD {
+            if started.elapsed() > SURVEY_PERIOD || recovery.take_progress() {
                 pauses = broker::backoff();
             }
             let pause = tokio::time::sleep(pauses.next().unwrap_or_default());
             if stop.run_until_cancelled(pause).await.is_none() {
-                return self.vhost;
+                return;
             }
         }
     }
@@ -112,34 +146,66 @@ impl Intake {
     }
 
     /// One connection's life. It ends well only when the sidecar stops.
-    async fn session(&self) -> Result<(), Fault> {
+    async fn session(&self, recovery: &mut Recovery) -> Result<(), Fault> {
         let stop = &self.context.stop;
-        let mut copy = SettingsCopy::new(self.context.clone(), self.vhost.clone());
-        let mut survey = Survey::new(self);
-        let connect = stop.run_until_cancelled(self.connect(&mut copy, &mut survey));
-        let Some((link, mut control, lock)) = connect.await.transpose()? else {
+        let open = Link::open(&self.context.endpoint, &self.vhost, "intake");
+        let Some(link) = stop.run_until_cancelled(open).await.transpose()? else {
             return Ok(());
         };
-        let outcome = tokio::select! {
-            outcome = self.consume(&link) => outcome,
-            outcome = keep_surveying(survey, &mut control, lock) => outcome,
-            never = copy.keep_updating(&link) => never,
-            never = policies::watch_canary(&self.context, &self.vhost, &link) => never,
-        };
+        self.outages.on_connect(&link.terms);
+        let started = Instant::now();
+        let outcome = self.serve(&link, recovery).await;
+        if let Some(fault) = link.fault() {
+            recovery.on_fault(&fault, started.elapsed());
+        }
         link.close().await;
         outcome
     }
 
-    /// Connects, and waits until this sidecar is the one that reads the vhost's queues.
-    async fn connect(
+    async fn serve(&self, link: &Link, recovery: &mut Recovery) -> Result<(), Fault> {
+        let stop = &self.context.stop;
+        let mut copy = SettingsCopy::new(self.context.clone(), self.vhost.clone());
+        let mut survey = Survey::new(self);
+        let mut outage = std::pin::pin!(self.outages.await_another());
+        let (mut control, lock) = tokio::select! {
+            biased;
+            () = stop.cancelled() => return Ok(()),
+            fault = &mut outage => return Err(fault),
+            turn = self.await_turn(link, recovery, &mut copy, &mut survey) => turn?,
+        };
+        let update_copy = async {
+            self.outages.await_up(names::SETTINGS).await;
+            copy.keep_updating(link).await
+        };
+        let end = stop.child_token();
+        let mut consume = std::pin::pin!(self.consume(link, recovery, &end));
+        let fault = tokio::select! {
+            outcome = &mut consume => return outcome,
+            Err(fault) = keep_surveying(survey, &mut control, lock) => fault,
+            fault = outage => fault,
+            never = update_copy => never,
+            never = policies::watch_canary(&self.context, &self.vhost, link) => never,
+        };
+        end.cancel();
+        let _ = tokio::time::timeout(FINISH_TIMEOUT, consume).await;
+        Err(fault)
+    }
+
+    /// Waits until this sidecar is the one that reads the vhost's queues.
+    async fn await_turn(
         &self,
+        link: &Link,
+        recovery: &Recovery,
         copy: &mut SettingsCopy,
         survey: &mut Survey<'_>,
-    ) -> Result<(Link, Channel, Lock), Fault> {
-        let link = Link::open(&self.context.endpoint, &self.vhost, "intake").await?;
+    ) -> Result<(Channel, Lock), Fault> {
+        recovery.search_settings(self).await?;
+        // A store that has served the vhost has its settings already.
+        let skips_copy = self.outages.is_down(names::SETTINGS)
+            && self.context.store.settings().has_served(&self.vhost);
         let mut health = self.context.store.health();
         let connected_at = Instant::now();
-        let is_anothers = copy.is_claimed_by_another(&link).await?;
+        let is_anothers = !skips_copy && copy.is_claimed_by_another(link).await?;
         loop {
             let _ = health.wait_for(Health::is_up).await;
             let mut control = link.channel().await?;
@@ -151,10 +217,12 @@ impl Intake {
                 Ownership::Ours(lock) => {
                     // The last reader may still be storing what the broker now delivers again.
                     self.context.store.catch_up().await.map_err(store_failed)?;
-                    copy.restore(&link).await?;
+                    if !skips_copy {
+                        copy.restore(link).await?;
+                    }
                     survey.run(&mut control).await?;
                     self.context.served.set(&self.vhost, State::Ready);
-                    return Ok((link, control, lock));
+                    return Ok((control, lock));
                 }
                 Ownership::Peer => {
                     if survey.is_due() {
@@ -167,7 +235,7 @@ impl Intake {
                 Ownership::Foreign => {
                     // The channel may have a consumer on the lock, which must not stay for long.
                     drop(control);
-                    copy.update(&link, false).await;
+                    copy.update(link, false).await;
                     // Just after a fault, the holder may be this sidecar's own last connection.
                     let has_failed =
                         self.context.served.state(&self.vhost) == Some(State::Impaired);
@@ -184,28 +252,55 @@ impl Intake {
         }
     }
 
-    /// Reads whenever the store has room.
-    async fn consume(&self, link: &Link) -> Result<(), Fault> {
-        let stop = &self.context.stop;
+    /// Reads until `end` is cancelled. While the store is full, it reads only the cancels.
+    async fn consume(
+        &self,
+        link: &Link,
+        recovery: &mut Recovery,
+        end: &CancellationToken,
+    ) -> Result<(), Fault> {
         let mut health = self.context.store.health();
-        loop {
-            if *health.borrow() != Health::Ready {
-                self.report(Ok(()));
-            }
-            let room = async {
-                health
-                    .wait_for(|it| *it != Health::Full)
-                    .await
-                    .map(|it| it.clone())
-            };
-            match stop.run_until_cancelled(room).await {
-                Some(Ok(Health::Ready)) => {}
+        (end.run_until_cancelled(outages::check_before_reading(self, &link.terms))).await;
+        while !end.is_cancelled() {
+            let now = health.borrow_and_update().clone();
+            match now {
+                Health::Ready => {
+                    if let Some(search) = end.run_until_cancelled(recovery.search(self)).await {
+                        search?;
+                        let consumer = Consumer::start(self, link, recovery).await?;
+                        consumer.run(end).await?;
+                    }
+                }
+                Health::Full => {
+                    self.report(Ok(()));
+                    recovery.take_expected(self);
+                    // An unreadable message can be removed only when there is room for it.
+                    match recovery.suspects_poison() {
+                        true => _ = end.run_until_cancelled(health.changed()).await,
+                        false => {
+                            full::read_cancels(self, link, recovery.consumers_max(), end).await?
+                        }
+                    }
+                }
                 // Another instance may still reach the store, and can then take the queues.
-                Some(Ok(Health::Away(cause))) => return Err(Fault::Lost(cause)),
-                _ => return Ok(()),
+                Health::Away(cause) => return Err(Fault::Lost(cause)),
+                Health::Failed(_) => break,
             }
-            Consumer::start(self, link).await?.run().await?;
         }
+        Ok(())
+    }
+
+    /// All queues that the reader consumes.
+    fn read_queues(&self) -> BTreeSet<String> {
+        let mut queues = self.queues();
+        queues.extend([names::EXPIRED, names::HELD].map(String::from));
+        queues
+    }
+
+    fn working_queues(&self) -> BTreeSet<String> {
+        let mut queues = self.read_queues();
+        queues.retain(|queue| !self.outages.is_down(queue));
+        queues
     }
 
     /// The queues that publishers' messages come in by.
@@ -230,7 +325,29 @@ impl Intake {
         }
     }
 
+    fn set_down(&self, queue: &str, is_down: bool) {
+        if self.outages.set(queue, is_down) {
+            let vhost = &*self.vhost;
+            match is_down {
+                true => tracing::warn!(vhost, queue, "a queue has crashed or has no majority"),
+                false => tracing::info!(vhost, queue, "a queue works again"),
+            }
+            self.publish_verdict();
+        }
+    }
+
     fn report(&self, verdict: Result<(), String>) {
+        *self.verdict.lock() = Some(verdict);
+        self.publish_verdict();
+    }
+
+    fn publish_verdict(&self) {
+        let verdict = match (self.verdict.lock().clone(), self.outages.problem()) {
+            (Some(Err(fault)), Some(outage)) => Err(format!("{outage}. Also, {fault}")),
+            (_, Some(outage)) => Err(outage),
+            (Some(verdict), None) => verdict,
+            (None, None) => return,
+        };
         let up = &self.context.metrics.intake_up;
         (up.with_label_values(&[&*self.vhost])).set(verdict.is_ok().into());
         let state = match verdict {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use amq_protocol::protocol::AMQPClass;
 
+use super::outages::Outages;
 use crate::broker::canary::{self, State};
 use crate::broker::methods::{self, short, table, text};
 use crate::broker::{Channel, Fault, Link, topology};
@@ -19,10 +20,12 @@ const CANARY_PERIOD: Duration = Duration::from_secs(5);
 const WARNING: &str = "a RabbitMQ policy removes messages from xdelay's queues: run `xdelay doctor --definitions`, which prints a policy that exempts them";
 
 /// Lets the broker pass on what it has kept, for as long as the channel that this returns is open.
-pub async fn open_held_route(link: &Link) -> Result<Channel, Fault> {
+pub async fn open_held_route(link: &Link, outages: &Outages) -> Result<Channel, Fault> {
     // The broker, or the store, keeps what is sent to these two while they are replaced.
     for queue in [names::EXPIRED, names::DEAD] {
-        topology::replace_if_outdated(link, queue).await?;
+        if !outages.is_down(queue) {
+            topology::replace_if_outdated(link, queue).await?;
+        }
     }
     topology::declare(&mut link.channel().await?, names::HELD).await?;
     // The exchange deletes itself with its only binding, and that goes with this queue. No message

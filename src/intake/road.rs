@@ -11,11 +11,12 @@ use super::order::{Act, Order, Sent, Stream};
 use super::redelivery;
 use crate::accept::{Batch, ReplyTo};
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
+use crate::broker::Delivered;
 use crate::message::headers::out;
 use crate::message::history::{Cycle, LAST_DEATH_EXCHANGE};
 use crate::message::{Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target};
 use crate::message::{check_properties, check_target, headers, history};
-use crate::names;
+use crate::{clock, names};
 
 /// RabbitMQ 3 builds on the `x-death` that a publisher sends. From this version on, the broker
 /// states the exchange of the last death itself.
@@ -304,7 +305,20 @@ impl Roads {
     }
 }
 
-impl Arrival<'_> {
+impl<'a> Arrival<'a> {
+    pub fn new(delivered: &'a Delivered, properties: Properties<'a>) -> Self {
+        Self {
+            queue: &delivered.consumer_tag,
+            exchange: delivered.exchange.clone(),
+            routing_key: delivered.routing_key.clone(),
+            properties,
+            body: delivered.content.body.clone(),
+            arrival_ms: clock::arrival_ms(),
+            sent: None,
+            redelivered: delivered.redelivered,
+        }
+    }
+
     /// Whether a request that was sent later, for the same id in the same `scope`, has come first.
     /// It fails for a redelivery of which that is likely, but not known.
     fn is_overtaken(

@@ -29,11 +29,7 @@ pub async fn run(context: Arc<Context>, options: Options) {
         }
         for vhost in served.matching(|state| state == State::Starting) {
             if running.insert(vhost.clone()) {
-                let intake = Intake {
-                    context: context.clone(),
-                    options: options.clone(),
-                    vhost,
-                };
+                let intake = Intake::new(context.clone(), options.clone(), vhost);
                 intakes.spawn(intake.run());
             }
         }

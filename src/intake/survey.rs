@@ -10,11 +10,17 @@ use crate::telemetry::{Metrics, Notice};
 
 const UNREAD_INTAKE: &str = "the queue x-delayed still takes messages, and with --no-intake nobody reads it: let it drain without that flag, then delete the queue and the exchange of that name";
 
+/// These always have a consumer, and the broker says 0 for a queue that does not answer. A check with
+/// a consumer of its own would pass for a rival.
+const LOCK_QUEUES: [&str; 2] = [names::OWNER, names::OWNER_ALIVE];
+
 pub struct Survey<'a> {
     intake: &'a Intake,
     last_at: Option<Instant>,
     /// The broker logs an error for each look at a missing queue, so none follows the first.
     may_have_unread_intake: bool,
+    /// Which of [`LOCK_QUEUES`] counted no consumer last time.
+    were_silent: [bool; 2],
 }
 
 impl<'a> Survey<'a> {
@@ -23,6 +29,7 @@ impl<'a> Survey<'a> {
             intake,
             last_at: None,
             may_have_unread_intake: !intake.options.has_intake,
+            were_silent: [false; 2],
         }
     }
 
@@ -52,6 +59,11 @@ impl<'a> Survey<'a> {
             self.may_have_unread_intake = topology::has_queue(&control.link, names::INTAKE).await?;
             let text = self.may_have_unread_intake.then(|| UNREAD_INTAKE.into());
             (context.readiness).set_notice(vhost, Notice::UnreadIntake, text);
+        }
+        for (queue, was_silent) in LOCK_QUEUES.into_iter().zip(&mut self.were_silent) {
+            let is_silent = topology::inspect(control, queue).await?.consumers == 0;
+            self.intake.set_down(queue, is_silent && *was_silent);
+            *was_silent = is_silent;
         }
         replaced::report(context, vhost);
         self.last_at = Some(Instant::now());

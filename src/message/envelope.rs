@@ -65,10 +65,11 @@ pub enum Reason {
     Maxlen,
     #[serde(rename = "delivery_limit")]
     DeliveryLimit,
+    Unreadable,
 }
 
 impl Reason {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Invalid,
         Self::Unroutable,
         Self::NoExchange,
@@ -79,6 +80,7 @@ impl Reason {
         Self::Expired,
         Self::Maxlen,
         Self::DeliveryLimit,
+        Self::Unreadable,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -93,6 +95,7 @@ impl Reason {
             Self::Expired => "expired",
             Self::Maxlen => "maxlen",
             Self::DeliveryLimit => "delivery_limit",
+            Self::Unreadable => "unreadable",
         }
     }
 }

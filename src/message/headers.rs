@@ -49,6 +49,8 @@ pub mod out {
     pub const VIA: &str = "x-delayed-via";
     /// A copy of `x-death`, which RabbitMQ 4 would otherwise forget at the next death.
     pub const DEATHS: &str = "x-delayed-deaths";
+    /// On an unreadable message, how much of the dead letter's body is its encoded properties.
+    pub const PROPERTIES_BYTES: &str = "x-delayed-properties-bytes";
     /// On the reply to a cancel.
     pub const OUTCOME: &str = "x-delayed-outcome";
 }

@@ -106,7 +106,7 @@ async fn on_a_disk_that_another_program_fills_releases_go_on_and_intake_resumes(
     rig.client.send(Message::to("q").body("waited")).await;
     assert_large_ones(&mut rig, 10).await;
     rig.await_pending(0).await;
-    assert_eq!(rig.client.depth(INTAKE).await, 1);
+    assert_eq!(rig.sidecar.metric("xdelay_accepted_total").await, 0.0);
 
     drop(filler);
     assert_eq!(rig.inbox.next().await.text(), "waited");

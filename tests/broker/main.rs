@@ -22,6 +22,7 @@ mod headers;
 mod help;
 mod import_checks;
 mod instances;
+mod intake;
 mod isolation;
 mod lost_node;
 mod marks;

@@ -82,6 +82,12 @@ impl<'a> Letter<'a> {
 
     /// The message as it was published, due now, or why it cannot be sent again.
     pub fn revive(&self) -> Result<Record, String> {
+        if self.died_of(Reason::Unreadable) {
+            return Err(
+                "xdelay could not read it: its body is the whole message, to publish again by hand"
+                    .into(),
+            );
+        }
         let name = |header| {
             self.header(header)
                 .filter(|it| it.len() <= SHORT_STRING_MAX)

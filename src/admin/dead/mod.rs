@@ -14,7 +14,9 @@ use super::error::{Error, MATCHES_MAX, Result, finish, refuse_several};
 use super::filter::{Filter, Parameters};
 use super::view::{Content, Match};
 use crate::context::Context;
+use crate::intake::poison::{self, Search};
 use crate::message::Reason;
+use crate::names;
 use crate::store::{Command, Health, Outcome, Setting};
 use letter::Letter;
 use scan::Scan;
@@ -82,7 +84,9 @@ pub struct Survey {
 }
 
 /// What is done with each letter that matches.
-trait Visitor {
+trait Visitor: Sized {
+    /// A copy to start again from, unless its visits change something.
+    fn checkpoint(&self) -> Option<Self>;
     fn visit(&mut self, letter: Letter<'_>, tag: u64);
     /// How many more it wants.
     fn room(&self) -> usize;
@@ -92,6 +96,7 @@ trait Visitor {
     }
 }
 
+#[derive(Clone)]
 struct Lister {
     messages: Vec<DeadLetter>,
     limit: usize,
@@ -170,7 +175,7 @@ pub(super) async fn replay(
         refuse_several(found.messages.into_iter().map(Match::from))?;
     }
     finish(async move {
-        let mut replayer = Replayer {
+        let new_replayer = |dry_run| Replayer {
             context: context.clone(),
             limit,
             dry_run,
@@ -178,6 +183,11 @@ pub(super) async fn replay(
             bytes: 0,
             report: Replayed::default(),
         };
+        // An unreadable letter would end the connection, and lose the acks of replayed ones.
+        if !dry_run {
+            read(&context, &filter, &mut new_replayer(true)).await?;
+        }
+        let mut replayer = new_replayer(dry_run);
         let survey = read(&context, &filter, &mut replayer).await;
         let Replayed {
             replayed, skipped, ..
@@ -213,12 +223,35 @@ async fn read(
     Ok(survey)
 }
 
+/// Starts again if a letter ends the connection, once that has been made a readable one.
 async fn read_vhost(
     context: &Context,
     vhost: &Arc<str>,
     filter: &DeadFilter,
     visitor: &mut impl Visitor,
     survey: &mut Survey,
+) -> Result<()> {
+    let checkpoint = visitor.checkpoint().map(|it| (it, survey.clone()));
+    let mut has_crashed = false;
+    let outcome = scan_vhost(context, vhost, filter, visitor, survey, &mut has_crashed).await;
+    let Some(checkpoint) = checkpoint.filter(|_| has_crashed) else {
+        return outcome;
+    };
+    if let Search::Obstructed(_) = poison::remove(context, vhost, names::DEAD, u32::MAX).await? {
+        let text = "one letter can be read only over AMQP 1.0, and another only over 0-9-1: take them out with such clients";
+        return Err(Error::new(StatusCode::BAD_GATEWAY, text));
+    }
+    (*visitor, *survey) = checkpoint;
+    scan_vhost(context, vhost, filter, visitor, survey, &mut has_crashed).await
+}
+
+async fn scan_vhost(
+    context: &Context,
+    vhost: &Arc<str>,
+    filter: &DeadFilter,
+    visitor: &mut impl Visitor,
+    survey: &mut Survey,
+    has_crashed: &mut bool,
 ) -> Result<()> {
     let is_named = filter.common.selection.vhost.is_some() || context.vhosts.contains(vhost);
     let scan = match Scan::open(&context.endpoint, vhost).await {
@@ -256,7 +289,7 @@ async fn read_vhost(
         );
         survey.problems.push(format!("vhost {vhost:?}: {cause}"));
     }
-    scan.close().await;
+    *has_crashed = scan.close().await;
     outcome
 }
 
@@ -273,6 +306,10 @@ async fn vhosts(context: &Context, filter: &DeadFilter) -> Result<BTreeSet<Arc<s
 }
 
 impl Visitor for Lister {
+    fn checkpoint(&self) -> Option<Self> {
+        Some(self.clone())
+    }
+
     fn visit(&mut self, letter: Letter<'_>, _: u64) {
         self.messages.push(letter.view(self.in_full));
     }
@@ -283,6 +320,15 @@ impl Visitor for Lister {
 }
 
 impl Visitor for Replayer {
+    fn checkpoint(&self) -> Option<Self> {
+        self.dry_run.then(|| Self {
+            context: self.context.clone(),
+            batch: Vec::new(),
+            report: self.report.clone(),
+            ..*self
+        })
+    }
+
     fn visit(&mut self, letter: Letter<'_>, tag: u64) {
         match letter.revive() {
             Err(cause) => self.report.skip(cause),

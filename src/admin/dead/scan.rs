@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::amqp::Malformed;
 use crate::broker::{Channel, Delivered, Endpoint, Event, Fault, Link, methods};
+use crate::intake::poison;
 use crate::names;
 
 /// What one consumer may hold. The queue keeps the order of what one consumer gives back, so the
@@ -97,8 +98,9 @@ impl Scan {
         self.staying = self.staying.saturating_sub(1);
     }
 
-    /// Returns once the queue has the rest back, so that the next scan sees them.
-    pub async fn close(mut self) {
+    /// Returns once the queue has the rest back, so that the next scan sees them. It says whether a
+    /// letter has made the broker end the connection.
+    pub async fn close(mut self) -> bool {
         let link = self.control.link.clone();
         let closing = async move {
             // The queue answers these only after the acks ahead of them.
@@ -116,7 +118,9 @@ impl Scan {
             Ok::<_, Fault>(())
         };
         let _ = timeout(PATIENCE, closing).await;
+        let has_crashed = link.fault().is_some_and(|it| poison::is_crash(&it));
         link.close().await;
+        has_crashed
     }
 
     async fn event(&mut self) -> Result<Option<Delivered>, Fault> {

@@ -1,0 +1,309 @@
+//! When a reader acks, and how it finds out that the broker has its acks. This does no I/O.
+//!
+//! AMQP does not answer an ack, and a message whose ack was lost comes in again. If its id had been
+//! cancelled meanwhile, that copy would be delivered. So the store refuses such a cancel until the
+//! reader's [record](super::record) covers the message's delivery tag.
+//!
+//! A round waits a moment, asks the queues something that they answer behind the acks, and moves
+//! the record on. The records of earlier readers end when no more redeliveries come.
+//!
+//! An ack that a crash of the channel loses doubles its messages, unless [`repeats`] can show the
+//! loss. Where it could not, the ack waits for a ping to show that the channel is alive.
+//!
+//! The caller reports each event with an `on_` method, and then does what [`Acks::next`] gives until
+//! that is `None`. It calls `next` again at [`Acks::wake_at`].
+
+mod repeats;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+pub use repeats::Expected;
+use repeats::Repeats;
+
+/// For a queue to make an ack durable, which it may do after it has answered.
+const GRACE: Duration = Duration::from_millis(20);
+/// On a shared store, every instance has to hear of each round.
+const SHARED_GRACE: Duration = Duration::from_millis(100);
+/// For a queue to take back what a lost reader held.
+const REDELIVERY_GRACE: Duration = Duration::from_millis(500);
+/// From RabbitMQ 4.3, that takes an outdated queue a minute if the reader's node is lost. The consumer
+/// is counted meanwhile, and for as long as the node stays away.
+const LOST_NODE_GRACE: Duration = Duration::from_secs(90);
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Ack all deliveries up to this tag.
+    Ack(u64),
+    /// Ping the channel, and call [`Acks::on_pong`].
+    Ping,
+    /// Ask this queue for its depth, and call [`Acks::on_answer`].
+    Ask(String),
+    /// Store this in the reader's record, and call [`Acks::on_recorded`].
+    Record { covered: u64, ends_earlier: bool },
+    /// The last action after [`Acks::finish`]. It says whether the queues have all of the acks.
+    End { has_all_acks: bool },
+}
+
+pub struct Acks {
+    grace: Duration,
+    started: Instant,
+    earlier: Earlier,
+    queues: BTreeSet<String>,
+    /// Whether `queues` has every queue that an earlier reader may have read.
+    reads_all: bool,
+    replies_owed: usize,
+    asks: VecDeque<String>,
+    /// By queue, its last delivery with an id, unless the record covers that.
+    open: BTreeMap<Bytes, u64>,
+    repeats: Repeats,
+    last_redelivered: u64,
+    /// Each of these four tags is at most the one before it.
+    last_stored: u64,
+    last_ackable: u64,
+    last_acked: u64,
+    last_processed: u64,
+    /// What the record covers, which is at most `last_acked`.
+    covered: u64,
+    /// `last_stored` and `last_acked` when the unanswered ping was sent.
+    ping: Option<(u64, u64)>,
+    round: Round,
+    /// The fewest and the most consumers that a queue has reported since the last round.
+    consumers: (u32, u32),
+    is_finishing: bool,
+}
+
+/// The readers before this one that still have a record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Earlier {
+    None,
+    MayHoldMessages,
+    /// The last round saw no consumer of theirs. An answer can overtake redeliveries, so it takes
+    /// one more round.
+    Gone,
+}
+
+/// With the last delivery that had been acked when it began.
+#[derive(Clone, Copy)]
+enum Round {
+    None,
+    Waiting(u64, Instant),
+    Asked(u64),
+    Recording,
+    AskedLast,
+}
+
+impl Acks {
+    pub fn new(now: Instant, is_shared: bool, has_earlier: bool, expected: Expected) -> Self {
+        Self {
+            grace: if is_shared { SHARED_GRACE } else { GRACE },
+            started: now,
+            earlier: match has_earlier {
+                true => Earlier::MayHoldMessages,
+                false => Earlier::None,
+            },
+            queues: BTreeSet::new(),
+            reads_all: false,
+            replies_owed: 0,
+            asks: VecDeque::new(),
+            open: BTreeMap::new(),
+            repeats: Repeats::new(expected),
+            last_redelivered: 0,
+            last_stored: 0,
+            last_ackable: 0,
+            last_acked: 0,
+            last_processed: 0,
+            covered: 0,
+            ping: None,
+            round: Round::None,
+            consumers: (1, 1),
+            is_finishing: false,
+        }
+    }
+
+    pub fn queues(&self) -> &BTreeSet<String> {
+        &self.queues
+    }
+
+    /// Whether messages that an earlier reader held can still come.
+    pub fn expects_redeliveries(&self) -> bool {
+        self.earlier != Earlier::None
+    }
+
+    pub fn has_all_replies(&self) -> bool {
+        self.replies_owed == 0
+    }
+
+    /// The reader now consumes these queues. Each of its `requests` gets an [`Self::on_reply`].
+    pub fn on_subscribe(&mut self, queues: BTreeSet<String>, reads_all: bool, requests: usize) {
+        if self.earlier != Earlier::None && (requests > 0 || !reads_all) {
+            self.earlier = Earlier::MayHoldMessages;
+            // A round that has asked already says nothing of the new queues.
+            if matches!(self.round, Round::Waiting(..) | Round::Asked(_)) {
+                self.round = Round::None;
+            }
+        }
+        (self.queues, self.reads_all) = (queues, reads_all);
+        self.replies_owed += requests;
+    }
+
+    /// Says whether an earlier reader has stored the message, which then only needs its ack.
+    pub fn on_delivery(
+        &mut self,
+        queue: &[u8],
+        tag: u64,
+        fingerprint: u64,
+        redelivered: bool,
+    ) -> bool {
+        if redelivered {
+            self.last_redelivered = tag;
+        }
+        (self.repeats).on_delivery(queue, tag, fingerprint, redelivered)
+    }
+
+    /// The delivery is a message with an id.
+    pub fn on_id(&mut self, queue: &[u8], tag: u64) {
+        match self.open.get_mut(queue) {
+            Some(last) => *last = tag,
+            None => _ = self.open.insert(Bytes::copy_from_slice(queue), tag),
+        }
+    }
+
+    /// All deliveries up to this tag are durable.
+    pub fn on_commit(&mut self, tag: u64) {
+        self.last_stored = tag;
+    }
+
+    pub fn on_pong(&mut self) {
+        if let Some((stored, acked)) = self.ping.take() {
+            (self.last_ackable, self.last_processed) = (self.last_ackable.max(stored), acked);
+            self.repeats.forget_up_to(acked);
+        }
+    }
+
+    pub fn on_reply(&mut self) {
+        self.replies_owed = self.replies_owed.saturating_sub(1);
+    }
+
+    /// A queue counts this reader. The broker says 0 for one that has not answered in time.
+    pub fn on_answer(&mut self, consumers: u32) {
+        let (fewest, most) = self.consumers;
+        self.consumers = (fewest.min(consumers), most.max(consumers));
+        self.on_reply();
+    }
+
+    pub fn on_recorded(&mut self) {
+        if matches!(self.round, Round::Recording) {
+            self.round = Round::None;
+        }
+    }
+
+    /// Has these queues asked for their depths.
+    pub fn ask(&mut self, queues: impl IntoIterator<Item = String>) {
+        for queue in queues {
+            self.asks.push_back(queue);
+            self.replies_owed += 1;
+        }
+    }
+
+    /// The reader has stored all that it will, and reports no more deliveries.
+    pub fn finish(&mut self) {
+        self.is_finishing = true;
+    }
+
+    /// What the next reader has to expect, after a crash of this one's channel.
+    pub fn into_expected(self) -> Expected {
+        (self.repeats).into_expected(self.last_stored, self.last_acked)
+    }
+
+    pub fn wake_at(&self) -> Option<Instant> {
+        match self.round {
+            Round::Waiting(_, until) if self.has_all_replies() => Some(until),
+            _ => None,
+        }
+    }
+
+    pub fn next(&mut self, now: Instant) -> Option<Action> {
+        if self.last_stored > self.last_ackable
+            && self.repeats.would_show_lost_ack(self.last_stored)
+        {
+            self.last_ackable = self.last_stored;
+        }
+        if self.last_ackable > self.last_acked {
+            self.last_acked = self.last_ackable;
+            return Some(Action::Ack(self.last_acked));
+        }
+        if self.ping.is_none() && self.last_stored > self.last_processed {
+            self.ping = Some((self.last_stored, self.last_acked));
+            return Some(Action::Ping);
+        }
+        let action = match self.is_finishing {
+            true => self.advance_end(),
+            false => self.advance_round(now),
+        };
+        action.or_else(|| self.asks.pop_front().map(Action::Ask))
+    }
+
+    fn advance_round(&mut self, now: Instant) -> Option<Action> {
+        let awaits_earlier = self.earlier != Earlier::None && self.reads_all;
+        while self.has_all_replies() {
+            match self.round {
+                Round::None => {
+                    let grace = match self.earlier {
+                        Earlier::MayHoldMessages if awaits_earlier => REDELIVERY_GRACE,
+                        _ if awaits_earlier => self.grace,
+                        _ if self.open.is_empty() || self.last_acked == self.covered => break,
+                        _ => self.grace,
+                    };
+                    self.round = Round::Waiting(self.last_acked, now + grace);
+                }
+                Round::Waiting(tag, until) if until <= now => {
+                    self.round = Round::Asked(tag);
+                    let matters = |queue: &&String| {
+                        awaits_earlier || self.open.contains_key(queue.as_bytes())
+                    };
+                    self.ask(Vec::from_iter(self.queues.iter().filter(matters).cloned()));
+                }
+                Round::Asked(tag) => match std::mem::replace(&mut self.consumers, (1, 1)) {
+                    (0, _) => self.round = Round::None,
+                    (_, most) => return Some(self.conclude_round(tag, most, now)),
+                },
+                _ => break,
+            }
+        }
+        None
+    }
+
+    fn conclude_round(&mut self, tag: u64, most_consumers: u32, now: Instant) -> Action {
+        (self.covered, self.round) = (tag, Round::Recording);
+        self.open.retain(|_, last| *last > tag);
+        let is_alone = most_consumers == 1 || now - self.started > LOST_NODE_GRACE;
+        let ends_earlier = self.earlier == Earlier::Gone && self.last_redelivered <= tag;
+        if ends_earlier {
+            self.earlier = Earlier::None;
+        } else if self.earlier == Earlier::MayHoldMessages && is_alone && self.reads_all {
+            self.earlier = Earlier::Gone;
+        }
+        Action::Record {
+            covered: tag,
+            ends_earlier,
+        }
+    }
+
+    /// A bare close could lose the last acks. A cancel would keep them too, but a quorum queue then
+    /// puts the deliveries that are under way back ahead of the earlier ones.
+    fn advance_end(&mut self) -> Option<Action> {
+        if self.last_acked == self.last_stored && !matches!(self.round, Round::AskedLast) {
+            self.round = Round::AskedLast;
+            self.ask(self.queues.clone());
+        }
+        let has_all_acks = self.consumers.0 > 0;
+        (matches!(self.round, Round::AskedLast) && self.has_all_replies())
+            .then_some(Action::End { has_all_acks })
+    }
+}

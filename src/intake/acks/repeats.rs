@@ -1,0 +1,125 @@
+//! Recognizing the redeliveries of stored messages, after the broker has crashed a reader's channel.
+//!
+//! A queue takes back what the reader has not acked, and delivers that first and in the same order.
+//! Two messages can be the same, so a match of content alone proves nothing. A redelivery counts as
+//! a repeat only where one is certain to come:
+//!
+//! - A delivery that was never acked comes again.
+//! - One whose ack was on its way may not. It has come again if it arrives ahead of one that was
+//!   never acked. Where that cannot be shown, it is stored a second time.
+//!
+//! For example, `a b` were acked and `c` was not. If `a` comes first, `a b c` are repeats. If `c`
+//! comes first, only `c` is. Had `c` been acked too, nothing would count as a repeat.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+
+/// By queue, the deliveries that an earlier reader has stored and that may come again.
+#[derive(Debug, Default)]
+pub struct Expected(BTreeMap<Bytes, Run>);
+
+#[derive(Debug, Default)]
+struct Run {
+    fingerprints: VecDeque<u64>,
+    /// How many of the first had their ack on its way.
+    uncertain: usize,
+}
+
+#[derive(Debug)]
+pub struct Repeats {
+    expected: Expected,
+    /// By queue, this reader's deliveries whose ack the broker is not known to have processed.
+    deliveries: BTreeMap<Bytes, VecDeque<Delivery>>,
+}
+
+#[derive(Debug)]
+struct Delivery {
+    tag: u64,
+    fingerprint: u64,
+    is_repeat: bool,
+}
+
+impl Expected {
+    /// For when the broker may have dead-lettered some, so that none is certain to come again.
+    pub fn forget_uncertain(&mut self) {
+        for run in self.0.values_mut() {
+            run.fingerprints.drain(..std::mem::take(&mut run.uncertain));
+        }
+    }
+
+    fn is_next(&mut self, queue: &[u8], fingerprint: u64, redelivered: bool) -> bool {
+        let Some(run) = self.0.get_mut(queue) else {
+            return false;
+        };
+        let uncertain = std::mem::take(&mut run.uncertain);
+        let is_provable = redelivered && uncertain < run.fingerprints.len();
+        // The last match leaves the fewest repeats to come.
+        let mut candidates = run.fingerprints.iter().take(uncertain + 1);
+        let Some(index) = (candidates.rposition(|it| *it == fingerprint)).filter(|_| is_provable)
+        else {
+            self.0.remove(queue);
+            return false;
+        };
+        run.fingerprints.drain(..=index);
+        true
+    }
+}
+
+impl Repeats {
+    pub fn new(expected: Expected) -> Self {
+        Self {
+            expected,
+            deliveries: BTreeMap::new(),
+        }
+    }
+
+    /// Notes a delivery, and says whether an earlier reader has stored it.
+    pub fn on_delivery(
+        &mut self,
+        queue: &[u8],
+        tag: u64,
+        fingerprint: u64,
+        redelivered: bool,
+    ) -> bool {
+        let is_repeat = self.expected.is_next(queue, fingerprint, redelivered);
+        let delivery = Delivery {
+            tag,
+            fingerprint,
+            is_repeat,
+        };
+        match self.deliveries.get_mut(queue) {
+            Some(deliveries) => deliveries.push_back(delivery),
+            None => _ = (self.deliveries).insert(Bytes::copy_from_slice(queue), [delivery].into()),
+        }
+        is_repeat
+    }
+
+    /// Whether the loss of an ack up to `tag` could be shown for every queue.
+    pub fn would_show_lost_ack(&self, tag: u64) -> bool {
+        (self.deliveries.values()).all(|it| it.back().is_none_or(|last| last.tag > tag))
+    }
+
+    /// The broker has processed the acks up to `tag`.
+    pub fn forget_up_to(&mut self, tag: u64) {
+        self.deliveries.retain(|_, deliveries| {
+            deliveries.drain(..deliveries.partition_point(|it| it.tag <= tag));
+            !deliveries.is_empty()
+        });
+    }
+
+    /// What the next reader has to expect.
+    pub fn into_expected(mut self, last_stored: u64, last_acked: u64) -> Expected {
+        for (queue, deliveries) in self.deliveries {
+            let stored = (deliveries.iter()).take_while(|it| it.tag <= last_stored || it.is_repeat);
+            let run = self.expected.0.entry(queue).or_default();
+            let still_to_come = std::mem::take(&mut run.fingerprints);
+            run.fingerprints = stored
+                .map(|it| it.fingerprint)
+                .chain(still_to_come)
+                .collect();
+            run.uncertain = deliveries.partition_point(|it| it.tag <= last_acked);
+        }
+        self.expected
+    }
+}

@@ -1,0 +1,265 @@
+//! Moving the messages that xdelay cannot read to the dead letters.
+//!
+//! RabbitMQ converts a message as it delivers it. If it cannot convert one to AMQP 0-9-1, such as an
+//! AMQP 1.0 message with a UUID property, it ends the reader's connection and does not say why.
+//! [`remove`] finds such messages by trial:
+//!
+//! 1. An AMQP 1.0 receiver takes the queue's first messages, and holds them.
+//! 2. It gives some back. A quorum queue delivers returned messages first, so a consumer on another
+//!    connection gets exactly those over 0-9-1. Then the receiver takes them again.
+//! 3. If that connection ended, the next trial has half as many. A message that ends it alone is
+//!    stored as a dead letter, whose body is the message's AMQP 1.0 encoding.
+//!
+//! The others pass their last trial in order, and so go back to the queue in order. How often a
+//! message has been delivered plays no part.
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::quality::RandomState;
+use tokio::time::timeout;
+
+use super::channels::PREFETCH;
+use super::store_failed;
+use crate::accept::Batch;
+use crate::amqp::{Close, Content, Properties, Property, Value, v1};
+use crate::broker::{Event, Fault, Link, Receiver, Session, methods, topology};
+use crate::context::Context;
+use crate::message::headers::out;
+use crate::message::{Envelope, Reason, Target};
+
+const NAME: &str = "poison search";
+/// How long a trial waits for a message, which may have expired.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
+/// A connection that is lost with no word from the broker blames a message only this often in a row.
+const SILENT_LOSSES: usize = 3;
+const CONVERSION_ERROR: &str = "the broker cannot deliver it over AMQP 0-9-1, as with a UUID, char or decimal among its properties";
+
+/// How a search ended.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Search {
+    Clean,
+    /// The unreadable messages are in the store.
+    Removed,
+    /// One of the first messages ends a connection over 0-9-1, and another does so over 1.0, as one
+    /// with a decimal header does. The queue now has this many to deliver again.
+    Obstructed(u32),
+}
+
+/// A message that the receiver holds.
+struct Held {
+    id: u32,
+    fingerprint: u64,
+}
+
+/// The 0-9-1 connection that trials put at risk.
+struct Trials<'a> {
+    context: &'a Context,
+    vhost: &'a Arc<str>,
+    queue: &'a str,
+    link: Link,
+}
+
+/// Whether the broker has ended a connection as it does over a message that it cannot convert.
+pub fn is_crash(fault: &Fault) -> bool {
+    matches!(fault, Fault::Connection(Close { code: 541, text }) if text == "INTERNAL_ERROR")
+}
+
+/// Searches the first `window` messages of a queue, which must include all that it has had returned.
+pub async fn remove(
+    context: &Context,
+    vhost: &Arc<str>,
+    queue: &str,
+    window: u32,
+) -> Result<Search, Fault> {
+    let link = Link::open(&context.endpoint, vhost, NAME).await?;
+    let mut trials = Trials {
+        context,
+        vhost,
+        queue,
+        link,
+    };
+    let outcome = trials.search(window).await;
+    trials.link.close().await;
+    outcome
+}
+
+/// Adds the dead letter for a delivery whose properties cannot be read or sent on.
+pub fn add_delivery(batch: &mut Batch, queue: Target, key: Bytes, content: &Content, error: &str) {
+    let mut properties = wrapper("application/vnd.xdelay.amqp-0-9-1");
+    let length = Value::integer(content.properties.len() as i64);
+    properties.headers.set(out::PROPERTIES_BYTES, length);
+    let body = [&content.properties[..], &content.body].concat();
+    add(batch, queue, key, &properties, body, error);
+}
+
+fn wrapper(content_type: &str) -> Properties<'_> {
+    let mut properties = Properties::default();
+    properties.set(Property::ContentType, content_type.as_bytes());
+    properties.set(Property::DeliveryMode, &[2]);
+    properties
+}
+
+fn add(
+    batch: &mut Batch,
+    queue: Target,
+    key: Bytes,
+    properties: &Properties<'_>,
+    body: Vec<u8>,
+    error: &str,
+) {
+    let (vhost, name) = (&*queue.vhost, &*queue.exchange);
+    tracing::warn!(vhost, queue = name, "a message is unreadable: {error}");
+    let content = Content {
+        properties: properties.encode().into(),
+        body: body.into(),
+    };
+    let envelope = Envelope::new(key, content);
+    batch.dead(queue, envelope, Reason::Unreadable, error.into());
+}
+
+impl Trials<'_> {
+    async fn search(&mut self, window: u32) -> Result<Search, Fault> {
+        // Only a broker that serves AMQP 1.0 itself keeps messages in that form.
+        if !Session::is_offered(&self.link.terms) {
+            return Ok(Search::Clean);
+        }
+        let depth = match self.inspect().await {
+            Err(Fault::Channel(Close { code: 404, .. })) => return Ok(Search::Clean),
+            depth => depth?,
+        };
+        let count = depth.messages.min(window);
+        let is_one_trial = count <= PREFETCH.into();
+        if count == 0 || (is_one_trial && !self.fails(count as usize, depth.consumers).await?) {
+            return Ok(Search::Clean);
+        }
+        let mut session = Session::open(&self.context.endpoint, self.vhost, NAME).await?;
+        let outcome = self
+            .narrow_down(&mut session, count, depth.consumers + 1)
+            .await;
+        let _ = timeout(DELIVERY_TIMEOUT, session.close()).await;
+        topology::await_consumers(&self.link, self.queue, depth.consumers).await?;
+        match outcome {
+            Err(Fault::Channel(close) | Fault::Connection(close)) if close.code == 541 => {
+                Ok(Search::Obstructed(count))
+            }
+            outcome => outcome.map(|()| Search::Removed),
+        }
+    }
+
+    async fn narrow_down(
+        &mut self,
+        session: &mut Session,
+        count: u32,
+        consumers: u32,
+    ) -> Result<(), Fault> {
+        let hasher = RandomState::default();
+        let held = |id, bytes: &[u8]| Held {
+            id,
+            fingerprint: hasher.hash_one(v1::bare_message(bytes)),
+        };
+        let mut receiver = in_time(Receiver::attach(session, self.queue)).await?;
+        let mut untried = VecDeque::new();
+        in_time(receiver.take(count, |id, bytes| untried.push_back(held(id, &bytes)))).await?;
+        let mut size = untried.len().div_ceil(2);
+        let mut others_left = count as usize;
+        while !untried.is_empty() {
+            size = size.clamp(1, untried.len().min(PREFETCH.into()));
+            let (ids, tried): (Vec<_>, HashSet<_>) = (untried.drain(..size))
+                .map(|it| (it.id, it.fingerprint))
+                .unzip();
+            in_time(receiver.release(&ids)).await?;
+            let has_failed = self.fails(size, consumers).await?;
+            let (mut taken, mut last) = (Vec::new(), Vec::new());
+            in_time(receiver.take(size as u32, |id, bytes| {
+                taken.push(held(id, &bytes));
+                last = bytes;
+            }))
+            .await?;
+            // A later message comes in the place of one that has expired, or gone to another consumer.
+            let (same, others): (Vec<_>, Vec<_>) =
+                (taken.into_iter()).partition(|it| tried.contains(&it.fingerprint));
+            let changing = || Fault::Lost(format!("{} changes too fast to search", self.queue));
+            others_left = others_left.checked_sub(others.len()).ok_or_else(changing)?;
+            untried.extend(others);
+            match &same[..] {
+                _ if !has_failed => size *= 2,
+                [culprit] if size == 1 => {
+                    self.store(last).await?;
+                    in_time(receiver.accept(culprit.id)).await?;
+                }
+                _ => {
+                    same.into_iter().rev().for_each(|it| untried.push_front(it));
+                    size /= 2;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the queue's next `count` messages end the connection. They are back in the queue
+    /// afterwards, which it shows by having its former number of `consumers`.
+    async fn fails(&mut self, count: usize, consumers: u32) -> Result<bool, Fault> {
+        for _ in 0..SILENT_LOSSES {
+            let outcome = in_time(self.receive(count)).await;
+            if self.link.fault().is_some() {
+                self.link = Link::open(&self.context.endpoint, self.vhost, NAME).await?;
+            } else {
+                outcome.clone()?;
+            }
+            topology::await_consumers(&self.link, self.queue, consumers).await?;
+            match outcome {
+                Ok(()) => return Ok(false),
+                Err(fault) if is_crash(&fault) => break,
+                Err(Fault::Lost(_)) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(true)
+    }
+
+    async fn receive(&self, count: usize) -> Result<(), Fault> {
+        let mut channel = self.link.channel().await?;
+        let prefetch = methods::prefetch(count as u16);
+        channel.call(prefetch.clone()).await?;
+        channel.send(methods::consume(self.queue))?;
+        let mut left = count;
+        while left > 0 {
+            match timeout(DELIVERY_TIMEOUT, channel.next()).await {
+                Ok(event) => left -= usize::from(matches!(event?, Event::Delivered(_))),
+                // The broker takes a while to end a connection, and does not answer meanwhile.
+                Err(_) => {
+                    channel.send(prefetch)?;
+                    while !matches!(channel.next().await?, Event::Method(it) if methods::is_prefetch_ok(&it))
+                    {
+                    }
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn inspect(&self) -> Result<topology::Depth, Fault> {
+        topology::inspect(&mut self.link.channel().await?, self.queue).await
+    }
+
+    async fn store(&self, message: Vec<u8>) -> Result<(), Fault> {
+        let mut batch = Batch::default();
+        let queue = Target::new(self.vhost.clone(), self.queue);
+        let properties = wrapper("application/vnd.xdelay.amqp-1-0");
+        let (key, error) = (Bytes::new(), CONVERSION_ERROR);
+        add(&mut batch, queue, key, &properties, message, error);
+        let commit = batch.submit(&self.context.store, &self.context.metrics);
+        commit.await.map_err(store_failed)
+    }
+}
+
+async fn in_time<T>(step: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    let late = |_| Fault::Lost("the search for an unreadable message timed out".into());
+    timeout(STEP_TIMEOUT, step).await.map_err(late)?
+}
