@@ -10,6 +10,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::await_ledger;
+use crate::healthy::Period;
 use crate::ledger::{Ledger, Road};
 use crate::site::{ORDERS, Site};
 use crate::support::*;
@@ -25,6 +26,7 @@ pub struct Fault {
     pub name: &'static str,
     /// How often it comes in one round through all faults.
     pub weight: usize,
+    pub period: fn(&'static str) -> Period,
     pub strike: Rc<Strike>,
 }
 
@@ -38,10 +40,23 @@ impl Fault {
         Self {
             name,
             weight,
+            period: Period::Everyone,
             strike: Rc::new(move |site| {
                 let strike = strike.clone();
                 async move { strike(site).await }.boxed_local()
             }),
+        }
+    }
+
+    /// A fault that must not make the healthy target late.
+    pub fn of_another(
+        name: &'static str,
+        weight: usize,
+        strike: impl AsyncFn(&mut Site) + 'static,
+    ) -> Self {
+        Self {
+            period: Period::Another,
+            ..Self::new(name, weight, strike)
         }
     }
 }

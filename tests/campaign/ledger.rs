@@ -39,6 +39,8 @@ pub struct Entry {
 
 #[derive(Default)]
 pub struct Ledger {
+    /// How many dead letters have come for messages that the sidecar could not read.
+    pub parked: usize,
     /// By the number in the message's body.
     entries: Vec<Entry>,
     /// By road: confirmed, and neither cancelled nor arrived.
@@ -152,6 +154,10 @@ impl Ledger {
         roads
             .iter()
             .all(|&road| self.reached[road as usize] > number)
+    }
+
+    pub fn have_arrived(&self, numbers: &[usize]) -> bool {
+        numbers.iter().all(|&it| self.entries[it].arrivals > 0)
     }
 
     pub fn first_owed(&self) -> Option<(usize, &Entry)> {

@@ -13,6 +13,7 @@ use tokio::sync::RwLock;
 use tokio::time::{sleep, timeout};
 
 use crate::chain::Chain;
+use crate::healthy::Healthy;
 use crate::ledger::{Cancel, Ledger, Road, body};
 use crate::site::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
 use crate::support::*;
@@ -34,6 +35,7 @@ pub struct Load {
     /// The same for the gateway.
     pub gateway_road: RwLock<()>,
     pub chains: Vec<Chain>,
+    pub healthy: Healthy,
     pub ending: AtomicBool,
     pub max_delay_ms: i64,
     pub broker_url: String,
@@ -207,6 +209,9 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
                     delivery
                         .reject(BasicRejectOptions { requeue: false })
                         .await?;
+                } else if queue == DEAD_LETTERS && delivery.data.ends_with(b"poison") {
+                    load.ledger.lock().parked += 1;
+                    last = Some(delivery);
                 } else {
                     let is_dead = queue == DEAD_LETTERS;
                     (load.ledger.lock()).arrive(&delivery.data, delivery.redelivered, is_dead);

@@ -9,9 +9,11 @@ mod support;
 mod chain;
 mod faults;
 mod flood;
+mod healthy;
 mod hosts;
 mod ledger;
 mod load;
+mod others;
 mod shared;
 mod site;
 mod soak;
@@ -23,9 +25,10 @@ use itertools::Itertools;
 use tokio::task::JoinSet;
 
 use faults::Fault;
+use healthy::Period;
 use ledger::{Ledger, Report, Road};
 use load::{Publisher, consume};
-use site::{ORDERS, Site, WORK};
+use site::{ORDERS, STUCK, Site, WORK};
 use support::*;
 
 /// The most that one fault may repeat: for each of three targets a window of releases and as much
@@ -43,6 +46,8 @@ pub struct Plan {
     /// More than one get hosts of their own, and share a store in PostgreSQL.
     pub instances: usize,
     pub sidecar_args: Vec<String>,
+    /// Whether a healthy target is measured throughout.
+    pub has_healthy_target: bool,
 }
 
 impl Plan {
@@ -57,17 +62,23 @@ impl Plan {
             nodes: 1,
             instances: 1,
             sidecar_args: Vec::new(),
+            has_healthy_target: false,
         }
     }
 
-    pub async fn run(self) {
+    /// Gives the most that the healthy target was late because of another's fault, in ms.
+    pub async fn run(self) -> i64 {
         let (mut site, started) = (Site::start(&self).await, Instant::now());
         let traffic = Traffic::start(&site, &self);
         let (share, mut struck) = (self.messages / self.fault_count, Vec::new());
         for fault in self.order().take(self.fault_count) {
+            if self.has_healthy_target {
+                site.load.healthy.begin(Period::Quiet).await;
+            }
             let allowance = site.load.allowance.fetch_add(share, Relaxed) + share;
             let issued = allowance - fastrand::usize(..=share / 2);
             await_ledger(&mut site, "the load", |it| it.issued() >= issued).await;
+            site.load.healthy.note((fault.period)(fault.name));
             site.load.ledger.lock().note_fault();
             struck.push(fault.name);
             let seconds = started.elapsed().as_secs();
@@ -93,6 +104,7 @@ impl Plan {
             println!("{count:4} x {name}");
         }
         traffic.finish(&mut site).await;
+        site.load.healthy.report()
     }
 
     /// Rounds through all faults, each of which starts with one of every kind.
@@ -115,6 +127,7 @@ pub struct Traffic {
     publishers: JoinSet<()>,
     _consumers: JoinSet<()>,
     _chains: JoinSet<()>,
+    _healthy: JoinSet<()>,
 }
 
 impl Traffic {
@@ -123,9 +136,17 @@ impl Traffic {
             .roads
             .iter()
             .map(|&road| Publisher::run(site.load.clone(), road));
-        let consumers = [ORDERS, WORK, DEAD_LETTERS].map(|it| consume(site.load.clone(), it));
+        let consumers =
+            [ORDERS, WORK, STUCK, DEAD_LETTERS].map(|it| consume(site.load.clone(), it));
         let chains = (0..site.load.chains.len()).map(|it| chain::run(site.load.clone(), it));
+        let mut healthy = JoinSet::new();
+        if plan.has_healthy_target {
+            healthy
+                .extend((0..healthy::ROADS.len()).map(|it| healthy::send(site.load.clone(), it)));
+            healthy.spawn(healthy::receive(site.load.clone()));
+        }
         Self {
+            _healthy: healthy,
             _chains: chains.collect(),
             publishers: publishers.collect(),
             _consumers: consumers.into_iter().collect(),
@@ -209,7 +230,25 @@ async fn kills_and_cuts_under_load_break_no_promise() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "long: scripts/faults campaign"]
 async fn one_node() {
-    Plan::new(faults::all(), 200, 5_000_000).run().await;
+    run_with_a_healthy_target([faults::all(), others::all()].concat(), 200, 5_000_000).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "long: scripts/faults isolation"]
+async fn isolation() {
+    run_with_a_healthy_target(others::all(), 22, 500_000).await;
+}
+
+async fn run_with_a_healthy_target(faults: Vec<Fault>, fault_count: usize, messages: usize) {
+    let plan = Plan {
+        has_healthy_target: true,
+        ..Plan::new(faults, fault_count, messages)
+    };
+    let late_ms = plan.run().await;
+    assert!(
+        late_ms <= 1000,
+        "another's fault made a target {late_ms} ms late"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -10,6 +10,7 @@ use tokio::net::TcpStream;
 
 use crate::Plan;
 use crate::chain::Chain;
+use crate::healthy::HEALTHY;
 use crate::ledger::Road;
 use crate::load::Load;
 use crate::shared::Estate;
@@ -21,9 +22,12 @@ pub const ORDERS: &str = "orders";
 pub const DELAYED: &str = "delayed";
 /// The queue whose rejects are retried.
 pub const WORK: &str = "work";
+/// A queue that loses its majority, and the exchange that leads to it.
+pub const STUCK: &str = "stuck";
 pub const RETRY_PAUSE_MS: i64 = 500;
 pub const ADMIN_TOKEN: &str = "the-token-of-the-campaign";
 
+const URL_FILE: &str = "amqp-url";
 const LOOPBACK: &str = "127.0.0.1";
 /// The broker would otherwise wait three minutes before it repeats a dead-lettering.
 const PROMPT_DEAD_LETTERS: &str = "-rabbit dead_letter_worker_publisher_confirm_timeout 15000";
@@ -67,12 +71,15 @@ impl Site {
         let here = estate.as_ref().map_or(LOOPBACK, |it| &it.network.address);
         let proxy = Proxy::on(here, vhost.port).await;
         let url = |host, port, user| vhost.via(port).url_as(user).replace(LOOPBACK, host);
+        let url_file = scratch.path().join(URL_FILE);
+        fs::write(&url_file, url(here, proxy.port, &user)).unwrap();
 
         let (mut sidecars, mut gateway_urls) = (Vec::new(), Vec::new());
         for instance in 0..plan.instances {
             let clock = scratch.path().join(format!("clock-{instance}"));
             fs::write(&clock, "+0").unwrap();
-            let mut setup = Sidecar::at(&url(here, proxy.port, &user))
+            let mut setup = Sidecar::setup()
+                .env("XDELAY_AMQP_URL_FILE", &url_file)
                 .args([
                     "--front",
                     ORDERS,
@@ -105,7 +112,11 @@ impl Site {
         if let Some(url) = gateway_urls.first() {
             let client = Client::connect(url).await;
             let direct = table([("x-delayed-type", text("direct"))]);
-            client.exchange(DELAYED, "x-delayed-message", direct).await;
+            for exchange in [DELAYED, HEALTHY] {
+                (client.exchange(exchange, "x-delayed-message", direct.clone())).await;
+            }
+            client.queue(HEALTHY, Default::default()).await;
+            client.bind(HEALTHY, HEALTHY, HEALTHY).await;
             client.bind(ORDERS, DELAYED, ORDERS).await;
             for chain in &chains {
                 client.bind(chain.queue, DELAYED, chain.queue).await;
@@ -119,6 +130,7 @@ impl Site {
             broker_roads: Default::default(),
             gateway_road: Default::default(),
             chains,
+            healthy: Default::default(),
             ending: false.into(),
             max_delay_ms: plan.max_delay_ms,
             broker_url: vhost.url_as(&application),
@@ -136,6 +148,12 @@ impl Site {
             _balancer: balancer,
             scratch,
         }
+    }
+
+    /// Gives a sidecar on this host the user's current password.
+    pub fn write_url(&self) {
+        let url = self.vhost.via(self.proxy.port).url_as(&self.user);
+        fs::write(self.scratch.path().join(URL_FILE), url).unwrap();
     }
 
     pub fn any_sidecar(&mut self) -> &mut Sidecar {
@@ -170,7 +188,11 @@ async fn declare(client: &Client, chains: &[Chain]) {
         ("x-dead-letter-strategy", text("at-least-once")),
         ("x-overflow", text("reject-publish")),
     ];
-    client.queue(ORDERS, table(quorum.clone())).await;
+    for name in [ORDERS, STUCK] {
+        client.queue(name, table(quorum.clone())).await;
+        client.exchange(name, "direct", Default::default()).await;
+        client.bind(name, name, name).await;
+    }
     for chain in chains {
         client.queue(chain.queue, table(quorum.clone())).await;
         chain.start(client).await;
@@ -178,8 +200,6 @@ async fn declare(client: &Client, chains: &[Chain]) {
     client
         .queue(WORK, table(quorum.into_iter().chain(retried)))
         .await;
-    client.exchange(ORDERS, "direct", Default::default()).await;
-    client.bind(ORDERS, ORDERS, ORDERS).await;
 }
 
 async fn balance(port: u16, brokers: &[Broker], scratch: &TempDir) -> Process {

@@ -1,0 +1,136 @@
+//! A target that nothing is wrong with. It gets a steady stream, and its lateness is measured.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use lapin::options::BasicConsumeOptions;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::ledger::Road;
+use crate::load::{Load, PAUSE, connect, publish};
+use crate::support::*;
+
+/// Its exchange and its queue.
+pub const HEALTHY: &str = "healthy";
+pub const ROADS: [Road; 2] = [Road::Gateway, Road::Intake];
+
+const DELAY_MS: i64 = 1000;
+const PERIOD: Duration = Duration::from_millis(20);
+const ON_TIME_MS: i64 = 500;
+
+#[derive(Default)]
+pub struct Healthy {
+    /// The road, the due time and the lateness of each arrival.
+    arrivals: Mutex<Vec<(usize, i64, i64)>>,
+    /// When each period began, and what went on in it.
+    periods: Mutex<Vec<(i64, Period)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Period {
+    Quiet,
+    /// A fault of another target, message or client, which must not make this one late.
+    Another(&'static str),
+    /// A fault of the sidecar, the network or the broker as a whole.
+    Everyone(&'static str),
+}
+
+impl Healthy {
+    /// Ends a period once the target is on time again, so that no fault is blamed for another.
+    pub async fn begin(&self, period: Period) {
+        let (from, due_ms) = (self.arrivals.lock().len(), now_ms() + DELAY_MS);
+        let is_on_time = |road| {
+            let arrivals = self.arrivals.lock();
+            (arrivals[from..].iter()).any(|it| it.0 == road && it.1 >= due_ms && it.2 < ON_TIME_MS)
+        };
+        let all_are = async || (0..ROADS.len()).all(is_on_time);
+        eventually("the healthy target to be on time", all_are).await;
+        self.note(period);
+    }
+
+    /// Ends a quiet period.
+    pub fn note(&self, period: Period) {
+        self.periods.lock().push((now_ms(), period));
+    }
+
+    /// Prints the greatest lateness in each kind of period, and gives that for others' faults.
+    pub fn report(&self) -> i64 {
+        let (periods, mut worst) = (self.periods.lock(), BTreeMap::new());
+        for &(road, due_ms, late_ms) in self.arrivals.lock().iter() {
+            let begun = periods.partition_point(|it| it.0 <= due_ms);
+            let period = begun
+                .checked_sub(1)
+                .map_or(Period::Quiet, |it| periods[it].1);
+            let (count, most): &mut (usize, [i64; 2]) = worst.entry(period).or_default();
+            (*count, most[road]) = (*count + 1, late_ms.max(most[road]));
+        }
+        if worst.is_empty() {
+            return 0;
+        }
+        println!("the healthy target's messages, and most ms late by the gateway and the intake:");
+        let mut by_others = 0;
+        for (period, (count, [gateway, intake])) in worst {
+            let (whose, name) = match period {
+                Period::Quiet => ("", "no fault"),
+                Period::Another(name) => ("another's: ", name),
+                Period::Everyone(name) => ("everyone's: ", name),
+            };
+            if matches!(period, Period::Another(_)) {
+                by_others = by_others.max(gateway).max(intake);
+            }
+            println!("{count:7} {gateway:6} {intake:6}  {whose}{name}");
+        }
+        by_others
+    }
+}
+
+/// Publishes by one of [`ROADS`] until the load ends.
+pub async fn send(load: Arc<Load>, road: usize) {
+    let session = async || -> Result<()> {
+        let (url, message) = match ROADS[road] {
+            Road::Gateway => (&load.gateway_urls[0], Message::to(HEALTHY).through(HEALTHY)),
+            _ => (&load.broker_url, Message::to(HEALTHY).target(HEALTHY)),
+        };
+        let (_connection, channel) = timeout(PATIENCE, connect(url)).await??;
+        while !load.ending.load(Relaxed) {
+            let due_ms = now_ms() + DELAY_MS;
+            let message = (message.clone().until(due_ms)).body(format!("{road} {due_ms}"));
+            timeout(PATIENCE, publish(&channel, message)).await??;
+            sleep(PERIOD).await;
+        }
+        Ok(())
+    };
+    while session().await.is_err() {
+        sleep(PAUSE).await;
+    }
+}
+
+pub async fn receive(load: Arc<Load>) {
+    let session = async || -> Result<()> {
+        let (_connection, channel) = timeout(PATIENCE, connect(&load.broker_url)).await??;
+        let options = BasicConsumeOptions {
+            no_ack: true,
+            ..Default::default()
+        };
+        let consumer =
+            channel.basic_consume(HEALTHY.into(), "".into(), options, Default::default());
+        let (mut consumer, mut seen) = (consumer.await?, std::collections::HashSet::new());
+        while let Some(delivery) = consumer.next().await.transpose()? {
+            let (road, due_ms) = str::from_utf8(&delivery.data)?.split_once(' ').unwrap();
+            let (road, due_ms) = (road.parse()?, due_ms.parse()?);
+            if seen.insert((road, due_ms)) {
+                (load.healthy.arrivals.lock()).push((road, due_ms, now_ms() - due_ms));
+            }
+        }
+        Ok(())
+    };
+    loop {
+        let _ = session().await;
+        sleep(PAUSE).await;
+    }
+}

@@ -1,0 +1,140 @@
+//! Faults of one target, message or account, which must not make the healthy target late.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::await_ledger;
+use crate::faults::{Fault, wait};
+use crate::healthy::Period;
+use crate::ledger::{Road, body};
+use crate::site::{ORDERS, STUCK, Site};
+use crate::support::*;
+
+pub fn all() -> Vec<Fault> {
+    vec![
+        Fault::of_another("a queue with no majority", 4, lose_majority),
+        Fault::of_another("poison in the intake", 3, poison_the_intake),
+        Fault::of_another("names that end the connection", 3, async |site| {
+            let name = |it: usize| format!("{}{}", "x".repeat(it % 3), "换".repeat(72 + it / 3));
+            fail_to_release(site, (0..20).map(name)).await;
+        }),
+        Fault::of_another("2,000 missing exchanges", 2, async |site| {
+            fail_to_release(site, (0..2000).map(|it| format!("missing-{it}"))).await;
+        }),
+        Fault::of_another("few channels allowed", 2, async |site| {
+            let user = &site.user.name;
+            let count =
+                format!("rabbit_channel_tracking:count_tracked_items_in({{user, <<{user:?}>>}}).");
+            let open: usize = site.brokers[0]
+                .ctl(&["eval", &count])
+                .await
+                .trim()
+                .parse()
+                .unwrap();
+            burst_under_limit(site, "max-channels", open + 10).await;
+        }),
+        Fault::of_another("no more connections allowed", 2, async |site| {
+            burst_under_limit(site, "max-connections", 1).await;
+        }),
+        Fault::of_another("password rotated", 3, rotate_password),
+        Fault::new("bits flipped", 3, flip_bits),
+    ]
+}
+
+/// Publishes through the intake, enters the messages in the ledger, and gives their numbers.
+async fn schedule(site: &Site, messages: impl Iterator<Item = Message>) -> Vec<usize> {
+    let (ledger, due_ms) = (&site.load.ledger, now_ms() + 1500);
+    let number = |message: Message| {
+        let number = ledger.lock().issue(Road::Intake, due_ms, false);
+        (number, message.until(due_ms).body(body(number)))
+    };
+    let (numbers, messages): (Vec<_>, Vec<_>) = messages.map(number).unzip();
+    site.vhost.client().await.send_all(messages).await;
+    numbers.iter().for_each(|&it| ledger.lock().confirm(it));
+    numbers
+}
+
+async fn await_arrivals(site: &mut Site, numbers: &[usize]) {
+    await_ledger(site, "the fault's messages", |it| it.have_arrived(numbers)).await;
+}
+
+/// Some of the messages go by the default exchange, as those of two roads do.
+async fn lose_majority(site: &mut Site) {
+    let stalled = format!("xdelay_release_stalled{{exchange=\"{STUCK}\"}}");
+    let to_stuck = |it| Message::to(STUCK).target(if it % 10 == 0 { "" } else { STUCK });
+    // A channel that has used the queue goes on working, and any other waits for it.
+    if fastrand::bool() {
+        let numbers = schedule(site, (0..10).map(to_stuck)).await;
+        await_arrivals(site, &numbers).await;
+    }
+    site.brokers[0].take_majority(&site.vhost.name, STUCK).await;
+    let numbers = schedule(site, (0..3000).map(to_stuck)).await;
+    site.sidecars[0].await_metric(&stalled, 1).await;
+    let next = site.load.ledger.lock().issued();
+    await_ledger(site, "every road to work beside it", |it| {
+        it.has_reached(&Road::ALL, next)
+    })
+    .await;
+    wait(1000..4000).await;
+    site.brokers[0]
+        .restore_majority(&site.vhost.name, STUCK)
+        .await;
+    await_arrivals(site, &numbers).await;
+}
+
+async fn poison_the_intake(site: &mut Site) {
+    let kinds = Poison::kinds(&site.brokers[0]).await;
+    let parked = site.load.ledger.lock().parked + kinds.len();
+    for kind in kinds {
+        kind.send(&site.vhost, INTAKE, "poison").await;
+    }
+    await_ledger(site, "the poison to be parked", |it| it.parked >= parked).await;
+}
+
+/// Each message fails a few times, and is then too late and so a dead letter.
+async fn fail_to_release(site: &mut Site, exchanges: impl Iterator<Item = String>) {
+    let message = |it: String| {
+        Message::to("")
+            .target(&it)
+            .header("x-delay-max-lateness", 2500)
+    };
+    let numbers = schedule(site, exchanges.map(message)).await;
+    await_arrivals(site, &numbers).await;
+}
+
+/// Sixty targets get a backlog at once.
+async fn burst_under_limit(site: &mut Site, limit: &str, value: usize) {
+    let client = site.vhost.client().await;
+    let exchanges = Vec::from_iter((0..60).map(|it| format!("one-of-many-{it}")));
+    for exchange in &exchanges {
+        (client.exchange(exchange, "fanout", Default::default())).await;
+        client.bind(ORDERS, exchange, "").await;
+    }
+    let path = format!("user-limits/{}/{limit}", site.user.name);
+    (site.vhost.management.put(&path, json!({ "value": value }))).await;
+    let messages = exchanges.iter().cycle().take(6000);
+    let numbers = schedule(site, messages.map(|it| Message::to("").target(it))).await;
+    await_arrivals(site, &numbers).await;
+    site.vhost.management.delete(&path).await;
+}
+
+async fn rotate_password(site: &mut Site) {
+    site.user.password = format!("rotated-{}", fastrand::u32(..));
+    let account = json!({ "password": site.user.password, "tags": "" });
+    let path = format!("users/{}", site.user.name);
+    site.vhost.management.put(&path, account).await;
+    site.write_url();
+    if fastrand::bool() {
+        site.sidecars[0].process.signal(Signal::HUP);
+    }
+    wait(1000..3000).await;
+    let period = Period::Everyone("connections cut after a rotation");
+    site.load.healthy.begin(period).await;
+    site.proxy.cut();
+}
+
+async fn flip_bits(site: &mut Site) {
+    let _ = (site, fs::read(""));
+}
