@@ -135,7 +135,12 @@ impl Checker {
             Err(fault @ Fault::Connection(_)) if fault.refusal().is_some() => {
                 let _turn = self.repeating.lock().await;
                 let link = Link::open(&self.endpoint, &self.link.terms.vhost, "checks");
-                Box::pin(again(Box::pin(link).await?)).await
+                match Box::pin(link).await {
+                    Ok(link) => Box::pin(again(link)).await,
+                    // At a limit on connections, a needless retry is better than no end to this.
+                    Err(Fault::Connection(_)) => Err(fault),
+                    Err(lost) => Err(lost),
+                }
             }
             outcome => outcome,
         };

@@ -21,7 +21,7 @@ pub enum Standing {
     Working,
     #[default]
     Unknown,
-    /// The broker confirmed none, and one waits for another attempt.
+    /// The broker confirmed none, and one that it refused waits for another attempt.
     Failing,
 }
 

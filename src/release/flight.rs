@@ -17,7 +17,8 @@ use crate::store::Stored;
 pub const SLOW_TICKS: u32 = 3;
 /// Then it sends no more, and asks whether the broker has routed what it has sent.
 pub const ASK_TICKS: u32 = 10;
-/// Then the answer is overdue, and the flight counts as stalled.
+/// Then the answer is overdue, and the flight counts as stalled. Ticks past [`ASK_TICKS`] count only
+/// once the broker has answered elsewhere, so that a pause of the whole broker stalls nothing.
 pub const STALLED_TICKS: u32 = 13;
 
 /// The exchange and the routing key that a message is published with.
@@ -143,7 +144,7 @@ impl<W: Wire> Flight<W> {
 
     /// An alarm blocks every publisher, and says nothing of this flight's queues.
     pub fn tick(&mut self) {
-        if self.unconfirmed.is_empty() || self.wire.is_blocked() {
+        if self.unconfirmed.is_empty() || self.wire.is_blocked() || self.ticks == ASK_TICKS {
             return;
         }
         self.ticks = self.ticks.saturating_add(1);

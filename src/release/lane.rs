@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::admission::Standing;
 use super::pace::Pace;
+use super::retry_slots::RetrySlots;
 use super::screen::Screen;
 use super::settlement::Settlement;
 use super::window::{Outcome, Window};
@@ -72,6 +73,7 @@ pub struct Ending {
     pub has_more: bool,
     /// `--release-rate` allows no release before this.
     pub next_at: Instant,
+    pub retry_slots: RetrySlots,
 }
 
 /// What a lane needs before it claims.
@@ -87,10 +89,16 @@ struct Clearance {
 struct UnusedLease(Option<Lease>);
 
 impl Lane {
-    pub fn new(shared: Arc<Shared>, target: Target, controls: Controls) -> Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        target: Target,
+        controls: Controls,
+        retry_slots: Option<RetrySlots>,
+    ) -> Self {
         let rate = shared.options.rate.filter(|_| !target.is_dead());
+        let retry_slots = retry_slots.unwrap_or_else(|| RetrySlots::new(rate));
         Self {
-            settlement: Settlement::new(shared.clone(), &target, rate),
+            settlement: Settlement::new(shared.clone(), &target, retry_slots),
             outlet: shared.context.outlets.of(&target.vhost),
             shared,
             target,
@@ -116,6 +124,7 @@ impl Lane {
         // queues that it is in. It is dropped when what it was asked for no longer fits the window.
         let mut clearance = None;
         let mut asked_for = None;
+        let mut ping = None;
         loop {
             // A lane with a stall cannot end, so it might as well go on for its other addresses.
             let is_ending =
@@ -131,6 +140,9 @@ impl Lane {
             if let (Some(size), None) = (size, &clearance) {
                 (clearance, asked_for) = (Some(Box::pin(self.clear(size))), need);
             }
+            if ping.is_none() && self.window.wants_ping() {
+                ping = Some(Box::pin(await_answer(self.outlet.clone())));
+            }
             let is_idle = self.window.is_empty() && self.settlement.is_idle() && self.due.is_none();
             let idle_max = if self.has_sent { IDLE } else { Duration::ZERO };
             let is_flying = !self.window.is_empty();
@@ -138,6 +150,10 @@ impl Lane {
                 biased;
                 _ = ticks.tick(), if is_flying => self.tick(),
                 (index, event) = next_event(&mut self.window) => self.on_event(index, event),
+                Some(()) = async { Some(ping.as_mut()?.await) }, if ping.is_some() => {
+                    ping = None;
+                    self.window.on_ping();
+                }
                 () = self.settlement.progress(), if !self.settlement.is_idle() => {}
                 cleared = async { clearance.as_mut()?.await }, if clearance.is_some() => {
                     clearance = None;
@@ -160,6 +176,7 @@ impl Lane {
             standing: self.settlement.standing,
             has_more: self.due.is_some(),
             next_at: self.pace.next_at,
+            retry_slots: self.settlement.retry_slots,
             target: self.target,
         }
     }
@@ -188,6 +205,10 @@ impl Lane {
         let by_others =
             (self.shared.held.load(Ordering::Relaxed)).saturating_sub(self.counted_as_held);
         self.window.held_max = HELD_TOTAL_MAX.saturating_sub(by_others).min(HELD_MAX);
+        // A shared store may wake another instance for a target that this one keeps.
+        if self.is_stalled && context.store.is_shared() {
+            self.due.get_or_insert(0);
+        }
         self.report_stall();
     }
 
@@ -231,6 +252,10 @@ impl Lane {
             }
             (Some(_), true) => {}
         }
+        self.shared
+            .context
+            .store
+            .keep(&self.target, self.is_stalled);
         metrics.failures.set_stall(&self.target, stall);
     }
 
@@ -356,6 +381,13 @@ async fn connect(
     };
     link.await_blocked(false).await?;
     Ok((checker, lease))
+}
+
+/// Completes when the broker has answered on the connection for checks, or has failed to.
+async fn await_answer(outlet: Arc<Outlet>) {
+    if let Ok(checker) = outlet.checker().await {
+        let _ = checker.probe(&[], 0).await;
+    }
 }
 
 /// The next thing that the broker says on any of the window's channels. Cancel safe.

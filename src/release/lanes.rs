@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::Shared;
 use super::admission::{Admission, Standing};
 use super::lane::{Controls, Ending, Lane};
+use super::retry_slots::RetrySlots;
 use crate::clock;
 use crate::message::Target;
 
@@ -34,6 +35,8 @@ pub struct Lanes {
     starting: FuturesUnordered<BoxFuture<'static, (Arc<str>, Standing)>>,
     /// For targets with no lane, when `--release-rate` allows the next release.
     paced: HashMap<Target, Instant>,
+    /// For targets with no lane and many retries ahead, which the next lane must not add to.
+    retry_slots: HashMap<Target, RetrySlots>,
 }
 
 #[derive(Default)]
@@ -53,6 +56,7 @@ impl Lanes {
             vhosts: HashMap::default(),
             starting: FuturesUnordered::new(),
             paced: HashMap::default(),
+            retry_slots: HashMap::default(),
         }
     }
 
@@ -108,7 +112,8 @@ impl Lanes {
             self.last_number += 1;
             (vhost.dismissals).insert(self.last_number, controls.dismissal.clone());
             (self.running).insert(target.clone(), (self.last_number, controls.waker.clone()));
-            (self.tasks).spawn(Lane::new(self.shared.clone(), target, controls).run());
+            let retry_slots = self.retry_slots.remove(&target);
+            (self.tasks).spawn(Lane::new(self.shared.clone(), target, controls, retry_slots).run());
             let admitted = (name.clone(), standing);
             (self.starting).push(timeout(STARTING_TIMEOUT, started).map(|_| admitted).boxed());
         }
@@ -122,6 +127,9 @@ impl Lanes {
         let vhost = self.vhosts.entry(target.vhost.clone()).or_default();
         vhost.dismissals.remove(&number);
         vhost.admission.ended(target.clone(), ending.standing);
+        if ending.retry_slots.is_crowded(clock::now_ms()) {
+            self.retry_slots.insert(target.clone(), ending.retry_slots);
+        }
         // A call that came as the lane was ending goes to the next one.
         let was_called = std::pin::pin!(waker.notified()).enable();
         if !self.wait_for_pace(&target, ending.next_at) && (ending.has_more || was_called) {

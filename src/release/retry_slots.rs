@@ -27,6 +27,12 @@ impl RetrySlots {
         }
     }
 
+    /// Whether a slot that is still to come is full.
+    pub fn is_crowded(&self, now_ms: u64) -> bool {
+        let mut ahead = self.slots.range(now_ms / self.slot_ms + 1..);
+        ahead.any(|(_, &(count, _))| count >= self.capacity)
+    }
+
     /// The time for a retry that is not wanted before `wanted_ms`.
     pub fn book(&mut self, wanted_ms: u64, now_ms: u64) -> u64 {
         while let Some(past) = self

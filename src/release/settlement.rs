@@ -27,7 +27,7 @@ const BACKLOG_BYTES: usize = 1 << 20;
 
 pub struct Settlement {
     pub standing: Standing,
-    retry_slots: RetrySlots,
+    pub retry_slots: RetrySlots,
     /// Whether the store may not have heard yet of a message that was put back.
     has_put_back: bool,
     shared: Arc<Shared>,
@@ -39,10 +39,10 @@ pub struct Settlement {
 }
 
 impl Settlement {
-    pub fn new(shared: Arc<Shared>, target: &Target, rate: Option<f64>) -> Self {
+    pub fn new(shared: Arc<Shared>, target: &Target, retry_slots: RetrySlots) -> Self {
         Self {
             standing: Standing::Unknown,
-            retry_slots: RetrySlots::new(rate),
+            retry_slots,
             has_put_back: false,
             metrics: shared.context.metrics.of(target),
             shared,
@@ -106,7 +106,9 @@ impl Settlement {
         metrics.release_failed(&target, reason);
         if record.target == target {
             record.due_ms = self.retry_slots.book(record.due_ms, now_ms);
-            if self.standing == Standing::Unknown {
+            // A return or a nack concerns one routing key, and others may work.
+            let is_whole_target = matches!(reason, Reason::NoExchange | Reason::Refused);
+            if is_whole_target && self.standing == Standing::Unknown {
                 self.standing = Standing::Failing;
             }
             tracing::warn!(vhost, exchange, %receipt, error, "a release failed, and will be tried again");

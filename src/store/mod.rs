@@ -77,6 +77,10 @@ pub trait Backend: Send + Sync {
     /// Says whether this instance can release. A shared store gives it no targets until it can.
     fn volunteer(&self, _willing: bool) {}
 
+    /// While this instance keeps a target, it goes on claiming from it, though a shared store would
+    /// hand it to another. That one could claim nothing until the claims here are settled.
+    fn keep(&self, _target: &Target, _keeps: bool) {}
+
     /// Answers once every other instance has finished, or given up, what it has submitted so far.
     fn catch_up(&self) -> Answer<()> {
         Box::pin(std::future::ready(Ok(())))

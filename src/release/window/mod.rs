@@ -12,6 +12,8 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 use foldhash::{HashMap, HashSet};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -69,7 +71,7 @@ pub struct Window<W> {
     current: Option<Flight<W>>,
     aside: Vec<Flight<W>>,
     /// The sequences of the held messages.
-    held: HashMap<Address, Vec<u64>>,
+    held: HashMap<Address, BTreeSet<u64>>,
     held_count: usize,
     /// Addresses that were in a stalled flight. The next message for one gets a flight of its own,
     /// so that it cannot stall other addresses again.
@@ -231,6 +233,8 @@ impl<W: Wire> Window<W> {
         }
         if self.is_single && goes_aside {
             self.set_current_aside();
+            // Suspects come in runs, and a larger claim would only be put back.
+            self.singles.0 = self.singles.0.max(1);
         }
         sent
     }
@@ -290,6 +294,17 @@ impl<W: Wire> Window<W> {
         self.review();
     }
 
+    /// Whether the lane should find out if the broker answers on another connection.
+    pub fn wants_ping(&self) -> bool {
+        self.aside.iter().any(|it| it.ticks == ASK_TICKS)
+    }
+
+    /// The broker has answered on another connection.
+    pub fn on_ping(&mut self) {
+        let waiting = self.aside.iter_mut().filter(|it| it.ticks == ASK_TICKS);
+        waiting.for_each(|it| it.ticks += 1);
+    }
+
     /// Gives back the current flight's channel if the broker owes nothing there.
     pub fn close_if_done(&mut self) {
         if let Some(flight) = self.current.take_if(|it| it.is_done()) {
@@ -329,8 +344,13 @@ impl<W: Wire> Window<W> {
         if self.held_count >= self.held_max && self.may_postpone() {
             return self.outcomes.push(Outcome::Postponed(stored));
         }
-        self.held.entry(address).or_default().push(stored.sequence);
-        self.held_count += 1;
+        // A shared store hands a message out again when its connection was lost.
+        let is_new = self
+            .held
+            .entry(address)
+            .or_default()
+            .insert(stored.sequence);
+        self.held_count += usize::from(is_new);
     }
 
     fn may_postpone(&self) -> bool {

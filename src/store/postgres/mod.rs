@@ -70,6 +70,8 @@ struct Shared {
     settings: Settings,
     health: watch::Sender<Health>,
     volunteer: AtomicBool,
+    /// See [`Backend::keep`].
+    kept: Mutex<foldhash::HashSet<Target>>,
     idle_readers: Mutex<Vec<Connection>>,
     reading: Semaphore,
 }
@@ -91,6 +93,7 @@ impl Postgres {
             settings: Settings::default(),
             health: watch::Sender::new(Health::Ready),
             volunteer: AtomicBool::new(false),
+            kept: Mutex::default(),
             idle_readers: Mutex::default(),
             reading: Semaphore::new(READERS),
         });
@@ -189,6 +192,14 @@ impl Backend for Postgres {
         if self.shared.volunteer.swap(willing, Ordering::Relaxed) != willing {
             let _ = self.jobs.send(Job::Report(None));
         }
+    }
+
+    fn keep(&self, target: &Target, keeps: bool) {
+        let mut kept = self.shared.kept.lock();
+        match keeps {
+            true => kept.insert(target.clone()),
+            false => kept.remove(target),
+        };
     }
 
     fn catch_up(&self) -> Answer<()> {

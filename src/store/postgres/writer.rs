@@ -174,7 +174,9 @@ impl Writer<'_> {
         let (mut claims, mut claimers) = (Vec::new(), Vec::new());
         let mut targets = foldhash::HashSet::default();
         for (claim, answer) in self.claims.drain(..) {
-            if self.session.members.is_mine(&claim.target) && targets.insert(claim.target.clone()) {
+            let is_kept = || self.session.shared.kept.lock().contains(&claim.target);
+            let may_claim = self.session.members.is_mine(&claim.target) || is_kept();
+            if may_claim && targets.insert(claim.target.clone()) {
                 claims.push(claim);
                 claimers.push(answer);
             } else {

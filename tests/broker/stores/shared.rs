@@ -75,6 +75,12 @@ async fn a_target_changes_hands_only_once_its_claims_are_settled() {
     assert_eq!(claim(&second, 9, 9).await, []);
     apply(&first, Command::Done { sequence }).await;
     assert_eq!(bodies(&claim(&second, 9, 9).await), ["b"]);
+
+    volunteer(&second, false).await;
+    volunteer(&first, true).await;
+    add(&first, record(3, "c")).await;
+    second.keep(&target(), true);
+    assert_eq!(bodies(&claim(&second, 9, 9).await), ["c"]);
 }
 
 #[tokio::test]

@@ -38,6 +38,7 @@ pub struct Broker {
     pub queues: BTreeMap<u8, Vec<u64>>,
     pub channels: Vec<Channel>,
     pub has_alarm: bool,
+    pub is_paused: bool,
     /// How often a message has ended a connection that other lanes use.
     pub shared_connections_ended: usize,
 }
@@ -81,7 +82,7 @@ impl Broker {
 
     /// Lets a channel work off up to `steps` of its mailbox, and its queues confirm.
     pub fn work(&mut self, index: usize, steps: usize) {
-        if self.has_alarm {
+        if self.has_alarm || self.is_paused {
             return;
         }
         for _ in 0..steps {

@@ -114,6 +114,9 @@ impl Lane {
 
     pub fn tick(&mut self) {
         self.window.tick();
+        if self.window.wants_ping() && !self.broker.borrow().is_paused {
+            self.window.on_ping();
+        }
         self.settle();
     }
 

@@ -91,6 +91,16 @@ fn an_alarm_is_no_stall() {
 }
 
 #[test]
+fn a_pause_of_the_whole_broker_lets_no_message_pass_one_with_its_key() {
+    let mut lane = Lane::new(20_000);
+    lane.broker.borrow_mut().is_paused = true;
+    lane.add([STUCK, HEALTHY].repeat(500));
+    lane.run(10 * STALL);
+    assert!(lane.window.stall().is_none());
+    assert_eq!(lane.window.held(), 1000 - SHARED_MESSAGES);
+}
+
+#[test]
 fn a_failure_that_comes_after_the_memory_was_given_back_still_counts() {
     let mut lane = Lane::new(20_000);
     lane.broker.borrow_mut().stuck.insert(STUCK);
