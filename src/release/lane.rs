@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -150,7 +151,7 @@ impl Lane {
                 biased;
                 _ = ticks.tick(), if is_flying => self.tick(),
                 (index, event) = next_event(&mut self.window) => self.on_event(index, event),
-                Some(()) = async { Some(ping.as_mut()?.await) }, if ping.is_some() => {
+                Some(()) = OptionFuture::from(ping.as_mut()) => {
                     ping = None;
                     self.window.on_ping();
                 }

@@ -175,11 +175,17 @@ async fn retries_are_spread_out_so_that_first_attempts_find_no_backlog() {
 async fn a_flood_of_missing_exchanges_keeps_no_other_target_waiting() {
     const FAILURES: &str = "xdelay_release_failures_total";
     let mut rig = Rig::new().await;
-    rig.assert_idle().await;
+    let exchanges = Vec::from_iter((0..20).map(|it| format!("working-{it}")));
+    for exchange in &exchanges {
+        rig.fanout(exchange).await;
+    }
+    let working = || exchanges.iter().map(|it| Message::to("").target(it));
+    rig.schedule(working()).await;
+    rig.inbox.take(exchanges.len()).await;
     let missing = (0..5000).map(|it| Message::to("").target(&format!("missing-{it}")));
-    release_together(&rig, missing.chain([Message::to("q").body("behind")])).await;
+    release_together(&rig, missing.chain(working())).await;
 
-    assert_eq!(rig.inbox.next().await.text(), "behind");
+    rig.inbox.take(exchanges.len()).await;
     rig.sidecar.api("POST", "pause", Some(json!({}))).await;
     let failures = rig.sidecar.metric(FAILURES).await;
     assert!(failures < 2500.0, "{failures} went first");

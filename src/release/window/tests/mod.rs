@@ -71,9 +71,9 @@ fn past_the_bound_on_held_messages_the_lane_waits_and_then_postpones() {
     let mut lane = after_a_lost_majority(500);
     lane.add([STUCK].repeat(3000));
     lane.add([HEALTHY]);
-    lane.run(POSTPONE_TICKS as usize - 1);
+    lane.run(POSTPONE_TICKS as usize - STALL);
     assert!(lane.postponed.is_empty() && lane.window.held() < 500 + CLAIM_MESSAGES);
-    lane.run(1);
+    lane.run(STALL);
     assert_eq!(lane.queue(HEALTHY), lane.numbers_of(HEALTHY));
 
     recover(&mut lane);
