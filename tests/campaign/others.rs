@@ -9,7 +9,7 @@ use crate::await_ledger;
 use crate::faults::{Fault, wait};
 use crate::healthy::Period;
 use crate::ledger::{Road, body};
-use crate::site::{ORDERS, STUCK, Site};
+use crate::site::{ADMIN_TOKEN, ORDERS, STUCK, Site};
 use crate::support::*;
 
 pub fn all() -> Vec<Fault> {
@@ -39,7 +39,7 @@ pub fn all() -> Vec<Fault> {
             burst_under_limit(site, "max-connections", 1).await;
         }),
         Fault::of_another("password rotated", 3, rotate_password),
-        Fault::new("bits flipped", 3, flip_bits),
+        Fault::new("restart with flipped bits", 3, flip_bits),
     ]
 }
 
@@ -135,6 +135,72 @@ async fn rotate_password(site: &mut Site) {
     site.proxy.cut();
 }
 
+/// The bits are flipped at a restart, and the sidecar meets them when it is running again. One
+/// flipped bit can be corrected, and two cannot.
 async fn flip_bits(site: &mut Site) {
-    let _ = (site, fs::read(""));
+    let (client, round) = (site.vhost.client().await, fastrand::u32(..));
+    let name = format!("fragile-{round}");
+    client.exchange(&name, "fanout", Default::default()).await;
+    let mut inbox = client.inbox(&name).await;
+    client.bind(&name, &name, "").await;
+    let ids = Vec::from_iter((0..20).map(|it| format!("{name}-{it}")));
+    let message = |id: &String| {
+        let message = Message::to("").target(&name).delay(HOUR_MS);
+        message
+            .header("x-delay-id", text(id))
+            .body(format!("<{id}>"))
+    };
+    client.send_all(ids.iter().map(message)).await;
+    let token = format!("Bearer {ADMIN_TOKEN}");
+    let call = async |site: &Site, method: &str, path: &str| {
+        let url = site.sidecars[0].url(&format!("/api/v1/{path}?exchange={name}"));
+        let answer = request(method, &url, Some(&token), None).await.unwrap();
+        assert_eq!(answer.status, 200, "{answer:?}");
+        answer.json()
+    };
+    let pending = async || {
+        call(site, "GET", "messages").await["messages"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
+    eventually("the fragile messages", async || {
+        pending().await == ids.len()
+    })
+    .await;
+
+    assert!(site.sidecars[0].terminate().await.success());
+    let folder = site.sidecars[0].setup.data_dir.clone();
+    let flipped = fastrand::choose_multiple(&ids, fastrand::usize(1..=3));
+    let mut bytes = fs::read(folder.join("store.redb")).unwrap();
+    for id in &flipped {
+        let bits = fastrand::choice([0b1, 0b11]).unwrap();
+        let places = Vec::from_iter(memchr::memmem::find_iter(&bytes, &format!("<{id}>")));
+        assert!(!places.is_empty());
+        places.into_iter().for_each(|at| bytes[at] ^= bits);
+    }
+    fs::write(folder.join("store.redb"), bytes).unwrap();
+    site.sidecars[0].restart().await;
+    site.load
+        .healthy
+        .begin(Period::Another("bits flipped"))
+        .await;
+
+    call(site, "POST", "release").await;
+    let lists = fs::read_dir(folder.join("damaged")).into_iter().flatten();
+    let lists = lists
+        .map(|it| it.unwrap().path())
+        .filter(|it| it.extension().unwrap() == "jsonl");
+    let reports = String::from_iter(lists.map(|it| fs::read_to_string(it).unwrap()));
+    let (lost, kept): (Vec<_>, Vec<_>) = ids
+        .iter()
+        .partition(|it| reports.contains(&format!("\"{it}\"")));
+    assert!(lost.iter().all(|it| flipped.contains(it)), "{reports}");
+    let arrived = inbox.take(kept.len()).await;
+    assert!((arrived.iter().map(Arrival::text)).eq(kept.iter().map(|it| format!("<{it}>"))));
+    println!(
+        "  {} hit, {} of them reported as damaged",
+        flipped.len(),
+        lost.len()
+    );
 }
