@@ -269,6 +269,32 @@ tests:
               runbook_url: docs/operations.md#xdelaypolicyremovesmessages
       - { eval_time: 71m, alertname: XdelayPolicyRemovesMessages, exp_alerts: [] }
 
+  - name: a repair warns, and damaged messages fire until their list is removed
+    interval: 1m
+    input_series:
+      - series: xdelay_damaged_messages{instance="a"}
+        values: 0x4 3x4 0x4
+      - series: xdelay_store_repairs_total{instance="a"}
+        values: 0x4 1x9
+    alert_rule_test:
+      - { eval_time: 4m, alertname: XdelayMessagesDamaged, exp_alerts: [] }
+      - { eval_time: 4m, alertname: XdelayStoreRepaired, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: XdelayMessagesDamaged
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations:
+              summary: Damage on the disk of a has cost messages
+              runbook_url: docs/operations.md#xdelaymessagesdamaged
+      - eval_time: 6m
+        alertname: XdelayStoreRepaired
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: a has repaired damage on its disk
+              runbook_url: docs/operations.md#xdelaystorerepaired
+      - { eval_time: 12m, alertname: XdelayMessagesDamaged, exp_alerts: [] }
+
   - name: a replaced store fires once for all its instances
     interval: 1m
     input_series:

@@ -150,6 +150,20 @@ groups:
           summary: "A new store serves {{ $labels.vhost }}, and may lack the old one's messages"
           runbook_url: docs/operations.md#xdelaystorereplaced
 
+      - alert: XdelayMessagesDamaged
+        expr: xdelay_damaged_messages > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Damage on the disk of {{ $labels.instance }} has cost messages"
+          runbook_url: docs/operations.md#xdelaymessagesdamaged
+
+      - alert: XdelayStoreRepaired
+        expr: xdelay_store_repairs_total > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has repaired damage on its disk"
+          runbook_url: docs/operations.md#xdelaystorerepaired
+
       - alert: XdelayStoreDown
         expr: xdelay_store_up == 0
         for: 1m

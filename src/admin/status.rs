@@ -30,6 +30,9 @@ pub struct Status {
     pub store_bytes: u64,
     /// In the vhosts that xdelay serves, as of a few seconds ago.
     pub dead_letters: u64,
+    /// Those that were set aside, and whose lists are still in the data folder.
+    #[serde(default)]
+    pub damaged_messages: u64,
     /// Those with messages, a pause or a mark.
     pub targets: Vec<TargetStatus>,
 }
@@ -107,6 +110,7 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
         pending_bytes: targets.iter().map(|it| it.pending_bytes).sum(),
         overdue_ms: targets.iter().map(|it| it.overdue_ms).max().unwrap_or(0),
         store_bytes: usage.store_bytes,
+        damaged_messages: usage.damaged_messages,
         dead_letters: dead.sum::<i64>() as u64,
         targets,
     })

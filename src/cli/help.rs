@@ -49,6 +49,7 @@ pub fn add_examples(command: Command) -> Command {
             "xdelay import --dry-run backup.jsonl",
             "xdelay import backup.jsonl",
         ],
+        "salvage" => &["xdelay salvage --data-dir /var/lib/xdelay salvaged.jsonl"],
         "migrate" => &[
             "xdelay migrate report definitions.json",
             "xdelay migrate swap --dry-run",

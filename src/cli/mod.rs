@@ -11,6 +11,7 @@ mod migrate;
 pub mod postgres;
 mod publish;
 mod run;
+mod salvage;
 mod token;
 
 use std::fmt::Display;
@@ -35,6 +36,8 @@ enum Command {
     Publish(Box<publish::Args>),
     #[command(flatten)]
     Admin(Box<admin::Command>),
+    /// Write an export from a data folder that will not open
+    Salvage(salvage::Args),
     /// Check the broker, permissions, clock and disk, and say how to fix them
     Doctor(Box<doctor::Args>),
     /// Ask a running sidecar whether it works
@@ -53,6 +56,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => block_on(run::run(*args)),
         Command::Publish(args) => block_on(publish::run(*args)),
         Command::Admin(command) => admin::run(*command),
+        Command::Salvage(args) => salvage::run(args),
         Command::Doctor(args) => block_on(doctor::run(*args)),
         Command::Health(args) => health::run(args),
         Command::Completions(args) => completions::run(args),

@@ -60,6 +60,10 @@ pub struct Usage {
     pub store_bytes: u64,
     /// Left on the store's disk, where that can be known.
     pub free_bytes: Option<u64>,
+    /// Those that were set aside, and whose lists are still in the data folder.
+    pub damaged_messages: u64,
+    /// How often this process has repaired damage.
+    pub repairs: u64,
 }
 
 impl Selection {

@@ -262,6 +262,16 @@ impl Metrics {
             "Disk that the store takes.",
             usage.store_bytes as f64,
         );
+        single(
+            "xdelay_damaged_messages",
+            "Messages that were set aside as damaged, until their lists are removed.",
+            usage.damaged_messages as f64,
+        );
+        let repairs = IntCounter::new(
+            "xdelay_store_repairs_total",
+            "Flipped bits corrected, and rebuilds of a damaged store.",
+        );
+        add(&registry, repairs).inc_by(usage.repairs);
         if let Some(free) = usage.free_bytes {
             single(
                 "xdelay_store_free_bytes",

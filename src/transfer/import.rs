@@ -69,6 +69,7 @@ struct Parser {
     started: bool,
     messages: u64,
     marks: u64,
+    damaged: u64,
 }
 
 impl Import {
@@ -124,6 +125,7 @@ impl Import {
                 imported.count(&commit.await?);
             }
         }
+        (imported.warnings).extend(line::damage_warning(parser.damaged));
         match parser.started {
             true => Ok(()),
             false => Err(ImportError::Line(1, "the input is empty".into())),
@@ -237,6 +239,10 @@ impl Parser {
                 return Err(not_an_export(text, &cause));
             }
             Err(cause) => return Err(cause),
+            Ok(Line::Damaged { messages }) => {
+                self.damaged = self.damaged.saturating_add(messages);
+                return Ok(None);
+            }
             Ok(Line::Mark {
                 vhost,
                 exchange,

@@ -37,6 +37,10 @@ pub enum Line<'a> {
     },
     #[serde(borrow)]
     Message(Message<'a>),
+    /// Ends an export that lacks messages, because the disk has damaged them.
+    Damaged {
+        messages: u64,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -104,6 +108,13 @@ impl<'a> Line<'a> {
         }
     }
 
+    /// Writes nothing for an export that is complete.
+    pub fn put_damaged(messages: u64, out: &mut Vec<u8>) {
+        if messages > 0 {
+            Self::Damaged { messages }.put(out);
+        }
+    }
+
     pub fn parse(text: &'a [u8]) -> Result<Self, String> {
         let text = str::from_utf8(text).map_err(|_| "it is not UTF-8")?;
         serde_json::from_str(text).map_err(|error| {
@@ -120,6 +131,11 @@ impl<'a> Line<'a> {
         serde_json::to_writer(&mut *out, self).expect("a vector takes any write");
         out.push(b'\n');
     }
+}
+
+pub fn damage_warning(messages: u64) -> Option<String> {
+    let ending = if messages == 1 { "" } else { "s" };
+    (messages > 0).then(|| format!("the export lacks {messages} damaged message{ending}"))
 }
 
 pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {

@@ -40,8 +40,15 @@ pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + 
         let encoded = tokio::task::spawn_blocking(encode).await;
         encoded.map_err(|error| StoreError(error.to_string()))
     });
+    // The export itself may have been the first to meet the damage.
+    let store = store.clone();
+    let tail = stream::once(async move {
+        let mut text = Vec::new();
+        Line::put_damaged(store.usage().await?.damaged_messages, &mut text);
+        Ok(text.into())
+    });
     impatient(
-        stream::iter([Ok(head.into())]).chain(messages),
+        stream::iter([Ok(head.into())]).chain(messages).chain(tail),
         READER_PATIENCE,
     )
 }

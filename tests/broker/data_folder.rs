@@ -71,7 +71,7 @@ async fn assert_large_ones(rig: &mut Rig, count: usize) {
     }
 }
 
-fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
     let paths = paths.filter(|path| !path.ends_with("reserve"));
     (paths.map(|path| (path.clone(), fs::read(path).unwrap()))).collect()
@@ -167,7 +167,7 @@ async fn a_backlog_larger_than_the_disk_passes_through_and_gives_its_room_back()
 }
 
 #[tokio::test]
-async fn a_damaged_or_newer_store_is_refused_and_left_as_it_is() {
+async fn a_store_that_is_newer_or_past_repair_is_refused_and_left_as_it_is() {
     let mut rig = Rig::local(&[]).await;
     // Enough for a checkpoint, and then two commits that only the journal has.
     rig.schedule((0..15).map(|n| large(n).delay(HOUR_MS))).await;
@@ -181,16 +181,15 @@ async fn a_damaged_or_newer_store_is_refused_and_left_as_it_is() {
 
     let flip = |bytes: &mut Vec<u8>| {
         let found = memchr::memmem::find(bytes, b"first in the journal");
-        found.inspect(|&at| bytes[at] ^= 1);
+        found.inspect(|&at| bytes[at] ^= 0b11);
     };
     type Harm<'a> = &'a dyn Fn(&mut Vec<u8>);
-    let cases: [(&str, Harm<'_>, &str); 6] = [
+    let cases: [(&str, Harm<'_>, &str); 5] = [
         ("format", &|it| *it = b"999\n".into(), "a later xdelay"),
         ("journal", &flip, "damaged"),
         ("journal", &Vec::clear, "damaged"),
         ("store", &Vec::clear, "damaged"),
-        ("store", &|it| it.truncate(it.len() / 2), "damaged"),
-        ("store", &|it| it[..4096].fill(7), "damaged"),
+        ("store", &|it| it.truncate(4096), "damaged"),
     ];
     for (stem, harm, expected) in cases {
         let mut harmed = sound.clone();
@@ -206,31 +205,6 @@ async fn a_damaged_or_newer_store_is_refused_and_left_as_it_is() {
         assert!(log.lines().count() == 1 && log.contains(expected), "{log}");
         assert!(contents(&folder) == harmed, "it changed the store: {log}");
     }
-}
-
-#[tokio::test]
-async fn a_message_that_the_disk_has_changed_is_not_delivered() {
-    let mut rig = Rig::local(&["--release-rate", "0.001"]).await;
-    // The rate holds all but the first back, until the restart.
-    let rotten = Message::to("q").body("about to rot");
-    rig.schedule([Message::to("q"), rotten]).await;
-    rig.inbox.next().await;
-    rig.schedule((0..15).map(|n| large(n).delay(HOUR_MS))).await;
-    let tables = rig.sidecar.setup.data_dir.join("store.redb");
-    let written = async || fs::metadata(&tables).unwrap().len() > 14 * MEGABYTE as u64;
-    eventually("a checkpoint", written).await;
-    assert!(rig.sidecar.terminate().await.success());
-
-    let mut bytes = fs::read(&tables).unwrap();
-    let found = Vec::from_iter(memchr::memmem::find_iter(&bytes, b"about to rot"));
-    found.into_iter().for_each(|at| bytes[at] ^= 1);
-    fs::write(&tables, bytes).unwrap();
-    rig.sidecar.respawn();
-    assert!(!rig.sidecar.process.exited().await.success());
-    assert!(rig.sidecar.logs().contains("damaged"));
-    let marker = Message::to("q").body("marker").through("");
-    rig.client.send(marker).await;
-    assert!(rig.inbox.before("marker").await.is_empty());
 }
 
 #[tokio::test]

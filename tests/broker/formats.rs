@@ -86,7 +86,7 @@ async fn pause_orders(sidecar: &Sidecar) {
     (sidecar.ask(&["pause", "--vhost", "/", "--exchange", "orders"])).await;
 }
 
-async fn unpack(sample: &str) -> TempDir {
+pub async fn unpack(sample: &str) -> TempDir {
     let dir = scratch_dir();
     let mut tar = Command::new("tar");
     tar.arg("-xzf").arg(Path::new(SAMPLES).join(sample));

@@ -9,6 +9,7 @@ mod command_line;
 mod configured_broker;
 mod connections;
 mod counters;
+mod damage;
 mod data_folder;
 mod dead_letters;
 mod death_counts;

@@ -53,19 +53,6 @@ fn a_damaged_journal_is_refused_and_nothing_is_upgraded() {
     assert_eq!(disk.fingerprint(), before);
 }
 
-#[test]
-fn a_damaged_message_does_not_keep_the_others_from_being_upgraded() {
-    let mut files = sample();
-    for place in Vec::from_iter(memchr::memmem::find_iter(&files[0], b"body 555")) {
-        files[0][place] ^= 1;
-    }
-    let engine = start(&disk_with(&files, 0), 0).unwrap();
-    let target = xdelay::message::Target::new("/", "orders");
-    assert_eq!(engine.find_by_id(&target, b"id-556").unwrap().len(), 1);
-    let read = engine.list(&everything());
-    assert!(matches!(read, Err(local::Fault::Damaged(_))));
-}
-
 fn sample() -> Files {
     ["store.redb", "journal.0", "journal.1"].map(|name| {
         let tar = Command::new("tar").args(["-xzOf", SAMPLE, name]).output();

@@ -14,6 +14,7 @@ use super::terminal::{self, line, messages};
 use crate::admin::status::Status;
 use crate::priority::Priority;
 use crate::transfer::Imported;
+use crate::transfer::line::{Line, damage_warning};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// One sync of a whole export would hold up those of the store and the broker on the same disk.
@@ -168,7 +169,11 @@ fn download(client: &Client, out: &mut impl Write) -> anyhow::Result<u64> {
             out.flush()?;
             bail!("the export broke off: {error}")
         })? == 0;
-        count += u64::from(text[start..].starts_with(MESSAGE_START));
+        if text[start..].starts_with(MESSAGE_START) {
+            count += 1;
+        } else if let Ok(Line::Damaged { messages }) = Line::parse(&text[start..]) {
+            progress.suspend(|| terminal::warn(damage_warning(messages).as_slice()));
+        }
         if ended || text.len() >= BUFFER_BYTES {
             out.write_all(&text)?;
             text.clear();

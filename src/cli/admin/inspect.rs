@@ -50,6 +50,12 @@ pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
     for problem in &status.problems {
         line(format!("  {problem}"))?;
     }
+    if status.damaged_messages > 0 {
+        line(format!(
+            "Damage on the disk has cost {}. `damaged` in the data folder has the list.",
+            terminal::messages(status.damaged_messages)
+        ))?;
+    }
     if status.paused {
         line("All releases are paused. `xdelay resume` ends that.")?;
     }

@@ -32,15 +32,7 @@ pub struct Claims {
 
 impl Claims {
     pub fn hold(&mut self, owner: u64, entry: Entry) {
-        let names = [None; 2];
-        self.held.insert(
-            entry.sequence,
-            Place {
-                owner,
-                entry,
-                names,
-            },
-        );
+        (self.held).insert(entry.sequence, Place::unnamed(owner, entry));
     }
 
     /// Saves [`super::Engine`] from reading the row again to remove it.

@@ -2,11 +2,12 @@
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use parking_lot::MutexGuard;
 
-use super::Fault;
 use super::format::{Change, Ledger, Place, Row};
 use super::journal::Journal;
 use super::lookup::{self, Locked};
+use super::{Engine, Fault};
 use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{Pending, Removal, Rules, Status};
@@ -17,6 +18,7 @@ const SEQUENCE_MAX: u64 = 1 << 62;
 
 /// Part of a commit. Each change takes effect in memory at once, so that the next command sees it.
 pub struct Commit<'a, 'b> {
+    pub engine: &'a Engine,
     pub state: &'a mut Locked<'b>,
     pub journal: &'a mut Journal,
     pub news: &'a mut News,
@@ -99,7 +101,7 @@ impl Commit<'_, '_> {
 
     fn defer(&mut self, sequence: u64, record: Record, in_doubt: bool) -> Result<Outcome, Fault> {
         // It stays claimed until it is read, or another claim could take it meanwhile.
-        let Some(row) = lookup::row(self.state, sequence)? else {
+        let Some(row) = self.read(|state| lookup::row(state, sequence))? else {
             return Ok(Outcome::Missing);
         };
         let is_superseded = self.is_superseded(sequence, &record)?;
@@ -114,7 +116,7 @@ impl Commit<'_, '_> {
         let Some(key) = record.key() else {
             return Ok(false);
         };
-        let holder = lookup::find(self.state, &key)?;
+        let holder = self.read(|state| lookup::find(state, &key))?;
         Ok(holder.is_none_or(|(_, holder)| holder.sequence != sequence))
     }
 
@@ -178,6 +180,20 @@ impl Commit<'_, '_> {
         }))
     }
 
+    /// Looks something up, and again after a repair if that meets damage.
+    fn read<T>(&mut self, read: impl Fn(&mut Locked<'_>) -> Result<T, Fault>) -> Result<T, Fault> {
+        let (engine, mut tries) = (self.engine, 0);
+        loop {
+            let file = engine.file_number();
+            match read(self.state) {
+                Err(fault) => {
+                    MutexGuard::unlocked(self.state, || engine.repair(fault, file, &mut tries))?
+                }
+                found => return found,
+            }
+        }
+    }
+
     fn change(&mut self, change: Change) -> Result<(), Fault> {
         self.journal.push(&change);
         self.state.apply(change)
@@ -189,7 +205,7 @@ impl Rules for Commit<'_, '_> {
     type Error = Fault;
 
     fn find(&mut self, key: &Key) -> Result<Option<Pending<Found>>, Fault> {
-        let Some((place, stored)) = lookup::find(self.state, key)? else {
+        let Some((place, stored)) = self.read(|state| lookup::find(state, key))? else {
             return Ok(None);
         };
         let is_superseded = matches!(key, Key::Receipt(_))

@@ -1,5 +1,8 @@
 //! The local store without its threads: every step is a call, and the time is an argument.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 use redb::StorageBackend;
@@ -7,7 +10,8 @@ use redb::StorageBackend;
 use super::Fault;
 use super::claims::LEASE_MS;
 use super::commit::{Commit, News};
-use super::format::{Change, Ledger};
+use super::folder::Folder;
+use super::format::{Change, Ledger, Place};
 use super::journal::{Files, Journal};
 use super::probation::Probation;
 use super::seed::Seed;
@@ -42,7 +46,14 @@ pub struct Engine {
     pub(super) state: Mutex<State>,
     journal: Mutex<Journal>,
     tables: Mutex<Tables>,
+    /// How often the tables have moved to another file.
+    file_number: AtomicU64,
+    /// Where a repair puts its files. It comes last, so that the folder's lock outlasts the rest.
+    pub(super) folder: OnceLock<Arc<Folder>>,
 }
+
+/// New tables, and if a repair has made them, the messages that it has lost.
+type Replacement = (Tables, Option<Vec<Place>>);
 
 impl Engine {
     /// Opens a store, or starts one if its files are empty. Both random numbers are new for each
@@ -53,7 +64,16 @@ impl Engine {
         random: u64,
         secret: u128,
     ) -> Result<Self, Fault> {
-        let journal_bytes = journals[0].len()? + journals[1].len()?;
+        Self::open_with(tables, Journal::new(journals, None), random, secret)
+    }
+
+    pub(super) fn open_with(
+        tables: impl StorageBackend,
+        mut journal: Journal,
+        random: u64,
+        secret: u128,
+    ) -> Result<Self, Fault> {
+        let journal_bytes = journal.file_bytes()?;
         let file = Probation::new(tables);
         if journal_bytes == 0 {
             Tables::clear_if_half_made(&file)?;
@@ -64,8 +84,7 @@ impl Engine {
         })?;
         let generation = header.generation + 1;
         let seed = stored_seed.unwrap_or(Seed::new(secret));
-        let journal_seed = stored_seed.map_or(header.id, |seed| seed.journal);
-        let mut journal = Journal::new(journals, journal_seed, generation);
+        journal.follow(&header, stored_seed);
         let mut state = State::new(header, seed, tables.snapshot()?)?;
 
         journal.replay(generation, |change| state.apply(change))?;
@@ -93,6 +112,8 @@ impl Engine {
             state: state.into(),
             journal: journal.into(),
             tables: tables.into(),
+            file_number: AtomicU64::new(0),
+            folder: OnceLock::new(),
         };
         if stored_seed.is_none() {
             engine.upgrade()?;
@@ -118,6 +139,7 @@ impl Engine {
         for commands in &commands.into_iter().chunks(COMMANDS_PER_LOCK) {
             let mut state = self.state.lock();
             let mut commit = Commit {
+                engine: self,
                 state: &mut state,
                 journal,
                 news: &mut news,
@@ -127,6 +149,12 @@ impl Engine {
             }
             MutexGuard::unlock_fair(state);
         }
+        let mut state = self.state.lock();
+        while let Some((_, &place)) = state.lost.first_key_value() {
+            journal.push(&Change::Remove(place));
+            state.apply(Change::Remove(place))?;
+        }
+        drop(state);
         journal.commit()?;
         self.state.lock().claims.unsettled = None;
         for (setting, target, value) in news.settings {
@@ -136,6 +164,11 @@ impl Engine {
             self.agenda.post(target, *due_ms);
         }
         Ok(outcomes)
+    }
+
+    /// Every commit ends by removing what a repair has set aside. This one does no more.
+    pub(super) fn remove_lost(&self) -> Result<(), Fault> {
+        self.commit([]).map(drop)
     }
 
     /// Lets messages that are due by `now_ms`, and a little after, be claimed.
@@ -183,11 +216,11 @@ impl Engine {
 
     /// Writes the frozen layer to the tables. Commits and claims go on meanwhile.
     pub fn checkpoint(&self) -> Result<(), Fault> {
+        let tables = self.tables.lock();
         let Some(frozen) = self.state.lock().frozen.clone() else {
             return Ok(());
         };
         let (layer, header) = &*frozen;
-        let tables = self.tables.lock();
         tables.write(layer, header)?;
         let snapshot = tables.snapshot()?;
         let sieve = self.state.lock().sieve.clone();
@@ -201,21 +234,34 @@ impl Engine {
         Ok(())
     }
 
-    /// See [`Tables::copy`]. No checkpoint may come between this and [`Self::adopt_tables`].
-    pub(super) fn copy_tables(
-        &self,
-        file: impl StorageBackend,
-        go_on: impl Fn(u64) -> bool,
-    ) -> Result<Option<Tables>, Fault> {
-        self.tables.lock().copy(file, go_on)
+    pub(super) fn file_number(&self) -> u64 {
+        self.file_number.load(Ordering::Acquire)
     }
 
-    pub(super) fn adopt_tables(&self, copy: Tables) -> Result<(), Fault> {
-        let snapshot = copy.snapshot()?;
-        *self.tables.lock() = copy;
+    /// Moves on to the tables that `make` makes of the current ones, and says whether it made any.
+    /// Checkpoints wait meanwhile.
+    pub(super) fn replace_tables(
+        &self,
+        make: impl FnOnce(&Tables) -> Result<Option<Replacement>, Fault>,
+    ) -> Result<bool, Fault> {
+        let mut tables = self.tables.lock();
+        let Some((new, lost)) = make(&tables)? else {
+            return Ok(false);
+        };
+        let snapshot = new.snapshot()?;
+        *tables = new;
+        let mut state = self.state.lock();
+        let _old = state.turn_to(snapshot);
+        if let Some(lost) = lost {
+            state.set_aside(lost);
+            state.sieve = Sieve::default();
+            // A checkpoint may have met the damage after its commit.
+            (state.frozen).take_if(|frozen| frozen.1.generation == tables.generation());
+        }
+        self.file_number.fetch_add(1, Ordering::Release);
         // The old snapshot closes the old file, after the lock.
-        let _old = self.state.lock().turn_to(snapshot);
-        Ok(())
+        drop(state);
+        Ok(true)
     }
 
     /// Takes the steps that [`super::upgrade`] describes.
@@ -224,7 +270,7 @@ impl Engine {
         self.checkpoint()?;
         self.freeze()?;
         self.checkpoint()?;
-        self.journal.lock().seed = self.seed.journal;
+        self.journal.lock().use_seed(self.seed);
         self.freeze()?;
         let (tables, mut state) = (self.tables.lock(), self.state.lock());
         if let Some((_, header)) = state.frozen.take().as_deref() {

@@ -1,22 +1,24 @@
 //! The data folder: its files, its lock, and the room that is left.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::ballast::{BALLAST_BYTES, Ballast};
+use super::ballast::{BALLAST_BYTES, Ballast, Cushioned};
 use super::format::{FIRST_VERSION, VERSION};
-use super::journal::Files;
-use super::{Engine, Fault};
+use super::journal::Journal;
+use super::tables::Tables;
+use super::{Engine, Fault, repair, report};
 use crate::store::Usage;
 
 /// Holds the format's number, as text. It is also the lock.
-const FORMAT: &str = "format";
-const TABLES: &str = "store.redb";
+pub const FORMAT: &str = "format";
+pub const TABLES: &str = "store.redb";
 const TABLES_COPY: &str = "store.redb.new";
-const JOURNALS: [&str; 2] = ["journal.0", "journal.1"];
+pub const JOURNALS: [&str; 2] = ["journal.0", "journal.1"];
+pub const JOURNAL_END: &str = "journal.end";
 const BALLAST: &str = "reserve";
 
 /// Left for the messages in flight and for checkpoints. The ballast is part of it.
@@ -30,21 +32,24 @@ pub struct Folder {
     path: PathBuf,
     max_bytes: Option<u64>,
     ballast: Arc<Ballast>,
-    _lock: File,
+    lock: File,
 }
 
 impl Folder {
-    pub fn open(path: &Path, max_bytes: Option<u64>) -> Result<(Self, Engine), Fault> {
+    pub fn open(path: &Path, max_bytes: Option<u64>) -> Result<(Arc<Self>, Engine), Fault> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let lock = private_file(&path.join(FORMAT))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Fault::Locked,
-            TryLockError::Error(error) => error.into(),
-        })?;
-        let format = check_format(&lock)?;
-        let ballast = Arc::new(Ballast::new(private_file(&path.join(BALLAST))?));
-        let file = |name| private_file(&path.join(name)).map(|file| ballast.cushion(file));
-        let (tables, first, second) = (file(TABLES)?, file(JOURNALS[0])?, file(JOURNALS[1])?);
+        lock.try_lock()?;
+        let format = check_format(&lock, path)?;
+        for name in [TABLES, JOURNALS[0], JOURNALS[1], JOURNAL_END] {
+            private_file(&path.join(name))?;
+        }
+        let folder = Arc::new(Self {
+            path: path.into(),
+            max_bytes,
+            ballast: Ballast::new(private_file(&path.join(BALLAST))?).into(),
+            lock,
+        });
         // A new file's name is durable only once its folder is, and likewise the folder's.
         File::open(path)?.sync_all()?;
         match File::open(path.join("..")) {
@@ -52,21 +57,29 @@ impl Folder {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
             parent => parent?.sync_all()?,
         }
-        let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
-        let secret = u128::from(random()?) << 64 | u128::from(random()?);
-        let journals: Files = [Box::new(first), Box::new(second)];
-        let engine = Engine::open(tables, journals, random()?, secret)?;
-        if format < VERSION {
-            write_format(&lock)?;
-        }
         let _ = fs::remove_file(path.join(TABLES_COPY));
-        let folder = Self {
-            path: path.into(),
-            max_bytes,
-            ballast,
-            _lock: lock,
+        let engine = match folder.open_engine() {
+            Err(fault) if fault.is_damage() => {
+                let lost = repair::before_start(&folder, folder.journal()?)?;
+                let engine = folder.open_engine()?;
+                engine.state.lock().set_aside(lost);
+                engine.remove_lost().map(|()| engine)?
+            }
+            engine => engine?,
         };
+        if format != Some(VERSION) {
+            write_format(&folder.lock)?;
+        }
+        engine.folder.get_or_init(|| folder.clone());
         Ok((folder, engine))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn tables_path(&self) -> PathBuf {
+        self.path.join(TABLES)
     }
 
     pub fn usage(&self) -> io::Result<Usage> {
@@ -74,6 +87,8 @@ impl Folder {
         Ok(Usage {
             store_bytes: sizes.sum::<io::Result<_>>()?,
             free_bytes: Some(self.free_bytes()?),
+            damaged_messages: report::damaged_messages(&self.path),
+            repairs: report::repairs(),
         })
     }
 
@@ -88,7 +103,7 @@ impl Folder {
         if ballast < BALLAST_BYTES && free + ballast >= RESERVE_BYTES {
             self.ballast.refill();
         }
-        let used = used_bytes(engine);
+        let used = used_bytes(engine.totals());
         // The file keeps its size when messages leave, and its pages may be half empty.
         let inside = self.size_of(TABLES)?.saturating_sub(2 * used);
         Ok(free + ballast + inside.min(BALLAST_BYTES) < RESERVE_BYTES
@@ -96,28 +111,71 @@ impl Folder {
     }
 
     /// Gives room back to the disk if the tables are mostly empty, by copying them to a new file.
-    /// Nothing else may write to the tables meanwhile. Says false if a copy was given up.
+    /// Says false if a copy was given up.
     pub fn shrink(&self, engine: &Engine, go_on: impl Fn(u64) -> bool) -> Result<bool, Fault> {
-        let used = used_bytes(engine);
+        let used = used_bytes(engine.totals());
         if self.size_of(TABLES)? < 4 * used + SLACK_BYTES {
             return Ok(true);
         }
-        // The copy may borrow half of the reserve, and leaves the rest to the journals.
-        if self.room_bytes()? < 2 * used + BALLAST_BYTES / 2 {
+        if !self.has_room_to_copy(engine.totals())? {
             return Ok(false);
         }
+        engine.replace_tables(|tables| {
+            let copy = self.replace_tables(|file| match tables.copy(file, go_on) {
+                Err(fault) if !matches!(fault, Fault::Damaged(_)) => {
+                    tracing::warn!("cannot shrink the store: {fault}");
+                    Ok(None)
+                }
+                copy => copy,
+            });
+            Ok(copy?.map(|copy| (copy, None)))
+        })
+    }
+
+    /// A copy may borrow half of the ballast, and leaves the rest to the journals.
+    pub fn has_room_to_copy(&self, totals: (u64, u64)) -> io::Result<bool> {
+        Ok(self.room_bytes()? >= 2 * used_bytes(totals) + BALLAST_BYTES / 2)
+    }
+
+    /// Puts the tables that `fill` writes to a new file, if it gives any, in the place of the old.
+    pub fn replace_tables(
+        &self,
+        fill: impl FnOnce(Cushioned) -> Result<Option<Tables>, Fault>,
+    ) -> Result<Option<Tables>, Fault> {
         let path = self.path.join(TABLES_COPY);
-        let copy = || engine.copy_tables(self.ballast.cushion(private_file(&path)?), go_on);
-        let Some(copy) = copy().unwrap_or_else(|fault| {
-            tracing::warn!("cannot shrink the store: {fault}");
-            None
-        }) else {
-            let _ = fs::remove_file(path);
-            return Ok(false);
+        let filled = match self.file(TABLES_COPY) {
+            Ok(file) => fill(file),
+            Err(error) => {
+                tracing::warn!("cannot make a new file for the store: {error}");
+                Ok(None)
+            }
         };
-        fs::rename(path, self.path.join(TABLES))?;
-        File::open(&self.path)?.sync_all()?;
-        engine.adopt_tables(copy).map(|()| true)
+        if matches!(filled, Ok(Some(_))) {
+            fs::rename(path, self.tables_path())?;
+            File::open(&self.path)?.sync_all()?;
+        } else {
+            let _ = fs::remove_file(path);
+        }
+        filled
+    }
+
+    fn open_engine(&self) -> Result<Engine, Fault> {
+        let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
+        let secret = u128::from(random()?) << 64 | u128::from(random()?);
+        Engine::open_with(self.file(TABLES)?, self.journal()?, random()?, secret)
+    }
+
+    fn journal(&self) -> io::Result<Journal> {
+        let [first, second] = JOURNALS.map(|name| self.file(name));
+        let end = private_file(&self.path.join(JOURNAL_END))?;
+        Ok(Journal::new(
+            [Box::new(first?), Box::new(second?)],
+            Some(end),
+        ))
+    }
+
+    fn file(&self, name: &str) -> io::Result<Cushioned> {
+        Ok(self.ballast.cushion(private_file(&self.path.join(name))?))
     }
 
     fn size_of(&self, name: &str) -> io::Result<u64> {
@@ -130,19 +188,28 @@ impl Folder {
     }
 }
 
-fn used_bytes(engine: &Engine) -> u64 {
-    let (messages, bytes) = engine.totals();
+fn used_bytes((messages, bytes): (u64, u64)) -> u64 {
     bytes + messages * OVERHEAD_BYTES
 }
 
-fn check_format(file: &File) -> Result<u32, Fault> {
-    match io::read_to_string(file)?.trim() {
-        "" => Ok(write_format(file).map(|()| VERSION)?),
-        text => match text.parse() {
-            Ok(known @ FIRST_VERSION..=VERSION) => Ok(known),
-            Ok(newer) if newer > VERSION => Err(Fault::Newer(newer)),
-            _ => Err(Fault::Damaged("its format file is unreadable")),
-        },
+/// `None` if the file names no format.
+pub fn read_format(mut file: &File) -> Result<Option<u32>, Fault> {
+    let mut text = Vec::new();
+    file.read_to_end(&mut text)?;
+    match String::from_utf8_lossy(&text).trim().parse() {
+        Ok(known @ FIRST_VERSION..=VERSION) => Ok(Some(known)),
+        Ok(newer) if newer > VERSION => Err(Fault::Newer(newer)),
+        _ => Ok(None),
+    }
+}
+
+/// `None` if the file is damaged. The tables then tell the format themselves.
+fn check_format(file: &File, folder: &Path) -> Result<Option<u32>, Fault> {
+    match (read_format(file)?, file.metadata()?.len()) {
+        (None, 0) => Ok(write_format(file).map(|()| Some(VERSION))?),
+        (None, 2) if folder.join(TABLES).exists() => Ok(None),
+        (None, _) => Err(Fault::Damaged("its format file is unreadable")),
+        (known, _) => Ok(known),
     }
 }
 
@@ -151,7 +218,7 @@ fn write_format(file: &File) -> io::Result<()> {
     file.sync_all()
 }
 
-fn private_file(path: &Path) -> io::Result<File> {
+pub fn private_file(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     options.read(true).write(true).create(true).truncate(false);
     options.mode(0o600).open(path)

@@ -59,6 +59,8 @@ pub enum Change {
     Supersede(Entry),
     /// Replaces [`Header::listed`].
     Listed(Vec<(u64, u64)>),
+    /// Ends a frame with a second checksum, which proves a correction right.
+    Check([u8; 8]),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,7 +91,20 @@ pub struct Account {
     pub bytes: u64,
 }
 
+impl Account {
+    /// Adds its messages and bytes to a total.
+    pub fn add_to((messages, bytes): (u64, u64), account: &Self) -> (u64, u64) {
+        (messages + account.messages, bytes + account.bytes)
+    }
+}
+
 impl Row<'_> {
+    /// Whether a row of this size is the one that a wheel has at `place`.
+    pub fn is_at(&self, place: &Place, size: usize) -> bool {
+        (self.owner, self.due_ms, size)
+            == (place.owner, place.entry.time, place.entry.size as usize)
+    }
+
     pub fn place(&self, seed: Seed, sequence: u64, size: usize) -> Place {
         let id_name = |id| seed.id_name(self.owner, Envelope::id_scope_in(self.payload), id);
         Place {
@@ -108,6 +123,16 @@ impl Row<'_> {
 }
 
 impl Place {
+    /// The place of a row that has not been read.
+    pub fn unnamed(owner: u64, entry: Entry) -> Self {
+        let names = [None; 2];
+        Self {
+            owner,
+            entry,
+            names,
+        }
+    }
+
     /// The entry of its id in the wheel of names.
     pub fn id_entry(self) -> Option<Entry> {
         self.names[0].map(|time| Entry { time, ..self.entry })

@@ -1,29 +1,25 @@
 //! The journal, which makes a commit one write and one fsync.
 //!
 //! Two files take turns, a generation each. They are overwritten in place, since an fsync that
-//! need not record a new length is quicker. A commit is one frame:
+//! need not record a new length is quicker. [`super::frames`] has their format.
 //!
-//! | Bytes | Field |
-//! |---|---|
-//! | 8 | tag: the store's secret seed, exclusive-or the generation |
-//! | 8 | length of the changes |
-//! | 4 | CRC-32 of the frame's offset, the fields above and the changes |
-//!
-//! Each frame is synced before the next is written. So a bad frame is a commit that never finished,
-//! unless a good one follows it. Old bodies lie beyond the last frame, and only the secret keeps one
-//! of them from passing for a frame.
+//! A journal whose last frames are wiped out looks like a shorter one. So a third file notes where
+//! the synced frames end. It is never synced, and so may lag behind after a power cut.
 
-use std::ops::Range;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 use itertools::{Itertools, chain};
 use redb::StorageBackend;
 
-use super::Fault;
-use super::format::Change;
+use super::format::{self, Change, Header};
+use super::frames::{self, Contents, HEAD, Tag};
+use super::seal::{SEAL_BYTES, seal, unseal};
+use super::seed::Seed;
+use super::{Fault, report};
 use crate::encoding;
 
-const HEAD: usize = 20;
 /// A file grows in steps of this many bytes.
 const STEP: u64 = 1 << 20;
 /// A row of this size is written from where it lies, and not copied into the frame first.
@@ -35,8 +31,10 @@ pub type Files = [Box<dyn StorageBackend>; 2];
 
 pub struct Journal {
     files: Files,
-    /// A change takes effect with the next frame, and so belongs just ahead of a rotation.
-    pub seed: u64,
+    end_file: Option<File>,
+    seed: u64,
+    /// Format 2 has no [`Change::Check`].
+    has_checks: bool,
     pub generation: u64,
     /// Bytes in this generation.
     pub length: u64,
@@ -48,12 +46,14 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Starts at the beginning of `generation`. [`Self::replay`] moves on to its end.
-    pub fn new(files: Files, seed: u64, generation: u64) -> Self {
+    /// [`Self::follow`] comes next.
+    pub fn new(files: Files, end_file: Option<File>) -> Self {
         Self {
             files,
-            seed,
-            generation,
+            end_file,
+            seed: 0,
+            has_checks: false,
+            generation: 0,
             length: 0,
             room: 0,
             frame: vec![0; HEAD],
@@ -61,38 +61,82 @@ impl Journal {
         }
     }
 
-    /// Reads `generation`. If it has any commits, later ones are added behind them.
+    /// Turns to the start of the generation behind these tables. [`Self::replay`] moves on to its end.
+    pub fn follow(&mut self, header: &Header, seed: Option<Seed>) {
+        (self.seed, self.has_checks) = (header.id, false);
+        self.generation = header.generation + 1;
+        seed.inspect(|seed| self.use_seed(*seed));
+    }
+
+    /// It takes effect with the next frame, and so belongs just ahead of a rotation.
+    pub fn use_seed(&mut self, seed: Seed) {
+        (self.seed, self.has_checks) = (seed.journal, true);
+    }
+
+    /// Follows these tables, and says whether their next generation is there.
+    pub fn continues(&mut self, header: &Header, seed: Option<Seed>) -> Result<bool, Fault> {
+        self.follow(header, seed);
+        let is_unused = self.generation == 1 && self.generations()?.is_empty();
+        Ok(is_unused || !self.read(self.generation)?.frames.is_empty())
+    }
+
+    pub fn file_bytes(&self) -> Result<u64, Fault> {
+        Ok(self.files[0].len()? + self.files[1].len()?)
+    }
+
+    /// The generations that the files start with.
+    pub fn generations(&self) -> Result<Vec<u64>, Fault> {
+        let tags = [self.first_tag(0)?, self.first_tag(1)?].map(u64::from_be_bytes);
+        let tags = tags.into_iter().filter(|tag| *tag != 0);
+        Ok(tags.map(|tag| tag ^ self.seed).collect())
+    }
+
+    pub fn read(&self, generation: u64) -> Result<Contents, Fault> {
+        let (tag, other) = (self.tag(generation), generation ^ 1);
+        // Without the seed, a salvage cannot tell odd generations from even ones.
+        let file = self.file(match self.first_tag(other)? == tag {
+            true => other,
+            false => generation,
+        });
+        let mut bytes = vec![0; file.len()? as usize];
+        file.read(0, &mut bytes)?;
+        let synced = match self.read_end() {
+            Some((last, length)) if last == generation => length as usize,
+            end => end.is_some_and(|(last, _)| last > generation).into(),
+        };
+        Ok(Contents::parse(bytes, tag, synced))
+    }
+
+    /// Applies `generation`. If it has any commits, later ones are added behind them.
     pub fn replay(
         &mut self,
         generation: u64,
         mut apply: impl FnMut(Change) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let file = self.file(generation);
-        let mut bytes = vec![0; file.len()? as usize];
-        file.read(0, &mut bytes)?;
-        let tag = self.tag(generation);
-        let (mut last, mut end) = (0, 0);
-        while let Some(frame) = frame_at(&bytes, end, tag) {
-            (last, end) = (end, frame.end);
-            let mut rest = &bytes[frame];
-            while !rest.is_empty() {
-                let change;
-                (change, rest) = postcard::take_from_bytes(rest)
-                    .map_err(|_| Fault::Damaged("the journal has an unreadable change"))?;
-                apply(change)?;
+        let (contents, file) = (self.read(generation)?, self.file(generation));
+        if !contents.is_whole() {
+            return Err(Fault::Damaged("a part of its journal is missing"));
+        }
+        for frame in &contents.frames {
+            contents.changes(frame).try_for_each(|it| apply(it?))?;
+        }
+        if contents.unfinished_bytes > 0 {
+            tracing::warn!(
+                bytes = contents.unfinished_bytes,
+                "discarded the end of the journal, a commit that never finished"
+            );
+        }
+        // The last commit is about to be built on, and may be in the cache only. If its sync
+        // failed, the system has to be given it again before another sync would store it.
+        if let Some(last) = contents.frames.last() {
+            for frame in contents.corrected.iter().chain([last]) {
+                file.write(frame.start as u64, &contents.bytes[frame.clone()])?;
             }
-        }
-        let mut later = memchr::memmem::find_iter(&bytes[end..], &tag);
-        if later.any(|offset| frame_at(&bytes, end + offset, tag).is_some()) {
-            return Err(Fault::Damaged("a commit in the journal fails its checksum"));
-        }
-        if end > 0 {
-            // The last commit is about to be built on, and may be in the cache only. If its sync
-            // failed, the system has to be given it again before another sync would store it.
-            file.write(last as u64, &bytes[last..end])?;
             file.sync_data()?;
-            (self.generation, self.length) = (generation, end as u64);
+            (self.generation, self.length) = (generation, last.end as u64);
         }
+        (contents.corrected.iter())
+            .for_each(|it| report::corrected("the journal", it.start as u64));
         Ok(())
     }
 
@@ -113,12 +157,15 @@ impl Journal {
         if self.frame.len() == HEAD {
             return Ok(false);
         }
+        if self.has_checks {
+            self.push(&frames::check(self.parts(HEAD)));
+        }
         let changes: usize = self.parts(HEAD).map(<[u8]>::len).sum();
         let tag = self.tag(self.generation);
         self.frame[..8].copy_from_slice(&tag);
         self.frame[8..16].copy_from_slice(&(changes as u64).to_be_bytes());
-        let checksum = checksum(self.length, &self.frame, self.parts(HEAD));
-        self.frame[16..HEAD].copy_from_slice(&checksum);
+        let checksum = frames::checksum(self.length, &self.frame, self.parts(HEAD));
+        self.frame[16..HEAD].copy_from_slice(&checksum.to_be_bytes());
 
         let end = self.length + (HEAD + changes) as u64;
         if end > self.room {
@@ -137,6 +184,7 @@ impl Journal {
         }
         file.sync_data()?;
         self.length = end;
+        self.write_end();
         self.large_rows.clear();
         self.frame.truncate(HEAD);
         self.frame.shrink_to(KEPT_BYTES);
@@ -162,24 +210,32 @@ impl Journal {
         &*self.files[(generation % 2) as usize]
     }
 
-    fn tag(&self, generation: u64) -> [u8; 8] {
+    fn tag(&self, generation: u64) -> Tag {
         (self.seed ^ generation).to_be_bytes()
     }
-}
 
-/// Where the changes are, if a whole frame with this tag starts at `offset`.
-fn frame_at(bytes: &[u8], offset: usize, tag: [u8; 8]) -> Option<Range<usize>> {
-    let length = bytes.get(offset..)?.strip_prefix(&tag)?.first_chunk()?;
-    let end = (offset + HEAD).checked_add(u64::from_be_bytes(*length).try_into().ok()?)?;
-    let frame = bytes.get(offset..end)?;
-    let checksum = checksum(offset as u64, frame, [&frame[HEAD..]]);
-    (frame[16..HEAD] == checksum).then_some(offset + HEAD..end)
-}
+    /// Zeros if the generation's file is empty.
+    fn first_tag(&self, generation: u64) -> Result<Tag, Fault> {
+        let (file, mut tag) = (self.file(generation), Tag::default());
+        if file.len()? >= tag.len() as u64 {
+            file.read(0, &mut tag)?;
+        }
+        Ok(tag)
+    }
 
-fn checksum<'a>(offset: u64, head: &[u8], changes: impl IntoIterator<Item = &'a [u8]>) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&offset.to_be_bytes());
-    hasher.update(&head[..16]);
-    changes.into_iter().for_each(|part| hasher.update(part));
-    hasher.finalize().to_be_bytes()
+    /// A failure leaves an older end, which is still true.
+    fn write_end(&self) {
+        if let Some(file) = &self.end_file {
+            let end = [self.generation, self.length].map(u64::to_be_bytes);
+            let _ = file.write_all_at(&seal(&self.tag(0), end.as_flattened()), 0);
+        }
+    }
+
+    /// The seal ties it to the seed, so that the end of another store's journal does not count.
+    fn read_end(&self) -> Option<(u64, u64)> {
+        let mut sealed = [0; 16 + SEAL_BYTES];
+        self.end_file.as_ref()?.read_exact_at(&mut sealed, 0).ok()?;
+        let end: [[u8; 8]; 2] = format::decode(unseal(&self.tag(0), &sealed).ok()?).ok()?;
+        Some(end.map(u64::from_be_bytes).into())
+    }
 }

@@ -119,12 +119,15 @@ pub fn entries(
     }
 }
 
-/// The pending message with this key, if it is among these rows.
+/// The pending message with this key, if it is among these rows. An index that a repair has made
+/// anew may also have superseded ones. Those are in doubt, and were mostly accepted earlier.
 fn with_key(
     state: &State,
     key: &Key,
     rows: impl IntoIterator<Item = (u64, Bytes)>,
 ) -> Result<Option<(Place, Stored)>, Fault> {
+    let mut found: Option<(Place, Stored)> = None;
+    let rank = |it: &Stored| (!it.in_doubt, it.sequence);
     for (sequence, row) in rows.into_iter().filter(|it| !state.is_removed(it.0)) {
         let (place, stored) = state.unpack(sequence, &row)?;
         let fits = match key {
@@ -133,11 +136,15 @@ fn with_key(
                 stored.record.key().as_ref() == Some(key) && !state.is_superseded(sequence)
             }
         };
-        if fits {
-            return Ok(Some((place, stored)));
+        if fits
+            && found
+                .as_ref()
+                .is_none_or(|(_, it)| rank(it) < rank(&stored))
+        {
+            found = Some((place, stored));
         }
     }
-    Ok(None)
+    Ok(found)
 }
 
 pub const NO_ROW: Fault = Fault::Damaged("the wheel and the messages disagree");

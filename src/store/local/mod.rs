@@ -5,18 +5,29 @@
 
 mod ahead;
 mod ballast;
+mod catalog;
+mod checked;
 mod claims;
 mod commit;
+mod correction;
 mod engine;
 mod folder;
 mod format;
+mod frames;
 mod journal;
 mod layer;
 mod lookup;
+mod pages;
 mod probation;
+mod reader;
 mod reads;
+mod recent;
+mod recovery;
 mod removals;
+mod repair;
+mod report;
 mod rows;
+mod salvage;
 mod seal;
 mod seed;
 mod sieve;
@@ -27,6 +38,7 @@ mod upgrade;
 mod wheel;
 mod writer;
 
+use std::fs::TryLockError;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -39,6 +51,8 @@ use tokio::sync::{Semaphore, oneshot, watch};
 
 pub use engine::Engine;
 pub use folder::RESERVE_BYTES;
+pub use report::Loss;
+pub use salvage::{Salvaged, salvage};
 
 use super::{
     Agenda, Answer, Backend, Claim, Claimed, Command, Health, Key, Outcome, Page, Query, Selection,
@@ -59,8 +73,7 @@ pub struct Local {
 
 struct Shared {
     engine: Engine,
-    /// After the engine, so that the lock outlasts it.
-    folder: Folder,
+    folder: Arc<Folder>,
     health: watch::Sender<Health>,
     claims: Semaphore,
 }
@@ -69,14 +82,36 @@ struct Shared {
 pub enum Fault {
     #[error("another xdelay is using it: stop that one, or give this one its own --data-dir")]
     Locked,
-    #[error("it has format {0}, from a later xdelay: run that version or a newer one")]
+    #[error(
+        "it has format {0}, from a later xdelay: run that version or a newer one. If none has run here, the folder is damaged: use `xdelay salvage`"
+    )]
     Newer(u32),
-    #[error("it is damaged ({0}): keep a copy, and import a backup into an empty folder")]
+    #[error(
+        "it is damaged ({0}): `xdelay salvage` writes what can be read to an export, for an empty folder to import"
+    )]
     Damaged(&'static str),
-    #[error("{0}: check --data-dir, its owner and permissions, and the room on its disk")]
+    #[error(
+        "{0}: check --data-dir, its owner and permissions, and the room on its disk. If the disk has bad blocks, use `xdelay salvage`"
+    )]
     Io(io::Error),
-    #[error("{0}")]
+    #[error("{0}: if the folder is damaged, use `xdelay salvage`")]
     Redb(Box<redb::Error>),
+}
+
+impl Fault {
+    /// Once redb has been refused a page, it fails in ways of its own.
+    fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_) | Self::Redb(_))
+    }
+}
+
+impl From<TryLockError> for Fault {
+    fn from(error: TryLockError) -> Self {
+        match error {
+            TryLockError::WouldBlock => Self::Locked,
+            TryLockError::Error(error) => error.into(),
+        }
+    }
 }
 
 impl Local {
@@ -103,7 +138,15 @@ impl Local {
         answer.map(move |answer| answer.map_err(stopped)).boxed()
     }
 
+    /// A read that meets damage is made again, after a repair.
     fn read<T: Send + 'static>(
+        &self,
+        read: impl Fn(&Shared) -> Result<T, Fault> + Send + 'static,
+    ) -> Answer<T> {
+        self.read_once(move |shared| shared.engine.repairing(|| read(shared)))
+    }
+
+    fn read_once<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Shared) -> Result<T, Fault> + Send + 'static,
     ) -> Answer<T> {
@@ -182,7 +225,7 @@ impl Backend for Local {
             let send = move |batch| batches.blocking_send(Ok(batch)).is_ok();
             let export = async {
                 store.ask(Job::Flush).await?;
-                store.read(|shared| shared.engine.export(send)).await
+                store.read_once(|shared| shared.engine.export(send)).await
             };
             if let Err(error) = export.await {
                 let _ = sender.send(Err(error)).await;
@@ -234,7 +277,7 @@ impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
-                Self::Damaged("a file is cut short, or is not xdelay's")
+                Self::Damaged("a file is cut short, or fails a checksum")
             }
             _ => Self::Io(error),
         }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::format::{self, NAMES, Place, Row};
+use super::format::{self, Account, NAMES, Place, Row};
 use super::lookup::{self, NO_ROW, STRIDE};
 use super::state::{NO_ACCOUNT, State, unpack};
 use super::tables::{Snapshot, Stretch};
@@ -69,16 +69,16 @@ impl Engine {
         }
         let picks = Vec::from_iter(choice.taken.iter().map(|entry| Pick::of(&state, *entry)));
         state.book(owner)?.cursor = choice.next.map_or(Position::at(u64::MAX), Entry::position);
-        for entry in choice.taken {
-            state.claims.hold(owner, entry);
+        for entry in &choice.taken {
+            state.claims.hold(owner, *entry);
         }
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
         let read = |pick: Pick| pick.read(self, &claim.target, &snapshot)?.ok_or(NO_ROW);
         let read: Result<(Vec<_>, Vec<_>), Fault> = picks.into_iter().map(read).collect();
-        let (places, messages) = read?;
         let mut state = self.state.lock();
+        let (places, messages) = read.inspect_err(|_| state.undo_claim(owner, &choice.taken))?;
         places
             .into_iter()
             .for_each(|place| state.claims.note(place));
@@ -207,8 +207,18 @@ impl Engine {
         Ok(tallies)
     }
 
-    /// Gives `send` everything as of the last checkpoint, until it returns false.
+    /// Gives `send` everything as of the last checkpoint, until it returns false. After a repair it
+    /// goes on in the new tables, which may have later messages too.
     pub fn export(&self, mut send: impl FnMut(Vec<Stored>) -> bool) -> Result<(), Fault> {
+        let mut next = 0;
+        self.repairing(|| self.export_from(&mut next, &mut send))
+    }
+
+    fn export_from(
+        &self,
+        next: &mut u64,
+        send: &mut impl FnMut(Vec<Stored>) -> bool,
+    ) -> Result<(), Fault> {
         let snapshot = Arc::clone(&self.state.lock().snapshot);
         let accounts: HashMap<_, _> = snapshot.accounts()?.into_iter().collect();
         let mut send = |mut batch: Vec<Stored>| {
@@ -216,14 +226,14 @@ impl Engine {
             send(batch)
         };
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        for row in snapshot.rows.all()? {
+        for row in snapshot.rows.starting_at(*next)? {
             let (sequence, row) = row?;
             let account = accounts.get(&format::decode::<Row<'_>>(&row)?.owner);
             let target = &account.ok_or(NO_ACCOUNT)?.target;
             batch.push(unpack(self.id, self.seed, target, sequence, &row)?.1);
             bytes += row.len();
             if bytes >= EXPORT_BATCH_BYTES {
-                bytes = 0;
+                (bytes, *next) = (0, sequence + 1);
                 if !send(std::mem::take(&mut batch)) {
                     return Ok(());
                 }
@@ -237,9 +247,7 @@ impl Engine {
     pub fn totals(&self) -> (u64, u64) {
         let state = self.state.lock();
         let accounts = state.books.values().map(|book| &book.account);
-        accounts.fold((0, 0), |(messages, bytes), account| {
-            (messages + account.messages, bytes + account.bytes)
-        })
+        accounts.fold((0, 0), Account::add_to)
     }
 
     /// Adds the doubt that is not written in the rows.

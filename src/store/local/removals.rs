@@ -24,10 +24,24 @@ const NEARBY: u64 = 16;
 pub struct Removals {
     /// About the most of the tables that a checkpoint has to write again.
     pub rewritten_bytes: u64,
-    /// A bit for each sequence, by group.
-    groups: HashMap<u64, u64>,
+    sequences: Sequences,
     /// The wheel entries, each with its owner. The lock lets a checkpoint sort them in place.
     entries: Mutex<Vec<(u64, Entry)>>,
+}
+
+/// A set with a bit for each sequence, by group.
+#[derive(Debug, Default)]
+pub struct Sequences(HashMap<u64, u64>);
+
+impl Sequences {
+    pub fn insert(&mut self, sequence: u64) {
+        *self.0.entry(sequence / GROUP).or_default() |= 1 << (sequence % GROUP);
+    }
+
+    pub fn contains(&self, sequence: u64) -> bool {
+        let bits = self.0.get(&(sequence / GROUP));
+        bits.is_some_and(|bits| bits >> (sequence % GROUP) & 1 == 1)
+    }
 }
 
 impl Removals {
@@ -35,7 +49,7 @@ impl Removals {
     pub fn add(&mut self, place: Place) -> usize {
         let Entry { sequence, size, .. } = place.entry;
         let (bits, bit) = (
-            self.groups.entry(sequence / GROUP).or_default(),
+            self.sequences.0.entry(sequence / GROUP).or_default(),
             sequence % GROUP,
         );
         // Its neighbours are taken to be of its own size.
@@ -57,13 +71,12 @@ impl Removals {
     }
 
     pub fn contains(&self, sequence: u64) -> bool {
-        let bits = self.groups.get(&(sequence / GROUP));
-        bits.is_some_and(|bits| bits >> (sequence % GROUP) & 1 == 1)
+        self.sequences.contains(sequence)
     }
 
     /// Stretches of sequences that cover them all, in order.
     pub fn stretches(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
-        let sequences = (self.groups.iter().sorted_unstable()).flat_map(|(group, bits)| {
+        let sequences = (self.sequences.0.iter().sorted_unstable()).flat_map(|(group, bits)| {
             let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
             set.map(move |bit| group * GROUP + bit)
         });

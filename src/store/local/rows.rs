@@ -18,7 +18,7 @@ type Sequence = &'static [u8; 8];
 /// The sequence and the piece's index.
 type PieceKey = &'static [u8; 10];
 type Blob = &'static [u8];
-type Read = Result<Bytes, Fault>;
+type Read = Result<(u64, Bytes), Fault>;
 
 pub const ROWS: TableDefinition<Sequence, Blob> = TableDefinition::new("rows");
 pub const PIECES: TableDefinition<PieceKey, Blob> = TableDefinition::new("pieces");
@@ -48,16 +48,12 @@ impl Rows {
         rest.map(|it| self.join(sequence, it.value())).transpose()
     }
 
-    pub fn all(&self) -> Result<impl Iterator<Item = Result<(u64, Bytes), Fault>>, Fault> {
-        Ok((self.each()?).map(|pair| pair.and_then(|(sequence, row)| Ok((sequence, row?)))))
-    }
-
-    /// Like [`Self::all`], but a caller can go on behind a row that cannot be read.
-    pub fn each(&self) -> Result<impl Iterator<Item = Result<(u64, Read), Fault>>, Fault> {
-        Ok(self.rows.range_owned(..)?.map(|pair| {
+    /// The rows from this sequence on.
+    pub fn starting_at(&self, first: u64) -> Result<impl Iterator<Item = Read>, Fault> {
+        Ok(self.rows.range_owned(&first.to_be_bytes()..)?.map(|pair| {
             let (sequence, rest) = pair?;
             let sequence = u64::from_be_bytes(*sequence.value());
-            Ok((sequence, self.join(sequence, rest.value())))
+            Ok((sequence, self.join(sequence, rest.value())?))
         }))
     }
 
@@ -121,7 +117,7 @@ pub fn write(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault>
 }
 
 /// Part of the format. What the pieces leave of a row is less than the smallest page.
-fn piece_lengths(mut row_bytes: usize) -> impl Iterator<Item = usize> {
+pub fn piece_lengths(mut row_bytes: usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let page = LARGEST_PAGE.min(1 << (row_bytes + MARGIN).ilog2());
         (page >= SMALLEST_PAGE).then(|| {
@@ -191,7 +187,7 @@ mod tests {
         let mut rows = apply(&database, &left);
         for every in [3, 2, 1] {
             let stored: std::collections::BTreeMap<_, _> =
-                rows.all().unwrap().try_collect().unwrap();
+                rows.starting_at(0).unwrap().try_collect().unwrap();
             assert!(stored == left.rows);
             let mut layer = Layer::default();
             for (sequence, row) in left

@@ -1,6 +1,10 @@
-//! A checksum behind every value in the tables. redb checks its own only when it repairs a file.
+//! A checksum behind every value in the tables. It still tells a sound value when its page is damaged.
 
 use redb::StorageError;
+
+use super::correction::locate;
+
+pub const SEAL_BYTES: usize = 4;
 
 pub fn seal(key: &[u8], value: &[u8]) -> Vec<u8> {
     [value, &checksum(key, value)].concat()
@@ -16,6 +20,19 @@ pub fn unseal<'a>(key: &[u8], sealed: &'a [u8]) -> Result<&'a [u8], StorageError
     match sealed.split_last_chunk() {
         Some((value, stored)) if *stored == checksum(key, value) => Ok(value),
         _ => Err(StorageError::Corrupted("a checksum is wrong".into())),
+    }
+}
+
+/// The one bit of a sealed value that could be what makes its checksum wrong.
+pub fn suspect(key: &[u8], sealed: &[u8]) -> Option<usize> {
+    let (value, stored) = sealed.split_last_chunk()?;
+    let [stored, actual] = [*stored, checksum(key, value)].map(u32::from_be_bytes);
+    match stored ^ actual {
+        0 => None,
+        bit if bit.is_power_of_two() => {
+            Some(8 * value.len() + bit.swap_bytes().trailing_zeros() as usize)
+        }
+        difference => locate(difference, value.len()),
     }
 }
 

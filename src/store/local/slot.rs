@@ -184,8 +184,12 @@ pub fn read(
 }
 
 fn unpack(key: &[u8], run: &[u8]) -> Result<Vec<Entry>, StorageError> {
-    let (entries, _) = unseal(key, run)?.as_chunks();
-    Ok(entries.iter().map(unpack_entry).collect())
+    Ok(entries_in(unseal(key, run)?).collect())
+}
+
+/// The entries of a run that has no seal.
+pub fn entries_in(run: &[u8]) -> impl Iterator<Item = Entry> {
+    run.as_chunks().0.iter().map(unpack_entry)
 }
 
 fn pack<'a>(key: &[u8], entries: impl Iterator<Item = &'a Entry>) -> Vec<u8> {

@@ -35,6 +35,8 @@ pub struct State {
     pub books: HashMap<u64, Book>,
     pub settings: BTreeMap<(Setting, Target), Bytes>,
     pub claims: Claims,
+    /// The messages that a repair has set aside, by sequence, until a commit has removed them.
+    pub lost: BTreeMap<u64, Place>,
 }
 
 /// A target's account, and where scans of its wheel can start.
@@ -61,6 +63,7 @@ impl State {
             books: HashMap::default(),
             settings: (settings.map(|(kind, target, value)| ((kind, target), value))).collect(),
             claims: Claims::default(),
+            lost: BTreeMap::new(),
         };
         state.claims.listed.extend(header.listed);
         for (owner, account) in accounts {
@@ -72,7 +75,7 @@ impl State {
     /// The one way that stored data changes, both live and when the journal is replayed.
     pub fn apply(&mut self, change: Change) -> Result<(), Fault> {
         match change {
-            Change::Follows(_) => {}
+            Change::Follows(_) | Change::Check(_) => {}
             Change::Ledger(ledger) => self.ledger = ledger,
             Change::Owner(owner, target) => {
                 let account = Account {
@@ -101,6 +104,7 @@ impl State {
                     self.ahead.take(place.owner);
                 }
                 self.claims.forget(place.entry.sequence);
+                self.lost.remove(&place.entry.sequence);
                 self.active.remove(place);
             }
             Change::Set(setting, target, value) => {
@@ -136,6 +140,20 @@ impl State {
     pub fn turn_to(&mut self, snapshot: Snapshot) -> Arc<Snapshot> {
         self.ahead = Ahead::default();
         std::mem::replace(&mut self.snapshot, snapshot.into())
+    }
+
+    /// Puts back what a claim has taken and could not read.
+    pub fn undo_claim(&mut self, owner: u64, taken: &[Entry]) {
+        (taken.iter()).for_each(|entry| self.claims.put_back(entry.sequence, false));
+        if let (Some(book), Some(first)) = (self.books.get_mut(&owner), taken.first()) {
+            book.cursor = book.cursor.min(first.position());
+        }
+    }
+
+    /// Hides messages that a repair could not read, unless they have left meanwhile.
+    pub fn set_aside(&mut self, mut lost: Vec<Place>) {
+        lost.retain(|place| !self.is_removed(place.entry.sequence));
+        (self.lost).extend(lost.into_iter().map(|it| (it.entry.sequence, it)));
     }
 
     /// An owner's entries in order, from `from` to the end of a stretch of the current tables.
@@ -176,6 +194,7 @@ impl State {
 
     pub fn is_removed(&self, sequence: u64) -> bool {
         self.layers().any(|layer| layer.removed.contains(sequence))
+            || self.lost.contains_key(&sequence)
     }
 
     /// Whether a layer has taken the row's id out of an older layer or the tables.

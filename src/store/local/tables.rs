@@ -2,15 +2,18 @@
 
 use std::ops::Bound;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use itertools::Itertools;
 use redb::{
-    Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, StorageBackend, TableDefinition,
-    TableError, WriteTransaction,
+    Database, ReadOnlyTable, ReadTransaction, ReadableDatabase, ReadableTable,
+    ReadableTableMetadata, StorageBackend, TableDefinition, TableError, TableHandle,
+    WriteTransaction,
 };
 
 use super::Fault;
+use super::checked::Checked;
 use super::format::{self, Account, Header, Ledger, NAMES};
 use super::layer::Layer;
 use super::probation::Probation;
@@ -33,8 +36,11 @@ pub const WHEEL: TableDefinition<RunKey, Run> = TableDefinition::new("runs");
 const ACCOUNTS: TableDefinition<Number, Blob> = TableDefinition::new("accounts");
 const SETTINGS: TableDefinition<Blob, Blob> = TableDefinition::new("settings");
 
-const HEADER_KEY: &[u8] = b"header";
-const SEED_KEY: &[u8] = b"seed";
+/// Every message depends on these small tables, so each has a copy in pages of its own.
+pub const DOUBLED: [&str; 3] = ["meta", "accounts", "settings"];
+
+pub const HEADER_KEY: &[u8] = b"header";
+pub const SEED_KEY: &[u8] = b"seed";
 /// Unit tests have none, so that they can step into any read.
 const CACHE_BYTES: usize = if cfg!(test) { 0 } else { 12 << 20 };
 /// One sync of a whole copy would hold up those of the journal.
@@ -43,7 +49,11 @@ const COPY_SYNC_BYTES: u64 = 8 << 20;
 const REMOVALS_AT_ONCE: usize = 32 << 10;
 
 #[derive(Clone)]
-pub struct Tables(Arc<Database>);
+pub struct Tables {
+    database: Arc<Database>,
+    /// Of the last header that was written or read.
+    generation: Arc<AtomicU64>,
+}
 
 /// The tables as one checkpoint left them.
 pub struct Snapshot {
@@ -70,11 +80,12 @@ impl Tables {
         fresh: impl FnOnce() -> Result<(u64, Seed), Fault>,
     ) -> Result<(Self, Header, Option<Seed>), Fault> {
         let tables = Self::on(file)?;
-        let found = match tables.0.begin_read()?.open_table(META) {
+        let found = match tables.database.begin_read()?.open_table(META) {
             Err(TableError::TableDoesNotExist(_)) => None,
             meta => Some(read_meta(&meta?)?),
         };
         if let Some((header, seed)) = found {
+            tables.generation.store(header.generation, Relaxed);
             return Ok((tables, header, seed));
         }
         let (id, seed) = fresh()?;
@@ -101,7 +112,7 @@ impl Tables {
     }
 
     pub fn snapshot(&self) -> Result<Snapshot, Fault> {
-        let transaction = self.0.begin_read()?;
+        let transaction = self.database.begin_read()?;
         let wheel = transaction.open_table(WHEEL)?;
         Ok(Snapshot {
             rows: Rows::open(&transaction)?,
@@ -112,46 +123,58 @@ impl Tables {
         })
     }
 
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
     /// A checkpoint: adds a layer in one durable commit.
     pub fn write(&self, layer: &Layer, header: &Header) -> Result<(), Fault> {
-        Self::commit(self.begin_write()?, layer, header)
+        let transaction = self.begin_write()?;
+        write_layer(&transaction, layer)?;
+        self.commit(transaction, header, None)
     }
 
     /// Gives the tables a seed, and names that follow it, in one durable commit.
     pub fn write_seed(&self, seed: Seed, header: &Header) -> Result<(), Fault> {
         let transaction = self.begin_write()?;
         if header.generation > 0 {
-            let rows = Rows::open(&self.0.begin_read()?)?;
+            let rows = Rows::open(&self.database.begin_read()?)?;
             upgrade::rebuild_names(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
         }
-        (transaction.open_table(META)?).insert(SEED_KEY, &*seal(SEED_KEY, &encode(&seed)))?;
-        Self::commit(transaction, &Layer::default(), header)
+        // The copies may be from an upgrade that broke off, and that version 0.2 has outdated.
+        for name in DOUBLED {
+            transaction.delete_table(TableDefinition::<Blob, Blob>::new(&copy_name(name)))?;
+        }
+        write_layer(&transaction, &Layer::default())?;
+        self.commit(transaction, header, Some(seed))
     }
 
-    fn commit(transaction: WriteTransaction, layer: &Layer, header: &Header) -> Result<(), Fault> {
-        rows::write(&transaction, layer)?;
-        write_wheels(&mut transaction.open_table(WHEEL)?, layer)?;
-        {
-            let mut accounts = transaction.open_table(ACCOUNTS)?;
-            for (owner, account) in layer.accounts.iter().sorted_by_key(|(owner, _)| **owner) {
-                let key = owner.to_be_bytes();
-                match account {
-                    Some(account) => accounts.insert(&key, &*seal(&key, &encode(account)))?,
-                    None => accounts.remove(&key)?,
-                };
-            }
-            let mut settings = transaction.open_table(SETTINGS)?;
-            for (key, value) in &layer.settings {
-                let key = encode(key);
-                match value {
-                    Some(value) => settings.insert(&*key, &*seal(&key, value))?,
-                    None => settings.remove(&*key)?,
-                };
-            }
-            let mut meta = transaction.open_table(META)?;
-            meta.insert(HEADER_KEY, &*seal(HEADER_KEY, &encode(header)))?;
-        }
+    /// Adds a layer to tables that are being rebuilt. They have no header until [`Self::finish`], so
+    /// that no later repair takes a part of them for the whole.
+    pub fn add(&self, layer: &Layer) -> Result<(), Fault> {
+        let transaction = self.begin_write()?;
+        write_layer(&transaction, layer)?;
         Ok(transaction.commit()?)
+    }
+
+    /// It commits twice, which leaves a later repair a second list of the tables to fall back on.
+    pub fn finish(&self, header: &Header, seed: Option<Seed>) -> Result<(), Fault> {
+        (0..2).try_for_each(|_| self.commit(self.begin_write()?, header, seed))
+    }
+
+    fn commit(
+        &self,
+        transaction: WriteTransaction,
+        header: &Header,
+        seed: Option<Seed>,
+    ) -> Result<(), Fault> {
+        let seed = seed.map(|seed| (SEED_KEY, encode(&seed)));
+        let pairs = [(HEADER_KEY, encode(header))].into_iter().chain(seed);
+        let pairs = pairs.map(|(key, value)| (key.into(), Some(value)));
+        write_doubled(&transaction, META, pairs)?;
+        transaction.commit()?;
+        self.generation.store(header.generation, Relaxed);
+        Ok(())
     }
 
     /// Writes everything to an empty file, unless `go_on` says no to the bytes copied so far.
@@ -163,7 +186,7 @@ impl Tables {
         let file = Probation::new(file);
         file.pass()?;
         let copy = Self::on(file.clone())?;
-        let (from, to) = (self.0.begin_read()?, copy.begin_write()?);
+        let (from, to) = (self.database.begin_read()?, copy.begin_write()?);
         let mut copied = 0;
         let mut go_on = |bytes: usize| {
             if (copied + bytes as u64) / COPY_SYNC_BYTES > copied / COPY_SYNC_BYTES {
@@ -179,19 +202,25 @@ impl Tables {
             && copy_table(PIECES, &from, &to, &mut go_on)?
             && copy_table(ROWS, &from, &to, &mut go_on)?;
         if whole {
+            write_layer(&to, &Layer::default())?;
+            write_doubled(&to, META, [])?;
+            copy.generation.store(self.generation(), Relaxed);
             to.commit()?;
         }
         Ok(whole.then_some(copy))
     }
 
-    fn on(file: impl StorageBackend) -> Result<Self, Fault> {
+    pub fn on(file: impl StorageBackend) -> Result<Self, Fault> {
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_BYTES);
-        Ok(Self(builder.create_with_backend(file)?.into()))
+        Ok(Self {
+            database: builder.create_with_backend(Checked::new(file))?.into(),
+            generation: Arc::default(),
+        })
     }
 
     fn begin_write(&self) -> Result<WriteTransaction, Fault> {
-        let mut transaction = self.0.begin_write()?;
+        let mut transaction = self.database.begin_write()?;
         // Without this, opening after a crash reads the whole file.
         transaction.set_quick_repair(true);
         Ok(transaction)
@@ -293,6 +322,48 @@ fn copy_table<K: redb::Key>(
     }
     end.close()?;
     Ok(true)
+}
+
+pub fn copy_name(table: &str) -> String {
+    format!("{table} copy")
+}
+
+fn write_layer(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault> {
+    rows::write(transaction, layer)?;
+    write_wheels(&mut transaction.open_table(WHEEL)?, layer)?;
+    let accounts = layer.accounts.iter().sorted_by_key(|(owner, _)| **owner);
+    let accounts =
+        accounts.map(|(owner, it)| (owner.to_be_bytes().into(), it.as_ref().map(encode)));
+    write_doubled(transaction, ACCOUNTS, accounts)?;
+    let settings = layer.settings.iter();
+    let settings = settings.map(|(key, value)| (encode(key), value.as_deref().map(Vec::from)));
+    write_doubled(transaction, SETTINGS, settings)
+}
+
+/// Sets or removes values in a table and its copy. A copy that is new gets all the others too.
+fn write_doubled<K: redb::Key>(
+    transaction: &WriteTransaction,
+    definition: TableDefinition<K, Blob>,
+    changes: impl IntoIterator<Item = (Vec<u8>, Option<Vec<u8>>)>,
+) -> Result<(), Fault> {
+    let name = copy_name(definition.name());
+    let mut table = transaction.open_table(definition)?;
+    let mut copy = transaction.open_table(TableDefinition::<K, Blob>::new(&name))?;
+    if copy.is_empty()? {
+        for pair in table.iter()? {
+            let (key, value) = pair?;
+            copy.insert(key.value(), value.value())?;
+        }
+    }
+    for (key, value) in changes {
+        for table in [&mut table, &mut copy] {
+            match &value {
+                Some(value) => table.insert(K::from_bytes(&key), &*seal(&key, value))?,
+                None => table.remove(K::from_bytes(&key))?,
+            };
+        }
+    }
+    Ok(())
 }
 
 fn write_wheels(table: &mut Runs<'_>, layer: &Layer) -> Result<(), Fault> {

@@ -25,14 +25,10 @@ pub fn rebuild_names(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Result<(),
     if !wheel::clear(runs, NAMES)? {
         return Ok(());
     }
-    for rows in &rows.each()?.chunks(NAMES_AT_ONCE / 2) {
+    for rows in &rows.starting_at(0)?.chunks(NAMES_AT_ONCE / 2) {
         let mut names = Vec::new();
         for pair in rows {
-            let (sequence, bytes) = match pair? {
-                // A damaged message is reported when it is read. It must not keep the store shut.
-                (_, Err(Fault::Damaged(_))) => continue,
-                (sequence, bytes) => (sequence, bytes?),
-            };
+            let (sequence, bytes) = pair?;
             let place = format::decode::<Row<'_>>(&bytes)?.place(seed, sequence, bytes.len());
             let entries = place.entries().filter(|(owner, _)| *owner == NAMES);
             names.extend(entries.map(|(_, entry)| entry));

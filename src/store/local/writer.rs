@@ -209,8 +209,10 @@ impl Writer {
         let checkpoint = move |shared: &Shared| {
             let Shared { engine, folder, .. } = shared;
             let go_on = |copied| copied < SHRINK_BYTES || !flag.load(Ordering::Relaxed);
-            let gave_up = (engine.checkpoint())
-                .and_then(|()| Ok(may_shrink && !folder.shrink(engine, go_on)?));
+            let gave_up = engine.repairing(|| {
+                engine.checkpoint()?;
+                Ok(may_shrink && !folder.shrink(engine, go_on)?)
+            });
             gave_up.map_err(|fault| shared.fail(fault)) == Ok(true)
         };
         let (sender, outcome) = mpsc::channel();

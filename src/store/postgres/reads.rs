@@ -163,7 +163,7 @@ pub async fn tallies(connection: &mut Connection) -> Result<Vec<Tally>, Fault> {
 pub async fn usage(connection: &mut Connection) -> Result<Usage, Fault> {
     Ok(Usage {
         store_bytes: unsigned(&connection.one(step!(USAGE)).await?, 0)?,
-        free_bytes: None,
+        ..Usage::default()
     })
 }
 

@@ -1,0 +1,124 @@
+//! What a damaged file says of itself: where its tables are, its header, targets and settings.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use itertools::Itertools;
+
+use super::Fault;
+use super::format::{self, Account, Header};
+use super::pages::{Layout, Link};
+use super::reader::{Directory, Reader};
+use super::seed::Seed;
+use super::tables::{self, HEADER_KEY, SEED_KEY};
+use crate::message::Target;
+use crate::store::Setting;
+
+#[derive(Default)]
+pub struct Catalog {
+    /// `None` if the file has no sound directory.
+    pub directory: Option<Directory>,
+    pub header: Option<Header>,
+    pub seed: Option<Seed>,
+    pub accounts: HashMap<u64, Account>,
+    pub settings: BTreeMap<(Setting, Target), Bytes>,
+    /// Whether all of the above was read whole, from one commit.
+    pub is_exact: bool,
+}
+
+impl Catalog {
+    /// Finds the newest catalog, or an older one that is whole. `is_continued` says whether the
+    /// journals go on from a header.
+    pub fn find(
+        reader: &Reader<'_>,
+        mut is_continued: impl FnMut(&Header, Option<Seed>) -> Result<bool, Fault>,
+    ) -> Result<Self, Fault> {
+        let mut read = |directory| {
+            let catalog = Self::read(reader, directory)?;
+            let is_continued = match &catalog.header {
+                Some(header) => is_continued(header, catalog.seed)?,
+                None => false,
+            };
+            Ok::<_, Fault>((catalog, is_continued))
+        };
+        let mut all = match reader.directory()?.map(&mut read).transpose()? {
+            Some((current, true)) if current.is_exact => return Ok(current),
+            current => Vec::from_iter(current),
+        };
+        for directory in reader.search_directories()? {
+            all.push(read(directory)?);
+        }
+        all.sort_by_key(|(it, _)| std::cmp::Reverse(it.header.as_ref().map(|it| it.generation)));
+        // Without the journal of the newest, an older one would lack those changes and not show it.
+        let exact = match all.first() {
+            Some((_, true)) => all.iter().position(|(it, goes_on)| it.is_exact && *goes_on),
+            _ => None,
+        };
+        let chosen = all.into_iter().nth(exact.unwrap_or(0));
+        Ok(chosen.map(|(it, _)| it).unwrap_or_default())
+    }
+
+    pub fn root(&self, table: &str) -> Option<Link> {
+        self.directory.as_ref()?.get(table.as_bytes()).copied()
+    }
+
+    /// Adds what it lacks from anywhere in the file. That may be out of date.
+    pub fn fill_in(&mut self, reader: &Reader<'_>) -> Result<(), Fault> {
+        let (mut found, lacks_header) = (Self::default(), self.header.is_none());
+        for layout in [None, Some(8)].map(Layout::keyed) {
+            reader.search(layout, |pair| {
+                if pair.is_sound {
+                    found.take_in(&pair.key, pair.value);
+                }
+            })?;
+        }
+        if lacks_header {
+            self.header = found.header;
+        }
+        self.seed = self.seed.or(found.seed);
+        found.accounts.extend(self.accounts.drain());
+        found.settings.append(&mut self.settings);
+        (self.accounts, self.settings) = (found.accounts, found.settings);
+        Ok(())
+    }
+
+    fn read(reader: &Reader<'_>, directory: Directory) -> Result<Self, Fault> {
+        let mut catalog = Self {
+            directory: Some(directory),
+            is_exact: true,
+            ..Self::default()
+        };
+        for name in tables::DOUBLED {
+            let walk = |root| reader.whole(|| reader.walk(root).try_collect::<_, Vec<_>, _>());
+            let (mut pairs, mut is_whole) = walk(catalog.root(name))?;
+            if let (false, Some(copy)) = (is_whole, catalog.root(&tables::copy_name(name))) {
+                let more;
+                (more, is_whole) = walk(Some(copy))?;
+                pairs.extend(more);
+            }
+            catalog.is_exact &= is_whole;
+            for pair in pairs {
+                catalog.take_in(&pair.key, pair.value);
+            }
+        }
+        catalog.is_exact &= catalog.header.is_some();
+        Ok(catalog)
+    }
+
+    /// Tells by a pair's form which table it is from, and ignores those of other tables.
+    fn take_in(&mut self, key: &[u8], value: Bytes) {
+        if key == HEADER_KEY {
+            let headers = [self.header.take(), Header::decode(&value).ok()];
+            self.header = headers.into_iter().flatten().max_by_key(|it| it.generation);
+        } else if key == SEED_KEY {
+            self.seed = format::decode(&value).ok();
+        } else if let (Ok(owner), Ok((account, []))) =
+            (key.try_into(), postcard::take_from_bytes(&value))
+        {
+            self.accounts.insert(u64::from_be_bytes(owner), account);
+        } else if let Ok((setting, [])) = postcard::take_from_bytes(key) {
+            (self.settings).insert(setting, Bytes::copy_from_slice(&value));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Replacing damaged tables with new ones that have all that could be read.
+//!
+//! 1. The rows go into a new file, and the wheels are made anew from them. A lost message keeps its
+//!    entry in its target's wheel and its share of the account, so the journals fit either file.
+//! 2. The report is made durable.
+//! 3. The new file replaces the damaged one.
+//! 4. An ordinary commit removes the lost messages.
+//!
+//! A repair never guesses. If it cannot tell which messages are pending, it leaves the folder as it
+//! is, for `xdelay salvage`.
+
+use std::fs::File;
+
+use redb::backends::FileBackend;
+
+use super::catalog::Catalog;
+use super::folder::Folder;
+use super::format::{self, Account, Header, Place, Row};
+use super::journal::Journal;
+use super::layer::Layer;
+use super::reader::Reader;
+use super::recent::Recent;
+use super::recovery::{Recovered, Recovery};
+use super::report::{Loss, Report};
+use super::seed::Seed;
+use super::tables::Tables;
+use super::{Engine, Fault};
+
+/// The rows are written in layers of this size.
+const LAYER_BYTES: usize = 8 << 20;
+/// Work that still meets damage after this many repairs fails.
+const REPAIRS_MAX: usize = 3;
+
+/// Repairs the tables of a store that has not opened. Gives the messages that are lost.
+pub fn before_start(folder: &Folder, mut journal: Journal) -> Result<Vec<Place>, Fault> {
+    let file = FileBackend::new(File::open(folder.tables_path())?);
+    let reader = Reader::new(&file)?;
+    let catalog = Catalog::find(&reader, |header, seed| journal.continues(header, seed))?;
+    let recent = Recent::read(&mut journal, &catalog)?;
+    if !recent.is_whole {
+        return Err(Fault::Damaged("a part of its journal is missing"));
+    }
+    let has_left = |sequence| recent.removed.contains(sequence);
+    rebuild(folder, &reader, &catalog, has_left).map(|(_, lost)| lost)
+}
+
+impl Engine {
+    /// Does `work`. If that meets damage, it repairs the tables and does the work again.
+    pub(super) fn repairing<T>(
+        &self,
+        mut work: impl FnMut() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let mut repairs = 0;
+        loop {
+            let file = self.file_number();
+            match work() {
+                Err(fault) => self.repair(fault, file, &mut repairs)?,
+                done => return done,
+            }
+            self.remove_lost()?;
+        }
+    }
+
+    /// Gives the fault back unless work may be tried again. `file` is [`Self::file_number`] from
+    /// before the work, since other threads meet the same damage. The caller must not hold the state.
+    pub(super) fn repair(&self, fault: Fault, file: u64, tries: &mut usize) -> Result<(), Fault> {
+        *tries += 1;
+        let may_repair = fault.is_damage() && *tries <= REPAIRS_MAX;
+        let Some(folder) = self.folder.get().filter(|_| may_repair) else {
+            return Err(fault);
+        };
+        self.replace_tables(|tables| {
+            if self.file_number() != file {
+                return Ok(None);
+            }
+            let file = FileBackend::new(File::open(folder.tables_path())?);
+            let reader = Reader::new(&file)?;
+            let is_current = |header: &Header, _| Ok(header.generation == tables.generation());
+            let mut catalog = Catalog::find(&reader, is_current)?;
+            (catalog.header).take_if(|header| header.generation != tables.generation());
+            let has_left = |sequence| self.state.lock().is_removed(sequence);
+            let (tables, lost) = rebuild(folder, &reader, &catalog, has_left)?;
+            Ok(Some((tables, Some(lost))))
+        })
+        .map(drop)
+    }
+}
+
+/// Takes the first three steps. `has_left` says whether a journal has removed a message.
+fn rebuild(
+    folder: &Folder,
+    reader: &Reader<'_>,
+    catalog: &Catalog,
+    has_left: impl Fn(u64) -> bool,
+) -> Result<(Tables, Vec<Place>), Fault> {
+    let Some(header) = catalog.header.as_ref().filter(|_| catalog.is_exact) else {
+        return Err(Fault::Damaged("its list of tables or targets is lost"));
+    };
+    let accounts = catalog.accounts.values();
+    if !folder.has_room_to_copy(accounts.fold((0, 0), Account::add_to))? {
+        return Err(Fault::Damaged(
+            "its disk needs room for a second copy to repair it",
+        ));
+    }
+    tracing::warn!("the store is damaged: copying all that can be read to a new file");
+    let recovery = Recovery::new(reader, catalog)?;
+    if !recovery.unaccounted.is_empty() {
+        return Err(Fault::Damaged("messages are lost along with their index"));
+    }
+    let mut lost = Vec::new();
+    let tables = folder.replace_tables(|file| {
+        let tables = Tables::on(file)?;
+        let mut report = Report::begin(folder.path())?;
+        // The upgrade of a store of format 2 makes its names again.
+        let seed = catalog.seed.unwrap_or(Seed::new(0));
+        let mut layer = Layer::default();
+        recovery.each(|recovered| {
+            match recovered {
+                Recovered::Pending {
+                    sequence,
+                    row,
+                    is_superseded,
+                } => {
+                    let head: Row<'_> = format::decode(&row)?;
+                    let mut place = head.place(seed, sequence, row.len());
+                    place.names[0].take_if(|_| is_superseded);
+                    layer.add(place, row);
+                }
+                Recovered::Lost {
+                    place,
+                    remains,
+                    has_alias,
+                } if !has_left(place.entry.sequence) => {
+                    let target = catalog.accounts.get(&place.owner).map(|it| &it.target);
+                    let origin = Some(header.id).filter(|_| !has_alias);
+                    report.add(&Loss::of(place, target, origin, &remains))?;
+                    lost.push(place);
+                    layer.entries.insert((place.owner, place.entry));
+                }
+                Recovered::Lost { .. } | Recovered::Uncertain { .. } => {}
+            }
+            match layer.memory_bytes < LAYER_BYTES {
+                true => Ok(()),
+                false => tables.add(&std::mem::take(&mut layer)),
+            }
+        })?;
+        (layer.accounts).extend(catalog.accounts.iter().map(|(k, v)| (*k, Some(v.clone()))));
+        (layer.settings).extend((catalog.settings.clone().into_iter()).map(|(k, v)| (k, Some(v))));
+        tables.add(&layer)?;
+        tables.finish(header, catalog.seed)?;
+        report.finish(reader).map(|()| Some(tables))
+    })?;
+    Ok((tables.ok_or(Fault::Damaged("a repair broke off"))?, lost))
+}
+
+#[cfg(test)]
+mod tests;

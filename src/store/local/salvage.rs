@@ -1,0 +1,185 @@
+//! Reading all that can be read of a data folder, without changing it.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use redb::{BackendError, StorageBackend};
+
+use super::Fault;
+use super::catalog::Catalog;
+use super::folder::{self, FORMAT, JOURNAL_END, JOURNALS, TABLES};
+use super::format::{self, Row};
+use super::journal::Journal;
+use super::pages::PAGE_BYTES;
+use super::reader::Reader;
+use super::recent::Recent;
+use super::recovery::{Recovered, Recovery};
+use super::report::Loss;
+use super::seed::Seed;
+use super::state::unpack;
+use crate::message::{Receipt, Target};
+use crate::store::{Setting, Stored};
+
+const JOURNAL_GAP: &str = "a part of the journal is missing, with the messages that it added. \
+    Any other message may have been delivered, cancelled or moved there, so all are marked in doubt";
+const CATALOG_GAP: &str = "the list of tables, targets or settings is damaged, and older copies \
+    were used. Messages and settings may be missing or out of date, so all messages are marked in doubt";
+const UNACCOUNTED: &str = "these messages were lost along with their index. Copies of this \
+    target's messages were taken from unused pages, and marked in doubt: they may have left already";
+const UNFINISHED: &str = "the last commit never finished, so nobody was told that it had";
+const OTHER_FORMAT: &str = "the format file names no format that this version knows";
+
+/// Settings come first, and messages in order of acceptance.
+pub enum Salvaged {
+    Setting(Setting, Target, Bytes),
+    Message(Stored),
+    Loss(Loss),
+}
+
+/// A file that may be missing, and whose unreadable blocks read as zeros.
+#[derive(Debug)]
+struct Remains(Option<File>);
+
+pub fn salvage(
+    path: &Path,
+    mut visit: impl FnMut(Salvaged) -> io::Result<()>,
+) -> Result<(), Fault> {
+    let open = |name| match File::open(path.join(name)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Remains(None)),
+        file => file.map(|file| Remains(Some(file))),
+    };
+    let (lock, tables) = (open(FORMAT)?, open(TABLES)?);
+    let journals = [open(JOURNALS[0])?, open(JOURNALS[1])?];
+    if tables.0.is_none() && journals.iter().all(|it| it.0.is_none()) {
+        return Err(io::Error::new(ErrorKind::NotFound, "it holds no store").into());
+    }
+    if let Some(lock) = &lock.0 {
+        lock.try_lock_shared()?;
+    }
+    let mut journal = Journal::new(journals.map(|it| Box::new(it) as _), open(JOURNAL_END)?.0);
+    let reader = Reader::new(&tables)?;
+    let mut catalog = Catalog::find(&reader, |header, seed| journal.continues(header, seed))?;
+    if !catalog.is_exact {
+        catalog.fill_in(&reader)?;
+    }
+    let recent = Recent::read(&mut journal, &catalog)?;
+    let recovery = Recovery::new(&reader, &catalog)?;
+
+    let origin = catalog.header.as_ref().map(|header| header.id);
+    let target_of = |owner| {
+        let stored = catalog.accounts.get(&owner).map(|it| &it.target);
+        stored.or(recent.targets.get(&owner))
+    };
+    let stored = (catalog.settings.clone().into_iter()).map(|(key, value)| (key, Some(value)));
+    let settings = std::collections::BTreeMap::from_iter(stored.chain(recent.settings.clone()));
+    for ((setting, target), value) in settings {
+        value.map_or(Ok(()), |it| visit(Salvaged::Setting(setting, target, it)))?;
+    }
+    let is_known = lock
+        .0
+        .is_some_and(|it| matches!(folder::read_format(&it), Ok(Some(_))));
+    let notes = [
+        (!is_known, OTHER_FORMAT),
+        (!recent.is_whole, JOURNAL_GAP),
+        (!catalog.is_exact, CATALOG_GAP),
+        (recent.is_whole && recent.unfinished_bytes > 0, UNFINISHED),
+    ];
+    for (_, cause) in notes.into_iter().filter(|(applies, _)| *applies) {
+        visit(Salvaged::Loss(Loss::new(cause, 0, None)))?;
+    }
+
+    let message = |sequence, row: &Bytes, is_uncertain: bool| {
+        let head: Row<'_> = format::decode(row)?;
+        // The seed only makes the names of a place, which nothing here reads.
+        let (seed, id) = (Seed::new(0), origin.unwrap_or(0));
+        let Some(target) = target_of(head.owner) else {
+            return Ok(Salvaged::Loss(Loss {
+                cause: "the name of the message's target is lost",
+                ..Loss::of(head.place(seed, sequence, row.len()), None, origin, row)
+            }));
+        };
+        let (_, mut stored) = unpack(id, seed, target, sequence, row)?;
+        let is_certain = recent.is_whole && catalog.is_exact && !is_uncertain;
+        stored.in_doubt |= !is_certain || recent.doubts(stored.position());
+        Ok::<_, Fault>(Salvaged::Message(stored))
+    };
+    let is_settled = |it| recent.removed.contains(it) || recent.added.contains_key(&it);
+    recovery.each(|recovered| {
+        Ok(visit(match recovered {
+            Recovered::Pending {
+                sequence,
+                row,
+                is_superseded,
+            } if !is_settled(sequence) => message(sequence, &row, is_superseded)?,
+            Recovered::Uncertain { sequence, row } if !is_settled(sequence) => {
+                message(sequence, &row, true)?
+            }
+            Recovered::Lost {
+                place,
+                remains,
+                has_alias,
+            } if !is_settled(place.entry.sequence) => {
+                let origin = origin.filter(|_| !has_alias);
+                Salvaged::Loss(Loss::of(place, target_of(place.owner), origin, &remains))
+            }
+            _ => return Ok(()),
+        })?)
+    })?;
+    for (sequence, (_, row)) in &recent.added {
+        visit(message(*sequence, row, false)?)?;
+    }
+    for (owner, count) in &recovery.unaccounted {
+        visit(Salvaged::Loss(Loss::new(
+            UNACCOUNTED,
+            *count,
+            target_of(*owner),
+        )))?;
+    }
+    for &number in recent.skipped.iter().filter(|it| !is_settled(**it)) {
+        visit(Salvaged::Loss(Loss {
+            receipt: origin.map(|origin| Receipt { origin, number }.to_string()),
+            ..Loss::new(
+                "the message was in the missing part of the journal",
+                1,
+                None,
+            )
+        }))?;
+    }
+    Ok(())
+}
+
+impl StorageBackend for Remains {
+    fn len(&self) -> Result<u64, BackendError> {
+        (self.0.as_ref()).map_or(Ok(0), |file| Ok(file.metadata()?.len()))
+    }
+
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
+        let read = |at, out: &mut [u8]| self.0.iter().any(|it| it.read_exact_at(out, at).is_ok());
+        if !read(offset, out) {
+            for (at, block) in (offset..)
+                .step_by(PAGE_BYTES)
+                .zip(out.chunks_mut(PAGE_BYTES))
+            {
+                if !read(at, block) {
+                    block.fill(0);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn set_len(&self, _: u64) -> Result<(), BackendError> {
+        Err(BackendError::Unsupported)
+    }
+
+    fn sync_data(&self) -> Result<(), BackendError> {
+        Err(BackendError::Unsupported)
+    }
+
+    fn write(&self, _: u64, _: &[u8]) -> Result<(), BackendError> {
+        Err(BackendError::Unsupported)
+    }
+}
