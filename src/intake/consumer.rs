@@ -253,7 +253,7 @@ impl<'a> Consumer<'a> {
             Input::Pong => self.acks.on_pong(),
             Input::Subscribed => self.acks.on_reply(),
             Input::Depth(queue, depth) => {
-                self.acks.on_answer(depth.consumers);
+                self.acks.on_answer(&queue, depth);
                 // The broker says 0 of everything for a queue that has not answered in time.
                 if depth.consumers > 0 {
                     self.order.on_depth(&queue, depth.messages);

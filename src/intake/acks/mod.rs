@@ -23,6 +23,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
+use crate::broker::topology::Depth;
 pub use repeats::Expected;
 use repeats::Repeats;
 
@@ -54,6 +55,9 @@ pub struct Acks {
     grace: Duration,
     started: Instant,
     earlier: Earlier,
+    /// While [`Earlier::Gone`], the queues that may have messages to deliver again, and whether each
+    /// has answered since. A first delivery behind that answer, or a depth of 0, shows that it has none.
+    returning: BTreeMap<Bytes, bool>,
     queues: BTreeSet<String>,
     /// Whether `queues` has every queue that an earlier reader may have read.
     reads_all: bool,
@@ -83,9 +87,11 @@ pub struct Acks {
 enum Earlier {
     None,
     MayHoldMessages,
-    /// The last round saw no consumer of theirs. An answer can overtake redeliveries, so it takes
-    /// one more round.
+    /// A round saw no consumer of theirs. What they held may still wait for this reader's credit.
     Gone,
+    /// The queues have sent all that they held. An answer can overtake those deliveries, so it takes
+    /// one more round.
+    Redelivered,
 }
 
 /// With the last delivery that had been acked when it began.
@@ -107,6 +113,7 @@ impl Acks {
                 true => Earlier::MayHoldMessages,
                 false => Earlier::None,
             },
+            returning: BTreeMap::new(),
             queues: BTreeSet::new(),
             reads_all: false,
             replies_owed: 0,
@@ -162,6 +169,8 @@ impl Acks {
     ) -> bool {
         if redelivered {
             self.last_redelivered = tag;
+        } else if self.returning.get(queue) == Some(&true) {
+            self.returning.remove(queue);
         }
         (self.repeats).on_delivery(queue, tag, fingerprint, redelivered)
     }
@@ -191,7 +200,19 @@ impl Acks {
     }
 
     /// A queue counts this reader. The broker says 0 for one that has not answered in time.
-    pub fn on_answer(&mut self, consumers: u32) {
+    pub fn on_answer(
+        &mut self,
+        queue: &str,
+        Depth {
+            messages,
+            consumers,
+        }: Depth,
+    ) {
+        match self.returning.get_mut(queue.as_bytes()) {
+            Some(has_answered) if consumers > 0 && messages > 0 => *has_answered = true,
+            Some(_) if consumers > 0 => _ = self.returning.remove(queue.as_bytes()),
+            _ => {}
+        }
         let (fewest, most) = self.consumers;
         self.consumers = (fewest.min(consumers), most.max(consumers));
         self.on_reply();
@@ -283,12 +304,17 @@ impl Acks {
         (self.covered, self.round) = (tag, Round::Recording);
         self.open.retain(|_, last| *last > tag);
         let is_alone = most_consumers == 1 || now - self.started > LOST_NODE_GRACE;
-        let ends_earlier = self.earlier == Earlier::Gone && self.last_redelivered <= tag;
-        if ends_earlier {
-            self.earlier = Earlier::None;
-        } else if self.earlier == Earlier::MayHoldMessages && is_alone && self.reads_all {
-            self.earlier = Earlier::Gone;
-        }
+        let ends_earlier = self.earlier == Earlier::Redelivered && self.last_redelivered <= tag;
+        self.earlier = match self.earlier {
+            _ if ends_earlier => Earlier::None,
+            Earlier::MayHoldMessages if is_alone && self.reads_all => {
+                self.returning =
+                    (self.queues.iter().map(|it| (it.clone().into(), false))).collect();
+                Earlier::Gone
+            }
+            Earlier::Gone if self.returning.is_empty() => Earlier::Redelivered,
+            same => same,
+        };
         Action::Record {
             covered: tag,
             ends_earlier,

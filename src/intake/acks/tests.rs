@@ -55,7 +55,7 @@ enum Reply {
     Subscribed,
     Delivery(u64, usize),
     Pong,
-    Answer(u32),
+    Answer(usize, Depth),
 }
 
 enum Commit {
@@ -228,19 +228,38 @@ impl World {
                 Reply::Subscribed
             }
             Some(Request::Ping) => Reply::Pong,
-            Some(Request::Ask(_)) if self.random.u8(..10) == 0 => Reply::Answer(0),
+            Some(Request::Ask(queue)) if self.random.u8(..10) == 0 => {
+                let (messages, consumers) = (0, 0);
+                Reply::Answer(
+                    queue,
+                    Depth {
+                        messages,
+                        consumers,
+                    },
+                )
+            }
             Some(Request::Ask(queue)) => {
                 self.apply_log(queue);
-                Reply::Answer(1 + self.queues[queue].lost.len() as u32)
+                while !self.reader.mailbox.is_empty() {
+                    self.convert();
+                }
+                // The answer overtakes what the queue sends after the request has come.
+                if self.random.u8(..4) == 0 {
+                    self.notice_lost(queue);
+                }
+                let Queue {
+                    returned,
+                    fresh,
+                    lost,
+                    ..
+                } = &self.queues[queue];
+                let depth = Depth {
+                    messages: (returned.len() + fresh.len()) as u32,
+                    consumers: 1 + lost.len() as u32,
+                };
+                Reply::Answer(queue, depth)
             }
         };
-        // An answer overtakes the deliveries that came after its request, and no others.
-        if matches!(reply, Reply::Answer(_)) {
-            while !self.reader.mailbox.is_empty() {
-                self.convert();
-            }
-            (0..QUEUES.len()).for_each(|queue| self.check_out(queue));
-        }
         self.reader.from_broker.push_back(reply);
     }
 
@@ -261,7 +280,7 @@ impl World {
             None => {}
             Some(Reply::Subscribed) => reader.acks.on_reply(),
             Some(Reply::Pong) => reader.acks.on_pong(),
-            Some(Reply::Answer(consumers)) => reader.acks.on_answer(consumers),
+            Some(Reply::Answer(queue, depth)) => reader.acks.on_answer(QUEUES[queue], depth),
             Some(Reply::Delivery(..)) if reader.is_finishing => {}
             Some(Reply::Delivery(tag, number)) => {
                 let message = &self.messages[number];
@@ -292,6 +311,9 @@ impl World {
                 self.records.retain(|_, _| !ends_earlier);
                 self.records.insert(reader, covered);
                 self.reader.acks.on_recorded();
+                let is_safe = |it: &Message| it.is_gone || !self.can_cancel(it);
+                let seed = self.seed;
+                assert!(self.messages.iter().all(is_safe), "seed {seed}: too soon");
             }
         }
     }
