@@ -244,19 +244,17 @@ impl Lane {
         let was_stalled = std::mem::replace(&mut self.is_stalled, stall.is_some());
         let metrics = &self.shared.context.metrics;
         let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
+        if self.is_stalled != was_stalled {
+            metrics.set_stalled(&self.target, self.is_stalled);
+            (self.shared.context.store).keep(&self.target, self.is_stalled);
+        }
         match (&stall, was_stalled) {
             (None, false) => return,
-            (None, true) => metrics.of(&self.target).stalled.dec(),
             (Some(stall), false) => {
-                metrics.of(&self.target).stalled.inc();
                 tracing::warn!(vhost, exchange, error = %stall, "releases have stalled");
             }
-            (Some(_), true) => {}
+            (_, true) => {}
         }
-        self.shared
-            .context
-            .store
-            .keep(&self.target, self.is_stalled);
         metrics.failures.set_stall(&self.target, stall);
     }
 

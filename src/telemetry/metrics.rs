@@ -76,7 +76,6 @@ pub struct TargetMetrics {
     pub cancel_missed: IntCounter,
     pub bypassed: IntCounter,
     pub lag: Histogram,
-    pub stalled: IntGauge,
     labels: Target,
 }
 
@@ -204,6 +203,16 @@ impl Metrics {
             .clone()
     }
 
+    /// A stalled target is named even if it has no other series, since few can be stalled at once.
+    pub fn set_stalled(&self, target: &Target, is_stalled: bool) {
+        let labels = [&*target.vhost, &*target.exchange];
+        if is_stalled || self.of(target).labels == *target {
+            (self.stalled.with_label_values(&labels)).set(is_stalled.into());
+        } else {
+            let _ = self.stalled.remove_label_values(&labels);
+        }
+    }
+
     pub fn dead_lettered(&self, target: &Target, reason: Reason) {
         self.by_reason(&self.dead_lettered, target, reason).inc();
     }
@@ -329,6 +338,7 @@ impl Metrics {
                 counters.with_label_values(&[vhost, exchange, reason.as_str()]);
             }
         }
+        self.stalled.with_label_values(&labels);
         Arc::new(TargetMetrics {
             accepted: self.accepted.with_label_values(&labels),
             released: self.released.with_label_values(&labels),
@@ -336,7 +346,6 @@ impl Metrics {
             cancel_missed: self.cancel_missed.with_label_values(&labels),
             bypassed: self.bypassed.with_label_values(&labels),
             lag: self.lag.with_label_values(&labels),
-            stalled: self.stalled.with_label_values(&labels),
             labels: target.clone(),
         })
     }
