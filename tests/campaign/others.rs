@@ -169,6 +169,9 @@ async fn flip_bits(site: &mut Site) {
     })
     .await;
 
+    // An export moves the messages from the journal to the tables.
+    let mut export = site.sidecars[0].command(&["export", "/dev/null"]);
+    output_of(export.env("XDELAY_ADMIN_TOKEN", ADMIN_TOKEN)).await;
     assert!(site.sidecars[0].terminate().await.success());
     let folder = site.sidecars[0].setup.data_dir.clone();
     let flipped = fastrand::choose_multiple(&ids, fastrand::usize(1..=3));
