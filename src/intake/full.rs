@@ -18,7 +18,7 @@ use super::road::{Arrival, Roads};
 use super::{Intake, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
-use crate::broker::{Delivered, Fault, Link, topology};
+use crate::broker::{Delivered, Fault, Link};
 use crate::names;
 use crate::store::Health;
 
@@ -60,23 +60,7 @@ pub async fn read_cancels(
         cancels: Vec::new(),
         last_tag: 0,
     };
-    if end
-        .run_until_cancelled(reader.run())
-        .await
-        .transpose()?
-        .is_none()
-    {
-        return Ok(());
-    }
-    // The next consumer must not get later messages ahead of those that go back.
-    let Reader {
-        queues, channels, ..
-    } = reader;
-    drop(channels);
-    for queue in queues {
-        topology::await_consumers(link, &queue, 0).await?;
-    }
-    Ok(())
+    (end.run_until_cancelled(reader.run()).await).unwrap_or(Ok(()))
 }
 
 impl Reader<'_> {

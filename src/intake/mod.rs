@@ -31,7 +31,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::amqp::Close;
-use crate::broker::{self, Channel, Fault, Link};
+use crate::broker::{self, Channel, Fault, Link, topology};
 use crate::context::Context;
 use crate::names;
 use crate::store::{Health, Setting, StoreError};
@@ -54,6 +54,10 @@ const PEER_PERIOD: Duration = Duration::from_millis(250);
 const LOCK_RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the reader gets for its last acks when its connection has to end.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a poison search may go on then. One that breaks off leaves its queue out of order.
+const SEARCH_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a reader waits for the last one's consumers to go. A lost node's are counted until it is back.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -178,6 +182,10 @@ impl Intake {
             copy.keep_updating(link).await
         };
         let end = stop.child_token();
+        let finish_timeout = match recovery.suspects_poison() {
+            true => SEARCH_FINISH_TIMEOUT,
+            false => FINISH_TIMEOUT,
+        };
         let mut consume = std::pin::pin!(self.consume(link, recovery, &end));
         let fault = tokio::select! {
             outcome = &mut consume => return outcome,
@@ -187,7 +195,7 @@ impl Intake {
             never = policies::watch_canary(&self.context, &self.vhost, link) => never,
         };
         end.cancel();
-        let _ = tokio::time::timeout(FINISH_TIMEOUT, consume).await;
+        let _ = tokio::time::timeout(finish_timeout, consume).await;
         Err(fault)
     }
 
@@ -261,12 +269,32 @@ impl Intake {
     ) -> Result<(), Fault> {
         let mut health = self.context.store.health();
         (end.run_until_cancelled(outages::check_before_reading(self, &link.terms))).await;
+        let mut is_first = true;
         while !end.is_cancelled() {
             let now = health.borrow_and_update().clone();
+            // A connection's first ordinary reader starts at once, and looks out for late redeliveries.
+            let must_wait = match now {
+                Health::Ready => !is_first || recovery.suspects_poison(),
+                _ => now == Health::Full,
+            };
+            is_first = false;
+            if must_wait {
+                match end.run_until_cancelled(self.await_handover(link)).await {
+                    Some(outcome) => outcome?,
+                    None => break,
+                }
+            }
             match now {
                 Health::Ready => {
-                    if let Some(search) = end.run_until_cancelled(recovery.search(self)).await {
-                        search?;
+                    let deadline = async {
+                        end.cancelled().await;
+                        tokio::time::sleep(SEARCH_FINISH_TIMEOUT).await;
+                    };
+                    tokio::select! {
+                        search = recovery.search(self) => search?,
+                        () = deadline => {}
+                    }
+                    if !end.is_cancelled() {
                         let consumer = Consumer::start(self, link, recovery).await?;
                         consumer.run(end).await?;
                     }
@@ -288,6 +316,18 @@ impl Intake {
             }
         }
         Ok(())
+    }
+
+    /// Waits until the queues have taken back what the last reader held. Before that, a new consumer
+    /// would get later messages first, and so a cancel ahead of its message.
+    async fn await_handover(&self, link: &Link) -> Result<(), Fault> {
+        let all = async {
+            for queue in self.working_queues() {
+                topology::await_consumers(link, &queue, 0).await?;
+            }
+            Ok(())
+        };
+        (tokio::time::timeout(HANDOVER_TIMEOUT, all).await).unwrap_or(Ok(()))
     }
 
     /// All queues that the reader consumes.
