@@ -12,6 +12,7 @@ grafana_sdk='grafana-foundation-sdk==1769699379!11.6.0'
 need_test_tools() {
     need_rabbitmq
     need_postgres
+    need_program openssl openssl
     need_python "$pika"
     need_debian libfaketime
     need_clients
