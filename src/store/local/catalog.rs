@@ -59,6 +59,16 @@ impl Catalog {
         Ok(chosen.map(|(it, _)| it).unwrap_or_default())
     }
 
+    /// The generation of the commit that the file's own header names, if that can be read.
+    pub fn committed_generation(reader: &Reader<'_>) -> Result<Option<u64>, Fault> {
+        let Some(directory) = reader.directory()? else {
+            return Ok(None);
+        };
+        Ok(Self::read(reader, directory)?
+            .header
+            .map(|it| it.generation))
+    }
+
     pub fn root(&self, table: &str) -> Option<Link> {
         self.directory.as_ref()?.get(table.as_bytes()).copied()
     }
@@ -69,7 +79,7 @@ impl Catalog {
         for layout in [None, Some(8)].map(Layout::keyed) {
             reader.search(layout, |pair| {
                 if pair.is_sound {
-                    found.take_in(&pair.key, pair.value);
+                    found.take_in(None, &pair.key, pair.value);
                 }
             })?;
         }
@@ -99,25 +109,28 @@ impl Catalog {
             }
             catalog.is_exact &= is_whole;
             for pair in pairs {
-                catalog.take_in(&pair.key, pair.value);
+                catalog.take_in(Some(name), &pair.key, pair.value);
             }
         }
         catalog.is_exact &= catalog.header.is_some();
         Ok(catalog)
     }
 
-    /// Tells by a pair's form which table it is from, and ignores those of other tables.
-    fn take_in(&mut self, key: &[u8], value: Bytes) {
-        if key == HEADER_KEY {
+    /// Without a `table`, it guesses one from the pair's form, and ignores pairs that fit none.
+    fn take_in(&mut self, table: Option<&str>, key: &[u8], value: Bytes) {
+        let [in_meta, in_accounts, in_settings] =
+            tables::DOUBLED.map(|name| table.is_none_or(|table| table == name));
+        if in_meta && key == HEADER_KEY {
             let headers = [self.header.take(), Header::decode(&value).ok()];
             self.header = headers.into_iter().flatten().max_by_key(|it| it.generation);
-        } else if key == SEED_KEY {
+        } else if in_meta && key == SEED_KEY {
             self.seed = format::decode(&value).ok();
-        } else if let (Ok(owner), Ok((account, []))) =
-            (key.try_into(), postcard::take_from_bytes(&value))
+        } else if in_accounts
+            && let (Ok(owner), Ok((account, []))) =
+                (key.try_into(), postcard::take_from_bytes(&value))
         {
             self.accounts.insert(u64::from_be_bytes(owner), account);
-        } else if let Ok((setting, [])) = postcard::take_from_bytes(key) {
+        } else if in_settings && let Ok((setting, [])) = postcard::take_from_bytes(key) {
             (self.settings).insert(setting, Bytes::copy_from_slice(&value));
         }
     }

@@ -133,7 +133,27 @@ impl Engine {
         &self,
         commands: impl IntoIterator<Item = Command>,
     ) -> Result<Vec<Outcome>, Fault> {
-        let journal = &mut *self.journal.lock();
+        self.with_journal(|journal| self.commit_to(journal, commands))
+    }
+
+    /// Locks the journal for `write`, unless an earlier write has failed. Another commit would make
+    /// durable whatever part of its changes that one had pushed.
+    fn with_journal<T>(
+        &self,
+        write: impl FnOnce(&mut Journal) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let mut journal = self.journal.lock();
+        if let Some(failure) = &journal.failure {
+            return Err(Fault::Earlier(failure.clone()));
+        }
+        write(&mut journal).inspect_err(|fault| journal.failure = Some(fault.to_string()))
+    }
+
+    fn commit_to(
+        &self,
+        journal: &mut Journal,
+        commands: impl IntoIterator<Item = Command>,
+    ) -> Result<Vec<Outcome>, Fault> {
         let mut news = News::default();
         let mut outcomes = Vec::new();
         for commands in &commands.into_iter().chunks(COMMANDS_PER_LOCK) {
@@ -205,13 +225,14 @@ impl Engine {
 
     /// Sets the active layer aside for [`Self::checkpoint`], unless one is waiting for it already.
     pub fn freeze(&self) -> Result<(), Fault> {
-        let mut journal = self.journal.lock();
-        if !self.is_frozen() {
-            let generation = journal.generation;
-            journal.rotate()?;
-            self.state.lock().freeze(generation);
-        }
-        Ok(())
+        self.with_journal(|journal| {
+            if !self.is_frozen() {
+                let generation = journal.generation;
+                journal.rotate()?;
+                self.state.lock().freeze(generation);
+            }
+            Ok(())
+        })
     }
 
     /// Writes the frozen layer to the tables. Commits and claims go on meanwhile.
@@ -302,22 +323,23 @@ impl Engine {
     }
 
     fn amend_ledger(&self, amend: impl FnOnce(&mut Ledger)) -> Result<(), Fault> {
-        let mut journal = self.journal.lock();
-        let mut state = self.state.lock();
-        amend(&mut state.ledger);
-        let ledger = state.ledger.clone();
-        journal.push(&Change::Ledger(ledger.clone()));
-        // A shorter lease binds at once, and a longer one when it is durable.
-        state.claims.lease_ms = state.claims.lease_ms.min(ledger.lease_ms);
-        let listed = state.claims.beyond(ledger.lease_ms);
-        if !(listed.is_empty() && state.claims.listed.is_empty()) {
-            let change = Change::Listed(listed);
-            journal.push(&change);
-            state.apply(change)?;
-        }
-        drop(state);
-        journal.commit()?;
-        self.state.lock().claims.lease_ms = ledger.lease_ms;
-        Ok(())
+        self.with_journal(|journal| {
+            let mut state = self.state.lock();
+            amend(&mut state.ledger);
+            let ledger = state.ledger.clone();
+            journal.push(&Change::Ledger(ledger.clone()));
+            // A shorter lease binds at once, and a longer one when it is durable.
+            state.claims.lease_ms = state.claims.lease_ms.min(ledger.lease_ms);
+            let listed = state.claims.beyond(ledger.lease_ms);
+            if !(listed.is_empty() && state.claims.listed.is_empty()) {
+                let change = Change::Listed(listed);
+                journal.push(&change);
+                state.apply(change)?;
+            }
+            drop(state);
+            journal.commit()?;
+            self.state.lock().claims.lease_ms = ledger.lease_ms;
+            Ok(())
+        })
     }
 }

@@ -38,6 +38,8 @@ pub struct Journal {
     pub generation: u64,
     /// Bytes in this generation.
     pub length: u64,
+    /// The error of a commit that broke off. Its changes may still be in `frame`.
+    pub failure: Option<String>,
     /// The length of this generation's file is at least this.
     room: u64,
     frame: Vec<u8>,
@@ -55,6 +57,7 @@ impl Journal {
             has_checks: false,
             generation: 0,
             length: 0,
+            failure: None,
             room: 0,
             frame: vec![0; HEAD],
             large_rows: Vec::new(),

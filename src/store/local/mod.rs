@@ -96,6 +96,9 @@ pub enum Fault {
     Io(io::Error),
     #[error("{0}: if the folder is damaged, use `xdelay salvage`")]
     Redb(Box<redb::Error>),
+    /// A commit is refused because an earlier one failed with this error.
+    #[error("{0}")]
+    Earlier(String),
 }
 
 impl Fault {

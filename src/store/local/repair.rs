@@ -75,9 +75,15 @@ impl Engine {
             }
             let file = FileBackend::new(File::open(folder.tables_path())?);
             let reader = Reader::new(&file)?;
-            let is_current = |header: &Header, _| Ok(header.generation == tables.generation());
-            let mut catalog = Catalog::find(&reader, is_current)?;
-            (catalog.header).take_if(|header| header.generation != tables.generation());
+            // redb may fail a checkpoint that it has committed, if a reader meets damage meanwhile.
+            let frozen = self.state.lock().frozen.as_ref().map(|it| it.1.generation);
+            let committed =
+                Catalog::committed_generation(&reader)?.filter(|it| Some(*it) == frozen);
+            let is_current = |header: &Header| {
+                header.generation == tables.generation() || Some(header.generation) == committed
+            };
+            let mut catalog = Catalog::find(&reader, |header, _| Ok(is_current(header)))?;
+            catalog.header.take_if(|header| !is_current(header));
             let has_left = |sequence| self.state.lock().is_removed(sequence);
             let (tables, lost) = rebuild(folder, &reader, &catalog, has_left)?;
             Ok(Some((tables, Some(lost))))
@@ -86,7 +92,8 @@ impl Engine {
     }
 }
 
-/// Takes the first three steps. `has_left` says whether a journal has removed a message.
+/// Takes the first three steps. `has_left` says whether a journal has removed a message. A crash may
+/// undo that removal, so the message keeps its wheel entry, and the next repair then reports it.
 fn rebuild(
     folder: &Folder,
     reader: &Reader<'_>,
@@ -130,14 +137,16 @@ fn rebuild(
                     place,
                     remains,
                     has_alias,
-                } if !has_left(place.entry.sequence) => {
-                    let target = catalog.accounts.get(&place.owner).map(|it| &it.target);
-                    let origin = Some(header.id).filter(|_| !has_alias);
-                    report.add(&Loss::of(place, target, origin, &remains))?;
-                    lost.push(place);
+                } => {
                     layer.entries.insert((place.owner, place.entry));
+                    if !has_left(place.entry.sequence) {
+                        let target = catalog.accounts.get(&place.owner).map(|it| &it.target);
+                        let origin = Some(header.id).filter(|_| !has_alias);
+                        report.add(&Loss::of(place, target, origin, &remains))?;
+                        lost.push(place);
+                    }
                 }
-                Recovered::Lost { .. } | Recovered::Uncertain { .. } => {}
+                Recovered::Uncertain { .. } => {}
             }
             match layer.memory_bytes < LAYER_BYTES {
                 true => Ok(()),

@@ -10,12 +10,17 @@ use std::path::Path;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use fastrand::Rng;
+use redb::StorageBackend;
+use redb::backends::InMemoryBackend;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::super::folder::{FORMAT, Folder, JOURNAL_END, JOURNALS, TABLES};
+use super::super::format::Change;
 use super::super::pages::{HEADER_BYTES, PAGE_BYTES};
-use super::super::{Engine, Fault, Salvaged, salvage};
+use super::super::probation::Probation;
+use super::super::tables::Tables;
+use super::super::{Engine, Fault, Salvaged, lookup, salvage};
 use crate::clock;
 use crate::message::{Receipt, Target};
 use crate::store::{
@@ -294,6 +299,10 @@ fn checkpoint(engine: &Engine) -> Result<(), Fault> {
     engine.repairing(|| engine.checkpoint())
 }
 
+fn repair(engine: &Engine) {
+    (engine.repair(Fault::Damaged("a test"), engine.file_number(), &mut 0)).unwrap();
+}
+
 fn list(engine: &Engine) -> Result<Vec<Stored>, Fault> {
     let query = Query {
         selection: Selection::default(),
@@ -469,5 +478,88 @@ fn a_mostly_empty_store_shrinks_past_damage() {
     );
     assert_eq!(reported(dir.path()).len(), 1);
     assert!(fs::metadata(folder.tables_path()).unwrap().len() < 8 << 20);
+    assert_eq!(sample.check_store(&engine, dir.path(), &case).unwrap(), 1);
+}
+
+#[test]
+fn a_repair_takes_a_checkpoint_that_failed_after_its_commit() {
+    let sample = Sample::new();
+    let dir = sample.unpack();
+    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
+    engine.freeze().unwrap();
+    let (before, bytes) = (
+        InMemoryBackend::new(),
+        fs::read(folder.tables_path()).unwrap(),
+    );
+    before.set_len(bytes.len() as u64).unwrap();
+    before.write(0, &bytes).unwrap();
+    // The file gets the checkpoint, and the engine is left with tables that do not know of it.
+    let frozen = engine.state.lock().frozen.clone().unwrap();
+    let replaced = engine.replace_tables(|tables| {
+        tables.write(&frozen.0, &frozen.1)?;
+        Ok(Some((Tables::open(before, || unreachable!())?.0, None)))
+    });
+    assert!(replaced.unwrap());
+    repair(&engine);
+    assert!(!engine.is_frozen());
+    let lost = sample.check_store(&engine, dir.path(), &Case(Vec::new()));
+    assert_eq!(lost.unwrap(), 0);
+}
+
+#[test]
+fn a_repair_commits_nothing_after_a_failed_commit() {
+    let files = [(); 2].map(|()| Probation::new(InMemoryBackend::new()));
+    files.iter().for_each(|file| file.pass().unwrap());
+    let journals = files.clone().map(|file| Box::new(file) as _);
+    let engine = Engine::open(InMemoryBackend::new(), journals, 1, 1).unwrap();
+    let resize = |length| files.iter().for_each(|file| file.set_len(length).unwrap());
+    resize(0);
+    let cause = engine.commit([mark("a")]).unwrap_err().to_string();
+    resize(1 << 20);
+    for outcome in [engine.remove_lost(), engine.freeze(), engine.end_lease()] {
+        assert_eq!(outcome.unwrap_err().to_string(), cause);
+    }
+}
+
+#[test]
+fn a_repair_keeps_a_setting_that_has_the_form_of_an_account() {
+    let dir = TempDir::new().unwrap();
+    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
+    let set = Command::Set {
+        setting: Setting::Mark,
+        target: Target::new("stage", ""),
+        value: Some(vec![0, 0, 1, 1].into()),
+        if_absent: false,
+    };
+    engine.commit([set]).unwrap();
+    checkpoint(&engine).unwrap();
+    repair(&engine);
+    drop((folder, engine));
+    let (_, engine) = Folder::open(dir.path(), None).unwrap();
+    assert_eq!(engine.settings.all(Setting::Mark).len(), 1);
+    assert_eq!(engine.totals(), (0, 0));
+}
+
+#[test]
+fn a_damaged_message_is_reported_if_a_crash_undoes_its_removal() {
+    let sample = Sample::new();
+    let dir = sample.unpack();
+    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
+    checkpoint(&engine).unwrap();
+    let stored = sample.pending.values().next().unwrap();
+    let found = lookup::find(&mut engine.state.lock(), &Key::Receipt(stored.receipt));
+    let (place, _) = found.unwrap().unwrap();
+    engine.state.lock().apply(Change::Remove(place)).unwrap();
+
+    let tables = fs::read(folder.tables_path()).unwrap();
+    let places = memchr::memmem::find_iter(&tables, &stored.record.payload[..50]);
+    let case = Case(places.map(|at| (TABLES, Harm::Zero(at..at + 8))).collect());
+    case.inflict(dir.path());
+    repair(&engine);
+    assert!(reported(dir.path()).is_empty());
+    drop((folder, engine));
+    let (_, engine) = Folder::open(dir.path(), None).unwrap();
+    // Only a claim notices the missing row, and the check of an empty case starts with claims.
+    let case = Case(Vec::new());
     assert_eq!(sample.check_store(&engine, dir.path(), &case).unwrap(), 1);
 }
