@@ -70,6 +70,7 @@ struct Parser {
     messages: u64,
     marks: u64,
     damaged: u64,
+    invalid: u64,
 }
 
 impl Import {
@@ -126,6 +127,12 @@ impl Import {
             }
         }
         (imported.warnings).extend(line::damage_warning(parser.damaged));
+        if parser.invalid > 0 {
+            imported.warnings.push(format!(
+                "the broker would refuse the properties of {} of the messages: each becomes an `invalid` dead letter when it is due",
+                parser.invalid
+            ));
+        }
         match parser.started {
             true => Ok(()),
             false => Err(ImportError::Line(1, "the input is empty".into())),
@@ -259,7 +266,8 @@ impl Parser {
             }
             Ok(Line::Message(message)) => {
                 let in_doubt = message.in_doubt;
-                let (record, receipt) = message.into_record()?;
+                let (record, receipt, is_invalid) = message.into_record()?;
+                self.invalid += u64::from(is_invalid);
                 self.messages += 1;
                 // The same line at the same place gets the same receipt in a second import, and
                 // two equal lines stay two messages.

@@ -208,23 +208,29 @@ pub fn announced_size(start: &[u8]) -> Option<u64> {
 }
 
 impl Message<'_> {
-    /// Checks it as the roads in would, but for the longest delay.
-    pub fn into_record(self) -> Result<(Record, Option<Receipt>), String> {
-        let target = target(&self.vhost, &self.exchange)?;
+    /// Checks it as the roads in would, but for the longest delay. Version 0.2 stored properties that
+    /// the broker refuses, so such a message becomes a dead letter, and the flag says that it has.
+    pub fn into_record(self) -> Result<(Record, Option<Receipt>, bool), String> {
+        let mut target = target(&self.vhost, &self.exchange)?;
         let routing_key = read_name("routing_key", self.routing_key, self.routing_key_base64)?
             .ok_or("it has neither routing_key nor routing_key_base64")?;
-        let id = read_name("id", self.id, self.id_base64)?.filter(|id| !id.is_empty());
-        let failure = self.failure.map(FailedRelease::into_failure).transpose()?;
+        let mut id = read_name("id", self.id, self.id_base64)?.filter(|id| !id.is_empty());
+        let mut failure = self.failure.map(FailedRelease::into_failure).transpose()?;
         let properties = decode("properties", &self.properties)?;
         // What waits for the dead letters may be there because it fails these checks. Release mends
         // its headers, unless it has been in that queue before.
         let is_dead = target.is_dead() && failure.is_some();
         let parsed = Properties::parse(&properties);
-        if let Ok(parsed) = &parsed
-            && (!is_dead || self.queue.as_deref() == Some(names::DEAD))
+        let refusal = parsed
+            .as_ref()
+            .ok()
+            .and_then(|it| check_properties(it).err());
+        if let Some(refusal) = &refusal
+            && self.queue.as_deref() == Some(names::DEAD)
         {
-            check_properties(parsed).map_err(|it| it.to_string())?;
+            return Err(refusal.to_string());
         }
+        let refusal = refusal.filter(|_| !is_dead);
         if !is_dead {
             let headers = parsed.map_err(|it| format!("properties is {it}"))?.headers;
             let checked = match &self.queue {
@@ -237,6 +243,18 @@ impl Message<'_> {
             }
         }
         (self.source.iter()).try_for_each(|source| check_length("source", source.as_bytes()))?;
+        let due_ms = instant(&self.due)?;
+        // It keeps its due time, so that a replay of the dead letter cannot be early.
+        if let Some(refusal) = &refusal {
+            failure = Some(Box::new(Failure {
+                reason: Reason::Invalid,
+                error: refusal.to_string(),
+                attempts: 0,
+                exchange: target.exchange.to_string(),
+                due_ms: failure.map_or(due_ms, |earlier| earlier.due_ms),
+            }));
+            (target, id) = (target.dead(), None);
+        }
         let attempt = self.attempt;
         let envelope = Envelope {
             route: match self.queue {
@@ -252,11 +270,12 @@ impl Message<'_> {
         };
         let record = Record {
             target,
-            due_ms: instant(&self.due)?,
+            due_ms,
             id,
             payload: envelope.encode(),
         };
-        Ok((record, self.receipt.map(|it| it.parse()).transpose()?))
+        let receipt = self.receipt.map(|it| it.parse()).transpose()?;
+        Ok((record, receipt, refusal.is_some()))
     }
 }
 

@@ -5,6 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use lapin::types::AMQPValue;
 use serde_json::{Value as Json, json};
 use xdelay::amqp::{Properties, Property, Table, Value};
+use xdelay::message::headers::out;
 
 use crate::support::*;
 
@@ -28,7 +29,7 @@ fn with_header<'a>(name: &'a str, value: Value<'a>) -> Properties<'a> {
 }
 
 #[tokio::test]
-async fn properties_that_the_broker_refuses_are_a_bad_line_unless_they_are_a_dead_letters() {
+async fn a_message_whose_properties_the_broker_refuses_is_imported_as_a_dead_letter() {
     let mut rig = Rig::new().await;
     let nan = Value::new(b'd', f64::NAN.to_be_bytes().to_vec());
     let nested = Value::table(&Table(vec![(
@@ -50,9 +51,16 @@ async fn properties_that_the_broker_refuses_are_a_bad_line_unless_they_are_a_dea
         let mut message = message(&rig.vhost, &properties);
         let ran = rig.sidecar.attempt(&import, export(message.clone())).await;
         assert!(
-            ran.stderr.contains("line 2: ") && ran.stderr.contains(cause),
+            ran.succeeded && ran.stderr.contains("`invalid` dead letter"),
             "{ran:?}"
         );
+        let letter = letters.next().await;
+        let text = |name| match letter.header(name) {
+            Some(AMQPValue::LongString(text)) => text.to_string(),
+            other => panic!("{name}: {other:?}"),
+        };
+        assert_eq!(text(out::REASON), "invalid");
+        assert!(text(out::ERROR).contains(cause), "{cause}");
 
         message["exchange"] = DEAD_LETTERS.into();
         message["failure"] = json!({
