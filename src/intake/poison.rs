@@ -7,7 +7,7 @@
 //! 1. An AMQP 1.0 receiver takes the queue's first messages, and holds them.
 //! 2. It gives some back. A quorum queue delivers returned messages first, so a consumer on another
 //!    connection gets exactly those over 0-9-1. Then the receiver takes them again.
-//! 3. If that connection ended, the next trial has half as many. A message that ends it alone is
+//! 3. If that connection ended, the next trial has fewer. A message that ends it alone is
 //!    stored as a dead letter, whose body is the message's AMQP 1.0 encoding.
 //!
 //! The others pass their last trial in order, and so go back to the queue in order. How often a
@@ -34,6 +34,9 @@ use crate::message::{Envelope, Reason, Target};
 const NAME: &str = "poison search";
 /// How long a trial waits for a message, which may have expired.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
+/// The broker logs the deliveries that were on their way at a crash, which takes it about a second
+/// for 2,000. So a trial has few.
+const TRIAL_MAX: usize = 64;
 const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// A connection that is lost with no word from the broker blames a message only this often in a row.
 const SILENT_LOSSES: usize = 3;
@@ -133,8 +136,8 @@ impl Trials<'_> {
             depth => depth?,
         };
         let count = depth.messages.min(window);
-        let is_one_trial = count <= PREFETCH.into();
-        if count == 0 || (is_one_trial && !self.fails(count as usize, depth.consumers).await?) {
+        let is_small = count as usize <= TRIAL_MAX;
+        if count == 0 || (is_small && !self.fails(count as usize, depth.consumers).await?) {
             return Ok(Search::Clean);
         }
         let mut session = Session::open(&self.context.endpoint, self.vhost, NAME).await?;
@@ -145,9 +148,13 @@ impl Trials<'_> {
         topology::await_consumers(&self.link, self.queue, depth.consumers).await?;
         match outcome {
             Err(Fault::Channel(close) | Fault::Connection(close)) if close.code == 541 => {
-                Ok(Search::Obstructed(count))
+                let is_untried = !is_small && count <= PREFETCH.into();
+                match is_untried && !self.fails(count as usize, depth.consumers).await? {
+                    true => Ok(Search::Clean),
+                    false => Ok(Search::Obstructed(count)),
+                }
             }
-            outcome => outcome.map(|()| Search::Removed),
+            outcome => outcome,
         }
     }
 
@@ -156,7 +163,7 @@ impl Trials<'_> {
         session: &mut Session,
         count: u32,
         consumers: u32,
-    ) -> Result<(), Fault> {
+    ) -> Result<Search, Fault> {
         let hasher = RandomState::default();
         let held = |id, bytes: &[u8]| Held {
             id,
@@ -165,10 +172,10 @@ impl Trials<'_> {
         let mut receiver = in_time(Receiver::attach(session, self.queue)).await?;
         let mut untried = VecDeque::new();
         in_time(receiver.take(count, |id, bytes| untried.push_back(held(id, &bytes)))).await?;
-        let mut size = untried.len().div_ceil(2);
+        let (mut size, mut search) = (untried.len().div_ceil(2), Search::Clean);
         let mut others_left = count as usize;
         while !untried.is_empty() {
-            size = size.clamp(1, untried.len().min(PREFETCH.into()));
+            size = size.clamp(1, untried.len().min(TRIAL_MAX));
             let (ids, tried): (Vec<_>, HashSet<_>) = (untried.drain(..size))
                 .map(|it| (it.id, it.fingerprint))
                 .unzip();
@@ -187,18 +194,25 @@ impl Trials<'_> {
             others_left = others_left.checked_sub(others.len()).ok_or_else(changing)?;
             untried.extend(others);
             match &same[..] {
-                _ if !has_failed => size *= 2,
+                _ if !has_failed => size *= 4,
                 [culprit] if size == 1 => {
+                    // If a returned message were ahead of it, the trial would have been of that one.
+                    let mut again = None;
+                    in_time(receiver.release(&[culprit.id])).await?;
+                    in_time(receiver.take(1, |id, bytes| again = Some(held(id, &bytes)))).await?;
+                    let again = again.filter(|it| it.fingerprint == culprit.fingerprint);
+                    let id = again.ok_or_else(changing)?.id;
                     self.store(last).await?;
-                    in_time(receiver.accept(culprit.id)).await?;
+                    in_time(receiver.accept(id)).await?;
+                    search = Search::Removed;
                 }
                 _ => {
                     same.into_iter().rev().for_each(|it| untried.push_front(it));
-                    size /= 2;
+                    size /= 4;
                 }
             }
         }
-        Ok(())
+        Ok(search)
     }
 
     /// Whether the queue's next `count` messages end the connection. They are back in the queue

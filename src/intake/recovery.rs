@@ -13,6 +13,7 @@ use crate::names;
 
 /// A connection that is lost this soon may have been ended by a message, if that happens again.
 const SHORT_LIFE: Duration = Duration::from_secs(5);
+const WIDENINGS_MAX: u32 = 3;
 
 #[derive(Default)]
 pub struct Recovery {
@@ -20,6 +21,8 @@ pub struct Recovery {
     consumers_max: Option<usize>,
     short_lives: u32,
     suspects_poison: bool,
+    /// How many searches in a row have removed nothing.
+    misses: u32,
     /// With the readers that had a record then.
     expected: Option<(Expected, Vec<Target>)>,
     lap: Option<Lap>,
@@ -83,11 +86,19 @@ impl Recovery {
         let lap = self.lap.take();
         // A search that breaks off can leave a queue out of order, so this is put back only at the end.
         let expected = self.expected.take();
+        // A search that missed may have had more returned messages before it than it looked at.
+        let widest = u32::from(PREFETCH) << self.misses.min(WIDENINGS_MAX);
+        self.misses = self.misses.saturating_add(1);
         for queue in intake.working_queues() {
             let lap = lap.as_ref().filter(|it| it.queue == queue);
-            let window = lap.map_or(PREFETCH.into(), |it| it.crashes);
+            let window = lap.map_or(widest, |it| it.crashes);
             let search = poison::remove(&intake.context, &intake.vhost, &queue, window).await?;
             self.has_progressed |= search != Search::Clean;
+            // That explains the crash. Another queue's message would cause one of its own.
+            if search == Search::Removed {
+                self.misses = 0;
+                break;
+            }
             if let Search::Obstructed(left) = search {
                 let crashes = 0;
                 self.lap = Some(Lap {

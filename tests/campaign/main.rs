@@ -1,7 +1,8 @@
 //! Real processes under load and under faults, with a ledger of every message.
 //!
 //! The short campaign is part of the suite. `scripts/faults` runs the long ones, which take their
-//! size from `XDELAY_TEST_FAULTS` and `XDELAY_TEST_MESSAGES`.
+//! size from `XDELAY_TEST_FAULTS` and `XDELAY_TEST_MESSAGES`. `XDELAY_TEST_FAULT` chooses among the
+//! faults of `scripts/faults isolation` by a part of their names.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -236,7 +237,10 @@ async fn one_node() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "long: scripts/faults isolation"]
 async fn isolation() {
-    run_with_a_healthy_target(others::all(), 22, 500_000).await;
+    let mut faults = others::all();
+    let wanted = std::env::var("XDELAY_TEST_FAULT").unwrap_or_default();
+    faults.retain(|it| it.name.contains(&wanted));
+    run_with_a_healthy_target(faults, 22, 500_000).await;
 }
 
 async fn run_with_a_healthy_target(faults: Vec<Fault>, fault_count: usize, messages: usize) {
