@@ -60,7 +60,7 @@ impl Outlets {
 
     pub async fn close(&self) {
         let outlets = std::mem::take(&mut *self.by_vhost.lock());
-        let close = async |outlet: Arc<Outlet>| {
+        let close = |outlet: Arc<Outlet>| async move {
             outlet.pool.close().await;
             if let Some(Ok(checker)) = outlet.attempts.lock().await.last.take() {
                 checker.link.close().await;

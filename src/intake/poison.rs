@@ -7,7 +7,7 @@
 //! 1. An AMQP 1.0 receiver takes the queue's first messages, and holds them.
 //! 2. It gives some back. A quorum queue delivers returned messages first, so a consumer on another
 //!    connection gets exactly those over 0-9-1. Then the receiver takes them again.
-//! 3. If that connection ended, the next trial has fewer. A message that ends it alone is
+//! 3. If that connection ended, the next trial has half as many. A message that ends it alone is
 //!    stored as a dead letter, whose body is the message's AMQP 1.0 encoding.
 //!
 //! The others pass their last trial in order, and so go back to the queue in order. How often a
@@ -34,9 +34,9 @@ use crate::message::{Envelope, Reason, Target};
 const NAME: &str = "poison search";
 /// How long a trial waits for a message, which may have expired.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
-/// The broker logs the deliveries that were on their way at a crash, which takes it about a second
-/// for 2,000. So a trial has few.
-const TRIAL_MAX: usize = 64;
+/// The broker logs the deliveries that were on their way at a crash, which takes it seconds for a
+/// megabyte. So a trial has at most this many bytes, or else one message.
+const TRIAL_BYTES: usize = 24 << 10;
 const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// A connection that is lost with no word from the broker blames a message only this often in a row.
 const SILENT_LOSSES: usize = 3;
@@ -57,6 +57,7 @@ pub enum Search {
 struct Held {
     id: u32,
     fingerprint: u64,
+    bytes: usize,
 }
 
 /// The 0-9-1 connection that trials put at risk.
@@ -136,8 +137,7 @@ impl Trials<'_> {
             depth => depth?,
         };
         let count = depth.messages.min(window);
-        let is_small = count as usize <= TRIAL_MAX;
-        if count == 0 || (is_small && !self.fails(count as usize, depth.consumers).await?) {
+        if count == 0 || (count == 1 && !self.fails(1, depth.consumers).await?) {
             return Ok(Search::Clean);
         }
         let mut session = Session::open(&self.context.endpoint, self.vhost, NAME).await?;
@@ -148,7 +148,7 @@ impl Trials<'_> {
         topology::await_consumers(&self.link, self.queue, depth.consumers).await?;
         match outcome {
             Err(Fault::Channel(close) | Fault::Connection(close)) if close.code == 541 => {
-                let is_untried = !is_small && count <= PREFETCH.into();
+                let is_untried = (2..=PREFETCH.into()).contains(&count);
                 match is_untried && !self.fails(count as usize, depth.consumers).await? {
                     true => Ok(Search::Clean),
                     false => Ok(Search::Obstructed(count)),
@@ -168,14 +168,24 @@ impl Trials<'_> {
         let held = |id, bytes: &[u8]| Held {
             id,
             fingerprint: hasher.hash_one(v1::bare_message(bytes)),
+            bytes: bytes.len(),
         };
         let mut receiver = in_time(Receiver::attach(session, self.queue)).await?;
         let mut untried = VecDeque::new();
         in_time(receiver.take(count, |id, bytes| untried.push_back(held(id, &bytes)))).await?;
-        let (mut size, mut search) = (untried.len().div_ceil(2), Search::Clean);
+        // The first `suspects` of the untried messages are known to include an unreadable one.
+        let (mut suspects, mut search) = (0_usize, Search::Clean);
         let mut others_left = count as usize;
         while !untried.is_empty() {
-            size = size.clamp(1, untried.len().min(TRIAL_MAX));
+            let totals = untried.iter().scan(0, |total, it| {
+                *total += it.bytes;
+                (*total <= TRIAL_BYTES).then_some(())
+            });
+            let most = match suspects {
+                0 => PREFETCH.into(),
+                _ => suspects.div_ceil(2),
+            };
+            let size = totals.take(most).count().max(1);
             let (ids, tried): (Vec<_>, HashSet<_>) = (untried.drain(..size))
                 .map(|it| (it.id, it.fingerprint))
                 .unzip();
@@ -194,7 +204,7 @@ impl Trials<'_> {
             others_left = others_left.checked_sub(others.len()).ok_or_else(changing)?;
             untried.extend(others);
             match &same[..] {
-                _ if !has_failed => size *= 4,
+                _ if !has_failed => suspects = suspects.saturating_sub(size),
                 [culprit] if size == 1 => {
                     // If a returned message were ahead of it, the trial would have been of that one.
                     let mut again = None;
@@ -204,11 +214,11 @@ impl Trials<'_> {
                     let id = again.ok_or_else(changing)?.id;
                     self.store(last).await?;
                     in_time(receiver.accept(id)).await?;
-                    search = Search::Removed;
+                    (suspects, search) = (0, Search::Removed);
                 }
                 _ => {
+                    suspects = same.len();
                     same.into_iter().rev().for_each(|it| untried.push_front(it));
-                    size /= 4;
                 }
             }
         }

@@ -94,10 +94,8 @@ impl Recovery {
             let window = lap.map_or(widest, |it| it.crashes);
             let search = poison::remove(&intake.context, &intake.vhost, &queue, window).await?;
             self.has_progressed |= search != Search::Clean;
-            // That explains the crash. Another queue's message would cause one of its own.
             if search == Search::Removed {
                 self.misses = 0;
-                break;
             }
             if let Search::Obstructed(left) = search {
                 let crashes = 0;

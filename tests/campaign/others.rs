@@ -85,12 +85,11 @@ async fn lose_majority(site: &mut Site) {
 }
 
 async fn poison_the_intake(site: &mut Site) {
-    let kinds = Poison::kinds(&site.brokers[0]).await;
-    let parked = site.load.ledger.lock().parked + kinds.len();
-    for kind in kinds {
+    for kind in Poison::kinds(&site.brokers[0]).await {
+        let parked = site.load.ledger.lock().parked + 1;
         kind.send(&site.vhost, INTAKE, "poison").await;
+        await_ledger(site, "the poison to be parked", |it| it.parked >= parked).await;
     }
-    await_ledger(site, "the poison to be parked", |it| it.parked >= parked).await;
 }
 
 /// Each message fails a few times, and is then too late and so a dead letter.
