@@ -22,8 +22,8 @@ const TARGETS_MAX: usize = 200;
 const OTHER: &str = "(other)";
 
 /// The reply codes of AMQP's errors. The gateway passes on those of the broker too.
-const ERROR_CODES: [u16; 14] = [
-    320, 402, 403, 404, 405, 406, 501, 502, 503, 504, 505, 530, 540, 541,
+const ERROR_CODES: [u16; 15] = [
+    320, 402, 403, 404, 405, 406, 501, 502, 503, 504, 505, 506, 530, 540, 541,
 ];
 
 const TARGET: &[&str] = &["vhost", "exchange"];
