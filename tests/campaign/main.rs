@@ -231,7 +231,7 @@ async fn kills_and_cuts_under_load_break_no_promise() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "long: scripts/faults campaign"]
 async fn one_node() {
-    run_with_a_healthy_target([faults::all(), others::all()].concat(), 200, 2_000_000).await;
+    run_with_a_healthy_target([faults::all(), others::all()].concat(), 200, 5_000_000).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
