@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-async fn status_of(sidecar: &Sidecar, exchange: &str) -> Value {
+pub async fn status_of(sidecar: &Sidecar, exchange: &str) -> Value {
     let status = sidecar.api("GET", "status", None).await.json();
     let mut targets = status["targets"].as_array().unwrap().iter();
     let target = targets.find(|target| target["exchange"] == exchange);

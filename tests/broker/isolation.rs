@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use serde_json::{Value, json};
 
+use crate::failing_targets::status_of;
 use crate::support::*;
 
 const STALLED: &str = "xdelay_release_stalled";
@@ -12,15 +13,6 @@ async fn quorum_queue(client: &Client, name: &str) {
     (client.queue(name, table([("x-queue-type", text("quorum"))]))).await;
     client.exchange(name, "fanout", Default::default()).await;
     client.bind(name, name, "").await;
-}
-
-async fn status_of(sidecar: &Sidecar, exchange: &str) -> Value {
-    let status = sidecar.ask_json(&["status"]).await;
-    let mut targets = status["targets"].as_array().unwrap().iter();
-    targets
-        .find(|it| it["exchange"] == exchange)
-        .unwrap()
-        .clone()
 }
 
 /// Lets all the messages fall due at once.
