@@ -44,7 +44,7 @@ pub struct Lane {
     shared: Arc<Shared>,
     target: Target,
     outlet: Arc<Outlet>,
-    controls: Controls,
+    signals: Signals,
     /// The size of the next message, if one may be due. Zero if it is not known.
     due: Option<usize>,
     has_sent: bool,
@@ -58,7 +58,7 @@ pub struct Lane {
 }
 
 /// The lane's side of what connects it with the task that starts lanes.
-pub struct Controls {
+pub struct Signals {
     pub waker: Arc<Notify>,
     /// Asks the lane to end, and so to make room for another.
     pub dismissal: CancellationToken,
@@ -93,7 +93,7 @@ impl Lane {
     pub fn new(
         shared: Arc<Shared>,
         target: Target,
-        controls: Controls,
+        signals: Signals,
         retry_slots: Option<RetrySlots>,
     ) -> Self {
         let rate = shared.options.rate.filter(|_| !target.is_dead());
@@ -103,7 +103,7 @@ impl Lane {
             outlet: shared.context.outlets.of(&target.vhost),
             shared,
             target,
-            controls,
+            signals,
             due: Some(0),
             has_sent: false,
             counted_as_held: 0,
@@ -117,7 +117,7 @@ impl Lane {
     pub async fn run(mut self) -> Ending {
         let (stop, dismissal) = (
             self.shared.context.stop.clone(),
-            self.controls.dismissal.clone(),
+            self.signals.dismissal.clone(),
         );
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -160,10 +160,10 @@ impl Lane {
                     clearance = None;
                     if let Some(cleared) = cleared {
                         self.release(cleared).await;
-                        self.controls.starting = None;
+                        self.signals.starting = None;
                     }
                 }
-                () = self.controls.waker.notified(), if self.due.is_none() => self.due = Some(0),
+                () = self.signals.waker.notified(), if self.due.is_none() => self.due = Some(0),
                 () = stop.cancelled(), if !is_ending => {}
                 () = dismissal.cancelled(), if !dismissal.is_cancelled() => {}
                 () = async { sleep(idle_max).await }, if is_idle => break,

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Shared;
 use super::admission::{Admission, Standing};
-use super::lane::{Controls, Ending, Lane};
+use super::lane::{Ending, Lane, Signals};
 use super::retry_slots::RetrySlots;
 use crate::clock;
 use crate::message::Target;
@@ -104,16 +104,16 @@ impl Lanes {
                 oldest.cancel();
             }
             let (starting, started) = oneshot::channel();
-            let controls = Controls {
+            let signals = Signals {
                 waker: Arc::default(),
                 dismissal: CancellationToken::new(),
                 starting: Some(starting),
             };
             self.last_number += 1;
-            (vhost.dismissals).insert(self.last_number, controls.dismissal.clone());
-            (self.running).insert(target.clone(), (self.last_number, controls.waker.clone()));
+            (vhost.dismissals).insert(self.last_number, signals.dismissal.clone());
+            (self.running).insert(target.clone(), (self.last_number, signals.waker.clone()));
             let retry_slots = self.retry_slots.remove(&target);
-            (self.tasks).spawn(Lane::new(self.shared.clone(), target, controls, retry_slots).run());
+            (self.tasks).spawn(Lane::new(self.shared.clone(), target, signals, retry_slots).run());
             let admitted = (name.clone(), standing);
             (self.starting).push(timeout(STARTING_TIMEOUT, started).map(|_| admitted).boxed());
         }
