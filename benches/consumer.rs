@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
 use tokio::time::timeout;
-use xdelay::broker::{Channel, Event, methods};
+use xdelay::broker::{Channel, ChannelEvent, methods};
 
 use crate::contender::SINK;
 use crate::draft::{self, now_us};
@@ -87,13 +87,13 @@ impl Consumer {
     /// Takes what is at hand, and at least one event. Cancel safe.
     async fn receive(&mut self) -> Result<()> {
         loop {
-            if let Event::Delivered(delivered) = self.channel.next().await? {
+            if let ChannelEvent::Delivered(delivered) = self.channel.next().await? {
                 self.note(&delivered.content.body)?;
                 if delivered.tag % ACK_EVERY == 0 {
                     self.channel.ack(delivered.tag, true);
                 }
             }
-            if !self.channel.has_more() {
+            if !self.channel.has_event_ready() {
                 return Ok(());
             }
         }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use futures_util::future::try_join_all;
 use xdelay::broker::methods::{self, short, table, text};
-use xdelay::broker::{Channel, Link};
+use xdelay::broker::{Channel, Connection};
 
 use crate::rows::{Delay, Row};
 
@@ -50,7 +50,7 @@ impl Contender {
         !matches!(self, Self::Broker | Self::Quorum | Self::QuorumConsumed)
     }
 
-    pub async fn declare(self, link: &Link, row: &Row) -> Result<()> {
+    pub async fn declare(self, link: &Connection, row: &Row) -> Result<()> {
         const CHANNELS: u64 = 32;
         let channel = &mut link.channel().await?;
         let sink_kind = match self {

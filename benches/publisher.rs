@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use xdelay::broker::{Channel, Event, methods};
+use xdelay::broker::{Channel, ChannelEvent, methods};
 
 use crate::draft::Draft;
 use crate::rows::{Row, Style};
@@ -97,7 +97,7 @@ impl Publisher {
                 }
                 (Style::Reconnecting, _) => {
                     self.await_confirms(0).await?;
-                    self.channel.link.close().await;
+                    self.channel.connection.close().await;
                     self.channel = open(&self.job.address, style).await?;
                 }
                 (Style::Confirms, Some(_)) => {
@@ -133,9 +133,9 @@ impl Publisher {
 
     /// Takes in the confirms that have come, and waits for more while over `most` are owed.
     async fn await_confirms(&mut self, most: usize) -> Result<()> {
-        while self.confirmed.len() > most || self.channel.has_more() {
+        while self.confirmed.len() > most || self.channel.has_event_ready() {
             let ack = match self.channel.next().await? {
-                Event::Ack(ack) => ack,
+                ChannelEvent::Ack(ack) => ack,
                 other => bail!("a publish was not confirmed: {other:?}"),
             };
             let oldest = self.channel.published + 1 - self.confirmed.len() as u64;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use amq_protocol::protocol::{AMQPClass, queue};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
-use xdelay::broker::{Endpoint, Link, TlsFiles, methods};
+use xdelay::broker::{Connection, Endpoint, TlsFiles, methods};
 
 use crate::contender::{Contender, SINK, target};
 use crate::rows::Row;
@@ -194,7 +194,7 @@ impl Address {
         Ok(Self(Endpoint::new(vec![node], files)?.into()))
     }
 
-    pub async fn connect(&self) -> Result<Link> {
-        Ok(Link::open(&self.0, self.0.vhost(), "benchmark").await?)
+    pub async fn connect(&self) -> Result<Connection> {
+        Ok(Connection::open(&self.0, self.0.vhost(), "benchmark").await?)
     }
 }

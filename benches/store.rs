@@ -52,7 +52,7 @@ pub async fn run(row: &Row) -> Result<Outcome> {
     let mut outcome = Outcome::default();
     outcome.rate(Figure::Rate, messages, started.elapsed());
     outcome.note(Figure::Messages, messages as f64);
-    let tallies = store.tallies().await?;
+    let tallies = store.target_stats().await?;
     outcome.count(tallies.iter().map(|it| it.messages).sum(), messages);
     store.close().await?;
     Ok(outcome)

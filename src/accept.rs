@@ -9,14 +9,14 @@ use crate::amqp::{Properties, Property, Value};
 use crate::clock;
 use crate::message::headers::out;
 use crate::message::{Envelope, Failure, Reason, Receipt, Route, Schedule, Target};
-use crate::store::{Answer, Command, Key, Outcome, Record, Store};
+use crate::store::{Command, MessageKey, Outcome, Record, Store, StoreFuture};
 use crate::telemetry::Metrics;
 
 /// Messages that are stored together, and act in the order that they were added.
 #[derive(Debug, Default)]
 pub struct Batch {
     /// Each with what to do after the commit.
-    steps: Vec<(Command, Sequel)>,
+    steps: Vec<(Command, AfterCommit)>,
 }
 
 /// Where the outcome of a cancel goes.
@@ -27,7 +27,7 @@ pub struct ReplyTo {
 }
 
 #[derive(Debug)]
-enum Sequel {
+enum AfterCommit {
     Accepted(Target),
     Dead(Target, Reason),
     Cancel(Target, Bytes, Option<ReplyTo>),
@@ -37,7 +37,7 @@ enum Sequel {
 impl Batch {
     pub fn schedule(&mut self, target: Target, schedule: Schedule, mut envelope: Envelope) {
         envelope.max_lateness_ms = schedule.max_lateness_ms;
-        let sequel = Sequel::Accepted(target.clone());
+        let sequel = AfterCommit::Accepted(target.clone());
         let command = Command::Schedule {
             record: Record {
                 target,
@@ -58,12 +58,18 @@ impl Batch {
         id: Bytes,
         reply_to: Option<ReplyTo>,
     ) {
-        let command = Command::Cancel(Key::id(target.clone(), routing_key, id.clone()));
-        (self.steps).push((command, Sequel::Cancel(target, id, reply_to)));
+        let command = Command::Cancel(MessageKey::id(target.clone(), routing_key, id.clone()));
+        (self.steps).push((command, AfterCommit::Cancel(target, id, reply_to)));
     }
 
     /// Sends a message that was meant for `target` to the dead letters.
-    pub fn dead(&mut self, target: Target, mut envelope: Envelope, reason: Reason, error: String) {
+    pub fn dead_letter(
+        &mut self,
+        target: Target,
+        mut envelope: Envelope,
+        reason: Reason,
+        error: String,
+    ) {
         let due_ms = clock::now_ms();
         envelope.failure = Some(Box::new(Failure {
             reason,
@@ -72,12 +78,13 @@ impl Batch {
             exchange: target.exchange.to_string(),
             due_ms,
         }));
-        let command = at_once(target.dead(), envelope);
-        self.steps.push((command, Sequel::Dead(target, reason)));
+        let command = at_once(target.dead_letters(), envelope);
+        self.steps
+            .push((command, AfterCommit::Dead(target, reason)));
     }
 
     /// Sends a dead letter back to its queue as it is. It has been counted already.
-    pub fn return_dead(&mut self, target: Target, mut envelope: Envelope, pause_ms: u64) {
+    pub fn return_dead_letter(&mut self, target: Target, mut envelope: Envelope, pause_ms: u64) {
         let due_ms = clock::now_ms() + pause_ms;
         envelope.route = Route::Queue {
             name: crate::names::DEAD.into(),
@@ -94,22 +101,22 @@ impl Batch {
         if let Command::Schedule { record, .. } = &mut command {
             record.due_ms = due_ms;
         }
-        self.steps.push((command, Sequel::Nothing));
+        self.steps.push((command, AfterCommit::Nothing));
     }
 
     /// Adds a step with no effect, for a delivery that only has to be acked in its turn.
     pub fn discard(&mut self) {
-        self.push_without_effect(Sequel::Nothing);
+        self.push_without_effect(AfterCommit::Nothing);
     }
 
     /// Answers a cancel as one that has found no message.
     pub fn cancel_nothing(&mut self, target: Target, id: Bytes, reply_to: Option<ReplyTo>) {
-        self.push_without_effect(Sequel::Cancel(target, id, reply_to));
+        self.push_without_effect(AfterCommit::Cancel(target, id, reply_to));
     }
 
-    fn push_without_effect(&mut self, sequel: Sequel) {
+    fn push_without_effect(&mut self, sequel: AfterCommit) {
         let (origin, number) = (0, 0);
-        let nobody = Key::Receipt(Receipt { origin, number });
+        let nobody = MessageKey::Receipt(Receipt { origin, number });
         self.steps.push((Command::Cancel(nobody), sequel));
     }
 
@@ -136,7 +143,7 @@ impl Batch {
         if let Some((last, _)) = self.steps.last_mut()
             && let Command::Cancel(key) = last
         {
-            *last = Command::CancelInLine(key.clone());
+            *last = Command::CancelFromIntake(key.clone());
         }
     }
 
@@ -151,7 +158,7 @@ impl Batch {
     /// The id of what was added last, if that is a cancel.
     pub fn last_cancelled_id(&self) -> Option<Bytes> {
         match self.steps.last()? {
-            (_, Sequel::Cancel(_, id, _)) => Some(id.clone()),
+            (_, AfterCommit::Cancel(_, id, _)) => Some(id.clone()),
             _ => None,
         }
     }
@@ -184,7 +191,7 @@ impl Batch {
     }
 
     /// Hands the batch to the store now. The answer comes once all of it is durable.
-    pub fn submit(self, store: &Store, metrics: &Arc<Metrics>) -> Answer<()> {
+    pub fn submit(self, store: &Store, metrics: &Arc<Metrics>) -> StoreFuture<()> {
         let (commands, sequels) = self.by_due_time().unzip();
         let outcomes = store.submit(commands);
         let (store, metrics) = (store.clone(), metrics.clone());
@@ -200,7 +207,7 @@ impl Batch {
 
     /// A store keeps messages as they come, and reads and removes neighbours much more cheaply.
     /// Those with no id act the same in any order that keeps ties as they are.
-    fn by_due_time(mut self) -> impl Iterator<Item = (Command, Sequel)> {
+    fn by_due_time(mut self) -> impl Iterator<Item = (Command, AfterCommit)> {
         for plain in self.steps.split_mut(|step| plain_due_ms(step).is_none()) {
             plain.sort_by_cached_key(plain_due_ms);
         }
@@ -243,7 +250,7 @@ impl ReplyTo {
 }
 
 /// The due time of a message with no id.
-fn plain_due_ms((command, _): &(Command, Sequel)) -> Option<u64> {
+fn plain_due_ms((command, _): &(Command, AfterCommit)) -> Option<u64> {
     match command {
         Command::Schedule { record, .. } if record.id.is_none() => Some(record.due_ms),
         _ => None,
@@ -251,14 +258,14 @@ fn plain_due_ms((command, _): &(Command, Sequel)) -> Option<u64> {
 }
 
 /// Counts what was committed, and gives the replies that are owed.
-fn conclude(sequels: Vec<Sequel>, outcomes: Vec<Outcome>, metrics: &Metrics) -> Vec<Command> {
+fn conclude(sequels: Vec<AfterCommit>, outcomes: Vec<Outcome>, metrics: &Metrics) -> Vec<Command> {
     let mut replies = Vec::new();
     for (sequel, outcome) in sequels.into_iter().zip(outcomes) {
         match (sequel, outcome) {
-            (Sequel::Accepted(_), Outcome::Kept(_)) | (Sequel::Nothing, _) => {}
-            (Sequel::Accepted(target), _) => metrics.of(&target).accepted.inc(),
-            (Sequel::Dead(target, reason), _) => metrics.dead_lettered(&target, reason),
-            (Sequel::Cancel(target, id, reply_to), outcome) => {
+            (AfterCommit::Accepted(_), Outcome::Kept(_)) | (AfterCommit::Nothing, _) => {}
+            (AfterCommit::Accepted(target), _) => metrics.of(&target).accepted.inc(),
+            (AfterCommit::Dead(target, reason), _) => metrics.dead_lettered(&target, reason),
+            (AfterCommit::Cancel(target, id, reply_to), outcome) => {
                 let counters = metrics.of(&target);
                 let (counter, word) = match outcome {
                     Outcome::Removed(..) => (&counters.cancelled, "cancelled"),

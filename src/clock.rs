@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use parking_lot::RwLock;
 
 /// Two clocks are taken to drift apart by no more than one part in this many.
-const DRIFT: u32 = 2000;
+const DRIFT_DIVISOR: u32 = 2000;
 
 static FOLLOWED: RwLock<Option<Followed>> = RwLock::new(None);
 
@@ -93,7 +93,7 @@ impl Followed {
 
     fn bounds(&self, now: Instant) -> (Duration, Duration) {
         let passed = now - self.at;
-        let drift = passed / DRIFT;
+        let drift = passed / DRIFT_DIVISOR;
         (self.earliest + passed - drift, self.latest + passed + drift)
     }
 }

@@ -8,19 +8,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::broker::{Fault, Link};
+use crate::broker::{BrokerError, Connection};
 use crate::clock;
 use crate::context::Context;
 use crate::message::Target;
-use crate::store::{Command, Setting, StoreError};
-use crate::vhosts::State;
+use crate::store::{Command, SettingKind, StoreError};
+use crate::vhosts::VhostState;
 
 const GRACE_MS: u64 = 24 * 3_600_000;
-const SWEPT: [Setting; 4] = [
-    Setting::Mark,
-    Setting::AutoDelete,
-    Setting::Front,
-    Setting::MissingVhost,
+const REMOVED_SETTINGS: [SettingKind; 4] = [
+    SettingKind::Mark,
+    SettingKind::AutoDelete,
+    SettingKind::Front,
+    SettingKind::MissingVhost,
 ];
 
 /// Whether the store only keeps the vhost's settings in case it comes back.
@@ -30,7 +30,7 @@ pub fn is_missing(context: &Context, vhost: &Arc<str>) -> bool {
 
 /// Runs until the process ends.
 pub async fn sweep(context: Arc<Context>) {
-    let mut changes = context.served.changes();
+    let mut changes = context.vhost_states.changes();
     loop {
         if let Err(error) = sweep_once(&context).await {
             tracing::debug!("cannot record which vhosts are missing: {error}");
@@ -40,20 +40,20 @@ pub async fn sweep(context: Arc<Context>) {
 }
 
 async fn sweep_once(context: &Context) -> Result<(), StoreError> {
-    let (store, served) = (&context.store, &context.served);
-    for (key, _) in store.settings().all(Setting::MissingVhost) {
+    let (store, served) = (&context.store, &context.vhost_states);
+    for (key, _) in store.config().all(SettingKind::MissingVhost) {
         let state = served.state(&key.vhost);
-        if state.is_some_and(|it| !matches!(it, State::Missing | State::Starting)) {
-            (store.submit(vec![set(Setting::MissingVhost, key, None)])).await?;
+        if state.is_some_and(|it| !matches!(it, VhostState::Missing | VhostState::Starting)) {
+            (store.submit(vec![set(SettingKind::MissingVhost, key, None)])).await?;
         }
     }
-    for vhost in served.matching(|state| state == State::Missing) {
+    for vhost in served.matching(|state| state == VhostState::Missing) {
         let commands = match missing_since_ms(context, &vhost) {
             None if removals(context, &vhost).is_empty() => continue,
             None => {
                 let now = clock::now_ms().to_be_bytes().to_vec().into();
                 vec![set(
-                    Setting::MissingVhost,
+                    SettingKind::MissingVhost,
                     Target::new(vhost, ""),
                     Some(now),
                 )]
@@ -78,25 +78,28 @@ async fn is_empty_and_gone(context: &Context, vhost: &Arc<str>) -> Result<bool, 
     if (context.store.targets().await?.iter()).any(|it| it.vhost == *vhost) {
         return Ok(false);
     }
-    let opened = Link::open(&context.endpoint, vhost, "probe").await;
-    Ok(matches!(opened, Err(Fault::Connection(close)) if close.lacks_vhost()))
+    let opened = Connection::open(&context.endpoint, vhost, "probe").await;
+    Ok(matches!(opened, Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_missing()))
 }
 
 fn missing_since_ms(context: &Context, vhost: &Arc<str>) -> Option<u64> {
     let key = Target::new(vhost.clone(), "");
-    let value = context.store.settings().get(Setting::MissingVhost, &key)?;
+    let value = context
+        .store
+        .config()
+        .get(SettingKind::MissingVhost, &key)?;
     Some(u64::from_be_bytes(*value.first_chunk()?))
 }
 
 fn removals(context: &Context, vhost: &Arc<str>) -> Vec<Command> {
     let of = |setting| {
-        let all = context.store.settings().in_vhost(setting, vhost);
+        let all = context.store.config().in_vhost(setting, vhost);
         (all.into_iter()).map(move |(target, _)| set(setting, target, None))
     };
-    SWEPT.into_iter().flat_map(of).collect()
+    REMOVED_SETTINGS.into_iter().flat_map(of).collect()
 }
 
-fn set(setting: Setting, target: Target, value: Option<Bytes>) -> Command {
+fn set(setting: SettingKind, target: Target, value: Option<Bytes>) -> Command {
     Command::Set {
         setting,
         target,

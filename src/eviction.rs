@@ -10,7 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-pub struct Budget {
+pub struct EvictingBudget {
     limit_bytes: usize,
     /// Shares are compared in whole steps of this size. Among equal ones the oldest is evicted first.
     step_bytes: usize,
@@ -29,12 +29,12 @@ struct Shares {
 type Rank = (Reverse<usize>, u64);
 
 /// One connection's part of a budget, which it gives back when it is dropped.
-pub struct Share {
-    budget: Arc<Budget>,
+pub struct BudgetShare {
+    budget: Arc<EvictingBudget>,
     rank: Mutex<Rank>,
 }
 
-impl Budget {
+impl EvictingBudget {
     pub fn oldest_first(limit_bytes: usize) -> Arc<Self> {
         Self::largest_first(limit_bytes, usize::MAX)
     }
@@ -48,11 +48,11 @@ impl Budget {
     }
 
     /// Takes a share. Its eviction cancels `evicted`, and the connection then has to end.
-    pub fn share(self: &Arc<Self>, bytes: usize, evicted: CancellationToken) -> Share {
+    pub fn share(self: &Arc<Self>, bytes: usize, evicted: CancellationToken) -> BudgetShare {
         let mut shares = self.shares.lock();
         shares.last_number += 1;
         let number = shares.last_number;
-        Share {
+        BudgetShare {
             budget: self.clone(),
             rank: self.insert(&mut shares, number, bytes, evicted).into(),
         }
@@ -95,7 +95,7 @@ impl Shares {
     }
 }
 
-impl Share {
+impl BudgetShare {
     pub fn grow(&self, more_bytes: usize) {
         let (mut rank, mut shares) = (self.rank.lock(), self.budget.shares.lock());
         if let Some((bytes, evicted)) = shares.remove(*rank) {
@@ -104,7 +104,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for BudgetShare {
     fn drop(&mut self) {
         self.budget.shares.lock().remove(*self.rank.get_mut());
     }
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn the_largest_share_is_evicted_first_and_then_the_oldest() {
-        let budget = Budget::largest_first(100, 40);
+        let budget = EvictingBudget::largest_first(100, 40);
         let tokens = [(); 5].map(|()| CancellationToken::new());
         let evicted = || tokens.each_ref().map(|it| u8::from(it.is_cancelled()));
         let share = |index: usize, bytes| budget.share(bytes, tokens[index].clone());

@@ -65,6 +65,6 @@ fn prefixed(prefix: &str, name: &str, limit: usize) -> String {
 }
 
 /// A new name for a queue or an exchange that is needed for a short time.
-pub fn probe() -> String {
+pub fn temporary() -> String {
     format!("{INTAKE}.probe.{:016x}", getrandom::u64().unwrap_or(0))
 }

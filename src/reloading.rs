@@ -12,15 +12,15 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 /// Every value that has files.
-static ALL: Mutex<Vec<Weak<dyn Refresh>>> = Mutex::new(Vec::new());
+static REGISTRY: Mutex<Vec<Weak<dyn Refresh>>> = Mutex::new(Vec::new());
 
 /// Makes a new value, given the last good one. Its error is logged, and must hold no secret.
 type Update<T> = Box<dyn Fn(&T) -> anyhow::Result<T> + Send + Sync>;
 
 #[derive(Clone)]
-pub struct Reloading<T>(Arc<Source<T>>);
+pub struct Reloading<T>(Arc<WatchedFiles<T>>);
 
-struct Source<T> {
+struct WatchedFiles<T> {
     files: Vec<PathBuf>,
     update: Update<T>,
     /// What the files held at the last attempt.
@@ -66,14 +66,14 @@ impl<T: Clone + Send + Sync + 'static> Reloading<T> {
         if files.iter().any(|it| it.exists() && !it.is_file()) {
             files.clear();
         }
-        let source = Arc::new(Source {
+        let source = Arc::new(WatchedFiles {
             files,
             update,
             seen: Mutex::new(seen),
             value: watch::Sender::new(first),
         });
         if !source.files.is_empty() {
-            let mut all = ALL.lock();
+            let mut all = REGISTRY.lock();
             all.retain(|it| it.strong_count() > 0);
             all.push(Arc::downgrade(&source) as _);
         }
@@ -92,7 +92,7 @@ impl<T: Clone + Send + Sync + 'static> Reloading<T> {
     }
 }
 
-impl<T: Clone + Send + Sync> Refresh for Source<T> {
+impl<T: Clone + Send + Sync> Refresh for WatchedFiles<T> {
     fn refresh(&self, even_unchanged: bool) {
         let files = &self.files;
         if files.is_empty() {
@@ -117,7 +117,7 @@ impl<T: Clone + Send + Sync> Refresh for Source<T> {
 
 /// Loads the files that have changed, or all of them.
 pub fn refresh_all(even_unchanged: bool) {
-    let all = ALL.lock().clone();
+    let all = REGISTRY.lock().clone();
     (all.iter().filter_map(Weak::upgrade)).for_each(|it| it.refresh(even_unchanged));
 }
 

@@ -17,7 +17,7 @@ pub fn tls_provider() -> CryptoProvider {
     ring::default_provider()
 }
 
-pub fn client() -> anyhow::Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
+pub fn client_config_builder() -> anyhow::Result<ConfigBuilder<ClientConfig, WantsVerifier>> {
     let builder = ClientConfig::builder_with_provider(tls_provider().into());
     Ok(builder.with_safe_default_protocol_versions()?)
 }

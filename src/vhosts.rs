@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum VhostState {
     /// The first attempt to serve it has not ended.
     Starting,
     /// Its queues exist, and the store has the marks and fronts that the broker knows of.
@@ -24,60 +24,60 @@ pub enum State {
 }
 
 #[derive(Debug, Default)]
-pub struct Vhosts {
-    states: watch::Sender<BTreeMap<Arc<str>, State>>,
+pub struct VhostStates {
+    states: watch::Sender<BTreeMap<Arc<str>, VhostState>>,
     /// The denied vhosts that have been asked for again.
-    wanted: Mutex<BTreeSet<Arc<str>>>,
+    requested_again: Mutex<BTreeSet<Arc<str>>>,
 }
 
-impl State {
+impl VhostState {
     pub fn is_served(self) -> bool {
         matches!(self, Self::Ready | Self::Impaired)
     }
 }
 
-impl Vhosts {
-    pub fn state(&self, vhost: &str) -> Option<State> {
+impl VhostStates {
+    pub fn state(&self, vhost: &str) -> Option<VhostState> {
         self.states.borrow().get(vhost).copied()
     }
 
-    pub fn matching(&self, wanted: impl Fn(State) -> bool) -> Vec<Arc<str>> {
+    pub fn matching(&self, wanted: impl Fn(VhostState) -> bool) -> Vec<Arc<str>> {
         let states = self.states.borrow();
         let matching = states.iter().filter(|(_, state)| wanted(**state));
         matching.map(|(vhost, _)| vhost.clone()).collect()
     }
 
     /// Asks for a vhost to be served, if it is new or its last attempt ended in `again_after`.
-    pub fn request(&self, vhost: &Arc<str>, again_after: Option<State>) {
+    pub fn request(&self, vhost: &Arc<str>, again_after: Option<VhostState>) {
         self.states.send_if_modified(|states| {
             let state = states.get(vhost).copied();
             let starts = state.is_none() || state == again_after;
             if starts {
-                states.insert(vhost.clone(), State::Starting);
-            } else if state == Some(State::Denied) {
-                self.wanted.lock().insert(vhost.clone());
+                states.insert(vhost.clone(), VhostState::Starting);
+            } else if state == Some(VhostState::Denied) {
+                self.requested_again.lock().insert(vhost.clone());
             }
             starts
         });
     }
 
-    pub fn set(&self, vhost: &Arc<str>, state: State) {
+    pub fn set(&self, vhost: &Arc<str>, state: VhostState) {
         self.states
             .send_if_modified(|states| states.insert(vhost.clone(), state) != Some(state));
     }
 
     /// Forgets the attempts that ended in `failure`, so that the next request starts another. That
     /// is at once for a vhost that has been asked for since.
-    pub fn forget(&self, failure: State) {
+    pub fn forget(&self, failure: VhostState) {
         (self.states).send_modify(|states| states.retain(|_, state| *state != failure));
-        let wanted = std::mem::take(&mut *self.wanted.lock());
+        let wanted = std::mem::take(&mut *self.requested_again.lock());
         wanted.iter().for_each(|vhost| self.request(vhost, None));
     }
 
     /// Waits for the end of the first attempt to serve a vhost.
     pub async fn await_start(&self, vhost: &str) {
         let mut states = self.states.subscribe();
-        let _ = (states.wait_for(|it| it.get(vhost) != Some(&State::Starting))).await;
+        let _ = (states.wait_for(|it| it.get(vhost) != Some(&VhostState::Starting))).await;
     }
 
     /// Wakes at every change from now on.

@@ -3,7 +3,7 @@
 #![no_main]
 
 use xdelay::amqp::{Table, Value};
-use xdelay::message::{Action, Invalid, Request, check_target, headers};
+use xdelay::message::{Action, Invalid, RequestHeaders, check_target, headers};
 
 const ARRIVAL_MS: u64 = 1_800_000_000_000;
 const MAX_DELAY_MS: u64 = 3653 * 86_400_000;
@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         ))
     });
     let table = Table(fields.collect());
-    let request = Request(&table);
+    let request = RequestHeaders(&table);
     match request.action(ARRIVAL_MS, MAX_DELAY_MS) {
         Ok(Action::Schedule(it)) => {
             assert!((ARRIVAL_MS..=ARRIVAL_MS + MAX_DELAY_MS).contains(&it.due_ms))

@@ -3,7 +3,9 @@
 #![no_main]
 
 use bytes::BytesMut;
-use xdelay::amqp::{Assembly, Frame, FrameCodec, FrameKind, Method, Properties, Value, put_frame};
+use xdelay::amqp::{
+    ContentAssembler, Frame, FrameCodec, FrameKind, Method, Properties, Value, put_frame,
+};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let whole = split([bytes]);
@@ -18,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             put_frame(&mut framed, kind, 1, |out| out.extend_from_slice(payload));
         }
     }
-    let mut assembly = Assembly::default();
+    let mut assembly = ContentAssembler::default();
     for frame in whole.into_iter().chain(split([&framed[..]])) {
         if frame.kind == FrameKind::Method {
             let _ = (Method::parse(frame.payload()), frame.class());

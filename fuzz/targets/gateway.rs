@@ -10,8 +10,10 @@ use bytes::BytesMut;
 use globset::GlobSet;
 use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Property, Value};
 use xdelay::amqp::{put_content, put_frame};
-use xdelay::gateway::marks::{Marks, Purpose, Source};
-use xdelay::gateway::session::{Admission, Errand, Now, Outcome, Question, Rules, Session};
+use xdelay::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
+use xdelay::gateway::session::{
+    ControlRequest, ControlTask, Limits, LoginPolicy, Now, Session, TaskOutcome,
+};
 use xdelay::message::Target;
 use xdelay::store::Health;
 
@@ -91,25 +93,25 @@ struct Driver {
 /// The exchange `later` has a mark, and every other one is looked up.
 struct OneMark;
 
-impl Source for OneMark {
+impl MarkLookup for OneMark {
     fn is_marked(&self, target: &Target) -> bool {
         &*target.exchange == "later"
     }
 
-    fn needs_lookup(&self, _: &Target, _: Purpose) -> bool {
+    fn needs_lookup(&self, _: &Target, _: LookupReason) -> bool {
         true
     }
 }
 
 impl Driver {
     fn new() -> Self {
-        let rules = Rules {
+        let rules = Limits {
             max_delay_ms: 1 << 40,
-            message_max: 200,
-            transaction_max: 2000,
+            max_message_bytes: 200,
+            max_transaction_bytes: 2000,
         };
-        let marks = Marks::new(GlobSet::empty().into(), Arc::new(OneMark));
-        let admission = Admission {
+        let marks = MarkCache::new(GlobSet::empty().into(), Arc::new(OneMark));
+        let admission = LoginPolicy {
             local_users: Some(vec!["guest".into()]),
         };
         let now = Now {
@@ -170,21 +172,21 @@ impl Driver {
             code: 403,
             text: "no".into(),
         };
-        let outcome = match (self.session.take_errand(), number % 4) {
-            (None, _) => return self.session.on_inquired(number == 0, self.now),
-            (Some(Errand::AwaitMarks | Errand::ServeVhost(_)), _)
-            | (Some(Errand::LookUp(..)), 2..)
-            | (Some(Errand::LookUp(_, Some(_))), 1) => Outcome::MarksAreCurrent,
-            (_, 0) => Outcome::Refused(refusal),
-            (Some(Errand::Vet(vetting)), _) => {
+        let outcome = match (self.session.take_task(), number % 4) {
+            (None, _) => return self.session.on_plugin_checked(number == 0, self.now),
+            (Some(ControlTask::AwaitMarks | ControlTask::ServeVhost(_)), _)
+            | (Some(ControlTask::LookUpMark(..)), 2..)
+            | (Some(ControlTask::LookUpMark(_, Some(_))), 1) => TaskOutcome::MarksAreCurrent,
+            (_, 0) => TaskOutcome::Refused(refusal),
+            (Some(ControlTask::Authorize(vetting)), _) => {
                 self.session
-                    .ask(&Question::Publishes(vetting.needed.clone()));
-                Outcome::Vetted(vetting)
+                    .send_control_request(&ControlRequest::Publishes(vetting.needed.clone()));
+                TaskOutcome::Authorized(vetting)
             }
-            (_, 1) => Outcome::Pass,
-            _ => Outcome::Changed,
+            (_, 1) => TaskOutcome::Forward,
+            _ => TaskOutcome::Changed,
         };
-        self.session.on_outcome(outcome, self.now);
+        self.session.on_task_outcome(outcome, self.now);
     }
 
     fn method(&mut self, (from_client, [class, method], fields): Method, channel: u16) {

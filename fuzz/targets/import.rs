@@ -7,9 +7,9 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use futures_util::stream;
 use tokio::runtime::{Builder, Runtime};
+use xdelay::backup::{Import, Imported};
 use xdelay::store::local::Local;
 use xdelay::telemetry::Metrics;
-use xdelay::transfer::{Import, Imported};
 
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_current_thread().build().unwrap());

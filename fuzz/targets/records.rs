@@ -5,7 +5,7 @@
 use xdelay::admin::view;
 use xdelay::amqp::Properties;
 use xdelay::message::{Envelope, Outgoing, Reason, Receipt, Route, Target};
-use xdelay::release::policy::{self, Setback};
+use xdelay::release::retry::{self, ReleaseError};
 use xdelay::store::Record;
 
 const NOW_MS: u64 = 1_800_000_000_000;
@@ -17,8 +17,8 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
         id: None,
         payload: payload.to_vec().into(),
     };
-    let setback = Setback::new(Reason::Nacked, "full");
-    let next = policy::after_failure(record.clone(), setback, 3, NOW_MS);
+    let setback = ReleaseError::new(Reason::Nacked, "full");
+    let next = retry::after_failure(record.clone(), setback, 3, NOW_MS);
     let Ok(envelope) = Envelope::decode(&record.payload) else {
         return assert_eq!(next.unwrap().payload, payload);
     };
@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
         Some(next) => assert_eq!(Envelope::decode(&next.payload).unwrap().body, envelope.body),
         None => assert_eq!(envelope.route, Route::Reply),
     }
-    policy::too_late(&record, &envelope, NOW_MS);
+    retry::too_late(&record, &envelope, NOW_MS);
     view::Content::new(&envelope.properties, &envelope.body);
     let outgoing = Outgoing {
         envelope: &envelope,

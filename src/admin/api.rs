@@ -13,19 +13,19 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::access::Token;
-use super::changes::{self, Change, Scope, Step};
-use super::dead::{self, DeadFilter, DeadListing, Replayed};
+use super::changes::{self, BulkFlags, Change, ChangeReport};
+use super::dead::{self, DeadFilter, DeadListing, ReplayReport};
+use super::due_time::Move;
 use super::error::{Error, Result};
 use super::filter::{Filter, Parameters};
-use super::moves::Move;
-use super::status::{self, Pausing, Status};
+use super::status::{self, PauseReport, Status};
+use super::token::Token;
 use super::view::{Detail, Listing};
-use super::{listing, lookup};
+use super::{find_target, listing};
+use crate::backup::{self, Import, ImportError, Imported};
 use crate::context::Context;
 use crate::message::{Receipt, Target};
-use crate::store::{Key, Selection};
-use crate::transfer::{self, Import, ImportError, Imported};
+use crate::store::{MessageKey, TargetFilter};
 
 type Shared = State<Arc<Context>>;
 
@@ -63,7 +63,7 @@ pub fn routes(token: Token) -> Router<Arc<Context>> {
 
 async fn guard(State(token): State<Token>, request: Request, next: Next) -> Response {
     if token.is_in(request.headers()) {
-        super::port::protect(&request);
+        super::port::exempt_from_eviction(&request);
         let response = next.run(request).await;
         return ([(header::CACHE_CONTROL, "no-store")], response).into_response();
     }
@@ -94,13 +94,13 @@ async fn cancel(
     parameters: Parameters,
 ) -> Result<Json<Value>> {
     parameters.finish()?;
-    let cancelled = changes::cancel(&context, vec![Key::Receipt(receipt(&path)?)]).await;
+    let cancelled = changes::cancel(&context, vec![MessageKey::Receipt(receipt(&path)?)]).await;
     cancelled.and_then(confirm_cancel)
 }
 
 async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Result<Json<Value>> {
     let filter = Filter {
-        selection: Selection {
+        selection: TargetFilter {
             vhost: parameters.name("vhost")?,
             exchange: parameters.exchange()?,
         },
@@ -110,7 +110,7 @@ async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Res
     };
     if filter.id.is_none() {
         let text = "give id; to cancel by filter, POST to /api/v1/cancel";
-        return Err(Error::bad(text));
+        return Err(Error::invalid(text));
     }
     let all = parameters.flag("all")? == Some(true);
     parameters.finish()?;
@@ -118,7 +118,7 @@ async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Res
 }
 
 fn confirm_cancel(cancelled: Vec<(Receipt, Target)>) -> Result<Json<Value>> {
-    let (receipt, Target { vhost, exchange }) = cancelled.first().ok_or_else(Error::gone)?;
+    let (receipt, Target { vhost, exchange }) = cancelled.first().ok_or_else(Error::not_pending)?;
     Ok(Json(json!({
         "outcome": "cancelled",
         "count": cancelled.len(),
@@ -143,7 +143,7 @@ async fn move_one(
     }
     parameters.finish()?;
     let Patch { due, by } = serde_json::from_slice(&body).map_err(|error| {
-        Error::bad(format!(
+        Error::invalid(format!(
             r#"give {{"due": TIME}} or {{"by": DURATION}}: {error}"#
         ))
     })?;
@@ -152,15 +152,15 @@ async fn move_one(
             .as_str()
             .map_or_else(|| value.to_string(), String::from)
     };
-    let how = Move::of(due.map(text).as_deref(), by.map(text).as_deref())?;
+    let how = Move::parse(due.map(text).as_deref(), by.map(text).as_deref())?;
     let receipt = receipt(&path)?;
     let due = changes::reschedule(&context, receipt, how).await?;
     Ok(Json(json!({ "receipt": receipt.to_string(), "due": due })))
 }
 
-async fn move_many(state: Shared, mut parameters: Parameters) -> Result<Json<Step>> {
+async fn move_many(state: Shared, mut parameters: Parameters) -> Result<Json<ChangeReport>> {
     let (due, by) = (parameters.text("due")?, parameters.text("by")?);
-    let how = Move::of(due.as_deref(), by.as_deref())?;
+    let how = Move::parse(due.as_deref(), by.as_deref())?;
     change_many(state, parameters, Change::Reschedule(how)).await
 }
 
@@ -168,11 +168,11 @@ async fn change_many(
     State(context): Shared,
     mut parameters: Parameters,
     change: Change,
-) -> Result<Json<Step>> {
+) -> Result<Json<ChangeReport>> {
     let filter = parameters.filter()?;
     let progress = parameters.take("cursor", str::parse)?.unwrap_or_default();
     let scope = finish_bulk(parameters, filter != Filter::default())?;
-    (changes::step(&context, change, &filter, progress, scope).await).map(Json)
+    (changes::change_page(&context, change, &filter, progress, scope).await).map(Json)
 }
 
 async fn list_dead(State(context): Shared, parameters: Parameters) -> Result<Json<DeadListing>> {
@@ -183,7 +183,7 @@ async fn list_dead(State(context): Shared, parameters: Parameters) -> Result<Jso
     dead::list(context, filter, limit).await.map(Json)
 }
 
-async fn replay(State(context): Shared, mut parameters: Parameters) -> Result<Json<Replayed>> {
+async fn replay(State(context): Shared, mut parameters: Parameters) -> Result<Json<ReplayReport>> {
     let filter = DeadFilter::take(&mut parameters)?;
     let limit = parameters.limit(dead::LETTERS_MAX)?;
     let scope = finish_bulk(parameters, filter != DeadFilter::default())?;
@@ -197,15 +197,17 @@ async fn replay(State(context): Shared, mut parameters: Parameters) -> Result<Js
 }
 
 /// Reads the rest of a call that changes many messages.
-fn finish_bulk(mut parameters: Parameters, is_filtered: bool) -> Result<Scope> {
-    let scope = Scope {
+fn finish_bulk(mut parameters: Parameters, is_filtered: bool) -> Result<BulkFlags> {
+    let scope = BulkFlags {
         all: parameters.flag("all")? == Some(true),
         dry_run: parameters.flag("dry_run")? == Some(true),
     };
     parameters.finish()?;
     match is_filtered || scope.all {
         true => Ok(scope),
-        false => Err(Error::bad("give a filter, or all=true for every message")),
+        false => Err(Error::invalid(
+            "give a filter, or all=true for every message",
+        )),
     }
 }
 
@@ -214,26 +216,26 @@ async fn describe() -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "application/json")], description)
 }
 
-async fn pause(State(context): Shared, parameters: Parameters) -> Result<Json<Pausing>> {
+async fn pause(State(context): Shared, parameters: Parameters) -> Result<Json<PauseReport>> {
     let target = match one_or_all(parameters)? {
-        Some((vhost, name)) => Some(lookup::exchange(&context, vhost, &name).await?),
+        Some((vhost, name)) => Some(find_target::exchange(&context, vhost, &name).await?),
         None => None,
     };
     status::pause(&context, target.clone()).await?;
     confirm_pausing(&context, target).await
 }
 
-async fn resume(State(context): Shared, parameters: Parameters) -> Result<Json<Pausing>> {
+async fn resume(State(context): Shared, parameters: Parameters) -> Result<Json<PauseReport>> {
     let target = match one_or_all(parameters)? {
-        Some((vhost, name)) => Some(lookup::paused(&context, vhost, &name).await?),
+        Some((vhost, name)) => Some(find_target::paused(&context, vhost, &name).await?),
         None => None,
     };
     status::resume(&context, target.clone()).await?;
     confirm_pausing(&context, target).await
 }
 
-async fn confirm_pausing(context: &Context, target: Option<Target>) -> Result<Json<Pausing>> {
-    Ok(Json(Pausing {
+async fn confirm_pausing(context: &Context, target: Option<Target>) -> Result<Json<PauseReport>> {
+    Ok(Json(PauseReport {
         vhost: target.map(|target| target.vhost.to_string()),
         status: status::status(context).await?,
     }))
@@ -242,7 +244,7 @@ async fn confirm_pausing(context: &Context, target: Option<Target>) -> Result<Js
 async fn export(State(context): Shared, parameters: Parameters) -> Result<Response> {
     parameters.finish()?;
     tracing::info!(act = "export", "an operator exports the store");
-    let lines = Body::from_stream(transfer::export(&context.store));
+    let lines = Body::from_stream(backup::export(&context.store));
     Ok(([(header::CONTENT_TYPE, "application/jsonl")], lines).into_response())
 }
 
@@ -302,7 +304,7 @@ fn one_or_all(mut parameters: Parameters) -> Result<Option<(Option<String>, Stri
     let (vhost, exchange) = (parameters.name("vhost")?, parameters.exchange()?);
     parameters.finish()?;
     match (vhost, exchange) {
-        (Some(_), None) => Err(Error::bad("give an exchange too, or neither for all")),
+        (Some(_), None) => Err(Error::invalid("give an exchange too, or neither for all")),
         (vhost, exchange) => Ok(exchange.map(|exchange| (vhost, exchange))),
     }
 }

@@ -9,18 +9,18 @@ use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
-use super::error::{Error, Result, finish, refuse_several};
+use super::due_time::Move;
+use super::error::{Error, Result, ensure_single_match, run_to_completion};
 use super::filter::{Cursor, Filter};
 use super::listing;
-use super::moves::Move;
 use super::view::Match;
 use crate::clock;
 use crate::context::Context;
 use crate::message::{Receipt, Target};
-use crate::store::{Command, Key, Outcome, Position, Stored};
+use crate::store::{Command, MessageKey, Outcome, Position, Stored};
 
 /// How long a change waits for the broker to have the ack of a message that has just come in.
-const ACK_PATIENCE: Duration = Duration::from_secs(2);
+const ACK_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often an id is looked up, if its message is replaced each time before it can be changed.
 const LOOKUPS_MAX: usize = 10;
 
@@ -35,7 +35,7 @@ pub enum Change {
 
 /// The flags of a call that may change many messages.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Scope {
+pub struct BulkFlags {
     /// Allows a change with no filter, and one by an id that several messages have.
     pub all: bool,
     pub dry_run: bool,
@@ -44,7 +44,7 @@ pub struct Scope {
 /// One step of a change to many messages. Short steps leave the store free in between, and give
 /// the caller progress and a way to stop.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Step {
+pub struct ChangeReport {
     /// In a dry run, those that would be.
     pub changed: u64,
     /// Left alone, since they may be on their way.
@@ -61,7 +61,7 @@ pub struct Step {
 /// each message and finds the newest sequence, and the second moves those up to that sequence.
 /// A moved message gets a newer one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
+pub struct ChangeCursor {
     from: Position,
     newest: u64,
     is_second_pass: bool,
@@ -100,21 +100,21 @@ impl Change {
     }
 }
 
-pub(super) async fn step(
+pub(super) async fn change_page(
     context: &Arc<Context>,
     change: Change,
     filter: &Filter,
-    progress: Progress,
-    scope: Scope,
-) -> Result<Step> {
+    progress: ChangeCursor,
+    scope: BulkFlags,
+) -> Result<ChangeReport> {
     if let Change::Reschedule(how @ Move::To(due_ms)) = change {
         // The time may pass while the later steps run.
-        if progress == Progress::default() || due_ms > clock::now_ms() {
+        if progress == ChangeCursor::default() || due_ms > clock::now_ms() {
             how.check(context, due_ms)?;
         }
     }
     for _ in 0..LOOKUPS_MAX {
-        if let Some(step) = try_step(context, change, filter, progress, scope).await? {
+        if let Some(step) = try_change_page(context, change, filter, progress, scope).await? {
             return Ok(step);
         }
     }
@@ -123,27 +123,28 @@ pub(super) async fn step(
 }
 
 /// `None` if what an id named was gone by the time of the change. A replacement may be there.
-async fn try_step(
+async fn try_change_page(
     context: &Arc<Context>,
     change: Change,
     filter: &Filter,
-    mut progress: Progress,
-    scope: Scope,
-) -> Result<Option<Step>> {
-    let mut page = listing::page(&context.store, filter, progress.from, listing::PAGE_MAX).await?;
+    mut progress: ChangeCursor,
+    scope: BulkFlags,
+) -> Result<Option<ChangeReport>> {
+    let mut page =
+        listing::read_page(&context.store, filter, progress.from, listing::PAGE_MAX).await?;
     if !filter.is_bulk(scope.all) {
-        refuse_several(matches(&page.messages))?;
+        ensure_single_match(to_matches(&page.messages))?;
     }
-    let going_on = |next: Option<Progress>| Step {
+    let going_on = |next: Option<ChangeCursor>| ChangeReport {
         next: next.map(|next| next.to_string()),
-        ..Step::default()
+        ..ChangeReport::default()
     };
     match change {
         Change::Reschedule(Move::By(_)) if progress.is_second_pass => {
             page.messages.retain(|it| it.sequence <= progress.newest);
         }
         Change::Reschedule(how @ Move::By(_)) => {
-            let is_only_page = progress == Progress::default() && page.next.is_none();
+            let is_only_page = progress == ChangeCursor::default() && page.next.is_none();
             for stored in &page.messages {
                 how.check(context, stored.record.due_ms)?;
                 progress.newest = progress.newest.max(stored.sequence);
@@ -156,7 +157,7 @@ async fn try_step(
         }
         _ => {}
     }
-    let mut step = going_on(page.next.map(|from| Progress { from, ..progress }));
+    let mut step = going_on(page.next.map(|from| ChangeCursor { from, ..progress }));
     let (now_ms, mut commands, mut refused) = (clock::now_ms(), Vec::new(), 0);
     for stored in &page.messages {
         if let Some(command) = change.command(stored, filter, now_ms) {
@@ -181,9 +182,9 @@ async fn commit(
     change: Change,
     filter: Filter,
     commands: Vec<Command>,
-    mut step: Step,
-) -> Result<Step> {
-    finish(async move {
+    mut step: ChangeReport,
+) -> Result<ChangeReport> {
+    run_to_completion(async move {
         for outcome in submit_all(&context, commands).await? {
             match outcome {
                 Outcome::Missing => {}
@@ -213,16 +214,17 @@ pub(super) async fn cancel_by_id(
     filter: &Filter,
     all: bool,
 ) -> Result<Vec<(Receipt, Target)>> {
-    let found = listing::page(&context.store, filter, Position::default(), usize::MAX).await?;
+    let found = listing::read_page(&context.store, filter, Position::default(), usize::MAX).await?;
     if !all {
-        refuse_several(matches(&found.messages))?;
+        ensure_single_match(to_matches(&found.messages))?;
     }
     let keys = found.messages.iter().map(|it| cancel_key(it, filter));
     let cancelled = cancel(context, keys.collect()).await;
     if cancelled.is_err() {
         let named = || {
             let selection = filter.selection.clone();
-            let vhost = (selection.vhost).map_or_else(|| context.vhosts[0].clone(), Arc::from);
+            let vhost =
+                (selection.vhost).map_or_else(|| context.configured_vhosts[0].clone(), Arc::from);
             Target::new(vhost, selection.exchange.unwrap_or_default())
         };
         let target = (found.messages.first()).map_or_else(named, |it| it.record.target.clone());
@@ -234,13 +236,13 @@ pub(super) async fn cancel_by_id(
 /// Gives at least one message. None of those was delivered, or ever will be.
 pub(super) async fn cancel(
     context: &Arc<Context>,
-    keys: Vec<Key>,
+    keys: Vec<MessageKey>,
 ) -> Result<Vec<(Receipt, Target)>> {
     if keys.is_empty() {
-        return Err(Error::gone());
+        return Err(Error::not_pending());
     }
     let context = context.clone();
-    finish(async move {
+    run_to_completion(async move {
         let (mut cancelled, mut refused) = (Vec::new(), None);
         let commands = keys.into_iter().map(Command::Cancel).collect();
         for outcome in submit_all(&context, commands).await? {
@@ -252,11 +254,11 @@ pub(super) async fn cancel(
                     cancelled.push((receipt, target));
                 }
                 Outcome::Missing => {}
-                outcome => refused = Some(refusal(&outcome)),
+                outcome => refused = Some(outcome_error(&outcome)),
             }
         }
         match (refused, cancelled.len()) {
-            (None, 0) => Err(Error::gone()),
+            (None, 0) => Err(Error::not_pending()),
             (None, _) => Ok(cancelled),
             (Some(error), 0) => Err(error),
             (Some(error), count) => {
@@ -274,24 +276,24 @@ pub(super) async fn reschedule(
     receipt: Receipt,
     how: Move,
 ) -> Result<String> {
-    let stored = context.store.find(Key::Receipt(receipt)).await?;
-    let old_ms = stored.ok_or_else(Error::gone)?.record.due_ms;
+    let stored = context.store.find(MessageKey::Receipt(receipt)).await?;
+    let old_ms = stored.ok_or_else(Error::not_pending)?.record.due_ms;
     how.check(context, old_ms)?;
     set_due(context.clone(), receipt, how.apply(old_ms)).await
 }
 
 /// A message that is due already keeps its place.
 pub(super) async fn release(context: &Arc<Context>, receipt: Receipt) -> Result<()> {
-    let stored = context.store.find(Key::Receipt(receipt)).await?;
+    let stored = context.store.find(MessageKey::Receipt(receipt)).await?;
     let now_ms = clock::now_ms();
-    if stored.ok_or_else(Error::gone)?.record.due_ms > now_ms {
+    if stored.ok_or_else(Error::not_pending)?.record.due_ms > now_ms {
         set_due(context.clone(), receipt, now_ms).await?;
     }
     Ok(())
 }
 
 async fn set_due(context: Arc<Context>, receipt: Receipt, due_ms: u64) -> Result<String> {
-    finish(async move {
+    run_to_completion(async move {
         let command = Command::Reschedule { receipt, due_ms };
         match submit_all(&context, vec![command]).await?.pop() {
             Some(Outcome::Applied) => {
@@ -299,7 +301,7 @@ async fn set_due(context: Arc<Context>, receipt: Receipt, due_ms: u64) -> Result
                 tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message");
                 Ok(due)
             }
-            outcome => Err(refusal(&outcome.unwrap_or(Outcome::Missing))),
+            outcome => Err(outcome_error(&outcome.unwrap_or(Outcome::Missing))),
         }
     })
     .await
@@ -307,23 +309,23 @@ async fn set_due(context: Arc<Context>, receipt: Receipt, due_ms: u64) -> Result
 
 /// A cancel by id goes to the store by id, so that it also takes a replacement that has come since
 /// the look-up. That is wrong if the filter asks for more than the replacement is sure to share.
-fn cancel_key(stored: &Stored, filter: &Filter) -> Key {
+fn cancel_key(stored: &Stored, filter: &Filter) -> MessageKey {
     let is_by_id_alone = filter.id.is_some()
         && filter.receipt.is_none()
         && filter.due_after.is_none()
         && filter.due_before.is_none();
-    (stored.record.key().filter(|_| is_by_id_alone)).unwrap_or(Key::Receipt(stored.receipt))
+    (stored.record.key().filter(|_| is_by_id_alone)).unwrap_or(MessageKey::Receipt(stored.receipt))
 }
 
-fn matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {
+fn to_matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {
     (messages.iter()).map(|stored| Match::new(stored, &listing::envelope(stored)))
 }
 
 /// Gives the outcomes in no particular order.
 async fn submit_all(context: &Context, mut commands: Vec<Command>) -> Result<Vec<Outcome>> {
     let (mut changes, deadline) = (
-        context.store.settings().changes(),
-        Instant::now() + ACK_PATIENCE,
+        context.store.config().changes(),
+        Instant::now() + ACK_TIMEOUT,
     );
     let mut outcomes = Vec::new();
     loop {
@@ -341,25 +343,25 @@ async fn submit_all(context: &Context, mut commands: Vec<Command>) -> Result<Vec
     }
 }
 
-fn refusal(outcome: &Outcome) -> Error {
+fn outcome_error(outcome: &Outcome) -> Error {
     let text = match outcome {
         Outcome::InDoubt => "too late: the message may already be on its way",
         Outcome::Unacked => {
             "the broker may deliver this message to xdelay once more, which would undo the change: try again when xdelay reads its intake, or purge it"
         }
-        _ => return Error::gone(),
+        _ => return Error::not_pending(),
     };
     Error::new(StatusCode::CONFLICT, text)
 }
 
-impl fmt::Display for Progress {
+impl fmt::Display for ChangeCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pass = 1 + u8::from(self.is_second_pass);
         write!(f, "{}.{}.{pass}", Cursor(self.from), self.newest)
     }
 }
 
-impl FromStr for Progress {
+impl FromStr for ChangeCursor {
     type Err = &'static str;
 
     /// Takes the cursor of a listing too.

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use tracing::Instrument;
 
 use super::view::Match;
-use crate::broker::Fault;
+use crate::broker::BrokerError;
 use crate::store::StoreError;
 
 /// The most matches that a refusal lists.
@@ -23,7 +23,7 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// A caller that hangs up must not cut in between a commit and its log line or its acks.
-pub async fn finish<T: Send + 'static>(
+pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let ended = tokio::spawn(work.in_current_span()).await;
@@ -31,7 +31,7 @@ pub async fn finish<T: Send + 'static>(
 }
 
 /// Refuses a change by an id that several messages have.
-pub fn refuse_several(matches: impl ExactSizeIterator<Item = Match>) -> Result<()> {
+pub fn ensure_single_match(matches: impl ExactSizeIterator<Item = Match>) -> Result<()> {
     if matches.len() <= 1 {
         return Ok(());
     }
@@ -51,11 +51,11 @@ impl Error {
         }
     }
 
-    pub fn bad(text: impl ToString) -> Self {
+    pub fn invalid(text: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, text)
     }
 
-    pub fn gone() -> Self {
+    pub fn not_pending() -> Self {
         let text = "no such message is pending: it was released, cancelled or replaced, or was never stored";
         Self::new(StatusCode::NOT_FOUND, text)
     }
@@ -68,8 +68,8 @@ impl From<StoreError> for Error {
     }
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<BrokerError> for Error {
+    fn from(fault: BrokerError) -> Self {
         Self::new(StatusCode::BAD_GATEWAY, fault)
     }
 }

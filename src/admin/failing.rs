@@ -9,8 +9,8 @@ use futures_util::{StreamExt, stream};
 use crate::clock;
 use crate::context::Context;
 use crate::message::{Envelope, Target};
-use crate::release::policy::PAUSE_MAX_MS;
-use crate::store::{Key, Query, Store};
+use crate::release::retry::PAUSE_MAX_MS;
+use crate::store::{ListQuery, MessageKey, Store};
 
 /// How long a dead letter keeps its target failing, unless the target takes a message sooner.
 const DEAD_LETTER_SHOWN_MS: u64 = 300_000;
@@ -20,10 +20,13 @@ const SAMPLE_BYTES: usize = 1 << 20;
 const TARGETS_AT_ONCE: usize = 8;
 
 /// The latest error of each target that is failing. `targets` says of each whether it is overdue.
-pub async fn errors(context: &Context, targets: Vec<(Target, bool)>) -> BTreeMap<Target, String> {
+pub async fn latest_errors(
+    context: &Context,
+    targets: Vec<(Target, bool)>,
+) -> BTreeMap<Target, String> {
     let mut errors = stored_errors(&context.store).await;
     let seen = stream::iter(targets).map(|(target, is_overdue)| async move {
-        let error = seen_error(context, &target, is_overdue).await?;
+        let error = observed_error(context, &target, is_overdue).await?;
         Some((target, error))
     });
     let seen: Vec<_> = seen.buffer_unordered(TARGETS_AT_ONCE).collect().await;
@@ -33,8 +36,8 @@ pub async fn errors(context: &Context, targets: Vec<(Target, bool)>) -> BTreeMap
 
 /// The errors that the next messages to fall due carry.
 async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
-    let query = Query {
-        selection: Default::default(),
+    let query = ListQuery {
+        targets: Default::default(),
         from: Default::default(),
         until_ms: clock::now_ms() + PAUSE_MAX_MS,
         max_messages: SAMPLE_MESSAGES,
@@ -49,7 +52,7 @@ async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
 }
 
 /// The latest error that this instance saw, if it still stands.
-async fn seen_error(context: &Context, target: &Target, is_overdue: bool) -> Option<String> {
+async fn observed_error(context: &Context, target: &Target, is_overdue: bool) -> Option<String> {
     let metrics = &context.metrics;
     if let Some(stall) = metrics.failures.stall(target) {
         return Some(stall.to_string());
@@ -64,7 +67,11 @@ async fn seen_error(context: &Context, target: &Target, is_overdue: bool) -> Opt
         return Some(failures.error);
     }
     for receipt in failures.receipts {
-        let found = context.store.find(Key::Receipt(receipt)).await.ok()?;
+        let found = context
+            .store
+            .find(MessageKey::Receipt(receipt))
+            .await
+            .ok()?;
         if found.is_some_and(|stored| stored.record.target == *target) {
             return Some(failures.error);
         }

@@ -10,7 +10,7 @@ use super::error::{Error, Result};
 use crate::amqp::SHORT_STRING_MAX;
 use crate::clock;
 use crate::message::{Receipt, time};
-use crate::store::{Position, Selection};
+use crate::store::{Position, TargetFilter};
 
 /// What RabbitMQ's own tools call the exchange with no name.
 pub const DEFAULT_EXCHANGE: &str = "amq.default";
@@ -23,7 +23,7 @@ pub struct Parameters(pub Vec<(String, String)>);
 /// An absent field matches every message.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Filter {
-    pub selection: Selection,
+    pub selection: TargetFilter,
     pub routing_key: Option<String>,
     pub id: Option<String>,
     pub receipt: Option<Receipt>,
@@ -62,9 +62,9 @@ impl Parameters {
         match (given.next(), given.next()) {
             (None, _) => Ok(None),
             (Some(value), None) => parse(&value).map(Some).map_err(|cause| {
-                Error::bad(format!("{name} is {:?}: {cause}", format!("{value:.64}")))
+                Error::invalid(format!("{name} is {:?}: {cause}", format!("{value:.64}")))
             }),
-            _ => Err(Error::bad(format!("{name} is given twice"))),
+            _ => Err(Error::invalid(format!("{name} is given twice"))),
         }
     }
 
@@ -76,12 +76,12 @@ impl Parameters {
     pub fn name(&mut self, name: &str) -> Result<Option<String>> {
         self.take(name, |text| match text.is_empty() {
             true => Err("give a value, or leave it out"),
-            false => short(text),
+            false => parse_name(text),
         })
     }
 
     pub fn exchange(&mut self) -> Result<Option<String>> {
-        let exchange = self.take("exchange", short)?;
+        let exchange = self.take("exchange", parse_name)?;
         Ok(exchange.map(|name| match &*name {
             DEFAULT_EXCHANGE => String::new(),
             _ => name,
@@ -110,7 +110,7 @@ impl Parameters {
 
     pub fn filter(&mut self) -> Result<Filter> {
         Ok(Filter {
-            selection: Selection {
+            selection: TargetFilter {
                 vhost: self.name("vhost")?,
                 exchange: self.exchange()?,
             },
@@ -124,7 +124,7 @@ impl Parameters {
 
     pub fn finish(self) -> Result<()> {
         match self.0.first() {
-            Some((name, _)) => Err(Error::bad(format!(
+            Some((name, _)) => Err(Error::invalid(format!(
                 "this call has no parameter {:?}",
                 format!("{name:.64}")
             ))),
@@ -137,14 +137,14 @@ impl<S: Sync> FromRequestParts<S> for Parameters {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let Query(pairs) = Query::try_from_uri(&parts.uri).map_err(Error::bad)?;
+        let Query(pairs) = Query::try_from_uri(&parts.uri).map_err(Error::invalid)?;
         Ok(Self(pairs))
     }
 }
 
 impl Filter {
     /// Checks all but the target.
-    pub fn admits(
+    pub fn matches(
         &self,
         routing_key: &[u8],
         id: Option<&[u8]>,
@@ -211,7 +211,7 @@ impl FromStr for Cursor {
 }
 
 /// A name that AMQP can carry.
-pub fn short(name: &str) -> std::result::Result<String, &'static str> {
+pub fn parse_name(name: &str) -> std::result::Result<String, &'static str> {
     match name.len() <= SHORT_STRING_MAX {
         true => Ok(name.to_owned()),
         false => Err("a name has at most 255 bytes"),

@@ -6,7 +6,7 @@ use super::error::{Error, Result};
 use super::filter::{Cursor, Filter};
 use super::view::{Content, Detail, Listing, Summary};
 use crate::message::{Envelope, Receipt};
-use crate::store::{Key, Page, Position, Query, Store, Stored};
+use crate::store::{ListPage, ListQuery, MessageKey, Position, Store, Stored};
 
 pub const PAGE_MAX: usize = 1000;
 /// No index has routing keys, so one call looks at this many messages and then gives a cursor.
@@ -15,19 +15,24 @@ const PAGE_BYTES: usize = 4 << 20;
 const FINDS_AT_ONCE: usize = 8;
 
 /// The matching messages from a position on. A page may be short, even empty, and not the last.
-pub async fn page(store: &Store, filter: &Filter, from: Position, limit: usize) -> Result<Page> {
+pub async fn read_page(
+    store: &Store,
+    filter: &Filter,
+    from: Position,
+    limit: usize,
+) -> Result<ListPage> {
     let from = from.max(Position::at(filter.due_after.unwrap_or(0)));
-    let mut page = match named(store, filter).await? {
+    let mut page = match find_named(store, filter).await? {
         Some(mut messages) => {
             messages.sort_by_key(Stored::position);
-            Page {
+            ListPage {
                 messages,
                 next: None,
             }
         }
         None => {
-            let query = Query {
-                selection: filter.selection.clone(),
+            let query = ListQuery {
+                targets: filter.selection.clone(),
                 from,
                 until_ms: (filter.due_before).map_or(u64::MAX, |it| it.saturating_sub(1)),
                 max_messages: filter.routing_key.as_ref().map_or(limit, |_| SCAN_MAX),
@@ -42,7 +47,7 @@ pub async fn page(store: &Store, filter: &Filter, from: Position, limit: usize) 
         let (key, id) = (key.unwrap_or_default(), record.id.as_deref());
         stored.position() >= from
             && filter.selection.matches(&record.target)
-            && filter.admits(&key, id, Some(stored.receipt), record.due_ms)
+            && filter.matches(&key, id, Some(stored.receipt), record.due_ms)
     });
     page.next = page.messages.get(limit).map(Stored::position).or(page.next);
     page.messages.truncate(limit);
@@ -50,8 +55,8 @@ pub async fn page(store: &Store, filter: &Filter, from: Position, limit: usize) 
 }
 
 pub async fn list(store: &Store, filter: &Filter, from: Position, limit: usize) -> Result<Listing> {
-    let Page { messages, next } = page(store, filter, from, limit).await?;
-    let summary = |stored| Summary::new(stored, &envelope(stored), store.settings());
+    let ListPage { messages, next } = read_page(store, filter, from, limit).await?;
+    let summary = |stored| Summary::new(stored, &envelope(stored), store.config());
     Ok(Listing {
         messages: messages.iter().map(summary).collect(),
         next: next.map(|position| Cursor(position).to_string()),
@@ -59,19 +64,21 @@ pub async fn list(store: &Store, filter: &Filter, from: Position, limit: usize) 
 }
 
 pub async fn show(store: &Store, receipt: Receipt) -> Result<Detail> {
-    let stored = store.find(Key::Receipt(receipt)).await?;
-    let stored = stored.ok_or_else(Error::gone)?;
+    let stored = store.find(MessageKey::Receipt(receipt)).await?;
+    let stored = stored.ok_or_else(Error::not_pending)?;
     let envelope = envelope(&stored);
     Ok(Detail {
-        summary: Summary::new(&stored, &envelope, store.settings()),
+        summary: Summary::new(&stored, &envelope, store.config()),
         content: Content::new(&envelope.properties, &envelope.body),
     })
 }
 
 /// The messages that the filter names by receipt or id, if it does.
-pub async fn named(store: &Store, filter: &Filter) -> Result<Option<Vec<Stored>>> {
+pub async fn find_named(store: &Store, filter: &Filter) -> Result<Option<Vec<Stored>>> {
     Ok(match (filter.receipt, &filter.id) {
-        (Some(receipt), _) => Some(Vec::from_iter(store.find(Key::Receipt(receipt)).await?)),
+        (Some(receipt), _) => Some(Vec::from_iter(
+            store.find(MessageKey::Receipt(receipt)).await?,
+        )),
         (None, Some(id)) => {
             let targets = store.targets().await?.into_iter();
             let selected = targets.filter(|target| filter.selection.matches(target));

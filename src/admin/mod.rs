@@ -3,20 +3,20 @@
 //! What an operator can do is written once, as functions of the [`Context`]. The API and the page
 //! only translate.
 
-pub mod access;
 mod api;
 pub mod changes;
 pub mod dead;
+pub mod due_time;
 mod error;
 mod failing;
 pub mod filter;
+mod find_target;
+pub mod health;
 mod listing;
-mod lookup;
-pub mod moves;
 mod page;
 mod port;
-pub mod probes;
 pub mod status;
+pub mod token;
 pub mod view;
 
 pub use port::serve;

@@ -24,11 +24,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::access::Token;
-use super::{api, page, probes};
+use super::token::Token;
+use super::{api, health, page};
 use crate::context::Context;
-use crate::eviction::{Budget, Share};
-use crate::priority::Priority;
+use crate::eviction::{BudgetShare, EvictingBudget};
+use crate::thread_priority::Priority;
 
 /// The most that a connection buffers, which also limits a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -36,35 +36,35 @@ const ANONYMOUS_MAX: usize = 256;
 /// Any more connections that show the token are served as anonymous ones.
 const AUTHENTICATED_MAX: usize = 128;
 /// A connection that brings no request for this long is closed.
-const IDLE: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Each request carries its connection as an extension.
-struct Connection {
-    anonymous: Arc<Budget>,
+struct HttpConnection {
+    anonymous: Arc<EvictingBudget>,
     authenticated: Arc<Semaphore>,
     evicted: CancellationToken,
-    standing: Mutex<Standing>,
+    slot: Mutex<ConnectionSlot>,
 }
 
-enum Standing {
-    Anonymous(Option<Share>),
+enum ConnectionSlot {
+    Anonymous(Option<BudgetShare>),
     Authenticated { _permit: OwnedSemaphorePermit },
 }
 
 /// Keeps the connection of a request that has shown the token from being evicted.
-pub fn protect(request: &Request) {
-    if let Some(connection) = request.extensions().get::<Arc<Connection>>()
-        && let standing @ Standing::Anonymous(_) = &mut *connection.standing.lock()
+pub fn exempt_from_eviction(request: &Request) {
+    if let Some(connection) = request.extensions().get::<Arc<HttpConnection>>()
+        && let standing @ ConnectionSlot::Anonymous(_) = &mut *connection.slot.lock()
         && let Ok(_permit) = connection.authenticated.clone().try_acquire_owned()
     {
-        *standing = Standing::Authenticated { _permit };
+        *standing = ConnectionSlot::Authenticated { _permit };
     }
 }
 
-impl Connection {
+impl HttpConnection {
     /// Makes an anonymous connection the last to be evicted, and counts the response that it holds.
     fn renew(&self, response_bytes: usize) {
-        if let Standing::Anonymous(share) = &mut *self.standing.lock() {
+        if let ConnectionSlot::Anonymous(share) = &mut *self.slot.lock() {
             *share = None;
             let bytes = BUFFER_BYTES + response_bytes;
             *share = Some(self.anonymous.share(bytes, self.evicted.clone()));
@@ -83,7 +83,7 @@ pub fn serve(context: Arc<Context>, token: Token, listener: TcpListener) -> io::
         TcpListener::from_std(listener.into_std()?)?
     };
     let run = move || {
-        Priority::Bulk.adopt();
+        Priority::Bulk.apply_to_this_thread();
         runtime.block_on(accept(context, token, listener));
     };
     thread::Builder::new()
@@ -93,29 +93,29 @@ pub fn serve(context: Arc<Context>, token: Token, listener: TcpListener) -> io::
 }
 
 async fn accept(context: Arc<Context>, token: Token, mut listener: TcpListener) {
-    let routes = (probes::routes().merge(api::routes(token.clone())))
+    let routes = (health::routes().merge(api::routes(token.clone())))
         .with_state(context.clone())
         .merge(page::routes(context, token));
-    let anonymous = Budget::oldest_first(ANONYMOUS_MAX * BUFFER_BYTES);
+    let anonymous = EvictingBudget::oldest_first(ANONYMOUS_MAX * BUFFER_BYTES);
     let authenticated = Arc::new(Semaphore::new(AUTHENTICATED_MAX));
     loop {
         let (socket, caller) = Listener::accept(&mut listener).await;
-        let connection = Arc::new(Connection {
+        let connection = Arc::new(HttpConnection {
             anonymous: anonymous.clone(),
             authenticated: authenticated.clone(),
             evicted: CancellationToken::new(),
-            standing: Standing::Anonymous(None).into(),
+            slot: ConnectionSlot::Anonymous(None).into(),
         });
         connection.renew(0);
         // The span puts the caller's address on the log line of whatever it does.
         let span = tracing::info_span!("admin", %caller);
-        tokio::spawn(converse(routes.clone(), socket, connection).instrument(span));
+        tokio::spawn(serve_connection(routes.clone(), socket, connection).instrument(span));
         // The new connection gets to read its request before a burst of others can evict it.
         tokio::task::yield_now().await;
     }
 }
 
-async fn converse(routes: Router, socket: TcpStream, connection: Arc<Connection>) {
+async fn serve_connection(routes: Router, socket: TcpStream, connection: Arc<HttpConnection>) {
     let _ = socket.set_nodelay(true);
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request: Request<hyper::body::Incoming>| {
@@ -127,7 +127,7 @@ async fn converse(routes: Router, socket: TcpStream, connection: Arc<Connection>
     });
     let serving = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(IDLE)
+        .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(BUFFER_BYTES)
         .serve_connection(TokioIo::new(socket), service);
     connection.evicted.run_until_cancelled(serving).await;

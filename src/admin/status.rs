@@ -7,12 +7,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
-use super::{failing, probes, view};
+use super::{failing, health, view};
 use crate::clock;
 use crate::context::Context;
 use crate::deleted_vhosts;
 use crate::message::Target;
-use crate::store::{Command, Setting};
+use crate::store::{Command, SettingKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -57,7 +57,7 @@ pub struct TargetStatus {
 
 /// The answer to a pause or a resume.
 #[derive(Serialize, Deserialize)]
-pub struct Pausing {
+pub struct PauseReport {
     /// Where the exchange was found, if one was named.
     pub vhost: Option<String>,
     #[serde(flatten)]
@@ -66,7 +66,7 @@ pub struct Pausing {
 
 pub(super) async fn status(context: &Context) -> Result<Status> {
     let store = &context.store;
-    let (tallies, usage) = tokio::try_join!(store.tallies(), store.usage())?;
+    let (tallies, usage) = tokio::try_join!(store.target_stats(), store.disk_usage())?;
     let mut targets = BTreeMap::<Target, TargetStatus>::new();
     for tally in tallies {
         let entry = targets.entry(tally.target).or_default();
@@ -74,21 +74,21 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
         entry.first_due = Some(clock::format(tally.first_due_ms));
         entry.overdue_ms = clock::since(tally.first_due_ms).as_millis() as u64;
     }
-    for (target, kind) in store.settings().all(Setting::Mark) {
+    for (target, kind) in store.config().all(SettingKind::Mark) {
         if targets.contains_key(&target) || !deleted_vhosts::is_missing(context, &target.vhost) {
-            targets.entry(target).or_default().delayed_type = Some(view::text(&kind));
+            targets.entry(target).or_default().delayed_type = Some(view::lossy_text(&kind));
         }
     }
-    for (target, _) in store.settings().all(Setting::Pause) {
+    for (target, _) in store.config().all(SettingKind::Pause) {
         targets.entry(target).or_default();
     }
     let paused = targets.remove(Target::everything()).is_some();
     let overdue = (targets.iter()).map(|(target, it)| (target.clone(), it.overdue_ms > 0));
-    let errors = failing::errors(context, overdue.collect()).await;
+    let errors = failing::latest_errors(context, overdue.collect()).await;
     let named = |(target, status): (Target, TargetStatus)| TargetStatus {
         vhost: target.vhost.to_string(),
         exchange: target.exchange.to_string(),
-        paused: store.settings().is_paused(&target),
+        paused: store.config().is_paused(&target),
         failing: errors.contains_key(&target),
         error: errors.get(&target).cloned(),
         ..status
@@ -99,7 +99,7 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
     let dead = served
         .iter()
         .map(|vhost| dead.with_label_values(&[&**vhost]).get());
-    let (ready, problems) = probes::readiness(context);
+    let (ready, problems) = health::readiness(context);
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         ready,
@@ -127,7 +127,7 @@ pub(super) async fn pause(context: &Context, target: Option<Target>) -> Result<(
 
 /// Ends the pause of one target, or every pause.
 pub(super) async fn resume(context: &Context, target: Option<Target>) -> Result<()> {
-    let pauses = context.store.settings().all(Setting::Pause).into_iter();
+    let pauses = context.store.config().all(SettingKind::Pause).into_iter();
     let mut paused: Vec<_> = pauses.map(|(target, _)| target).collect();
     if let Some(target) = &target {
         if paused.contains(Target::everything()) {
@@ -144,7 +144,7 @@ pub(super) async fn resume(context: &Context, target: Option<Target>) -> Result<
 
 fn set_pause(target: Target, value: Option<Bytes>) -> Command {
     Command::Set {
-        setting: Setting::Pause,
+        setting: SettingKind::Pause,
         target,
         value,
         if_absent: false,

@@ -11,7 +11,7 @@ use serde_json::Value as Json;
 use crate::amqp::{Properties, Property, Value};
 use crate::clock;
 use crate::message::{Envelope, Route};
-use crate::store::{Settings, Stored};
+use crate::store::{Config, Stored};
 
 /// Headers are shown to this depth. The bytes in `properties_base64` have the rest.
 const NESTING_MAX: usize = 16;
@@ -86,21 +86,21 @@ impl Match {
             receipt: Some(stored.receipt.to_string()),
             vhost: stored.record.target.vhost.to_string(),
             exchange: stored.record.target.exchange.to_string(),
-            routing_key: text(&envelope.routing_key),
+            routing_key: lossy_text(&envelope.routing_key),
             due: Some(clock::format(stored.record.due_ms)),
         }
     }
 }
 
 impl Summary {
-    pub fn new(stored: &Stored, envelope: &Envelope, settings: &Settings) -> Self {
+    pub fn new(stored: &Stored, envelope: &Envelope, settings: &Config) -> Self {
         let (record, failure) = (&stored.record, envelope.failure.as_deref());
         Self {
             receipt: stored.receipt.to_string(),
-            id: record.id.as_deref().map(text),
+            id: record.id.as_deref().map(lossy_text),
             vhost: record.target.vhost.to_string(),
             exchange: record.target.exchange.to_string(),
-            routing_key: text(&envelope.routing_key),
+            routing_key: lossy_text(&envelope.routing_key),
             due: clock::format(record.due_ms),
             state: match failure {
                 _ if stored.in_doubt => State::InDoubt,
@@ -141,11 +141,13 @@ impl Content {
                     let digits = data.iter().map(|&byte| u64::from(byte));
                     digits.fold(0, |number, byte| number << 8 | byte).into()
                 }
-                _ => text(data).into(),
+                _ => lossy_text(data).into(),
             };
             Some((name.to_owned(), value))
         };
-        let header = |(name, value): &(&[u8], Value<'_>)| (text(name), json(value, NESTING_MAX));
+        let header = |(name, value): &(&[u8], Value<'_>)| {
+            (lossy_text(name), header_to_json(value, NESTING_MAX))
+        };
         let body_text = str::from_utf8(body).ok();
         Self {
             properties: PROPERTIES.into_iter().filter_map(property).collect(),
@@ -173,23 +175,26 @@ const PROPERTIES: [(&str, Property); 13] = [
     ("cluster_id", Property::ClusterId),
 ];
 
-pub fn text(bytes: &[u8]) -> String {
+pub fn lossy_text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
-fn json(value: &Value<'_>, depth: usize) -> Json {
+fn header_to_json(value: &Value<'_>, depth: usize) -> Json {
     match (value.kind, depth.checked_sub(1)) {
         (b'A' | b'F', None) => "...".into(),
         (b'A', Some(depth)) => {
             let items = value.as_array().unwrap_or_default();
-            items.iter().map(|item| json(item, depth)).collect()
+            items
+                .iter()
+                .map(|item| header_to_json(item, depth))
+                .collect()
         }
         (b'F', Some(depth)) => {
             let fields = value.as_table().unwrap_or_default().0.into_iter();
-            (fields.map(|(name, item)| (text(name), json(&item, depth)))).collect()
+            (fields.map(|(name, item)| (lossy_text(name), header_to_json(&item, depth)))).collect()
         }
         (b't', _) => (*value.data != [0]).into(),
-        _ => (value.as_bytes().map(|bytes| text(bytes).into()))
+        _ => (value.as_bytes().map(|bytes| lossy_text(bytes).into()))
             .or_else(|| value.as_integer().map(Json::from))
             .or_else(|| value.as_fraction().map(Json::from))
             .or_else(|| value.as_timestamp().map(Json::from))
@@ -198,7 +203,7 @@ fn json(value: &Value<'_>, depth: usize) -> Json {
 }
 
 /// A length of time in its two largest units, such as `3d 4h`.
-pub fn span(milliseconds: u64) -> String {
+pub fn format_duration(milliseconds: u64) -> String {
     let seconds = milliseconds / 1000;
     let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86_400);
     match (days, hours, minutes, seconds) {
@@ -215,7 +220,7 @@ pub fn relative(time: &str) -> String {
     let ahead = time.parse().map_or(SignedDuration::ZERO, |time| {
         jiff::Timestamp::now().duration_until(time)
     });
-    let span = span(ahead.unsigned_abs().as_millis() as u64);
+    let span = format_duration(ahead.unsigned_abs().as_millis() as u64);
     match ahead.is_negative() {
         true => format!("{span} ago"),
         false => format!("in {span}"),

@@ -2,7 +2,7 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
-use super::frame::{Frame, FrameKind, OVERHEAD, put_frame};
+use super::frame::{FRAME_OVERHEAD, Frame, FrameKind, put_frame};
 use super::reader::{Malformed, Reader};
 
 /// Class, weight and body size, ahead of the properties in a header frame.
@@ -20,18 +20,18 @@ pub struct Content {
 
 /// Collects the frames that follow a publish, a delivery or a return.
 #[derive(Debug, Default)]
-pub struct Assembly {
+pub struct ContentAssembler {
     header: Option<(u64, Bytes)>,
     body: BytesMut,
 }
 
-impl Assembly {
+impl ContentAssembler {
     /// Takes the next content frame, and gives the message once it is whole.
     pub fn push(&mut self, frame: &Frame) -> Result<Option<Content>, Malformed> {
         let payload = frame.payload();
         let body = match (frame.kind, &self.header) {
             (FrameKind::Header, None) => {
-                let (size, properties) = content_header(payload)?;
+                let (size, properties) = parse_content_header(payload)?;
                 self.header = Some((size, frame.share(properties)));
                 (size == 0).then(Bytes::new)
             }
@@ -59,7 +59,7 @@ impl Assembly {
 }
 
 /// Splits a header frame's payload into the body's size and the properties.
-pub fn content_header(payload: &[u8]) -> Result<(u64, &[u8]), Malformed> {
+pub fn parse_content_header(payload: &[u8]) -> Result<(u64, &[u8]), Malformed> {
     let mut reader = Reader(payload);
     reader.take(4)?;
     Ok((reader.u64()?, reader.0))
@@ -67,7 +67,7 @@ pub fn content_header(payload: &[u8]) -> Result<(u64, &[u8]), Malformed> {
 
 /// Whether properties of this size fit a header frame, which cannot be split.
 pub fn header_fits(properties_bytes: usize, frame_max: usize) -> bool {
-    properties_bytes + HEADER_PREFIX + OVERHEAD <= frame_max
+    properties_bytes + HEADER_PREFIX + FRAME_OVERHEAD <= frame_max
 }
 
 /// Writes the header frame, and the body in frames of at most `frame_max` bytes.
@@ -78,10 +78,10 @@ pub fn put_content(
     body: &[u8],
     frame_max: usize,
 ) {
-    let frames = 2 + body.len() / body_room(frame_max);
-    out.reserve(HEADER_PREFIX + properties.len() + body.len() + frames * OVERHEAD);
+    let frames = 2 + body.len() / body_frame_capacity(frame_max);
+    out.reserve(HEADER_PREFIX + properties.len() + body.len() + frames * FRAME_OVERHEAD);
     put_header(out, channel, properties, body.len());
-    for part in body.chunks(body_room(frame_max)) {
+    for part in body.chunks(body_frame_capacity(frame_max)) {
         put_body(out, channel, part);
     }
 }
@@ -94,11 +94,11 @@ pub fn put_header(out: &mut Vec<u8>, channel: u16, properties: &[u8], body_bytes
     });
 }
 
-/// Writes one frame, of at most [`body_room`] bytes of a body.
+/// Writes one frame, of at most [`body_frame_capacity`] bytes of a body.
 pub fn put_body(out: &mut Vec<u8>, channel: u16, part: &[u8]) {
     put_frame(out, FrameKind::Body, channel, |out| out.put_slice(part));
 }
 
-pub fn body_room(frame_max: usize) -> usize {
-    frame_max.saturating_sub(OVERHEAD).max(1)
+pub fn body_frame_capacity(frame_max: usize) -> usize {
+    frame_max.saturating_sub(FRAME_OVERHEAD).max(1)
 }

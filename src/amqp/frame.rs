@@ -7,15 +7,15 @@ use amq_protocol::protocol::AMQPClass;
 use bytes::{Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
-use super::reader::{Malformed, put_sized};
+use super::reader::{Malformed, put_length_prefixed};
 
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 pub const HEARTBEAT: &[u8; 8] = b"\x08\x00\x00\x00\x00\x00\x00\xce";
 /// Bytes in a frame beside its payload.
-pub const OVERHEAD: usize = HEAD + 1;
+pub const FRAME_OVERHEAD: usize = FRAME_HEADER_BYTES + 1;
 
-const HEAD: usize = 7;
-const END: u8 = 0xce;
+const FRAME_HEADER_BYTES: usize = 7;
+const FRAME_END: u8 = 0xce;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameKind {
@@ -39,7 +39,7 @@ impl Frame {
     }
 
     pub fn payload(&self) -> &[u8] {
-        &self.wire[HEAD..self.wire.len() - 1]
+        &self.wire[FRAME_HEADER_BYTES..self.wire.len() - 1]
     }
 
     /// Shares `part`, which is a slice of this frame, without copying it.
@@ -65,12 +65,13 @@ pub struct FrameCodec {
 impl FrameCodec {
     /// The length of the frame that `buffer` starts with, or 0 if its head is not whole.
     pub fn next_length(buffer: &[u8]) -> usize {
-        let size = |&[_, _, _, size @ ..]: &[u8; HEAD]| u32::from_be_bytes(size) as usize;
-        (buffer.first_chunk()).map_or(0, |head| size(head).saturating_add(OVERHEAD))
+        let size =
+            |&[_, _, _, size @ ..]: &[u8; FRAME_HEADER_BYTES]| u32::from_be_bytes(size) as usize;
+        (buffer.first_chunk()).map_or(0, |head| size(head).saturating_add(FRAME_OVERHEAD))
     }
 
     pub fn split(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, Malformed> {
-        let Some(&[kind, high, low, ..]) = buffer.first_chunk::<HEAD>() else {
+        let Some(&[kind, high, low, ..]) = buffer.first_chunk::<FRAME_HEADER_BYTES>() else {
             return Ok(None);
         };
         let kind = match kind {
@@ -82,12 +83,12 @@ impl FrameCodec {
         };
         let length = Self::next_length(buffer);
         // RabbitMQ lets a frame exceed the agreed size by its overhead, and some clients do.
-        if length > self.frame_max.saturating_add(OVERHEAD) {
+        if length > self.frame_max.saturating_add(FRAME_OVERHEAD) {
             return Err(Malformed("a frame larger than the agreed frame size"));
         }
         match buffer.get(length - 1) {
             None => Ok(None),
-            Some(&END) => Ok(Some(Frame {
+            Some(&FRAME_END) => Ok(Some(Frame {
                 kind,
                 channel: u16::from_be_bytes([high, low]),
                 wire: buffer.split_to(length).freeze(),
@@ -115,6 +116,6 @@ pub fn put_frame(
 ) {
     out.push(kind as u8);
     out.extend_from_slice(&channel.to_be_bytes());
-    put_sized(out, fill);
-    out.push(END);
+    put_length_prefixed(out, fill);
+    out.push(FRAME_END);
 }

@@ -14,9 +14,9 @@ pub enum Method<'a> {
     Deliver(Delivery<'a>),
     GetOk(Delivery<'a>),
     Return(Close),
-    Ack(Settle),
-    Nack(Settle),
-    Reject(Settle),
+    Ack(Acknowledgement),
+    Nack(Acknowledgement),
+    Reject(Acknowledgement),
     ChannelClose(Close),
     ConnectionClose(Close),
     /// Any other, by class and method id. [`super::Frame::class`] reads its fields.
@@ -43,7 +43,7 @@ pub struct Delivery<'a> {
 
 /// An ack, nack or reject, from either side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Settle {
+pub struct Acknowledgement {
     pub tag: u64,
     pub multiple: bool,
     pub requeue: bool,
@@ -67,9 +67,9 @@ impl<'a> Method<'a> {
             (60, 50) => Self::Return(Close::parse(reader)?),
             (60, 60) => Self::Deliver(Delivery::parse(reader.short_string()?, reader)?),
             (60, 71) => Self::GetOk(Delivery::parse(b"", reader)?),
-            (60, 80) => Self::Ack(Settle::new(reader.u64()?, reader.u8()? & 1)),
-            (60, 90) => Self::Reject(Settle::new(reader.u64()?, (reader.u8()? & 1) << 1)),
-            (60, 120) => Self::Nack(Settle::new(reader.u64()?, reader.u8()?)),
+            (60, 80) => Self::Ack(Acknowledgement::new(reader.u64()?, reader.u8()? & 1)),
+            (60, 90) => Self::Reject(Acknowledgement::new(reader.u64()?, (reader.u8()? & 1) << 1)),
+            (60, 120) => Self::Nack(Acknowledgement::new(reader.u64()?, reader.u8()?)),
             (class, method) => Self::Other(class, method),
         })
     }
@@ -111,7 +111,7 @@ impl<'a> Delivery<'a> {
     }
 }
 
-impl Settle {
+impl Acknowledgement {
     pub fn put_ack(&self, out: &mut Vec<u8>, channel: u16) {
         self.put(out, channel, 80, false);
     }

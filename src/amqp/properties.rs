@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
+use super::field_table::Table;
 use super::reader::{Malformed, Reader, put_short_string};
-use super::value::Table;
 
 /// The properties beside the headers, numbered by their place on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,14 +23,14 @@ pub enum Property {
     ClusterId,
 }
 
-const COUNT: usize = 14;
-const HEADERS: usize = 2;
+const PROPERTY_COUNT: usize = 14;
+const HEADERS_INDEX: usize = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Properties<'a> {
     pub headers: Table<'a>,
-    /// At [`HEADERS`] this only records that there was a table, since it may have been empty.
-    fields: [Option<Cow<'a, [u8]>>; COUNT],
+    /// At [`HEADERS_INDEX`] this only records that there was a table, since it may have been empty.
+    fields: [Option<Cow<'a, [u8]>>; PROPERTY_COUNT],
 }
 
 impl<'a> Properties<'a> {
@@ -38,10 +38,10 @@ impl<'a> Properties<'a> {
         let mut reader = Reader(bytes);
         let flags = reader.u16()?;
         let mut properties = Self::default();
-        for index in (0..COUNT).filter(|&index| flags & flag(index) != 0) {
+        for index in (0..PROPERTY_COUNT).filter(|&index| flags & flag(index) != 0) {
             let data = match fixed_width(index) {
                 Some(width) => reader.take(width)?,
-                None if index == HEADERS => {
+                None if index == HEADERS_INDEX => {
                     properties.headers = Table::parse(reader.long_string()?)?;
                     &[]
                 }
@@ -71,8 +71,12 @@ impl<'a> Properties<'a> {
     }
 
     /// Every property but the headers.
-    pub fn others(&self) -> impl Iterator<Item = Option<&[u8]>> {
-        let others = self.fields.iter().enumerate().filter(|it| it.0 != HEADERS);
+    pub fn all_but_headers(&self) -> impl Iterator<Item = Option<&[u8]>> {
+        let others = self
+            .fields
+            .iter()
+            .enumerate()
+            .filter(|it| it.0 != HEADERS_INDEX);
         others.map(|(_, field)| field.as_deref())
     }
 
@@ -82,7 +86,7 @@ impl<'a> Properties<'a> {
         let mut flags = 0;
         for (index, field) in self.fields.iter().enumerate() {
             match field {
-                _ if index == HEADERS && (field.is_some() || !self.headers.0.is_empty()) => {
+                _ if index == HEADERS_INDEX && (field.is_some() || !self.headers.0.is_empty()) => {
                     self.headers.put(&mut out);
                 }
                 None => continue,

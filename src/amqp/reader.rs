@@ -9,15 +9,15 @@ pub struct Malformed(pub &'static str);
 #[derive(Clone, Copy, Debug)]
 pub struct Reader<'a>(pub &'a [u8]);
 
-const CUT_SHORT: Malformed = Malformed("a field runs past the end of its frame");
+const TRUNCATED: Malformed = Malformed("a field runs past the end of its frame");
 
 impl<'a> Reader<'a> {
     pub fn take(&mut self, count: usize) -> Result<&'a [u8], Malformed> {
-        self.0.split_off(..count).ok_or(CUT_SHORT)
+        self.0.split_off(..count).ok_or(TRUNCATED)
     }
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
-        self.take(N)?.try_into().map_err(|_| CUT_SHORT)
+        self.take(N)?.try_into().map_err(|_| TRUNCATED)
     }
 
     pub fn u8(&mut self) -> Result<u8, Malformed> {
@@ -56,7 +56,7 @@ pub(super) fn put_short_string(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 /// Writes whatever `fill` writes, behind its length as 32 bits.
-pub(super) fn put_sized(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
+pub(super) fn put_length_prefixed(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
     out.extend_from_slice(&[0; 4]);
     fill(out);

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::reader::{Malformed, Reader, put_sized};
+use super::reader::{Malformed, Reader, put_length_prefixed};
 
 pub const SASL_HEADER: &[u8; 8] = b"AMQP\x03\x01\x00\x00";
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x01\x00\x00";
@@ -43,7 +43,7 @@ pub enum Field<'a> {
 
 /// A value that was read, one level deep.
 #[derive(Clone, Copy, Debug)]
-pub struct Item<'a> {
+pub struct DecodedValue<'a> {
     /// The last byte of its descriptor, or zero.
     pub kind: u8,
     format: u8,
@@ -54,7 +54,7 @@ impl Field<'_> {
     pub fn put(&self, out: &mut Vec<u8>) {
         let mut put_bytes = |format, bytes: &[u8]| {
             out.put_u8(format);
-            put_sized(out, |out| out.put_slice(bytes));
+            put_length_prefixed(out, |out| out.put_slice(bytes));
         };
         match *self {
             Self::Binary(bytes) => put_bytes(0xb0, bytes),
@@ -68,7 +68,7 @@ impl Field<'_> {
             }
             Self::List(kind, fields) => {
                 out.put_slice(&[0, 0x53, kind, 0xd0]);
-                put_sized(out, |out| {
+                put_length_prefixed(out, |out| {
                     out.put_u32(fields.len() as u32);
                     fields.iter().for_each(|field| field.put(out));
                 });
@@ -77,7 +77,7 @@ impl Field<'_> {
     }
 }
 
-impl<'a> Item<'a> {
+impl<'a> DecodedValue<'a> {
     pub const NULL: Self = Self {
         kind: 0,
         format: 0x40,
@@ -146,7 +146,7 @@ pub fn bare_message(message: &[u8]) -> &[u8] {
     let mut reader = Reader(message);
     loop {
         let rest = reader.0;
-        match Item::read(&mut reader).map(|section| section.kind) {
+        match DecodedValue::read(&mut reader).map(|section| section.kind) {
             Ok(kind::HEADER..=kind::MESSAGE_ANNOTATIONS) => {}
             _ => return rest,
         }
@@ -163,7 +163,7 @@ mod tests {
         #[test]
         fn no_bytes_cause_a_panic(bytes: Vec<u8>, index in 0..9usize) {
             prop_assert!(bytes.ends_with(bare_message(&bytes)));
-            if let Ok(item) = Item::read(&mut Reader(&bytes)) {
+            if let Ok(item) = DecodedValue::read(&mut Reader(&bytes)) {
                 item.field(index).number();
             }
         }

@@ -8,35 +8,39 @@ use amq_protocol::protocol::{AMQPClass, queue};
 
 use super::methods::{self, text};
 use super::topology::{self, Arguments};
-use super::{Channel, Event, Fault, Link};
+use super::{BrokerError, Channel, ChannelEvent, Connection};
 use crate::amqp::{Close, Properties, Publish};
 use crate::names;
 
 /// A quorum queue that rejects publishes takes one more than its limit. One that drops its oldest
 /// message does not.
-const LIMIT: i32 = 1;
+const MAX_LENGTH: i32 = 1;
 const MESSAGES: u32 = 2;
-const LOOKS: usize = 4;
+const POLL_ATTEMPTS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Whole,
+pub enum CanaryState {
+    Intact,
     Depleted,
     Absent,
 }
 
 /// Declares and refills the queue, and says whether it was whole. It publishes, so an alarm holds up
 /// all of `link`.
-pub async fn plant(link: &Link, name: &str, mut arguments: Arguments) -> Result<bool, Fault> {
+pub async fn declare_and_fill(
+    link: &Connection,
+    name: &str,
+    mut arguments: Arguments,
+) -> Result<bool, BrokerError> {
     arguments.extend([
-        ("x-max-length", LIMIT.into()),
+        ("x-max-length", MAX_LENGTH.into()),
         ("x-overflow", text("reject-publish")),
         // No exchange has this name. Without the argument, a policy would send them to the user's.
         ("x-dead-letter-exchange", text(names::NOWHERE)),
     ]);
     let mut channel = link.channel().await?;
-    topology::declare_queue(&mut channel, name, arguments).await?;
-    let was_whole = take(&mut channel, name).await?;
+    topology::declare_quorum_queue(&mut channel, name, arguments).await?;
+    let was_whole = purge(&mut channel, name).await?;
     for method in [
         methods::declare_fanout(name, |it| it.auto_delete = true),
         methods::bind(name, name),
@@ -53,14 +57,17 @@ pub async fn plant(link: &Link, name: &str, mut arguments: Arguments) -> Result<
         };
         channel.publish(publish, &Properties::default().encode(), b"");
         channel.flush();
-        while !matches!(channel.next().await?, Event::Ack(_) | Event::Nack(_)) {}
+        while !matches!(
+            channel.next().await?,
+            ChannelEvent::Ack(_) | ChannelEvent::Nack(_)
+        ) {}
     }
     channel.call(methods::delete_exchange(name)).await?;
     Ok(was_whole)
 }
 
 /// Empties the queue, and says whether it was whole.
-pub async fn take(channel: &mut Channel, name: &str) -> Result<bool, Fault> {
+pub async fn purge(channel: &mut Channel, name: &str) -> Result<bool, BrokerError> {
     let purge = queue::AMQPMethod::Purge(queue::Purge {
         queue: methods::short(name),
         nowait: false,
@@ -72,15 +79,17 @@ pub async fn take(channel: &mut Channel, name: &str) -> Result<bool, Fault> {
 }
 
 /// The broker also calls a queue empty that is slow to answer, so it is asked a few times.
-pub async fn state(link: &Link, name: &str) -> Result<State, Fault> {
+pub async fn state(link: &Connection, name: &str) -> Result<CanaryState, BrokerError> {
     let mut channel = link.channel().await?;
-    for _ in 0..LOOKS {
-        match topology::inspect(&mut channel, name).await {
-            Ok(depth) if depth.messages >= MESSAGES => return Ok(State::Whole),
+    for _ in 0..POLL_ATTEMPTS {
+        match topology::queue_counts(&mut channel, name).await {
+            Ok(depth) if depth.messages >= MESSAGES => return Ok(CanaryState::Intact),
             Ok(_) => {}
-            Err(Fault::Channel(Close { code: 404, .. })) => return Ok(State::Absent),
+            Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => {
+                return Ok(CanaryState::Absent);
+            }
             Err(fault) => return Err(fault),
         }
     }
-    Ok(State::Depleted)
+    Ok(CanaryState::Depleted)
 }

@@ -16,18 +16,18 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::either::Either;
 
-use super::{Fault, Url};
+use super::{BrokerError, Url};
 use crate::amqp::Close;
 use crate::reloading::{Reloading, SecretFile};
 use crate::tls::{self, certificates, private_key, read};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub type Stream = Either<TcpStream, Box<dyn Secured>>;
+pub type Stream = Either<TcpStream, Box<dyn TlsStream>>;
 
-pub trait Secured: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait TlsStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Secured for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> TlsStream for T {}
 
 /// PEM files.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,15 +55,15 @@ pub struct Node {
 
 impl Endpoint {
     pub fn new(urls: Vec<Url>, files: TlsFiles) -> anyhow::Result<Self> {
-        Self::of(urls, &files, None)
+        Self::build(urls, &files, None)
     }
 
     /// Each connection logs in with what the file holds at that time.
     pub fn from_file(file: &SecretFile, files: TlsFiles) -> anyhow::Result<Self> {
-        Self::of(Url::list(file.text())?, &files, Some(file))
+        Self::build(Url::parse_list(file.text())?, &files, Some(file))
     }
 
-    fn of(urls: Vec<Url>, files: &TlsFiles, file: Option<&SecretFile>) -> anyhow::Result<Self> {
+    fn build(urls: Vec<Url>, files: &TlsFiles, file: Option<&SecretFile>) -> anyhow::Result<Self> {
         ensure!(!urls.is_empty(), "no broker is given: set --amqp-url");
         ensure!(
             urls.iter().all(Url::is_secure) || *files == TlsFiles::default(),
@@ -82,7 +82,7 @@ impl Endpoint {
     }
 
     /// Sets the heartbeat for each node whose URL has none.
-    pub fn default_heartbeat(&mut self, seconds: u16) {
+    pub fn set_default_heartbeat(&mut self, seconds: u16) {
         for node in &mut self.nodes {
             node.url.uri.query.heartbeat.get_or_insert(seconds);
         }
@@ -105,7 +105,7 @@ impl Endpoint {
     }
 
     /// The same, with no other node to move on to.
-    pub fn only(&self, node: &Node) -> Self {
+    pub fn with_only_node(&self, node: &Node) -> Self {
         Self {
             nodes: vec![node.clone()],
             preferred: AtomicUsize::new(0),
@@ -113,32 +113,34 @@ impl Endpoint {
     }
 
     /// Tries `attempt` on each node in turn, starting with the one that last worked.
-    pub async fn on_any_node<'a, T, F: Future<Output = Result<T, Fault>>>(
+    pub async fn on_any_node<'a, T, F: Future<Output = Result<T, BrokerError>>>(
         &'a self,
         attempt: impl Fn(&'a Node) -> F,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, BrokerError> {
         let preferred = self.preferred.load(Ordering::Relaxed);
         let mut faults = Vec::new();
         for index in (preferred..self.nodes.len()).chain(0..preferred) {
             let node = &self.nodes[index];
-            match on_node(node, attempt(node)).await {
+            match try_node(node, attempt(node)).await {
                 Ok(connected) => {
                     self.preferred.store(index, Ordering::Relaxed);
                     return Ok(connected);
                 }
-                Err(Fault::Lost(cause)) => faults.push(cause),
+                Err(BrokerError::Lost(cause)) => faults.push(cause),
                 Err(refusal) => return Err(refusal),
             }
         }
-        Err(Fault::Lost(format!(
+        Err(BrokerError::Lost(format!(
             "cannot reach the broker at {}: start it, or check --amqp-url",
             faults.join(", ")
         )))
     }
 
     /// A typed client, for commands that only handle messages of their own making.
-    pub async fn client(&self, vhost: &str) -> anyhow::Result<lapin::Connection> {
-        Ok(self.on_any_node(|node| node.client(vhost)).await?)
+    pub async fn lapin_connection(&self, vhost: &str) -> anyhow::Result<lapin::Connection> {
+        Ok(self
+            .on_any_node(|node| node.lapin_connection(vhost))
+            .await?)
     }
 }
 
@@ -146,7 +148,7 @@ impl Node {
     fn new(mut url: Url, flags: &TlsFiles, file: Option<&SecretFile>) -> anyhow::Result<Self> {
         let (first, given) = (url.uri.authority.userinfo.clone(), url.clone());
         let login = Reloading::secret(first, file, move |_, text| given.login_in(text));
-        url.prefer(flags);
+        url.override_tls_files(flags);
         let files = url.files.clone();
         let identity = files.identity.iter().flat_map(|(one, other)| [one, other]);
         let paths = identity.chain(&files.authority).cloned().collect();
@@ -156,7 +158,7 @@ impl Node {
     }
 
     /// A socket, with TLS if the URL says so.
-    pub async fn dial(&self) -> Result<Stream, Fault> {
+    pub async fn dial(&self) -> Result<Stream, BrokerError> {
         let socket = TcpStream::connect((&*self.authority.host, self.authority.port)).await?;
         socket.set_nodelay(true)?;
         let Some(tls) = &self.tls else {
@@ -172,9 +174,10 @@ impl Node {
         (self.url.server_name.clone()).unwrap_or_else(|| self.authority.host.clone())
     }
 
-    async fn client(&self, vhost: &str) -> Result<lapin::Connection, Fault> {
-        let lost = |error: lapin::Error| Fault::Lost(error.to_string());
-        let config = typed_config(&self.url.files).map_err(|it| Fault::Lost(format!("{it:#}")))?;
+    async fn lapin_connection(&self, vhost: &str) -> Result<lapin::Connection, BrokerError> {
+        let lost = |error: lapin::Error| BrokerError::Lost(error.to_string());
+        let config =
+            lapin_tls_config(&self.url.files).map_err(|it| BrokerError::Lost(format!("{it:#}")))?;
         let secure_name = self.url.is_secure().then(|| self.server_name());
         let mut uri = self.url.uri.clone();
         uri.vhost = vhost.into();
@@ -194,7 +197,7 @@ impl Node {
         )
         .await;
         connected.map_err(|error| match error.kind() {
-            lapin::ErrorKind::ProtocolError(it) => Fault::Connection(Close {
+            lapin::ErrorKind::ProtocolError(it) => BrokerError::ConnectionClosed(Close {
                 code: it.get_id(),
                 text: it.get_message().to_string(),
             }),
@@ -212,32 +215,34 @@ impl Deref for Node {
 }
 
 /// Runs an attempt to connect to `node` within its timeout. A failure that another node might not
-/// share comes out as [`Fault::Lost`], with the node's address.
-pub async fn on_node<T>(
+/// share comes out as [`BrokerError::Transient`], with the node's address.
+pub async fn try_node<T>(
     node: &AMQPUri,
-    attempt: impl Future<Output = Result<T, Fault>>,
-) -> Result<T, Fault> {
+    attempt: impl Future<Output = Result<T, BrokerError>>,
+) -> Result<T, BrokerError> {
     let patience = node.query.connection_timeout().unwrap_or(CONNECT_TIMEOUT);
     let cause = match tokio::time::timeout(patience, attempt).await {
         Err(_) => "no answer in time".into(),
-        Ok(Err(Fault::Lost(cause))) => cause,
-        Ok(Err(Fault::Connection(close))) if is_about_one_node(&close) => close.to_string(),
+        Ok(Err(BrokerError::Lost(cause))) => cause,
+        Ok(Err(BrokerError::ConnectionClosed(close))) if is_node_specific(&close) => {
+            close.to_string()
+        }
         Ok(outcome) => return outcome,
     };
     let (host, port) = (&node.authority.host, node.authority.port);
-    Err(Fault::Lost(format!("{host}:{port} ({cause})")))
+    Err(BrokerError::Lost(format!("{host}:{port} ({cause})")))
 }
 
 /// Whether a node refused a connection because it is shutting down, broken or full. Any other refusal
 /// would be the same everywhere. Only its text tells a full node from a full vhost or a missing right.
-pub fn is_about_one_node(close: &Close) -> bool {
+pub fn is_node_specific(close: &Close) -> bool {
     const FULL: &str = "NOT_ALLOWED - connection refused: node connection limit";
     matches!(close.code, 320 | 541) || close.text.starts_with(FULL)
 }
 
 fn connector(files: &TlsFiles) -> anyhow::Result<TlsConnector> {
     let roots = tls::authorities(files.authority.as_deref())?;
-    let config = tls::client()?.with_root_certificates(roots);
+    let config = tls::client_config_builder()?.with_root_certificates(roots);
     let config = match &files.identity {
         None => config.with_no_client_auth(),
         Some((certificate, key)) => config
@@ -247,7 +252,7 @@ fn connector(files: &TlsFiles) -> anyhow::Result<TlsConnector> {
     Ok(Arc::new(config).into())
 }
 
-fn typed_config(files: &TlsFiles) -> anyhow::Result<OwnedTLSConfig> {
+fn lapin_tls_config(files: &TlsFiles) -> anyhow::Result<OwnedTLSConfig> {
     let identity = files.identity.as_ref().map(|(certificate, key)| {
         let (pem, key) = (read(certificate)?, read(key)?);
         anyhow::Ok(OwnedIdentity::PKCS8 { pem, key })

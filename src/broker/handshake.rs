@@ -10,8 +10,8 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::codec::FramedRead;
 
 use super::methods::{short, table, text};
-use super::renewal::Renewal;
-use super::{Fault, Node, Stream};
+use super::token_renewal::TokenRenewal;
+use super::{BrokerError, Node, Stream};
 use crate::amqp::{FrameCodec, FrameKind, Malformed, Method, PROTOCOL_HEADER, put_method};
 
 const HEARTBEAT_SECONDS: u16 = 10;
@@ -22,7 +22,7 @@ pub type Frames<R> = FramedRead<R, FrameCodec>;
 
 /// What was agreed with the broker.
 #[derive(Clone, Debug)]
-pub struct Terms {
+pub struct Negotiated {
     pub frame_max: usize,
     pub channel_max: u16,
     pub heartbeat_seconds: u16,
@@ -31,9 +31,9 @@ pub struct Terms {
     pub broker_version: String,
 }
 
-impl Terms {
+impl Negotiated {
     /// The major and minor number of the broker's version.
-    pub fn release(&self) -> Option<(u32, u32)> {
+    pub fn broker_major_minor(&self) -> Option<(u32, u32)> {
         let mut numbers = self
             .broker_version
             .split('.')
@@ -47,25 +47,27 @@ pub async fn handshake(
     node: &Node,
     vhost: &str,
     name: &str,
-) -> Result<(Frames<Stream>, Terms, Renewal), Fault> {
+) -> Result<(Frames<Stream>, Negotiated, TokenRenewal), BrokerError> {
     let login = node.login.current();
     let (frames, terms) = log_in(node, &login, vhost, name).await?;
     let (node, vhost) = (node.clone(), vhost.into());
-    Ok((frames, terms, Renewal { node, vhost, login }))
+    Ok((frames, terms, TokenRenewal { node, vhost, login }))
 }
 
 /// Finds out whether the broker takes a login, on a connection that is closed at once.
-pub async fn try_login(node: &Node, login: &AMQPUserInfo, vhost: &str) -> Result<(), Fault> {
+pub async fn try_login(node: &Node, login: &AMQPUserInfo, vhost: &str) -> Result<(), BrokerError> {
     let mut frames = match log_in(node, login, vhost, "token check").await {
         // The broker checks its limits on connections after the login.
-        Err(Fault::Connection(it)) if it.code == 530 && !it.refuses_vhost() => return Ok(()),
+        Err(BrokerError::ConnectionClosed(it)) if it.code == 530 && !it.is_vhost_refused() => {
+            return Ok(());
+        }
         outcome => outcome?.0,
     };
     let close = AMQPMethod::Close(connection::Close {
         reply_code: 200,
         ..Default::default()
     });
-    exchange(&mut frames, [close]).await.map(drop)
+    send_and_receive(&mut frames, [close]).await.map(drop)
 }
 
 async fn log_in(
@@ -73,14 +75,14 @@ async fn log_in(
     login: &AMQPUserInfo,
     vhost: &str,
     name: &str,
-) -> Result<(Frames<Stream>, Terms), Fault> {
+) -> Result<(Frames<Stream>, Negotiated), BrokerError> {
     let codec = FrameCodec {
         frame_max: FRAME_MAX as usize,
     };
     let mut frames = FramedRead::with_capacity(node.dial().await?, codec, READ_BUFFER_BYTES);
     frames.get_mut().write_all(PROTOCOL_HEADER).await?;
-    let AMQPMethod::Start(start) = exchange(&mut frames, []).await? else {
-        return Err(OUT_OF_TURN.into());
+    let AMQPMethod::Start(start) = send_and_receive(&mut frames, []).await? else {
+        return Err(UNEXPECTED_METHOD.into());
     };
     let mechanism = node.query.auth_mechanism.unwrap_or_default();
     let start_ok = AMQPMethod::StartOk(StartOk {
@@ -89,8 +91,8 @@ async fn log_in(
         response: Credentials::from(login.clone()).sasl_auth_string(mechanism),
         locale: short("en_US"),
     });
-    let AMQPMethod::Tune(tune) = exchange(&mut frames, [start_ok]).await? else {
-        return Err(OUT_OF_TURN.into());
+    let AMQPMethod::Tune(tune) = send_and_receive(&mut frames, [start_ok]).await? else {
+        return Err(UNEXPECTED_METHOD.into());
     };
     // Zero stands for no limit.
     let frame_max = [tune.frame_max, node.query.frame_max.unwrap_or(0)].into_iter();
@@ -106,10 +108,10 @@ async fn log_in(
     let open = AMQPMethod::Open(Open {
         virtual_host: short(vhost),
     });
-    exchange(&mut frames, [tune_ok, open]).await?;
+    send_and_receive(&mut frames, [tune_ok, open]).await?;
     let version = start.server_properties.inner().get("version");
     let version = version.and_then(AMQPValue::as_long_string);
-    let terms = Terms {
+    let terms = Negotiated {
         frame_max: frame_max as usize,
         channel_max,
         heartbeat_seconds: heartbeat,
@@ -120,13 +122,13 @@ async fn log_in(
     Ok((frames, terms))
 }
 
-const OUT_OF_TURN: Malformed = Malformed("a method out of turn in the handshake");
+const UNEXPECTED_METHOD: Malformed = Malformed("a method out of turn in the handshake");
 
 /// Sends some methods, and reads the next one.
-async fn exchange<const N: usize>(
+async fn send_and_receive<const N: usize>(
     frames: &mut Frames<Stream>,
     methods: [AMQPMethod; N],
-) -> Result<AMQPMethod, Fault> {
+) -> Result<AMQPMethod, BrokerError> {
     let mut out = Vec::new();
     for method in methods {
         put_method(&mut out, 0, AMQPClass::Connection(method))?;
@@ -135,16 +137,18 @@ async fn exchange<const N: usize>(
     frames.get_mut().flush().await?;
     loop {
         let ended = || {
-            Fault::Lost("it hung up in the handshake; is the scheme right for this port?".into())
+            BrokerError::Lost(
+                "it hung up in the handshake; is the scheme right for this port?".into(),
+            )
         };
         let frame = frames.next().await.ok_or_else(ended)??;
         if frame.kind == FrameKind::Heartbeat {
             continue;
         }
         return match (Method::parse(frame.payload())?, frame.class()) {
-            (Method::ConnectionClose(close), _) => Err(Fault::Connection(close)),
+            (Method::ConnectionClose(close), _) => Err(BrokerError::ConnectionClosed(close)),
             (_, Ok(AMQPClass::Connection(method))) => Ok(method),
-            _ => Err(OUT_OF_TURN.into()),
+            _ => Err(UNEXPECTED_METHOD.into()),
         };
     }
 }

@@ -1,12 +1,12 @@
 //! The broker's own record that an exchange is a delayed one, which outlives the store.
 //!
-//! It is an auto-delete exchange, `x-delayed.mark.NAME`, whose only binding leads to `NAME`. The
-//! broker therefore removes it together with `NAME`, whoever deletes that. It is internal, and no
+//! It is an auto-delete exchange, `x-delayed.mark.NAME`, whose only binding leads to `CONNECTION_NAME`. The
+//! broker therefore removes it together with `CONNECTION_NAME`, whoever deletes that. It is internal, and no
 //! message passes through it.
 
 use amq_protocol::protocol::{AMQPClass, exchange};
 
-use super::{Fault, Link, methods, topology};
+use super::{BrokerError, Connection, methods, topology};
 use crate::amqp::Close;
 use crate::names;
 
@@ -14,7 +14,7 @@ use crate::names;
 const ATTEMPTS: usize = 3;
 
 /// Does nothing if the exchange does not exist.
-pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
+pub async fn declare(link: &Connection, exchange: &str) -> Result<(), BrokerError> {
     let mark = names::mark(exchange);
     for _ in 0..ATTEMPTS {
         let mut channel = link.channel().await?;
@@ -29,9 +29,9 @@ pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
         }));
         match channel.call(bind).await {
             Ok(_) => return Ok(()),
-            Err(Fault::Channel(Close { code: 404, text })) if text.contains(names::MARK_PREFIX) => {
-            }
-            Err(Fault::Channel(close)) => {
+            Err(BrokerError::ChannelClosed(Close { code: 404, text }))
+                if text.contains(names::MARK_PREFIX) => {}
+            Err(BrokerError::ChannelClosed(close)) => {
                 // An auto-delete exchange that was never bound would stay.
                 let delete = AMQPClass::Exchange(exchange::AMQPMethod::Delete(exchange::Delete {
                     exchange: methods::short(&mark),
@@ -41,7 +41,7 @@ pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
                 let _ = link.channel().await?.call(delete).await;
                 return match close.code {
                     404 => Ok(()),
-                    _ => Err(Fault::Channel(close)),
+                    _ => Err(BrokerError::ChannelClosed(close)),
                 };
             }
             Err(fault) => return Err(fault),
@@ -51,11 +51,11 @@ pub async fn put(link: &Link, exchange: &str) -> Result<(), Fault> {
 }
 
 /// Only a mark that has lost its binding, or whose exchange is now an ordinary one, needs this.
-pub async fn remove(link: &Link, exchange: &str) -> Result<(), Fault> {
+pub async fn remove(link: &Connection, exchange: &str) -> Result<(), BrokerError> {
     let delete = methods::delete_exchange(&names::mark(exchange));
     link.channel().await?.call(delete).await.map(drop)
 }
 
-pub async fn exists(link: &Link, exchange: &str) -> Result<bool, Fault> {
+pub async fn exists(link: &Connection, exchange: &str) -> Result<bool, BrokerError> {
     topology::has_exchange(link, &names::mark(exchange)).await
 }

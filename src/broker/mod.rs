@@ -1,22 +1,22 @@
 //! The sidecar's own connections to RabbitMQ.
 
+mod amqp1_receiver;
+mod amqp1_session;
 pub mod canary;
 mod channel;
-mod checker;
-mod control;
+mod channel_pool;
+mod connection;
+mod connection_monitor;
+mod control_connections;
+mod dry_run;
 mod endpoint;
 mod handshake;
-mod link;
-mod liveness;
 pub mod marks;
 pub mod methods;
-mod monitor;
-mod outlet;
-mod pool;
-mod probe;
-mod receiver;
-mod renewal;
-mod session;
+mod preflight_connection;
+mod publish_connections;
+mod queue_health;
+mod token_renewal;
 pub mod topology;
 mod url;
 
@@ -25,54 +25,54 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 
 pub use crate::tls::{certificates, private_key, tls_provider};
-pub use channel::{Channel, Delivered, Event};
-pub use checker::Checker;
-pub use control::Controls;
-pub use endpoint::{Endpoint, Node, Stream, TlsFiles, is_about_one_node, on_node};
-pub use handshake::Terms;
-pub use link::Link;
-pub use liveness::Liveness;
-pub use outlet::{Outlet, Outlets};
-pub use pool::{Lease, Need, Pool};
-pub use probe::Probe;
-pub use receiver::Receiver;
-pub use session::Session;
+pub use amqp1_receiver::Amqp1Receiver;
+pub use amqp1_session::Amqp1Session;
+pub use channel::{Channel, ChannelEvent, Delivered};
+pub use channel_pool::{ChannelPool, ChannelRequest, PooledChannel};
+pub use connection::Connection;
+pub use control_connections::ControlConnections;
+pub use dry_run::DryRun;
+pub use endpoint::{Endpoint, Node, Stream, TlsFiles, is_node_specific, try_node};
+pub use handshake::Negotiated;
+pub use preflight_connection::PreflightConnection;
+pub use publish_connections::{PublishConnections, VhostConnections};
+pub use queue_health::QueueHealthCheck;
 pub use url::Url;
 
 use crate::amqp::{Close, Malformed};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum BrokerError {
     /// The broker refused something, and closed that channel alone.
     #[error("the broker refused: {}{}", .0.text.escape_debug().to_string().replace("\\'", "'"), advice(.0))]
-    Channel(Close),
+    ChannelClosed(Close),
     /// The broker closed the connection.
     #[error("the broker closed the connection: {}{}", .0.text, advice(.0))]
-    Connection(Close),
+    ConnectionClosed(Close),
     /// No connection, and no word from the broker.
     #[error("{0}")]
     Lost(String),
 }
 
-impl Fault {
+impl BrokerError {
     /// The broker's words, if something that was sent may be the cause. A shutdown or an operator
     /// gives 320, and a limit or a missing vhost gives 530.
     pub fn refusal(&self) -> Option<&Close> {
         match self {
-            Self::Channel(close) => Some(close),
-            Self::Connection(close) => Some(close).filter(|it| !matches!(it.code, 320 | 530)),
+            Self::ChannelClosed(close) => Some(close),
+            Self::ConnectionClosed(close) => Some(close).filter(|it| !matches!(it.code, 320 | 530)),
             Self::Lost(_) => None,
         }
     }
 }
 
-impl From<Malformed> for Fault {
+impl From<Malformed> for BrokerError {
     fn from(error: Malformed) -> Self {
         Self::Lost(error.to_string())
     }
 }
 
-impl From<std::io::Error> for Fault {
+impl From<std::io::Error> for BrokerError {
     fn from(error: std::io::Error) -> Self {
         Self::Lost(error.to_string())
     }
@@ -92,7 +92,7 @@ fn advice(close: &Close) -> String {
     let advice = match close.code {
         403 if close.text.contains("Login") => " Check the user name and password in --amqp-url",
         403 => ". Give the user of --amqp-url that permission",
-        530 if close.refuses_vhost() => {
+        530 if close.is_vhost_refused() => {
             ". Create the vhost, and give the user of --amqp-url permissions in it"
         }
         406 if close.text.contains("inequivalent") => ". Delete it, and xdelay declares its own",

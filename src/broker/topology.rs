@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use super::methods::{self, table, text};
-use super::{Channel, Fault, Link};
+use super::{BrokerError, Channel, Connection};
 use crate::amqp::{Close, Malformed};
 use crate::names;
 
@@ -36,7 +36,7 @@ pub type Arguments = Vec<(&'static str, AMQPValue)>;
 
 /// What the broker says of a queue that is declared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Depth {
+pub struct QueueCounts {
     /// Not counting those that a consumer holds.
     pub messages: u32,
     pub consumers: u32,
@@ -44,79 +44,88 @@ pub struct Depth {
 
 /// Which arguments one of the sidecar's queues has. They cannot change while it exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Age {
+pub enum QueueVersion {
     Current,
     /// Those of xdelay 0.2, or of the definitions that it converted.
     Outdated,
 }
 
 /// Declares one of the sidecar's fanout exchanges, and the queue of the same name behind it.
-pub async fn declare(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
-    let (depth, age) = declare_with_age(channel, name).await?;
+pub async fn declare_exchange_and_queue(
+    channel: &mut Channel,
+    name: &str,
+) -> Result<QueueCounts, BrokerError> {
+    let (depth, age) = declare_with_version(channel, name).await?;
     let _turn = match age {
-        Age::Outdated => Some(lock_replacing(&channel.link).await),
-        Age::Current => None,
+        QueueVersion::Outdated => Some(lock_replacing(&channel.connection).await),
+        QueueVersion::Current => None,
     };
-    channel.call(own_exchange(name)).await?;
+    channel.call(declare_own_exchange(name)).await?;
     channel.call(methods::bind(name, name)).await?;
     Ok(depth)
 }
 
-pub async fn declare_own_queue(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
-    Ok(declare_with_age(channel, name).await?.0)
+pub async fn declare_own_queue(
+    channel: &mut Channel,
+    name: &str,
+) -> Result<QueueCounts, BrokerError> {
+    Ok(declare_with_version(channel, name).await?.0)
 }
 
 /// Declares one of the sidecar's queues, and accepts an outdated one.
-pub async fn declare_with_age(channel: &mut Channel, name: &str) -> Result<(Depth, Age), Fault> {
-    let link = channel.link.clone();
-    let known = link.shared.queue_ages.lock().remove(name);
+pub async fn declare_with_version(
+    channel: &mut Channel,
+    name: &str,
+) -> Result<(QueueCounts, QueueVersion), BrokerError> {
+    let link = channel.connection.clone();
+    let known = link.shared.queue_versions.lock().remove(name);
     let (depth, age) = match known {
-        Some(age @ Age::Current) => (declare_current(channel, name).await?, age),
-        Some(age @ Age::Outdated) => (inspect(channel, name).await?, age),
+        Some(age @ QueueVersion::Current) => (declare_current(channel, name).await?, age),
+        Some(age @ QueueVersion::Outdated) => (queue_counts(channel, name).await?, age),
         // The refusal closes the channel that asks, and the caller's may have consumers.
         None => match declare_current(&mut link.channel().await?, name).await {
-            Err(Fault::Channel(Close { code: 406, .. })) => {
-                let depth = declare_queue(channel, name, outdated_arguments(name)).await?;
-                (depth, Age::Outdated)
+            Err(BrokerError::ChannelClosed(Close { code: 406, .. })) => {
+                let depth = declare_quorum_queue(channel, name, outdated_arguments(name)).await?;
+                (depth, QueueVersion::Outdated)
             }
-            depth => (depth?, Age::Current),
+            depth => (depth?, QueueVersion::Current),
         },
     };
-    link.shared.queue_ages.lock().insert(name.into(), age);
+    link.shared.queue_versions.lock().insert(name.into(), age);
     Ok((depth, age))
 }
 
 /// Gives an outdated queue the current arguments, if it is empty and has no consumer.
 ///
 /// This is safe only for a queue whose senders keep a message that finds no route.
-pub async fn replace_if_outdated(link: &Link, name: &str) -> Result<(), Fault> {
+pub async fn replace_if_outdated(link: &Connection, name: &str) -> Result<(), BrokerError> {
     let channel = &mut link.channel().await?;
-    let (depth, age) = declare_with_age(channel, name).await?;
-    if age == Age::Current || depth.messages > 0 || depth.consumers > 0 {
+    let (depth, age) = declare_with_version(channel, name).await?;
+    if age == QueueVersion::Current || depth.messages > 0 || depth.consumers > 0 {
         return Ok(());
     }
     let turn = lock_replacing(link).await;
     channel.call(methods::unbind(name, name)).await?;
     tokio::time::sleep(ROUTING_GRACE).await;
     if is_surely_idle(link, name).await? {
-        delete(channel, name).await?;
+        delete_own_queue(channel, name).await?;
         declare_current(channel, name).await?;
     }
     drop(turn);
-    declare(channel, name).await.map(drop)
+    declare_exchange_and_queue(channel, name).await.map(drop)
 }
 
 /// Deletes one of the sidecar's queues, whatever it holds.
-pub async fn delete(channel: &mut Channel, name: &str) -> Result<(), Fault> {
+pub async fn delete_own_queue(channel: &mut Channel, name: &str) -> Result<(), BrokerError> {
     channel.call(methods::delete_queue(name)).await?;
-    channel.link.shared.queue_ages.lock().remove(name);
+    channel.connection.shared.queue_versions.lock().remove(name);
     Ok(())
 }
 
-async fn lock_replacing(link: &Link) -> OwnedMutexGuard<()> {
+async fn lock_replacing(link: &Connection) -> OwnedMutexGuard<()> {
     let lock = (REPLACING
         .lock()
-        .entry(link.terms.vhost.clone())
+        .entry(link.negotiated.vhost.clone())
         .or_default())
     .clone();
     lock.lock_owned().await
@@ -124,13 +133,13 @@ async fn lock_replacing(link: &Link) -> OwnedMutexGuard<()> {
 
 /// The broker also gives zeros for a queue that is slow to answer. An answer that counts a consumer
 /// of ours is the queue's own.
-async fn is_surely_idle(link: &Link, name: &str) -> Result<bool, Fault> {
+async fn is_surely_idle(link: &Connection, name: &str) -> Result<bool, BrokerError> {
     let channel = &mut link.channel().await?;
     channel.call(methods::prefetch(1)).await?;
     channel.call(methods::consume(name)).await?;
-    let depth = inspect(channel, name).await?;
+    let depth = queue_counts(channel, name).await?;
     channel.call(methods::stop_consuming(name)).await?;
-    Ok(depth.messages == 0 && depth.consumers == 1 && !channel.has_more())
+    Ok(depth.messages == 0 && depth.consumers == 1 && !channel.has_event_ready())
 }
 
 /// The arguments of one of the sidecar's queues, but for its type.
@@ -181,38 +190,38 @@ fn dead_lettering(exchange: &str) -> Arguments {
     ]
 }
 
-pub fn own_exchange(name: &str) -> AMQPClass {
+pub fn declare_own_exchange(name: &str) -> AMQPClass {
     // These two act on `x-death`, which a publisher could otherwise make up.
     let internal = [names::RETRY, names::EXPIRED].contains(&name);
     methods::declare_fanout(name, |it| it.internal = internal)
 }
 
-async fn declare_current(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
-    declare_queue(channel, name, queue_arguments(name)).await
+async fn declare_current(channel: &mut Channel, name: &str) -> Result<QueueCounts, BrokerError> {
+    declare_quorum_queue(channel, name, queue_arguments(name)).await
 }
 
-pub async fn declare_queue(
+pub async fn declare_quorum_queue(
     channel: &mut Channel,
     name: &str,
     mut arguments: Vec<(&str, AMQPValue)>,
-) -> Result<Depth, Fault> {
+) -> Result<QueueCounts, BrokerError> {
     arguments.push(("x-queue-type", text("quorum")));
     let declare = methods::declare_queue(name, |it| it.arguments = table(arguments));
-    depth(channel.call(declare).await?)
+    counts_in(channel.call(declare).await?)
 }
 
 /// Looks at a queue, and fails with 404 if it does not exist.
-pub async fn inspect(channel: &mut Channel, name: &str) -> Result<Depth, Fault> {
+pub async fn queue_counts(channel: &mut Channel, name: &str) -> Result<QueueCounts, BrokerError> {
     let look = methods::declare_queue(name, |it| it.passive = true);
-    depth(channel.call(look).await?)
+    counts_in(channel.call(look).await?)
 }
 
 /// Waits until a queue has at most this many consumers, and so has taken back what the others held.
 /// It gives up after a second, since the queue may have consumers that are not the sidecar's.
-pub async fn await_consumers(link: &Link, name: &str, most: u32) -> Result<(), Fault> {
+pub async fn await_consumers(link: &Connection, name: &str, most: u32) -> Result<(), BrokerError> {
     let channel = &mut link.channel().await?;
     for _ in 0..500 {
-        if inspect(channel, name).await?.consumers <= most {
+        if queue_counts(channel, name).await?.consumers <= most {
             break;
         }
         tokio::time::sleep(Duration::from_millis(2)).await;
@@ -220,24 +229,24 @@ pub async fn await_consumers(link: &Link, name: &str, most: u32) -> Result<(), F
     Ok(())
 }
 
-pub async fn has_queue(link: &Link, name: &str) -> Result<bool, Fault> {
-    finds(link, methods::declare_queue(name, |it| it.passive = true)).await
+pub async fn has_queue(link: &Connection, name: &str) -> Result<bool, BrokerError> {
+    exists(link, methods::declare_queue(name, |it| it.passive = true)).await
 }
 
-pub async fn has_exchange(link: &Link, name: &str) -> Result<bool, Fault> {
-    finds(link, methods::declare_fanout(name, |it| it.passive = true)).await
+pub async fn has_exchange(link: &Connection, name: &str) -> Result<bool, BrokerError> {
+    exists(link, methods::declare_fanout(name, |it| it.passive = true)).await
 }
 
-async fn finds(link: &Link, passive_declare: AMQPClass) -> Result<bool, Fault> {
+async fn exists(link: &Connection, passive_declare: AMQPClass) -> Result<bool, BrokerError> {
     match link.channel().await?.call(passive_declare).await {
-        Err(Fault::Channel(Close { code: 404, .. })) => Ok(false),
+        Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => Ok(false),
         reply => reply.map(|_| true),
     }
 }
 
-fn depth(reply: AMQPClass) -> Result<Depth, Fault> {
+fn counts_in(reply: AMQPClass) -> Result<QueueCounts, BrokerError> {
     match reply {
-        AMQPClass::Queue(queue::AMQPMethod::DeclareOk(declared)) => Ok(Depth {
+        AMQPClass::Queue(queue::AMQPMethod::DeclareOk(declared)) => Ok(QueueCounts {
             messages: declared.message_count,
             consumers: declared.consumer_count,
         }),

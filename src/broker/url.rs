@@ -10,9 +10,9 @@ use tokio_rustls::rustls::pki_types::ServerName;
 
 use super::TlsFiles;
 
-const FORM: &str = "write amqp://user:password@host:5672/vhost, with / ? # and @ in a name or password percent-encoded";
+const FORMAT_ADVICE: &str = "write amqp://user:password@host:5672/vhost, with / ? # and @ in a name or password percent-encoded";
 /// [`AMQPUri`] reads these parameters.
-const GENERAL: [&str; 5] = [
+const URI_PARAMETERS: [&str; 5] = [
     "heartbeat",
     "connection_timeout",
     "channel_max",
@@ -34,7 +34,7 @@ pub struct Url {
 
 impl Url {
     /// Reads URLs that are separated by lines, commas or spaces.
-    pub fn list(text: &str) -> anyhow::Result<Vec<Self>> {
+    pub fn parse_list(text: &str) -> anyhow::Result<Vec<Self>> {
         // A password may have a comma in it.
         let text = text.replace(",amqp", "\namqp").replace(" amqp", "\namqp");
         let urls = text.lines().map(|url| url.trim().trim_end_matches(','));
@@ -46,12 +46,12 @@ impl Url {
     }
 
     /// Puts the files of the flags in place of the URL's.
-    pub(super) fn prefer(&mut self, flags: &TlsFiles) {
+    pub(super) fn override_tls_files(&mut self, flags: &TlsFiles) {
         if replace(&mut self.files.authority, &flags.authority) {
-            self.ignore("cacertfile", "--amqp-ca-file is used in its place");
+            self.warn_ignored("cacertfile", "--amqp-ca-file is used in its place");
         }
         if replace(&mut self.files.identity, &flags.identity) {
-            self.ignore("certfile", "--amqp-cert-file is used in its place");
+            self.warn_ignored("certfile", "--amqp-cert-file is used in its place");
         }
     }
 
@@ -65,9 +65,12 @@ impl Url {
             (&it.uri.authority.host, it.uri.authority.port) == (host, port)
                 && (it.has_login || !self.has_login)
         };
-        let mut new = (Self::list(text)?.into_iter().find(is_this_node)).with_context(|| {
-            format!("the file has no login for {host}:{port}: restart xdelay to change the nodes")
-        })?;
+        let mut new =
+            (Self::parse_list(text)?.into_iter().find(is_this_node)).with_context(|| {
+                format!(
+                    "the file has no login for {host}:{port}: restart xdelay to change the nodes"
+                )
+            })?;
         let earlier = self.uri.authority.userinfo.clone();
         let login = std::mem::replace(&mut new.uri.authority.userinfo, earlier);
         new.has_login = self.has_login;
@@ -86,39 +89,48 @@ impl Url {
             let value = percent_decode_str(value).decode_utf8_lossy();
             let file = (!value.is_empty()).then(|| PathBuf::from(&*value));
             match name {
-                _ if GENERAL.contains(&name) => {}
+                _ if URI_PARAMETERS.contains(&name) => {}
                 "cacertfile" | "certfile" | "keyfile" | "verify" | "server_name_indication"
                     if !self.is_secure() =>
                 {
-                    self.ignore(name, "TLS needs amqps://");
+                    self.warn_ignored(name, "TLS needs amqps://");
                 }
                 "cacertfile" => self.files.authority = file,
                 "certfile" => certificate = file,
                 "keyfile" => key = file,
                 "verify" if value == "verify_peer" => {}
-                "verify" => self.ignore(name, "xdelay always checks the broker's certificate"),
+                "verify" => {
+                    self.warn_ignored(name, "xdelay always checks the broker's certificate")
+                }
                 "server_name_indication" => {
                     if value != "disable" && ServerName::try_from(&*value).is_ok() {
                         self.server_name = Some(value.into());
                     } else {
-                        self.ignore(name, "xdelay always asks for a host's name, and checks it");
+                        self.warn_ignored(
+                            name,
+                            "xdelay always asks for a host's name, and checks it",
+                        );
                     }
                 }
-                "password" => self.ignore(name, "give a key file that is not encrypted"),
-                "depth" | "fail_if_no_peer_cert" => self.ignore(name, "xdelay has no such setting"),
+                "password" => self.warn_ignored(name, "give a key file that is not encrypted"),
+                "depth" | "fail_if_no_peer_cert" => {
+                    self.warn_ignored(name, "xdelay has no such setting")
+                }
                 // With a `?` in the password, what looks like a name is a part of that password.
-                _ if query.contains('@') => self.ignore("with an unknown name", FORM),
-                _ => self.ignore(&format!("{name:?}"), "xdelay does not know it"),
+                _ if query.contains('@') => {
+                    self.warn_ignored("with an unknown name", FORMAT_ADVICE)
+                }
+                _ => self.warn_ignored(&format!("{name:?}"), "xdelay does not know it"),
             }
         }
         if certificate.is_none() && key.is_some() {
-            self.ignore("keyfile", "give certfile too");
+            self.warn_ignored("keyfile", "give certfile too");
         }
         // As in RabbitMQ, the certificate's file may hold the key.
         self.files.identity = certificate.map(|it| (it.clone(), key.unwrap_or(it)));
     }
 
-    fn ignore(&mut self, name: &str, advice: &str) {
+    fn warn_ignored(&mut self, name: &str, advice: &str) {
         (self.warnings).push(format!(
             "the parameter {name} in --amqp-url is ignored: {advice}"
         ));
@@ -129,7 +141,7 @@ impl FromStr for Url {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let unusable = |cause| anyhow!("--amqp-url is not usable ({cause}): {FORM}");
+        let unusable = |cause| anyhow!("--amqp-url is not usable ({cause}): {FORMAT_ADVICE}");
         let (place, query) = text.split_once('?').unwrap_or((text, ""));
         let mut url = Self {
             uri: text.parse().map_err(unusable)?,

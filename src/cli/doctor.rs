@@ -4,7 +4,7 @@ use anyhow::ensure;
 use itertools::Itertools;
 
 use super::run;
-use crate::doctor::{Level, Report, Wanted};
+use crate::doctor::{Level, Report, Requirements};
 use crate::migrate::definitions::Definitions;
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ Examples:
 #[group(skip)]
 pub struct Args {
     /// A target exchange that the sidecar must be able to release to, or amq.default. Repeatable
-    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_delimiter = ',', value_parser = super::name)]
+    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_delimiter = ',', value_parser = super::parse_name)]
     exchange: Vec<String>,
 
     /// The broker's definitions, in which to check its policies: a file, a folder, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
@@ -48,26 +48,26 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         "amq.default" => String::new(),
         _ => name,
     });
-    let wanted = Wanted {
+    let wanted = Requirements {
         vhosts: vhosts.iter().map(|it| it.to_string()).collect(),
         exchanges: exchanges.unique().collect(),
-        fronts: args.run.front,
+        fronts: args.run.parse_front,
         has_intake: !args.run.no_intake,
-        tries_policies: definitions.is_none(),
+        uses_canary: definitions.is_none(),
     };
     let mut report = Report::default();
-    report.examine_broker(&endpoint, &wanted).await;
+    report.check_broker(&endpoint, &wanted).await;
     if let Some(definitions) = &definitions {
-        report.examine_policies(definitions, &wanted)?;
+        report.check_policies(definitions, &wanted)?;
     }
     let (database, gateway) = (
         args.run.postgres.address()?,
-        args.run.gateway.plain_address(),
+        args.run.gateway.address_without_tls(),
     );
-    report.examine_exposure(&args.run.http_listen, gateway, database.as_ref());
+    report.check_exposure(&args.run.http_listen, gateway, database.as_ref());
     match database {
-        Some(address) => report.examine_database(&address).await,
-        None => report.examine_disk(&args.run.data_dir),
+        Some(address) => report.check_database(&address).await,
+        None => report.check_disk(&args.run.data_dir),
     }
     match args.json {
         true => super::print(format_args!("{}\n", serde_json::to_string(&report)?))?,

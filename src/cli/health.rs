@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{anyhow, ensure};
 use clap::builder::FalseyValueParser;
 
-use super::admin::{SidecarArgs, plain};
+use super::admin::{SidecarArgs, escape_controls};
 
 /// Less than the image's health check allows, so that its log says what happened.
-const PATIENCE: Duration = Duration::from_secs(4);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -32,11 +32,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let url = args.sidecar.url();
-    let (ok, text) = ask(&url, args.ready).unwrap_or_else(|error| {
+    let (ok, text) = request_health(&url, args.ready).unwrap_or_else(|error| {
         let advice = "start the sidecar with `xdelay run`, or give its --url";
         (false, format!("no answer from {url} ({error}): {advice}"))
     });
-    let lines = Vec::from_iter(text.lines().map(plain));
+    let lines = Vec::from_iter(text.lines().map(escape_controls));
     if args.json {
         let answer = serde_json::json!({ "ok": ok, "lines": lines });
         super::print(format_args!("{answer}\n"))?;
@@ -47,10 +47,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn ask(url: &str, ready: bool) -> anyhow::Result<(bool, String)> {
+fn request_health(url: &str, ready: bool) -> anyhow::Result<(bool, String)> {
     let path = if ready { "readyz" } else { "healthz" };
     let request = ureq::get(format!("{url}/{path}")).config();
-    let request = request.proxy(None).timeout_global(Some(PATIENCE));
+    let request = request.proxy(None).timeout_global(Some(REQUEST_TIMEOUT));
     let request = request.max_redirects(0).http_status_as_error(false);
     let mut response = request.build().call()?;
     match response.status().as_u16() {

@@ -7,34 +7,34 @@ use anyhow::{Result, ensure};
 use clap::builder::FalseyValueParser;
 use serde::Serialize;
 
-use super::admin::client::{Client, ClientArgs};
+use super::admin::api_client::{ApiClient, ClientArgs};
 use super::admin::terminal;
-use crate::message::time::parse_setting;
+use crate::backup::Imported;
+use crate::message::time::parse_duration_flag;
 use crate::migrate::convert::{convert, run_flags};
 use crate::migrate::definitions::Definitions;
-use crate::migrate::importable::Mirroring;
+use crate::migrate::harmful_policies::{missing_exemptions, served_vhosts};
+use crate::migrate::import_checks::Mirroring;
 use crate::migrate::inventory::delayed_exchanges;
-use crate::migrate::pending;
-use crate::migrate::policies::{missing_exemptions, served_vhosts};
+use crate::migrate::pending_messages;
+use crate::migrate::plugin_status::{DisableCheck, PluginStatus};
 use crate::migrate::rabbitmqctl::Rabbitmqctl;
 use crate::migrate::report::Report;
-use crate::migrate::survey::{Survey, Verdict};
 use crate::migrate::swap::Plan;
-use crate::transfer::Imported;
 
 #[derive(clap::Subcommand)]
-pub enum Step {
+pub enum Command {
     /// List the plugin's exchanges, and the bindings, policies and shovels that touch them
     Report {
         #[command(flatten)]
-        source: Source,
+        source: DefinitionsArgs,
         #[command(flatten)]
-        format: Format,
+        format: FormatArgs,
     },
     /// Print definitions that boot a broker without the plugin
     Convert {
         #[command(flatten)]
-        source: Source,
+        source: DefinitionsArgs,
         /// What to do with policies that mirror classic queues
         #[arg(long, value_name = "CHOICE")]
         mirroring: Option<Mirroring>,
@@ -44,32 +44,32 @@ pub enum Step {
     /// Move the messages that wait inside the plugin to xdelay, with their due times
     Pending(Pending),
     /// Print those messages for `xdelay import`, and leave them in the plugin
-    Export(Broker),
+    Export(RabbitmqctlArgs),
     /// Say whether it is safe to disable the plugin, and fail if it is not
     Check {
         #[command(flatten)]
-        broker: Broker,
+        broker: RabbitmqctlArgs,
         #[command(flatten)]
-        format: Format,
+        format: FormatArgs,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Source {
+pub struct DefinitionsArgs {
     /// A definitions file or a folder of them, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
     #[arg(env = "XDELAY_DEFINITIONS", hide_env_values = true)]
     definitions: String,
 }
 
 #[derive(clap::Args)]
-pub struct Format {
+pub struct FormatArgs {
     /// Print JSON
     #[arg(long, env = "XDELAY_JSON", value_parser = FalseyValueParser::new())]
     json: bool,
 }
 
 #[derive(clap::Args)]
-pub struct Broker {
+pub struct RabbitmqctlArgs {
     /// How to run rabbitmqctl for any one node, such as 'docker exec -i rabbit rabbitmqctl'
     #[arg(
         long,
@@ -84,7 +84,7 @@ pub struct Broker {
 #[derive(clap::Args)]
 pub struct Swap {
     #[command(flatten)]
-    broker: Broker,
+    broker: RabbitmqctlArgs,
 
     /// Show the changes, and make none
     #[arg(long, env = "XDELAY_DRY_RUN", value_parser = FalseyValueParser::new())]
@@ -95,15 +95,15 @@ pub struct Swap {
     undo: bool,
 
     /// Only the exchanges in this vhost
-    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_VHOST", value_parser = super::name)]
+    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_VHOST", value_parser = super::parse_name)]
     only_vhost: Option<String>,
 
     /// Only the exchanges of this name
-    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_EXCHANGE", value_parser = super::name)]
+    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_EXCHANGE", value_parser = super::parse_name)]
     only_exchange: Option<String>,
 
     /// How long the plugin must take no message before its exchanges are swapped
-    #[arg(long, value_name = "DURATION", env = "XDELAY_WATCH", default_value = "10s", value_parser = parse_setting)]
+    #[arg(long, value_name = "DURATION", env = "XDELAY_WATCH", default_value = "10s", value_parser = parse_duration_flag)]
     watch: u64,
 
     /// Swap although messages still come round the gateway: every consumer connects through it, and it holds them back
@@ -117,23 +117,23 @@ pub struct Swap {
 #[derive(clap::Args)]
 pub struct Pending {
     #[command(flatten)]
-    broker: Broker,
+    broker: RabbitmqctlArgs,
 
     /// Leave the messages due within this time for the plugin to deliver
-    #[arg(long, value_name = "DURATION", env = "XDELAY_MARGIN", default_value = "1m", value_parser = parse_setting)]
+    #[arg(long, value_name = "DURATION", env = "XDELAY_MARGIN", default_value = "1m", value_parser = parse_duration_flag)]
     margin: u64,
 
     #[command(flatten)]
     client: ClientArgs,
 }
 
-pub fn run(step: Step) -> Result<()> {
+pub fn run(step: Command) -> Result<()> {
     match step {
-        Step::Report { source, format } => {
+        Command::Report { source, format } => {
             let exchanges = delayed_exchanges(&Definitions::load(&source.definitions)?)?;
             print(format.json, &Report { exchanges })
         }
-        Step::Convert { source, mirroring } => {
+        Command::Convert { source, mirroring } => {
             let mut definitions = Definitions::load(&source.definitions)?;
             let notes = convert(&mut definitions, mirroring)?;
             let exchanges = delayed_exchanges(&definitions)?;
@@ -147,11 +147,11 @@ pub fn run(step: Step) -> Result<()> {
             }
             Ok(())
         }
-        Step::Swap(swap) => swap.run(),
-        Step::Pending(pending) => pending.run(),
-        Step::Export(broker) => pending::copy(&broker.rabbitmqctl, &mut io::stdout()),
-        Step::Check { broker, format } => {
-            let verdict = Verdict::new(Survey::take(&broker.rabbitmqctl)?)?;
+        Command::Swap(swap) => swap.run(),
+        Command::Pending(pending) => pending.run(),
+        Command::Export(broker) => pending_messages::export(&broker.rabbitmqctl, &mut io::stdout()),
+        Command::Check { broker, format } => {
+            let verdict = DisableCheck::new(PluginStatus::read(&broker.rabbitmqctl)?)?;
             print(format.json, &verdict)?;
             ensure!(verdict.safe, "it is not safe to disable the plugin");
             Ok(())
@@ -167,7 +167,7 @@ impl Swap {
             "XDELAY_UNDO is not read: give --undo, or unset it"
         );
         let broker = &self.broker.rabbitmqctl;
-        let survey = Survey::take(broker)?;
+        let survey = PluginStatus::read(broker)?;
         let mut exchanges = delayed_exchanges(&survey.definitions)?;
         let allows = |only: &Option<String>, name: &str| only.as_ref().is_none_or(|it| it == name);
         exchanges.retain(|exchange| {
@@ -176,7 +176,7 @@ impl Swap {
         ensure!(!exchanges.is_empty(), "found no delayed exchange to swap");
 
         let plan = match self.undo {
-            true => Plan::back(&exchanges, &survey.nodes),
+            true => Plan::undo(&exchanges, &survey.nodes),
             false => {
                 let mut vhosts = served_vhosts(&survey.definitions, &exchanges);
                 if self.only_vhost.is_some() || self.only_exchange.is_some() {
@@ -193,9 +193,12 @@ impl Swap {
             eprintln!("This was a dry run: nothing was changed.");
             return Ok(());
         } else if self.undo {
-            plan.apply_back(broker)?;
+            plan.apply_undo(broker)?;
         } else {
-            import(&self.client.connect()?, &pending::export_head(&exchanges))?;
+            import(
+                &self.client.connect()?,
+                &pending_messages::export_head(&exchanges),
+            )?;
             plan.apply(broker, (!self.consumers_on_gateway).then_some(self.watch))?;
         }
         eprintln!("Done.");
@@ -207,10 +210,10 @@ impl Pending {
     fn run(self) -> Result<()> {
         let broker = &self.broker.rabbitmqctl;
         let client = self.client.connect()?;
-        let survey = Survey::take(broker)?;
+        let survey = PluginStatus::read(broker)?;
         let template = "{wide_bar} {human_pos} messages, {eta} left";
         let progress = terminal::progress(template, Some(survey.pending()));
-        let moved = pending::transfer(broker, &survey, self.margin, |export| {
+        let moved = pending_messages::move_to_sidecar(broker, &survey, self.margin, |export| {
             let imported = import(&client, export)?;
             progress.inc(imported.messages);
             Ok(imported)
@@ -221,7 +224,7 @@ impl Pending {
 }
 
 /// Releases go on: unlike a backup, the plugin holds nothing that was delivered.
-fn import(client: &Client, mut export: &[u8]) -> Result<Imported> {
+fn import(client: &ApiClient, mut export: &[u8]) -> Result<Imported> {
     let imported: Imported = client.upload("import", &[("pause", "false".into())], &mut export)?;
     terminal::warn(&imported.warnings);
     Ok(imported)

@@ -1,18 +1,18 @@
 //! The command line.
 
 mod admin;
-pub mod broker;
+pub mod broker_flags;
 mod completions;
 mod doctor;
-mod gateway;
+mod gateway_flags;
 mod health;
-mod help;
+mod help_examples;
 mod migrate;
-pub mod postgres;
+pub mod postgres_flags;
 mod publish;
 mod run;
 mod salvage;
-mod token;
+mod token_flags;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -22,7 +22,7 @@ use clap::{Parser, Subcommand};
 
 /// Delayed and scheduled messages for RabbitMQ
 #[derive(Parser)]
-#[command(version, max_term_width = 100, after_help = help::OVERVIEW, mut_subcommands = help::add_examples)]
+#[command(version, max_term_width = 100, after_help = help_examples::OVERVIEW, mut_subcommands = help_examples::add_examples)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,7 +46,7 @@ enum Command {
     Completions(completions::Args),
     /// Leave the delayed-message plugin, with its pending messages
     #[command(subcommand)]
-    Migrate(Box<migrate::Step>),
+    Migrate(Box<migrate::Command>),
 }
 
 pub fn main() -> ExitCode {
@@ -87,6 +87,6 @@ fn print(text: impl Display) -> io::Result<()> {
 }
 
 /// Parses the name of a vhost, an exchange or a queue.
-pub fn name(text: &str) -> Result<String, &'static str> {
-    crate::admin::filter::short(text.trim())
+pub fn parse_name(text: &str) -> Result<String, &'static str> {
+    crate::admin::filter::parse_name(text.trim())
 }

@@ -9,7 +9,7 @@ use lapin::BasicProperties;
 use lapin::options::BasicPublishOptions;
 use lapin::types::AMQPValue;
 
-use super::broker::BrokerArgs;
+use super::broker_flags::BrokerArgs;
 use crate::amqp::Table;
 use crate::broker::methods::{short, table, text};
 use crate::message::{check_target, headers, time};
@@ -24,27 +24,27 @@ pub struct Args {
     body: Option<OsString>,
 
     /// The target exchange [default: the default exchange, where the key is a queue's name]
-    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_parser = super::name)]
+    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_parser = super::parse_name)]
     exchange: Option<String>,
 
     /// The routing key
-    #[arg(long, env = "XDELAY_ROUTING_KEY", value_name = "KEY", visible_alias = "queue", value_parser = super::name, required_unless_present = "exchange")]
+    #[arg(long, env = "XDELAY_ROUTING_KEY", value_name = "KEY", visible_alias = "queue", value_parser = super::parse_name, required_unless_present = "exchange")]
     routing_key: Option<String>,
 
     /// How long to hold it: milliseconds, or such as 30m, 1h 30m or 2d
-    #[arg(long, env = "XDELAY_DELAY", value_name = "DURATION", value_parser = time::parse_setting, required_unless_present = "until", conflicts_with = "until")]
+    #[arg(long, env = "XDELAY_DELAY", value_name = "DURATION", value_parser = time::parse_duration_flag, required_unless_present = "until", conflicts_with = "until")]
     delay: Option<u64>,
 
     /// When to release it: RFC 3339 with an offset, or a Unix time
-    #[arg(long, env = "XDELAY_UNTIL", value_name = "TIME", value_parser = instant)]
+    #[arg(long, env = "XDELAY_UNTIL", value_name = "TIME", value_parser = parse_instant)]
     until: Option<u64>,
 
     /// A name to cancel or replace it by
-    #[arg(long, env = "XDELAY_ID", value_parser = super::name)]
+    #[arg(long, env = "XDELAY_ID", value_parser = super::parse_name)]
     id: Option<String>,
 
     /// The vhost [default: the URL's]
-    #[arg(long, value_name = "NAME", value_parser = super::name)]
+    #[arg(long, value_name = "NAME", value_parser = super::parse_name)]
     vhost: Option<String>,
 
     /// Print JSON
@@ -86,7 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let properties = BasicProperties::default().with_headers(table(fields));
 
     let vhost = args.vhost.as_deref().unwrap_or(endpoint.vhost());
-    let connection = endpoint.client(vhost).await?;
+    let connection = endpoint.lapin_connection(vhost).await?;
     let channel = connection.create_channel().await?;
     channel.confirm_select(Default::default()).await?;
     let due_ms = (args.until).unwrap_or(clock::now_ms().saturating_add(args.delay.unwrap_or(0)));
@@ -121,7 +121,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn instant(text: &str) -> Result<u64, String> {
+pub fn parse_instant(text: &str) -> Result<u64, String> {
     let time = time::parse_instant(text).map(|time| time.try_into().unwrap_or(0));
     time.ok_or_else(|| format!("give {}", time::INSTANT_FORMS))
 }

@@ -14,14 +14,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing_subscriber::filter::LevelFilter;
 
-use super::broker::BrokerArgs;
-use super::gateway::GatewayArgs;
-use super::postgres::{HEARTBEAT_SECONDS, PostgresArgs};
-use super::token::TokenArgs;
+use super::broker_flags::BrokerArgs;
+use super::gateway_flags::GatewayArgs;
+use super::postgres_flags::{HEARTBEAT_SECONDS, PostgresArgs};
+use super::token_flags::TokenArgs;
 use crate::amqp::SHORT_STRING_MAX;
-use crate::broker::{Controls, Endpoint, Outlets};
+use crate::broker::{ControlConnections, Endpoint, PublishConnections};
 use crate::context::Context;
-use crate::message::time::parse_setting;
+use crate::message::time::parse_duration_flag;
 use crate::store::local::Local;
 use crate::store::postgres::Postgres;
 use crate::store::{Health, Store};
@@ -29,8 +29,8 @@ use crate::telemetry::{Metrics, Readiness, log};
 use crate::{admin, deleted_vhosts, gateway, intake, names, release, reloading};
 
 /// Docker kills a container 10 s after SIGTERM.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(7);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often the files of secrets and certificates are looked at, beside each use.
 const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 
@@ -58,23 +58,23 @@ pub struct Args {
     token: TokenArgs,
 
     /// A vhost to serve from the start, beside the URL's. Repeatable
-    #[arg(long, env = "XDELAY_VHOST", value_name = "NAME", value_delimiter = ',', value_parser = super::name)]
+    #[arg(long, env = "XDELAY_VHOST", value_name = "NAME", value_delimiter = ',', value_parser = super::parse_name)]
     vhost: Vec<String>,
 
     /// An exchange that gets a front, x-delayed.to.NAME. Repeatable
-    #[arg(long, env = "XDELAY_FRONT", value_name = "NAME", value_delimiter = ',', value_parser = front)]
-    pub front: Vec<String>,
+    #[arg(long, env = "XDELAY_FRONT", value_name = "NAME", value_delimiter = ',', value_parser = parse_front)]
+    pub parse_front: Vec<String>,
 
     /// Have no x-delayed intake, whose publishers can reach any exchange that xdelay can
     #[arg(long, env = "XDELAY_NO_INTAKE", value_parser = clap::builder::FalseyValueParser::new())]
     pub no_intake: bool,
 
     /// The longest delay that is accepted
-    #[arg(long, env = "XDELAY_MAX_DELAY", value_name = "DURATION", default_value = "3653d", value_parser = parse_setting)]
+    #[arg(long, env = "XDELAY_MAX_DELAY", value_name = "DURATION", default_value = "3653d", value_parser = parse_duration_flag)]
     max_delay: u64,
 
     /// The most messages a second to release to each target [default: no limit]
-    #[arg(long, env = "XDELAY_RELEASE_RATE", value_name = "RATE", value_parser = rate)]
+    #[arg(long, env = "XDELAY_RELEASE_RATE", value_name = "RATE", value_parser = parse_rate)]
     release_rate: Option<f64>,
 
     /// How often a release is tried before the message is dead-lettered
@@ -82,7 +82,7 @@ pub struct Args {
     release_attempts: u32,
 
     /// The pauses before each retry of a rejected message
-    #[arg(long, env = "XDELAY_RETRY_BACKOFF", value_name = "LIST", value_delimiter = ',', default_value = "1s,10s,1m,10m,1h", value_parser = parse_setting)]
+    #[arg(long, env = "XDELAY_RETRY_BACKOFF", value_name = "LIST", value_delimiter = ',', default_value = "1s,10s,1m,10m,1h", value_parser = parse_duration_flag)]
     retry_backoff: Vec<u64>,
 
     /// Accept no more once pending messages take this much, such as 20GB [default: the disk, less 256 MiB]
@@ -145,15 +145,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         _ = interrupt.recv() => return Ok(()),
     };
     if store.is_shared() {
-        endpoint.default_heartbeat(HEARTBEAT_SECONDS);
+        endpoint.set_default_heartbeat(HEARTBEAT_SECONDS);
     }
     let endpoint = Arc::new(endpoint);
     let http = listen(&args.http_listen, "--http-listen").await?;
-    let token = args.token.establish(&args.data_dir, http.local_addr()?)?;
+    let token = args
+        .token
+        .load_or_create(&args.data_dir, http.local_addr()?)?;
     let gateway = match args.gateway.address() {
         Some(address) => Some((
             listen(address, "--gateway-listen").await?,
-            args.gateway.options(&args.front, &args.data_dir)?,
+            args.gateway.options(&args.parse_front, &args.data_dir)?,
         )),
         None => None,
     };
@@ -161,13 +163,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let vhosts = args.vhosts(&endpoint);
     let context = Arc::new(Context {
         store,
-        outlets: Outlets::new(endpoint.clone(), metrics.clone()),
-        controls: Controls::new(endpoint.clone()),
+        outlets: PublishConnections::new(endpoint.clone(), metrics.clone()),
+        controls: ControlConnections::new(endpoint.clone()),
         endpoint,
         metrics,
         readiness: Readiness::new(&vhosts),
-        vhosts,
-        served: Default::default(),
+        configured_vhosts: vhosts,
+        vhost_states: Default::default(),
         max_delay_ms: args.max_delay,
         stop: CancellationToken::new(),
     });
@@ -181,7 +183,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let options = intake::Options {
         has_intake: !args.no_intake,
-        fronts: args.front,
+        fronts: args.parse_front,
         retry_backoff_ms: args.retry_backoff,
     };
     parts.spawn(intake::run(context.clone(), options));
@@ -239,20 +241,20 @@ async fn listen(address: &str, flag: &str) -> anyhow::Result<TcpListener> {
 async fn stop(context: &Context, parts: &TaskTracker) -> anyhow::Result<()> {
     tracing::info!("stopping");
     context.stop.cancel();
-    if timeout(DRAIN_PATIENCE, parts.wait()).await.is_err() {
+    if timeout(DRAIN_TIMEOUT, parts.wait()).await.is_err() {
         tracing::warn!("stopping with messages unconfirmed, which may arrive twice");
     }
     let (_, _, closed) = tokio::join!(
-        timeout(CLOSE_PATIENCE, context.outlets.close()),
-        timeout(CLOSE_PATIENCE, context.controls.close()),
-        timeout(2 * CLOSE_PATIENCE, context.store.close()),
+        timeout(CLOSE_TIMEOUT, context.outlets.close()),
+        timeout(CLOSE_TIMEOUT, context.controls.close()),
+        timeout(2 * CLOSE_TIMEOUT, context.store.close()),
     );
     closed.context("the store did not close in time")??;
     tracing::info!("stopped");
     Ok(())
 }
 
-fn front(text: &str) -> Result<String, &'static str> {
+fn parse_front(text: &str) -> Result<String, &'static str> {
     let name = text.trim();
     if name.is_empty() || names::is_own(name.as_bytes()) {
         Err("give the name of one of your exchanges")
@@ -263,7 +265,7 @@ fn front(text: &str) -> Result<String, &'static str> {
     }
 }
 
-fn rate(text: &str) -> Result<f64, &'static str> {
+fn parse_rate(text: &str) -> Result<f64, &'static str> {
     let rate = text.trim().trim_end_matches("/s").parse().ok();
     let rate = rate.filter(|rate| (0.001..1e9).contains(rate));
     rate.ok_or("give messages a second, at least 0.001; leave it out for no limit")

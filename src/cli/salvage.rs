@@ -8,9 +8,9 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::admin::terminal::{self, line, messages};
-use crate::store::Setting;
+use crate::backup::line::{Line, VERSION, put_message};
+use crate::store::SettingKind;
 use crate::store::local::{self, Salvaged};
-use crate::transfer::line::{Line, VERSION, put_message};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,7 +47,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let remove = |path: &Path| drop(fs::remove_file(path));
     let export_file = create(&args.file)?;
     let list_file = create(&list).inspect_err(|_| remove(&args.file))?;
-    let totals = write(&folder, &export_file, &list_file).with_context(failed);
+    let totals = write_export(&folder, &export_file, &list_file).with_context(failed);
     let totals = totals.inspect_err(|_| [&*args.file, &list].into_iter().for_each(remove))?;
 
     terminal::warn(&totals.warnings);
@@ -73,16 +73,16 @@ fn create(path: &Path) -> anyhow::Result<File> {
     file.with_context(|| format!("cannot create {}", path.display()))
 }
 
-fn write(folder: &Path, export_file: &File, list_file: &File) -> anyhow::Result<Totals> {
+fn write_export(folder: &Path, export_file: &File, list_file: &File) -> anyhow::Result<Totals> {
     let (mut export, mut list) = (BufWriter::new(export_file), BufWriter::new(list_file));
     let (mut totals, mut text) = (Totals::default(), Vec::new());
     Line::Version(VERSION).put(&mut text);
     local::salvage(folder, |salvaged| {
         match salvaged {
-            Salvaged::Setting(Setting::Mark, target, kind) => {
+            Salvaged::Setting(SettingKind::Mark, target, kind) => {
                 Line::mark(&target, &kind).put(&mut text);
             }
-            Salvaged::Setting(Setting::Front, target, _) => Line::front(&target).put(&mut text),
+            Salvaged::Setting(SettingKind::Front, target, _) => Line::front(&target).put(&mut text),
             Salvaged::Setting(..) => {}
             Salvaged::Message(stored) => {
                 totals.messages += 1;

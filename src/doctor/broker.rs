@@ -5,10 +5,10 @@ use std::time::Duration;
 use amq_protocol::protocol::AMQPClass;
 
 use super::Report;
-use super::remedy::{self, quote};
+use super::fix_commands::{self, quote};
 use crate::amqp::Close;
-use crate::broker::{Endpoint, Fault, Link};
-use crate::intake::stamps;
+use crate::broker::{BrokerError, Connection, Endpoint};
+use crate::intake::arrival_stamps;
 use crate::migrate::own_topology::FIXED_QUEUES;
 use crate::names;
 
@@ -18,48 +18,48 @@ const VERSION_MIN: (u32, u32) = (3, 10);
 const VERSION_WITH_STAMPS: (u32, u32) = (3, 12);
 const STAMPS_SETTING: &str = "message_interceptors.incoming.set_header_timestamp.overwrite = true";
 const SKEW_MAX_MS: u64 = 1000;
-const PATIENCE: Duration = Duration::from_secs(30);
+const CHECKS_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the sidecar is meant to use.
-pub struct Wanted {
+pub struct Requirements {
     pub vhosts: Vec<String>,
     pub fronts: Vec<String>,
     pub has_intake: bool,
     /// The targets, as far as the operator names them.
     pub exchanges: Vec<String>,
     /// Whether to look for harmful policies by their effect, for want of definitions.
-    pub tries_policies: bool,
+    pub uses_canary: bool,
 }
 
-pub(super) struct Visit<'a> {
+pub(super) struct VhostConnection<'a> {
     pub endpoint: &'a Endpoint,
-    pub link: &'a Link,
+    pub link: &'a Connection,
     pub vhost: &'a str,
-    pub wanted: &'a Wanted,
+    pub requirements: &'a Requirements,
 }
 
 impl Report {
-    pub async fn examine_broker(&mut self, endpoint: &Endpoint, wanted: &Wanted) {
+    pub async fn check_broker(&mut self, endpoint: &Endpoint, wanted: &Requirements) {
         for text in endpoint.warnings() {
             self.warn("broker", text.clone(), []);
         }
         let mut working = None;
         for node in endpoint.nodes() {
-            let only = endpoint.only(node);
+            let only = endpoint.with_only_node(node);
             let address = format!("{}:{}", node.authority.host, node.authority.port);
             let user = &node.authority.userinfo.username;
-            match Link::open(&only, endpoint.vhost(), "doctor").await {
+            match Connection::open(&only, endpoint.vhost(), "doctor").await {
                 Ok(link) => {
                     self.ok("broker", format!("{address} lets {user:?} in"));
-                    self.version(&address, &link.terms.broker_version);
+                    self.check_version(&address, &link.negotiated.broker_version);
                     link.close().await;
                 }
                 // The login worked. The vhost's own visit reports the rest.
-                Err(Fault::Connection(Close { code: 530, .. })) => {
+                Err(BrokerError::ConnectionClosed(Close { code: 530, .. })) => {
                     self.ok("broker", format!("{address} lets {user:?} in"));
                 }
                 Err(fault) => {
-                    self.turned_away(&address, user, fault);
+                    self.report_failed_login(&address, user, fault);
                     continue;
                 }
             }
@@ -69,21 +69,25 @@ impl Report {
             return;
         };
         for vhost in &wanted.vhosts {
-            let outcome = match Link::open(&endpoint, vhost, "doctor").await {
-                Ok(link) => self.visit(&endpoint, &link, vhost, wanted).await,
+            let outcome = match Connection::open(&endpoint, vhost, "doctor").await {
+                Ok(link) => self.check_vhost(&endpoint, &link, vhost, wanted).await,
                 Err(fault) => Err(fault),
             };
             match outcome {
                 Ok(()) => {}
-                Err(Fault::Connection(close) | Fault::Channel(close))
+                Err(BrokerError::ConnectionClosed(close) | BrokerError::ChannelClosed(close))
                     if let Some(limit) = close.limit() =>
                 {
                     let fix = [format!("# {}", limit.advice())];
                     self.fail("broker", format!("vhost {vhost:?}: {}", close.text), fix);
                 }
-                Err(Fault::Connection(Close { code: 530, text })) => {
+                Err(BrokerError::ConnectionClosed(Close { code: 530, text })) => {
                     let mut fix = vec![format!("rabbitmqctl add_vhost {}", quote(vhost))];
-                    fix.extend(remedy::set_permissions(vhost, user, &wanted.exchanges));
+                    fix.extend(fix_commands::set_permissions(
+                        vhost,
+                        user,
+                        &wanted.exchanges,
+                    ));
                     self.fail("permissions", format!("vhost {vhost:?}: {text}"), fix);
                 }
                 Err(fault) => {
@@ -94,8 +98,8 @@ impl Report {
         }
     }
 
-    fn turned_away(&mut self, address: &str, user: &str, fault: Fault) {
-        let Fault::Connection(Close { code: 403, .. }) = fault else {
+    fn report_failed_login(&mut self, address: &str, user: &str, fault: BrokerError) {
+        let BrokerError::ConnectionClosed(Close { code: 403, .. }) = fault else {
             let fix = [
                 "# On the broker's host, this shows whether it runs, and on which ports:".into(),
                 "rabbitmq-diagnostics listeners".into(),
@@ -116,46 +120,46 @@ impl Report {
         self.fail("broker", text, fix);
     }
 
-    fn version(&mut self, address: &str, version: &str) {
+    fn check_version(&mut self, address: &str, version: &str) {
         let text = format!("{address} runs RabbitMQ {version}");
         let (major, minor) = VERSION_MIN;
         let fix = [format!("# Use RabbitMQ {major}.{minor} or later")];
-        match release(version) {
+        match major_and_minor(version) {
             Some(release) if release >= VERSION_MIN => self.ok("version", text),
             Some(_) => self.fail("version", format!("{text}, which is too old"), fix),
             None => self.warn("version", format!("{address} names no version"), fix),
         }
     }
 
-    async fn visit(
+    async fn check_vhost(
         &mut self,
         endpoint: &Endpoint,
-        link: &Link,
+        link: &Connection,
         vhost: &str,
-        wanted: &Wanted,
-    ) -> Result<(), Fault> {
-        let visit = Visit {
+        wanted: &Requirements,
+    ) -> Result<(), BrokerError> {
+        let visit = VhostConnection {
             endpoint,
             link,
             vhost,
-            wanted,
+            requirements: wanted,
         };
         // Those that publish come last, since an alarm stops them.
         let checks = async {
-            if self.own_rights(&visit).await? {
-                self.topology(&visit).await?;
-                self.stamps(&visit).await?;
-                self.release_rights(&visit).await?;
-                if wanted.tries_policies {
-                    self.canaries(&visit).await?;
+            if self.check_own_permissions(&visit).await? {
+                self.check_topology(&visit).await?;
+                self.check_stamps(&visit).await?;
+                self.check_release_permissions(&visit).await?;
+                if wanted.uses_canary {
+                    self.check_canaries(&visit).await?;
                 }
             }
             link.close().await;
             Ok(())
         };
         let alarm = tokio::select! {
-            outcome = tokio::time::timeout(PATIENCE, checks) => {
-                return outcome.unwrap_or_else(|_| Err(Fault::Lost("no answer in time".into())));
+            outcome = tokio::time::timeout(CHECKS_TIMEOUT, checks) => {
+                return outcome.unwrap_or_else(|_| Err(BrokerError::Lost("no answer in time".into())));
             }
             Ok(()) = link.await_blocked(true) => "a memory or disk alarm holds releases back",
         };
@@ -167,13 +171,14 @@ impl Report {
         Ok(())
     }
 
-    async fn stamps(&mut self, visit: &Visit<'_>) -> Result<(), Fault> {
+    async fn check_stamps(&mut self, visit: &VhostConnection<'_>) -> Result<(), BrokerError> {
         let vhost = visit.vhost;
-        let Some(reading) = stamps::read(visit.link).await? else {
+        let Some(reading) = arrival_stamps::sample(visit.link).await? else {
             let text = format!(
                 "vhost {vhost:?}: arrivals get no stamp, so a cancel with another priority can miss its message"
             );
-            let able = release(&visit.link.terms.broker_version) >= Some(VERSION_WITH_STAMPS);
+            let able =
+                major_and_minor(&visit.link.negotiated.broker_version) >= Some(VERSION_WITH_STAMPS);
             let fix = match able {
                 true => vec![
                     "# On each node, then restart it. It also overwrites every message's timestamp:"
@@ -209,31 +214,36 @@ impl Report {
     }
 }
 
-impl Visit<'_> {
+impl VhostConnection<'_> {
     /// The names that are both an exchange and a queue.
-    pub fn roads(&self) -> Vec<String> {
-        let fronts = self.wanted.fronts.iter().map(|it| names::front(it));
-        let is_wanted = |name: &&str| self.wanted.has_intake || *name != names::INTAKE;
+    pub fn fanout_queue_names(&self) -> Vec<String> {
+        let fronts = self.requirements.fronts.iter().map(|it| names::front(it));
+        let is_wanted = |name: &&str| self.requirements.has_intake || *name != names::INTAKE;
         let fixed = FIXED_QUEUES.into_iter().filter(is_wanted);
         fixed.map(String::from).chain(fronts).collect()
     }
 
     /// The broker's answer, on a channel that it may close.
-    pub async fn ask(&self, method: AMQPClass) -> Result<Result<AMQPClass, Close>, Fault> {
-        refusal(self.link.channel().await?.call(method).await)
+    pub async fn try_call(
+        &self,
+        method: AMQPClass,
+    ) -> Result<Result<AMQPClass, Close>, BrokerError> {
+        split_refusal(self.link.channel().await?.call(method).await)
     }
 }
 
 /// Tells the broker's no from a connection that failed.
-pub(super) fn refusal<T>(outcome: Result<T, Fault>) -> Result<Result<T, Close>, Fault> {
+pub(super) fn split_refusal<T>(
+    outcome: Result<T, BrokerError>,
+) -> Result<Result<T, Close>, BrokerError> {
     match outcome {
         Ok(answer) => Ok(Ok(answer)),
-        Err(Fault::Channel(close)) => Ok(Err(close)),
+        Err(BrokerError::ChannelClosed(close)) => Ok(Err(close)),
         Err(fault) => Err(fault),
     }
 }
 
-fn release(version: &str) -> Option<(u32, u32)> {
+fn major_and_minor(version: &str) -> Option<(u32, u32)> {
     let mut numbers = version.split('.').map(|number| number.parse().ok());
     numbers.next()?.zip(numbers.next()?)
 }
@@ -247,7 +257,7 @@ mod tests {
     fn versions_compare_as_numbers() {
         let mut report = Report::default();
         for version in ["3.9.29", "3.10.0", "4.0.0-rc.1", ""] {
-            report.version("rabbit:5672", version);
+            report.check_version("rabbit:5672", version);
         }
         let levels: Vec<_> = report.findings.iter().map(|it| it.level).collect();
         assert_eq!(levels, [Fail, Ok, Ok, Warn]);

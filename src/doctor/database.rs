@@ -1,13 +1,13 @@
 //! Whether PostgreSQL can keep messages.
 
 use super::Report;
-use super::remedy::quote;
+use super::fix_commands::quote;
 use crate::store::postgres::{self, Address};
 
 const CHECK: &str = "database";
 
 impl Report {
-    pub async fn examine_database(&mut self, address: &Address) {
+    pub async fn check_database(&mut self, address: &Address) {
         let found = match postgres::inspect(address).await {
             Ok(found) => found,
             Err(fault) => {
@@ -27,7 +27,7 @@ impl Report {
         } else if let Some(grant) = &found.missing_grant {
             let text = "the role can neither use nor create the schema xdelay";
             self.fail(CHECK, text.into(), [as_superuser(), psql(grant)]);
-        } else if !found.syncs {
+        } else if !found.has_fsync {
             let text = format!("{server} runs without fsync, so a power cut loses messages");
             let fix = ["ALTER SYSTEM SET fsync = on", "SELECT pg_reload_conf()"].map(psql);
             self.warn(CHECK, text, [&[as_superuser()][..], &fix].concat());

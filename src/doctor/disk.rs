@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use rustix::fs::Access;
 
 use super::Report;
-use super::remedy::quote;
-use crate::store::local::RESERVE_BYTES;
+use super::fix_commands::quote;
+use crate::store::local::MIN_FREE_BYTES;
 
 const CHECK: &str = "disk";
 const LOW_BYTES: u64 = 1 << 30;
@@ -18,11 +18,11 @@ const LOW_BYTES: u64 = 1 << 30;
 const SYNC_MAX: Duration = Duration::from_millis(50);
 const SYNCS: usize = 9;
 /// Linux's numbers for tmpfs, ramfs and overlayfs.
-const FLEETING: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x794c_7630];
+const EPHEMERAL_FILE_SYSTEMS: [u32; 3] = [0x0102_1994, 0x8584_58f6, 0x794c_7630];
 
 impl Report {
-    pub fn examine_disk(&mut self, data_dir: &Path) {
-        if let Err(error) = self.disk(data_dir) {
+    pub fn check_disk(&mut self, data_dir: &Path) {
+        if let Err(error) = self.try_check_disk(data_dir) {
             let folder = quote(&data_dir.to_string_lossy());
             let (user, group) = (rustix::process::getuid(), rustix::process::getgid());
             let fix = [
@@ -37,7 +37,7 @@ impl Report {
         }
     }
 
-    fn disk(&mut self, data_dir: &Path) -> io::Result<()> {
+    fn try_check_disk(&mut self, data_dir: &Path) -> io::Result<()> {
         let data_dir = std::path::absolute(data_dir)?;
         let shown = quote(&data_dir.to_string_lossy());
         // The sidecar creates a folder that is missing.
@@ -51,7 +51,7 @@ impl Report {
             ["# Enlarge this disk, or free room on it:".into(), look]
         };
         // The store holds the other half in a file.
-        if free_bytes < RESERVE_BYTES / 2 {
+        if free_bytes < MIN_FREE_BYTES / 2 {
             let text = format!("{room}, so the store cannot grow");
             self.fail(CHECK, text, make_room());
             return Ok(());
@@ -66,7 +66,7 @@ impl Report {
         }
         let sync = sync_time(folder)?;
         let text = format!("{room}, and a sync takes {sync:.1?}");
-        if FLEETING.contains(&(rustix::fs::statfs(folder)?.f_type as u32)) {
+        if EPHEMERAL_FILE_SYSTEMS.contains(&(rustix::fs::statfs(folder)?.f_type as u32)) {
             let text =
                 format!("{shown} is in memory or in a container's own layer, and goes with it");
             let fix = ["# Mount a volume there, or give --data-dir a folder on a disk".into()];

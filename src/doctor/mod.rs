@@ -5,17 +5,17 @@
 mod broker;
 mod database;
 mod disk;
-mod exposure;
+pub(crate) mod fix_commands;
+mod network_exposure;
+mod permissions;
 mod policies;
-pub(crate) mod remedy;
-mod rights;
 mod topology;
 
 use std::fmt;
 
 use serde::Serialize;
 
-pub use broker::Wanted;
+pub use broker::Requirements;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {

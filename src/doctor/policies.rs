@@ -4,28 +4,30 @@
 
 use std::time::Duration;
 
-use super::broker::{Visit, refusal};
-use super::{Report, Wanted};
-use crate::broker::canary::{self, State};
-use crate::broker::{Fault, Link, methods};
+use super::broker::{VhostConnection, split_refusal};
+use super::{Report, Requirements};
+use crate::broker::canary::{self, CanaryState};
+use crate::broker::{BrokerError, Connection, methods};
 use crate::migrate::definitions::Definitions;
+use crate::migrate::harmful_policies::{
+    Exemption, PRIORITY_MIN, PolicyKind, missing_exemptions, served_vhosts,
+};
 use crate::migrate::inventory::{DelayedExchange, delayed_exchanges};
-use crate::migrate::policies::{Exemption, Kind, PRIORITY_MIN, missing_exemptions, served_vhosts};
 use crate::names;
 
 const CHECK: &str = "policies";
 /// How long the doctor's own canary has to last.
-const WATCH: Duration = Duration::from_secs(3);
+const CANARY_WAIT: Duration = Duration::from_secs(3);
 /// The broker deletes the canary of a doctor that was interrupted after this long.
 const CANARY_EXPIRES_MS: i32 = 60_000;
 const WITH_DEFINITIONS: &str =
     "`xdelay doctor --definitions FILE` with the file of `rabbitmqctl export_definitions FILE`";
 
 impl Report {
-    pub fn examine_policies(
+    pub fn check_policies(
         &mut self,
         definitions: &Definitions,
-        wanted: &Wanted,
+        wanted: &Requirements,
     ) -> anyhow::Result<()> {
         let mut exchanges = delayed_exchanges(definitions)?;
         let listed = definitions.vhosts();
@@ -67,14 +69,17 @@ impl Report {
         Ok(())
     }
 
-    pub(super) async fn canaries(&mut self, visit: &Visit<'_>) -> Result<(), Fault> {
+    pub(super) async fn check_canaries(
+        &mut self,
+        visit: &VhostConnection<'_>,
+    ) -> Result<(), BrokerError> {
         let vhost = visit.vhost;
         let mut fix = vec![
             format!("# To name the policy, run {WITH_DEFINITIONS}."),
             format!("# This outranks a priority below {PRIORITY_MIN}, but no operator policy:"),
-            Exemption::new(Kind::Policy, vhost).command(),
+            Exemption::new(PolicyKind::Policy, vhost).command(),
         ];
-        let loss = match refusal(does_new_canary_last(visit.link).await)? {
+        let loss = match split_refusal(does_new_canary_last(visit.link).await)? {
             Err(close) => {
                 let text = format!("vhost {vhost:?}: cannot try a queue: {}", close.text);
                 self.warn(CHECK, text, [format!("# Run {WITH_DEFINITIONS}")]);
@@ -82,14 +87,16 @@ impl Report {
             }
             Ok(false) => "a policy removes messages from xdelay's queues".into(),
             // The sidecar's canary has had longer to expire, above all while no sidecar ran.
-            Ok(true) if canary::state(visit.link, names::CANARY).await? == State::Depleted => {
+            Ok(true)
+                if canary::state(visit.link, names::CANARY).await? == CanaryState::Depleted =>
+            {
                 fix.push("# Once that is done, `xdelay run` refills the queue".into());
                 format!("a policy has removed the messages of {}", names::CANARY)
             }
             Ok(true) => {
                 let text = format!(
                     "vhost {vhost:?}: messages last {} s in xdelay's queues; add --definitions to check for other limits",
-                    WATCH.as_secs()
+                    CANARY_WAIT.as_secs()
                 );
                 self.ok(CHECK, text);
                 return Ok(());
@@ -100,12 +107,12 @@ impl Report {
     }
 }
 
-async fn does_new_canary_last(link: &Link) -> Result<bool, Fault> {
-    let name = names::probe();
-    canary::plant(link, &name, vec![("x-expires", CANARY_EXPIRES_MS.into())]).await?;
-    tokio::time::sleep(WATCH).await;
+async fn does_new_canary_last(link: &Connection) -> Result<bool, BrokerError> {
+    let name = names::temporary();
+    canary::declare_and_fill(link, &name, vec![("x-expires", CANARY_EXPIRES_MS.into())]).await?;
+    tokio::time::sleep(CANARY_WAIT).await;
     let state = canary::state(link, &name).await?;
     let mut channel = link.channel().await?;
     channel.call(methods::delete_queue(&name)).await?;
-    Ok(state == State::Whole)
+    Ok(state == CanaryState::Intact)
 }

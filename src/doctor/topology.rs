@@ -5,35 +5,39 @@
 use amq_protocol::protocol::{AMQPClass, queue};
 
 use super::Report;
-use super::broker::{Visit, refusal};
-use super::remedy::{self, quote};
-use crate::broker::topology::{self, Age, Depth};
-use crate::broker::{Fault, Liveness, methods};
+use super::broker::{VhostConnection, split_refusal};
+use super::fix_commands::{self, quote};
+use crate::broker::topology::{self, QueueCounts, QueueVersion};
+use crate::broker::{BrokerError, QueueHealthCheck, methods};
 use crate::names;
 
 const CHECK: &str = "topology";
 
 impl Report {
-    pub(super) async fn topology(&mut self, visit: &Visit<'_>) -> Result<(), Fault> {
+    pub(super) async fn check_topology(
+        &mut self,
+        visit: &VhostConnection<'_>,
+    ) -> Result<(), BrokerError> {
         let vhost = visit.vhost;
         let before = self.findings.len();
         let mut missing = Vec::new();
-        for name in visit.roads() {
+        for name in visit.fanout_queue_names() {
             let exists = [
-                self.queue(visit, &name).await?,
-                self.exchange(visit, &name).await?,
+                self.check_queue(visit, &name).await?,
+                self.check_exchange(visit, &name).await?,
             ];
             missing.extend(exists.contains(&false).then_some(name));
         }
-        self.queues_work(visit).await;
-        let read = match visit.wanted.has_intake {
+        self.check_queue_liveness(visit).await;
+        let read = match visit.requirements.has_intake {
             true => "the intake",
             false => {
-                self.leftover_intake(visit).await?;
+                self.check_leftover_intake(visit).await?;
                 "its queues"
             }
         };
-        let is_read = (depth(visit, names::OWNER_ALIVE).await?).is_some_and(|it| it.consumers > 0);
+        let is_read =
+            (queue_counts(visit, names::OWNER_ALIVE).await?).is_some_and(|it| it.consumers > 0);
         let start = || ["xdelay run".into()];
         if !missing.is_empty() {
             let text = format!("vhost {vhost:?}: not declared yet: {}", missing.join(", "));
@@ -45,7 +49,9 @@ impl Report {
             let text = format!("vhost {vhost:?}: complete, and a sidecar reads {read}");
             self.ok(CHECK, text);
         }
-        let dead = depth(visit, names::DEAD).await?.map_or(0, |it| it.messages);
+        let dead = queue_counts(visit, names::DEAD)
+            .await?
+            .map_or(0, |it| it.messages);
         if dead > 0 {
             let text = format!("vhost {vhost:?}: messages in {}: {dead}", names::DEAD);
             let fix = [format!("xdelay dead list --vhost {}", quote(vhost))];
@@ -54,10 +60,14 @@ impl Report {
         Ok(())
     }
 
-    async fn queues_work(&mut self, visit: &Visit<'_>) {
+    async fn check_queue_liveness(&mut self, visit: &VhostConnection<'_>) {
         let vhost = visit.vhost;
-        let mut liveness = Liveness::new(visit.endpoint, vhost, &visit.link.terms);
-        for name in visit.roads().into_iter().chain([names::SETTINGS.into()]) {
+        let mut liveness = QueueHealthCheck::new(visit.endpoint, vhost, &visit.link.negotiated);
+        for name in visit
+            .fanout_queue_names()
+            .into_iter()
+            .chain([names::SETTINGS.into()])
+        {
             // The other checks report a queue that is missing or forbidden.
             if liveness.is_down(&name).await == Ok(true) {
                 let text =
@@ -74,20 +84,23 @@ impl Report {
     }
 
     /// The broker confirms what is published to an intake that nobody reads.
-    async fn leftover_intake(&mut self, visit: &Visit<'_>) -> Result<(), Fault> {
+    async fn check_leftover_intake(
+        &mut self,
+        visit: &VhostConnection<'_>,
+    ) -> Result<(), BrokerError> {
         let (vhost, name) = (visit.vhost, names::INTAKE);
         let mut fix = Vec::new();
         if has_exchange(visit, name).await? {
-            fix.push(remedy::delete_exchange(vhost, name));
+            fix.push(fix_commands::delete_exchange(vhost, name));
         }
-        match depth(visit, name).await? {
+        match queue_counts(visit, name).await? {
             None if fix.is_empty() => return Ok(()),
             None => {}
-            Some(Depth {
+            Some(QueueCounts {
                 messages: 0,
                 consumers: 0,
-            }) => fix.push(remedy::delete_queue(vhost, name)),
-            Some(Depth { messages, .. }) => {
+            }) => fix.push(fix_commands::delete_queue(vhost, name)),
+            Some(QueueCounts { messages, .. }) => {
                 fix = vec![
                     format!(
                         "# Stop its publishers, and let xdelay read its messages ({messages}) without --no-intake."
@@ -104,17 +117,21 @@ impl Report {
     }
 
     /// Whether it exists.
-    async fn queue(&mut self, visit: &Visit<'_>, name: &str) -> Result<bool, Fault> {
-        let Some(found) = depth(visit, name).await? else {
+    async fn check_queue(
+        &mut self,
+        visit: &VhostConnection<'_>,
+        name: &str,
+    ) -> Result<bool, BrokerError> {
+        let Some(found) = queue_counts(visit, name).await? else {
             return Ok(false);
         };
         let mut channel = visit.link.channel().await?;
-        match refusal(topology::declare_with_age(&mut channel, name).await)? {
-            Ok((_, Age::Current)) => {}
-            Ok((_, Age::Outdated)) => self.outdated(visit.vhost, name, found),
+        match split_refusal(topology::declare_with_version(&mut channel, name).await)? {
+            Ok((_, QueueVersion::Current)) => {}
+            Ok((_, QueueVersion::Outdated)) => self.report_outdated_queue(visit.vhost, name, found),
             Err(close) => {
                 let fix = match found.messages {
-                    0 => remedy::delete_queue(visit.vhost, name),
+                    0 => fix_commands::delete_queue(visit.vhost, name),
                     messages => {
                         format!(
                             "# Move its messages ({messages}) elsewhere, and run the doctor again"
@@ -127,7 +144,7 @@ impl Report {
         Ok(true)
     }
 
-    fn outdated(&mut self, vhost: &str, name: &str, found: Depth) {
+    fn report_outdated_queue(&mut self, vhost: &str, name: &str, found: QueueCounts) {
         let restart = "# xdelay replaces the queue when it starts and finds it empty";
         let (risk, fix) = match name {
             names::EXPIRED => ("drop its messages", vec![restart.into()]),
@@ -140,7 +157,7 @@ impl Report {
                 let advice =
                     "# To replace it, stop what publishes to it, let it run empty, and stop xdelay";
                 let last_step = match (found.messages, found.consumers) {
-                    (0, 0) => remedy::delete_queue(vhost, name),
+                    (0, 0) => fix_commands::delete_queue(vhost, name),
                     _ => "# Then run the doctor again".into(),
                 };
                 let fix = vec![advice.into(), last_step];
@@ -154,14 +171,18 @@ impl Report {
     }
 
     /// Whether it exists.
-    async fn exchange(&mut self, visit: &Visit<'_>, name: &str) -> Result<bool, Fault> {
+    async fn check_exchange(
+        &mut self,
+        visit: &VhostConnection<'_>,
+        name: &str,
+    ) -> Result<bool, BrokerError> {
         if !has_exchange(visit, name).await? {
             return Ok(false);
         }
-        if let Err(close) = visit.ask(topology::own_exchange(name)).await? {
+        if let Err(close) = visit.try_call(topology::declare_own_exchange(name)).await? {
             let fix = [
                 "# If an application uses this name, move it to another exchange first".into(),
-                remedy::delete_exchange(visit.vhost, name),
+                fix_commands::delete_exchange(visit.vhost, name),
             ];
             self.fail(CHECK, close.text, fix);
         }
@@ -169,14 +190,17 @@ impl Report {
     }
 }
 
-async fn has_exchange(visit: &Visit<'_>, name: &str) -> Result<bool, Fault> {
-    Ok(refusal(topology::has_exchange(visit.link, name).await)?.unwrap_or(false))
+async fn has_exchange(visit: &VhostConnection<'_>, name: &str) -> Result<bool, BrokerError> {
+    Ok(split_refusal(topology::has_exchange(visit.link, name).await)?.unwrap_or(false))
 }
 
-async fn depth(visit: &Visit<'_>, name: &str) -> Result<Option<Depth>, Fault> {
+async fn queue_counts(
+    visit: &VhostConnection<'_>,
+    name: &str,
+) -> Result<Option<QueueCounts>, BrokerError> {
     let look = methods::declare_queue(name, |it| it.passive = true);
-    Ok(match visit.ask(look).await? {
-        Ok(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(found))) => Some(Depth {
+    Ok(match visit.try_call(look).await? {
+        Ok(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(found))) => Some(QueueCounts {
             messages: found.message_count,
             consumers: found.consumer_count,
         }),

@@ -7,88 +7,88 @@ use bytes::{BufMut, Bytes};
 use crate::amqp::{Close, Frame, FrameKind, Malformed, Reader, SHORT_STRING_MAX, put_frame};
 
 /// A class and a method in it.
-pub type Id = (u16, u16);
+pub type MethodId = (u16, u16);
 
-pub const START: Id = (10, 10);
-pub const START_OK: Id = (10, 11);
-pub const TUNE: Id = (10, 30);
-pub const TUNE_OK: Id = (10, 31);
-pub const CONNECTION_OPEN: Id = (10, 40);
-pub const CONNECTION_OPEN_OK: Id = (10, 41);
-pub const CONNECTION_CLOSE: Id = (10, 50);
-pub const CONNECTION_CLOSE_OK: Id = (10, 51);
-pub const BLOCKED: Id = (10, 60);
-pub const UNBLOCKED: Id = (10, 61);
-pub const UPDATE_SECRET: Id = (10, 70);
-pub const OPEN: Id = (20, 10);
-pub const OPEN_OK: Id = (20, 11);
-pub const FLOW: Id = (20, 20);
-pub const FLOW_OK: Id = (20, 21);
-pub const CLOSE: Id = (20, 40);
-pub const CLOSE_OK: Id = (20, 41);
-pub const DECLARE: Id = (40, 10);
-pub const DECLARE_OK: Id = (40, 11);
-pub const DELETE: Id = (40, 20);
-pub const DELETE_OK: Id = (40, 21);
-pub const BIND: Id = (40, 30);
-pub const BIND_OK: Id = (40, 31);
-pub const UNBIND: Id = (40, 40);
-pub const UNBIND_OK: Id = (40, 51);
-pub const QUEUE_DECLARE: Id = (50, 10);
-pub const QUEUE_DECLARE_OK: Id = (50, 11);
-pub const QOS: Id = (60, 10);
-pub const CONSUME: Id = (60, 20);
-pub const CONSUME_OK: Id = (60, 21);
-pub const CANCEL: Id = (60, 30);
-pub const CANCEL_OK: Id = (60, 31);
-pub const PUBLISH: Id = (60, 40);
-pub const RETURN: Id = (60, 50);
-pub const DELIVER: Id = (60, 60);
-pub const GET: Id = (60, 70);
-pub const GET_OK: Id = (60, 71);
-pub const GET_EMPTY: Id = (60, 72);
-pub const ACK: Id = (60, 80);
-pub const REJECT: Id = (60, 90);
-pub const RECOVER: Id = (60, 110);
-pub const RECOVER_OK: Id = (60, 111);
-pub const NACK: Id = (60, 120);
-pub const CONFIRM_SELECT: Id = (85, 10);
-pub const TX_SELECT: Id = (90, 10);
-pub const TX_SELECT_OK: Id = (90, 11);
-pub const COMMIT: Id = (90, 20);
-pub const COMMIT_OK: Id = (90, 21);
-pub const ROLLBACK: Id = (90, 30);
+pub const CONNECTION_START: MethodId = (10, 10);
+pub const CONNECTION_START_OK: MethodId = (10, 11);
+pub const CONNECTION_TUNE: MethodId = (10, 30);
+pub const CONNECTION_TUNE_OK: MethodId = (10, 31);
+pub const CONNECTION_OPEN: MethodId = (10, 40);
+pub const CONNECTION_OPEN_OK: MethodId = (10, 41);
+pub const CONNECTION_CLOSE: MethodId = (10, 50);
+pub const CONNECTION_CLOSE_OK: MethodId = (10, 51);
+pub const CONNECTION_BLOCKED: MethodId = (10, 60);
+pub const CONNECTION_UNBLOCKED: MethodId = (10, 61);
+pub const UPDATE_SECRET: MethodId = (10, 70);
+pub const CHANNEL_OPEN: MethodId = (20, 10);
+pub const CHANNEL_OPEN_OK: MethodId = (20, 11);
+pub const CHANNEL_FLOW: MethodId = (20, 20);
+pub const CHANNEL_FLOW_OK: MethodId = (20, 21);
+pub const CHANNEL_CLOSE: MethodId = (20, 40);
+pub const CHANNEL_CLOSE_OK: MethodId = (20, 41);
+pub const EXCHANGE_DECLARE: MethodId = (40, 10);
+pub const EXCHANGE_DECLARE_OK: MethodId = (40, 11);
+pub const EXCHANGE_DELETE: MethodId = (40, 20);
+pub const EXCHANGE_DELETE_OK: MethodId = (40, 21);
+pub const EXCHANGE_BIND: MethodId = (40, 30);
+pub const EXCHANGE_BIND_OK: MethodId = (40, 31);
+pub const EXCHANGE_UNBIND: MethodId = (40, 40);
+pub const EXCHANGE_UNBIND_OK: MethodId = (40, 51);
+pub const QUEUE_DECLARE: MethodId = (50, 10);
+pub const QUEUE_DECLARE_OK: MethodId = (50, 11);
+pub const QOS: MethodId = (60, 10);
+pub const CONSUME: MethodId = (60, 20);
+pub const CONSUME_OK: MethodId = (60, 21);
+pub const CANCEL: MethodId = (60, 30);
+pub const CANCEL_OK: MethodId = (60, 31);
+pub const PUBLISH: MethodId = (60, 40);
+pub const RETURN: MethodId = (60, 50);
+pub const DELIVER: MethodId = (60, 60);
+pub const GET: MethodId = (60, 70);
+pub const GET_OK: MethodId = (60, 71);
+pub const GET_EMPTY: MethodId = (60, 72);
+pub const ACK: MethodId = (60, 80);
+pub const REJECT: MethodId = (60, 90);
+pub const RECOVER: MethodId = (60, 110);
+pub const RECOVER_OK: MethodId = (60, 111);
+pub const NACK: MethodId = (60, 120);
+pub const CONFIRM_SELECT: MethodId = (85, 10);
+pub const TX_SELECT: MethodId = (90, 10);
+pub const TX_SELECT_OK: MethodId = (90, 11);
+pub const TX_COMMIT: MethodId = (90, 20);
+pub const TX_COMMIT_OK: MethodId = (90, 21);
+pub const TX_ROLLBACK: MethodId = (90, 30);
 
 /// What a client sends when it has heard that its connection is closed.
 pub const CONNECTION_CLOSE_OK_FRAME: &[u8] = b"\x01\0\0\0\0\0\x04\0\x0a\0\x33\xce";
 
 /// The reply codes that the gateway gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
-    Forced = 320,
-    Refused = 403,
-    Precondition = 406,
-    Frame = 501,
-    Channel = 504,
+pub enum ReplyCode {
+    ConnectionForced = 320,
+    AccessRefused = 403,
+    PreconditionFailed = 406,
+    FrameError = 501,
+    ChannelError = 504,
     UnexpectedFrame = 505,
-    Resource = 506,
+    ResourceError = 506,
     NotAllowed = 530,
-    Internal = 541,
+    InternalError = 541,
 }
 
-impl Code {
+impl ReplyCode {
     /// An error in the form of the broker's own.
     pub fn because(self, cause: impl std::fmt::Display) -> Close {
         let name = match self {
-            Self::Forced => "CONNECTION_FORCED",
-            Self::Refused => "ACCESS_REFUSED",
-            Self::Precondition => "PRECONDITION_FAILED",
-            Self::Frame => "FRAME_ERROR",
-            Self::Channel => "CHANNEL_ERROR",
+            Self::ConnectionForced => "CONNECTION_FORCED",
+            Self::AccessRefused => "ACCESS_REFUSED",
+            Self::PreconditionFailed => "PRECONDITION_FAILED",
+            Self::FrameError => "FRAME_ERROR",
+            Self::ChannelError => "CHANNEL_ERROR",
             Self::UnexpectedFrame => "UNEXPECTED_FRAME",
-            Self::Resource => "RESOURCE_ERROR",
+            Self::ResourceError => "RESOURCE_ERROR",
             Self::NotAllowed => "NOT_ALLOWED",
-            Self::Internal => "INTERNAL_ERROR",
+            Self::InternalError => "INTERNAL_ERROR",
         };
         Close {
             code: self as u16,
@@ -126,21 +126,21 @@ pub struct Binding {
 
 /// A method of the exchange class. Those that the gateway writes always ask for a reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum ExchangeMethod {
     Declare(Declare),
     Delete(Delete),
     Bind(Binding),
     Unbind(Binding),
 }
 
-impl Change {
+impl ExchangeMethod {
     /// The change, and the reply that the client waits for, if it does.
-    pub fn parse(frame: &Frame) -> Result<(Self, Option<Id>), Malformed> {
-        let (id, mut fields) = split(frame)?;
+    pub fn parse(frame: &Frame) -> Result<(Self, Option<MethodId>), Malformed> {
+        let (id, mut fields) = read_id(frame)?;
         fields.u16()?;
-        let name = name(fields.short_string()?);
+        let name = without_line_breaks(fields.short_string()?);
         let (change, no_wait, reply) = match id {
-            DECLARE => {
+            EXCHANGE_DECLARE => {
                 let (kind, bits) = (frame.share(fields.short_string()?), fields.u8()?);
                 let declare = Declare {
                     name,
@@ -149,16 +149,16 @@ impl Change {
                     flags: bits & 0b1110,
                     arguments: frame.share(fields.long_string()?),
                 };
-                (Self::Declare(declare), bits & 16, DECLARE_OK)
+                (Self::Declare(declare), bits & 16, EXCHANGE_DECLARE_OK)
             }
-            DELETE => {
+            EXCHANGE_DELETE => {
                 let bits = fields.u8()?;
                 let if_unused = bits & 1 != 0;
                 let delete = Self::Delete(Delete { name, if_unused });
-                (delete, bits & 2, DELETE_OK)
+                (delete, bits & 2, EXCHANGE_DELETE_OK)
             }
             _ => {
-                let source = self::name(fields.short_string()?);
+                let source = without_line_breaks(fields.short_string()?);
                 let (routing_key, bits) = (frame.share(fields.short_string()?), fields.u8()?);
                 let binding = Binding {
                     destination: name,
@@ -167,8 +167,8 @@ impl Change {
                     arguments: frame.share(fields.long_string()?),
                 };
                 match id {
-                    BIND => (Self::Bind(binding), bits & 1, BIND_OK),
-                    _ => (Self::Unbind(binding), bits & 1, UNBIND_OK),
+                    EXCHANGE_BIND => (Self::Bind(binding), bits & 1, EXCHANGE_BIND_OK),
+                    _ => (Self::Unbind(binding), bits & 1, EXCHANGE_UNBIND_OK),
                 }
             }
         };
@@ -185,26 +185,26 @@ impl Change {
 
     pub fn put(&self, out: &mut Vec<u8>, channel: u16) {
         let id = match self {
-            Self::Declare(_) => DECLARE,
-            Self::Delete(_) => DELETE,
-            Self::Bind(_) => BIND,
-            Self::Unbind(_) => UNBIND,
+            Self::Declare(_) => EXCHANGE_DECLARE,
+            Self::Delete(_) => EXCHANGE_DELETE,
+            Self::Bind(_) => EXCHANGE_BIND,
+            Self::Unbind(_) => EXCHANGE_UNBIND,
         };
         put(out, channel, id, |out| {
             out.put_u16(0);
-            put_short(out, self.exchange());
+            put_short_string(out, self.exchange());
             match self {
                 Self::Declare(declare) => {
-                    put_short(out, &declare.kind);
+                    put_short_string(out, &declare.kind);
                     out.put_u8(declare.flags | u8::from(declare.passive));
-                    put_long(out, &declare.arguments);
+                    put_long_string(out, &declare.arguments);
                 }
                 Self::Delete(delete) => out.put_u8(delete.if_unused.into()),
                 Self::Bind(binding) | Self::Unbind(binding) => {
-                    put_short(out, &binding.source);
-                    put_short(out, &binding.routing_key);
+                    put_short_string(out, &binding.source);
+                    put_short_string(out, &binding.routing_key);
                     out.put_u8(0);
-                    put_long(out, &binding.arguments);
+                    put_long_string(out, &binding.arguments);
                 }
             }
         });
@@ -212,7 +212,7 @@ impl Change {
 }
 
 /// A method frame's id, and its fields.
-pub fn split(frame: &Frame) -> Result<(Id, Reader<'_>), Malformed> {
+pub fn read_id(frame: &Frame) -> Result<(MethodId, Reader<'_>), Malformed> {
     let mut fields = Reader(frame.payload());
     Ok(((fields.u16()?, fields.u16()?), fields))
 }
@@ -226,12 +226,12 @@ pub fn read_close(mut fields: Reader<'_>) -> Result<Close, Malformed> {
 }
 
 /// A name as the broker reads it in a declaration, which is without line breaks.
-pub fn name(given: &[u8]) -> Bytes {
+pub fn without_line_breaks(given: &[u8]) -> Bytes {
     let kept = given.iter().filter(|byte| !b"\r\n".contains(byte));
     kept.copied().collect()
 }
 
-pub fn put(out: &mut Vec<u8>, channel: u16, id: Id, fields: impl FnOnce(&mut Vec<u8>)) {
+pub fn put(out: &mut Vec<u8>, channel: u16, id: MethodId, fields: impl FnOnce(&mut Vec<u8>)) {
     put_frame(out, FrameKind::Method, channel, |out| {
         out.put_u16(id.0);
         out.put_u16(id.1);
@@ -240,28 +240,28 @@ pub fn put(out: &mut Vec<u8>, channel: u16, id: Id, fields: impl FnOnce(&mut Vec
 }
 
 /// Writes a method that has no fields.
-pub fn put_bare(out: &mut Vec<u8>, channel: u16, id: Id) {
+pub fn put_without_fields(out: &mut Vec<u8>, channel: u16, id: MethodId) {
     put(out, channel, id, |_| ());
 }
 
 /// Closes a channel, or with channel 0 the connection. `culprit` is the method that failed.
-pub fn put_close(out: &mut Vec<u8>, channel: u16, close: &Close, culprit: Id) {
+pub fn put_close(out: &mut Vec<u8>, channel: u16, close: &Close, culprit: MethodId) {
     let id = if channel == 0 {
         CONNECTION_CLOSE
     } else {
-        CLOSE
+        CHANNEL_CLOSE
     };
     put(out, channel, id, |out| {
         out.put_u16(close.code);
         let length = close.text.floor_char_boundary(SHORT_STRING_MAX);
-        put_short(out, &close.text.as_bytes()[..length]);
+        put_short_string(out, &close.text.as_bytes()[..length]);
         out.put_u16(culprit.0);
         out.put_u16(culprit.1);
     });
 }
 
 /// Closes with no error.
-pub fn put_goodbye(out: &mut Vec<u8>, channel: u16) {
+pub fn put_normal_close(out: &mut Vec<u8>, channel: u16) {
     let goodbye = Close {
         code: 200,
         text: String::new(),
@@ -270,12 +270,12 @@ pub fn put_goodbye(out: &mut Vec<u8>, channel: u16) {
 }
 
 /// Callers keep `text` within the limit of a short string.
-pub fn put_short(out: &mut Vec<u8>, text: &[u8]) {
+pub fn put_short_string(out: &mut Vec<u8>, text: &[u8]) {
     out.put_u8(text.len() as u8);
     out.put_slice(text);
 }
 
-pub fn put_long(out: &mut Vec<u8>, bytes: &[u8]) {
+pub fn put_long_string(out: &mut Vec<u8>, bytes: &[u8]) {
     out.put_u32(bytes.len() as u32);
     out.put_slice(bytes);
 }

@@ -23,16 +23,16 @@ const FILE_BYTES_MAX: u64 = 4 << 30;
 /// The file leaves this much of its disk free, which is more than the store needs to go on.
 const DISK_FREE_MIN: u64 = 512 << 20;
 /// How soon a block that the file has refused is offered again.
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-type Job = Box<dyn FnOnce(&mut Disk) + Send>;
+type FileJob = Box<dyn FnOnce(&mut BlockFile) + Send>;
 
 /// The way to the file's thread.
 #[derive(Clone)]
-pub struct SpillFile(mpsc::Sender<Job>);
+pub struct SpillFile(mpsc::Sender<FileJob>);
 
 /// What that thread has. Each block is known by its offset in the file.
-struct Disk {
+struct BlockFile {
     /// A sidecar with a shared store may have no folder that it can write to.
     file: Option<File>,
     free: BTreeSet<u64>,
@@ -40,20 +40,20 @@ struct Disk {
 }
 
 /// A queue of bytes in the file. It has one job at a time.
-pub struct Spill {
+pub struct SpillQueue {
     file: SpillFile,
     /// The memory for blocks that the file refuses.
     fallback: Option<Arc<Semaphore>>,
     /// It is with the thread while `job` runs.
-    queue: Queue,
-    job: Option<oneshot::Receiver<Queue>>,
+    contents: Contents,
+    job: Option<oneshot::Receiver<Contents>>,
     bytes: usize,
     last_write: Instant,
 }
 
 /// The fields are in the order of their bytes.
 #[derive(Default)]
-struct Queue {
+struct Contents {
     loaded: Option<io::Result<Vec<u8>>>,
     blocks: VecDeque<Block>,
     /// Less than a block, unless the file has refused it.
@@ -68,23 +68,23 @@ enum Block {
 impl SpillFile {
     /// Makes the file in the first of the folders that takes it.
     pub fn create(folders: &[&Path]) -> Self {
-        let mut disk = Disk {
+        let mut disk = BlockFile {
             file: folders.iter().find_map(|it| tempfile::tempfile_in(it).ok()),
             free: BTreeSet::new(),
             end: 0,
         };
-        let (jobs, queued) = mpsc::channel::<Job>();
+        let (jobs, queued) = mpsc::channel::<FileJob>();
         std::thread::spawn(move || queued.iter().for_each(|job| job(&mut disk)));
         Self(jobs)
     }
 
-    fn run(&self, job: impl FnOnce(&mut Disk) + Send + 'static) {
+    fn run(&self, job: impl FnOnce(&mut BlockFile) + Send + 'static) {
         // The thread lasts for as long as any sender.
         let _ = self.0.send(Box::new(job));
     }
 }
 
-impl Disk {
+impl BlockFile {
     /// Takes the lowest free block, so that the end of the file comes free first.
     fn write(&mut self, block: &[u8]) -> io::Result<u64> {
         let file = self
@@ -104,7 +104,7 @@ impl Disk {
         Ok(offset)
     }
 
-    fn store(&mut self, queue: &mut Queue, fallback: Option<Arc<Semaphore>>) {
+    fn store(&mut self, queue: &mut Contents, fallback: Option<Arc<Semaphore>>) {
         let in_memory = |block: &[u8]| {
             let permit = fallback.clone()?.try_acquire_many_owned(BLOCK_BYTES as u32);
             permit.ok().map(|it| Block::InMemory(block.to_vec(), it))
@@ -125,7 +125,7 @@ impl Disk {
         queue.tail = queue.tail[(queue.blocks.len() - before) * BLOCK_BYTES..].to_vec();
     }
 
-    fn load(&mut self, queue: &mut Queue, count: usize, mut out: Vec<u8>) {
+    fn load(&mut self, queue: &mut Contents, count: usize, mut out: Vec<u8>) {
         let mut oldest = std::iter::from_fn(|| queue.blocks.pop_front()).take(count);
         let outcome = oldest.try_for_each(|block| match block {
             Block::InMemory(bytes, _permit) => {
@@ -147,7 +147,7 @@ impl Disk {
         self.truncate();
     }
 
-    fn discard(&mut self, queue: Queue) {
+    fn discard(&mut self, queue: Contents) {
         for block in queue.blocks {
             if let Block::InFile(offset) = block {
                 self.free.insert(offset);
@@ -167,12 +167,12 @@ impl Disk {
     }
 }
 
-impl Spill {
+impl SpillQueue {
     pub fn new(file: SpillFile, fallback: Option<Arc<Semaphore>>) -> Self {
         Self {
             file,
             fallback,
-            queue: Queue::default(),
+            contents: Contents::default(),
             job: None,
             bytes: 0,
             last_write: Instant::now(),
@@ -191,11 +191,11 @@ impl Spill {
     /// has to ask again later.
     pub fn poll_push(&mut self, cx: &mut Context<'_>, bytes: &mut Vec<u8>) -> Poll<bool> {
         ready!(self.poll_job(cx));
-        let is_refused = self.queue.tail.len() >= BLOCK_BYTES;
+        let is_refused = self.contents.tail.len() >= BLOCK_BYTES;
         if !is_refused {
             self.bytes += bytes.len();
-            self.queue.tail.append(&mut std::mem::take(bytes));
-        } else if self.last_write.elapsed() < RETRY_PAUSE {
+            self.contents.tail.append(&mut std::mem::take(bytes));
+        } else if self.last_write.elapsed() < RETRY_DELAY {
             return Poll::Ready(false);
         }
         self.last_write = Instant::now();
@@ -212,7 +212,7 @@ impl Spill {
     pub fn poll_pop(&mut self, cx: &mut Context<'_>, capacity: usize) -> Poll<io::Result<Vec<u8>>> {
         loop {
             ready!(self.poll_job(cx));
-            if let Some(loaded) = self.queue.loaded.take() {
+            if let Some(loaded) = self.contents.loaded.take() {
                 return Poll::Ready(loaded.inspect(|it| self.bytes -= it.len()));
             }
             let out = Vec::with_capacity(capacity);
@@ -220,8 +220,8 @@ impl Spill {
         }
     }
 
-    fn start(&mut self, work: impl FnOnce(&mut Disk, &mut Queue) + Send + 'static) {
-        let (mut queue, (done, job)) = (std::mem::take(&mut self.queue), oneshot::channel());
+    fn start(&mut self, work: impl FnOnce(&mut BlockFile, &mut Contents) + Send + 'static) {
+        let (mut queue, (done, job)) = (std::mem::take(&mut self.contents), oneshot::channel());
         self.job = Some(job);
         self.file.run(move |disk| {
             work(disk, &mut queue);
@@ -233,9 +233,9 @@ impl Spill {
 
     fn poll_job(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(job) = &mut self.job {
-            self.queue = ready!(job.poll_unpin(cx)).unwrap_or_else(|_| Queue {
+            self.contents = ready!(job.poll_unpin(cx)).unwrap_or_else(|_| Contents {
                 loaded: Some(Err(io::ErrorKind::BrokenPipe.into())),
-                ..Queue::default()
+                ..Contents::default()
             });
             self.job = None;
         }
@@ -243,13 +243,13 @@ impl Spill {
     }
 }
 
-impl Drop for Spill {
+impl Drop for SpillQueue {
     fn drop(&mut self) {
         let returned = self.job.take().and_then(|mut job| {
             job.close();
             job.try_recv().ok()
         });
-        let queue = returned.unwrap_or_else(|| std::mem::take(&mut self.queue));
+        let queue = returned.unwrap_or_else(|| std::mem::take(&mut self.contents));
         self.file.run(|disk| disk.discard(queue));
     }
 }
@@ -260,12 +260,12 @@ mod tests {
 
     use super::*;
 
-    async fn push(spill: &mut Spill, bytes: &[u8]) -> bool {
+    async fn push(spill: &mut SpillQueue, bytes: &[u8]) -> bool {
         let mut bytes = bytes.to_vec();
         poll_fn(|cx| spill.poll_push(cx, &mut bytes)).await
     }
 
-    async fn pop(spill: &mut Spill, blocks: usize) -> Vec<u8> {
+    async fn pop(spill: &mut SpillQueue, blocks: usize) -> Vec<u8> {
         (poll_fn(|cx| spill.poll_pop(cx, blocks * BLOCK_BYTES)).await).unwrap()
     }
 
@@ -273,7 +273,7 @@ mod tests {
     async fn queues_that_share_the_file_keep_their_bytes_apart_and_leave_it_empty() {
         let file = SpillFile::create(&[&std::env::temp_dir()]);
         let mut random = fastrand::Rng::with_seed(1);
-        let mut queues = [(); 3].map(|()| (Spill::new(file.clone(), None), Vec::new()));
+        let mut queues = [(); 3].map(|()| (SpillQueue::new(file.clone(), None), Vec::new()));
         for _ in 0..300 {
             let (spill, model) = &mut queues[random.usize(..3)];
             if random.bool() {
@@ -298,12 +298,12 @@ mod tests {
     #[tokio::test]
     async fn without_a_file_a_queue_keeps_to_its_fallback_budget_and_loses_nothing() {
         let budget = Arc::new(Semaphore::new(BLOCK_BYTES));
-        let mut spill = Spill::new(SpillFile::create(&[]), Some(budget.clone()));
+        let mut spill = SpillQueue::new(SpillFile::create(&[]), Some(budget.clone()));
         let blocks = [1, 2, 3].map(|byte| vec![byte; BLOCK_BYTES]);
         assert!(push(&mut spill, &blocks[0]).await && push(&mut spill, &blocks[1]).await);
         assert!(!push(&mut spill, &blocks[2]).await);
         budget.add_permits(BLOCK_BYTES);
-        tokio::time::sleep(RETRY_PAUSE).await;
+        tokio::time::sleep(RETRY_DELAY).await;
         assert!(push(&mut spill, &blocks[2]).await);
         assert!(pop(&mut spill, 3).await == blocks.concat());
         assert_eq!(budget.available_permits(), 2 * BLOCK_BYTES);

@@ -13,19 +13,19 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::acks::{Acks, Action};
-use super::channels::{Channels, Input, PREFETCH};
-use super::order::{Order, Sent};
-use super::record::Record;
+use super::ack_counter::AckCounter;
+use super::acks::{AckAction, Acks};
+use super::arrival_stamps::{self, Stamps};
+use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
+use super::ingress::{Arrival, Interpreter};
 use super::recovery::Recovery;
-use super::road::{Arrival, Roads};
-use super::stamps::{self, Stamps};
-use super::{Intake, death, poison, policies, store_failed};
+use super::request_order::{ArrivalStamp, RequestOrder};
+use super::{VhostIntake, last_death, poison, store_failed, user_policies};
 use crate::accept::Batch;
 use crate::amqp::Properties;
-use crate::broker::{Channel, Delivered, Fault, Link, topology};
+use crate::broker::{BrokerError, Channel, Connection, Delivered, topology};
 use crate::message::headers::QUEUE_ADDED;
-use crate::store::{Answer, Health, Outcome, StoreError};
+use crate::store::{Health, Outcome, StoreError, StoreFuture};
 use crate::{clock, names};
 
 /// A part of the prefetch, so that the broker sends while the store commits.
@@ -37,34 +37,34 @@ const LINGER: Duration = Duration::from_millis(20);
 /// A message is urgent if it is due within this time.
 const URGENT_MS: u64 = 100;
 /// How long to wait for expired messages that were counted and do not come.
-const EXPIRED_PATIENCE: Duration = Duration::from_secs(1);
-const LAP_TIMEOUT: Duration = Duration::from_secs(5);
+const EXPIRED_TIMEOUT: Duration = Duration::from_secs(1);
+const SLOW_PASS_TIMEOUT: Duration = Duration::from_secs(5);
 /// Properties that exceed a frame by this much do not fit one without what dead-lettering has added.
 const DEATHS_BYTES_MAX: usize = 4096;
 
 pub struct Consumer<'a> {
-    intake: &'a Intake,
+    intake: &'a VhostIntake,
     recovery: &'a mut Recovery,
-    roads: Roads,
-    channels: Channels,
+    roads: Interpreter,
+    channels: ConsumerChannels,
     frame_max: usize,
     _held_route: Channel,
     stamps: Stamps,
-    order: Order,
+    order: RequestOrder,
     acks: Acks,
-    record: Record,
-    recording: Option<Answer<Vec<Outcome>>>,
+    ack_counter: AckCounter,
+    counter_write: Option<StoreFuture<Vec<Outcome>>>,
     /// Messages that expired earlier. They go first, or a cancel would overtake its message.
     expired_left: u32,
     /// When the last of them came, or else the start.
     expired_at: Instant,
     /// When a lap that has not met its unreadable message gives up.
-    lap_ends_at: Option<Instant>,
+    slow_pass_ends_at: Option<Instant>,
     batch: Batch,
     batch_bytes: usize,
     /// When the batch has waited long enough. `None` if it is empty, or may wait no longer.
-    linger: Option<Instant>,
-    rooms: Vec<OwnedSemaphorePermit>,
+    linger_until: Option<Instant>,
+    memory_permits: Vec<OwnedSemaphorePermit>,
     last_tag: u64,
     /// Each gives the last delivery that it covers.
     commits: FuturesOrdered<BoxFuture<'static, Result<u64, StoreError>>>,
@@ -72,42 +72,44 @@ pub struct Consumer<'a> {
 
 impl<'a> Consumer<'a> {
     pub async fn start(
-        intake: &'a Intake,
-        link: &Link,
+        intake: &'a VhostIntake,
+        link: &Connection,
         recovery: &'a mut Recovery,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, BrokerError> {
         let store = &intake.context.store;
-        let stamps = Stamps::probe(&intake.context, &intake.vhost).await;
-        let _held_route = policies::open_held_route(link, &intake.outages).await?;
-        let expired = topology::declare(&mut link.channel().await?, names::EXPIRED).await?;
+        let stamps = Stamps::detect(&intake.context, &intake.vhost).await;
+        let _held_route = user_policies::open_held_route(link, &intake.outages).await?;
+        let expired =
+            topology::declare_exchange_and_queue(&mut link.channel().await?, names::EXPIRED)
+                .await?;
         let mut expected = recovery.take_expected(intake);
         if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
             expected.forget_uncertain();
         }
-        let record = (Record::start(store, &intake.vhost).await).map_err(store_failed)?;
-        let is_lap = recovery.lap_queue().is_some();
+        let record = (AckCounter::start(store, &intake.vhost).await).map_err(store_failed)?;
+        let is_lap = recovery.slow_pass_queue().is_some();
         let prefetch = if is_lap { 1 } else { PREFETCH };
         let skips_expired = is_lap || intake.outages.is_down(names::EXPIRED);
         let now = Instant::now();
         let mut consumer = Self {
             intake,
-            roads: intake.roads(link),
-            channels: Channels::open(link, prefetch, recovery.consumers_max())?,
+            roads: intake.interpreter(link),
+            channels: ConsumerChannels::open(link, prefetch, recovery.consumers_max())?,
             recovery,
-            frame_max: link.terms.frame_max,
+            frame_max: link.negotiated.frame_max,
             _held_route,
             stamps,
-            order: Order::new(),
+            order: RequestOrder::new(),
             acks: Acks::new(now, store.is_shared(), record.has_earlier(), expected),
-            record,
-            recording: None,
+            ack_counter: record,
+            counter_write: None,
             expired_left: if skips_expired { 0 } else { expired.messages },
             expired_at: now,
-            lap_ends_at: is_lap.then(|| now + LAP_TIMEOUT),
+            slow_pass_ends_at: is_lap.then(|| now + SLOW_PASS_TIMEOUT),
             batch: Batch::default(),
             batch_bytes: 0,
-            linger: None,
-            rooms: Vec::new(),
+            linger_until: None,
+            memory_permits: Vec::new(),
             last_tag: 0,
             commits: FuturesOrdered::new(),
         };
@@ -118,7 +120,7 @@ impl<'a> Consumer<'a> {
     }
 
     /// Reads until `end` is cancelled or the store takes no more.
-    pub async fn run(mut self, end: &CancellationToken) -> Result<(), Fault> {
+    pub async fn run(mut self, end: &CancellationToken) -> Result<(), BrokerError> {
         let outcome = async {
             self.read_until(end).await?;
             self.finish().await
@@ -126,16 +128,16 @@ impl<'a> Consumer<'a> {
         let outcome = outcome.await;
         if outcome.as_ref().is_err_and(poison::is_crash) {
             self.await_commits().await?;
-            OptionFuture::from(self.recording).await;
-            (self.recovery).expect(self.acks.into_expected(), self.record.known_readers());
+            OptionFuture::from(self.counter_write).await;
+            (self.recovery).expect(self.acks.into_expected(), self.ack_counter.known_readers());
         }
         outcome
     }
 
-    async fn read_until(&mut self, end: &CancellationToken) -> Result<(), Fault> {
+    async fn read_until(&mut self, end: &CancellationToken) -> Result<(), BrokerError> {
         let context = &self.intake.context;
         let mut health = context.store.health();
-        let mut changes = context.store.settings().configuration_changes();
+        let mut changes = context.store.config().subscribe();
         let mut outages = self.intake.outages.changes();
         let mut end = std::pin::pin!(end.run_until_cancelled(async {
             let _ = health.wait_for(|health| *health != Health::Ready).await;
@@ -145,10 +147,10 @@ impl<'a> Consumer<'a> {
         loop {
             (self.order.redeliveries).set_expected(self.acks.expects_redeliveries());
             // While one commit is under way, the next batch gathers.
-            if (self.commits.is_empty() && self.linger.is_none()) || self.is_batch_full() {
+            if (self.commits.is_empty() && self.linger_until.is_none()) || self.is_batch_full() {
                 self.submit();
             }
-            self.act()?;
+            self.run_ack_actions()?;
             let may_ask = self.expired_left == 0 && self.acks.has_all_replies();
             tokio::select! {
                 biased;
@@ -158,19 +160,19 @@ impl<'a> Consumer<'a> {
                 }
                 Ok(()) = changes.changed() => self.subscribe()?,
                 Ok(()) = outages.changed() => self.subscribe()?,
-                Some(()) = OptionFuture::from(self.linger.map(sleep_until)) => self.linger = None,
+                Some(()) = OptionFuture::from(self.linger_until.map(sleep_until)) => self.linger_until = None,
                 Some(()) = OptionFuture::from(self.acks.wake_at().map(sleep_until)) => {}
-                Some(outcome) = OptionFuture::from(self.recording.as_mut()) => {
-                    self.recording = None;
+                Some(outcome) = OptionFuture::from(self.counter_write.as_mut()) => {
+                    self.counter_write = None;
                     outcome.map_err(store_failed)?;
-                    self.acks.on_recorded();
+                    self.acks.on_counter_written();
                 }
-                Some(()) = OptionFuture::from(self.order.ask_at().map(sleep_until)), if may_ask => {
-                    let queues = self.order.ask(self.acks.queues());
-                    self.acks.ask(queues);
+                Some(()) = OptionFuture::from(self.order.next_poll_at().map(sleep_until)), if may_ask => {
+                    let queues = self.order.queues_to_poll(self.acks.queues());
+                    self.acks.request_depths(queues);
                 }
-                Some(()) = OptionFuture::from(self.lap_ends_at.map(sleep_until)) => {
-                    self.recovery.end_lap();
+                Some(()) = OptionFuture::from(self.slow_pass_ends_at.map(sleep_until)) => {
+                    self.recovery.end_slow_pass();
                     break;
                 }
                 input = self.channels.next() => {
@@ -180,7 +182,7 @@ impl<'a> Consumer<'a> {
                         self.on_input(input).await?;
                     }
                 }
-                () = async { sleep_until(self.expired_at + EXPIRED_PATIENCE).await }, if self.expired_left > 0 => {
+                () = async { sleep_until(self.expired_at + EXPIRED_TIMEOUT).await }, if self.expired_left > 0 => {
                     self.expired_left = 0;
                     self.subscribe()?;
                 }
@@ -190,13 +192,13 @@ impl<'a> Consumer<'a> {
     }
 
     /// Acks what is stored. What was delivered and not read goes back to its queue.
-    async fn finish(&mut self) -> Result<(), Fault> {
+    async fn finish(&mut self) -> Result<(), BrokerError> {
         self.submit();
         self.await_commits().await?;
         self.acks.finish();
         loop {
-            match self.act()? {
-                Some(true) => return self.record.remove().await.map_err(store_failed),
+            match self.run_ack_actions()? {
+                Some(true) => return self.ack_counter.remove().await.map_err(store_failed),
                 Some(false) => return Ok(()),
                 None => {
                     let input = self.channels.next().await?;
@@ -206,7 +208,7 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    async fn await_commits(&mut self) -> Result<(), Fault> {
+    async fn await_commits(&mut self) -> Result<(), BrokerError> {
         while let Some(commit) = self.commits.next().await {
             self.acks.on_commit(commit.map_err(store_failed)?);
         }
@@ -214,25 +216,25 @@ impl<'a> Consumer<'a> {
     }
 
     /// Does what is due. At the end, it gives whether the queues have all of the acks.
-    fn act(&mut self) -> Result<Option<bool>, Fault> {
+    fn run_ack_actions(&mut self) -> Result<Option<bool>, BrokerError> {
         while let Some(action) = self.acks.next(Instant::now()) {
             match action {
-                Action::Ack(tag) => self.channels.ack_up_to(tag),
-                Action::Ping => self.channels.ping()?,
-                Action::Ask(queue) => self.channels.ask(&queue)?,
-                Action::Record {
+                AckAction::Ack(tag) => self.channels.ack_up_to(tag),
+                AckAction::Ping => self.channels.ping()?,
+                AckAction::RequestDepth(queue) => self.channels.request_depth(&queue)?,
+                AckAction::WriteCounter {
                     covered,
                     ends_earlier,
-                } => self.recording = Some(self.record.update(covered, ends_earlier)),
-                Action::End { has_all_acks } => return Ok(Some(has_all_acks)),
+                } => self.counter_write = Some(self.ack_counter.update(covered, ends_earlier)),
+                AckAction::End { has_all_acks } => return Ok(Some(has_all_acks)),
             }
         }
         Ok(None)
     }
 
-    fn subscribe(&mut self) -> Result<(), Fault> {
-        let all = self.intake.read_queues();
-        let is_wanted = |queue: &&String| match self.recovery.lap_queue() {
+    fn subscribe(&mut self) -> Result<(), BrokerError> {
+        let all = self.intake.consumed_queues();
+        let is_wanted = |queue: &&String| match self.recovery.slow_pass_queue() {
             Some(only) => *queue == only,
             None if self.expired_left > 0 => [names::EXPIRED, names::HELD].contains(&&***queue),
             None => true,
@@ -253,7 +255,7 @@ impl<'a> Consumer<'a> {
             Input::Pong => self.acks.on_pong(),
             Input::Subscribed => self.acks.on_reply(),
             Input::Depth(queue, depth) => {
-                self.acks.on_answer(&queue, depth);
+                self.acks.on_depth(&queue, depth);
                 // The broker says 0 of everything for a queue that has not answered in time.
                 if depth.consumers > 0 {
                     self.order.on_depth(&queue, depth.messages);
@@ -263,35 +265,35 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    async fn on_input(&mut self, input: Input) -> Result<(), Fault> {
+    async fn on_input(&mut self, input: Input) -> Result<(), BrokerError> {
         let Input::Delivered(mut delivered) = input else {
             let is_reply = matches!(input, Input::Subscribed | Input::Depth(..));
             self.on_reply(input);
             if is_reply && self.acks.has_all_replies() {
-                self.intake.report(Ok(()));
+                self.intake.set_reader_status(Ok(()));
             }
             return Ok(());
         };
         if self.batch.is_empty() {
-            self.linger = Some(Instant::now() + LINGER);
+            self.linger_until = Some(Instant::now() + LINGER);
         }
-        self.rooms.extend(delivered.room.take());
+        self.memory_permits.extend(delivered.memory_permit.take());
         self.read(&delivered).await;
         let (queue, tag) = (&delivered.consumer_tag, delivered.tag);
-        if self.batch.came_by_queue(self.record.receipt(tag)) {
+        if self.batch.came_by_queue(self.ack_counter.receipt(tag)) {
             self.acks.on_id(queue, tag);
         }
-        if self.recovery.lap_queue().is_some() {
-            self.linger = None;
-            self.recovery.on_lap_delivery();
-            self.lap_ends_at = Some(match delivered.redelivered {
-                true => Instant::now() + LAP_TIMEOUT,
+        if self.recovery.slow_pass_queue().is_some() {
+            self.linger_until = None;
+            self.recovery.on_slow_pass_delivery();
+            self.slow_pass_ends_at = Some(match delivered.redelivered {
+                true => Instant::now() + SLOW_PASS_TIMEOUT,
                 false => Instant::now(),
             });
         }
         // A redelivery is not stored early, because its cancel may be redelivered right behind it.
         if !delivered.redelivered && !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
-            self.linger = None;
+            self.linger_until = None;
         }
         if self.expired_left > 0 && *queue == names::EXPIRED {
             (self.expired_left, self.expired_at) = (self.expired_left - 1, Instant::now());
@@ -326,16 +328,18 @@ impl<'a> Consumer<'a> {
         let expiries =
             usize::from(*queue == names::EXPIRED) + 2 * usize::from(*queue == names::HELD);
         let mut sent = None;
-        if let Some(stamp_ms) = stamps::stamp_ms(&properties.headers) {
-            if self.stamps.need_probe() {
-                self.stamps = Stamps::probe(&self.intake.context, &self.intake.vhost).await;
+        if let Some(stamp_ms) = arrival_stamps::stamp_ms(&properties.headers) {
+            if self.stamps.should_detect_again() {
+                self.stamps = Stamps::detect(&self.intake.context, &self.intake.vhost).await;
             }
             if matches!(self.stamps, Stamps::On) {
-                properties.headers.remove(stamps::HEADER);
+                properties.headers.remove(arrival_stamps::HEADER);
                 // Dead-lettering leaves the stamp of the first publish, which was to another queue.
-                let (tag, is_direct) =
-                    (delivered.tag, death::count(&properties.headers) <= expiries);
-                sent = is_direct.then_some(Sent { stamp_ms, tag });
+                let (tag, is_direct) = (
+                    delivered.tag,
+                    last_death::count(&properties.headers) <= expiries,
+                );
+                sent = is_direct.then_some(ArrivalStamp { stamp_ms, tag });
             }
         }
         let arrival = Arrival {
@@ -355,13 +359,13 @@ impl<'a> Consumer<'a> {
     }
 
     fn submit(&mut self) {
-        (self.batch_bytes, self.linger) = (0, None);
+        (self.batch_bytes, self.linger_until) = (0, None);
         if self.batch.is_empty() {
             return;
         }
         let context = &self.intake.context;
         let commit = std::mem::take(&mut self.batch).submit(&context.store, &context.metrics);
-        let (rooms, tag) = (std::mem::take(&mut self.rooms), self.last_tag);
+        let (rooms, tag) = (std::mem::take(&mut self.memory_permits), self.last_tag);
         let commit = commit.map(move |outcome| {
             drop(rooms);
             outcome.map(|()| tag)
@@ -378,7 +382,9 @@ fn fingerprint(delivered: &Delivered, properties: Option<&Properties<'_>>) -> u6
     let body = &delivered.content.body;
     (&delivered.exchange, &delivered.routing_key, body).hash(&mut hasher);
     if let Some(properties) = properties {
-        properties.others().for_each(|it| it.hash(&mut hasher));
+        properties
+            .all_but_headers()
+            .for_each(|it| it.hash(&mut hasher));
         let headers = properties.headers.0.iter();
         let headers =
             headers.filter(|(name, _)| !QUEUE_ADDED.iter().any(|it| it.as_bytes() == *name));

@@ -2,26 +2,26 @@
 //!
 //! Each vhost has a task and a connection of its own, and fails alone.
 
+mod ack_counter;
 mod acks;
-mod channels;
+pub mod arrival_stamps;
+mod binding_cycle;
+mod cancels_when_full;
 mod consumer;
-mod cycle;
-mod death;
-mod full;
-mod order;
-mod outages;
-mod owner;
+mod consumer_channels;
+mod ingress;
+mod last_death;
+mod late_redelivery;
 pub mod poison;
-mod policies;
-mod record;
+mod queue_outages;
+mod reader_lock;
 mod recovery;
-mod redelivery;
-mod replaced;
-mod road;
+mod redeclare;
+mod replaced_store;
+mod request_order;
 mod settings_copy;
-pub mod stamps;
 mod supervisor;
-mod survey;
+mod user_policies;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -31,27 +31,27 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::amqp::Close;
-use crate::broker::{self, Channel, Fault, Link, topology};
+use crate::broker::{self, BrokerError, Channel, Connection, topology};
 use crate::context::Context;
 use crate::names;
-use crate::store::{Health, Setting, StoreError};
+use crate::store::{Health, SettingKind, StoreError};
 use crate::telemetry::Role;
-use crate::vhosts::State;
+use crate::vhosts::VhostState;
 use consumer::Consumer;
-use outages::Outages;
-use owner::{Lock, Ownership};
+use ingress::Interpreter;
+use queue_outages::QueueOutages;
+use reader_lock::{Lock, Ownership};
 use recovery::Recovery;
-use road::Roads;
+use redeclare::Redeclarer;
 use settings_copy::SettingsCopy;
 pub use supervisor::run;
-use survey::Survey;
 
 /// How often the topology is declared again, which mends it and gives the queues' depths.
-const SURVEY_PERIOD: Duration = Duration::from_secs(5);
+const REDECLARE_PERIOD: Duration = Duration::from_secs(5);
 const STANDBY_PERIOD: Duration = Duration::from_secs(1);
 const PEER_PERIOD: Duration = Duration::from_millis(250);
 /// How long the broker may take to free the lock of a lost connection.
-const LOCK_RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
+const UNLOCK_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long the reader gets for its last acks when its connection has to end.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a poison search may go on then. One that breaks off leaves its queue out of order.
@@ -68,23 +68,23 @@ pub struct Options {
     pub retry_backoff_ms: Vec<u64>,
 }
 
-struct Intake {
+struct VhostIntake {
     context: Arc<Context>,
     options: Arc<Options>,
     vhost: Arc<str>,
-    outages: Outages,
+    outages: QueueOutages,
     /// How the reader itself fares. `None` until its first attempt has ended.
-    verdict: Mutex<Option<Result<(), String>>>,
+    reader_status: Mutex<Option<Result<(), String>>>,
 }
 
-impl Intake {
+impl VhostIntake {
     fn new(context: Arc<Context>, options: Arc<Options>, vhost: Arc<str>) -> Self {
         Self {
             context,
             options,
             vhost,
-            outages: Outages::default(),
-            verdict: Mutex::default(),
+            outages: QueueOutages::default(),
+            reader_status: Mutex::default(),
         }
     }
 
@@ -92,7 +92,7 @@ impl Intake {
     async fn run(self) -> Arc<str> {
         tokio::select! {
             () = self.keep_reading() => self.vhost.clone(),
-            never = outages::keep_checking(&self) => never,
+            never = queue_outages::keep_checking(&self) => never,
         }
     }
 
@@ -102,7 +102,7 @@ impl Intake {
         let mut recovery = Recovery::default();
         loop {
             let started = Instant::now();
-            let Err(fault) = self.session(&mut recovery).await else {
+            let Err(fault) = self.run_connection(&mut recovery).await else {
                 return;
             };
             if let Some(state) = self.reason_to_leave(&fault)
@@ -112,8 +112,8 @@ impl Intake {
                 return;
             }
             tracing::warn!(vhost, "cannot read the intake: {fault}");
-            self.report(Err(fault.to_string()));
-            if started.elapsed() > SURVEY_PERIOD || recovery.take_progress() {
+            self.set_reader_status(Err(fault.to_string()));
+            if started.elapsed() > REDECLARE_PERIOD || recovery.take_progress() {
                 pauses = broker::backoff();
             }
             let pause = tokio::time::sleep(pauses.next().unwrap_or_default());
@@ -125,57 +125,63 @@ impl Intake {
 
     /// A vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user
     /// and has no mark or front. One that was served stays so if only some of the rights are missing.
-    fn reason_to_leave(&self, fault: &Fault) -> Option<State> {
-        let settings = self.context.store.settings();
+    fn reason_to_leave(&self, fault: &BrokerError) -> Option<VhostState> {
+        let settings = self.context.store.config();
         let has = |setting| !settings.in_vhost(setting, &self.vhost).is_empty();
         match fault {
-            _ if self.context.vhosts.contains(&self.vhost) => None,
-            Fault::Connection(close) if close.lacks_vhost() => Some(State::Missing),
-            _ if has(Setting::Mark) || has(Setting::Front) => None,
-            Fault::Connection(close) if close.refuses_vhost() => Some(State::Denied),
-            Fault::Channel(Close { code: 403, .. }) if !has(Setting::Vhost) => Some(State::Denied),
+            _ if self.context.configured_vhosts.contains(&self.vhost) => None,
+            BrokerError::ConnectionClosed(close) if close.is_vhost_missing() => {
+                Some(VhostState::Missing)
+            }
+            _ if has(SettingKind::Mark) || has(SettingKind::Front) => None,
+            BrokerError::ConnectionClosed(close) if close.is_vhost_refused() => {
+                Some(VhostState::Denied)
+            }
+            BrokerError::ChannelClosed(Close { code: 403, .. }) if !has(SettingKind::Vhost) => {
+                Some(VhostState::Denied)
+            }
             _ => None,
         }
     }
 
-    async fn leave(&self, state: State) -> Result<(), StoreError> {
+    async fn leave(&self, state: VhostState) -> Result<(), StoreError> {
         let context = &self.context;
-        if let Some(command) = replaced::forget(context, &self.vhost) {
+        if let Some(command) = replaced_store::forget(context, &self.vhost) {
             context.store.submit(vec![command]).await?;
         }
-        context.served.set(&self.vhost, state);
+        context.vhost_states.set(&self.vhost, state);
         context.readiness.forget(&self.vhost, Role::Intake);
-        survey::remove_gauges(&context.metrics, &self.vhost);
+        redeclare::remove_gauges(&context.metrics, &self.vhost);
         Ok(())
     }
 
     /// One connection's life. It ends well only when the sidecar stops.
-    async fn session(&self, recovery: &mut Recovery) -> Result<(), Fault> {
+    async fn run_connection(&self, recovery: &mut Recovery) -> Result<(), BrokerError> {
         let stop = &self.context.stop;
-        let open = Link::open(&self.context.endpoint, &self.vhost, "intake");
+        let open = Connection::open(&self.context.endpoint, &self.vhost, "intake");
         let Some(link) = stop.run_until_cancelled(open).await.transpose()? else {
             return Ok(());
         };
-        self.outages.on_connect(&link.terms);
+        self.outages.on_connect(&link.negotiated);
         let started = Instant::now();
         let outcome = self.serve(&link, recovery).await;
-        if let Some(fault) = link.fault() {
-            recovery.on_fault(&fault, started.elapsed());
+        if let Some(fault) = link.close_reason() {
+            recovery.on_error(&fault, started.elapsed());
         }
         link.close().await;
         outcome
     }
 
-    async fn serve(&self, link: &Link, recovery: &mut Recovery) -> Result<(), Fault> {
+    async fn serve(&self, link: &Connection, recovery: &mut Recovery) -> Result<(), BrokerError> {
         let stop = &self.context.stop;
         let mut copy = SettingsCopy::new(self.context.clone(), self.vhost.clone());
-        let mut survey = Survey::new(self);
+        let mut survey = Redeclarer::new(self);
         let mut outage = std::pin::pin!(self.outages.await_another());
         let (mut control, lock) = tokio::select! {
             biased;
             () = stop.cancelled() => return Ok(()),
             fault = &mut outage => return Err(fault),
-            turn = self.await_turn(link, recovery, &mut copy, &mut survey) => turn?,
+            turn = self.await_lock(link, recovery, &mut copy, &mut survey) => turn?,
         };
         let update_copy = async {
             self.outages.await_up(names::SETTINGS).await;
@@ -189,10 +195,10 @@ impl Intake {
         let mut consume = std::pin::pin!(self.consume(link, recovery, &end));
         let fault = tokio::select! {
             outcome = &mut consume => return outcome,
-            Err(fault) = keep_surveying(survey, &mut control, lock) => fault,
+            Err(fault) = keep_redeclaring(survey, &mut control, lock) => fault,
             fault = outage => fault,
             never = update_copy => never,
-            never = policies::watch_canary(&self.context, &self.vhost, link) => never,
+            never = user_policies::watch_canary(&self.context, &self.vhost, link) => never,
         };
         end.cancel();
         let _ = tokio::time::timeout(finish_timeout, consume).await;
@@ -200,17 +206,17 @@ impl Intake {
     }
 
     /// Waits until this sidecar is the one that reads the vhost's queues.
-    async fn await_turn(
+    async fn await_lock(
         &self,
-        link: &Link,
+        link: &Connection,
         recovery: &Recovery,
         copy: &mut SettingsCopy,
-        survey: &mut Survey<'_>,
-    ) -> Result<(Channel, Lock), Fault> {
+        survey: &mut Redeclarer<'_>,
+    ) -> Result<(Channel, Lock), BrokerError> {
         recovery.search_settings(self).await?;
         // A store that has served the vhost has its settings already.
         let skips_copy = self.outages.is_down(names::SETTINGS)
-            && self.context.store.settings().has_served(&self.vhost);
+            && self.context.store.config().has_served(&self.vhost);
         let mut health = self.context.store.health();
         let connected_at = Instant::now();
         let is_anothers = !skips_copy && copy.is_claimed_by_another(link).await?;
@@ -219,17 +225,23 @@ impl Intake {
             let mut control = link.channel().await?;
             let ownership = match is_anothers {
                 true => Ownership::Foreign,
-                false => owner::acquire(&mut control, &self.context.store).await?,
+                false => reader_lock::acquire(&mut control, &self.context.store).await?,
             };
             let pause = match ownership {
                 Ownership::Ours(lock) => {
                     // The last reader may still be storing what the broker now delivers again.
-                    self.context.store.catch_up().await.map_err(store_failed)?;
+                    self.context
+                        .store
+                        .wait_for_other_instances()
+                        .await
+                        .map_err(store_failed)?;
                     if !skips_copy {
                         copy.restore(link).await?;
                     }
                     survey.run(&mut control).await?;
-                    self.context.served.set(&self.vhost, State::Ready);
+                    self.context
+                        .vhost_states
+                        .set(&self.vhost, VhostState::Ready);
                     return Ok((control, lock));
                 }
                 Ownership::Peer => {
@@ -237,7 +249,7 @@ impl Intake {
                         survey.run(&mut control).await?;
                     }
                     drop(control);
-                    self.report(Ok(()));
+                    self.set_reader_status(Ok(()));
                     PEER_PERIOD
                 }
                 Ownership::Foreign => {
@@ -246,10 +258,14 @@ impl Intake {
                     copy.update(link, false).await;
                     // Just after a fault, the holder may be this sidecar's own last connection.
                     let has_failed =
-                        self.context.served.state(&self.vhost) == Some(State::Impaired);
-                    if !has_failed || connected_at.elapsed() > LOCK_RELEASE_TIMEOUT {
-                        self.report(Err(owner::FOREIGN.into()));
-                        tracing::warn!(vhost = &*self.vhost, "{}", owner::FOREIGN);
+                        self.context.vhost_states.state(&self.vhost) == Some(VhostState::Impaired);
+                    if !has_failed || connected_at.elapsed() > UNLOCK_TIMEOUT {
+                        self.set_reader_status(Err(reader_lock::FOREIGN_READER_WARNING.into()));
+                        tracing::warn!(
+                            vhost = &*self.vhost,
+                            "{}",
+                            reader_lock::FOREIGN_READER_WARNING
+                        );
                     }
                     STANDBY_PERIOD
                 }
@@ -263,12 +279,13 @@ impl Intake {
     /// Reads until `end` is cancelled. While the store is full, it reads only the cancels.
     async fn consume(
         &self,
-        link: &Link,
+        link: &Connection,
         recovery: &mut Recovery,
         end: &CancellationToken,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let mut health = self.context.store.health();
-        (end.run_until_cancelled(outages::check_before_reading(self, &link.terms))).await;
+        (end.run_until_cancelled(queue_outages::check_before_reading(self, &link.negotiated)))
+            .await;
         let mut is_first = true;
         while !end.is_cancelled() {
             let now = health.borrow_and_update().clone();
@@ -300,18 +317,24 @@ impl Intake {
                     }
                 }
                 Health::Full => {
-                    self.report(Ok(()));
+                    self.set_reader_status(Ok(()));
                     recovery.take_expected(self);
                     // An unreadable message can be removed only when there is room for it.
                     match recovery.suspects_poison() {
                         true => _ = end.run_until_cancelled(health.changed()).await,
                         false => {
-                            full::read_cancels(self, link, recovery.consumers_max(), end).await?
+                            cancels_when_full::read_cancels(
+                                self,
+                                link,
+                                recovery.consumers_max(),
+                                end,
+                            )
+                            .await?
                         }
                     }
                 }
                 // Another instance may still reach the store, and can then take the queues.
-                Health::Away(cause) => return Err(Fault::Lost(cause)),
+                Health::Unavailable(cause) => return Err(BrokerError::Lost(cause)),
                 Health::Failed(_) => break,
             }
         }
@@ -320,7 +343,7 @@ impl Intake {
 
     /// Waits until the queues have taken back what the last reader held. Before that, a new consumer
     /// would get later messages first, and so a cancel ahead of its message.
-    async fn await_handover(&self, link: &Link) -> Result<(), Fault> {
+    async fn await_handover(&self, link: &Connection) -> Result<(), BrokerError> {
         let all = async {
             for queue in self.working_queues() {
                 topology::await_consumers(link, &queue, 0).await?;
@@ -331,33 +354,33 @@ impl Intake {
     }
 
     /// All queues that the reader consumes.
-    fn read_queues(&self) -> BTreeSet<String> {
-        let mut queues = self.queues();
+    fn consumed_queues(&self) -> BTreeSet<String> {
+        let mut queues = self.ingress_queues();
         queues.extend([names::EXPIRED, names::HELD].map(String::from));
         queues
     }
 
     fn working_queues(&self) -> BTreeSet<String> {
-        let mut queues = self.read_queues();
+        let mut queues = self.consumed_queues();
         queues.retain(|queue| !self.outages.is_down(queue));
         queues
     }
 
     /// The queues that publishers' messages come in by.
-    fn queues(&self) -> BTreeSet<String> {
-        let stored = (self.context.store.settings()).in_vhost(Setting::Front, &self.vhost);
+    fn ingress_queues(&self) -> BTreeSet<String> {
+        let stored = (self.context.store.config()).in_vhost(SettingKind::Front, &self.vhost);
         let mut queues = BTreeSet::from([names::RETRY.into()]);
         queues.extend(self.options.has_intake.then(|| names::INTAKE.into()));
         queues.extend(stored.iter().map(|(it, _)| names::front(&it.exchange)));
-        if self.context.vhosts.contains(&self.vhost) {
+        if self.context.configured_vhosts.contains(&self.vhost) {
             queues.extend(self.options.fronts.iter().map(|it| names::front(it)));
         }
         queues
     }
 
-    fn roads(&self, link: &Link) -> Roads {
-        Roads {
-            broker: link.terms.release().unwrap_or_default(),
+    fn interpreter(&self, link: &Connection) -> Interpreter {
+        Interpreter {
+            broker_version: link.negotiated.broker_major_minor().unwrap_or_default(),
             vhost: self.vhost.clone(),
             has_intake: self.options.has_intake,
             max_delay_ms: self.context.max_delay_ms,
@@ -372,17 +395,17 @@ impl Intake {
                 true => tracing::warn!(vhost, queue, "a queue has crashed or has no majority"),
                 false => tracing::info!(vhost, queue, "a queue works again"),
             }
-            self.publish_verdict();
+            self.update_readiness();
         }
     }
 
-    fn report(&self, verdict: Result<(), String>) {
-        *self.verdict.lock() = Some(verdict);
-        self.publish_verdict();
+    fn set_reader_status(&self, verdict: Result<(), String>) {
+        *self.reader_status.lock() = Some(verdict);
+        self.update_readiness();
     }
 
-    fn publish_verdict(&self) {
-        let verdict = match (self.verdict.lock().clone(), self.outages.problem()) {
+    fn update_readiness(&self) {
+        let verdict = match (self.reader_status.lock().clone(), self.outages.problem()) {
             (Some(Err(fault)), Some(outage)) => Err(format!("{outage}. Also, {fault}")),
             (_, Some(outage)) => Err(outage),
             (Some(verdict), None) => verdict,
@@ -391,22 +414,22 @@ impl Intake {
         let up = &self.context.metrics.intake_up;
         (up.with_label_values(&[&*self.vhost])).set(verdict.is_ok().into());
         let state = match verdict {
-            Ok(()) => State::Ready,
-            Err(_) => State::Impaired,
+            Ok(()) => VhostState::Ready,
+            Err(_) => VhostState::Impaired,
         };
-        self.context.served.set(&self.vhost, state);
+        self.context.vhost_states.set(&self.vhost, state);
         (self.context.readiness).set(&self.vhost, Role::Intake, verdict);
     }
 }
 
-async fn keep_surveying(
-    mut survey: Survey<'_>,
+async fn keep_redeclaring(
+    mut survey: Redeclarer<'_>,
     control: &mut Channel,
     mut lock: Lock,
-) -> Result<(), Fault> {
+) -> Result<(), BrokerError> {
     loop {
         // Nothing is due on this channel but the news that it has ended.
-        match tokio::time::timeout(SURVEY_PERIOD, control.next()).await {
+        match tokio::time::timeout(REDECLARE_PERIOD, control.next()).await {
             Ok(event) => drop(event?),
             Err(_) => {
                 lock.check(control).await?;
@@ -416,6 +439,6 @@ async fn keep_surveying(
     }
 }
 
-fn store_failed(error: StoreError) -> Fault {
-    Fault::Lost(format!("the store failed: {error}"))
+fn store_failed(error: StoreError) -> BrokerError {
+    BrokerError::Lost(format!("the store failed: {error}"))
 }

@@ -22,16 +22,18 @@ use bytes::Bytes;
 use foldhash::quality::RandomState;
 use tokio::time::timeout;
 
-use super::channels::PREFETCH;
+use super::consumer_channels::PREFETCH;
 use super::store_failed;
 use crate::accept::Batch;
 use crate::amqp::{Close, Content, Properties, Property, Value, v1};
-use crate::broker::{Event, Fault, Link, Receiver, Session, methods, topology};
+use crate::broker::{
+    Amqp1Receiver, Amqp1Session, BrokerError, ChannelEvent, Connection, methods, topology,
+};
 use crate::context::Context;
 use crate::message::headers::out;
 use crate::message::{Envelope, Reason, Target};
 
-const NAME: &str = "poison search";
+const CONNECTION_NAME: &str = "poison search";
 /// How long a trial waits for a message, which may have expired.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
 /// The broker logs the deliveries that were on their way at a crash, which takes it seconds for a
@@ -44,7 +46,7 @@ const CONVERSION_ERROR: &str = "the broker cannot deliver it over AMQP 0-9-1, as
 
 /// How a search ended.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Search {
+pub enum SearchOutcome {
     Clean,
     /// The unreadable messages are in the store.
     Removed,
@@ -54,23 +56,23 @@ pub enum Search {
 }
 
 /// A message that the receiver holds.
-struct Held {
+struct HeldMessage {
     id: u32,
     fingerprint: u64,
     bytes: usize,
 }
 
 /// The 0-9-1 connection that trials put at risk.
-struct Trials<'a> {
+struct PoisonSearch<'a> {
     context: &'a Context,
     vhost: &'a Arc<str>,
     queue: &'a str,
-    link: Link,
+    link: Connection,
 }
 
 /// Whether the broker has ended a connection as it does over a message that it cannot convert.
-pub fn is_crash(fault: &Fault) -> bool {
-    matches!(fault, Fault::Connection(Close { code: 541, text }) if text == "INTERNAL_ERROR")
+pub fn is_crash(fault: &BrokerError) -> bool {
+    matches!(fault, BrokerError::ConnectionClosed(Close { code: 541, text }) if text == "INTERNAL_ERROR")
 }
 
 /// Searches the first `window` messages of a queue, which must include all that it has had returned.
@@ -79,9 +81,9 @@ pub async fn remove(
     vhost: &Arc<str>,
     queue: &str,
     window: u32,
-) -> Result<Search, Fault> {
-    let link = Link::open(&context.endpoint, vhost, NAME).await?;
-    let mut trials = Trials {
+) -> Result<SearchOutcome, BrokerError> {
+    let link = Connection::open(&context.endpoint, vhost, CONNECTION_NAME).await?;
+    let mut trials = PoisonSearch {
         context,
         vhost,
         queue,
@@ -123,35 +125,44 @@ fn add(
         body: body.into(),
     };
     let envelope = Envelope::new(key, content);
-    batch.dead(queue, envelope, Reason::Unreadable, error.into());
+    batch.dead_letter(queue, envelope, Reason::Unreadable, error.into());
 }
 
-impl Trials<'_> {
-    async fn search(&mut self, window: u32) -> Result<Search, Fault> {
+impl PoisonSearch<'_> {
+    async fn search(&mut self, window: u32) -> Result<SearchOutcome, BrokerError> {
         // Only a broker that serves AMQP 1.0 itself keeps messages in that form.
-        if !Session::is_offered(&self.link.terms) {
-            return Ok(Search::Clean);
+        if !Amqp1Session::is_supported(&self.link.negotiated) {
+            return Ok(SearchOutcome::Clean);
         }
         let depth = match self.inspect().await {
-            Err(Fault::Channel(Close { code: 404, .. })) => return Ok(Search::Clean),
+            Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => {
+                return Ok(SearchOutcome::Clean);
+            }
             depth => depth?,
         };
         let count = depth.messages.min(window);
-        if count == 0 || (count == 1 && !self.fails(1, depth.consumers).await?) {
-            return Ok(Search::Clean);
+        if count == 0 || (count == 1 && !self.ends_connection(1, depth.consumers).await?) {
+            return Ok(SearchOutcome::Clean);
         }
-        let mut session = Session::open(&self.context.endpoint, self.vhost, NAME).await?;
+        let mut session =
+            Amqp1Session::open(&self.context.endpoint, self.vhost, CONNECTION_NAME).await?;
         let outcome = self
             .narrow_down(&mut session, count, depth.consumers + 1)
             .await;
         let _ = timeout(DELIVERY_TIMEOUT, session.close()).await;
         topology::await_consumers(&self.link, self.queue, depth.consumers).await?;
         match outcome {
-            Err(Fault::Channel(close) | Fault::Connection(close)) if close.code == 541 => {
+            Err(BrokerError::ChannelClosed(close) | BrokerError::ConnectionClosed(close))
+                if close.code == 541 =>
+            {
                 let is_untried = (2..=PREFETCH.into()).contains(&count);
-                match is_untried && !self.fails(count as usize, depth.consumers).await? {
-                    true => Ok(Search::Clean),
-                    false => Ok(Search::Obstructed(count)),
+                match is_untried
+                    && !self
+                        .ends_connection(count as usize, depth.consumers)
+                        .await?
+                {
+                    true => Ok(SearchOutcome::Clean),
+                    false => Ok(SearchOutcome::Obstructed(count)),
                 }
             }
             outcome => outcome,
@@ -160,21 +171,21 @@ impl Trials<'_> {
 
     async fn narrow_down(
         &mut self,
-        session: &mut Session,
+        session: &mut Amqp1Session,
         count: u32,
         consumers: u32,
-    ) -> Result<Search, Fault> {
+    ) -> Result<SearchOutcome, BrokerError> {
         let hasher = RandomState::default();
-        let held = |id, bytes: &[u8]| Held {
+        let held = |id, bytes: &[u8]| HeldMessage {
             id,
             fingerprint: hasher.hash_one(v1::bare_message(bytes)),
             bytes: bytes.len(),
         };
-        let mut receiver = in_time(Receiver::attach(session, self.queue)).await?;
+        let mut receiver = with_timeout(Amqp1Receiver::attach(session, self.queue)).await?;
         let mut untried = VecDeque::new();
-        in_time(receiver.take(count, |id, bytes| untried.push_back(held(id, &bytes)))).await?;
+        with_timeout(receiver.take(count, |id, bytes| untried.push_back(held(id, &bytes)))).await?;
         // The first `suspects` of the untried messages are known to include an unreadable one.
-        let (mut suspects, mut search) = (0_usize, Search::Clean);
+        let (mut suspects, mut search) = (0_usize, SearchOutcome::Clean);
         let mut others_left = count as usize;
         while !untried.is_empty() {
             let totals = untried.iter().scan(0, |total, it| {
@@ -189,10 +200,10 @@ impl Trials<'_> {
             let (ids, tried): (Vec<_>, HashSet<_>) = (untried.drain(..size))
                 .map(|it| (it.id, it.fingerprint))
                 .unzip();
-            in_time(receiver.release(&ids)).await?;
-            let has_failed = self.fails(size, consumers).await?;
+            with_timeout(receiver.release(&ids)).await?;
+            let has_failed = self.ends_connection(size, consumers).await?;
             let (mut taken, mut last) = (Vec::new(), Vec::new());
-            in_time(receiver.take(size as u32, |id, bytes| {
+            with_timeout(receiver.take(size as u32, |id, bytes| {
                 taken.push(held(id, &bytes));
                 last = bytes;
             }))
@@ -200,7 +211,8 @@ impl Trials<'_> {
             // A later message comes in the place of one that has expired, or gone to another consumer.
             let (same, others): (Vec<_>, Vec<_>) =
                 (taken.into_iter()).partition(|it| tried.contains(&it.fingerprint));
-            let changing = || Fault::Lost(format!("{} changes too fast to search", self.queue));
+            let changing =
+                || BrokerError::Lost(format!("{} changes too fast to search", self.queue));
             others_left = others_left.checked_sub(others.len()).ok_or_else(changing)?;
             untried.extend(others);
             match &same[..] {
@@ -208,13 +220,14 @@ impl Trials<'_> {
                 [culprit] if size == 1 => {
                     // If a returned message were ahead of it, the trial would have been of that one.
                     let mut again = None;
-                    in_time(receiver.release(&[culprit.id])).await?;
-                    in_time(receiver.take(1, |id, bytes| again = Some(held(id, &bytes)))).await?;
+                    with_timeout(receiver.release(&[culprit.id])).await?;
+                    with_timeout(receiver.take(1, |id, bytes| again = Some(held(id, &bytes))))
+                        .await?;
                     let again = again.filter(|it| it.fingerprint == culprit.fingerprint);
                     let id = again.ok_or_else(changing)?.id;
                     self.store(last).await?;
-                    in_time(receiver.accept(id)).await?;
-                    (suspects, search) = (0, Search::Removed);
+                    with_timeout(receiver.accept(id)).await?;
+                    (suspects, search) = (0, SearchOutcome::Removed);
                 }
                 _ => {
                     suspects = same.len();
@@ -227,11 +240,12 @@ impl Trials<'_> {
 
     /// Whether the queue's next `count` messages end the connection. They are back in the queue
     /// afterwards, which it shows by having its former number of `consumers`.
-    async fn fails(&mut self, count: usize, consumers: u32) -> Result<bool, Fault> {
+    async fn ends_connection(&mut self, count: usize, consumers: u32) -> Result<bool, BrokerError> {
         for _ in 0..SILENT_LOSSES {
-            let outcome = in_time(self.receive(count)).await;
-            if self.link.fault().is_some() {
-                self.link = Link::open(&self.context.endpoint, self.vhost, NAME).await?;
+            let outcome = with_timeout(self.receive(count)).await;
+            if self.link.close_reason().is_some() {
+                self.link =
+                    Connection::open(&self.context.endpoint, self.vhost, CONNECTION_NAME).await?;
             } else {
                 outcome.clone()?;
             }
@@ -239,14 +253,14 @@ impl Trials<'_> {
             match outcome {
                 Ok(()) => return Ok(false),
                 Err(fault) if is_crash(&fault) => break,
-                Err(Fault::Lost(_)) => {}
+                Err(BrokerError::Lost(_)) => {}
                 Err(fault) => return Err(fault),
             }
         }
         Ok(true)
     }
 
-    async fn receive(&self, count: usize) -> Result<(), Fault> {
+    async fn receive(&self, count: usize) -> Result<(), BrokerError> {
         let mut channel = self.link.channel().await?;
         let prefetch = methods::prefetch(count as u16);
         channel.call(prefetch.clone()).await?;
@@ -254,11 +268,11 @@ impl Trials<'_> {
         let mut left = count;
         while left > 0 {
             match timeout(DELIVERY_TIMEOUT, channel.next()).await {
-                Ok(event) => left -= usize::from(matches!(event?, Event::Delivered(_))),
+                Ok(event) => left -= usize::from(matches!(event?, ChannelEvent::Delivered(_))),
                 // The broker takes a while to end a connection, and does not answer meanwhile.
                 Err(_) => {
                     channel.send(prefetch)?;
-                    while !matches!(channel.next().await?, Event::Method(it) if methods::is_prefetch_ok(&it))
+                    while !matches!(channel.next().await?, ChannelEvent::Reply(it) if methods::is_prefetch_ok(&it))
                     {
                     }
                     break;
@@ -268,11 +282,11 @@ impl Trials<'_> {
         Ok(())
     }
 
-    async fn inspect(&self) -> Result<topology::Depth, Fault> {
-        topology::inspect(&mut self.link.channel().await?, self.queue).await
+    async fn inspect(&self) -> Result<topology::QueueCounts, BrokerError> {
+        topology::queue_counts(&mut self.link.channel().await?, self.queue).await
     }
 
-    async fn store(&self, message: Vec<u8>) -> Result<(), Fault> {
+    async fn store(&self, message: Vec<u8>) -> Result<(), BrokerError> {
         let mut batch = Batch::default();
         let queue = Target::new(self.vhost.clone(), self.queue);
         let properties = wrapper("application/vnd.xdelay.amqp-1-0");
@@ -283,7 +297,9 @@ impl Trials<'_> {
     }
 }
 
-async fn in_time<T>(step: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    let late = |_| Fault::Lost("the search for an unreadable message timed out".into());
+async fn with_timeout<T>(
+    step: impl Future<Output = Result<T, BrokerError>>,
+) -> Result<T, BrokerError> {
+    let late = |_| BrokerError::Lost("the search for an unreadable message timed out".into());
     timeout(STEP_TIMEOUT, step).await.map_err(late)?
 }

@@ -15,13 +15,15 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{replaced, store_failed};
+use super::{replaced_store, store_failed};
 use crate::amqp::{Close, Properties, Property, Publish};
-use crate::broker::{Channel, Event, Fault, Link, Need, marks, methods, topology};
+use crate::broker::{
+    BrokerError, Channel, ChannelEvent, ChannelRequest, Connection, marks, methods, topology,
+};
 use crate::context::Context;
 use crate::message::Target;
 use crate::names;
-use crate::store::{Command, Setting};
+use crate::store::{Command, SettingKind};
 
 /// How long to wait for a message that was counted. Another sidecar may be reading it.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,7 +37,7 @@ const PERSISTENT: &[u8] = &[2];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-struct Content {
+struct SettingsMessage {
     /// The id of the store that serves the vhost. Only the holder of the lock gives it.
     store: Option<String>,
     /// Whether a flag of that sidecar names the vhost.
@@ -51,15 +53,15 @@ pub struct SettingsCopy {
     context: Arc<Context>,
     vhost: Arc<str>,
     /// What this process last wrote, or found written already.
-    written: Option<Content>,
+    written: Option<SettingsMessage>,
     /// What [`Self::restore`] has found, which is not adopted or reported a second time.
-    restored: Vec<Content>,
+    restored: Vec<SettingsMessage>,
 }
 
 /// The messages of the queue. They go back to it when this is dropped.
-struct Read {
+struct HeldMessages {
     channel: Channel,
-    contents: Vec<Content>,
+    messages: Vec<SettingsMessage>,
     last_tag: Option<u64>,
 }
 
@@ -75,27 +77,27 @@ impl SettingsCopy {
 
     /// Whether a flag names the vhost at a sidecar with another store, and none does here. This one
     /// then leaves the lock alone, also while that one restarts.
-    pub async fn is_claimed_by_another(&self, link: &Link) -> Result<bool, Fault> {
-        if self.context.vhosts.contains(&self.vhost) {
+    pub async fn is_claimed_by_another(&self, link: &Connection) -> Result<bool, BrokerError> {
+        if self.context.configured_vhosts.contains(&self.vhost) {
             return Ok(false);
         }
         let read = declare_and_read(link).await?;
-        let claims = |it: &Content| it.is_configured && it.store != Some(self.store_id());
-        let is_claimed = read.contents.iter().any(claims);
-        read.put_back().await.map(|()| is_claimed)
+        let claims = |it: &SettingsMessage| it.is_configured && it.store != Some(self.store_id());
+        let is_claimed = read.messages.iter().any(claims);
+        read.requeue().await.map(|()| is_claimed)
     }
 
     /// Gives the store what it lacks of the broker's copy. Only the holder of the lock calls this.
-    pub async fn restore(&mut self, link: &Link) -> Result<(), Fault> {
+    pub async fn restore(&mut self, link: &Connection) -> Result<(), BrokerError> {
         let read = declare_and_read(link).await?;
-        self.adopt(&read.contents, true).await?;
-        self.restored = read.contents.clone();
-        read.put_back().await
+        self.adopt(&read.messages, true).await?;
+        self.restored = read.messages.clone();
+        read.requeue().await
     }
 
     /// Keeps the broker's copy up to date for the holder of the lock, and never returns.
-    pub async fn keep_updating<T>(&mut self, link: &Link) -> T {
-        let mut changes = self.context.store.settings().configuration_changes();
+    pub async fn keep_updating<T>(&mut self, link: &Connection) -> T {
+        let mut changes = self.context.store.config().subscribe();
         loop {
             self.update(link, true).await;
             let names = (self.written.as_ref()).map_or(0, |it| it.marks.len() + it.fronts.len());
@@ -103,7 +105,7 @@ impl SettingsCopy {
                 loop {
                     let _ = changes.changed().await;
                     tokio::time::sleep(PAUSE + PAUSE_PER_NAME * names as u32).await;
-                    if self.written != Some(self.content(true)) {
+                    if self.written != Some(self.current_message(true)) {
                         break;
                     }
                 }
@@ -114,28 +116,29 @@ impl SettingsCopy {
 
     /// Brings the broker's copy up to date, after it has adopted what others have written there.
     /// A failure is only logged, since the store has the settings.
-    pub async fn update(&mut self, link: &Link, holds_lock: bool) {
+    pub async fn update(&mut self, link: &Connection, holds_lock: bool) {
         if let Err(fault) = self.try_update(link, holds_lock).await {
             let vhost = &*self.vhost;
             tracing::warn!(vhost, "cannot update {}: {fault}", names::SETTINGS);
         }
     }
 
-    async fn try_update(&mut self, link: &Link, holds_lock: bool) -> Result<(), Fault> {
+    async fn try_update(&mut self, link: &Connection, holds_lock: bool) -> Result<(), BrokerError> {
         let mut channel = link.channel().await?;
         let count = declare(&mut channel).await?;
-        if self.written == Some(self.content(holds_lock)) && (count == 1 || !holds_lock) {
+        if self.written == Some(self.current_message(holds_lock)) && (count == 1 || !holds_lock) {
             return Ok(());
         }
         let mut read = read(channel, count).await?;
-        self.adopt(&read.contents, holds_lock).await?;
-        let content = self.content(holds_lock);
+        self.adopt(&read.messages, holds_lock).await?;
+        let content = self.current_message(holds_lock);
         for exchange in content.marks.keys() {
-            let mut known = read.contents.iter().chain(&self.written);
+            let mut known = read.messages.iter().chain(&self.written);
             if !known.any(|it| it.marks.contains_key(exchange)) {
                 match self.ensure_broker_mark(exchange).await {
                     Err(
-                        fault @ (Fault::Channel(_) | Fault::Connection(Close { code: 541, .. })),
+                        fault @ (BrokerError::ChannelClosed(_)
+                        | BrokerError::ConnectionClosed(Close { code: 541, .. })),
                     ) => {
                         let vhost = &*self.vhost;
                         tracing::warn!(vhost, exchange, "cannot put the broker's mark: {fault}");
@@ -145,41 +148,42 @@ impl SettingsCopy {
             }
         }
         let is_there = match holds_lock {
-            true => read.contents == [content.clone()],
-            false => read.contents.iter().any(|it| it.covers(&content)),
+            true => read.messages == [content.clone()],
+            false => read.messages.iter().any(|it| it.covers(&content)),
         };
         if !is_there {
             let written = timeout(WRITE_TIMEOUT, self.write(&content)).await;
-            written.map_err(|_| Fault::Lost("the broker did not confirm it in time".into()))??;
+            written
+                .map_err(|_| BrokerError::Lost("the broker did not confirm it in time".into()))??;
             if let Some(tag) = read.last_tag.take_if(|_| holds_lock) {
                 read.channel.ack(tag, true);
             }
         }
         self.written = Some(content);
-        read.put_back().await
+        read.requeue().await
     }
 
-    fn content(&self, holds_lock: bool) -> Content {
-        let settings = self.context.store.settings();
+    fn current_message(&self, holds_lock: bool) -> SettingsMessage {
+        let settings = self.context.store.config();
         let of = |setting| {
             let text = |value: Bytes| String::from_utf8_lossy(&value).into_owned();
             let all = settings.in_vhost(setting, &self.vhost).into_iter();
             all.map(|(target, value)| (target.exchange.to_string(), text(value)))
                 .collect()
         };
-        let served = settings.all(Setting::Vhost).into_iter();
+        let served = settings.all(SettingKind::Vhost).into_iter();
         let others = served.filter(|(it, _)| self.is_default() && it.vhost != self.vhost);
-        Content {
+        SettingsMessage {
             store: holds_lock.then(|| self.store_id()),
-            is_configured: holds_lock && self.context.vhosts.contains(&self.vhost),
-            marks: of(Setting::Mark),
-            fronts: of(Setting::Front),
+            is_configured: holds_lock && self.context.configured_vhosts.contains(&self.vhost),
+            marks: of(SettingKind::Mark),
+            fronts: of(SettingKind::Front),
             vhosts: others.map(|(it, _)| it.vhost.to_string()).collect(),
         }
     }
 
-    async fn adopt(&self, found: &[Content], holds_lock: bool) -> Result<(), Fault> {
-        let (context, settings) = (&self.context, self.context.store.settings());
+    async fn adopt(&self, found: &[SettingsMessage], holds_lock: bool) -> Result<(), BrokerError> {
+        let (context, settings) = (&self.context, self.context.store.config());
         let target = |exchange: &str| Target::new(self.vhost.clone(), exchange);
         let set = |setting, target, value: &str| Command::Set {
             setting,
@@ -189,34 +193,37 @@ impl SettingsCopy {
         };
         let mut commands = Vec::new();
         let mut other_store = None;
-        let is_new =
-            |it: &&Content| Some(*it) != self.written.as_ref() && !self.restored.contains(it);
+        let is_new = |it: &&SettingsMessage| {
+            Some(*it) != self.written.as_ref() && !self.restored.contains(it)
+        };
         for content in found.iter().filter(is_new) {
             for (exchange, kind) in &content.marks {
                 // A look-up sets a mark without its routing type.
-                let lacks = (settings.get(Setting::Mark, &target(exchange)))
+                let lacks = (settings.get(SettingKind::Mark, &target(exchange)))
                     .is_none_or(|it| it.is_empty() && !kind.is_empty());
-                if lacks && self.finds(marks::exists, exchange).await? {
-                    commands.push(set(Setting::Mark, target(exchange), kind));
+                if lacks && self.exists_on_broker(marks::exists, exchange).await? {
+                    commands.push(set(SettingKind::Mark, target(exchange), kind));
                 }
             }
             for (exchange, value) in &content.fronts {
-                if settings.get(Setting::Front, &target(exchange)).is_none()
-                    && (self.finds(topology::has_queue, &names::front(exchange))).await?
+                if settings
+                    .get(SettingKind::Front, &target(exchange))
+                    .is_none()
+                    && (self.exists_on_broker(topology::has_queue, &names::front(exchange))).await?
                 {
-                    commands.push(set(Setting::Front, target(exchange), value));
+                    commands.push(set(SettingKind::Front, target(exchange), value));
                 }
             }
             for vhost in content.vhosts.iter().filter(|_| self.is_default()) {
                 let vhost = Arc::from(&**vhost);
-                if context.served.state(&vhost).is_none() && self.was_served(&vhost).await? {
-                    context.served.request(&vhost, None);
+                if context.vhost_states.state(&vhost).is_none() && self.was_served(&vhost).await? {
+                    context.vhost_states.request(&vhost, None);
                 }
             }
             other_store = other_store.or(content.store.clone().filter(|it| *it != self.store_id()));
         }
         if holds_lock {
-            commands.extend(replaced::record(context, &self.vhost, other_store));
+            commands.extend(replaced_store::record(context, &self.vhost, other_store));
         }
         if !commands.is_empty() {
             context.store.submit(commands).await.map_err(store_failed)?;
@@ -225,47 +232,53 @@ impl SettingsCopy {
     }
 
     /// For a mark from an import or an earlier release. The gateway puts those that it sets.
-    async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), Fault> {
-        let turn = self.context.controls.turn(&self.vhost).await?;
+    async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), BrokerError> {
+        let turn = self.context.controls.acquire(&self.vhost).await?;
         let target = Target::new(self.vhost.clone(), exchange);
-        let is_marked = || (self.context.store.settings().get(Setting::Mark, &target)).is_some();
-        if !marks::exists(&turn.link, exchange).await? && is_marked() {
-            marks::put(&turn.link, exchange).await?;
+        let is_marked = || (self.context.store.config().get(SettingKind::Mark, &target)).is_some();
+        if !marks::exists(&turn.connection, exchange).await? && is_marked() {
+            marks::declare(&turn.connection, exchange).await?;
             // A client may have deleted the exchange meanwhile, and made an ordinary one of its name.
             if !is_marked() {
-                marks::remove(&turn.link, exchange).await?;
+                marks::remove(&turn.connection, exchange).await?;
             }
         }
         Ok(())
     }
 
-    async fn finds(
+    async fn exists_on_broker(
         &self,
-        look: impl AsyncFnOnce(&Link, &str) -> Result<bool, Fault>,
+        look: impl AsyncFnOnce(&Connection, &str) -> Result<bool, BrokerError>,
         name: &str,
-    ) -> Result<bool, Fault> {
-        let turn = self.context.controls.turn(&self.vhost).await?;
-        match look(&turn.link, name).await {
+    ) -> Result<bool, BrokerError> {
+        let turn = self.context.controls.acquire(&self.vhost).await?;
+        match look(&turn.connection, name).await {
             // RabbitMQ answers so in place of 404 for a long name that is not ASCII.
-            Err(Fault::Connection(Close { code: 541, .. })) => Ok(false),
+            Err(BrokerError::ConnectionClosed(Close { code: 541, .. })) => Ok(false),
             answer => answer,
         }
     }
 
-    async fn was_served(&self, vhost: &str) -> Result<bool, Fault> {
+    async fn was_served(&self, vhost: &str) -> Result<bool, BrokerError> {
         let ask = async {
-            let link = Link::open(&self.context.endpoint, vhost, "probe").await?;
+            let link = Connection::open(&self.context.endpoint, vhost, "probe").await?;
             topology::has_queue(&link, names::SETTINGS).await
         };
         match ask.await {
-            Err(Fault::Connection(_) | Fault::Channel(_)) => Ok(false),
+            Err(BrokerError::ConnectionClosed(_) | BrokerError::ChannelClosed(_)) => Ok(false),
             answer => answer,
         }
     }
 
     /// It goes by the connection for releases, since a broker alarm would stop the intake's.
-    async fn write(&self, content: &Content) -> Result<(), Fault> {
-        let mut lease = (self.context.outlets.of(&self.vhost).pool.lease(Need::Any)).await?;
+    async fn write(&self, content: &SettingsMessage) -> Result<(), BrokerError> {
+        let mut lease = (self
+            .context
+            .outlets
+            .for_vhost(&self.vhost)
+            .pool
+            .check_out(ChannelRequest::Shared))
+        .await?;
         let channel = &mut lease.channel;
         let mut properties = Properties::default();
         properties.set(Property::DeliveryMode, PERSISTENT);
@@ -278,15 +291,15 @@ impl SettingsCopy {
         let body = serde_json::to_vec(content).unwrap_or_default();
         channel.publish(publish, &properties.encode(), &body);
         channel.flush();
-        let Event::Ack(_) = channel.next().await? else {
-            return Err(Fault::Lost("its queue did not take it".into()));
+        let ChannelEvent::Ack(_) = channel.next().await? else {
+            return Err(BrokerError::Lost("its queue did not take it".into()));
         };
-        lease.give_back();
+        lease.check_in();
         Ok(())
     }
 
     fn is_default(&self) -> bool {
-        self.context.vhosts[0] == self.vhost
+        self.context.configured_vhosts[0] == self.vhost
     }
 
     fn store_id(&self) -> String {
@@ -294,7 +307,7 @@ impl SettingsCopy {
     }
 }
 
-impl Content {
+impl SettingsMessage {
     fn covers(&self, other: &Self) -> bool {
         other.marks.keys().all(|it| self.marks.contains_key(it))
             && other.fronts.keys().all(|it| self.fronts.contains_key(it))
@@ -302,42 +315,42 @@ impl Content {
     }
 }
 
-impl Read {
+impl HeldMessages {
     /// Waits until the queue has the ack, and has taken back what was not acked.
-    async fn put_back(mut self) -> Result<(), Fault> {
+    async fn requeue(mut self) -> Result<(), BrokerError> {
         if let Some(tag) = self.last_tag {
             self.channel.send(methods::requeue_up_to(tag))?;
         }
-        topology::inspect(&mut self.channel, names::SETTINGS).await?;
+        topology::queue_counts(&mut self.channel, names::SETTINGS).await?;
         Ok(())
     }
 }
 
 /// Gives the number of messages.
-async fn declare(channel: &mut Channel) -> Result<u32, Fault> {
+async fn declare(channel: &mut Channel) -> Result<u32, BrokerError> {
     // The message is written again if it expires, and must not reach a policy's dead-letter exchange.
     let arguments = vec![
         ("x-delivery-limit", topology::DELIVERY_LIMIT.into()),
         ("x-dead-letter-exchange", methods::text(names::NOWHERE)),
     ];
-    let depth = topology::declare_queue(channel, names::SETTINGS, arguments).await?;
+    let depth = topology::declare_quorum_queue(channel, names::SETTINGS, arguments).await?;
     channel
-        .call(topology::own_exchange(names::SETTINGS))
+        .call(topology::declare_own_exchange(names::SETTINGS))
         .await?;
     (channel.call(methods::bind(names::SETTINGS, names::SETTINGS))).await?;
     Ok(depth.messages)
 }
 
-async fn declare_and_read(link: &Link) -> Result<Read, Fault> {
+async fn declare_and_read(link: &Connection) -> Result<HeldMessages, BrokerError> {
     let mut channel = link.channel().await?;
     let count = declare(&mut channel).await?;
     read(channel, count).await
 }
 
-async fn read(channel: Channel, count: u32) -> Result<Read, Fault> {
-    let mut read = Read {
+async fn read(channel: Channel, count: u32) -> Result<HeldMessages, BrokerError> {
+    let mut read = HeldMessages {
         channel,
-        contents: Vec::new(),
+        messages: Vec::new(),
         last_tag: None,
     };
     if count == 0 {
@@ -354,17 +367,17 @@ async fn read(channel: Channel, count: u32) -> Result<Read, Fault> {
         };
         let has_timed_out = event.is_err();
         match event.ok().transpose()? {
-            Some(Event::Delivered(delivered)) => {
+            Some(ChannelEvent::Delivered(delivered)) => {
                 // Whoever may write to the default exchange can reach the queue too.
                 let content = serde_json::from_slice(&delivered.content.body).ok();
                 let content = content.filter(|_| delivered.exchange == names::SETTINGS);
-                read.contents.push(content.unwrap_or_default());
+                read.messages.push(content.unwrap_or_default());
                 read.last_tag = Some(delivered.tag);
             }
-            Some(Event::Method(_)) => replies += 1,
+            Some(ChannelEvent::Reply(_)) => replies += 1,
             _ => {}
         }
-        if !is_cancelled && (has_timed_out || read.contents.len() >= count as usize) {
+        if !is_cancelled && (has_timed_out || read.messages.len() >= count as usize) {
             read.channel
                 .send(methods::stop_consuming(names::SETTINGS))?;
             is_cancelled = true;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::{Intake, Options};
+use super::{Options, VhostIntake};
 use crate::context::Context;
-use crate::vhosts::State;
+use crate::vhosts::VhostState;
 
 /// How often a vhost that is closed to xdelay's user is tried again, if clients log in there.
 const DENIED_PERIOD: Duration = Duration::from_secs(5);
@@ -18,26 +18,26 @@ const MISSING_PERIOD: Duration = Duration::from_secs(30);
 /// Reads until the sidecar stops, then acks what was stored.
 pub async fn run(context: Arc<Context>, options: Options) {
     let options = Arc::new(options);
-    let (settings, served) = (context.store.settings(), &context.served);
-    let (mut configuration, mut requests) = (settings.configuration_changes(), served.changes());
+    let (settings, served) = (context.store.config(), &context.vhost_states);
+    let (mut configuration, mut requests) = (settings.subscribe(), served.changes());
     let [mut denied, mut missing] = [DENIED_PERIOD, MISSING_PERIOD].map(tokio::time::interval);
     let mut running = BTreeSet::new();
     let mut intakes = JoinSet::new();
     loop {
-        for vhost in context.vhosts.iter().chain(&settings.vhosts()) {
-            served.request(vhost, Some(State::Denied));
+        for vhost in context.configured_vhosts.iter().chain(&settings.vhosts()) {
+            served.request(vhost, Some(VhostState::Denied));
         }
-        for vhost in served.matching(|state| state == State::Starting) {
+        for vhost in served.matching(|state| state == VhostState::Starting) {
             if running.insert(vhost.clone()) {
-                let intake = Intake::new(context.clone(), options.clone(), vhost);
+                let intake = VhostIntake::new(context.clone(), options.clone(), vhost);
                 intakes.spawn(intake.run());
             }
         }
         tokio::select! {
             () = context.stop.cancelled() => break,
             Some(Ok(vhost)) = intakes.join_next() => drop(running.take(&vhost)),
-            _ = denied.tick() => served.forget(State::Denied),
-            _ = missing.tick() => served.forget(State::Missing),
+            _ = denied.tick() => served.forget(VhostState::Denied),
+            _ = missing.tick() => served.forget(VhostState::Missing),
             _ = configuration.changed() => {}
             _ = requests.changed() => {}
         }

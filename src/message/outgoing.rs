@@ -7,7 +7,7 @@ use crate::amqp::{Malformed, Properties, Property, Value};
 use crate::clock;
 
 /// The most that release adds to the properties of a message that reaches its target. One that
-/// was dead-lettered to the sidecar also gets a copy of its [history](super::history).
+/// was dead-lettered to the sidecar also gets a copy of its [history](super::death_history).
 pub const ADDED_HEADERS_MAX: usize = 512;
 
 /// A stored message on its way out.
@@ -28,7 +28,7 @@ impl<'a> Outgoing<'a> {
         if self.envelope.route == Route::Reply || self.is_returning_dead_letter() {
             return Properties::parse(&self.envelope.properties);
         }
-        let mut properties = self.stamped()?;
+        let mut properties = self.with_common_headers()?;
         let table = &mut properties.headers;
         headers::CONSUMED.iter().for_each(|name| table.remove(name));
         for (name, value) in &mut table.0 {
@@ -61,7 +61,7 @@ impl<'a> Outgoing<'a> {
     /// For the dead-letter queue: the headers as published, and nothing that the broker would act
     /// on or strip.
     pub fn dead_letter(self, failure: &'a Failure) -> Result<Properties<'a>, Malformed> {
-        let mut properties = self.stamped()?;
+        let mut properties = self.with_common_headers()?;
         let expiration = properties.take(Property::Expiration);
         let table = &mut properties.headers;
         table.remove(out::EXPIRATION);
@@ -94,7 +94,7 @@ impl<'a> Outgoing<'a> {
         matches!(&self.envelope.route, Route::Queue { name, .. } if name == crate::names::DEAD)
     }
 
-    fn stamped(self) -> Result<Properties<'a>, Malformed> {
+    fn with_common_headers(self) -> Result<Properties<'a>, Malformed> {
         let mut properties = Properties::parse(&self.envelope.properties)?;
         let foreign = (self.only_user.zip(properties.get(Property::UserId)))
             .is_some_and(|(own, given)| own.as_bytes() != given);

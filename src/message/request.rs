@@ -34,9 +34,9 @@ pub struct Invalid(pub String);
 
 /// A message's headers, to be read as a request.
 #[derive(Clone, Copy, Debug)]
-pub struct Request<'a>(pub &'a Table<'a>);
+pub struct RequestHeaders<'a>(pub &'a Table<'a>);
 
-impl<'a> Request<'a> {
+impl<'a> RequestHeaders<'a> {
     pub fn action(self, arrival_ms: u64, max_delay_ms: u64) -> Result<Action, Invalid> {
         self.check_names()?;
         if let Some(id) = self.read(headers::CANCEL, ID_FORMS, parse_id)? {
@@ -214,7 +214,7 @@ mod tests {
         let fields = fields
             .iter()
             .map(|(key, value)| (key.as_bytes(), value.clone()));
-        match Request(&Table(fields.collect())).action(NOW, 10 * YEAR)? {
+        match RequestHeaders(&Table(fields.collect())).action(NOW, 10 * YEAR)? {
             Action::Schedule(schedule) => Ok(schedule.due_ms - NOW),
             Action::Cancel(_) => panic!("not a schedule"),
         }

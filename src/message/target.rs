@@ -30,11 +30,11 @@ impl Target {
     }
 
     /// Where this vhost's dead letters wait until the broker has them.
-    pub fn dead(&self) -> Self {
+    pub fn dead_letters(&self) -> Self {
         Self::new(self.vhost.clone(), names::DEAD)
     }
 
-    pub fn is_dead(&self) -> bool {
+    pub fn is_dead_letters(&self) -> bool {
         &*self.exchange == names::DEAD
     }
 }

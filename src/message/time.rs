@@ -61,7 +61,7 @@ pub fn parse_duration(text: &str) -> Option<i64> {
     }
     let span: Span = text.to_ascii_lowercase().parse().ok()?;
     let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
-    Some(nanoseconds_up(duration.as_nanos()))
+    Some(nanoseconds_to_ms(duration.as_nanos()))
 }
 
 pub fn parse_instant(text: &str) -> Option<i64> {
@@ -79,11 +79,11 @@ pub fn parse_instant(text: &str) -> Option<i64> {
         None => text,
     };
     let time: Timestamp = text.parse().ok()?;
-    Some(nanoseconds_up(time.as_nanosecond()))
+    Some(nanoseconds_to_ms(time.as_nanosecond()))
 }
 
 /// Parses a duration given as a setting, where a negative one means nothing.
-pub fn parse_setting(text: &str) -> Result<u64, String> {
+pub fn parse_duration_flag(text: &str) -> Result<u64, String> {
     parse_duration(text)
         .and_then(|milliseconds| u64::try_from(milliseconds).ok())
         .ok_or_else(|| format!("give {DURATION_FORMS}"))
@@ -109,7 +109,7 @@ fn round_up(milliseconds: f64) -> Option<i64> {
     milliseconds.is_finite().then(|| milliseconds.ceil() as i64)
 }
 
-fn nanoseconds_up(nanoseconds: i128) -> i64 {
+fn nanoseconds_to_ms(nanoseconds: i128) -> i64 {
     i64::try_from(-(-nanoseconds).div_euclid(1_000_000)).unwrap_or(i64::MAX)
 }
 

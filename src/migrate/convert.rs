@@ -3,11 +3,11 @@
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
-use super::definitions::{Definitions, place};
-use super::importable::{self, Mirroring};
+use super::definitions::{Definitions, vhost_suffix};
+use super::harmful_policies::{missing_exemptions, served_vhosts};
+use super::import_checks::{self, Mirroring};
 use super::inventory::{DelayedExchange, Remedy, delayed_exchanges};
 use super::own_topology;
-use super::policies::{missing_exemptions, served_vhosts};
 
 /// Gives notes for the user on what else it changed, and on what the broker must have.
 ///
@@ -20,7 +20,7 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
         }
         definitions.set(&exchange.type_pointer, &*exchange.routing);
         for road in exchange
-            .open_roads()
+            .direct_bypasses()
             .filter(|road| road.kind.remedy() != Remedy::Gateway)
         {
             definitions.set(&road.pointer, exchange.front());
@@ -32,15 +32,18 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
     own_topology::refresh(definitions);
     // This comes first, since a policy that loses its mirroring starts to cover quorum queues.
     let mut notes = match mirroring {
-        Some(Mirroring::Drop) => importable::drop_mirroring(definitions),
+        Some(Mirroring::Drop) => import_checks::drop_mirroring(definitions),
         _ => Vec::new(),
     };
     let vhosts = served_vhosts(definitions, &exchanges);
     for exemption in missing_exemptions(definitions, &exchanges, vhosts) {
         exemption.add_to(definitions);
-        notes.push(format!("Added{}: {exemption}.", place(&exemption.vhost)));
+        notes.push(format!(
+            "Added{}: {exemption}.",
+            vhost_suffix(&exemption.vhost)
+        ));
     }
-    notes.extend(importable::check(definitions, mirroring)?);
+    notes.extend(import_checks::check(definitions, mirroring)?);
     Ok(notes)
 }
 

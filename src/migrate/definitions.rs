@@ -14,8 +14,8 @@ use serde_json::error::Category;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::folder;
-use super::pattern::Pattern;
+use super::definitions_folder;
+use super::policy_pattern::Pattern;
 
 const SECTIONS: [&str; 10] = [
     "exchanges",
@@ -45,9 +45,11 @@ impl Definitions {
         if source == "-" || !path.is_dir() {
             return Self::read(path);
         }
-        let files = folder::files(path)?;
+        let files = definitions_folder::files(path)?;
         let files = files.iter().map(|file| Ok(Self::read(file)?.0));
-        Ok(Self(folder::merge(files.collect::<Result<_>>()?)))
+        Ok(Self(definitions_folder::merge(
+            files.collect::<Result<_>>()?,
+        )))
     }
 
     fn read(path: &Path) -> Result<Self> {
@@ -130,7 +132,10 @@ impl Definitions {
     pub(super) fn add(&mut self, section: &str, vhost: &str, identity: &[&str], entry: Value) {
         let entry = in_vhost(entry, vhost);
         match &mut self.0[section] {
-            Value::Array(entries) if entries.iter().any(|it| agree(it, &entry, identity)) => {}
+            Value::Array(entries)
+                if entries
+                    .iter()
+                    .any(|it| has_same_identity(it, &entry, identity)) => {}
             Value::Array(entries) => entries.push(entry),
             absent => *absent = Value::Array(vec![entry]),
         }
@@ -139,7 +144,7 @@ impl Definitions {
     /// Adds `entry` to a section, in place of any there that agrees with it in all of `identity`.
     pub(super) fn replace(&mut self, section: &str, vhost: &str, identity: &[&str], entry: Value) {
         let entry = in_vhost(entry, vhost);
-        self.remove(section, |it| agree(it, &entry, identity));
+        self.remove(section, |it| has_same_identity(it, &entry, identity));
         self.add(section, vhost, identity, entry);
     }
 
@@ -158,7 +163,7 @@ fn in_vhost(mut entry: Value, vhost: &str) -> Value {
     entry
 }
 
-fn agree(one: &Value, other: &Value, identity: &[&str]) -> bool {
+fn has_same_identity(one: &Value, other: &Value, identity: &[&str]) -> bool {
     (identity.iter().chain(&["vhost"])).all(|key| one[key] == other[key])
 }
 
@@ -192,11 +197,11 @@ impl<'a> Entry<'a> {
 
     /// Names the entry in a message, as in `queue "work" in vhost "/"`.
     pub fn describe(&self, kind: &str) -> String {
-        format!("{kind} {:?}{}", self.text("name"), self.place())
+        format!("{kind} {:?}{}", self.text("name"), self.vhost_suffix())
     }
 
-    pub fn place(&self) -> String {
-        place(self.text("vhost"))
+    pub fn vhost_suffix(&self) -> String {
+        vhost_suffix(self.text("vhost"))
     }
 
     /// Whether this is a policy for that exchange. A pattern that only the broker's richer regular
@@ -218,7 +223,7 @@ impl<'a> Entry<'a> {
 }
 
 /// The words that follow a name in a message, to say which vhost it is in.
-pub(super) fn place(vhost: &str) -> String {
+pub(super) fn vhost_suffix(vhost: &str) -> String {
     match vhost {
         "" => String::new(),
         vhost => format!(" in vhost {vhost:?}"),

@@ -8,9 +8,9 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::PLUGIN_TYPE;
-use super::definitions::{Definitions, Entry, place};
-use super::graph::Graph;
-use super::importable::type_fault;
+use super::definitions::{Definitions, Entry, vhost_suffix};
+use super::exchange_graph::ExchangeGraph;
+use super::import_checks::exchange_type_error;
 use crate::amqp::SHORT_STRING_MAX;
 use crate::names;
 
@@ -29,7 +29,7 @@ pub struct DelayedExchange {
     pub policies: Vec<String>,
     /// Shovels that read from it.
     pub shovels_out: Vec<String>,
-    pub side_roads: Vec<SideRoad>,
+    pub side_roads: Vec<Bypass>,
     /// What must change before xdelay can serve it.
     pub obstacles: Vec<String>,
     #[serde(skip)]
@@ -45,8 +45,8 @@ pub struct Binding {
 
 /// A way into a delayed exchange that does not pass the gateway.
 #[derive(Debug, Serialize)]
-pub struct SideRoad {
-    pub kind: RoadKind,
+pub struct Bypass {
+    pub kind: BypassKind,
     /// The exchange, queue, policy or shovel that the road starts from.
     pub name: String,
     pub vhost: String,
@@ -59,7 +59,7 @@ pub struct SideRoad {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum RoadKind {
+pub enum BypassKind {
     Binding,
     DeadLetterArgument,
     DeadLetterPolicy,
@@ -92,16 +92,16 @@ pub fn delayed_exchanges(definitions: &Definitions) -> Result<Vec<DelayedExchang
         found.add_binding(binding);
     }
     for queue in definitions.section("queues") {
-        found.add_road(
-            RoadKind::DeadLetterArgument,
+        found.add_bypass(
+            BypassKind::DeadLetterArgument,
             queue,
             "arguments/x-dead-letter-exchange",
         );
     }
     for exchange in definitions.section("exchanges") {
         if found.named_by(exchange, "name").is_none() {
-            found.add_road(
-                RoadKind::AlternateArgument,
+            found.add_bypass(
+                BypassKind::AlternateArgument,
                 exchange,
                 "arguments/alternate-exchange",
             );
@@ -115,7 +115,7 @@ pub fn delayed_exchanges(definitions: &Definitions) -> Result<Vec<DelayedExchang
             found.add_shovel(parameter);
         }
     }
-    let graph = Graph::new(definitions);
+    let graph = ExchangeGraph::new(definitions);
     for exchange in found
         .0
         .values_mut()
@@ -138,16 +138,16 @@ impl DelayedExchange {
     }
 
     /// The side roads that still lead straight to it.
-    pub fn open_roads(&self) -> impl Iterator<Item = &SideRoad> {
+    pub fn direct_bypasses(&self) -> impl Iterator<Item = &Bypass> {
         self.side_roads.iter().filter(|road| !road.by_front)
     }
 
-    fn check_front(&mut self, graph: &Graph) {
+    fn check_front(&mut self, graph: &ExchangeGraph) {
         if self.front().len() > SHORT_STRING_MAX {
             self.obstacles
                 .push("its name is too long to make a front's name from".into());
         }
-        if let Some(last) = graph.way_back(&self.vhost, &self.name) {
+        if let Some(last) = graph.last_in_cycle(&self.vhost, &self.name) {
             self.obstacles.push(format!(
                 "it routes to exchange {last:?}, which routes back to it, so that messages would go \
                  round its front for ever; remove one of the bindings"
@@ -156,7 +156,7 @@ impl DelayedExchange {
     }
 }
 
-impl RoadKind {
+impl BypassKind {
     pub fn remedy(self) -> Remedy {
         match self {
             Self::Binding | Self::DeadLetterPolicy | Self::AlternatePolicy | Self::Shovel => {
@@ -170,21 +170,21 @@ impl RoadKind {
 
 impl fmt::Display for DelayedExchange {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "exchange {:?}{}", self.name, place(&self.vhost))
+        write!(f, "exchange {:?}{}", self.name, vhost_suffix(&self.vhost))
     }
 }
 
-impl fmt::Display for SideRoad {
+impl fmt::Display for Bypass {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let road = match self.kind {
-            RoadKind::Binding => "the binding from exchange",
-            RoadKind::DeadLetterArgument => "the dead-letter argument of queue",
-            RoadKind::DeadLetterPolicy => "the dead-letter exchange of policy",
-            RoadKind::AlternateArgument => "the alternate-exchange argument of exchange",
-            RoadKind::AlternatePolicy => "the alternate exchange of policy",
-            RoadKind::Shovel => "the shovel",
-            RoadKind::RemoteShovel => "the possibly remote shovel",
-            RoadKind::Federation => "the federation of policy",
+            BypassKind::Binding => "the binding from exchange",
+            BypassKind::DeadLetterArgument => "the dead-letter argument of queue",
+            BypassKind::DeadLetterPolicy => "the dead-letter exchange of policy",
+            BypassKind::AlternateArgument => "the alternate-exchange argument of exchange",
+            BypassKind::AlternatePolicy => "the alternate exchange of policy",
+            BypassKind::Shovel => "the shovel",
+            BypassKind::RemoteShovel => "the possibly remote shovel",
+            BypassKind::Federation => "the federation of policy",
         };
         write!(f, "{road} {:?}", self.name)
     }
@@ -226,7 +226,7 @@ impl<'a> Inventory<'a> {
             "{exchange} does not say how it routes: its argument x-delayed-type must be a type \
              such as \"direct\" or \"topic\""
         );
-        exchange.obstacles.extend(type_fault(routing));
+        exchange.obstacles.extend(exchange_type_error(routing));
         if entry.value["internal"] == true {
             exchange.obstacles.push(
                 "it is internal, so xdelay could not publish to it; declare it without that flag"
@@ -257,27 +257,27 @@ impl<'a> Inventory<'a> {
                 routing_key: entry.text("routing_key").into(),
             });
         } else if entry.text("destination_type") == "exchange" {
-            self.add_road(RoadKind::Binding, entry, "destination");
+            self.add_bypass(BypassKind::Binding, entry, "destination");
         }
     }
 
-    fn add_road(&mut self, kind: RoadKind, entry: Entry<'a>, path: &str) {
+    fn add_bypass(&mut self, kind: BypassKind, entry: Entry<'a>, path: &str) {
         if let Some(target) = self
             .0
             .get_mut(&(entry.text("vhost"), behind_front(entry.text(path))))
         {
-            target.side_roads.push(SideRoad::new(kind, entry, path));
+            target.side_roads.push(Bypass::new(kind, entry, path));
         }
     }
 
     fn add_policy(&mut self, entry: Entry<'a>) {
-        self.add_road(
-            RoadKind::DeadLetterPolicy,
+        self.add_bypass(
+            BypassKind::DeadLetterPolicy,
             entry,
             "definition/dead-letter-exchange",
         );
-        self.add_road(
-            RoadKind::AlternatePolicy,
+        self.add_bypass(
+            BypassKind::AlternatePolicy,
             entry,
             "definition/alternate-exchange",
         );
@@ -296,7 +296,7 @@ impl<'a> Inventory<'a> {
             exchange.policies.push(entry.text("name").into());
             exchange
                 .side_roads
-                .extend(federation.map(|path| SideRoad::new(RoadKind::Federation, entry, path)));
+                .extend(federation.map(|path| Bypass::new(BypassKind::Federation, entry, path)));
         }
     }
 
@@ -319,23 +319,23 @@ impl<'a> Inventory<'a> {
             let named = destination.is_in(vhost)
                 && behind_front(entry.text("value/dest-exchange")) == *name;
             let kind = match named && destination.is_local {
-                true => RoadKind::Shovel,
-                false if named || addressed.as_deref() == Some(name) => RoadKind::RemoteShovel,
+                true => BypassKind::Shovel,
+                false if named || addressed.as_deref() == Some(name) => BypassKind::RemoteShovel,
                 false => continue,
             };
             exchange
                 .side_roads
-                .push(SideRoad::new(kind, entry, "value/dest-exchange"));
+                .push(Bypass::new(kind, entry, "value/dest-exchange"));
         }
     }
 }
 
-impl SideRoad {
-    fn new(kind: RoadKind, entry: Entry, path: &str) -> Self {
+impl Bypass {
+    fn new(kind: BypassKind, entry: Entry, path: &str) -> Self {
         Self {
             kind,
             name: entry
-                .text(if kind == RoadKind::Binding {
+                .text(if kind == BypassKind::Binding {
                     "source"
                 } else {
                     "name"

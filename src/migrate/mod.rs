@@ -1,22 +1,22 @@
 //! Leaving the `rabbitmq_delayed_message_exchange` plugin.
 //!
-//! [`definitions`], [`inventory`], [`policies`] and [`convert`] work on definitions and touch no broker.
-//! [`swap`] and [`pending`] change a live one through [`rabbitmqctl`], since neither AMQP nor the
+//! [`definitions`], [`inventory`], [`harmful_policies`] and [`convert`] work on definitions and touch no broker.
+//! [`swap`] and [`pending_messages`] change a live one through [`rabbitmqctl`], since neither AMQP nor the
 //! management API can change an exchange's type or see inside the plugin.
 
 pub mod convert;
 pub mod definitions;
-mod folder;
-mod graph;
-pub mod importable;
+mod definitions_folder;
+mod exchange_graph;
+pub mod harmful_policies;
+pub mod import_checks;
 pub mod inventory;
 pub mod own_topology;
-mod pattern;
-pub mod pending;
-pub mod policies;
+pub mod pending_messages;
+pub mod plugin_status;
+mod policy_pattern;
 pub mod rabbitmqctl;
 pub mod report;
-pub mod survey;
 pub mod swap;
 
 /// The exchange type that the plugin adds.

@@ -20,7 +20,7 @@ pub const FIXED_QUEUES: [&str; 5] = [
 pub(super) fn queues(definitions: &Definitions) -> impl Iterator<Item = Entry<'_>> {
     definitions.section("queues").filter(|queue| {
         let name = queue.text("name");
-        names::is_own(name.as_bytes()) && !is_probe(name)
+        names::is_own(name.as_bytes()) && !is_temporary(name)
     })
 }
 
@@ -56,7 +56,7 @@ pub fn refresh(definitions: &mut Definitions) {
     }
 
     // These last only as long as a connection of the sidecar.
-    let is_transient = |name: &str| is_probe(name) || name == names::HELD_ROUTE;
+    let is_transient = |name: &str| is_temporary(name) || name == names::HELD_ROUTE;
     for section in ["exchanges", "queues", "bindings"] {
         definitions.remove(section, |entry| {
             let ends = ["name", "source", "destination"].into_iter();
@@ -81,7 +81,7 @@ pub fn refresh(definitions: &mut Definitions) {
     }
 }
 
-fn is_probe(name: &str) -> bool {
+fn is_temporary(name: &str) -> bool {
     (name.strip_prefix(names::INTAKE)).is_some_and(|rest| rest.starts_with(".probe."))
 }
 

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 pub(super) const PLUGIN: Module = Module(include_str!("erlang/plugin.erl"));
 pub(super) const TOPOLOGY: Module = Module(include_str!("erlang/topology.erl"));
 const CALLER: &str = include_str!("erlang/call.eval");
-const ANSWER_PREFIX: &str = "xdelay-answer:";
+const REPLY_PREFIX: &str = "xdelay-answer:";
 
 /// A command line that reaches a node's `rabbitmqctl` and passes standard input on to it.
 #[derive(Clone, Debug)]
@@ -50,7 +50,7 @@ impl Module {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Answer<T> {
+enum Reply<T> {
     Ok(T),
     Error(String),
 }
@@ -85,7 +85,7 @@ impl Rabbitmqctl {
         let stdout = String::from_utf8_lossy(&output.stdout);
         let Some(answer) = stdout
             .lines()
-            .find_map(|line| line.strip_prefix(ANSWER_PREFIX))
+            .find_map(|line| line.strip_prefix(REPLY_PREFIX))
         else {
             let said = format!("{}{stdout}", String::from_utf8_lossy(&output.stderr));
             bail!(
@@ -99,8 +99,8 @@ impl Rabbitmqctl {
             .decode(answer.trim())
             .context("rabbitmqctl's answer is cut short")?;
         match serde_json::from_slice(&json).context("cannot read rabbitmqctl's answer")? {
-            Answer::Ok(value) => Ok(value),
-            Answer::Error(error) => Err(anyhow!(error)),
+            Reply::Ok(value) => Ok(value),
+            Reply::Error(error) => Err(anyhow!(error)),
         }
     }
 }

@@ -12,10 +12,10 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 
 use super::PLUGIN_TYPE;
-use super::inventory::{DelayedExchange, Remedy, RoadKind, SideRoad};
-use super::policies::Exemption;
+use super::harmful_policies::Exemption;
+use super::inventory::{Bypass, BypassKind, DelayedExchange, Remedy};
+use super::plugin_status::Node;
 use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
-use super::survey::Node;
 
 #[derive(Default, Serialize)]
 pub struct Plan {
@@ -28,13 +28,13 @@ pub struct Plan {
 
 #[derive(Serialize)]
 pub struct Repoint {
-    kind: RoadKind,
+    kind: BypassKind,
     vhost: String,
     name: String,
     from: String,
     to: String,
     #[serde(skip)]
-    road: String,
+    description: String,
 }
 
 #[derive(Serialize)]
@@ -58,7 +58,7 @@ impl Plan {
         for exchange in exchanges {
             let front = exchange.front();
             let mut obstacles = exchange.obstacles.clone();
-            for road in exchange.open_roads() {
+            for road in exchange.direct_bypasses() {
                 match road.kind.remedy() {
                     Remedy::Front => plan.repoint(road, &exchange.name, &front),
                     Remedy::FrontByRedeclaring => obstacles.push(format!(
@@ -82,7 +82,7 @@ impl Plan {
         plan
     }
 
-    pub fn back(exchanges: &[DelayedExchange], nodes: &[Node]) -> Self {
+    pub fn undo(exchanges: &[DelayedExchange], nodes: &[Node]) -> Self {
         let mut plan = Self::default();
         for Node { node, .. } in nodes.iter().filter(|node| !node.plugin_enabled) {
             let obstacle = format!("the plugin is disabled on {node}; enable it");
@@ -125,20 +125,20 @@ impl Plan {
     }
 
     /// The plugin is back in place before anything is pointed at it.
-    pub fn apply_back(&self, broker: &Rabbitmqctl) -> Result<()> {
+    pub fn apply_undo(&self, broker: &Rabbitmqctl) -> Result<()> {
         let retype = TOPOLOGY.call("retype", &self.retype);
         let repoint = TOPOLOGY.call("repoint", &self.repoint);
         broker.eval::<IgnoredAny>(&[retype, repoint]).map(drop)
     }
 
-    fn repoint(&mut self, road: &SideRoad, from: &str, to: &str) {
+    fn repoint(&mut self, road: &Bypass, from: &str, to: &str) {
         self.repoint.push(Repoint {
             kind: road.kind,
             vhost: road.vhost.clone(),
             name: road.name.clone(),
             from: from.into(),
             to: to.into(),
-            road: road.to_string(),
+            description: road.to_string(),
         });
     }
 
@@ -162,7 +162,7 @@ impl fmt::Display for Plan {
             writeln!(f, "In vhost {:?}, add {exemption}.", exemption.vhost)?;
         }
         for step in &self.repoint {
-            let (vhost, road, to) = (&step.vhost, &step.road, &step.to);
+            let (vhost, road, to) = (&step.vhost, &step.description, &step.to);
             writeln!(f, "In vhost {vhost:?}, point {road} at {to:?}.")?;
         }
         for step in &self.retype {

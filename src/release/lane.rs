@@ -12,17 +12,20 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::admission::Standing;
-use super::pace::Pace;
+use super::lane_queue::TargetHealth;
+use super::outcomes::OutcomeWriter;
+use super::preflight::Preflight;
+use super::rate_limit::RateLimit;
 use super::retry_slots::RetrySlots;
-use super::screen::Screen;
-use super::settlement::Settlement;
 use super::window::{Outcome, Window};
-use super::{BUDGET_BYTES, Shared};
-use crate::broker::{Checker, Event, Fault, Lease, Link, Need, Outlet};
+use super::{BUDGET_BYTES, ReleaseContext};
+use crate::broker::{
+    BrokerError, ChannelEvent, ChannelRequest, Connection, PooledChannel, PreflightConnection,
+    VhostConnections,
+};
 use crate::clock;
 use crate::message::Target;
-use crate::store::{Claim, Claimed, Stored};
+use crate::store::{ClaimRequest, ClaimedBatch, Stored};
 use crate::telemetry::Stall;
 
 /// The most in one claim. A larger message is claimed alone.
@@ -38,12 +41,12 @@ const HELD_TOTAL_MAX: usize = 5 * HELD_MAX;
 const TICK: Duration = Duration::from_millis(100);
 /// A lane that has sent something ends when it has had nothing to do for this long.
 const IDLE: Duration = Duration::from_secs(1);
-const FAULT_PAUSE: Duration = Duration::from_millis(200);
+const ERROR_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Lane {
-    shared: Arc<Shared>,
+    shared: Arc<ReleaseContext>,
     target: Target,
-    outlet: Arc<Outlet>,
+    publisher: Arc<VhostConnections>,
     signals: Signals,
     /// The size of the next message, if one may be due. Zero if it is not known.
     due: Option<usize>,
@@ -51,25 +54,25 @@ pub struct Lane {
     /// What this lane has added to the count of all held messages.
     counted_as_held: usize,
     is_stalled: bool,
-    window: Window<Lease>,
-    screen: Screen,
-    pace: Pace,
-    settlement: Settlement,
+    window: Window<PooledChannel>,
+    preflight: Preflight,
+    rate_limit: RateLimit,
+    outcomes: OutcomeWriter,
 }
 
 /// The lane's side of what connects it with the task that starts lanes.
 pub struct Signals {
     pub waker: Arc<Notify>,
     /// Asks the lane to end, and so to make room for another.
-    pub dismissal: CancellationToken,
+    pub end_request: CancellationToken,
     /// The lane drops this once it has dealt with its first claim.
     pub starting: Option<oneshot::Sender<()>>,
 }
 
 /// How a lane ended.
-pub struct Ending {
+pub struct LaneExit {
     pub target: Target,
-    pub standing: Standing,
+    pub health: TargetHealth,
     /// Whether a message may be due.
     pub has_more: bool,
     /// `--release-rate` allows no release before this.
@@ -78,29 +81,29 @@ pub struct Ending {
 }
 
 /// What a lane needs before it claims.
-struct Clearance {
-    checker: Arc<Checker>,
+struct ClaimResources {
+    checker: Arc<PreflightConnection>,
     /// Unless the window has a current flight.
-    lease: Option<UnusedLease>,
+    channel: Option<UnusedChannel>,
     memory: Option<OwnedSemaphorePermit>,
     max_bytes: usize,
 }
 
 /// Gives the channel back to the pool if the lane does not come to use it.
-struct UnusedLease(Option<Lease>);
+struct UnusedChannel(Option<PooledChannel>);
 
 impl Lane {
     pub fn new(
-        shared: Arc<Shared>,
+        shared: Arc<ReleaseContext>,
         target: Target,
         signals: Signals,
         retry_slots: Option<RetrySlots>,
     ) -> Self {
-        let rate = shared.options.rate.filter(|_| !target.is_dead());
+        let rate = shared.options.rate.filter(|_| !target.is_dead_letters());
         let retry_slots = retry_slots.unwrap_or_else(|| RetrySlots::new(rate));
         Self {
-            settlement: Settlement::new(shared.clone(), &target, retry_slots),
-            outlet: shared.context.outlets.of(&target.vhost),
+            outcomes: OutcomeWriter::new(shared.clone(), &target, retry_slots),
+            publisher: shared.context.outlets.for_vhost(&target.vhost),
             shared,
             target,
             signals,
@@ -109,15 +112,15 @@ impl Lane {
             counted_as_held: 0,
             is_stalled: false,
             window: Window::new(HELD_MAX),
-            screen: Screen::default(),
-            pace: Pace::new(rate, Instant::now()),
+            preflight: Preflight::default(),
+            rate_limit: RateLimit::new(rate, Instant::now()),
         }
     }
 
-    pub async fn run(mut self) -> Ending {
+    pub async fn run(mut self) -> LaneExit {
         let (stop, dismissal) = (
             self.shared.context.stop.clone(),
-            self.signals.dismissal.clone(),
+            self.signals.end_request.clone(),
         );
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -134,17 +137,17 @@ impl Lane {
                 break;
             }
             let need = self.window.current().is_none().then(|| self.window.need());
-            let size = self.due.filter(|_| !is_ending && self.room() > 0);
+            let size = self.due.filter(|_| !is_ending && self.claim_limit() > 0);
             if size.is_none() || asked_for != need {
                 clearance = None;
             }
             if let (Some(size), None) = (size, &clearance) {
-                (clearance, asked_for) = (Some(Box::pin(self.clear(size))), need);
+                (clearance, asked_for) = (Some(Box::pin(self.acquire_resources(size))), need);
             }
             if ping.is_none() && self.window.wants_ping() {
-                ping = Some(Box::pin(await_answer(self.outlet.clone())));
+                ping = Some(Box::pin(await_answer(self.publisher.clone())));
             }
-            let is_idle = self.window.is_empty() && self.settlement.is_idle() && self.due.is_none();
+            let is_idle = self.window.is_empty() && self.outcomes.is_idle() && self.due.is_none();
             let idle_max = if self.has_sent { IDLE } else { Duration::ZERO };
             let is_flying = !self.window.is_empty();
             tokio::select! {
@@ -155,7 +158,7 @@ impl Lane {
                     ping = None;
                     self.window.on_ping();
                 }
-                () = self.settlement.progress(), if !self.settlement.is_idle() => {}
+                () = self.outcomes.progress(), if !self.outcomes.is_idle() => {}
                 cleared = async { clearance.as_mut()?.await }, if clearance.is_some() => {
                     clearance = None;
                     if let Some(cleared) = cleared {
@@ -169,38 +172,38 @@ impl Lane {
                 () = async { sleep(idle_max).await }, if is_idle => break,
             }
             self.window.close_if_done();
-            self.settle();
+            self.forward_outcomes();
         }
         drop(clearance);
-        self.settlement.flush().await;
-        Ending {
-            standing: self.settlement.standing,
+        self.outcomes.flush().await;
+        LaneExit {
+            health: self.outcomes.health,
             has_more: self.due.is_some(),
-            next_at: self.pace.next_at,
-            retry_slots: self.settlement.retry_slots,
+            next_at: self.rate_limit.next_at,
+            retry_slots: self.outcomes.retry_slots,
             target: self.target,
         }
     }
 
     /// How many messages may be claimed now.
-    fn room(&self) -> usize {
-        if self.settlement.is_behind() {
+    fn claim_limit(&self) -> usize {
+        if self.outcomes.is_behind() {
             return 0;
         }
-        let room = self.window.room(self.due < Some(BUDGET_BYTES));
+        let room = self.window.claim_limit(self.due < Some(BUDGET_BYTES));
         let most = if self.has_sent {
             usize::MAX
         } else {
             FIRST_CLAIM_MESSAGES
         };
-        room.min(most).min(self.pace.burst())
+        room.min(most).min(self.rate_limit.burst())
     }
 
     fn tick(&mut self) {
         self.window.tick();
         let context = &self.shared.context;
         // An operator can purge only what is not claimed.
-        if context.stop.is_cancelled() || context.store.settings().is_paused(&self.target) {
+        if context.stop.is_cancelled() || context.store.config().is_paused(&self.target) {
             self.window.put_back_held();
         }
         let by_others =
@@ -213,9 +216,11 @@ impl Lane {
         self.report_stall();
     }
 
-    fn on_event(&mut self, index: usize, event: Result<Event, Fault>) {
-        if event.is_err() || (matches!(event, Ok(Event::Return(_))) && self.target.is_dead()) {
-            self.screen = Screen::default();
+    fn on_event(&mut self, index: usize, event: Result<ChannelEvent, BrokerError>) {
+        if event.is_err()
+            || (matches!(event, Ok(ChannelEvent::Return(_))) && self.target.is_dead_letters())
+        {
+            self.preflight = Preflight::default();
         }
         self.window.on_event(index, event);
         if self.is_stalled {
@@ -224,9 +229,9 @@ impl Lane {
     }
 
     /// Passes the window's outcomes on.
-    fn settle(&mut self) {
+    fn forward_outcomes(&mut self) {
         for outcome in self.window.outcomes.drain(..) {
-            self.settlement.add(outcome);
+            self.outcomes.add(outcome);
         }
         let held = self.window.held();
         if held != self.counted_as_held {
@@ -246,7 +251,7 @@ impl Lane {
         let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
         if self.is_stalled != was_stalled {
             metrics.set_stalled(&self.target, self.is_stalled);
-            (self.shared.context.store).keep(&self.target, self.is_stalled);
+            (self.shared.context.store).set_pinned(&self.target, self.is_stalled);
         }
         match (&stall, was_stalled) {
             (None, false) => return,
@@ -258,25 +263,25 @@ impl Lane {
         metrics.failures.set_stall(&self.target, stall);
     }
 
-    async fn release(&mut self, cleared: Clearance) {
-        if let Some(lease) = cleared.lease.and_then(|mut it| it.0.take()) {
+    async fn release(&mut self, cleared: ClaimResources) {
+        if let Some(lease) = cleared.channel.and_then(|mut it| it.0.take()) {
             self.window.open(lease);
         }
         let store = self.shared.context.store.clone();
-        if store.settings().is_paused(&self.target) {
+        if store.config().is_paused(&self.target) {
             self.due = None;
-            return store.agenda().post(&self.target, 0);
+            return store.wake_queue().wake_at(&self.target, 0);
         }
         // What was put back has to be in its place before the next claim, to keep the order.
-        self.settlement.flush_put_backs().await;
-        let claim = Claim {
+        self.outcomes.flush_put_backs().await;
+        let claim = ClaimRequest {
             target: self.target.clone(),
             now_ms: clock::now_ms(),
-            max_messages: self.room(),
+            max_messages: self.claim_limit(),
             max_bytes: cleared.max_bytes,
         };
         let now_ms = claim.now_ms;
-        let Ok(Claimed { messages, next }) = store.claim(claim).await else {
+        let Ok(ClaimedBatch { messages, next }) = store.claim(claim).await else {
             return self.pause();
         };
         self.due = next
@@ -285,7 +290,9 @@ impl Lane {
         if let (None, Some((due_ms, _))) = (self.due, next) {
             let rests = store.is_shared() && !messages.is_empty();
             let rested_ms = now_ms + if rests { SHARED_CLAIM_GAP_MS } else { 0 };
-            store.agenda().post(&self.target, due_ms.max(rested_ms));
+            store
+                .wake_queue()
+                .wake_at(&self.target, due_ms.max(rested_ms));
         }
         self.publish(&cleared.checker, messages, cleared.memory)
             .await;
@@ -293,12 +300,12 @@ impl Lane {
 
     async fn publish(
         &mut self,
-        checker: &Checker,
+        checker: &PreflightConnection,
         messages: Vec<Stored>,
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let context = &self.shared.context;
-        let screened = (context.stop).run_until_cancelled(self.screen.screen(checker, &messages));
+        let screened = (context.stop).run_until_cancelled(self.preflight.check(checker, &messages));
         let verdicts = match screened.await {
             Some(Ok(verdicts)) => verdicts,
             failed => {
@@ -306,38 +313,44 @@ impl Lane {
                 (context.metrics.failures).set_connection_error(&self.target.vhost, error);
                 for Stored { sequence, .. } in messages {
                     let in_doubt = false;
-                    self.settlement.add(Outcome::PutBack { sequence, in_doubt });
+                    self.outcomes.add(Outcome::PutBack { sequence, in_doubt });
                 }
                 return self.pause();
             }
         };
         let sent = (self.window).dispatch(messages.into_iter().zip(verdicts), memory);
-        self.window.wires().for_each(|it| it.channel.flush());
-        self.pace.spend(sent, Instant::now());
+        self.window.channels().for_each(|it| it.channel.flush());
+        self.rate_limit.spend(sent, Instant::now());
         self.has_sent |= sent > 0;
     }
 
     fn pause(&mut self) {
-        self.pace.next_at = self.pace.next_at.max(Instant::now() + FAULT_PAUSE);
+        self.rate_limit.next_at = self.rate_limit.next_at.max(Instant::now() + ERROR_PAUSE);
     }
 
     /// Waits for the pace, usable connections and memory. `None` if a connection failed first.
-    fn clear(&mut self, size: usize) -> impl Future<Output = Option<Clearance>> + use<> {
-        let link = self.window.current().map(|it| it.channel.link.clone());
-        let (need, not_before) = (self.window.need(), self.pace.next_at);
+    fn acquire_resources(
+        &mut self,
+        size: usize,
+    ) -> impl Future<Output = Option<ClaimResources>> + use<> {
+        let link = self
+            .window
+            .current()
+            .map(|it| it.channel.connection.clone());
+        let (need, not_before) = (self.window.need(), self.rate_limit.next_at);
         let budget = Arc::clone(match size {
             _ if self.window.overlaps() => &self.shared.overlap_budget,
             0..=CLAIM_BYTES => &self.shared.budget,
             _ => &self.shared.large_budget,
         });
         let metrics = self.shared.context.metrics.clone();
-        let (outlet, vhost) = (self.outlet.clone(), self.target.vhost.clone());
+        let (outlet, vhost) = (self.publisher.clone(), self.target.vhost.clone());
         async move {
             if not_before > Instant::now() {
                 sleep_until(not_before).await;
             }
             let connected = connect(&outlet, link, need).await;
-            let error = connected.as_ref().err().map(Fault::to_string);
+            let error = connected.as_ref().err().map(BrokerError::to_string);
             metrics.failures.set_connection_error(&vhost, error);
             let Ok((checker, lease)) = connected else {
                 outlet.await_retry().await;
@@ -345,9 +358,9 @@ impl Lane {
             };
             let max_bytes = size.max(CLAIM_BYTES);
             let memory = budget.acquire_many_owned(max_bytes.min(BUDGET_BYTES) as u32);
-            Some(Clearance {
+            Some(ClaimResources {
                 checker,
-                lease,
+                channel: lease,
                 memory: memory.await.ok(),
                 max_bytes,
             })
@@ -355,27 +368,30 @@ impl Lane {
     }
 }
 
-impl Drop for UnusedLease {
+impl Drop for UnusedChannel {
     fn drop(&mut self) {
         if let Some(lease) = self.0.take() {
-            lease.give_back();
+            lease.check_in();
         }
     }
 }
 
 /// Waits until no alarm blocks the connections. It leases a channel unless the lane has a `link`.
 async fn connect(
-    outlet: &Outlet,
-    link: Option<Link>,
-    need: Need,
-) -> Result<(Arc<Checker>, Option<UnusedLease>), Fault> {
-    let checker = outlet.checker().await?;
-    checker.link.await_blocked(false).await?;
+    outlet: &VhostConnections,
+    link: Option<Connection>,
+    need: ChannelRequest,
+) -> Result<(Arc<PreflightConnection>, Option<UnusedChannel>), BrokerError> {
+    let checker = outlet.preflight_connection().await?;
+    checker.connection.await_blocked(false).await?;
     let (link, lease) = match link {
         Some(link) => (link, None),
         None => {
-            let lease = outlet.pool.lease(need).await?;
-            (lease.channel.link.clone(), Some(UnusedLease(Some(lease))))
+            let lease = outlet.pool.check_out(need).await?;
+            (
+                lease.channel.connection.clone(),
+                Some(UnusedChannel(Some(lease))),
+            )
         }
     };
     link.await_blocked(false).await?;
@@ -383,16 +399,18 @@ async fn connect(
 }
 
 /// Completes when the broker has answered on the connection for checks, or has failed to.
-async fn await_answer(outlet: Arc<Outlet>) {
-    if let Ok(checker) = outlet.checker().await {
-        let _ = checker.probe(&[], 0).await;
+async fn await_answer(outlet: Arc<VhostConnections>) {
+    if let Ok(checker) = outlet.preflight_connection().await {
+        let _ = checker.dry_run(&[], 0).await;
     }
 }
 
 /// The next thing that the broker says on any of the window's channels. Cancel safe.
-async fn next_event(window: &mut Window<Lease>) -> (usize, Result<Event, Fault>) {
+async fn next_event(
+    window: &mut Window<PooledChannel>,
+) -> (usize, Result<ChannelEvent, BrokerError>) {
     poll_fn(|context| {
-        for (index, lease) in window.wires().enumerate() {
+        for (index, lease) in window.channels().enumerate() {
             if let Poll::Ready(event) = pin!(lease.channel.next()).poll(context) {
                 return Poll::Ready((index, event));
             }

@@ -3,16 +3,16 @@
 //! Each target that has something due gets a lane: a task with channels of its own, so that a
 //! broken target neither delays nor duplicates the messages of another.
 
-mod admission;
-mod connections;
-mod flight;
+mod keep_connected;
 mod lane;
-mod lanes;
-mod pace;
-pub mod policy;
+mod lane_queue;
+mod outcomes;
+mod preflight;
+mod rate_limit;
+pub mod retry;
 mod retry_slots;
-mod screen;
-mod settlement;
+mod supervisor;
+mod unconfirmed;
 mod window;
 
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use std::sync::atomic::AtomicUsize;
 use tokio::sync::Semaphore;
 
 use crate::context::Context;
-use lanes::Lanes;
+use supervisor::Supervisor;
 
 /// Stored bytes that all lanes together hold. Large messages have as much again, so that a few of
 /// them which the broker is slow to confirm cannot keep small ones waiting.
@@ -36,7 +36,7 @@ pub struct Options {
     pub rate: Option<f64>,
 }
 
-struct Shared {
+struct ReleaseContext {
     context: Arc<Context>,
     options: Options,
     budget: Arc<Semaphore>,
@@ -49,7 +49,7 @@ struct Shared {
 
 /// Releases until the sidecar stops, then waits for the confirms that are owed.
 pub async fn run(context: Arc<Context>, options: Options) {
-    let shared = Arc::new(Shared {
+    let shared = Arc::new(ReleaseContext {
         context: context.clone(),
         options,
         budget: Semaphore::new(BUDGET_BYTES).into(),
@@ -57,10 +57,10 @@ pub async fn run(context: Arc<Context>, options: Options) {
         overlap_budget: Semaphore::new(OVERLAP_BYTES).into(),
         held: AtomicUsize::new(0),
     });
-    let connections = tokio::spawn(connections::run(context.clone()));
-    let (agenda, settings) = (context.store.agenda(), context.store.settings());
-    let mut changes = settings.configuration_changes();
-    let mut lanes = Lanes::new(shared);
+    let connections = tokio::spawn(keep_connected::run(context.clone()));
+    let (agenda, settings) = (context.store.wake_queue(), context.store.config());
+    let mut changes = settings.subscribe();
+    let mut lanes = Supervisor::new(shared);
     let mut paused = foldhash::HashSet::default();
     loop {
         tokio::select! {
@@ -71,7 +71,7 @@ pub async fn run(context: Arc<Context>, options: Options) {
             () = lanes.progress() => {}
             Ok(()) = changes.changed() => {
                 for target in paused.extract_if(|target| !settings.is_paused(target)) {
-                    agenda.post(&target, 0);
+                    agenda.wake_at(&target, 0);
                 }
             }
             () = context.stop.cancelled() => break,

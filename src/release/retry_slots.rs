@@ -34,7 +34,7 @@ impl RetrySlots {
     }
 
     /// The time for a retry that is not wanted before `wanted_ms`.
-    pub fn book(&mut self, wanted_ms: u64, now_ms: u64) -> u64 {
+    pub fn reserve(&mut self, wanted_ms: u64, now_ms: u64) -> u64 {
         while let Some(past) = self
             .slots
             .first_entry()
@@ -64,13 +64,13 @@ mod tests {
     fn a_few_retries_keep_their_times_and_many_are_spread_whatever_their_pauses() {
         let mut slots = RetrySlots::new(None);
         assert_eq!(
-            [1007, 512_003, 1007].map(|it| slots.book(it, 7)),
+            [1007, 512_003, 1007].map(|it| slots.reserve(it, 7)),
             [1007, 512_003, 1007]
         );
 
         let book = |number: u64| {
             let (now_ms, pause_ms) = (number / 20, 1000 << (number % 9));
-            let due_ms = slots.book(now_ms + pause_ms, now_ms);
+            let due_ms = slots.reserve(now_ms + pause_ms, now_ms);
             assert!(due_ms >= now_ms + pause_ms);
             due_ms / 1000
         };
@@ -81,6 +81,6 @@ mod tests {
     #[test]
     fn retries_take_half_of_a_release_rate() {
         let mut slots = RetrySlots::new(Some(1.0));
-        assert_eq!([(); 3].map(|()| slots.book(1000, 0)), [1000, 2000, 4000]);
+        assert_eq!([(); 3].map(|()| slots.reserve(1000, 0)), [1000, 2000, 4000]);
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::Setting;
+use super::SettingKind;
 use crate::message::{Envelope, Receipt, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub struct Position {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Key {
+pub enum MessageKey {
     Receipt(Receipt),
     /// The target, the [scope](Envelope::id_scope_in) of the id, and the id.
     Id(Target, Bytes, Bytes),
@@ -58,9 +58,9 @@ pub enum Command {
         in_doubt: bool,
     },
     /// Removes a message that is certain not to have been released, and not to come in again.
-    Cancel(Key),
+    Cancel(MessageKey),
     /// A cancel from the broker's queues. It comes in again behind its message, if that does.
-    CancelInLine(Key),
+    CancelFromIntake(MessageKey),
     /// Removes a message that is not claimed, even if it is in doubt.
     Purge(Receipt),
     /// Refused while the message is claimed, and for a later time while it is in doubt or unacked.
@@ -78,7 +78,7 @@ pub enum Command {
     Unclaim { sequence: u64, in_doubt: bool },
     /// `None` clears the setting. With `if_absent`, a value that is there stays.
     Set {
-        setting: Setting,
+        setting: SettingKind,
         target: Target,
         value: Option<Bytes>,
         if_absent: bool,
@@ -96,11 +96,11 @@ pub enum Outcome {
     Missing,
     /// The message may already be on its way. Nothing was changed.
     InDoubt,
-    /// See [`Setting::Acked`]. Nothing was changed.
+    /// See [`SettingKind::Acked`]. Nothing was changed.
     Unacked,
 }
 
-impl Key {
+impl MessageKey {
     /// Names the message that was published with this routing key and id.
     pub fn id(target: Target, routing_key: Bytes, id: Bytes) -> Self {
         Self::Id(target, routing_key, id)
@@ -114,10 +114,10 @@ impl Record {
     }
 
     /// The key of its id, if it has one.
-    pub fn key(&self) -> Option<Key> {
+    pub fn key(&self) -> Option<MessageKey> {
         let id = self.id.clone()?;
         let scope = Bytes::copy_from_slice(self.id_scope());
-        Some(Key::id(self.target.clone(), scope, id))
+        Some(MessageKey::id(self.target.clone(), scope, id))
     }
 }
 

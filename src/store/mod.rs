@@ -2,13 +2,13 @@
 //!
 //! A store keeps payloads by target and due time. Of a payload it reads only the routing key.
 
-mod agenda;
 mod command;
+mod config;
 pub mod local;
 pub mod postgres;
 mod query;
 mod rules;
-mod settings;
+mod wake_queue;
 
 use std::sync::Arc;
 
@@ -17,15 +17,17 @@ use futures_util::stream::BoxStream;
 use tokio::sync::watch;
 
 use crate::message::Target;
-pub use agenda::Agenda;
-pub use command::{Command, Key, Outcome, Position, Record, Stored};
-pub use query::{Claim, Claimed, Page, Query, Selection, Tally, Usage};
-pub use settings::{Setting, Settings, acked};
+pub use command::{Command, MessageKey, Outcome, Position, Record, Stored};
+pub use config::{Config, SettingKind, acked};
+pub use query::{
+    ClaimRequest, ClaimedBatch, DiskUsage, ListPage, ListQuery, TargetFilter, TargetStats,
+};
+pub use wake_queue::WakeQueue;
 
 pub type Store = Arc<dyn Backend>;
 
 /// An answer on its way. Dropping it does not withdraw a submitted command.
-pub type Answer<T> = BoxFuture<'static, Result<T, StoreError>>;
+pub type StoreFuture<T> = BoxFuture<'static, Result<T, StoreError>>;
 
 pub trait Backend: Send + Sync {
     /// Applies the commands in order and as a whole, and gives one outcome for each once they are
@@ -34,36 +36,36 @@ pub trait Backend: Send + Sync {
     ///
     /// The queue behind this has no bound of its own: callers limit what they have in flight, and
     /// bring no new messages while [`Health::Full`].
-    fn submit(&self, commands: Vec<Command>) -> Answer<Vec<Outcome>>;
+    fn submit(&self, commands: Vec<Command>) -> StoreFuture<Vec<Outcome>>;
 
     /// Takes the first due messages of a target that are not claimed yet, in order. Each stays
     /// claimed until [`Command::Done`], [`Command::Defer`] or [`Command::Unclaim`]. One caller at
     /// a time claims from a target. Nothing is given while another instance releases to it.
-    fn claim(&self, claim: Claim) -> Answer<Claimed>;
+    fn claim(&self, claim: ClaimRequest) -> StoreFuture<ClaimedBatch>;
 
-    fn find(&self, key: Key) -> Answer<Option<Stored>>;
+    fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>>;
 
     /// The target's messages that hold this id, at most one for each routing key, in any order.
-    fn find_by_id(&self, target: Target, id: bytes::Bytes) -> Answer<Vec<Stored>>;
+    fn find_by_id(&self, target: Target, id: bytes::Bytes) -> StoreFuture<Vec<Stored>>;
 
     /// Pending messages by position.
-    fn list(&self, query: Query) -> Answer<Page>;
+    fn list(&self, query: ListQuery) -> StoreFuture<ListPage>;
 
     /// How many messages fall due before each of the ascending `edges_ms`, and not before the edge
     /// ahead of it.
-    fn timeline(&self, selection: Selection, edges_ms: Vec<u64>) -> Answer<Vec<u64>>;
+    fn timeline(&self, selection: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>>;
 
     /// Every target that has messages. Its cost does not grow with their number.
-    fn tallies(&self) -> Answer<Vec<Tally>>;
+    fn target_stats(&self) -> StoreFuture<Vec<TargetStats>>;
 
-    /// Every target that has messages at one instant. [`Backend::tallies`] may miss a target whose
+    /// Every target that has messages at one instant. [`Backend::target_stats`] may miss a target whose
     /// only message is replaced while it reads.
-    fn targets(&self) -> Answer<Vec<Target>> {
-        let tallies = self.tallies();
+    fn targets(&self) -> StoreFuture<Vec<Target>> {
+        let tallies = self.target_stats();
         Box::pin(async { Ok(tallies.await?.into_iter().map(|it| it.target).collect()) })
     }
 
-    fn usage(&self) -> Answer<Usage>;
+    fn disk_usage(&self) -> StoreFuture<DiskUsage>;
 
     /// Every message that was pending at one instant, in order of acceptance.
     fn export(&self) -> BoxStream<'static, Result<Vec<Stored>, StoreError>>;
@@ -75,28 +77,28 @@ pub trait Backend: Send + Sync {
     fn is_shared(&self) -> bool;
 
     /// Says whether this instance can release. A shared store gives it no targets until it can.
-    fn volunteer(&self, _willing: bool) {}
+    fn set_can_release(&self, _willing: bool) {}
 
     /// While this instance keeps a target, it goes on claiming from it, though a shared store would
     /// hand it to another. That one could claim nothing until the claims here are settled.
-    fn keep(&self, _target: &Target, _keeps: bool) {}
+    fn set_pinned(&self, _target: &Target, _keeps: bool) {}
 
     /// Answers once every other instance has finished, or given up, what it has submitted so far.
-    fn catch_up(&self) -> Answer<()> {
+    fn wait_for_other_instances(&self) -> StoreFuture<()> {
         Box::pin(std::future::ready(Ok(())))
     }
 
     /// Says when to claim from which target.
-    fn agenda(&self) -> &Agenda;
+    fn wake_queue(&self) -> &WakeQueue;
 
     /// Holds a change by the time that its [`Command::Set`] is answered, on every instance whose
     /// settings are current.
-    fn settings(&self) -> &Settings;
+    fn config(&self) -> &Config;
 
     fn health(&self) -> watch::Receiver<Health>;
 
     /// Finishes what was submitted, and lets the next start know that nothing was in flight.
-    fn close(&self) -> Answer<()>;
+    fn close(&self) -> StoreFuture<()>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,7 +107,7 @@ pub enum Health {
     /// No room for new messages. Everything else goes on.
     Full,
     /// Nothing works for now, and the store is trying to mend that.
-    Away(String),
+    Unavailable(String),
     /// Nothing will work until the process starts again.
     Failed(String),
 }

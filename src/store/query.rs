@@ -4,7 +4,7 @@ use super::{Position, Stored};
 use crate::message::Target;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claim {
+pub struct ClaimRequest {
     pub target: Target,
     pub now_ms: u64,
     pub max_messages: usize,
@@ -13,7 +13,7 @@ pub struct Claim {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Claimed {
+pub struct ClaimedBatch {
     pub messages: Vec<Stored>,
     /// The due time and stored size of the first message that was left. The caller posts it to
     /// the agenda when it stops claiming.
@@ -22,14 +22,14 @@ pub struct Claimed {
 
 /// Some targets. An absent name matches all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Selection {
+pub struct TargetFilter {
     pub vhost: Option<String>,
     pub exchange: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Query {
-    pub selection: Selection,
+pub struct ListQuery {
+    pub targets: TargetFilter,
     /// Inclusive.
     pub from: Position,
     /// Inclusive.
@@ -40,14 +40,14 @@ pub struct Query {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Page {
+pub struct ListPage {
     pub messages: Vec<Stored>,
     /// Where the next page starts, if there is one.
     pub next: Option<Position>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tally {
+pub struct TargetStats {
     pub target: Target,
     pub messages: u64,
     pub bytes: u64,
@@ -56,7 +56,7 @@ pub struct Tally {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
+pub struct DiskUsage {
     pub store_bytes: u64,
     /// Left on the store's disk, where that can be known.
     pub free_bytes: Option<u64>,
@@ -66,7 +66,7 @@ pub struct Usage {
     pub repairs: u64,
 }
 
-impl Selection {
+impl TargetFilter {
     pub fn matches(&self, target: &Target) -> bool {
         let fits = |wanted: &Option<String>, name| wanted.as_deref().is_none_or(|it| it == name);
         fits(&self.vhost, &*target.vhost) && fits(&self.exchange, &*target.exchange)

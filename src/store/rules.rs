@@ -1,12 +1,12 @@
 //! What ids, claims and doubt allow. Every store follows these rules over its own storage.
 //!
-//! One message holds an id for each target and routing key, and a [`Key::Id`] finds only that one.
+//! One message holds an id for each target and routing key, and a [`MessageKey::Id`] finds only that one.
 //! A message that may be on its way cannot stand in for a new one with `keep`, since its own
 //! consumer may have sent the new one. It is superseded: it gives up the id, and stays in the store
 //! until the broker confirms it. It is in doubt from then on, which is all that an export has to
 //! say for an import to keep both messages.
 
-use super::{Key, Outcome, Record, Settings};
+use super::{Config, MessageKey, Outcome, Record};
 use crate::message::{Receipt, Target};
 
 /// What the rules need to know of a pending message.
@@ -31,7 +31,7 @@ pub enum Status {
 
 /// See the commands of the same names.
 pub enum Removal<'a> {
-    Cancel(&'a Settings),
+    Cancel(&'a Config),
     CancelInLine,
     Purge,
 }
@@ -51,7 +51,7 @@ impl<Place> Pending<Place> {
         self.claimed || self.in_doubt
     }
 
-    fn is_unacked(&self, settings: &Settings) -> bool {
+    fn is_unacked(&self, settings: &Config) -> bool {
         settings.is_unacked(&self.target.vhost, self.receipt)
     }
 }
@@ -61,7 +61,7 @@ pub trait Rules {
     type Place;
     type Error;
 
-    fn find(&mut self, key: &Key) -> Result<Option<Pending<Self::Place>>, Self::Error>;
+    fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<Self::Place>>, Self::Error>;
 
     /// Without a receipt, the message gets a new one.
     fn insert(
@@ -105,7 +105,7 @@ pub trait Rules {
         receipt: Receipt,
         in_doubt: bool,
     ) -> Result<Outcome, Self::Error> {
-        if self.find(&Key::Receipt(receipt))?.is_some() {
+        if self.find(&MessageKey::Receipt(receipt))?.is_some() {
             return Ok(Outcome::Kept(receipt));
         }
         let mut is_superseded = false;
@@ -119,7 +119,7 @@ pub trait Rules {
         (self.insert(record, Some(receipt), status)).map(Outcome::Stored)
     }
 
-    fn remove(&mut self, key: &Key, removal: Removal<'_>) -> Result<Outcome, Self::Error> {
+    fn remove(&mut self, key: &MessageKey, removal: Removal<'_>) -> Result<Outcome, Self::Error> {
         let Some(pending) = self.find(key)? else {
             return Ok(Outcome::Missing);
         };
@@ -137,9 +137,9 @@ pub trait Rules {
         &mut self,
         receipt: Receipt,
         due_ms: u64,
-        settings: &Settings,
+        settings: &Config,
     ) -> Result<Outcome, Self::Error> {
-        let Some(pending) = self.find(&Key::Receipt(receipt))? else {
+        let Some(pending) = self.find(&MessageKey::Receipt(receipt))? else {
             return Ok(Outcome::Missing);
         };
         if pending.claimed || (pending.in_doubt && due_ms > pending.due_ms) {

@@ -15,7 +15,7 @@ const TARGETS_MAX: usize = 256;
 const RECEIPTS_MAX: usize = 4;
 
 #[derive(Default)]
-pub struct Failures {
+pub struct ReleaseFailures {
     targets: Mutex<HashMap<Target, TargetFailures>>,
     /// By vhost, why there is no channel to release on.
     connections: Mutex<HashMap<Arc<str>, String>>,
@@ -55,7 +55,7 @@ pub struct TargetFailures {
     pub released_before_giving_up: Option<u64>,
 }
 
-impl Failures {
+impl ReleaseFailures {
     pub fn record(
         &self,
         target: &Target,

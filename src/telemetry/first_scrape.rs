@@ -9,9 +9,9 @@ use prometheus::proto::{Counter, MetricFamily, MetricType};
 
 /// The name and label values of each series that Prometheus has been shown.
 #[derive(Default)]
-pub struct Scraped(Mutex<HashSet<Vec<String>>>);
+pub struct ScrapedSeries(Mutex<HashSet<Vec<String>>>);
 
-impl Scraped {
+impl ScrapedSeries {
     /// Sets the counters and histograms to 0 that no scrape has had yet.
     pub fn zero_new_series(&self, families: &mut [MetricFamily]) {
         let mut scraped = self.0.lock();

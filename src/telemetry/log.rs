@@ -45,7 +45,7 @@ fn subscriber<W: Write>(
     period: Duration,
     out: impl Fn() -> W + Send + Sync + 'static,
 ) -> impl Subscriber + Send + Sync {
-    let writer = move || Line(format, out());
+    let writer = move || CountAppender(format, out());
     let lines = fmt::layer().with_writer(writer).with_target(false);
     let lines = match format {
         Format::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
@@ -53,15 +53,18 @@ fn subscriber<W: Write>(
     };
     let layers = tracing_subscriber::registry().with(lines).with(level);
     let statements = Mutex::default();
-    layers.with(Throttle { period, statements })
+    layers.with(Throttle {
+        period,
+        call_sites: statements,
+    })
 }
 
 struct Throttle {
     period: Duration,
-    statements: Mutex<HashMap<Identifier, Statement>>,
+    call_sites: Mutex<HashMap<Identifier, CallSite>>,
 }
 
-struct Statement {
+struct CallSite {
     since: Instant,
     lines: u32,
     suppressed: u64,
@@ -73,9 +76,9 @@ impl<S: Subscriber> Layer<S> for Throttle {
             return true;
         }
         let now = Instant::now();
-        let mut statements = self.statements.lock();
+        let mut statements = self.call_sites.lock();
         let statement = statements.entry(event.metadata().callsite());
-        let statement = statement.or_insert(Statement {
+        let statement = statement.or_insert(CallSite {
             since: now,
             lines: 0,
             suppressed: 0,
@@ -95,9 +98,9 @@ impl<S: Subscriber> Layer<S> for Throttle {
 }
 
 /// Adds the field `suppressed` to a line, which comes in one write.
-struct Line<W>(Format, W);
+struct CountAppender<W>(Format, W);
 
-impl<W: Write> Write for Line<W> {
+impl<W: Write> Write for CountAppender<W> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let (end, field) = match (TO_REPORT.take(), self.0) {
             (0, _) => ("", String::new()),

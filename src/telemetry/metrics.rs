@@ -10,12 +10,12 @@ use prometheus::{
     IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
-use super::failures::Failures;
-use super::first_scrape::Scraped;
+use super::failures::ReleaseFailures;
+use super::first_scrape::ScrapedSeries;
 use super::log;
 use crate::clock;
 use crate::message::{Reason, Target};
-use crate::store::{Health, Setting, Store};
+use crate::store::{Health, SettingKind, Store};
 
 /// Targets with series of their own. Later ones share [`OTHER`], since publishers choose the names.
 const TARGETS_MAX: usize = 200;
@@ -53,7 +53,7 @@ pub struct Metrics {
     pub gateway_passed: IntCounter,
     /// By AMQP reply code.
     pub gateway_refusals: IntCounterVec,
-    pub failures: Failures,
+    pub failures: ReleaseFailures,
     accepted: IntCounterVec,
     released: IntCounterVec,
     cancelled: IntCounterVec,
@@ -65,7 +65,7 @@ pub struct Metrics {
     stalled: IntGaugeVec,
     build_info: IntGaugeVec,
     targets: Mutex<HashMap<Target, Arc<TargetMetrics>>>,
-    scraped: Scraped,
+    scraped: ScrapedSeries,
     registry: Registry,
 }
 
@@ -83,21 +83,23 @@ impl Default for Metrics {
     fn default() -> Self {
         let registry = Registry::new_custom(Some("xdelay".into()), None).expect("a valid prefix");
         let into = &registry;
-        let counter = |name, help| add(into, IntCounterVec::new(Opts::new(name, help), TARGET));
+        let counter =
+            |name, help| register(into, IntCounterVec::new(Opts::new(name, help), TARGET));
         let by_reason = |name, help| {
-            add(
+            register(
                 into,
                 IntCounterVec::new(Opts::new(name, help), TARGET_AND_REASON),
             )
         };
-        let gauge = |name, help, labels| add(into, IntGaugeVec::new(Opts::new(name, help), labels));
+        let gauge =
+            |name, help, labels| register(into, IntGaugeVec::new(Opts::new(name, help), labels));
         let seconds = |name, help| HistogramOpts::new(name, help).buckets(SECONDS.into());
         let commit = seconds("store_commit_seconds", "Time to make one batch durable.");
         let lag = seconds(
             "release_lag_seconds",
             "From due time to the broker's confirm.",
         );
-        add(into, Ok(log::SUPPRESSED.clone()));
+        register(into, Ok(log::SUPPRESSED.clone()));
         let metrics = Self {
             intake_queue_messages: gauge(
                 "intake_queue_messages",
@@ -134,23 +136,23 @@ impl Default for Metrics {
                 "1 while a broker alarm holds releases back.",
                 &["vhost"],
             ),
-            commit_seconds: add(into, Histogram::with_opts(commit)),
-            gateway_connections: add(
+            commit_seconds: register(into, Histogram::with_opts(commit)),
+            gateway_connections: register(
                 into,
                 IntGauge::new("gateway_connections", "Clients connected to the gateway."),
             ),
-            gateway_blocked: add(
+            gateway_blocked: register(
                 into,
                 IntGauge::new(
                     "gateway_blocked_connections",
                     "Clients that wait for the store.",
                 ),
             ),
-            gateway_passed: add(
+            gateway_passed: register(
                 into,
                 IntCounter::new("gateway_passed_total", "Publishes passed on to the broker."),
             ),
-            gateway_refusals: add(
+            gateway_refusals: register(
                 into,
                 IntCounterVec::new(
                     Opts::new(
@@ -167,16 +169,16 @@ impl Default for Metrics {
             bypassed: counter("bypassed_total", "Messages that came round the gateway."),
             dead_lettered: by_reason("dead_lettered_total", "Messages given up on."),
             release_failures: by_reason("release_failures_total", "Release attempts that failed."),
-            lag: add(into, HistogramVec::new(lag, TARGET)),
+            lag: register(into, HistogramVec::new(lag, TARGET)),
             stalled: gauge(
                 "release_stalled",
                 "1 while the broker leaves a release unconfirmed for over a second.",
                 TARGET,
             ),
             build_info: gauge("build_info", "Always 1.", &["version", "store", "store_id"]),
-            failures: Failures::default(),
+            failures: ReleaseFailures::default(),
             targets: Mutex::default(),
-            scraped: Scraped::default(),
+            scraped: ScrapedSeries::default(),
             registry,
         };
         for code in ERROR_CODES {
@@ -224,7 +226,7 @@ impl Metrics {
     /// The text of one scrape. While the store cannot answer, its gauges are left out.
     pub async fn render(&self, store: &Store, is_for_prometheus: bool) -> String {
         // A delayed exchange reads 0 before its first message. Idle ones must not take every place.
-        for (target, _) in store.settings().all(Setting::Mark) {
+        for (target, _) in store.config().all(SettingKind::Mark) {
             if self.targets.lock().len() < TARGETS_MAX / 2 {
                 self.of(&target);
             }
@@ -248,7 +250,7 @@ impl Metrics {
     async fn store_gauges(&self, store: &Store) -> Registry {
         let registry = Registry::new();
         let gauge =
-            |name, help, labels| add(&registry, GaugeVec::new(Opts::new(name, help), labels));
+            |name, help, labels| register(&registry, GaugeVec::new(Opts::new(name, help), labels));
         let single = |name, help, value| {
             gauge(name, help, &[])
                 .with_label_values::<&str>(&[])
@@ -263,7 +265,8 @@ impl Metrics {
             "1 while the store takes no new messages.",
             full.into(),
         );
-        let (Ok(tallies), Ok(usage)) = tokio::join!(store.tallies(), store.usage()) else {
+        let (Ok(tallies), Ok(usage)) = tokio::join!(store.target_stats(), store.disk_usage())
+        else {
             return registry;
         };
         single(
@@ -280,7 +283,7 @@ impl Metrics {
             "xdelay_store_repairs_total",
             "Flipped bits corrected, and rebuilds of a damaged store.",
         );
-        add(&registry, repairs).inc_by(usage.repairs);
+        register(&registry, repairs).inc_by(usage.repairs);
         if let Some(free) = usage.free_bytes {
             single(
                 "xdelay_store_free_bytes",
@@ -318,7 +321,7 @@ impl Metrics {
                     .get()
                     .max(clock::since(tally.first_due_ms).as_secs_f64()),
             );
-            if store.settings().is_paused(&tally.target) {
+            if store.config().is_paused(&tally.target) {
                 paused.set(1.0);
             }
         }
@@ -351,7 +354,10 @@ impl Metrics {
     }
 }
 
-fn add<C: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<C>) -> C {
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<C>,
+) -> C {
     metric
         .and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric))
         .expect("metric names are constants, each used once")

@@ -19,24 +19,24 @@ pub enum Notice {
 }
 
 /// `None` until the first attempt has ended.
-type Verdict = Option<Result<(), String>>;
+type RoleStatus = Option<Result<(), String>>;
 
 #[derive(Debug)]
-pub struct Readiness(Mutex<BTreeMap<Arc<str>, Vhost>>);
+pub struct Readiness(Mutex<BTreeMap<Arc<str>, VhostReadiness>>);
 
 #[derive(Debug, Default)]
-struct Vhost {
+struct VhostReadiness {
     /// Whether a flag names it. The sidecar is not ready until it has tried all such vhosts.
     is_configured: bool,
-    verdicts: [Verdict; 2],
+    roles: [RoleStatus; 2],
     notices: BTreeMap<Notice, String>,
 }
 
 impl Readiness {
     pub fn new(configured: &[Arc<str>]) -> Self {
-        let vhost = || Vhost {
+        let vhost = || VhostReadiness {
             is_configured: true,
-            ..Vhost::default()
+            ..VhostReadiness::default()
         };
         let vhosts = configured.iter().map(|name| (name.clone(), vhost()));
         Self(Mutex::new(vhosts.collect()))
@@ -44,7 +44,7 @@ impl Readiness {
 
     pub fn set(&self, vhost: &Arc<str>, role: Role, verdict: Result<(), String>) {
         let mut vhosts = self.0.lock();
-        vhosts.entry(vhost.clone()).or_default().verdicts[role as usize] = Some(verdict);
+        vhosts.entry(vhost.clone()).or_default().roles[role as usize] = Some(verdict);
     }
 
     pub fn set_notice(&self, vhost: &Arc<str>, notice: Notice, text: Option<String>) {
@@ -60,8 +60,8 @@ impl Readiness {
     pub fn forget(&self, vhost: &str, role: Role) {
         let mut vhosts = self.0.lock();
         if let Some(known) = vhosts.get_mut(vhost) {
-            known.verdicts[role as usize] = None;
-            if known.verdicts == [None, None] {
+            known.roles[role as usize] = None;
+            if known.roles == [None, None] {
                 vhosts.remove(vhost);
             }
         }
@@ -70,7 +70,7 @@ impl Readiness {
     /// Tells `act` whether the role works in some vhost. No verdict changes until it returns.
     pub fn with_any_working(&self, role: Role, act: impl FnOnce(bool)) {
         let vhosts = self.0.lock();
-        act((vhosts.values()).any(|it| it.verdicts[role as usize] == Some(Ok(()))));
+        act((vhosts.values()).any(|it| it.roles[role as usize] == Some(Ok(()))));
     }
 
     /// Whether it is ready, and a line for each problem. One working vhost is enough, since a
@@ -79,7 +79,7 @@ impl Readiness {
         let vhosts = self.0.lock();
         let mut problems = Vec::new();
         for (name, vhost) in vhosts.iter() {
-            let faults = vhost.verdicts.iter().filter_map(|verdict| match verdict {
+            let faults = vhost.roles.iter().filter_map(|verdict| match verdict {
                 None => vhost.is_configured.then_some("connecting to the broker"),
                 Some(verdict) => verdict.as_ref().err().map(String::as_str),
             });
@@ -88,8 +88,8 @@ impl Readiness {
         }
         problems.dedup();
         let mut configured = vhosts.values().filter(|it| it.is_configured);
-        let started = configured.all(|it| it.verdicts.iter().all(Option::is_some));
-        let works = |vhost: &Vhost| vhost.verdicts.iter().all(|it| *it == Some(Ok(())));
+        let started = configured.all(|it| it.roles.iter().all(Option::is_some));
+        let works = |vhost: &VhostReadiness| vhost.roles.iter().all(|it| *it == Some(Ok(())));
         (started && vhosts.values().any(works), problems)
     }
 }

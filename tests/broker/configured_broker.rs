@@ -334,7 +334,7 @@ async fn the_tls_parameters_of_a_url_are_used_and_the_others_are_named() {
     said(&sidecar.logs());
     sidecar.await_metric("xdelay_intake_up", 1).await;
     let mut inbox = vhost.client().await.inbox("q").await;
-    let published = Ran::of(publish, "hello").await;
+    let published = CommandOutput::of(publish, "hello").await;
     assert!(published.succeeded, "{published:?}");
     said(&published.stderr);
     assert_eq!(inbox.next().await.text(), "hello");

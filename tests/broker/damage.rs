@@ -65,11 +65,11 @@ async fn rig_with(messages: impl IntoIterator<Item = Message>) -> Rig {
     rig
 }
 
-async fn salvage(folder: &Path, export: &Path) -> Ran {
+async fn salvage(folder: &Path, export: &Path) -> CommandOutput {
     let mut command = xdelay();
     command.arg("salvage").arg(export);
     command.arg("--data-dir").arg(folder);
-    Ran::of(command, "").await
+    CommandOutput::of(command, "").await
 }
 
 #[tokio::test]
@@ -183,7 +183,7 @@ async fn a_folder_that_will_not_open_is_salvaged_and_left_as_it_is() {
     command.arg("--user").arg(xdelay().as_std().get_program());
     command.arg("salvage").arg(&export);
     command.arg("--data-dir").arg(&folder);
-    let ran = Ran::of(command, "").await;
+    let ran = CommandOutput::of(command, "").await;
     set_mode(&folder, 0o700).unwrap();
     assert!(ran.succeeded && ran.stderr.contains("in doubt"), "{ran:?}");
     assert!(!salvage(&folder, &folder.join("export")).await.succeeded);

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 use xdelay::message::Target;
-use xdelay::store::{self, Key, Outcome, Record, Setting, Stored};
+use xdelay::store::{self, MessageKey, Outcome, Record, SettingKind, Stored};
 
 use crate::stores::{Home, apply, payload, schedule};
 use crate::support::*;
@@ -127,7 +127,7 @@ async fn assert_whole_and_usable(home: Home) {
 
     // This second start finds the format that the first has left.
     let store = home.open().await;
-    let pauses = store.settings().all(Setting::Pause).into_iter();
+    let pauses = store.config().all(SettingKind::Pause).into_iter();
     let paused = [Target::everything().clone(), Target::new("/", "orders")];
     assert!(pauses.map(|(target, _)| target).eq(paused));
     // These have each shape that a message has here, in the tables and in the journal.
@@ -152,7 +152,13 @@ async fn assert_id_is_usable(store: &store::Store, n: usize) {
     };
     let receipt = field("receipt").parse().unwrap();
     assert_eq!(holders().await, [receipt]);
-    assert!(store.find(Key::Receipt(receipt)).await.unwrap().is_some());
+    assert!(
+        store
+            .find(MessageKey::Receipt(receipt))
+            .await
+            .unwrap()
+            .is_some()
+    );
 
     let (own, other) = (on_key(&field("routing_key")), on_key("other"));
     let change = match n % 2 {
@@ -164,7 +170,10 @@ async fn assert_id_is_usable(store: &store::Store, n: usize) {
     let outcome = apply(store, change).await;
     assert!(matches!(outcome, Outcome::Removed(..) | Outcome::Stored(_)));
     assert_eq!(holders().await.len(), 1 + n % 2);
-    assert_eq!(store.find(Key::Receipt(receipt)).await.unwrap(), None);
+    assert_eq!(
+        store.find(MessageKey::Receipt(receipt)).await.unwrap(),
+        None
+    );
 }
 
 #[tokio::test]

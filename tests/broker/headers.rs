@@ -76,7 +76,7 @@ async fn binary_short_strings_and_deep_tables_arrive_unchanged() {
     let mut delayed = sent.clone();
     delayed.headers.set("x-delay", Value::integer(100));
 
-    let mut wire = Wire::connect(&rig.vhost).await;
+    let mut wire = FrameClient::connect(&rig.vhost).await;
     wire.consume("raw").await;
     wire.publish(INTAKE, "raw", &delayed, b"\x00\xff").await;
     let content = wire.next().await;

@@ -278,7 +278,7 @@ async fn nothing_is_early_while_deletes_race_declares_at_other_instances() {
 async fn import(sidecar: &Sidecar, vhost: &Vhost) {
     let mut lines = Vec::new();
     let target = xdelay::message::Target::new(&*vhost.name, "later");
-    use xdelay::transfer::line::{Line, VERSION};
+    use xdelay::backup::line::{Line, VERSION};
     for line in [
         Line::Version(VERSION),
         Line::mark(&target, b"direct"),

@@ -4,7 +4,7 @@ use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 use xdelay::message::Target;
 use xdelay::store::local::Local;
-use xdelay::store::{Backend, Command, Setting};
+use xdelay::store::{Backend, Command, SettingKind};
 
 use crate::gateway::*;
 use crate::support::*;
@@ -91,7 +91,7 @@ async fn a_deleted_vhost_leaves_status_at_once_and_the_store_after_a_day() {
     let timer = xdelay::telemetry::Metrics::default().commit_seconds;
     let store = Local::open(&sidecar.setup.data_dir, None, timer).unwrap();
     let missing_for_a_day = |vhost: &Vhost| Command::Set {
-        setting: Setting::MissingVhost,
+        setting: SettingKind::MissingVhost,
         target: Target::new(&*vhost.name, ""),
         value: Some((now_ms() - 24 * HOUR_MS).to_be_bytes().to_vec().into()),
         if_absent: false,

@@ -48,7 +48,7 @@ impl Chain {
             Road::Gateway => (fastrand::choice(&load.gateway_urls).unwrap(), DELAYED),
             _ => (&load.broker_url, INTAKE),
         };
-        let (_connection, channel) = timeout(PATIENCE, connect(url)).await??;
+        let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
         let (options, arguments) = Default::default();
         let consumer = channel.basic_consume(self.queue.into(), "".into(), options, arguments);
         let mut runs = consumer.await?;
@@ -63,7 +63,7 @@ impl Chain {
                 }
                 Ok(run.ack(Default::default()).await?)
             };
-            timeout(PATIENCE, work).await??;
+            timeout(TEST_TIMEOUT, work).await??;
             self.runs.fetch_add(1, Relaxed);
         }
         Ok(())

@@ -141,7 +141,7 @@ impl Flood {
         properties.headers.set("deep", deep.clone());
         (properties.headers.0).extend(vec![(&b"h"[..], Value::new(b'V', b"")); 10_000]);
         self.client.queue("deep", Default::default()).await;
-        let mut wire = Wire::connect(&self.vhost).await;
+        let mut wire = FrameClient::connect(&self.vhost).await;
         wire.consume("deep").await;
         wire.publish(INTAKE, "deep", &properties, b"").await;
         let arrived = wire.next().await.properties;

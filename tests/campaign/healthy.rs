@@ -96,11 +96,11 @@ pub async fn send(load: Arc<Load>, road: usize) {
             Road::Gateway => (&load.gateway_urls[0], Message::to(HEALTHY).through(HEALTHY)),
             _ => (&load.broker_url, Message::to(HEALTHY).target(HEALTHY)),
         };
-        let (_connection, channel) = timeout(PATIENCE, connect(url)).await??;
+        let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
         while !load.ending.load(Relaxed) {
             let due_ms = now_ms() + DELAY_MS;
             let message = (message.clone().until(due_ms)).body(format!("{road} {due_ms}"));
-            timeout(PATIENCE, publish(&channel, message)).await??;
+            timeout(TEST_TIMEOUT, publish(&channel, message)).await??;
             sleep(PERIOD).await;
         }
         Ok(())
@@ -112,7 +112,7 @@ pub async fn send(load: Arc<Load>, road: usize) {
 
 pub async fn receive(load: Arc<Load>) {
     let session = async || -> Result<()> {
-        let (_connection, channel) = timeout(PATIENCE, connect(&load.broker_url)).await??;
+        let (_connection, channel) = timeout(TEST_TIMEOUT, connect(&load.broker_url)).await??;
         let options = BasicConsumeOptions {
             no_ack: true,
             ..Default::default()

@@ -83,18 +83,18 @@ impl Publisher {
             Road::Gateway => fastrand::choice(&load.gateway_urls).unwrap(),
             _ => &load.broker_url,
         };
-        let (_connection, channel) = timeout(PATIENCE, connect(url)).await??;
+        let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
         while !load.ending.load(Relaxed) {
             let count = self.batch_size();
             if count == TRICKLE {
                 sleep(PAUSE).await;
             }
             let _turn = load.turn_of(self.road).read().await;
-            timeout(PATIENCE, self.batch(&channel, count)).await??;
+            timeout(TEST_TIMEOUT, self.batch(&channel, count)).await??;
         }
         self.to_cancel.append(&mut self.unconfirmed);
         while !self.to_cancel.is_empty() {
-            timeout(PATIENCE, self.cancel(&channel)).await??;
+            timeout(TEST_TIMEOUT, self.cancel(&channel)).await??;
         }
         Ok(())
     }
@@ -193,7 +193,7 @@ impl Publisher {
 /// Reads a queue for ever. In [`WORK`] it rejects what has not been retried yet.
 pub async fn consume(load: Arc<Load>, queue: &'static str) {
     let session = async || -> Result<()> {
-        let (_connection, channel) = timeout(PATIENCE, connect(&load.broker_url)).await??;
+        let (_connection, channel) = timeout(TEST_TIMEOUT, connect(&load.broker_url)).await??;
         channel.basic_qos(2000, Default::default()).await?;
         let (options, arguments) = Default::default();
         let consumer = channel.basic_consume(queue.into(), "".into(), options, arguments);

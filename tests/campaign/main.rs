@@ -203,7 +203,7 @@ pub async fn await_ledger(site: &mut Site, what: &str, holds: impl Fn(&Ledger) -
                 (least, since) = (owed, Instant::now());
             }
             assert!(
-                since.elapsed() < patience(),
+                since.elapsed() < test_timeout(),
                 "gave up waiting for {what}\n{}\nthe first that is missing: {:?}",
                 ledger.report(),
                 ledger.first_owed(),

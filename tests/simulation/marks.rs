@@ -1,6 +1,6 @@
 //! Declares, deletes and publishes of one delayed exchange, with their steps in a seeded order.
 //!
-//! The gateway's real [`Marking`] runs between a simulated broker and store. Clients hang up, the
+//! The gateway's real [`MarkProtocol`] runs between a simulated broker and store. Clients hang up, the
 //! sidecar is killed, and its data folder is lost. No publish that asks for a delay may reach the
 //! exchange, once a client has been told that it is a delayed one.
 
@@ -14,7 +14,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use xdelay::gateway::marking::{Exchange, Found, Marking};
+use xdelay::gateway::mark_protocol::{ExchangeAccess, ExchangeKind, MarkProtocol};
 
 const STEPS: usize = 2000;
 const CLIENTS_MAX: usize = 5;
@@ -58,7 +58,7 @@ async fn round_trip<T>(act: impl FnOnce() -> T) -> T {
     answer
 }
 
-impl Exchange for World {
+impl ExchangeAccess for World {
     type Error = Infallible;
 
     fn mark(&self) -> Option<Bytes> {
@@ -106,7 +106,7 @@ impl Exchange for World {
 }
 
 impl World {
-    async fn declare(&self, marking: &Marking) {
+    async fn declare(&self, marking: &MarkProtocol) {
         let number = Cell::new(0);
         let create = round_trip(|| {
             if self.exchange.get().is_none() {
@@ -120,7 +120,7 @@ impl World {
         self.promised.update(|it| it.max(number.get()));
     }
 
-    async fn delete(&self, marking: &Marking) {
+    async fn delete(&self, marking: &MarkProtocol) {
         let delete = round_trip(|| {
             self.exchange.set(None);
             self.broker_mark.set(false);
@@ -133,10 +133,10 @@ impl World {
         };
     }
 
-    async fn publish(&self, marking: &Marking) {
+    async fn publish(&self, marking: &MarkProtocol) {
         let promised = self.promised.get();
         while self.mark().is_none() && !marking.is_known_ordinary(self.unmarked_at()) {
-            if marking.look_up(self).await == Ok(Found::Missing) {
+            if marking.look_up(self).await == Ok(ExchangeKind::Missing) {
                 return;
             }
         }
@@ -165,7 +165,7 @@ impl World {
 /// Seeds that are even have no faults, and so allow no exchange without a mark at all.
 fn simulate(seed: u64) -> Rc<World> {
     let (world, mut random) = (Rc::new(World::default()), fastrand::Rng::with_seed(seed));
-    let mut marking = Rc::new(Marking::default());
+    let mut marking = Rc::new(MarkProtocol::default());
     // Each with whether it declares.
     let mut clients: Vec<(LocalBoxFuture<'static, ()>, bool)> = Vec::new();
     let has_faults = seed % 2 == 1;

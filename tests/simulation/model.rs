@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use xdelay::message::{Envelope, Receipt, Target};
-use xdelay::store::{Claim, Command, Key, Outcome, Record, Stored};
+use xdelay::store::{ClaimRequest, Command, MessageKey, Outcome, Record, Stored};
 
 /// The due time, then the order of acceptance.
 pub type Rank = (u64, u64);
@@ -118,7 +118,12 @@ impl Model {
     }
 
     /// Judges what release is given, and notes that it has those.
-    pub fn release(&mut self, claim: &Claim, given: &[Stored], delivered: &Delivered) -> Verdict {
+    pub fn release(
+        &mut self,
+        claim: &ClaimRequest,
+        given: &[Stored],
+        delivered: &Delivered,
+    ) -> Verdict {
         let line = self.line(&claim.target).map(|(rank, _)| *rank);
         let ranks = Vec::from_iter(line.take(given.len()));
         require(ranks.len() == given.len(), "released, and not owed")?;
@@ -160,12 +165,12 @@ impl Model {
         require(is_in_order, "the order of acceptance has changed")
     }
 
-    pub fn find(&self, key: &Key) -> Option<Rank> {
+    pub fn find(&self, key: &MessageKey) -> Option<Rank> {
         match key.clone() {
-            Key::Id(target, routing_key, id) => {
+            MessageKey::Id(target, routing_key, id) => {
                 self.addressed.get(&(target, routing_key, id)).copied()
             }
-            Key::Receipt(receipt) => (self.owed.iter())
+            MessageKey::Receipt(receipt) => (self.owed.iter())
                 .find_map(|(rank, it)| (it.receipt == Some(receipt)).then_some(*rank)),
         }
     }
@@ -186,13 +191,13 @@ impl Model {
     /// The owed message that a command is about.
     pub fn meant_by(&self, command: &Command) -> Option<Rank> {
         let by_address = |record| self.addressed.get(&address(record)?).copied();
-        let by_receipt = |receipt: &Receipt| self.find(&Key::Receipt(*receipt));
+        let by_receipt = |receipt: &Receipt| self.find(&MessageKey::Receipt(*receipt));
         match command {
             Command::Schedule { record, .. } => by_address(record),
             Command::Restore {
                 record, receipt, ..
             } => by_receipt(receipt).or_else(|| by_address(record)),
-            Command::Cancel(key) | Command::CancelInLine(key) => self.find(key),
+            Command::Cancel(key) | Command::CancelFromIntake(key) => self.find(key),
             Command::Purge(receipt) | Command::Reschedule { receipt, .. } => by_receipt(receipt),
             Command::Done { sequence }
             | Command::Defer { sequence, .. }
@@ -242,7 +247,7 @@ impl Model {
             }
 
             // A cancel is certain, and so is a postponement. A purge promises nothing of the past.
-            (Cancel(_) | CancelInLine(_), Done) => {
+            (Cancel(_) | CancelFromIntake(_), Done) => {
                 require(is_to_come, "cancelled after its delivery")
             }
             (Reschedule { due_ms, .. }, Done) => require(
@@ -251,7 +256,7 @@ impl Model {
             ),
             (Purge(_), Done) => Ok(()),
 
-            (Cancel(_) | CancelInLine(_), TooLate) => {
+            (Cancel(_) | CancelFromIntake(_), TooLate) => {
                 require(message.may_be_on_its_way(), "refused for no reason")
             }
             (Reschedule { due_ms, .. }, TooLate) if is_later(due_ms) => {
@@ -294,7 +299,7 @@ impl Model {
             }
             (
                 Command::Cancel(_)
-                | Command::CancelInLine(_)
+                | Command::CancelFromIntake(_)
                 | Command::Purge(_)
                 | Command::Done { .. },
                 Answer::Done,

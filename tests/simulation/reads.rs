@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
-use xdelay::store::local::{Engine, Fault};
-use xdelay::store::{Key, Position, Query, Selection, Setting, Stored};
+use xdelay::store::local::{Engine, Error};
+use xdelay::store::{ListQuery, MessageKey, Position, SettingKind, Stored, TargetFilter};
 
 use crate::model::{Message, Model, View};
 use crate::traffic::Traffic;
 
-pub fn everything() -> Query {
-    Query {
-        selection: Selection::default(),
+pub fn everything() -> ListQuery {
+    ListQuery {
+        targets: TargetFilter::default(),
         from: Position::default(),
         until_ms: u64::MAX,
         max_messages: usize::MAX,
@@ -19,7 +19,7 @@ pub fn everything() -> Query {
     }
 }
 
-pub fn view(engine: &Engine) -> Result<View, Fault> {
+pub fn view(engine: &Engine) -> Result<View, Error> {
     let messages = engine.list(&everything())?.messages;
     let mut superseded = HashSet::new();
     for stored in messages.iter().filter(|it| it.in_doubt) {
@@ -31,23 +31,23 @@ pub fn view(engine: &Engine) -> Result<View, Fault> {
     }
     Ok(View {
         messages,
-        marks: engine.settings.all(Setting::Mark).into_iter().collect(),
+        marks: engine.settings.all(SettingKind::Mark).into_iter().collect(),
         superseded,
     })
 }
 
-pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<(), Fault> {
+pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<(), Error> {
     let key = traffic.key(model);
     let expected = model.find(&key).map(|rank| &model.owed[&rank]);
     assert_same("find", engine.find(&key)?.as_slice(), expected);
-    if let Key::Id(target, _, id) = &key {
+    if let MessageKey::Id(target, _, id) = &key {
         let mut found = engine.find_by_id(target, id)?;
         found.sort_by_key(Stored::position);
         assert_same("find by id", &found, model.find_by_id(target, id));
     }
 
     let target = traffic.target();
-    let selection = Selection {
+    let selection = TargetFilter {
         vhost: traffic.rng.bool().then(|| target.vhost.to_string()),
         exchange: traffic.rng.bool().then(|| target.exchange.to_string()),
     };
@@ -63,8 +63,8 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
 
     let (mut listed, mut next) = (Vec::new(), Some(Position::at(first_ms)));
     while let Some(from) = next {
-        let page = engine.list(&Query {
-            selection: selection.clone(),
+        let page = engine.list(&ListQuery {
+            targets: selection.clone(),
             from,
             until_ms: last_ms,
             max_messages: traffic.rng.usize(1..=2 + model.owed.len() / 2),
@@ -89,7 +89,7 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
 }
 
 /// The tables have to be up to date.
-pub fn check_export(engine: &Engine, model: &Model) -> Result<(), Fault> {
+pub fn check_export(engine: &Engine, model: &Model) -> Result<(), Error> {
     let mut exported = Vec::new();
     engine.export(|batch| {
         exported.extend(batch);

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use fastrand::Rng;
 use xdelay::message::{Envelope, Receipt, Target};
-use xdelay::store::{Command, Key, Record, Setting};
+use xdelay::store::{Command, MessageKey, Record, SettingKind};
 
 use crate::jobs::is_job;
 use crate::model::Model;
@@ -63,10 +63,10 @@ impl Traffic {
     }
 
     /// Mostly the key of a pending message.
-    pub fn key(&mut self, model: &Model) -> Key {
+    pub fn key(&mut self, model: &Model) -> MessageKey {
         match self.rng.bool() {
-            true => Key::Receipt(self.receipt(model)),
-            false => Key::id(self.target(), self.id(ROUTING_KEYS), self.id(IDS)),
+            true => MessageKey::Receipt(self.receipt(model)),
+            false => MessageKey::id(self.target(), self.id(ROUTING_KEYS), self.id(IDS)),
         }
     }
 
@@ -91,7 +91,7 @@ impl Traffic {
                 in_doubt: self.one_in(4),
             },
             8 => Command::Set {
-                setting: Setting::Mark,
+                setting: SettingKind::Mark,
                 target: self.target(),
                 value: self.rng.bool().then(|| self.id(3)),
                 if_absent: self.rng.bool(),

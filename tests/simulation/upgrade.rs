@@ -5,7 +5,7 @@ use std::process::Command;
 use fastrand::Rng;
 use redb::StorageBackend;
 use xdelay::store::local::{self, Engine};
-use xdelay::store::{Key, Setting, Stored};
+use xdelay::store::{MessageKey, SettingKind, Stored};
 
 use crate::disk::{Disk, Fault};
 use crate::reads::everything;
@@ -49,7 +49,7 @@ fn a_damaged_journal_is_refused_and_nothing_is_upgraded() {
     files[1..].iter_mut().for_each(|journal| journal[20] ^= 1);
     let disk = disk_with(&files, 0);
     let before = disk.fingerprint();
-    assert!(matches!(start(&disk, 0), Err(local::Fault::Damaged(_))));
+    assert!(matches!(start(&disk, 0), Err(local::Error::Damaged(_))));
     assert_eq!(disk.fingerprint(), before);
 }
 
@@ -70,18 +70,21 @@ fn disk_with(files: &Files, seed: u64) -> Disk {
 }
 
 /// Each start of a real store has a secret of its own.
-fn start(disk: &Disk, secret: u64) -> Result<Engine, local::Fault> {
+fn start(disk: &Disk, secret: u64) -> Result<Engine, local::Error> {
     let journals = [1, 2].map(|number| Box::new(disk.file(number)) as _);
     Engine::open(disk.file(0), journals, 0, Rng::with_seed(secret).u128(..))
 }
 
 /// Gives the messages as the wheel lists them, once some have been found in every other way too.
 fn messages(engine: &Engine) -> Vec<Stored> {
-    let settings = [Setting::Mark, Setting::Front, Setting::Pause];
+    let settings = [SettingKind::Mark, SettingKind::Front, SettingKind::Pause];
     assert_eq!(settings.map(|it| engine.settings.all(it).len()), [1, 1, 2]);
     let messages = engine.list(&everything()).unwrap().messages;
     for stored in messages.iter().step_by(50) {
-        for key in [Key::Receipt(stored.receipt), stored.record.key().unwrap()] {
+        for key in [
+            MessageKey::Receipt(stored.receipt),
+            stored.record.key().unwrap(),
+        ] {
             assert!(engine.find(&key).unwrap().as_ref() == Some(stored));
         }
         let (target, id) = (&stored.record.target, stored.record.id.as_ref().unwrap());

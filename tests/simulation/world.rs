@@ -5,9 +5,9 @@ use std::sync::{Arc, mpsc};
 
 use fastrand::Rng;
 use xdelay::message::{Reason, Receipt};
-use xdelay::release::policy::{self, Setback};
-use xdelay::store::local::{Engine, Fault};
-use xdelay::store::{Claim, Claimed, Command, Outcome, Stored};
+use xdelay::release::retry::{self, ReleaseError};
+use xdelay::store::local::{Engine, Error};
+use xdelay::store::{ClaimRequest, ClaimedBatch, Command, Outcome, Stored};
 
 use crate::disk::{self, Disk};
 use crate::jobs::{Jobs, is_job};
@@ -80,7 +80,7 @@ impl World {
             self.end_lease(&engine)
         });
         if let Err(fault) = result {
-            let caused = self.disk.has_struck() && !matches!(fault, Fault::Damaged(_));
+            let caused = self.disk.has_struck() && !matches!(fault, Error::Damaged(_));
             assert!(caused, "the store needs a manual step: {fault}");
         }
         self.totals.crashes += u64::from(self.disk.recover().is_some());
@@ -88,7 +88,7 @@ impl World {
 
     /// With no more faults, the agenda alone has to lead to every message that is left, and every
     /// job has to run a few times more.
-    pub fn drain(&mut self) -> Result<(), Fault> {
+    pub fn drain(&mut self) -> Result<(), Error> {
         self.disk.plan(None);
         let engine = self.start()?;
         self.jobs.stop_after(3);
@@ -106,7 +106,7 @@ impl World {
     }
 
     /// Opens the store, which has to hold all that it acknowledged, and a commit whole or not at all.
-    fn start(&mut self) -> Result<Arc<Engine>, Fault> {
+    fn start(&mut self) -> Result<Arc<Engine>, Error> {
         let journals = [1, 2].map(|number| Box::new(self.disk.file(number)) as _);
         let engine = Engine::open(self.disk.file(0), journals, STORE_ID, SECRET)?;
         let view = reads::view(&engine)?;
@@ -119,7 +119,7 @@ impl World {
         Ok(engine.into())
     }
 
-    fn step(&mut self, engine: &Arc<Engine>) -> Result<(), Fault> {
+    fn step(&mut self, engine: &Arc<Engine>) -> Result<(), Error> {
         let traffic = &mut self.traffic;
         match traffic.rng.u8(..34) {
             0 if self.bursts_left > 0 => {
@@ -153,14 +153,14 @@ impl World {
     }
 
     /// From here on, a crash may put in doubt what is in flight now, even if that is put back.
-    fn end_lease(&mut self, engine: &Engine) -> Result<(), Fault> {
+    fn end_lease(&mut self, engine: &Engine) -> Result<(), Error> {
         engine.end_lease()?;
         let due = self.in_flight.iter().map(|it| it.record.due_ms);
         self.doubt_until_ms = due.max().unwrap_or(0);
         Ok(())
     }
 
-    fn flush(&mut self, engine: &Engine) -> Result<(), Fault> {
+    fn flush(&mut self, engine: &Engine) -> Result<(), Error> {
         engine.checkpoint()?;
         engine.freeze()?;
         engine.checkpoint()?;
@@ -168,7 +168,7 @@ impl World {
     }
 
     /// At times a claim gets in while the commit is in memory, and not yet on the disk.
-    fn commit(&mut self, engine: &Arc<Engine>, commands: Vec<Command>) -> Result<(), Fault> {
+    fn commit(&mut self, engine: &Arc<Engine>, commands: Vec<Command>) -> Result<(), Error> {
         let (sender, raced) = mpsc::channel();
         if self.traffic.one_in(3) {
             let (engine, target) = (engine.clone(), self.traffic.target());
@@ -223,14 +223,14 @@ impl World {
         assert_kept(self.model.hear(command, outcome, &self.delivered));
     }
 
-    fn run_jobs(&mut self, engine: &Arc<Engine>) -> Result<(), Fault> {
+    fn run_jobs(&mut self, engine: &Arc<Engine>) -> Result<(), Error> {
         let commands = self.jobs.publish(&mut self.traffic);
         (self.commit(engine, commands.clone())).inspect_err(|_| self.jobs.retry(&commands))
     }
 
-    fn release(&mut self, engine: &Engine) -> Result<(), Fault> {
+    fn release(&mut self, engine: &Engine) -> Result<(), Error> {
         let now_ms = self.traffic.now_ms;
-        let Ok(target) = engine.agenda.take(now_ms) else {
+        let Ok(target) = engine.agenda.pop_due(now_ms) else {
             let mut due = self.model.owed.range(..(now_ms + 1, 0));
             let stalled = due.find(|(_, it)| it.release.is_none());
             assert!(stalled.is_none(), "due, and not on the agenda: {stalled:?}");
@@ -267,9 +267,9 @@ impl World {
         Ok(())
     }
 
-    fn claim_on(&mut self, target: xdelay::message::Target) -> Claim {
+    fn claim_on(&mut self, target: xdelay::message::Target) -> ClaimRequest {
         let rng = &mut self.traffic.rng;
-        Claim {
+        ClaimRequest {
             target,
             now_ms: self.traffic.now_ms,
             max_messages: rng.usize(1..=8 + self.model.owed.len() / 2),
@@ -278,7 +278,7 @@ impl World {
     }
 
     /// Sends claimed messages to the broker. Most of them reach it, and their consumers.
-    fn publish(&mut self, engine: &Engine, claim: &Claim, claimed: Claimed) {
+    fn publish(&mut self, engine: &Engine, claim: &ClaimRequest, claimed: ClaimedBatch) {
         for stored in claimed.messages {
             let serial = serial(&stored.record);
             let is_cancelled = self.cancelled.contains(&serial);
@@ -299,12 +299,12 @@ impl World {
             });
         }
         if let Some((due_ms, _)) = claimed.next {
-            engine.agenda.post(&claim.target, due_ms);
+            engine.agenda.wake_at(&claim.target, due_ms);
         }
     }
 
     /// Tells the store how the first `count` publishes ended. Those in doubt reached the broker.
-    fn settle(&mut self, engine: &Arc<Engine>, count: usize) -> Result<(), Fault> {
+    fn settle(&mut self, engine: &Arc<Engine>, count: usize) -> Result<(), Error> {
         let traffic = &mut self.traffic;
         let settle = |Stored {
                           sequence,
@@ -322,9 +322,9 @@ impl World {
                     true => (Reason::Unroutable, u32::MAX),
                     false => (Reason::Nacked, 2),
                 };
-                let setback = Setback::new(reason, "refused");
+                let setback = ReleaseError::new(reason, "refused");
                 let record =
-                    policy::after_failure(record, setback, attempts, traffic.now_ms).unwrap();
+                    retry::after_failure(record, setback, attempts, traffic.now_ms).unwrap();
                 Command::Defer {
                     sequence,
                     record,

@@ -7,7 +7,7 @@ use std::process::Command;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::sync::{OnceCell, Semaphore};
-use xdelay::broker::{Endpoint, Link};
+use xdelay::broker::{Connection, Endpoint};
 
 use super::host::{free_port, installed, scratch_dir};
 use super::http::Management;
@@ -75,8 +75,10 @@ impl Broker {
     pub async fn version(&self) -> (u32, u32) {
         // The management API's overview fails for a moment after a boot.
         let endpoint = Endpoint::new(vec![self.url().parse().unwrap()], Default::default());
-        let link = Link::open(&endpoint.unwrap(), "/", "test").await.unwrap();
-        let mut parts = link.terms.broker_version.split('.');
+        let link = Connection::open(&endpoint.unwrap(), "/", "test")
+            .await
+            .unwrap();
+        let mut parts = link.negotiated.broker_version.split('.');
         let mut number = || parts.next().unwrap().parse().unwrap();
         (number(), number())
     }

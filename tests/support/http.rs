@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::wait::PATIENCE;
+use super::wait::TEST_TIMEOUT;
 
 #[derive(Debug)]
 pub struct Response {
@@ -30,7 +30,7 @@ pub async fn request(
     let agent = ureq::Agent::config_builder()
         .http_status_as_error(false)
         .proxy(None)
-        .timeout_global(Some(PATIENCE))
+        .timeout_global(Some(TEST_TIMEOUT))
         .build()
         .new_agent();
     let call = move || {

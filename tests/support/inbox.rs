@@ -9,7 +9,7 @@ use lapin::types::AMQPValue;
 use lapin::{BasicProperties, Consumer};
 use tokio::sync::mpsc;
 
-use super::sent;
+use super::requested_times;
 use super::wait::within;
 
 /// A task of its own notes the time of each delivery, however late the test looks at it.
@@ -135,7 +135,7 @@ impl Arrival {
     /// Asserts that it came no sooner than its publisher asked, by the publisher's clock.
     pub fn assert_not_early(&self) {
         let receipt = self.header_text("x-delayed-receipt");
-        let Some(asked_ms) = sent::earliest_ms(&self.body, receipt, self.at_ms()) else {
+        let Some(asked_ms) = requested_times::earliest_ms(&self.body, receipt, self.at_ms()) else {
             panic!(
                 "this test sent no such body with a delay: see Message::note_sent and Arrival::assert_not_before: {self:?}"
             );

@@ -18,6 +18,7 @@
 mod broker;
 mod churn;
 mod client;
+mod frame_client;
 mod host;
 mod http;
 mod inbox;
@@ -29,22 +30,22 @@ mod poison;
 mod postgres;
 mod process;
 mod proxy;
+mod requested_times;
 mod rig;
-mod sent;
 mod sidecar;
 mod vhost;
 mod wait;
-mod wire;
 
 pub use broker::{Broker, BrokerSetup};
 pub use churn::delete_while_declaring;
 pub use client::Client;
+pub use frame_client::FrameClient;
 pub use host::{free_port, installed, python, scratch_dir};
 pub use http::{Management, Response, request};
 pub use inbox::{Arrival, Inbox};
 pub use message::{Message, table, text};
 pub use metrics::Metrics;
-pub use operator::Ran;
+pub use operator::CommandOutput;
 pub use poison::Poison;
 pub use postgres::{Database, Postgres};
 pub use process::{Process, output_of};
@@ -52,8 +53,7 @@ pub use proxy::Proxy;
 pub use rig::Rig;
 pub use sidecar::{Sidecar, SidecarSetup, xdelay};
 pub use vhost::{User, Vhost};
-pub use wait::{PATIENCE, eventually, now_ms, patience, sleep_until_ms, within};
-pub use wire::Wire;
+pub use wait::{TEST_TIMEOUT, eventually, now_ms, sleep_until_ms, test_timeout, within};
 
 /// The intake's exchange and its queue.
 pub const INTAKE: &str = "x-delayed";

@@ -14,13 +14,13 @@ use super::wait::within;
 
 /// How a command ended, well or not.
 #[derive(Debug)]
-pub struct Ran {
+pub struct CommandOutput {
     pub succeeded: bool,
     pub stdout: String,
     pub stderr: String,
 }
 
-impl Ran {
+impl CommandOutput {
     pub async fn of(mut command: Command, input: impl AsRef<[u8]>) -> Self {
         command.stdin(Stdio::piped());
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -77,12 +77,12 @@ impl Sidecar {
     }
 
     /// Runs a command with this on its standard input.
-    pub async fn attempt(&self, args: &[&str], input: impl AsRef<[u8]>) -> Ran {
-        Ran::of(self.command(args), input).await
+    pub async fn attempt(&self, args: &[&str], input: impl AsRef<[u8]>) -> CommandOutput {
+        CommandOutput::of(self.command(args), input).await
     }
 
     /// Runs a command on a pseudo-terminal, where this is typed. All its output is in `stdout`.
-    pub async fn attempt_on_terminal(&self, args: &[&str], typed: &str) -> Ran {
+    pub async fn attempt_on_terminal(&self, args: &[&str], typed: &str) -> CommandOutput {
         const SPAWN: &str =
             "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
         let inner = self.command(args).into_std();
@@ -95,7 +95,7 @@ impl Sidecar {
                 None => command.env_remove(name),
             };
         }
-        Ran::of(command, typed).await
+        CommandOutput::of(command, typed).await
     }
 
     /// The error of a command that has to fail.

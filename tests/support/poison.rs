@@ -3,7 +3,7 @@
 use serde_json::json;
 use xdelay::amqp::v1::Field::{Binary, Bool, List, Null, Symbol, Text, Uint};
 use xdelay::amqp::v1::{Field, kind};
-use xdelay::broker::{Endpoint, Session};
+use xdelay::broker::{Amqp1Session, Endpoint};
 
 use super::broker::Broker;
 use super::vhost::Vhost;
@@ -67,7 +67,9 @@ async fn send_huge_header(vhost: &Vhost, queue: &str, body: &str) {
 
 async fn transfer(vhost: &Vhost, queue: &str, message: &[u8]) {
     let endpoint = Endpoint::new(vec![vhost.url().parse().unwrap()], Default::default()).unwrap();
-    let mut session = Session::open(&endpoint, &vhost.name, "test").await.unwrap();
+    let mut session = Amqp1Session::open(&endpoint, &vhost.name, "test")
+        .await
+        .unwrap();
     let address = format!("/queues/{queue}");
     let address = [Text(&address)];
     let (source, target) = (List(kind::SOURCE, &[]), List(kind::TARGET, &address));

@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 
 use super::host::{free_port, scratch_dir};
 use super::process::{Process, output_of};
-use super::wait::PATIENCE;
+use super::wait::TEST_TIMEOUT;
 
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
@@ -137,7 +137,7 @@ impl Postgres {
         ready.args(["--quiet", "--dbname", &self.database("postgres").url()]);
         while !ready.status().await.unwrap().success() {
             assert_eq!(server.status(), None, "PostgreSQL ended during its boot");
-            assert!(started.elapsed() < PATIENCE, "PostgreSQL does not boot");
+            assert!(started.elapsed() < TEST_TIMEOUT, "PostgreSQL does not boot");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         self.server = Some(server);

@@ -5,16 +5,16 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 /// Long enough for a loaded machine: no test asserts speed.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// `XDELAY_TEST_PATIENCE` multiplies it, for long runs at a low priority.
-pub fn patience() -> Duration {
-    PATIENCE * std::env::var("XDELAY_TEST_PATIENCE").map_or(1, |times| times.parse().unwrap())
+pub fn test_timeout() -> Duration {
+    TEST_TIMEOUT * std::env::var("XDELAY_TEST_PATIENCE").map_or(1, |times| times.parse().unwrap())
 }
 
 /// Awaits `future`, and fails the test if it hangs.
 pub async fn within<T>(what: &str, future: impl Future<Output = T>) -> T {
-    timeout(patience(), future)
+    timeout(test_timeout(), future)
         .await
         .unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::{DeadFilter, DeadLetter};
-use crate::admin::view::{self, text};
+use crate::admin::view::{self, lossy_text};
 use crate::amqp::{Content, Properties, Property, SHORT_STRING_MAX, Table, Value};
 use crate::clock;
 use crate::message::headers::{self, out};
-use crate::message::{Action, Envelope, Invalid, Reason, Receipt, Request, Route, Target};
+use crate::message::{Action, Envelope, Invalid, Reason, Receipt, RequestHeaders, Route, Target};
 use crate::message::{check_target, time};
 use crate::store::Record;
 
@@ -56,17 +56,17 @@ impl<'a> Letter<'a> {
         let key = self.header(out::ROUTING_KEY).unwrap_or_default();
         let exchange = self.header(out::EXCHANGE).unwrap_or_default();
         let due_ms = self.due_ms().unwrap_or(0);
-        common.admits(key, self.id().as_deref(), self.receipt(), due_ms)
+        common.matches(key, self.id().as_deref(), self.receipt(), due_ms)
             && (common.selection.exchange.as_ref()).is_none_or(|it| it.as_bytes() == exchange)
             && reason.is_none_or(|reason| self.died_of(reason))
     }
 
     pub fn view(&self, in_full: bool) -> DeadLetter {
-        let shown = |name| self.header(name).map(text);
+        let shown = |name| self.header(name).map(lossy_text);
         let Content { properties, body } = self.content;
         DeadLetter {
             receipt: self.receipt().map(|it| it.to_string()),
-            id: self.id().as_deref().map(text),
+            id: self.id().as_deref().map(lossy_text),
             vhost: self.vhost.to_string(),
             exchange: shown(out::EXCHANGE).unwrap_or_default(),
             routing_key: shown(out::ROUTING_KEY).unwrap_or_default(),
@@ -105,7 +105,7 @@ impl<'a> Letter<'a> {
         let due_ms = checked.and_then(|()| self.new_due_ms(&properties.headers));
         let envelope = Envelope {
             route: queue.map_or(Route::Exchange, |queue| Route::Queue {
-                name: text(queue),
+                name: lossy_text(queue),
                 attempt: None,
             }),
             routing_key: Bytes::copy_from_slice(key),
@@ -129,7 +129,7 @@ impl<'a> Letter<'a> {
         if !self.died_of(Reason::Invalid) && ignored.is_none() {
             return Ok(now_ms);
         }
-        let request = Request(published);
+        let request = RequestHeaders(published);
         request.exchange().and(request.routing_key())?;
         match request.action(self.due_ms().unwrap_or(now_ms), self.max_delay_ms)? {
             Action::Schedule(schedule) => Ok(schedule.due_ms.max(now_ms)),

@@ -9,15 +9,15 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 
-use super::changes::Scope;
-use super::error::{Error, MATCHES_MAX, Result, finish, refuse_several};
+use super::changes::BulkFlags;
+use super::error::{Error, MATCHES_MAX, Result, ensure_single_match, run_to_completion};
 use super::filter::{Filter, Parameters};
 use super::view::{Content, Match};
 use crate::context::Context;
-use crate::intake::poison::{self, Search};
+use crate::intake::poison::{self, SearchOutcome};
 use crate::message::Reason;
 use crate::names;
-use crate::store::{Command, Health, Outcome, Setting};
+use crate::store::{Command, Health, Outcome, SettingKind};
 use letter::Letter;
 use scan::Scan;
 
@@ -28,7 +28,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const CAUSES_MAX: usize = 5;
 
 /// What one reader holds, another does not see.
-static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+static SCAN_LOCK: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DeadFilter {
@@ -58,11 +58,11 @@ pub struct DeadLetter {
 pub struct DeadListing {
     pub messages: Vec<DeadLetter>,
     #[serde(flatten)]
-    pub survey: Survey,
+    pub survey: ScanReport,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Replayed {
+pub struct ReplayReport {
     /// In a dry run, those that would be.
     pub replayed: u64,
     /// They match, and stay in the queue.
@@ -70,11 +70,11 @@ pub struct Replayed {
     /// Why, for the first few.
     pub causes: BTreeSet<String>,
     #[serde(flatten)]
-    pub survey: Survey,
+    pub survey: ScanReport,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Survey {
+pub struct ScanReport {
     /// In the queues when the call began, whether they match or not.
     pub total: u64,
     /// Whether the call ended at its limit, with some unread.
@@ -86,12 +86,12 @@ pub struct Survey {
 /// What is done with each letter that matches.
 trait Visitor: Sized {
     /// A copy to start again from, unless its visits change something.
-    fn checkpoint(&self) -> Option<Self>;
+    fn snapshot(&self) -> Option<Self>;
     fn visit(&mut self, letter: Letter<'_>, tag: u64);
     /// How many more it wants.
-    fn room(&self) -> usize;
+    fn remaining(&self) -> usize;
     /// Called after each letter, and with `last` at the end of each queue.
-    fn settle(&mut self, _: &mut Scan, _last: bool) -> impl Future<Output = Result<()>> + Send {
+    fn flush(&mut self, _: &mut Scan, _last: bool) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
     }
 }
@@ -109,7 +109,7 @@ struct Replayer {
     dry_run: bool,
     batch: Vec<(u64, Command)>,
     bytes: usize,
-    report: Replayed,
+    report: ReplayReport,
 }
 
 impl DeadFilter {
@@ -140,7 +140,7 @@ pub(super) async fn list(
     filter: DeadFilter,
     limit: usize,
 ) -> Result<DeadListing> {
-    finish(async move {
+    run_to_completion(async move {
         let in_full = filter.common.receipt.is_some();
         let mut lister = Lister {
             messages: Vec::new(),
@@ -160,28 +160,28 @@ pub(super) async fn replay(
     context: Arc<Context>,
     mut filter: DeadFilter,
     limit: usize,
-    Scope { all, dry_run }: Scope,
-) -> Result<Replayed> {
+    BulkFlags { all, dry_run }: BulkFlags,
+) -> Result<ReplayReport> {
     if !filter.common.is_bulk(all) && filter.common.receipt.is_none() {
         let found = list(context.clone(), filter.clone(), MATCHES_MAX).await?;
         let Some(first) = found.messages.first() else {
-            return Ok(Replayed {
+            return Ok(ReplayReport {
                 survey: found.survey,
-                ..Replayed::default()
+                ..ReplayReport::default()
             });
         };
         // Another letter with this id may come before the replay reads the queue.
         filter.common.receipt = first.receipt.as_ref().and_then(|it| it.parse().ok());
-        refuse_several(found.messages.into_iter().map(Match::from))?;
+        ensure_single_match(found.messages.into_iter().map(Match::from))?;
     }
-    finish(async move {
+    run_to_completion(async move {
         let new_replayer = |dry_run| Replayer {
             context: context.clone(),
             limit,
             dry_run,
             batch: Vec::new(),
             bytes: 0,
-            report: Replayed::default(),
+            report: ReplayReport::default(),
         };
         // An unreadable letter would end the connection, and lose the acks of replayed ones.
         if !dry_run {
@@ -189,14 +189,14 @@ pub(super) async fn replay(
         }
         let mut replayer = new_replayer(dry_run);
         let survey = read(&context, &filter, &mut replayer).await;
-        let Replayed {
+        let ReplayReport {
             replayed, skipped, ..
         } = replayer.report;
         if !dry_run {
             let (filter, reason) = (&filter.common, filter.reason.map(Reason::as_str));
             tracing::info!(act = "replay", %filter, reason, replayed, skipped, "an operator replayed dead letters");
         }
-        Ok(Replayed {
+        Ok(ReplayReport {
             survey: survey?,
             ..replayer.report
         })
@@ -208,9 +208,9 @@ async fn read(
     context: &Context,
     filter: &DeadFilter,
     visitor: &mut impl Visitor,
-) -> Result<Survey> {
-    let _turn = TURN.lock().await;
-    let mut survey = Survey::default();
+) -> Result<ScanReport> {
+    let _turn = SCAN_LOCK.lock().await;
+    let mut survey = ScanReport::default();
     let vhosts = vhosts(context, filter).await?;
     for vhost in &vhosts {
         match read_vhost(context, vhost, filter, visitor, &mut survey).await {
@@ -229,15 +229,17 @@ async fn read_vhost(
     vhost: &Arc<str>,
     filter: &DeadFilter,
     visitor: &mut impl Visitor,
-    survey: &mut Survey,
+    survey: &mut ScanReport,
 ) -> Result<()> {
-    let checkpoint = visitor.checkpoint().map(|it| (it, survey.clone()));
+    let checkpoint = visitor.snapshot().map(|it| (it, survey.clone()));
     let mut has_crashed = false;
     let outcome = scan_vhost(context, vhost, filter, visitor, survey, &mut has_crashed).await;
     let Some(checkpoint) = checkpoint.filter(|_| has_crashed) else {
         return outcome;
     };
-    if let Search::Obstructed(_) = poison::remove(context, vhost, names::DEAD, u32::MAX).await? {
+    if let SearchOutcome::Obstructed(_) =
+        poison::remove(context, vhost, names::DEAD, u32::MAX).await?
+    {
         let text = "one letter can be read only over AMQP 1.0, and another only over 0-9-1: take them out with such clients";
         return Err(Error::new(StatusCode::BAD_GATEWAY, text));
     }
@@ -250,13 +252,18 @@ async fn scan_vhost(
     vhost: &Arc<str>,
     filter: &DeadFilter,
     visitor: &mut impl Visitor,
-    survey: &mut Survey,
+    survey: &mut ScanReport,
     has_crashed: &mut bool,
 ) -> Result<()> {
-    let is_named = filter.common.selection.vhost.is_some() || context.vhosts.contains(vhost);
+    let is_named =
+        filter.common.selection.vhost.is_some() || context.configured_vhosts.contains(vhost);
     let scan = match Scan::open(&context.endpoint, vhost).await {
         // A vhost's dead letters are deleted with it.
-        Err(crate::broker::Fault::Connection(close)) if close.lacks_vhost() && !is_named => None,
+        Err(crate::broker::BrokerError::ConnectionClosed(close))
+            if close.is_vhost_missing() && !is_named =>
+        {
+            None
+        }
         scan => scan?,
     };
     let Some(mut scan) = scan else {
@@ -264,23 +271,27 @@ async fn scan_vhost(
     };
     survey.total += u64::from(scan.unread);
     let reading = async {
-        let checker = context.outlets.of(vhost).checker().await?;
-        let only_user = checker.only_user().await?;
-        while visitor.room() > 0
+        let checker = context
+            .outlets
+            .for_vhost(vhost)
+            .preflight_connection()
+            .await?;
+        let only_user = checker.required_user_id().await?;
+        while visitor.remaining() > 0
             && let Some(delivered) = scan.next().await?
         {
             // The intake shares that memory, and must not wait for a commit here.
-            drop(delivered.room);
+            drop(delivered.memory_permit);
             let letter = Letter::new(vhost, &delivered.content, context.max_delay_ms, only_user);
             if letter.matches(filter) {
                 visitor.visit(letter, delivered.tag);
             }
-            visitor.settle(&mut scan, false).await?;
+            visitor.flush(&mut scan, false).await?;
         }
         Ok(())
     };
     let outcome: Result<()> = reading.await;
-    let outcome = outcome.and(visitor.settle(&mut scan, true).await);
+    let outcome = outcome.and(visitor.flush(&mut scan, true).await);
     survey.more |= outcome.is_ok() && scan.unread > 0;
     if scan.missed > 0 {
         let cause = format!(
@@ -298,7 +309,7 @@ async fn vhosts(context: &Context, filter: &DeadFilter) -> Result<BTreeSet<Arc<s
     if let Some(vhost) = &filter.common.selection.vhost {
         return Ok([vhost.as_str().into()].into());
     }
-    let marked = context.store.settings().all(Setting::Mark).into_iter();
+    let marked = context.store.config().all(SettingKind::Mark).into_iter();
     let pending = context.store.targets().await?.into_iter();
     let targets = marked.map(|(it, _)| it).chain(pending);
     let known = targets.map(|target| target.vhost);
@@ -306,7 +317,7 @@ async fn vhosts(context: &Context, filter: &DeadFilter) -> Result<BTreeSet<Arc<s
 }
 
 impl Visitor for Lister {
-    fn checkpoint(&self) -> Option<Self> {
+    fn snapshot(&self) -> Option<Self> {
         Some(self.clone())
     }
 
@@ -314,13 +325,13 @@ impl Visitor for Lister {
         self.messages.push(letter.view(self.in_full));
     }
 
-    fn room(&self) -> usize {
+    fn remaining(&self) -> usize {
         self.limit - self.messages.len()
     }
 }
 
 impl Visitor for Replayer {
-    fn checkpoint(&self) -> Option<Self> {
+    fn snapshot(&self) -> Option<Self> {
         self.dry_run.then(|| Self {
             context: self.context.clone(),
             batch: Vec::new(),
@@ -345,13 +356,13 @@ impl Visitor for Replayer {
         }
     }
 
-    fn room(&self) -> usize {
+    fn remaining(&self) -> usize {
         self.limit - self.report.replayed as usize - self.batch.len()
     }
 
-    async fn settle(&mut self, scan: &mut Scan, last: bool) -> Result<()> {
+    async fn flush(&mut self, scan: &mut Scan, last: bool) -> Result<()> {
         let due = last || self.bytes >= BATCH_BYTES || self.batch.len() >= BATCH_MESSAGES;
-        if self.batch.is_empty() || !(due || self.room() == 0) {
+        if self.batch.is_empty() || !(due || self.remaining() == 0) {
             return Ok(());
         }
         let (tags, commands): (Vec<_>, _) = self.batch.drain(..).unzip();
@@ -386,7 +397,7 @@ impl From<DeadLetter> for Match {
     }
 }
 
-impl Replayed {
+impl ReplayReport {
     fn skip(&mut self, cause: String) {
         self.skipped += 1;
         if self.causes.len() < CAUSES_MAX {

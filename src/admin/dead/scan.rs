@@ -7,17 +7,17 @@ use amq_protocol::protocol::{AMQPClass, basic, queue};
 use tokio::time::{sleep, timeout};
 
 use crate::amqp::Malformed;
-use crate::broker::{Channel, Delivered, Endpoint, Event, Fault, Link, methods};
+use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered, Endpoint, methods};
 use crate::intake::poison;
 use crate::names;
 
 /// What one consumer may hold. The queue keeps the order of what one consumer gives back, so the
 /// scan adds another only when it is within [`MARGIN`] of needing it.
-const WINDOW: u16 = 2000;
+const PREFETCH: u16 = 2000;
 const MARGIN: u32 = 200;
 /// For a letter that was counted and may have gone to another consumer, and for the end.
-const PATIENCE: Duration = Duration::from_secs(5);
-const POLL: Duration = Duration::from_millis(5);
+const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Scan {
     /// Of those that were there at the start. What dies later is left for another scan.
@@ -27,23 +27,23 @@ pub struct Scan {
     control: Channel,
     channel: Channel,
     consumers: u32,
-    held: u32,
+    unacked: u32,
     /// What the queue has again once the scan is over, unless others consume from it.
-    staying: u32,
-    replies_owed: u32,
+    expected_depth: u32,
+    pending_replies: u32,
 }
 
 impl Scan {
     /// `None` if there is nothing to read.
-    pub async fn open(endpoint: &Endpoint, vhost: &str) -> Result<Option<Self>, Fault> {
-        let link = Link::open(endpoint, vhost, "dead letters").await?;
+    pub async fn open(endpoint: &Endpoint, vhost: &str) -> Result<Option<Self>, BrokerError> {
+        let link = Connection::open(endpoint, vhost, "dead letters").await?;
         let opening = async {
             let (mut control, mut channel) = (link.channel().await?, link.channel().await?);
-            let queue = match look(&mut control).await {
-                Err(Fault::Channel(close)) if close.code == 404 => return Ok(None),
+            let queue = match inspect_queue(&mut control).await {
+                Err(BrokerError::ChannelClosed(close)) if close.code == 404 => return Ok(None),
                 queue => queue?,
             };
-            channel.call(methods::prefetch(WINDOW)).await?;
+            channel.call(methods::prefetch(PREFETCH)).await?;
             let alone = queue.consumer_count == 0;
             Ok((queue.message_count > 0).then_some(Self {
                 unread: queue.message_count,
@@ -51,9 +51,9 @@ impl Scan {
                 control,
                 channel,
                 consumers: 0,
-                held: 0,
-                staying: if alone { queue.message_count } else { 0 },
-                replies_owed: 0,
+                unacked: 0,
+                expected_depth: if alone { queue.message_count } else { 0 },
+                pending_replies: 0,
             }))
         };
         let opened = opening.await;
@@ -63,8 +63,8 @@ impl Scan {
         opened
     }
 
-    pub async fn next(&mut self) -> Result<Option<Delivered>, Fault> {
-        if self.held + self.unread.min(MARGIN) > self.consumers * u32::from(WINDOW) {
+    pub async fn next(&mut self) -> Result<Option<Delivered>, BrokerError> {
+        if self.unacked + self.unread.min(MARGIN) > self.consumers * u32::from(PREFETCH) {
             let consume = basic::AMQPMethod::Consume(basic::Consume {
                 queue: methods::short(names::DEAD),
                 consumer_tag: methods::short(&self.consumers.to_string()),
@@ -72,19 +72,19 @@ impl Scan {
             });
             self.channel.send(AMQPClass::Basic(consume))?;
             self.consumers += 1;
-            self.replies_owed += 1;
+            self.pending_replies += 1;
         }
         while self.unread > 0 {
-            match timeout(PATIENCE, self.event()).await {
+            match timeout(BROKER_TIMEOUT, self.event()).await {
                 Ok(Ok(Some(delivered))) => {
                     self.unread -= 1;
-                    self.held += 1;
+                    self.unacked += 1;
                     return Ok(Some(delivered));
                 }
                 Ok(other) => drop(other?),
                 Err(_) => {
-                    self.missed = self.unread.min(self.staying);
-                    (self.unread, self.staying) = (0, 0);
+                    self.missed = self.unread.min(self.expected_depth);
+                    (self.unread, self.expected_depth) = (0, 0);
                 }
             }
         }
@@ -94,46 +94,46 @@ impl Scan {
     /// Takes a letter out of the queue for good.
     pub fn remove(&mut self, tag: u64) {
         self.channel.ack(tag, false);
-        self.held -= 1;
-        self.staying = self.staying.saturating_sub(1);
+        self.unacked -= 1;
+        self.expected_depth = self.expected_depth.saturating_sub(1);
     }
 
     /// Returns once the queue has the rest back, so that the next scan sees them. It says whether a
     /// letter has made the broker end the connection.
     pub async fn close(mut self) -> bool {
-        let link = self.control.link.clone();
+        let link = self.control.connection.clone();
         let closing = async move {
             // The queue answers these only after the acks ahead of them.
             for consumer in 0..self.consumers {
                 (self.channel).send(methods::stop_consuming(&consumer.to_string()))?;
-                self.replies_owed += 1;
+                self.pending_replies += 1;
             }
-            while self.replies_owed > 0 {
+            while self.pending_replies > 0 {
                 self.event().await?;
             }
             drop(self.channel);
-            while look(&mut self.control).await?.message_count < self.staying {
-                sleep(POLL).await;
+            while inspect_queue(&mut self.control).await?.message_count < self.expected_depth {
+                sleep(POLL_INTERVAL).await;
             }
-            Ok::<_, Fault>(())
+            Ok::<_, BrokerError>(())
         };
-        let _ = timeout(PATIENCE, closing).await;
-        let has_crashed = link.fault().is_some_and(|it| poison::is_crash(&it));
+        let _ = timeout(BROKER_TIMEOUT, closing).await;
+        let has_crashed = link.close_reason().is_some_and(|it| poison::is_crash(&it));
         link.close().await;
         has_crashed
     }
 
-    async fn event(&mut self) -> Result<Option<Delivered>, Fault> {
+    async fn event(&mut self) -> Result<Option<Delivered>, BrokerError> {
         match self.channel.next().await? {
-            Event::Delivered(delivered) => return Ok(Some(delivered)),
-            Event::Method(_) => self.replies_owed = self.replies_owed.saturating_sub(1),
+            ChannelEvent::Delivered(delivered) => return Ok(Some(delivered)),
+            ChannelEvent::Reply(_) => self.pending_replies = self.pending_replies.saturating_sub(1),
             _ => {}
         }
         Ok(None)
     }
 }
 
-async fn look(control: &mut Channel) -> Result<queue::DeclareOk, Fault> {
+async fn inspect_queue(control: &mut Channel) -> Result<queue::DeclareOk, BrokerError> {
     let declare = methods::declare_queue(names::DEAD, |it| it.passive = true);
     match control.call(declare).await? {
         AMQPClass::Queue(queue::AMQPMethod::DeclareOk(queue)) => Ok(queue),

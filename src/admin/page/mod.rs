@@ -12,15 +12,15 @@ use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Form, Router, middleware};
 
-use super::access::Token;
 use super::dead::{self, DeadFilter, DeadListing};
 use super::error::Error;
 use super::filter::{Filter, Parameters, shown};
 use super::status::{self, Status, TargetStatus};
-use super::view::{Content, Detail, Listing, relative, span};
+use super::token::Token;
+use super::view::{Content, Detail, Listing, format_duration, relative};
 use super::{api, changes, listing};
 use crate::context::Context;
-use crate::store::Key;
+use crate::store::MessageKey;
 use session::Site;
 use timeline::Timeline;
 
@@ -126,7 +126,11 @@ async fn message(State(site): Shared, Path(receipt): Path<String>) -> Answer {
 
 async fn cancel(State(site): Shared, Path(receipt): Path<String>, form: Submitted) -> Answer {
     site.check(form)?;
-    changes::cancel(&site.context, vec![Key::Receipt(api::receipt(&receipt)?)]).await?;
+    changes::cancel(
+        &site.context,
+        vec![MessageKey::Receipt(api::receipt(&receipt)?)],
+    )
+    .await?;
     Ok(Redirect::to("/?done=cancel").into_response())
 }
 
@@ -151,7 +155,7 @@ async fn dead_letters(State(site): Shared, parameters: Parameters) -> Answer {
 async fn replay(State(site): Shared, form: Submitted) -> Answer {
     let mut parameters = site.check(form)?;
     let filter = DeadFilter::take(&mut parameters)?;
-    let scope = changes::Scope {
+    let scope = changes::BulkFlags {
         all: parameters.flag("all")? == Some(true),
         dry_run: false,
     };
@@ -223,6 +227,6 @@ fn size(bytes: &u64) -> bytesize::ByteSize {
 fn lag(overdue_ms: &u64) -> String {
     match overdue_ms {
         0 => "none".into(),
-        _ => span(*overdue_ms),
+        _ => format_duration(*overdue_ms),
     }
 }

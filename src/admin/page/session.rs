@@ -15,10 +15,10 @@ use axum::response::{IntoResponse, Redirect, Response};
 use tokio::time::timeout;
 
 use super::{Shared, Submitted, render};
-use crate::admin::access::Token;
 use crate::admin::error::{Error, Result};
 use crate::admin::filter::Parameters;
 use crate::admin::port;
+use crate::admin::token::Token;
 use crate::clock;
 use crate::context::Context;
 
@@ -49,7 +49,7 @@ impl Site {
     pub fn check(&self, Form(fields): Submitted) -> Result<Parameters> {
         let mut parameters = Parameters(fields);
         let proof = parameters.text("proof")?.unwrap_or_default();
-        match self.token.signed(FORM_CLAIM, &proof) {
+        match self.token.verify(FORM_CLAIM, &proof) {
             true => Ok(parameters),
             false => Err(Error::new(
                 StatusCode::FORBIDDEN,
@@ -67,7 +67,7 @@ impl Site {
         let value = cookie.trim().strip_prefix(&self.cookie_name())?;
         let (end_ms, proof) = value.strip_prefix('=')?.split_once('.')?;
         let is_alive = end_ms.parse::<u64>().ok()? > clock::now_ms();
-        (is_alive && self.token.signed(end_ms, proof)).then_some(())
+        (is_alive && self.token.verify(end_ms, proof)).then_some(())
     }
 
     fn go_home(&self, cookie: &str, seconds: u64) -> Response {
@@ -85,7 +85,7 @@ pub async fn guard(State(site): Shared, request: Request, next: Next) -> Respons
     if !signed_in && !site.token.is_in(request.headers()) {
         return ask(false);
     }
-    port::protect(&request);
+    port::exempt_from_eviction(&request);
     next.run(request).await
 }
 
@@ -96,7 +96,7 @@ pub async fn sign_in(State(site): Shared, mut request: Request) -> Response {
         Ok(Err(rejection)) => return rejection.into_response(),
         Err(_) => return (StatusCode::REQUEST_TIMEOUT, "the form took too long\n").into_response(),
     };
-    if !(fields.iter()).any(|(name, value)| name == "token" && site.token.is(value)) {
+    if !(fields.iter()).any(|(name, value)| name == "token" && site.token.matches(value)) {
         tracing::warn!("someone gave the page a wrong token");
         return ask(true);
     }

@@ -8,7 +8,7 @@ use crate::admin::filter::Filter;
 use crate::admin::status::Status;
 use crate::clock;
 use crate::message::Target;
-use crate::store::{Selection, Store};
+use crate::store::{Store, TargetFilter};
 
 const MINUTE_MS: u64 = 60_000;
 const HOUR_MS: u64 = 60 * MINUTE_MS;
@@ -44,7 +44,7 @@ pub struct Bar {
 impl Timeline {
     pub async fn load(
         store: &Store,
-        selection: &Selection,
+        selection: &TargetFilter,
         range: Option<&str>,
         status: &Status,
     ) -> Result<Self> {

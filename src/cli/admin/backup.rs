@@ -9,12 +9,12 @@ use anyhow::{Context, anyhow, bail, ensure};
 use rustix::fs::OFlags;
 use serde_json::json;
 
-use super::client::{Client, ClientArgs};
+use super::api_client::{ApiClient, ClientArgs};
 use super::terminal::{self, line, messages};
 use crate::admin::status::Status;
-use crate::priority::Priority;
-use crate::transfer::Imported;
-use crate::transfer::line::{Line, damage_warning};
+use crate::backup::Imported;
+use crate::backup::line::{Line, damage_warning};
+use crate::thread_priority::Priority;
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// One sync of a whole export would hold up those of the store and the broker on the same disk.
@@ -58,9 +58,9 @@ pub struct ImportArgs {
 }
 
 pub fn export(args: ExportArgs) -> anyhow::Result<()> {
-    Priority::Bulk.adopt();
+    Priority::Bulk.apply_to_this_thread();
     let client = args.client.connect()?;
-    let Some(path) = named(args.file) else {
+    let Some(path) = file_unless_dash(args.file) else {
         return download(&client, &mut io::stdout().lock()).map(drop);
     };
     let count =
@@ -76,8 +76,8 @@ pub fn export(args: ExportArgs) -> anyhow::Result<()> {
 }
 
 pub fn import(args: ImportArgs) -> anyhow::Result<()> {
-    Priority::Bulk.adopt();
-    let (input, length): (Box<dyn Read>, _) = match named(args.file) {
+    Priority::Bulk.apply_to_this_thread();
+    let (input, length): (Box<dyn Read>, _) = match file_unless_dash(args.file) {
         Some(path) => {
             let file = File::open(&path);
             let file = file.with_context(|| format!("cannot read {}", path.display()))?;
@@ -126,12 +126,12 @@ pub fn import(args: ImportArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn named(file: Option<PathBuf>) -> Option<PathBuf> {
+fn file_unless_dash(file: Option<PathBuf>) -> Option<PathBuf> {
     file.filter(|path| path != Path::new("-"))
 }
 
 /// A failed export leaves the last backup as it was.
-fn save(client: &Client, path: &Path) -> anyhow::Result<u64> {
+fn save(client: &ApiClient, path: &Path) -> anyhow::Result<u64> {
     // A pipe or a device cannot be replaced.
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
         return download(client, &mut File::options().write(true).open(path)?);
@@ -154,7 +154,7 @@ fn save(client: &Client, path: &Path) -> anyhow::Result<u64> {
 }
 
 /// Gives the number of messages.
-fn download(client: &Client, out: &mut impl Write) -> anyhow::Result<u64> {
+fn download(client: &ApiClient, out: &mut impl Write) -> anyhow::Result<u64> {
     let status: Status = client.get("status", &[])?;
     let template = "{wide_bar} {human_pos} messages, {eta} left";
     let progress = terminal::progress(template, Some(status.pending_messages));

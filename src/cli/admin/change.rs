@@ -3,15 +3,15 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use super::client::{Client, ClientArgs, Parameters};
-use super::filter::{FilterArgs, ScopeArgs};
+use super::api_client::{ApiClient, ClientArgs, Parameters};
+use super::filter_flags::{FilterArgs, ScopeArgs};
 use super::terminal::{self, line, messages};
-use crate::admin::changes::{Change, Step};
+use crate::admin::changes::{Change, ChangeReport};
+use crate::admin::due_time::{Move, parse_delay, parse_due, parse_shift};
 use crate::admin::filter::{Filter, shown};
-use crate::admin::moves::{Move, parse_delay, parse_due, parse_shift};
-use crate::admin::status::{Pausing, Status};
-use crate::admin::view::{Listing, span};
-use crate::cli::name;
+use crate::admin::status::{PauseReport, Status};
+use crate::admin::view::{Listing, format_duration};
+use crate::cli::parse_name;
 use crate::clock;
 
 #[derive(clap::Args)]
@@ -52,11 +52,11 @@ pub struct RescheduleArgs {
 #[derive(clap::Args)]
 pub struct PauseArgs {
     /// Only this exchange. The default exchange is amq.default
-    #[arg(long, env = "XDELAY_FILTER_EXCHANGE", value_name = "NAME", value_parser = name)]
+    #[arg(long, env = "XDELAY_FILTER_EXCHANGE", value_name = "NAME", value_parser = parse_name)]
     exchange: Option<String>,
 
     /// The exchange's vhost [default: the one that has it]
-    #[arg(long, env = "XDELAY_FILTER_VHOST", value_name = "NAME", value_parser = name, requires = "exchange")]
+    #[arg(long, env = "XDELAY_FILTER_VHOST", value_name = "NAME", value_parser = parse_name, requires = "exchange")]
     vhost: Option<String>,
 
     #[command(flatten)]
@@ -85,9 +85,9 @@ fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow:
     let client = args.client.connect()?;
     let run = |change, dry_run| {
         let query = [&filter.parameters()[..], &scope.parameters(dry_run)].concat();
-        take_steps(&client, change, &query)
+        apply_in_steps(&client, change, &query)
     };
-    let asks = scope.asks(&filter);
+    let asks = scope.needs_confirmation(&filter);
     let mut total = run(change, asks || scope.dry_run)?;
     if asks && total.changed > 0 {
         terminal::confirm(&question(change, &total))?;
@@ -95,7 +95,7 @@ fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow:
         total = run(change, false)?;
     }
 
-    let Step {
+    let ChangeReport {
         changed, in_doubt, ..
     } = total;
     if args.client.json {
@@ -103,7 +103,8 @@ fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow:
         terminal::json(&json!({ "changed": changed, "in_doubt": in_doubt, "dry_run": dry_run }))?;
     } else {
         line(report(change, changed, scope.dry_run))?;
-        if change == Change::Release && holds_back(&client.get("status", &[])?, &filter) {
+        if change == Change::Release && is_held_back_by_pause(&client.get("status", &[])?, &filter)
+        {
             line("Those for a paused exchange go out after `xdelay resume`.")?;
         }
     }
@@ -125,24 +126,28 @@ fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow:
 }
 
 /// Calls the API until the change is complete, and adds up the steps.
-fn take_steps(client: &Client, change: Change, query: &Parameters) -> anyhow::Result<Step> {
+fn apply_in_steps(
+    client: &ApiClient,
+    change: Change,
+    query: &Parameters,
+) -> anyhow::Result<ChangeReport> {
     let time = match change {
         Change::Reschedule(Move::To(due_ms)) => Some(("due", clock::format(due_ms))),
         Change::Reschedule(Move::By(shift_ms)) => Some(("by", format!("{shift_ms}ms"))),
         _ => None,
     };
     let progress = terminal::progress("{spinner} {human_pos} messages, {elapsed}", None);
-    let mut total = Step::default();
+    let mut total = ChangeReport::default();
     loop {
         let cursor = total.next.map(|cursor| ("cursor", cursor));
         let query = [query, time.as_slice(), cursor.as_slice()].concat();
         let step = client.post(change.name(), &query);
-        let step: Step = match total.changed {
+        let step: ChangeReport = match total.changed {
             0 => step?,
             done => step.with_context(|| format!("stopped after {}", messages(done)))?,
         };
         progress.inc(step.changed);
-        total = Step {
+        total = ChangeReport {
             changed: total.changed + step.changed,
             in_doubt: total.in_doubt + step.in_doubt,
             earlier: total.earlier + step.earlier,
@@ -159,7 +164,7 @@ pub fn set_pause(args: PauseArgs, call: &str) -> anyhow::Result<()> {
     let query: Vec<_> = query
         .filter_map(|(name, it)| Some((name, it.clone()?)))
         .collect();
-    let answer: Pausing = args.client.connect()?.post(call, &query)?;
+    let answer: PauseReport = args.client.connect()?.post(call, &query)?;
     let scope = match (&args.exchange, &answer.vhost) {
         (Some(exchange), Some(vhost)) => format!("{} in the vhost {vhost}", shown(exchange)),
         (Some(exchange), None) => shown(exchange),
@@ -185,7 +190,7 @@ fn report(change: Change, changed: u64, dry_run: bool) -> String {
     }
 }
 
-fn question(change: Change, counted: &Step) -> String {
+fn question(change: Change, counted: &ChangeReport) -> String {
     let count = messages(counted.changed);
     match change {
         Change::Cancel => format!("Cancel {count}?"),
@@ -202,12 +207,12 @@ fn question(change: Change, counted: &Step) -> String {
 fn destination(how: Move) -> String {
     match how {
         Move::To(due_ms) => format!("to {}", clock::format(due_ms)),
-        Move::By(shift_ms @ ..0) => format!("{} earlier", span(shift_ms.unsigned_abs())),
-        Move::By(shift_ms) => format!("{} later", span(shift_ms.unsigned_abs())),
+        Move::By(shift_ms @ ..0) => format!("{} earlier", format_duration(shift_ms.unsigned_abs())),
+        Move::By(shift_ms) => format!("{} later", format_duration(shift_ms.unsigned_abs())),
     }
 }
 
-fn holds_back(status: &Status, filter: &Filter) -> bool {
+fn is_held_back_by_pause(status: &Status, filter: &Filter) -> bool {
     let fits = |wanted: &Option<String>, name: &str| {
         (wanted.as_deref()).is_none_or(|wanted| shown(wanted) == shown(name))
     };

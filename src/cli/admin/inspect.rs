@@ -6,12 +6,12 @@ use anyhow::{bail, ensure};
 use bytesize::ByteSize;
 use indicatif::HumanCount;
 
-use super::client::{Client, ClientArgs};
-use super::filter::FilterArgs;
+use super::api_client::{ApiClient, ClientArgs};
+use super::filter_flags::FilterArgs;
 use super::terminal::{self, line, table};
 use crate::admin::filter::{Filter, shown};
 use crate::admin::status::Status;
-use crate::admin::view::{Content, Detail, Listing, Summary, relative, span};
+use crate::admin::view::{Content, Detail, Listing, Summary, format_duration, relative};
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -82,7 +82,7 @@ pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
                 _ if target.paused => "paused".into(),
                 _ if target.failing => "failing".into(),
                 0..1000 => "on time".into(),
-                late_ms => format!("{} behind", span(late_ms)),
+                late_ms => format!("{} behind", format_duration(late_ms)),
             },
         ]
     });
@@ -100,7 +100,7 @@ pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
 
 pub fn list(args: ListArgs) -> anyhow::Result<()> {
     let (client, filter) = (args.client.connect()?, args.filter.into());
-    let listing = gather(&client, &filter, args.cursor, args.limit as usize)?;
+    let listing = fetch_pages(&client, &filter, args.cursor, args.limit as usize)?;
     if args.client.json {
         return terminal::json(&listing);
     } else if listing.messages.is_empty() {
@@ -140,7 +140,7 @@ pub fn show(args: ShowArgs) -> anyhow::Result<()> {
     let filter = Filter::from(args.filter);
     ensure!(filter != Filter::default(), "give a receipt, or --id");
     let client = args.client.connect()?;
-    let detail: Detail = match &*gather(&client, &filter, None, 2)?.messages {
+    let detail: Detail = match &*fetch_pages(&client, &filter, None, 2)?.messages {
         [] => bail!("no pending message matches"),
         [only] => client.get(&format!("messages/{}", only.receipt), &[])?,
         _ => bail!("several messages match: `xdelay list` with these filters gives their receipts"),
@@ -153,8 +153,8 @@ pub fn show(args: ShowArgs) -> anyhow::Result<()> {
 }
 
 /// Follows the pages until there are `limit` messages, or no more.
-fn gather(
-    client: &Client,
+fn fetch_pages(
+    client: &ApiClient,
     filter: &Filter,
     mut next: Option<String>,
     limit: usize,

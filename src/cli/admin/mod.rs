@@ -1,24 +1,24 @@
 //! The commands that act on a running sidecar, through its API.
 
+pub mod api_client;
 mod backup;
 mod change;
-pub mod client;
-mod dead;
-mod filter;
+mod dead_letters;
+mod filter_flags;
 mod inspect;
 pub mod terminal;
 
 use std::io;
 
-pub use client::SidecarArgs;
-pub use terminal::plain;
+pub use api_client::SidecarArgs;
+pub use terminal::escape_controls;
 
 use crate::admin::changes::Change;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show what is pending for each exchange, and whether it is on time
-    Status(client::ClientArgs),
+    Status(api_client::ClientArgs),
     /// List pending messages by due time
     List(inspect::ListArgs),
     /// Show one pending message in full
@@ -37,7 +37,7 @@ pub enum Command {
     Resume(change::PauseArgs),
     /// Look at the dead letters, or send them again
     #[command(subcommand)]
-    Dead(dead::Command),
+    Dead(dead_letters::Command),
     /// Write all pending messages as JSON Lines
     Export(backup::ExportArgs),
     /// Add the messages of an export, and pause releases
@@ -55,7 +55,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Purge(args) => change::run(args, Change::Purge),
         Command::Pause(args) => change::set_pause(args, "pause"),
         Command::Resume(args) => change::set_pause(args, "resume"),
-        Command::Dead(command) => dead::run(command),
+        Command::Dead(command) => dead_letters::run(command),
         Command::Export(args) => backup::export(args),
         Command::Import(args) => backup::import(args),
     };

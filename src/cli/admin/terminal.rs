@@ -7,7 +7,7 @@ use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 /// Text on one line, with control characters and changes of direction spelt out.
-pub fn plain(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
     for letter in text.chars() {
         match letter {
@@ -22,12 +22,12 @@ pub fn plain(text: &str) -> String {
 }
 
 pub fn line(text: impl AsRef<str>) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", plain(text.as_ref()))
+    writeln!(io::stdout(), "{}", escape_controls(text.as_ref()))
 }
 
 pub fn warn(warnings: &[String]) {
     for warning in warnings {
-        eprintln!("warning: {}", plain(warning));
+        eprintln!("warning: {}", escape_controls(warning));
     }
 }
 
@@ -38,7 +38,7 @@ pub fn is_interactive() -> bool {
 
 /// Asks, and fails unless the answer is yes.
 pub fn confirm(question: &str) -> anyhow::Result<()> {
-    write!(io::stderr(), "{} [y/N] ", plain(question))?;
+    write!(io::stderr(), "{} [y/N] ", escape_controls(question))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     let is_yes = matches!(&*answer.trim().to_ascii_lowercase(), "y" | "yes");
@@ -51,12 +51,15 @@ pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
 }
 
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
-    io::stdout().write_all(columns(rows).as_bytes())
+    io::stdout().write_all(format_table(rows).as_bytes())
 }
 
 /// Rows with their columns lined up.
-pub fn columns<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = (rows.into_iter().map(|row| row.map(|cell| plain(&cell)))).collect();
+pub fn format_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = (rows
+        .into_iter()
+        .map(|row| row.map(|cell| escape_controls(&cell))))
+    .collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     // One long cell must not pad every row.
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(64));

@@ -11,53 +11,53 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::channel::{OUT_OF_TURN, TOO_LONG};
-use super::{Core, Halt, Step};
+use super::channel::{BODY_TOO_LONG, OUT_OF_ORDER};
+use super::{ConnectionState, FrameResult, Interrupt};
 use crate::amqp::{Frame, FrameKind};
-use crate::gateway::methods::Code;
-use crate::gateway::room::Purpose;
-use crate::gateway::spill::{BLOCK_BYTES, Spill, SpillFile};
+use crate::gateway::memory_budget::MemoryUse;
+use crate::gateway::methods::ReplyCode;
+use crate::gateway::spill::{BLOCK_BYTES, SpillFile, SpillQueue};
 
 /// The budget has room for a body of the usual largest size, and for smaller ones beside it.
 const BUDGET_BYTES: usize = 20 << 20;
 /// If the file takes nothing, a body waits this long for the budget, and then exceeds it. Those who
 /// have the budget may never finish.
-const PATIENCE: Duration = Duration::from_secs(5);
+const BUDGET_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where all connections collect bodies.
 #[derive(Clone)]
-pub struct BodySpace {
+pub struct BodyBuffers {
     memory: Arc<Semaphore>,
     file: SpillFile,
 }
 
-pub struct Body {
+pub struct PartialBody {
     size: usize,
     /// What the whole message takes in a batch.
     pub message_bytes: usize,
     reservation: Option<OwnedSemaphorePermit>,
     /// The start of the body, if that is in the file, and what has come since.
-    spill: Option<Box<Spill>>,
+    spill: Option<Box<SpillQueue>>,
     bytes: Vec<u8>,
     waiting_since: Option<Instant>,
     /// The message has been given the memory that it takes once it is whole.
     is_admitted: bool,
 }
 
-impl BodySpace {
+impl BodyBuffers {
     pub fn new(file: SpillFile) -> Self {
         let memory = Semaphore::new(BUDGET_BYTES).into();
         Self { memory, file }
     }
 }
 
-impl std::fmt::Debug for Body {
+impl std::fmt::Debug for PartialBody {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "a body of {} bytes", self.size)
     }
 }
 
-impl Body {
+impl PartialBody {
     pub fn new(size: usize, message_bytes: usize) -> Self {
         Self {
             size,
@@ -70,23 +70,23 @@ impl Body {
         }
     }
 
-    /// Takes the header or a body frame, and gives the body once it is whole. After [`Halt::Wait`]
+    /// Takes the header or a body frame, and gives the body once it is whole. After [`Interrupt::Wait`]
     /// the frame has not been taken.
     pub fn push(
         &mut self,
         frame: &Frame,
-        purpose: Purpose,
-        core: &mut Core,
-    ) -> Result<Option<Bytes>, Halt> {
+        purpose: MemoryUse,
+        core: &mut ConnectionState,
+    ) -> Result<Option<Bytes>, Interrupt> {
         let part = match frame.kind {
             FrameKind::Body => frame.payload(),
             FrameKind::Header if self.size > 0 => return Ok(None),
             FrameKind::Header => &[],
-            _ => return Err(OUT_OF_TURN.into()),
+            _ => return Err(OUT_OF_ORDER.into()),
         };
         let earlier = self.spill.as_ref().map_or(0, |it| it.len()) + self.bytes.len();
         let left = (self.size - earlier).checked_sub(part.len());
-        if left.ok_or(TOO_LONG)? > 0 {
+        if left.ok_or(BODY_TOO_LONG)? > 0 {
             return self.collect(part, core).map(|()| None);
         }
         if !self.is_admitted {
@@ -101,8 +101,8 @@ impl Body {
         Ok(Some(std::mem::take(&mut self.bytes).into()))
     }
 
-    fn collect(&mut self, part: &[u8], core: &mut Core) -> Step {
-        let Some((space, waker)) = &core.bodies else {
+    fn collect(&mut self, part: &[u8], core: &mut ConnectionState) -> FrameResult {
+        let Some((space, waker)) = &core.body_buffers else {
             self.bytes.extend_from_slice(part);
             return Ok(());
         };
@@ -115,12 +115,12 @@ impl Body {
             Poll::Ready(true) => false,
             Poll::Ready(false) => {
                 let since = *self.waiting_since.get_or_insert(core.now.instant);
-                !self.reserve(space) && core.now.instant - since < PATIENCE
+                !self.reserve(space) && core.now.instant - since < BUDGET_TIMEOUT
             }
         };
         if must_wait {
-            core.awaits_space = true;
-            return Err(Halt::Wait);
+            core.awaits_body_buffer = true;
+            return Err(Interrupt::Wait);
         }
         self.bytes.extend_from_slice(part);
         let _ = self.poll_move_to_file(cx, space);
@@ -128,7 +128,7 @@ impl Body {
     }
 
     /// Says whether the budget has room for the whole body.
-    fn reserve(&mut self, space: &BodySpace) -> bool {
+    fn reserve(&mut self, space: &BodyBuffers) -> bool {
         // A larger body has the budget to itself.
         let bytes = self.size.min(BUDGET_BYTES);
         if self.reservation.is_none()
@@ -141,26 +141,27 @@ impl Body {
     }
 
     /// Says whether all that may not stay in memory is gone from there.
-    fn poll_move_to_file(&mut self, cx: &mut Context<'_>, space: &BodySpace) -> Poll<bool> {
+    fn poll_move_to_file(&mut self, cx: &mut Context<'_>, space: &BodyBuffers) -> Poll<bool> {
         if self.reservation.is_some() || self.bytes.len() < BLOCK_BYTES {
             return Poll::Ready(true);
         }
-        let spill = (self.spill).get_or_insert_with(|| Spill::new(space.file.clone(), None).into());
+        let spill =
+            (self.spill).get_or_insert_with(|| SpillQueue::new(space.file.clone(), None).into());
         spill.poll_push(cx, &mut self.bytes)
     }
 
     /// Brings the start of the body back from the file, if it is there.
-    fn load(&mut self, core: &mut Core) -> Step {
-        let (Some(spill), Some((_, waker))) = (&mut self.spill, &core.bodies) else {
+    fn load(&mut self, core: &mut ConnectionState) -> FrameResult {
+        let (Some(spill), Some((_, waker))) = (&mut self.spill, &core.body_buffers) else {
             return Ok(());
         };
         let Poll::Ready(start) = spill.poll_pop(&mut Context::from_waker(waker), self.size) else {
             core.loading_bytes += self.message_bytes;
-            return Err(Halt::Wait);
+            return Err(Interrupt::Wait);
         };
         let start = start.map_err(|error| {
             let cause = format_args!("xdelay cannot read its temporary file: {error}");
-            Halt::Abort(Code::Internal.because(cause))
+            Interrupt::Abort(ReplyCode::InternalError.because(cause))
         })?;
         let latest = std::mem::replace(&mut self.bytes, start);
         self.bytes.extend_from_slice(&latest);

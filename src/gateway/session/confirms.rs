@@ -5,16 +5,16 @@
 
 use std::collections::VecDeque;
 
-use crate::amqp::Settle;
+use crate::amqp::Acknowledgement;
 
 #[derive(Debug, Default)]
 pub struct Confirms {
-    published: u64,
-    passed_on: u64,
+    published_count: u64,
+    forwarded_count: u64,
     /// Open publishes, in order: the client's number beside the batch that stores the message.
     held: VecDeque<(u64, u64)>,
     /// Open publishes, in order: the client's number beside the broker's.
-    passed: VecDeque<(u64, u64)>,
+    forwarded: VecDeque<(u64, u64)>,
     /// The client's numbers that are being settled. Kept for its allocation.
     settling: Vec<u64>,
 }
@@ -22,59 +22,60 @@ pub struct Confirms {
 impl Confirms {
     /// A publish goes to the store in this batch. Batch numbers never fall.
     pub fn hold(&mut self, batch: u64) {
-        self.published += 1;
-        self.held.push_back((self.published, batch));
+        self.published_count += 1;
+        self.held.push_back((self.published_count, batch));
     }
 
     /// A publish goes to the broker.
-    pub fn pass(&mut self) {
-        self.published += 1;
-        self.passed_on += 1;
-        self.passed.push_back((self.published, self.passed_on));
+    pub fn forward(&mut self) {
+        self.published_count += 1;
+        self.forwarded_count += 1;
+        self.forwarded
+            .push_back((self.published_count, self.forwarded_count));
     }
 
     /// A publish of the gateway's own goes to the broker. The client does not get its confirm.
     pub fn skip(&mut self) {
-        self.passed_on += 1;
+        self.forwarded_count += 1;
     }
 
     /// Every batch up to this one is durable. Gives the acks for the client.
-    pub fn on_durable(&mut self, batch: u64) -> impl Iterator<Item = Settle> {
+    pub fn on_durable(&mut self, batch: u64) -> impl Iterator<Item = Acknowledgement> {
         let count = self.held.partition_point(|&(_, it)| it <= batch);
         (self.settling).extend(self.held.drain(..count).map(|(number, _)| number));
         self.settle()
     }
 
     /// Turns an ack or a nack of the broker's into those for the client.
-    pub fn on_broker(&mut self, settle: Settle) -> impl Iterator<Item = Settle> {
+    pub fn on_broker(&mut self, settle: Acknowledgement) -> impl Iterator<Item = Acknowledgement> {
         let last = match settle.tag {
             0 if settle.multiple => u64::MAX,
             tag => tag,
         };
         let first = if settle.multiple { 0 } else { last };
-        let start = self.passed.partition_point(|&(_, it)| it < first);
-        let end = self.passed.partition_point(|&(_, it)| it <= last);
-        (self.settling).extend(self.passed.drain(start..end).map(|(number, _)| number));
+        let start = self.forwarded.partition_point(|&(_, it)| it < first);
+        let end = self.forwarded.partition_point(|&(_, it)| it <= last);
+        (self.settling).extend(self.forwarded.drain(start..end).map(|(number, _)| number));
         self.settle()
     }
 
     pub fn are_settled(&self) -> bool {
-        self.held.is_empty() && self.passed.is_empty()
+        self.held.is_empty() && self.forwarded.is_empty()
     }
 
     pub fn shrink(&mut self) {
         self.held.shrink_to_fit();
-        self.passed.shrink_to_fit();
+        self.forwarded.shrink_to_fit();
         self.settling.shrink_to_fit();
     }
 
     /// One frame for all that lie below the first open publish, and one for each of the others.
-    fn settle(&mut self) -> impl Iterator<Item = Settle> {
-        let open = [self.held.front(), self.passed.front()].into_iter();
+    fn settle(&mut self) -> impl Iterator<Item = Acknowledgement> {
+        let open = [self.held.front(), self.forwarded.front()].into_iter();
         let first_open = open.flatten().map(|&(number, _)| number).min();
         let below = (self.settling).partition_point(|&it| first_open.is_none_or(|open| it < open));
         let numbers = self.settling.drain(..).enumerate();
-        (numbers.skip(below.saturating_sub(1))).map(move |(index, tag)| Settle {
+        (numbers.skip(below.saturating_sub(1))).map(move |(index, tag)| Acknowledgement {
             tag,
             multiple: index > 0 && index < below,
             requeue: false,
@@ -89,7 +90,7 @@ mod tests {
     use super::*;
 
     /// Settles as a client does, and gives the publishes that the frames meant.
-    fn apply(open: &mut BTreeSet<u64>, frames: impl Iterator<Item = Settle>) -> Vec<u64> {
+    fn apply(open: &mut BTreeSet<u64>, frames: impl Iterator<Item = Acknowledgement>) -> Vec<u64> {
         let mut settled = Vec::new();
         for frame in frames {
             assert!(open.contains(&frame.tag), "{frame:?} is not open");
@@ -116,7 +117,7 @@ mod tests {
                             confirms.hold(batch);
                             held.push((published, batch));
                         } else {
-                            confirms.pass();
+                            confirms.forward();
                             passed_on += 1;
                             passed.push((published, passed_on));
                         }
@@ -132,7 +133,7 @@ mod tests {
                         let (tag, multiple) = (random.u64(1..passed_on + 2), random.bool());
                         let covered = |it: &mut (u64, u64)| it.1 == tag || multiple && it.1 < tag;
                         let requeue = false;
-                        let frames = confirms.on_broker(Settle {
+                        let frames = confirms.on_broker(Acknowledgement {
                             tag,
                             multiple,
                             requeue,
@@ -155,7 +156,7 @@ mod tests {
         let frames: Vec<_> = confirms.on_durable(1).collect();
         assert!(matches!(
             frames[..],
-            [Settle {
+            [Acknowledgement {
                 tag: 1000,
                 multiple: true,
                 ..

@@ -9,13 +9,13 @@ use std::collections::VecDeque;
 use bytes::{BufMut, Bytes};
 use foldhash::{HashMap, HashSet};
 
-use super::Halt;
+use super::Interrupt;
 use super::reply_to::{DIRECT_REPLY_TO, ReplyAddress};
 use crate::amqp::{Frame, Malformed, Reader};
-use crate::gateway::methods::{self, Id, name};
+use crate::gateway::methods::{self, MethodId, without_line_breaks};
 
 #[derive(Clone, Debug)]
-pub struct Source {
+pub struct Subscription {
     pub queue: Bytes,
     pub no_ack: bool,
 }
@@ -23,30 +23,30 @@ pub struct Source {
 #[derive(Debug, Default)]
 pub struct Consumers {
     /// Caught deliveries that the broker is still to get an ack for.
-    pub acks_owed: Vec<u64>,
+    pub pending_acks: Vec<u64>,
     /// The gateway's own gets and cancels, which wait for the channel to be free.
-    pub methods_owed: Vec<u8>,
+    pub pending_methods: Vec<u8>,
     /// What is delivered while a `basic.recover` is under way has gone back to its queue.
     pub is_recovering: bool,
     pub reply_address: ReplyAddress,
     /// The consumer of direct replies. The gateway never cancels it, as it has no queue to keep them.
     reply_tag: Option<Bytes>,
-    by_tag: HashMap<Bytes, Source>,
+    by_tag: HashMap<Bytes, Subscription>,
     /// Unanswered consumes, each with whether the client waits for the reply.
-    starting: VecDeque<(Source, bool)>,
+    starting: VecDeque<(Subscription, bool)>,
     /// The same for queue declarations.
     declaring: VecDeque<bool>,
     /// Unanswered cancels whose reply the client does not wait for.
     cancelling: HashSet<Bytes>,
-    get: Option<Source>,
+    get: Option<Subscription>,
     /// What an empty queue name stands for.
     last_declared: Bytes,
 }
 
 impl Consumers {
     /// Gives the frame that the broker gets.
-    pub fn on_client<'a>(&mut self, frame: &'a Frame) -> Result<Cow<'a, [u8]>, Halt> {
-        let (id, mut fields) = methods::split(frame)?;
+    pub fn on_client<'a>(&mut self, frame: &'a Frame) -> Result<Cow<'a, [u8]>, Interrupt> {
+        let (id, mut fields) = methods::read_id(frame)?;
         // The no-wait bit to clear, in the last byte that was read.
         let no_wait = match id {
             methods::QUEUE_DECLARE => {
@@ -62,19 +62,19 @@ impl Consumers {
                 if queue == DIRECT_REPLY_TO {
                     self.reply_address = ReplyAddress::Unknown;
                 }
-                (self.starting).push_back((Source { queue, no_ack }, no_wait == 0));
+                (self.starting).push_back((Subscription { queue, no_ack }, no_wait == 0));
                 no_wait
             }
             // The first may have to be sent again, and the replies would change places.
-            methods::GET if self.get.is_some() => return Err(Halt::Wait),
+            methods::GET if self.get.is_some() => return Err(Interrupt::Wait),
             methods::GET => {
                 let queue = self.resolve(queue(&mut fields)?)?;
                 let no_ack = fields.u8()? & 1 != 0;
-                self.get = Some(Source { queue, no_ack });
+                self.get = Some(Subscription { queue, no_ack });
                 0
             }
             // The broker leaves out a `consume-ok` that a cancel overtakes, and delivers all the same.
-            methods::CANCEL if !self.starting.is_empty() => return Err(Halt::Wait),
+            methods::CANCEL if !self.starting.is_empty() => return Err(Interrupt::Wait),
             methods::CANCEL => {
                 let (tag, no_wait) = (fields.short_string()?, fields.u8()? & 1 != 0);
                 if self.reply_tag.take_if(|it| *it == tag).is_some() {
@@ -97,10 +97,10 @@ impl Consumers {
     }
 
     /// Says whether the client gets the method.
-    pub fn on_broker(&mut self, id: Id, mut fields: Reader<'_>) -> Result<bool, Malformed> {
+    pub fn on_broker(&mut self, id: MethodId, mut fields: Reader<'_>) -> Result<bool, Malformed> {
         match id {
             methods::QUEUE_DECLARE_OK => {
-                self.last_declared = name(fields.short_string()?);
+                self.last_declared = without_line_breaks(fields.short_string()?);
                 return Ok(self.declaring.pop_front().unwrap_or(true));
             }
             methods::CONSUME_OK => {
@@ -119,7 +119,7 @@ impl Consumers {
                 self.by_tag.remove(tag);
                 return Ok(id == methods::CANCEL || !self.cancelling.remove(tag));
             }
-            methods::GET_EMPTY => self.answer_get(),
+            methods::GET_EMPTY => self.finish_get(),
             methods::RECOVER_OK => self.is_recovering = false,
             _ => {}
         }
@@ -127,23 +127,23 @@ impl Consumers {
     }
 
     /// For an empty tag, the source of the unanswered get.
-    pub fn source(&self, tag: &[u8]) -> Option<Source> {
+    pub fn subscription(&self, tag: &[u8]) -> Option<Subscription> {
         match tag {
             b"" => self.get.clone(),
             tag => self.by_tag.get(tag).cloned(),
         }
     }
 
-    pub fn answer_get(&mut self) {
+    pub fn finish_get(&mut self) {
         self.get = None;
     }
 
     /// The client still waits for the answer to its get.
     pub fn repeat_get(&mut self, channel: u16) {
         if let Some(source) = &self.get {
-            methods::put(&mut self.methods_owed, channel, methods::GET, |out| {
+            methods::put(&mut self.pending_methods, channel, methods::GET, |out| {
                 out.put_u16(0);
-                methods::put_short(out, &source.queue);
+                methods::put_short_string(out, &source.queue);
                 out.put_u8(source.no_ack.into());
             });
         }
@@ -156,8 +156,8 @@ impl Consumers {
         }
         for tag in self.by_tag.keys() {
             if self.cancelling.insert(tag.clone()) {
-                methods::put(&mut self.methods_owed, channel, methods::CANCEL, |out| {
-                    methods::put_short(out, tag);
+                methods::put(&mut self.pending_methods, channel, methods::CANCEL, |out| {
+                    methods::put_short_string(out, tag);
                     out.put_u8(0);
                 });
             }
@@ -165,21 +165,21 @@ impl Consumers {
     }
 
     /// Whether the broker has no consumer to deliver to.
-    pub fn are_gone(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.by_tag.is_empty() && self.starting.is_empty()
     }
 
     /// An empty name stands for the queue that was declared last, which the broker may have named.
-    fn resolve(&self, queue: Bytes) -> Result<Bytes, Halt> {
+    fn resolve(&self, queue: Bytes) -> Result<Bytes, Interrupt> {
         match queue.is_empty() {
             false => Ok(queue),
             true if self.declaring.is_empty() => Ok(self.last_declared.clone()),
-            true => Err(Halt::Wait),
+            true => Err(Interrupt::Wait),
         }
     }
 }
 
 fn queue(fields: &mut Reader<'_>) -> Result<Bytes, Malformed> {
     fields.u16()?;
-    Ok(name(fields.short_string()?))
+    Ok(without_line_breaks(fields.short_string()?))
 }

@@ -5,19 +5,20 @@
 
 use bytes::Bytes;
 
-use super::body::Body;
-use super::channel::{Channel, Life, Mode, OUT_OF_TURN, Transit};
-use super::consumers::Source;
-use super::queues::MESSAGE_OVERHEAD;
-use super::{Core, Halt, Step, bunny};
+use super::body::PartialBody;
+use super::buffers::MESSAGE_OVERHEAD;
+use super::channel::{Channel, ChannelMode, ChannelState, ContentState, OUT_OF_ORDER};
+use super::consumers::Subscription;
+use super::{ConnectionState, FrameResult, Interrupt, bunny};
 use crate::amqp::{
-    Content, Frame, FrameKind, Method, Properties, Reader, Settle, content_header, header_fits,
-    put_frame, put_header,
+    Acknowledgement, Content, Frame, FrameKind, Method, Properties, Reader, header_fits,
+    parse_content_header, put_frame, put_header,
 };
+use crate::gateway::memory_budget::MemoryUse;
 use crate::gateway::methods;
-use crate::gateway::room::Purpose;
 use crate::message::{
-    Action, Envelope, Invalid, Reason, Request, Route, Schedule, Target, headers, history,
+    Action, Envelope, Invalid, Reason, RequestHeaders, Route, Schedule, Target, death_history,
+    headers,
 };
 use crate::names;
 
@@ -26,44 +27,48 @@ const STREAM_OFFSET: &str = "x-stream-offset";
 
 /// A delivery that the client does not get.
 #[derive(Debug)]
-pub struct Caught {
+pub struct InterceptedDelivery {
     target: Target,
-    source: Source,
+    subscription: Subscription,
     tag: u64,
     is_get: bool,
     routing_key: Bytes,
     properties: Bytes,
     schedule: Result<Schedule, Invalid>,
-    body: Body,
+    body: PartialBody,
 }
 
 impl Channel {
-    pub fn on_broker_content(&mut self, frame: &Frame, core: &mut Core) -> Step {
+    pub fn on_broker_content(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
         let mut amended = None;
-        match (&self.download, frame.kind) {
-            (Transit::Announced(method), FrameKind::Header) => {
-                let (body_bytes, properties) = content_header(frame.payload())?;
-                if let Some(caught) = self.catch(method, properties, body_bytes as usize, core)? {
-                    self.download = Transit::Taking(caught);
-                    return self.keep(frame, core);
+        match (&self.delivery, frame.kind) {
+            (ContentState::AwaitingHeader(method), FrameKind::Header) => {
+                let (body_bytes, properties) = parse_content_header(frame.payload())?;
+                if let Some(caught) =
+                    self.intercept(method, properties, body_bytes as usize, core)?
+                {
+                    self.delivery = ContentState::Collecting(caught);
+                    return self.collect_delivery(frame, core);
                 }
-                if methods::split(method)?.0 == methods::GET_OK {
-                    self.consumers.answer_get();
+                if methods::read_id(method)?.0 == methods::GET_OK {
+                    self.consumers.finish_get();
                 }
                 amended = amend_header(frame, core);
-                let renamed = name_first_exchange(method, properties);
+                let renamed = restore_original_exchange(method, properties);
                 core.to_client.begin_message();
-                (core.to_client).pass_bytes(renamed.as_deref().unwrap_or(method.wire()));
-                self.download = Transit::after(body_bytes, 0)?;
+                (core.to_client).forward_bytes(renamed.as_deref().unwrap_or(method.wire()));
+                self.delivery = ContentState::after(body_bytes, 0)?;
             }
-            (&Transit::Passing(left), FrameKind::Body) => {
-                self.download = Transit::after(left, frame.payload().len())?;
+            (&ContentState::Forwarding(left), FrameKind::Body) => {
+                self.delivery = ContentState::after(left, frame.payload().len())?;
             }
-            (Transit::Taking(_), FrameKind::Body) => return self.keep(frame, core),
-            _ => return Err(OUT_OF_TURN.into()),
+            (ContentState::Collecting(_), FrameKind::Body) => {
+                return self.collect_delivery(frame, core);
+            }
+            _ => return Err(OUT_OF_ORDER.into()),
         }
-        (core.to_client).pass_bytes(amended.as_deref().unwrap_or(frame.wire()));
-        if matches!(self.download, Transit::Idle) {
+        (core.to_client).forward_bytes(amended.as_deref().unwrap_or(frame.wire()));
+        if matches!(self.delivery, ContentState::Idle) {
             core.to_client.end_message();
         }
         Ok(())
@@ -71,23 +76,23 @@ impl Channel {
 
     /// Sends the broker what it is owed for caught messages, unless the channel is busy. The acks
     /// are in line ahead of any `multiple` of the client's that covers them.
-    pub fn settle_caught(&mut self, core: &mut Core) {
+    pub fn send_pending_acks(&mut self, core: &mut ConnectionState) {
         let (acks, others) = (
-            &mut self.consumers.acks_owed,
-            &mut self.consumers.methods_owed,
+            &mut self.consumers.pending_acks,
+            &mut self.consumers.pending_methods,
         );
         if (acks.is_empty() && others.is_empty())
-            || self.life != Life::Open
-            || matches!(self.upload, Transit::Passing(_))
-            || matches!(&self.mode, Mode::Transaction(it) if it.is_committing)
+            || self.state != ChannelState::Open
+            || matches!(self.publish, ContentState::Forwarding(_))
+            || matches!(&self.mode, ChannelMode::Transaction(it) if it.is_committing)
         {
             return;
         }
-        core.to_broker.gate(&core.ledger);
+        core.to_broker.defer_until_durable(&core.commits);
         let out = core.to_broker.tail();
         for &tag in &*acks {
             let (multiple, requeue) = (false, false);
-            let ack = Settle {
+            let ack = Acknowledgement {
                 tag,
                 multiple,
                 requeue,
@@ -95,10 +100,10 @@ impl Channel {
             ack.put_ack(out, self.number);
         }
         match &mut self.mode {
-            Mode::Transaction(it) if it.has_clients_work => it.own_acks.append(acks),
+            ChannelMode::Transaction(it) if it.has_forwarded_work => it.own_acks.append(acks),
             // An idle consumer would never commit them, and they would use up its prefetch.
-            Mode::Transaction(transaction) if !acks.is_empty() => {
-                methods::put_bare(out, self.number, methods::COMMIT);
+            ChannelMode::Transaction(transaction) if !acks.is_empty() => {
+                methods::put_without_fields(out, self.number, methods::TX_COMMIT);
                 transaction.own_commits += 1;
             }
             _ => {}
@@ -108,26 +113,26 @@ impl Channel {
     }
 
     /// Whether to catch a delivery. It may be asked again for the same one, after a wait.
-    fn catch(
+    fn intercept(
         &self,
         method: &Frame,
         encoded: &[u8],
         body_bytes: usize,
-        core: &mut Core,
-    ) -> Result<Option<Caught>, Halt> {
+        core: &mut ConnectionState,
+    ) -> Result<Option<InterceptedDelivery>, Interrupt> {
         let (Method::Deliver(delivery) | Method::GetOk(delivery)) =
             Method::parse(method.payload())?
         else {
             return Ok(None);
         };
-        let Some(target) = core.marks.delayed(delivery.exchange) else {
+        let Some(target) = core.marks.delayed_target(delivery.exchange) else {
             return Ok(None);
         };
         let Ok(mut properties) = Properties::parse(encoded) else {
             return Ok(None);
         };
         let (table, now_ms) = (&mut properties.headers, core.now.arrival_ms);
-        let schedule = match Request(table).action(now_ms, core.rules.max_delay_ms) {
+        let schedule = match RequestHeaders(table).action(now_ms, core.limits.max_delay_ms) {
             // The copies in several queues would replace each other if they kept an id.
             Ok(Action::Schedule(it)) if it.due_ms > now_ms => Ok(Schedule { id: None, ..it }),
             // A consumer would take the cancel for the very message that it was meant to stop.
@@ -144,83 +149,86 @@ impl Channel {
             Err(_) if table.get(headers::out::RECEIPT).is_some() => return Ok(None),
             Err(invalid) => Err(invalid),
         };
-        let source = self.consumers.source(delivery.consumer_tag);
+        let source = self.consumers.subscription(delivery.consumer_tag);
         let Some(source) = source.filter(|it| !names::is_own(&it.queue)) else {
             return Ok(None);
         };
         // Some versions of the plugin leave `x-delay` positive on what they have delayed.
-        if table.get_exact(STREAM_OFFSET).is_some() || core.is_plugins(&target)? {
+        if table.get_exact(STREAM_OFFSET).is_some() || core.is_plugin_exchange(&target)? {
             return Ok(None);
         }
-        core.await_room_for_caught()?;
+        core.await_store_for_intercepted()?;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
         // The broker itself ends a cycle that has no front, and a message is caught only once.
-        history::keep(table, delivery.exchange);
+        death_history::join_and_flag(table, delivery.exchange);
         let properties = Bytes::from(properties.encode());
         let bytes = body_bytes.saturating_add(properties.len() + MESSAGE_OVERHEAD);
         // The header is the last frame of an empty message, and cannot wait once it is taken.
         if body_bytes == 0 {
-            core.await_memory(Purpose::Store, bytes)?;
+            core.await_memory(MemoryUse::Store, bytes)?;
         }
-        Ok(Some(Caught {
+        Ok(Some(InterceptedDelivery {
             target,
-            source,
+            subscription: source,
             tag: delivery.tag,
             is_get: delivery.consumer_tag.is_empty(),
             routing_key: method.share(delivery.routing_key),
             properties,
             schedule,
-            body: Body::new(body_bytes, bytes),
+            body: PartialBody::new(body_bytes, bytes),
         }))
     }
 
-    fn keep(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        let push = |it: &mut Caught| it.body.push(frame, Purpose::Store, core);
-        let Some((caught, body)) = self.download.collect(push)? else {
+    fn collect_delivery(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        let push = |it: &mut InterceptedDelivery| it.body.push(frame, MemoryUse::Store, core);
+        let Some((caught, body)) = self.delivery.collect(push)? else {
             return Ok(());
         };
         if caught.is_get {
             self.consumers.repeat_get(self.number);
         }
         // What can no longer be acked goes back to its queue, and is caught the next time.
-        let can_ack = self.life == Life::Open && !self.consumers.is_recovering && !core.is_hung_up;
-        if caught.source.no_ack || can_ack {
-            (self.consumers.acks_owed).extend((!caught.source.no_ack).then_some(caught.tag));
+        let can_ack = self.state == ChannelState::Open
+            && !self.consumers.is_recovering
+            && !core.is_broker_closing;
+        if caught.subscription.no_ack || can_ack {
+            (self.consumers.pending_acks)
+                .extend((!caught.subscription.no_ack).then_some(caught.tag));
             caught.store(body, core);
         }
-        self.settle_caught(core);
+        self.send_pending_acks(core);
         Ok(())
     }
 }
 
-impl Caught {
-    fn store(self, body: Bytes, core: &mut Core) {
+impl InterceptedDelivery {
+    fn store(self, body: Bytes, core: &mut ConnectionState) {
         let properties = self.properties;
-        core.ledger.charge(self.body.message_bytes);
+        core.commits.add_bytes(self.body.message_bytes);
         let mut envelope = Envelope::new(self.routing_key, Content { properties, body });
         envelope.route = Route::Queue {
-            name: String::from_utf8_lossy(&self.source.queue).into_owned(),
+            name: String::from_utf8_lossy(&self.subscription.queue).into_owned(),
             attempt: None,
         };
-        let commit = &mut core.ledger.open;
+        let commit = &mut core.commits.open;
         commit.bypassed.push(self.target.clone());
         match self.schedule {
             Ok(schedule) => commit.batch.schedule(self.target, schedule, envelope),
             Err(Invalid(error)) => {
-                (commit.batch).dead(self.target, envelope, Reason::Invalid, error)
+                (commit.batch).dead_letter(self.target, envelope, Reason::Invalid, error)
             }
         }
     }
 }
 
 /// The header frame that the client gets, unless it is the broker's.
-fn amend_header(frame: &Frame, core: &Core) -> Option<Vec<u8>> {
-    let (body_bytes, encoded) = content_header(frame.payload()).ok()?;
-    if !core.is_bunny && !history::may_have_copy(encoded) {
+fn amend_header(frame: &Frame, core: &ConnectionState) -> Option<Vec<u8>> {
+    let (body_bytes, encoded) = parse_content_header(frame.payload()).ok()?;
+    if !core.is_bunny && !death_history::may_have_copy(encoded) {
         return None;
     }
     let mut properties = Properties::parse(encoded).ok()?;
-    let is_restored = history::restore(&mut properties.headers);
+    let is_restored = death_history::restore(&mut properties.headers);
     let is_widened = core.is_bunny && bunny::widen_delay(&mut properties.headers).is_some();
     let amended = (is_restored || is_widened).then(|| properties.encode())?;
     header_fits(amended.len(), core.frame_max).then(|| {
@@ -234,7 +242,7 @@ fn amend_header(frame: &Frame, core: &Core) -> Option<Vec<u8>> {
 /// message first came through. Frameworks republish to the exchange that a delivery names.
 ///
 /// The header is believed only on the sidecar's own way back, where release has set it.
-fn name_first_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> {
+fn restore_original_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> {
     let payload = method.payload();
     let mut fields = Reader(payload);
     if fields.take(4).ok()? == [0, 60, 0, 60] {
@@ -247,7 +255,7 @@ fn name_first_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> {
     let table = Properties::parse(encoded).ok()?.headers;
     // Without the broker's own word for it, a retry's first exchange may be a publisher's claim.
     if table.get_exact(headers::out::ATTEMPT).is_some() {
-        table.get_exact(history::LAST_DEATH_EXCHANGE)?;
+        table.get_exact(death_history::LAST_DEATH_EXCHANGE)?;
     }
     let first = table.get_exact(headers::out::EXCHANGE)?.as_bytes()?;
     let length = u8::try_from(first.len()).ok()?;

@@ -5,10 +5,10 @@
 
 use bytes::{BufMut, BytesMut};
 
-use super::{Core, Halt, Inbox, Login, Session, Step, bunny, login};
+use super::{ConnectionState, FrameResult, InputBuffer, Interrupt, Login, Session, bunny, login};
 use crate::amqp::{Frame, Method, Reader, Table, Value};
-use crate::broker::is_about_one_node;
-use crate::gateway::methods::{self, Code, Id};
+use crate::broker::is_node_specific;
+use crate::gateway::methods::{self, MethodId, ReplyCode};
 
 /// The frame size until one is agreed. A login token can be large.
 pub const FIRST_FRAME_MAX: usize = 128 << 10;
@@ -17,7 +17,7 @@ const FRAME_MAX: u32 = 4 << 20;
 
 /// The method that is due next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum HandshakePhase {
     StartOk,
     Tune,
     TuneOk(Tuning),
@@ -34,62 +34,63 @@ pub struct Tuning {
     heartbeat: u16,
 }
 
-impl Core {
-    pub(super) fn greet_broker(&mut self, frame: &Frame) -> Step {
-        let (id, mut fields) = methods::split(frame)?;
+impl ConnectionState {
+    pub(super) fn on_client_handshake(&mut self, frame: &Frame) -> FrameResult {
+        let (id, mut fields) = methods::read_id(frame)?;
         match (self.phase, id) {
-            (Phase::Tune | Phase::OpenOk, _) => return Err(Halt::Wait),
-            (Phase::StartOk, methods::START_OK) => {
+            (HandshakePhase::Tune | HandshakePhase::OpenOk, _) => return Err(Interrupt::Wait),
+            (HandshakePhase::StartOk, methods::CONNECTION_START_OK) => {
                 let client = Table::parse(fields.long_string()?).unwrap_or_default();
-                self.hears_blocked = login::hears_blocked(&client) == Some(true);
+                self.supports_blocked = login::supports_blocked(&client) == Some(true);
                 self.is_bunny =
                     client.get("product").and_then(Value::as_str) == Some(bunny::PRODUCT);
                 let (mechanism, response) = (fields.short_string()?, fields.long_string()?);
-                (self.admission.check(mechanism, response)).map_err(Halt::Abort)?;
+                (self.login_policy.check(mechanism, response)).map_err(Interrupt::Abort)?;
                 self.login = Some(Login {
                     mechanism: frame.share(mechanism),
                     response: frame.share(response),
                     requests: vec![frame.wire().to_vec()],
                 });
-                self.phase = Phase::Tune;
+                self.phase = HandshakePhase::Tune;
             }
-            (Phase::TuneOk(offer), methods::TUNE_OK) => {
-                return self.agree(offer, Tuning::parse(fields)?);
+            (HandshakePhase::TuneOk(offer), methods::CONNECTION_TUNE_OK) => {
+                return self.on_tune_ok(offer, Tuning::parse(fields)?);
             }
-            (Phase::Open, methods::CONNECTION_OPEN) => {
+            (HandshakePhase::Open, methods::CONNECTION_OPEN) => {
                 self.marks.vhost = String::from_utf8_lossy(fields.short_string()?).into();
                 if let Some(tune_ok) = self.login.as_mut().and_then(|it| it.requests.last_mut()) {
                     tune_ok.extend_from_slice(frame.wire());
                 }
-                self.phase = Phase::OpenOk;
+                self.phase = HandshakePhase::OpenOk;
             }
             _ => {
-                let close = Code::Channel.because("a method out of turn in the handshake");
-                return Err(Halt::Abort(close));
+                let close =
+                    ReplyCode::ChannelError.because("a method out of turn in the handshake");
+                return Err(Interrupt::Abort(close));
             }
         }
-        self.to_broker.pass(frame);
+        self.to_broker.forward(frame);
         Ok(())
     }
 
-    pub(super) fn greet_client(&mut self, frame: &Frame) -> Step {
-        let (id, mut fields) = methods::split(frame)?;
+    pub(super) fn on_broker_handshake(&mut self, frame: &Frame) -> FrameResult {
+        let (id, mut fields) = methods::read_id(frame)?;
         match (self.phase, id) {
-            (_, methods::START) => {
+            (_, methods::CONNECTION_START) => {
                 let (version, properties) = (fields.u16()?, fields.long_string()?);
                 let offered = fields.long_string()?.split(|&byte| byte == b' ');
-                let allowed = offered.filter(|it| self.admission.allows_mechanism(it));
+                let allowed = offered.filter(|it| self.login_policy.allows_mechanism(it));
                 let mechanisms = allowed.collect::<Vec<_>>().join(&b' ');
-                self.to_client.tell(|out| {
-                    methods::put(out, 0, methods::START, |out| {
+                self.to_client.send(|out| {
+                    methods::put(out, 0, methods::CONNECTION_START, |out| {
                         out.put_u16(version);
-                        methods::put_long(out, properties);
-                        methods::put_long(out, &mechanisms);
+                        methods::put_long_string(out, properties);
+                        methods::put_long_string(out, &mechanisms);
                         out.put_slice(fields.0);
                     });
                 });
             }
-            (Phase::Tune, methods::TUNE) => {
+            (HandshakePhase::Tune, methods::CONNECTION_TUNE) => {
                 let mut offer = Tuning::parse(fields)?;
                 offer.channel_max = match offer.channel_max {
                     // Zero stands for no limit, but each channel needs a number.
@@ -98,37 +99,42 @@ impl Core {
                 };
                 if offer.channel_max == 0 {
                     let cause = "the gateway needs a channel_max of 2 or more on the broker";
-                    return Err(Halt::Abort(Code::NotAllowed.because(cause)));
+                    return Err(Interrupt::Abort(ReplyCode::NotAllowed.because(cause)));
                 }
                 if !(1..=FRAME_MAX).contains(&offer.frame_max) {
                     offer.frame_max = FRAME_MAX;
                 }
-                self.to_client.tell(|out| offer.put(out, methods::TUNE));
-                self.phase = Phase::TuneOk(offer);
+                self.to_client
+                    .send(|out| offer.put(out, methods::CONNECTION_TUNE));
+                self.phase = HandshakePhase::TuneOk(offer);
             }
-            (Phase::OpenOk, methods::CONNECTION_OPEN_OK) => {
-                (self.phase, self.login) = (Phase::Running, None);
-                self.to_client.pass(frame);
+            (HandshakePhase::OpenOk, methods::CONNECTION_OPEN_OK) => {
+                (self.phase, self.login) = (HandshakePhase::Running, None);
+                self.to_client.forward(frame);
             }
-            _ => self.to_client.pass(frame),
+            _ => self.to_client.forward(frame),
         }
         Ok(())
     }
 
     /// Keeps a close from the client while another node may still take its connection.
-    pub(super) fn await_other_node(&mut self, close: &Frame) -> Step {
+    pub(super) fn await_other_node(&mut self, close: &Frame) -> FrameResult {
         self.needs_other_node = self.login.is_some()
-            && matches!(self.phase, Phase::Tune | Phase::OpenOk)
-            && matches!(Method::parse(close.payload())?, Method::ConnectionClose(it) if is_about_one_node(&it));
-        (!self.needs_other_node).then_some(()).ok_or(Halt::Wait)
+            && matches!(self.phase, HandshakePhase::Tune | HandshakePhase::OpenOk)
+            && matches!(Method::parse(close.payload())?, Method::ConnectionClose(it) if is_node_specific(&it));
+        (!self.needs_other_node)
+            .then_some(())
+            .ok_or(Interrupt::Wait)
     }
 
-    fn agree(&mut self, offer: Tuning, mut answer: Tuning) -> Step {
+    fn on_tune_ok(&mut self, offer: Tuning, mut answer: Tuning) -> FrameResult {
         if answer.frame_max > offer.frame_max {
-            return Err(Halt::Abort(Code::NotAllowed.because(format_args!(
-                "negotiated frame_max = {} is higher than the maximum allowed value ({})",
-                answer.frame_max, offer.frame_max
-            ))));
+            return Err(Interrupt::Abort(ReplyCode::NotAllowed.because(
+                format_args!(
+                    "negotiated frame_max = {} is higher than the maximum allowed value ({})",
+                    answer.frame_max, offer.frame_max
+                ),
+            )));
         }
         if answer.frame_max == 0 {
             answer.frame_max = offer.frame_max;
@@ -141,12 +147,12 @@ impl Core {
         self.frame_max = answer.frame_max as usize;
         self.heartbeat_seconds = answer.heartbeat;
         let mut tune_ok = Vec::new();
-        answer.put(&mut tune_ok, methods::TUNE_OK);
+        answer.put(&mut tune_ok, methods::CONNECTION_TUNE_OK);
         self.to_broker.tail().extend_from_slice(&tune_ok);
         if let Some(login) = &mut self.login {
             login.requests.push(tune_ok);
         }
-        self.phase = Phase::Open;
+        self.phase = HandshakePhase::Open;
         Ok(())
     }
 }
@@ -154,26 +160,26 @@ impl Core {
 impl Session {
     /// The login that the present node has refused, and that another one may take.
     pub fn refused_login(&self) -> Option<&Login> {
-        (self.core.login.as_ref()).filter(|_| self.core.needs_other_node)
+        (self.connection.login.as_ref()).filter(|_| self.connection.needs_other_node)
     }
 
     /// Takes another node's answer to that login, if there is one. Says whether the session goes on
     /// with that node. If it does not, the client gets the refusal.
     pub fn on_other_node(&mut self, answer: Option<BytesMut>) -> bool {
-        self.core.login = None;
-        let Some(bytes) = answer.filter(|_| !self.core.is_hung_up) else {
+        self.connection.login = None;
+        let Some(bytes) = answer.filter(|_| !self.connection.is_broker_closing) else {
             return false;
         };
-        self.from_broker = Inbox {
+        self.from_broker = InputBuffer {
             bytes,
-            ..Inbox::default()
+            ..InputBuffer::default()
         };
         true
     }
 }
 
 impl Tuning {
-    fn parse(mut fields: Reader<'_>) -> Result<Self, Halt> {
+    fn parse(mut fields: Reader<'_>) -> Result<Self, Interrupt> {
         Ok(Self {
             channel_max: fields.u16()?,
             frame_max: fields.u32()?,
@@ -181,7 +187,7 @@ impl Tuning {
         })
     }
 
-    fn put(self, out: &mut Vec<u8>, id: Id) {
+    fn put(self, out: &mut Vec<u8>, id: MethodId) {
         methods::put(out, 0, id, |out| {
             out.put_u16(self.channel_max);
             out.put_u32(self.frame_max);

@@ -5,11 +5,11 @@
 use bytes::Bytes;
 
 use crate::amqp::{Close, Table};
-use crate::gateway::methods::Code;
+use crate::gateway::methods::ReplyCode;
 
 /// Who may log in over one connection.
 #[derive(Clone, Debug, Default)]
-pub struct Admission {
+pub struct LoginPolicy {
     /// Set when the client is on another host, and the broker would take it for a local one: the
     /// users that only local clients may be.
     pub local_users: Option<Vec<String>>,
@@ -24,7 +24,7 @@ pub struct Login {
     pub requests: Vec<Vec<u8>>,
 }
 
-impl Admission {
+impl LoginPolicy {
     /// Only those whose user can be read, and that do not rest on a certificate.
     pub fn allows_mechanism(&self, mechanism: &[u8]) -> bool {
         match mechanism {
@@ -36,14 +36,14 @@ impl Admission {
 
     pub fn check(&self, mechanism: &[u8], response: &[u8]) -> Result<(), Close> {
         if !self.allows_mechanism(mechanism) {
-            return Err(Code::Refused.because(format_args!(
+            return Err(ReplyCode::AccessRefused.because(format_args!(
                 "the gateway does not pass on the mechanism {:?}: log in with a user and a password",
                 String::from_utf8_lossy(mechanism)
             )));
         }
         let mut local_users = self.local_users.iter().flatten();
         match local_users.find(|user| may_name(mechanism, response, user.as_bytes())) {
-            Some(user) => Err(Code::Refused.because(format_args!(
+            Some(user) => Err(ReplyCode::AccessRefused.because(format_args!(
                 "user '{user}' can only connect via localhost: use another user, or see --gateway-local-user"
             ))),
             None => Ok(()),
@@ -63,7 +63,7 @@ fn may_name(mechanism: &[u8], response: &[u8], user: &[u8]) -> bool {
 }
 
 /// Whether the client's properties say that it understands `connection.blocked`.
-pub fn hears_blocked(properties: &Table<'_>) -> Option<bool> {
+pub fn supports_blocked(properties: &Table<'_>) -> Option<bool> {
     let capabilities = properties.get_exact("capabilities")?.as_table()?;
     Some(*capabilities.get_exact("connection.blocked")?.data == [1])
 }
@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_remote_client_is_never_a_local_user() {
-        let remote = Admission {
+        let remote = LoginPolicy {
             local_users: Some(vec!["guest".into()]),
         };
         let refused: [(&[u8], &[u8]); 6] = [
@@ -87,13 +87,13 @@ mod tests {
         ];
         for (mechanism, response) in refused {
             assert_eq!(remote.check(mechanism, response).unwrap_err().code, 403);
-            assert_eq!(Admission::default().check(mechanism, response), Ok(()));
+            assert_eq!(LoginPolicy::default().check(mechanism, response), Ok(()));
         }
         assert_eq!(remote.check(b"PLAIN", b"\0orders\0guest"), Ok(()));
     }
 
     #[test]
     fn nobody_logs_in_with_the_gateways_certificate() {
-        assert!(Admission::default().check(b"EXTERNAL", b"").is_err());
+        assert!(LoginPolicy::default().check(b"EXTERNAL", b"").is_err());
     }
 }

@@ -2,10 +2,10 @@
 
 use std::task::Waker;
 
-use super::channel::{Channel, Fence, Life, Mode};
-use super::{BACKLOG_BYTES, BodySpace, Session};
+use super::channel::{Channel, ChannelMode, ChannelState, Fence};
+use super::{BUFFER_BYTES_MAX, BodyBuffers, Session};
 use crate::amqp::HEARTBEAT;
-use crate::gateway::room::{Need, Purpose};
+use crate::gateway::memory_budget::{MemoryNeed, MemoryUse};
 use crate::store::Health;
 
 /// What may wait for the client beside deliveries: confirms, and other replies of the gateway's own.
@@ -14,59 +14,61 @@ const REPLY_BYTES: usize = 256 << 10;
 impl Session {
     /// Until this is called, bodies are collected in memory without a limit. The `waker` asks for
     /// [`Self::advance`] when the temporary file has finished something.
-    pub fn collect_bodies_in(&mut self, space: BodySpace, waker: Waker) {
-        self.core.bodies = Some((space, waker));
+    pub fn collect_bodies_in(&mut self, space: BodyBuffers, waker: Waker) {
+        self.connection.body_buffers = Some((space, waker));
     }
 
-    pub fn need(&self, purpose: Purpose) -> Need {
-        Need {
+    pub fn memory_demand(&self, purpose: MemoryUse) -> MemoryNeed {
+        MemoryNeed {
             uncommitted_bytes: match purpose {
-                Purpose::Store => 0,
-                Purpose::Transaction => self.core.uncommitted_bytes,
+                MemoryUse::Store => 0,
+                MemoryUse::Transaction => self.connection.uncommitted_bytes,
             },
-            unstored_bytes: self.core.ledger.bytes() + self.core.loading_bytes,
-            wanted_bytes: self.core.wanted_bytes[purpose as usize],
+            unstored_bytes: self.connection.commits.bytes() + self.connection.loading_bytes,
+            wanted_bytes: self.connection.wanted_bytes[purpose as usize],
         }
     }
 
     /// How much it may hold for this purpose. Until it is told, that has no limit.
-    pub fn on_room(&mut self, purpose: Purpose, bytes: usize) {
-        self.core.room_bytes[purpose as usize] = bytes;
+    pub fn on_memory_budget(&mut self, purpose: MemoryUse, bytes: usize) {
+        self.connection.budget_bytes[purpose as usize] = bytes;
     }
 
     /// Whether the client's input waits until some of its output is taken away, because the
     /// broker's reply is behind deliveries that the client has not read. A client that reads only
     /// between its writes would never get on unless the driver kept that output somewhere.
     pub fn needs_read_ahead(&self) -> bool {
-        if self.core.to_client.ready.len() < BACKLOG_BYTES || self.core.blocked_by_store {
+        if self.connection.to_client.ready.len() < BUFFER_BYTES_MAX
+            || self.connection.blocked_by_store
+        {
             return false;
         }
-        let head = self.from_client.head.as_ref();
+        let head = self.from_client.waiting_frame.as_ref();
         let channel = head.and_then(|frame| self.channels.get(&frame.channel));
         let awaits = |it: &Channel| {
             it.fence == Fence::Sent
-                || matches!(it.life, Life::Refusing(..))
-                || it.consumers.reply_address.is_asked()
+                || matches!(it.state, ChannelState::Refusing(..))
+                || it.consumers.reply_address.awaits_return()
         };
-        self.on_errand
-            || self.core.spare.is_busy()
+        self.awaits_task
+            || self.connection.control_channel.is_busy()
             || channel.is_some_and(|it| awaits(it))
-            || (head.is_some() && !self.has_room_for_replies())
+            || (head.is_some() && !self.can_buffer_replies())
     }
 
     /// Whether nothing moves in either direction until the client reads.
     pub fn is_stuck(&self) -> bool {
-        self.needs_read_ahead() && !self.wants_input().0 && !self.core.blocked_by_broker
+        self.needs_read_ahead() && !self.wants_input().0 && !self.connection.blocked_by_broker
     }
 
-    pub(super) fn has_room_for_replies(&self) -> bool {
-        self.core.to_client.len() < BACKLOG_BYTES + self.core.frame_max + REPLY_BYTES
+    pub(super) fn can_buffer_replies(&self) -> bool {
+        self.connection.to_client.len() < BUFFER_BYTES_MAX + self.connection.frame_max + REPLY_BYTES
     }
 
     /// How much it keeps for a client that has hung up, if that waits for a store that is full or away.
     pub fn abandoned_bytes(&self) -> Option<usize> {
-        let core = &self.core;
-        let waits = core.blocked_by_store || self.from_broker.head.is_some();
+        let core = &self.connection;
+        let waits = core.blocked_by_store || self.from_broker.waiting_frame.is_some();
         let is_abandoned = core.health != Health::Ready && waits && self.has_lost_client();
         is_abandoned.then(|| {
             let unread = self.from_client.bytes.len() + self.from_broker.bytes.len();
@@ -75,45 +77,45 @@ impl Session {
     }
 
     pub fn free_empty_buffers(&mut self) {
-        self.core.to_client.free_if_empty();
-        if self.core.to_broker.ready.is_empty() {
-            self.core.to_broker.ready = Vec::new();
+        self.connection.to_client.free_if_empty();
+        if self.connection.to_broker.ready.is_empty() {
+            self.connection.to_broker.ready = Vec::new();
         }
     }
 
     /// Whether [`Self::on_tick`] and [`Self::advance`] have something to do even if no input comes.
     pub fn needs_ticks(&self) -> bool {
-        let core = &self.core;
-        core.awaits_space
-            || core.rights.has_answers()
+        let core = &self.connection;
+        core.awaits_body_buffer
+            || core.permissions.has_answers()
             || self.needs_read_ahead()
             || self.may_miss_hang_up()
     }
 
     /// `is_quiet` says that neither peer has sent anything since the last tick.
     pub fn on_tick(&mut self, is_quiet: bool) {
-        if self.may_miss_hang_up() && self.core.to_client.len() == 0 {
+        if self.may_miss_hang_up() && self.connection.to_client.len() == 0 {
             // The write fails if the client has gone.
-            (self.core.to_client).tell(|out| out.extend_from_slice(HEARTBEAT));
+            (self.connection.to_client).send(|out| out.extend_from_slice(HEARTBEAT));
         }
         if !is_quiet {
             return;
         }
-        self.core.marks.shrink();
-        self.core.plugins = Default::default();
+        self.connection.marks.clear_and_free();
+        self.connection.plugin_checks = Default::default();
         for channel in self.channels.values_mut() {
-            channel.consumers.acks_owed.shrink_to_fit();
+            channel.consumers.pending_acks.shrink_to_fit();
             match &mut channel.mode {
-                Mode::Plain => {}
-                Mode::Confirm(confirms) => confirms.shrink(),
-                Mode::Transaction(it) if it.held.is_empty() => it.held = Default::default(),
-                Mode::Transaction(_) => {}
+                ChannelMode::Plain => {}
+                ChannelMode::Confirm(confirms) => confirms.shrink(),
+                ChannelMode::Transaction(it) if it.held.is_empty() => it.held = Default::default(),
+                ChannelMode::Transaction(_) => {}
             }
         }
     }
 
     /// The end of the client's stream is behind input that has to stay unread for now.
     fn may_miss_hang_up(&self) -> bool {
-        self.core.blocked_by_store && !self.wants_input().0 && !self.has_lost_client()
+        self.connection.blocked_by_store && !self.wants_input().0 && !self.has_lost_client()
     }
 }

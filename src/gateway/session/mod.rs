@@ -10,22 +10,22 @@
 //! - Every buffer has a bound, past which the session asks for no more input.
 
 mod body;
+mod buffers;
 mod bunny;
 mod channel;
 mod confirms;
+mod connection;
 mod consumers;
-mod core;
+mod control_channel;
 mod deliver;
 mod dispatch;
-mod ending;
 mod handshake;
 mod login;
 mod memory;
+mod permissions;
 mod publish;
-mod queues;
 mod reply_to;
-mod rights;
-mod spare;
+mod shutdown;
 mod streak;
 #[cfg(test)]
 mod tests;
@@ -35,30 +35,30 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use self::core::{Core, Halt, Step};
-use super::marks::Marks;
-use super::methods::Change;
+use self::connection::{ConnectionState, FrameResult, Interrupt};
+use super::mark_cache::MarkCache;
+use super::methods::ExchangeMethod;
 use crate::amqp::{Close, HEARTBEAT};
-use crate::broker::Probe;
+use crate::broker::DryRun;
 use crate::message::Target;
 use crate::store::Health;
-pub use body::BodySpace;
+pub use body::BodyBuffers;
+pub use buffers::{Commit, InputBuffer};
 use channel::Channel;
+pub use control_channel::{ControlReply, ControlRequest};
 pub use handshake::FIRST_FRAME_MAX;
-use handshake::Phase;
-pub use login::{Admission, Login};
-pub use queues::{Commit, Inbox};
-pub use rights::Vetting;
-pub use spare::{Question, Reply};
+use handshake::HandshakePhase;
+pub use login::{Login, LoginPolicy};
+pub use permissions::PermissionCheck;
 
 /// What may wait in each buffer.
-const BACKLOG_BYTES: usize = 256 << 10;
+const BUFFER_BYTES_MAX: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct Limits {
     pub max_delay_ms: u64,
-    pub message_max: usize,
-    pub transaction_max: usize,
+    pub max_message_bytes: usize,
+    pub max_transaction_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,71 +70,74 @@ pub struct Now {
 
 /// What a peer did in one heartbeat period.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Activity {
-    pub has_spoken: bool,
-    pub has_heard: bool,
+pub struct PeerActivity {
+    pub has_sent: bool,
+    pub has_received: bool,
 }
 
 /// Work that takes several steps with the broker or the store. The client's input waits for it.
 #[derive(Clone, Debug)]
-pub enum Errand {
-    Vet(Vetting),
-    Change(Target, Change),
+pub enum ControlTask {
+    Authorize(PermissionCheck),
+    ChangeExchange(Target, ExchangeMethod),
     AwaitMarks,
     /// The client has logged in to this vhost.
     ServeVhost(Arc<str>),
     /// The exchange has no mark, and a bind or this publish waits to learn whether it is delayed.
-    LookUp(Target, Option<Probe>),
+    LookUpMark(Target, Option<DryRun>),
 }
 
 #[derive(Clone, Debug)]
-pub enum Outcome {
+pub enum TaskOutcome {
     /// With as much of what was ahead as the broker would take.
-    Vetted(Vetting),
+    Authorized(PermissionCheck),
     MarksAreCurrent,
     Changed,
     /// The change needs nothing from the gateway after all.
-    Pass,
+    Forward,
     Refused(Close),
     Failed(Close),
 }
 
 pub struct Session {
-    pub from_client: Inbox,
-    pub from_broker: Inbox,
-    core: Core,
+    pub from_client: InputBuffer,
+    pub from_broker: InputBuffer,
+    connection: ConnectionState,
     /// A map has room for at least four entries, and most connections have one channel.
     channels: HashMap<u16, Box<Channel>>,
-    errand: Option<Errand>,
-    on_errand: bool,
-    reply: Option<Reply>,
-    ending: ending::Ending,
+    next_task: Option<ControlTask>,
+    awaits_task: bool,
+    control_reply: Option<ControlReply>,
+    shutdown: shutdown::Shutdown,
 }
 
 impl Session {
-    pub fn new(rules: Rules, admission: Admission, marks: Marks, now: Now) -> Self {
+    pub fn new(rules: Limits, admission: LoginPolicy, marks: MarkCache, now: Now) -> Self {
         Self {
-            from_client: Inbox::default(),
-            from_broker: Inbox::default(),
-            core: Core::new(rules, admission, marks, now),
+            from_client: InputBuffer::default(),
+            from_broker: InputBuffer::default(),
+            connection: ConnectionState::new(rules, admission, marks, now),
             channels: HashMap::default(),
-            errand: None,
-            on_errand: false,
-            reply: None,
-            ending: ending::Ending::default(),
+            next_task: None,
+            awaits_task: false,
+            control_reply: None,
+            shutdown: shutdown::Shutdown::default(),
         }
     }
 
     /// Handles all the input that it can.
     pub fn advance(&mut self, now: Now) {
-        self.core.now = now;
-        (self.core.wanted_bytes, self.core.awaits_space) = ([None; 2], false);
-        self.core.loading_bytes = 0;
-        let congested = self.core.to_client.ready.len() >= BACKLOG_BYTES / 2;
-        self.core.rights.expire(now.instant, congested);
-        self.read_broker();
-        self.read_client();
-        self.wind_down();
+        self.connection.now = now;
+        (
+            self.connection.wanted_bytes,
+            self.connection.awaits_body_buffer,
+        ) = ([None; 2], false);
+        self.connection.loading_bytes = 0;
+        let congested = self.connection.to_client.ready.len() >= BUFFER_BYTES_MAX / 2;
+        self.connection.permissions.expire(now.instant, congested);
+        self.handle_broker_input();
+        self.handle_client_input();
+        self.advance_shutdown();
     }
 
     /// Whether to read from the client, and from the broker.
@@ -142,131 +145,136 @@ impl Session {
         // Reading ahead of a frame that waits shows a hang-up, lets a client that reads between its
         // writes get on, and lets one check of rights serve many publishes. Hundreds of connections
         // may be waiting for memory or for their first check, and those read nothing.
-        let core = &self.core;
+        let core = &self.connection;
         let reads_ahead = core.blocked_by_store
-            || core.to_client.ready.len() >= BACKLOG_BYTES
-            || (core.rights.has_answers() && !core.awaits_memory());
-        let limit = if reads_ahead { BACKLOG_BYTES } else { 0 };
+            || core.to_client.ready.len() >= BUFFER_BYTES_MAX
+            || (core.permissions.has_answers() && !core.awaits_memory());
+        let limit = if reads_ahead { BUFFER_BYTES_MAX } else { 0 };
         (
-            self.from_client.has_room(limit),
-            self.from_broker.has_room(0),
+            self.from_client.wants_input(limit),
+            self.from_broker.wants_input(0),
         )
     }
 
     /// How many deliveries since the last call could have waited for a moment.
     pub fn take_unhurried(&mut self) -> u32 {
-        self.core.streak.take_unhurried()
+        self.connection.streak.take_unhurried()
     }
 
     /// What to write to the client, and to the broker. The driver takes away what it writes.
     pub fn output(&mut self) -> (&mut Vec<u8>, &mut Vec<u8>) {
         (
-            &mut self.core.to_client.ready,
-            &mut self.core.to_broker.ready,
+            &mut self.connection.to_client.ready,
+            &mut self.connection.to_broker.ready,
         )
     }
 
     /// The next batch to store. Report each with [`Self::on_durable`], in order.
     pub fn take_commit(&mut self) -> Option<Commit> {
-        self.core.ledger.take()
+        self.connection.commits.take()
     }
 
     pub fn on_durable(&mut self) {
-        let batch = self.core.ledger.on_durable();
-        self.core.to_broker.open_gates(batch);
+        let batch = self.connection.commits.on_durable();
+        self.connection.to_broker.on_durable(batch);
         for channel in self.channels.values_mut() {
-            channel.on_durable(batch, &mut self.core);
+            channel.on_durable(batch, &mut self.connection);
         }
     }
 
     pub fn on_health(&mut self, health: Health) {
-        self.core.health = health;
+        self.connection.health = health;
     }
 
     /// Call it after reading input. On a shared store the marks are not current while another
     /// instance could have told a client of one that this instance has not heard of.
     pub fn on_marks(&mut self, are_current: bool, have_changed: bool) {
-        self.core.marks_are_current = are_current;
+        self.connection.marks_are_current = are_current;
         if have_changed {
-            self.core.marks.forget();
+            self.connection.marks.clear();
         }
     }
 
-    /// Report its outcome with [`Self::on_outcome`].
-    pub fn take_errand(&mut self) -> Option<Errand> {
-        self.errand.take()
+    /// Report its outcome with [`Self::on_task_outcome`].
+    pub fn take_task(&mut self) -> Option<ControlTask> {
+        self.next_task.take()
     }
 
-    /// Asks the broker on an errand's behalf. The answer comes from [`Self::take_reply`].
-    pub fn ask(&mut self, question: &Question) {
-        let core = &mut self.core;
-        (core.spare).ask(question, core.to_broker.tail(), core.frame_max);
+    /// Asks the broker on an errand's behalf. The answer comes from [`Self::take_control_reply`].
+    pub fn send_control_request(&mut self, question: &ControlRequest) {
+        let core = &mut self.connection;
+        (core.control_channel).send(question, core.to_broker.tail(), core.frame_max);
     }
 
-    pub fn take_reply(&mut self) -> Option<Reply> {
-        self.reply.take()
+    pub fn take_control_reply(&mut self) -> Option<ControlReply> {
+        self.control_reply.take()
     }
 
-    pub fn on_outcome(&mut self, outcome: Outcome, now: Now) {
-        if !std::mem::take(&mut self.on_errand) {
+    pub fn on_task_outcome(&mut self, outcome: TaskOutcome, now: Now) {
+        if !std::mem::take(&mut self.awaits_task) {
             return;
         }
         match outcome {
-            Outcome::Vetted(vetted) => self.core.rights.learn(vetted, now.instant),
-            Outcome::MarksAreCurrent => self.core.marks.forget(),
-            Outcome::Failed(close) => self.abort(close),
-            Outcome::Changed | Outcome::Pass | Outcome::Refused(_) => {
-                self.core.marks.forget();
-                if let Some(frame) = self.from_client.head.take() {
-                    self.conclude(&frame, outcome);
+            TaskOutcome::Authorized(vetted) => {
+                self.connection.permissions.insert(vetted, now.instant)
+            }
+            TaskOutcome::MarksAreCurrent => self.connection.marks.clear(),
+            TaskOutcome::Failed(close) => self.abort(close),
+            TaskOutcome::Changed | TaskOutcome::Forward | TaskOutcome::Refused(_) => {
+                self.connection.marks.clear();
+                if let Some(frame) = self.from_client.waiting_frame.take() {
+                    self.finish_frame(&frame, outcome);
                 }
             }
         }
     }
 
     /// The exchange of which a delivery needs to know whether it is still the plugin's.
-    pub fn inquiry(&self) -> Option<&Target> {
-        self.core.inquiry.as_ref()
+    pub fn pending_plugin_check(&self) -> Option<&Target> {
+        self.connection.pending_plugin_check.as_ref()
     }
 
-    pub fn on_inquired(&mut self, is_plugins: bool, now: Now) {
-        if let Some(target) = self.core.inquiry.take() {
-            let plugins = &mut self.core.plugins;
-            plugins.retain(|_, (_, at)| now.instant - *at <= super::PLUGIN_TRUST);
+    pub fn on_plugin_checked(&mut self, is_plugins: bool, now: Now) {
+        if let Some(target) = self.connection.pending_plugin_check.take() {
+            let plugins = &mut self.connection.plugin_checks;
+            plugins.retain(|_, (_, at)| now.instant - *at <= super::PLUGIN_CACHE_TTL);
             plugins.insert(target, (is_plugins, now.instant));
         }
     }
 
-    /// How often to call [`Self::keep_alive`], once that is known.
-    pub fn pulse(&self) -> Option<Duration> {
-        let seconds = self.core.heartbeat_seconds;
+    /// How often to call [`Self::send_heartbeats`], once that is known.
+    pub fn heartbeat_interval(&self) -> Option<Duration> {
+        let seconds = self.connection.heartbeat_seconds;
         (seconds > 0).then(|| Duration::from_secs(seconds.into()) / 3)
     }
 
     /// Sends a heartbeat for a peer whose frames the gateway has kept from the other one.
-    pub fn keep_alive(&mut self, client: Activity, broker: Activity) {
-        let client_lives = client.has_spoken || self.from_client.head.is_some();
-        if client_lives && !broker.has_heard && self.core.to_broker.ready.is_empty() {
-            self.core.to_broker.ready.extend_from_slice(HEARTBEAT);
+    pub fn send_heartbeats(&mut self, client: PeerActivity, broker: PeerActivity) {
+        let client_lives = client.has_sent || self.from_client.waiting_frame.is_some();
+        if client_lives && !broker.has_received && self.connection.to_broker.ready.is_empty() {
+            self.connection.to_broker.ready.extend_from_slice(HEARTBEAT);
         }
-        let broker_lives = broker.has_spoken || self.from_broker.head.is_some();
-        if broker_lives && !client.has_heard && self.core.to_client.ready.is_empty() {
-            (self.core.to_client).tell(|out| out.extend_from_slice(HEARTBEAT));
+        let broker_lives = broker.has_sent || self.from_broker.waiting_frame.is_some();
+        if broker_lives && !client.has_received && self.connection.to_client.ready.is_empty() {
+            (self.connection.to_client).send(|out| out.extend_from_slice(HEARTBEAT));
         }
     }
 
     pub fn is_running(&self) -> bool {
-        self.core.phase == Phase::Running
+        self.connection.phase == HandshakePhase::Running
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.core.blocked_by_store
+        self.connection.blocked_by_store
     }
 
     /// The errors that the gateway has given, and how many publishes it has passed on, since the
     /// last call.
     pub fn take_report(&mut self) -> (Vec<Close>, u64) {
-        let refusals = std::mem::take(&mut self.core.refusals);
-        (refusals, std::mem::take(&mut self.core.passed_publishes))
+        let refusals = std::mem::take(&mut self.connection.refusals);
+        (
+            refusals,
+            std::mem::take(&mut self.connection.forwarded_publishes),
+        )
     }
 }

@@ -4,20 +4,20 @@ use std::hash::BuildHasher;
 
 use bytes::Bytes;
 
-use super::body::Body;
-use super::channel::{Channel, Fence, Mode, OUT_OF_TURN, Transit};
+use super::body::PartialBody;
+use super::channel::{Channel, ChannelMode, ContentState, Fence, OUT_OF_ORDER};
+use super::permissions::PermissionCheck;
 use super::reply_to::DIRECT_REPLY_TO;
-use super::rights::Vetting;
-use super::{Core, Errand, Halt, Step};
+use super::{ConnectionState, ControlTask, FrameResult, Interrupt};
 use crate::accept::ReplyTo;
 use crate::amqp::{Content, Frame, FrameKind, Method, Properties, Property, Publish};
-use crate::amqp::{content_header, header_fits};
-use crate::broker::Probe;
-use crate::gateway::marks::{Purpose, may_be_delayed};
-use crate::gateway::methods::Code;
-use crate::gateway::room;
+use crate::amqp::{header_fits, parse_content_header};
+use crate::broker::DryRun;
+use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
+use crate::gateway::memory_budget;
+use crate::gateway::methods::ReplyCode;
 use crate::message::{
-    ADDED_HEADERS_MAX, Action, Envelope, Request, Target, check_readable, headers,
+    ADDED_HEADERS_MAX, Action, Envelope, RequestHeaders, Target, check_readable, headers,
 };
 use crate::names;
 
@@ -28,100 +28,115 @@ const EXCHANGES_MAX: usize = 128;
 
 /// A publish that will be stored, once its body is whole.
 #[derive(Debug)]
-pub struct Held {
+pub struct HeldPublish {
     target: Target,
     routing_key: Bytes,
     action: Action,
     reply_to: Option<ReplyTo>,
     properties: Bytes,
-    body: Body,
+    body: PartialBody,
 }
 
 impl Channel {
-    pub fn on_client_content(&mut self, frame: &Frame, core: &mut Core) -> Step {
-        match (&self.upload, frame.kind) {
-            (Transit::Announced(method), FrameKind::Header)
+    pub fn on_client_content(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        match (&self.publish, frame.kind) {
+            (ContentState::AwaitingHeader(method), FrameKind::Header)
                 if frame.payload().starts_with(BASIC_HEADER) =>
             {
                 let method = method.clone();
                 let Method::Publish(publish) = Method::parse(method.payload())? else {
-                    return Err(OUT_OF_TURN.into());
+                    return Err(OUT_OF_ORDER.into());
                 };
-                let (body_bytes, properties) = content_header(frame.payload())?;
-                match self.choose([&method, frame], publish, properties, body_bytes, core)? {
+                let (body_bytes, properties) = parse_content_header(frame.payload())?;
+                match self.decide_publish(
+                    [&method, frame],
+                    publish,
+                    properties,
+                    body_bytes,
+                    core,
+                )? {
                     Some(held) => {
                         self.buffered_bytes += held.body.message_bytes;
                         core.buffered_bytes += held.body.message_bytes;
-                        self.upload = Transit::Taking(held);
-                        self.take(frame, core)
+                        self.publish = ContentState::Collecting(held);
+                        self.collect_publish(frame, core)
                     }
                     None => {
                         match &mut self.mode {
-                            Mode::Plain => {}
-                            Mode::Confirm(confirms) => confirms.pass(),
-                            Mode::Transaction(transaction) => transaction.has_clients_work = true,
+                            ChannelMode::Plain => {}
+                            ChannelMode::Confirm(confirms) => confirms.forward(),
+                            ChannelMode::Transaction(transaction) => {
+                                transaction.has_forwarded_work = true
+                            }
                         }
-                        self.note_exchange(publish.exchange);
-                        core.passed_publishes += 1;
-                        core.to_broker.pass(&method);
-                        self.pass_content(frame, Transit::after(body_bytes, 0)?, core)
+                        self.record_forwarded_exchange(publish.exchange);
+                        core.forwarded_publishes += 1;
+                        core.to_broker.forward(&method);
+                        self.forward_content(frame, ContentState::after(body_bytes, 0)?, core)
                     }
                 }
             }
-            (&Transit::Passing(left), FrameKind::Body) => {
-                self.pass_content(frame, Transit::after(left, frame.payload().len())?, core)
-            }
-            (Transit::Taking(_), FrameKind::Body) => self.take(frame, core),
-            _ => Err(OUT_OF_TURN.into()),
+            (&ContentState::Forwarding(left), FrameKind::Body) => self.forward_content(
+                frame,
+                ContentState::after(left, frame.payload().len())?,
+                core,
+            ),
+            (ContentState::Collecting(_), FrameKind::Body) => self.collect_publish(frame, core),
+            _ => Err(OUT_OF_ORDER.into()),
         }
     }
 
-    fn note_exchange(&mut self, exchange: &[u8]) {
-        if self.passed_to.len() < EXCHANGES_MAX {
-            let hash = self.passed_to.hasher().hash_one(exchange);
-            self.has_new_exchange |= self.passed_to.insert(hash);
+    fn record_forwarded_exchange(&mut self, exchange: &[u8]) {
+        if self.forwarded_exchanges.len() < EXCHANGES_MAX {
+            let hash = self.forwarded_exchanges.hasher().hash_one(exchange);
+            self.has_new_exchange |= self.forwarded_exchanges.insert(hash);
         }
     }
 
     /// The broker drops what follows a publish that it refuses. Waiting for its verdict on each one
     /// would cost a round trip a message, so a held publish waits only behind the likeliest to be
     /// refused: the first to an exchange. A transaction waits for all of them at its commit.
-    fn await_first_publishes(&mut self, core: &mut Core) -> Step {
+    fn await_first_publishes(&mut self, core: &mut ConnectionState) -> FrameResult {
         let must_wait = self.has_new_exchange || self.fence == Fence::Sent;
-        if must_wait && !matches!(self.mode, Mode::Transaction(_)) {
+        if must_wait && !matches!(self.mode, ChannelMode::Transaction(_)) {
             self.await_fence(core)?;
         }
         Ok(())
     }
 
-    fn pass_content(&mut self, frame: &Frame, next: Transit<Held>, core: &mut Core) -> Step {
-        core.to_broker.pass(frame);
+    fn forward_content(
+        &mut self,
+        frame: &Frame,
+        next: ContentState<HeldPublish>,
+        core: &mut ConnectionState,
+    ) -> FrameResult {
+        core.to_broker.forward(frame);
         self.fence = Fence::Needed;
-        self.upload = next;
-        self.settle_caught(core);
+        self.publish = next;
+        self.send_pending_acks(core);
         Ok(())
     }
 
     /// Whether to hold a publish. It may be asked again for the same one, after a wait.
-    fn choose(
+    fn decide_publish(
         &mut self,
         [method, header]: [&Frame; 2],
         publish: Publish<'_>,
         encoded: &[u8],
         body_bytes: u64,
-        core: &mut Core,
-    ) -> Result<Option<Held>, Halt> {
+        core: &mut ConnectionState,
+    ) -> Result<Option<HeldPublish>, Interrupt> {
         // The broker refuses `immediate` itself.
         if publish.immediate || !may_be_delayed(publish.exchange) {
             return Ok(None);
         }
-        let target = core.marks.delayed(publish.exchange);
+        let target = core.marks.delayed_target(publish.exchange);
         let mut properties = match Properties::parse(encoded) {
             Err(_) if target.is_none() => return Ok(None),
             properties => properties?,
         };
-        let action =
-            Request(&properties.headers).action(core.now.arrival_ms, core.rules.max_delay_ms);
+        let action = RequestHeaders(&properties.headers)
+            .action(core.now.arrival_ms, core.limits.max_delay_ms);
         if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= core.now.arrival_ms)
             && (headers::CONSUMED.iter()).all(|name| properties.headers.get(name).is_none())
         {
@@ -129,13 +144,19 @@ impl Channel {
         }
         let Some(target) = target else {
             core.await_current_marks()?;
-            let Some(target) = core.marks.to_look_up(publish.exchange, Purpose::Publish) else {
+            let Some(target) = core
+                .marks
+                .target_to_look_up(publish.exchange, LookupReason::Publish)
+            else {
                 return Ok(None);
             };
             // The client may have declared the exchange just before, without waiting for the reply.
             self.await_fence(core)?;
-            let probe = Probe::new(publish.exchange, publish.routing_key, &properties);
-            return Err(Halt::Errand(Box::new(Errand::LookUp(target, Some(probe)))));
+            let probe = DryRun::new(publish.exchange, publish.routing_key, &properties);
+            return Err(Interrupt::RunTask(Box::new(ControlTask::LookUpMark(
+                target,
+                Some(probe),
+            ))));
         };
         let action = action.map_err(refusal)?;
         self.await_first_publishes(core)?;
@@ -149,16 +170,16 @@ impl Channel {
         let bytes = self.check_size(header_bytes, body_bytes, core)?;
         let is_cancel = matches!(action, Action::Cancel(_));
         let reply_to = is_cancel.then(|| ReplyTo::of(&properties)).flatten();
-        let held = Held {
+        let held = HeldPublish {
             target,
             routing_key: method.share(publish.routing_key),
             action,
             reply_to: reply_to.filter(|to| !names::is_own(&to.queue)),
             properties: changed.unwrap_or_else(|| header.share(encoded)),
-            body: Body::new(body_bytes as usize, bytes),
+            body: PartialBody::new(body_bytes as usize, bytes),
         };
-        self.await_rights(&held, publish, &properties, body_bytes as usize, core)?;
-        if !matches!(self.mode, Mode::Transaction(_)) {
+        self.authorize(&held, publish, &properties, body_bytes as usize, core)?;
+        if !matches!(self.mode, ChannelMode::Transaction(_)) {
             core.await_store(!is_cancel)?;
         }
         // The header is the last frame of an empty message, and cannot wait once it is taken.
@@ -168,16 +189,24 @@ impl Channel {
         Ok(Some(held))
     }
 
-    fn memory_purpose(&self) -> room::Purpose {
+    fn memory_purpose(&self) -> memory_budget::MemoryUse {
         match self.mode {
-            Mode::Transaction(_) => room::Purpose::Transaction,
-            _ => room::Purpose::Store,
+            ChannelMode::Transaction(_) => memory_budget::MemoryUse::Transaction,
+            _ => memory_budget::MemoryUse::Store,
         }
     }
 
     /// Gives the memory that the message takes.
-    fn check_size(&self, header_bytes: usize, body_bytes: u64, core: &Core) -> Result<usize, Halt> {
-        let (message_max, buffered_max) = (core.rules.message_max, core.rules.transaction_max);
+    fn check_size(
+        &self,
+        header_bytes: usize,
+        body_bytes: u64,
+        core: &ConnectionState,
+    ) -> Result<usize, Interrupt> {
+        let (message_max, buffered_max) = (
+            core.limits.max_message_bytes,
+            core.limits.max_transaction_bytes,
+        );
         if body_bytes > message_max as u64 {
             return Err(refusal(format_args!(
                 "message size {body_bytes} is larger than the {message_max} bytes of --gateway-max-message-bytes"
@@ -189,8 +218,9 @@ impl Channel {
                 core.frame_max
             )));
         }
-        let bytes = header_bytes + body_bytes as usize + super::queues::MESSAGE_OVERHEAD;
-        let is_alone = core.buffered_bytes == 0 && !matches!(self.mode, Mode::Transaction(_));
+        let bytes = header_bytes + body_bytes as usize + super::buffers::MESSAGE_OVERHEAD;
+        let is_alone =
+            core.buffered_bytes == 0 && !matches!(self.mode, ChannelMode::Transaction(_));
         if !is_alone && core.buffered_bytes + bytes > buffered_max {
             return Err(refusal(format_args!(
                 "this connection's uncommitted delayed messages pass the {buffered_max} bytes of --gateway-max-transaction-bytes: commit sooner"
@@ -199,52 +229,54 @@ impl Channel {
         Ok(bytes)
     }
 
-    fn await_rights(
+    fn authorize(
         &mut self,
-        held: &Held,
+        held: &HeldPublish,
         publish: Publish<'_>,
         properties: &Properties<'_>,
         body_bytes: usize,
-        core: &mut Core,
-    ) -> Step {
-        let own = Probe::new(publish.exchange, publish.routing_key, properties);
+        core: &mut ConnectionState,
+    ) -> FrameResult {
+        let own = DryRun::new(publish.exchange, publish.routing_key, properties);
         // The answer to a cancel is published for the client, which needs the right to do that.
-        let reply = |to: &ReplyTo| Probe::new(b"", &to.queue, &Properties::default());
-        let probes: &[Probe] = match &held.reply_to {
+        let reply = |to: &ReplyTo| DryRun::new(b"", &to.queue, &Properties::default());
+        let probes: &[DryRun] = match &held.reply_to {
             Some(to) => &[own, reply(to)],
             None => &[own],
         };
-        if core.rights.cover(probes, body_bytes) {
+        if core.permissions.allow(probes, body_bytes) {
             return Ok(());
         }
         // A fence's reply waits behind the channel's deliveries, so it is not sent without need.
-        if self.has_passed_change || self.fence == Fence::Sent {
+        if self.has_forwarded_change || self.fence == Fence::Sent {
             self.await_fence(core)?;
         }
-        Err(Halt::Errand(Box::new(Errand::Vet(Vetting {
-            target: held.target.clone(),
-            body_bytes,
-            needed: probes.to_vec(),
-            ahead: Vec::new(),
-        }))))
+        Err(Interrupt::RunTask(Box::new(ControlTask::Authorize(
+            PermissionCheck {
+                target: held.target.clone(),
+                body_bytes,
+                needed: probes.to_vec(),
+                ahead: Vec::new(),
+            },
+        ))))
     }
 
-    fn take(&mut self, frame: &Frame, core: &mut Core) -> Step {
+    fn collect_publish(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
         let purpose = self.memory_purpose();
-        let push = |it: &mut Held| it.body.push(frame, purpose, core);
-        let Some((held, body)) = self.upload.collect(push)? else {
+        let push = |it: &mut HeldPublish| it.body.push(frame, purpose, core);
+        let Some((held, body)) = self.publish.collect(push)? else {
             return Ok(());
         };
         let (properties, bytes) = (held.properties, held.body.message_bytes);
         let content = Content { properties, body };
         let batch = match &mut self.mode {
-            Mode::Transaction(transaction) => {
-                transaction.needs_room |= matches!(held.action, Action::Schedule(_));
+            ChannelMode::Transaction(transaction) => {
+                transaction.needs_free_space |= matches!(held.action, Action::Schedule(_));
                 self.uncommitted_bytes += bytes;
                 core.uncommitted_bytes += bytes;
                 &mut transaction.held
             }
-            _ => &mut core.ledger.open.batch,
+            _ => &mut core.commits.open.batch,
         };
         match held.action {
             Action::Schedule(schedule) => {
@@ -257,15 +289,15 @@ impl Channel {
             Action::Cancel(id) => batch.cancel(held.target, held.routing_key, id, held.reply_to),
         }
         match &mut self.mode {
-            Mode::Transaction(_) => return Ok(()),
-            Mode::Confirm(confirms) => confirms.hold(core.ledger.charge(bytes)),
-            Mode::Plain => _ = core.ledger.charge(bytes),
+            ChannelMode::Transaction(_) => return Ok(()),
+            ChannelMode::Confirm(confirms) => confirms.hold(core.commits.add_bytes(bytes)),
+            ChannelMode::Plain => _ = core.commits.add_bytes(bytes),
         }
-        self.release_buffer(core);
+        self.free_buffered_bytes(core);
         Ok(())
     }
 }
 
-fn refusal(cause: impl std::fmt::Display) -> Halt {
-    Halt::Refuse(Code::Precondition.because(cause))
+fn refusal(cause: impl std::fmt::Display) -> Interrupt {
+    Interrupt::Refuse(ReplyCode::PreconditionFailed.because(cause))
 }

@@ -8,12 +8,12 @@
 
 use bytes::Bytes;
 
-use super::channel::{Channel, Mode};
-use super::{Core, Halt, Question, Reply, Step};
+use super::channel::{Channel, ChannelMode};
+use super::{ConnectionState, ControlReply, ControlRequest, FrameResult, Interrupt};
 use crate::amqp::{Close, Frame, FrameKind, Malformed, Properties, Property, Publish};
-use crate::amqp::{content_header, put_header};
-use crate::broker::Probe;
-use crate::gateway::methods::{self, Code};
+use crate::amqp::{parse_content_header, put_header};
+use crate::broker::DryRun;
+use crate::gateway::methods::{self, ReplyCode};
 
 pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 
@@ -40,46 +40,49 @@ pub enum ReplyAddress {
 }
 
 impl ReplyAddress {
-    pub fn is_asked(&self) -> bool {
+    pub fn awaits_return(&self) -> bool {
         matches!(self, Self::Published | Self::Returning)
     }
 }
 
 impl Channel {
-    pub fn await_reply_address(&mut self, core: &mut Core) -> Result<Bytes, Halt> {
+    pub fn await_reply_address(&mut self, core: &mut ConnectionState) -> Result<Bytes, Interrupt> {
         self.look_up_reply_address(core)?;
         let cause = match &self.consumers.reply_address {
-            ReplyAddress::Found(found) => return found.clone().map_err(Halt::Refuse),
+            ReplyAddress::Found(found) => return found.clone().map_err(Interrupt::Refuse),
             // Every version of the broker has these words for it.
             ReplyAddress::NoConsumer => "fast reply consumer does not exist",
             _ => {
                 "for a delayed request, consume from amq.rabbitmq.reply-to before the first publish or ack of the transaction"
             }
         };
-        Err(Halt::Refuse(Code::Precondition.because(cause)))
+        Err(Interrupt::Refuse(
+            ReplyCode::PreconditionFailed.because(cause),
+        ))
     }
 
     /// Waits until the lookup is over, unless none is needed or possible.
-    pub fn look_up_reply_address(&mut self, core: &mut Core) -> Step {
+    pub fn look_up_reply_address(&mut self, core: &mut ConnectionState) -> FrameResult {
         match (&self.consumers.reply_address, &self.mode) {
             (ReplyAddress::NoConsumer | ReplyAddress::Found(_), _) => return Ok(()),
             (ReplyAddress::Published | ReplyAddress::Returning, _) => {}
             // The return comes only at a commit, which would commit the client's work too.
-            (_, Mode::Transaction(it)) if it.has_clients_work => return Ok(()),
-            (_, Mode::Transaction(it)) if it.is_committing => {}
+            (_, ChannelMode::Transaction(it)) if it.has_forwarded_work => return Ok(()),
+            (_, ChannelMode::Transaction(it)) if it.is_committing => {}
             (ReplyAddress::Unknown, _) => {
-                let probe = Probe::new(LOOKUP.exchange, LOOKUP.routing_key, &Properties::default());
-                let question = Question::Publishes(vec![probe]);
-                (core.spare).ask(&question, core.to_broker.tail(), core.frame_max);
-                core.spare.asker = Some(self.number);
+                let probe =
+                    DryRun::new(LOOKUP.exchange, LOOKUP.routing_key, &Properties::default());
+                let question = ControlRequest::DryRun(vec![probe]);
+                (core.control_channel).send(&question, core.to_broker.tail(), core.frame_max);
+                core.control_channel.waiting_channel = Some(self.number);
             }
             (ReplyAddress::Permitted, _) => self.publish_lookup(core.to_broker.tail()),
         }
-        Err(Halt::Wait)
+        Err(Interrupt::Wait)
     }
 
     /// Takes the broker's answer to whether the client may publish the lookup.
-    pub fn on_lookup_checked(&mut self, reply: Reply) {
+    pub fn on_lookup_checked(&mut self, reply: ControlReply) {
         self.consumers.reply_address = match reply {
             Ok(()) => ReplyAddress::Permitted,
             Err(mut close) => {
@@ -97,10 +100,11 @@ impl Channel {
                 ReplyAddress::Returning
             }
             (ReplyAddress::Returning, FrameKind::Header) => {
-                let properties = Properties::parse(content_header(frame.payload())?.1)?;
+                let properties = Properties::parse(parse_content_header(frame.payload())?.1)?;
                 let found = properties.get(Property::ReplyTo);
                 let found = found.filter(|it| *it != DIRECT_REPLY_TO);
-                let missing = || Code::Precondition.because("the broker gave no reply address");
+                let missing =
+                    || ReplyCode::PreconditionFailed.because("the broker gave no reply address");
                 ReplyAddress::Found(found.map(Bytes::copy_from_slice).ok_or_else(missing))
             }
             _ => return Ok(false),
@@ -114,10 +118,10 @@ impl Channel {
         LOOKUP.put(out, self.number);
         put_header(out, self.number, &properties.encode(), 0);
         match &mut self.mode {
-            Mode::Plain => {}
-            Mode::Confirm(confirms) => confirms.skip(),
-            Mode::Transaction(transaction) => {
-                methods::put_bare(out, self.number, methods::COMMIT);
+            ChannelMode::Plain => {}
+            ChannelMode::Confirm(confirms) => confirms.skip(),
+            ChannelMode::Transaction(transaction) => {
+                methods::put_without_fields(out, self.number, methods::TX_COMMIT);
                 transaction.own_commits += 1;
             }
         }
@@ -126,7 +130,7 @@ impl Channel {
 }
 
 fn is_lookup_return(frame: &Frame) -> Result<bool, Malformed> {
-    let (methods::RETURN, mut fields) = methods::split(frame)? else {
+    let (methods::RETURN, mut fields) = methods::read_id(frame)? else {
         return Ok(false);
     };
     let (_code, _text) = (fields.u16()?, fields.short_string()?);

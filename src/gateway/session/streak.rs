@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use crate::amqp::Reader;
-use crate::gateway::methods::{self, Id};
+use crate::gateway::methods::{self, MethodId};
 
 /// Releases in a row, with nothing but acks between them, before the next are in no hurry.
 const LENGTH: u32 = 256;
@@ -20,7 +20,7 @@ pub struct Streak {
 }
 
 impl Streak {
-    pub fn on_client(&mut self, id: Id, mut fields: Reader<'_>) {
+    pub fn on_client(&mut self, id: MethodId, mut fields: Reader<'_>) {
         if id == methods::QOS {
             let prefetch = fields.u32().and_then(|_bytes| fields.u16());
             self.is_narrow |= prefetch.is_ok_and(|count| NARROW.contains(&count));
@@ -30,7 +30,7 @@ impl Streak {
         }
     }
 
-    pub fn on_broker(&mut self, id: Id) {
+    pub fn on_broker(&mut self, id: MethodId) {
         if !std::mem::take(&mut self.last_was_release) || id != methods::DELIVER {
             self.length = 0;
         }
@@ -70,7 +70,7 @@ mod tests {
         (0..10).map(hundred).sum()
     }
 
-    fn from_client(id: Id) -> impl Fn(&mut Streak) {
+    fn from_client(id: MethodId) -> impl Fn(&mut Streak) {
         move |streak| streak.on_client(id, Reader(&[]))
     }
 
@@ -84,7 +84,7 @@ mod tests {
         }
         assert_eq!(unhurried(999, |_| {}), 0);
         assert_eq!(unhurried(0, from_client(methods::PUBLISH)), 0);
-        assert_eq!(unhurried(0, from_client(methods::COMMIT)), 0);
+        assert_eq!(unhurried(0, from_client(methods::TX_COMMIT)), 0);
         assert_eq!(unhurried(0, |it| it.on_broker(methods::ACK)), 0);
         assert_eq!(unhurried(0, |it| it.on_broker(methods::DELIVER)), 0);
     }

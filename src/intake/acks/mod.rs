@@ -2,7 +2,7 @@
 //!
 //! AMQP does not answer an ack, and a message whose ack was lost comes in again. If its id had been
 //! cancelled meanwhile, that copy would be delivered. So the store refuses such a cancel until the
-//! reader's [record](super::record) covers the message's delivery tag.
+//! reader's [record](super::ack_counter) covers the message's delivery tag.
 //!
 //! A round waits a moment, asks the queues something that they answer behind the acks, and moves
 //! the record on. The records of earlier readers end when no more redeliveries come.
@@ -23,8 +23,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::broker::topology::Depth;
-pub use repeats::Expected;
+use crate::broker::topology::QueueCounts;
+pub use repeats::ExpectedRepeats;
 use repeats::Repeats;
 
 /// For a queue to make an ack durable, which it may do after it has answered.
@@ -38,15 +38,15 @@ const REDELIVERY_GRACE: Duration = Duration::from_millis(500);
 const LOST_NODE_GRACE: Duration = Duration::from_secs(90);
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum AckAction {
     /// Ack all deliveries up to this tag.
     Ack(u64),
     /// Ping the channel, and call [`Acks::on_pong`].
     Ping,
-    /// Ask this queue for its depth, and call [`Acks::on_answer`].
-    Ask(String),
-    /// Store this in the reader's record, and call [`Acks::on_recorded`].
-    Record { covered: u64, ends_earlier: bool },
+    /// Ask this queue for its depth, and call [`Acks::on_depth`].
+    RequestDepth(String),
+    /// Store this in the reader's record, and call [`Acks::on_counter_written`].
+    WriteCounter { covered: u64, ends_earlier: bool },
     /// The last action after [`Acks::finish`]. It says whether the queues have all of the acks.
     End { has_all_acks: bool },
 }
@@ -54,17 +54,17 @@ pub enum Action {
 pub struct Acks {
     grace: Duration,
     started: Instant,
-    earlier: Earlier,
-    /// While [`Earlier::Gone`], the queues that may have messages to deliver again, and whether each
+    earlier: EarlierReaders,
+    /// While [`EarlierReaders::Gone`], the queues that may have messages to deliver again, and whether each
     /// has answered since. A first delivery behind that answer, or a depth of 0, shows that it has none.
     returning: BTreeMap<Bytes, bool>,
     queues: BTreeSet<String>,
     /// Whether `queues` has every queue that an earlier reader may have read.
     reads_all: bool,
     replies_owed: usize,
-    asks: VecDeque<String>,
+    depth_requests: VecDeque<String>,
     /// By queue, its last delivery with an id, unless the record covers that.
-    open: BTreeMap<Bytes, u64>,
+    uncovered_ids: BTreeMap<Bytes, u64>,
     repeats: Repeats,
     last_redelivered: u64,
     /// Each of these four tags is at most the one before it.
@@ -84,7 +84,7 @@ pub struct Acks {
 
 /// The readers before this one that still have a record.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Earlier {
+enum EarlierReaders {
     None,
     MayHoldMessages,
     /// A round saw no consumer of theirs. What they held may still wait for this reader's credit.
@@ -100,25 +100,30 @@ enum Round {
     None,
     Waiting(u64, Instant),
     Asked(u64),
-    Recording,
+    WritingCounter,
     AskedLast,
 }
 
 impl Acks {
-    pub fn new(now: Instant, is_shared: bool, has_earlier: bool, expected: Expected) -> Self {
+    pub fn new(
+        now: Instant,
+        is_shared: bool,
+        has_earlier: bool,
+        expected: ExpectedRepeats,
+    ) -> Self {
         Self {
             grace: if is_shared { SHARED_GRACE } else { GRACE },
             started: now,
             earlier: match has_earlier {
-                true => Earlier::MayHoldMessages,
-                false => Earlier::None,
+                true => EarlierReaders::MayHoldMessages,
+                false => EarlierReaders::None,
             },
             returning: BTreeMap::new(),
             queues: BTreeSet::new(),
             reads_all: false,
             replies_owed: 0,
-            asks: VecDeque::new(),
-            open: BTreeMap::new(),
+            depth_requests: VecDeque::new(),
+            uncovered_ids: BTreeMap::new(),
             repeats: Repeats::new(expected),
             last_redelivered: 0,
             last_stored: 0,
@@ -139,7 +144,7 @@ impl Acks {
 
     /// Whether messages that an earlier reader held can still come.
     pub fn expects_redeliveries(&self) -> bool {
-        self.earlier != Earlier::None
+        self.earlier != EarlierReaders::None
     }
 
     pub fn has_all_replies(&self) -> bool {
@@ -148,8 +153,8 @@ impl Acks {
 
     /// The reader now consumes these queues. Each of its `requests` gets an [`Self::on_reply`].
     pub fn on_subscribe(&mut self, queues: BTreeSet<String>, reads_all: bool, requests: usize) {
-        if self.earlier != Earlier::None && (requests > 0 || !reads_all) {
-            self.earlier = Earlier::MayHoldMessages;
+        if self.earlier != EarlierReaders::None && (requests > 0 || !reads_all) {
+            self.earlier = EarlierReaders::MayHoldMessages;
             // A round that has asked already says nothing of the new queues.
             if matches!(self.round, Round::Waiting(..) | Round::Asked(_)) {
                 self.round = Round::None;
@@ -177,9 +182,13 @@ impl Acks {
 
     /// The delivery is a message with an id.
     pub fn on_id(&mut self, queue: &[u8], tag: u64) {
-        match self.open.get_mut(queue) {
+        match self.uncovered_ids.get_mut(queue) {
             Some(last) => *last = tag,
-            None => _ = self.open.insert(Bytes::copy_from_slice(queue), tag),
+            None => {
+                _ = self
+                    .uncovered_ids
+                    .insert(Bytes::copy_from_slice(queue), tag)
+            }
         }
     }
 
@@ -200,13 +209,13 @@ impl Acks {
     }
 
     /// A queue counts this reader. The broker says 0 for one that has not answered in time.
-    pub fn on_answer(
+    pub fn on_depth(
         &mut self,
         queue: &str,
-        Depth {
+        QueueCounts {
             messages,
             consumers,
-        }: Depth,
+        }: QueueCounts,
     ) {
         match self.returning.get_mut(queue.as_bytes()) {
             Some(has_answered) if consumers > 0 && messages > 0 => *has_answered = true,
@@ -218,16 +227,16 @@ impl Acks {
         self.on_reply();
     }
 
-    pub fn on_recorded(&mut self) {
-        if matches!(self.round, Round::Recording) {
+    pub fn on_counter_written(&mut self) {
+        if matches!(self.round, Round::WritingCounter) {
             self.round = Round::None;
         }
     }
 
     /// Has these queues asked for their depths.
-    pub fn ask(&mut self, queues: impl IntoIterator<Item = String>) {
+    pub fn request_depths(&mut self, queues: impl IntoIterator<Item = String>) {
         for queue in queues {
-            self.asks.push_back(queue);
+            self.depth_requests.push_back(queue);
             self.replies_owed += 1;
         }
     }
@@ -238,7 +247,7 @@ impl Acks {
     }
 
     /// What the next reader has to expect, after a crash of this one's channel.
-    pub fn into_expected(self) -> Expected {
+    pub fn into_expected(self) -> ExpectedRepeats {
         (self.repeats).into_expected(self.last_stored, self.last_acked)
     }
 
@@ -249,7 +258,7 @@ impl Acks {
         }
     }
 
-    pub fn next(&mut self, now: Instant) -> Option<Action> {
+    pub fn next(&mut self, now: Instant) -> Option<AckAction> {
         if self.last_stored > self.last_ackable
             && self.repeats.would_show_lost_ack(self.last_stored)
         {
@@ -257,28 +266,30 @@ impl Acks {
         }
         if self.last_ackable > self.last_acked {
             self.last_acked = self.last_ackable;
-            return Some(Action::Ack(self.last_acked));
+            return Some(AckAction::Ack(self.last_acked));
         }
         if self.ping.is_none() && self.last_stored > self.last_processed {
             self.ping = Some((self.last_stored, self.last_acked));
-            return Some(Action::Ping);
+            return Some(AckAction::Ping);
         }
         let action = match self.is_finishing {
             true => self.advance_end(),
             false => self.advance_round(now),
         };
-        action.or_else(|| self.asks.pop_front().map(Action::Ask))
+        action.or_else(|| self.depth_requests.pop_front().map(AckAction::RequestDepth))
     }
 
-    fn advance_round(&mut self, now: Instant) -> Option<Action> {
-        let awaits_earlier = self.earlier != Earlier::None && self.reads_all;
+    fn advance_round(&mut self, now: Instant) -> Option<AckAction> {
+        let awaits_earlier = self.earlier != EarlierReaders::None && self.reads_all;
         while self.has_all_replies() {
             match self.round {
                 Round::None => {
                     let grace = match self.earlier {
-                        Earlier::MayHoldMessages if awaits_earlier => REDELIVERY_GRACE,
+                        EarlierReaders::MayHoldMessages if awaits_earlier => REDELIVERY_GRACE,
                         _ if awaits_earlier => self.grace,
-                        _ if self.open.is_empty() || self.last_acked == self.covered => break,
+                        _ if self.uncovered_ids.is_empty() || self.last_acked == self.covered => {
+                            break;
+                        }
                         _ => self.grace,
                     };
                     self.round = Round::Waiting(self.last_acked, now + grace);
@@ -286,9 +297,11 @@ impl Acks {
                 Round::Waiting(tag, until) if until <= now => {
                     self.round = Round::Asked(tag);
                     let matters = |queue: &&String| {
-                        awaits_earlier || self.open.contains_key(queue.as_bytes())
+                        awaits_earlier || self.uncovered_ids.contains_key(queue.as_bytes())
                     };
-                    self.ask(Vec::from_iter(self.queues.iter().filter(matters).cloned()));
+                    self.request_depths(Vec::from_iter(
+                        self.queues.iter().filter(matters).cloned(),
+                    ));
                 }
                 Round::Asked(tag) => match std::mem::replace(&mut self.consumers, (1, 1)) {
                     (0, _) => self.round = Round::None,
@@ -300,22 +313,23 @@ impl Acks {
         None
     }
 
-    fn conclude_round(&mut self, tag: u64, most_consumers: u32, now: Instant) -> Action {
-        (self.covered, self.round) = (tag, Round::Recording);
-        self.open.retain(|_, last| *last > tag);
+    fn conclude_round(&mut self, tag: u64, most_consumers: u32, now: Instant) -> AckAction {
+        (self.covered, self.round) = (tag, Round::WritingCounter);
+        self.uncovered_ids.retain(|_, last| *last > tag);
         let is_alone = most_consumers == 1 || now - self.started > LOST_NODE_GRACE;
-        let ends_earlier = self.earlier == Earlier::Redelivered && self.last_redelivered <= tag;
+        let ends_earlier =
+            self.earlier == EarlierReaders::Redelivered && self.last_redelivered <= tag;
         self.earlier = match self.earlier {
-            _ if ends_earlier => Earlier::None,
-            Earlier::MayHoldMessages if is_alone && self.reads_all => {
+            _ if ends_earlier => EarlierReaders::None,
+            EarlierReaders::MayHoldMessages if is_alone && self.reads_all => {
                 self.returning =
                     (self.queues.iter().map(|it| (it.clone().into(), false))).collect();
-                Earlier::Gone
+                EarlierReaders::Gone
             }
-            Earlier::Gone if self.returning.is_empty() => Earlier::Redelivered,
+            EarlierReaders::Gone if self.returning.is_empty() => EarlierReaders::Redelivered,
             same => same,
         };
-        Action::Record {
+        AckAction::WriteCounter {
             covered: tag,
             ends_earlier,
         }
@@ -323,13 +337,13 @@ impl Acks {
 
     /// A bare close could lose the last acks. A cancel would keep them too, but a quorum queue then
     /// puts the deliveries that are under way back ahead of the earlier ones.
-    fn advance_end(&mut self) -> Option<Action> {
+    fn advance_end(&mut self) -> Option<AckAction> {
         if self.last_acked == self.last_stored && !matches!(self.round, Round::AskedLast) {
             self.round = Round::AskedLast;
-            self.ask(self.queues.clone());
+            self.request_depths(self.queues.clone());
         }
         let has_all_acks = self.consumers.0 > 0;
         (matches!(self.round, Round::AskedLast) && self.has_all_replies())
-            .then_some(Action::End { has_all_acks })
+            .then_some(AckAction::End { has_all_acks })
     }
 }

@@ -17,10 +17,10 @@ use bytes::Bytes;
 
 /// By queue, the deliveries that an earlier reader has stored and that may come again.
 #[derive(Debug, Default)]
-pub struct Expected(BTreeMap<Bytes, Run>);
+pub struct ExpectedRepeats(BTreeMap<Bytes, ExpectedInQueue>);
 
 #[derive(Debug, Default)]
-struct Run {
+struct ExpectedInQueue {
     fingerprints: VecDeque<u64>,
     /// How many of the first had their ack on its way.
     uncertain: usize,
@@ -28,7 +28,7 @@ struct Run {
 
 #[derive(Debug)]
 pub struct Repeats {
-    expected: Expected,
+    expected: ExpectedRepeats,
     /// By queue, this reader's deliveries whose ack the broker is not known to have processed.
     deliveries: BTreeMap<Bytes, VecDeque<Delivery>>,
 }
@@ -40,7 +40,7 @@ struct Delivery {
     is_repeat: bool,
 }
 
-impl Expected {
+impl ExpectedRepeats {
     /// For when the broker may have dead-lettered some, so that none is certain to come again.
     pub fn forget_uncertain(&mut self) {
         for run in self.0.values_mut() {
@@ -67,7 +67,7 @@ impl Expected {
 }
 
 impl Repeats {
-    pub fn new(expected: Expected) -> Self {
+    pub fn new(expected: ExpectedRepeats) -> Self {
         Self {
             expected,
             deliveries: BTreeMap::new(),
@@ -109,7 +109,7 @@ impl Repeats {
     }
 
     /// What the next reader has to expect.
-    pub fn into_expected(mut self, last_stored: u64, last_acked: u64) -> Expected {
+    pub fn into_expected(mut self, last_stored: u64, last_acked: u64) -> ExpectedRepeats {
         for (queue, deliveries) in self.deliveries {
             let stored = (deliveries.iter()).take_while(|it| it.tag <= last_stored || it.is_repeat);
             let run = self.expected.0.entry(queue).or_default();

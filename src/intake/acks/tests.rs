@@ -55,7 +55,7 @@ enum Reply {
     Subscribed,
     Delivery(u64, usize),
     Pong,
-    Answer(usize, Depth),
+    Answer(usize, QueueCounts),
 }
 
 enum Commit {
@@ -101,7 +101,7 @@ struct World {
 }
 
 impl Reader {
-    fn new(number: usize, now: Instant, has_earlier: bool, expected: Expected) -> Self {
+    fn new(number: usize, now: Instant, has_earlier: bool, expected: ExpectedRepeats) -> Self {
         Self {
             number,
             acks: Acks::new(now, number.is_multiple_of(2), has_earlier, expected),
@@ -148,7 +148,7 @@ impl World {
             messages: Vec::new(),
             queues: Default::default(),
             records: [(0, 0)].into(),
-            reader: Reader::new(0, now, false, Expected::default()),
+            reader: Reader::new(0, now, false, ExpectedRepeats::default()),
             has_lost_order: false,
             repeats: 0,
         };
@@ -232,7 +232,7 @@ impl World {
                 let (messages, consumers) = (0, 0);
                 Reply::Answer(
                     queue,
-                    Depth {
+                    QueueCounts {
                         messages,
                         consumers,
                     },
@@ -253,7 +253,7 @@ impl World {
                     lost,
                     ..
                 } = &self.queues[queue];
-                let depth = Depth {
+                let depth = QueueCounts {
                     messages: (returned.len() + fresh.len()) as u32,
                     consumers: 1 + lost.len() as u32,
                 };
@@ -280,7 +280,7 @@ impl World {
             None => {}
             Some(Reply::Subscribed) => reader.acks.on_reply(),
             Some(Reply::Pong) => reader.acks.on_pong(),
-            Some(Reply::Answer(queue, depth)) => reader.acks.on_answer(QUEUES[queue], depth),
+            Some(Reply::Answer(queue, depth)) => reader.acks.on_depth(QUEUES[queue], depth),
             Some(Reply::Delivery(..)) if reader.is_finishing => {}
             Some(Reply::Delivery(tag, number)) => {
                 let message = &self.messages[number];
@@ -310,7 +310,7 @@ impl World {
             Some(Commit::Record(covered, ends_earlier)) => {
                 self.records.retain(|_, _| !ends_earlier);
                 self.records.insert(reader, covered);
-                self.reader.acks.on_recorded();
+                self.reader.acks.on_counter_written();
                 let is_safe = |it: &Message| it.is_gone || !self.can_cancel(it);
                 let seed = self.seed;
                 assert!(self.messages.iter().all(is_safe), "seed {seed}: too soon");
@@ -346,20 +346,20 @@ impl World {
         let reader = &mut self.reader;
         while let Some(action) = reader.acks.next(self.now) {
             match action {
-                Action::Ack(tag) => {
+                AckAction::Ack(tag) => {
                     reader.last_acked = tag;
                     reader.to_broker.push_back(Request::Ack(tag));
                 }
-                Action::Ping => reader.to_broker.push_back(Request::Ping),
-                Action::Ask(name) => {
+                AckAction::Ping => reader.to_broker.push_back(Request::Ping),
+                AckAction::RequestDepth(name) => {
                     let queue = QUEUES.iter().position(|it| *it == name).unwrap();
                     reader.to_broker.push_back(Request::Ask(queue));
                 }
-                Action::Record {
+                AckAction::WriteCounter {
                     covered,
                     ends_earlier,
                 } => (reader.commits).push_back(Commit::Record(covered, ends_earlier)),
-                Action::End { has_all_acks } => {
+                AckAction::End { has_all_acks } => {
                     let number = reader.number;
                     self.await_commits();
                     self.records.retain(|it, _| *it != number || !has_all_acks);
@@ -443,7 +443,7 @@ impl World {
         }
         let number = self.reader.number + 1;
         let new = |expected| Reader::new(number, self.now, !self.records.is_empty(), expected);
-        let old = std::mem::replace(&mut self.reader, new(Expected::default()));
+        let old = std::mem::replace(&mut self.reader, new(ExpectedRepeats::default()));
         if remembers {
             self.reader = new(old.acks.into_expected());
         }
@@ -491,16 +491,16 @@ fn no_order_of_events_loses_a_message_or_breaks_a_cancel() {
 #[test]
 fn an_ack_of_all_that_has_come_waits_for_a_ping_and_any_other_does_not() {
     let now = Instant::now();
-    let mut acks = Acks::new(now, false, false, Expected::default());
+    let mut acks = Acks::new(now, false, false, ExpectedRepeats::default());
     let actions = |acks: &mut Acks| Vec::from_iter(std::iter::from_fn(|| acks.next(now)));
     for tag in [1, 2] {
         acks.on_delivery(b"intake", tag, tag, false);
     }
     acks.on_commit(1);
-    assert_eq!(actions(&mut acks), [Action::Ack(1), Action::Ping]);
+    assert_eq!(actions(&mut acks), [AckAction::Ack(1), AckAction::Ping]);
     acks.on_commit(2);
     acks.on_pong();
-    assert_eq!(actions(&mut acks), [Action::Ping]);
+    assert_eq!(actions(&mut acks), [AckAction::Ping]);
     acks.on_pong();
-    assert_eq!(actions(&mut acks), [Action::Ack(2), Action::Ping]);
+    assert_eq!(actions(&mut acks), [AckAction::Ack(2), AckAction::Ping]);
 }

@@ -1,6 +1,6 @@
 //! What one lane may send next, and what becomes of what it has sent. It does no I/O.
 //!
-//! The lane asks for [`Window::room`], gives the window a channel for its [`Window::need`] if it has
+//! The lane asks for [`Window::claim_limit`], gives the window a channel for its [`Window::need`] if it has
 //! none, claims that many messages, and hands them to [`Window::dispatch`]. It passes on the broker's
 //! events and the ticks of a timer. After each step it takes the [`Outcome`]s to the store, which
 //! must have those that put a message back before the next claim.
@@ -17,10 +17,10 @@ use std::collections::BTreeSet;
 use foldhash::{HashMap, HashSet};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::flight::{ASK_TICKS, Address, Flight, STALLED_TICKS, Sent, Wire};
-use super::policy::Setback;
-use super::screen::Verdict;
-use crate::broker::{Event, Fault, Need};
+use super::preflight::Prepared;
+use super::retry::ReleaseError;
+use super::unconfirmed::{Address, PING_TICKS, PublishChannel, STALLED_TICKS, Sent, Unconfirmed};
+use crate::broker::{BrokerError, ChannelEvent, ChannelRequest};
 use crate::message::Reason;
 use crate::store::Stored;
 
@@ -30,7 +30,7 @@ const SHARED_MESSAGES: usize = 192;
 /// The most that a flight has unconfirmed on an exclusive connection.
 const EXCLUSIVE_MESSAGES: usize = 2048;
 /// Behind one message that is larger, the next may be read and sent while the broker takes it.
-const FLIGHT_BYTES: usize = 2 << 20;
+const UNCONFIRMED_BYTES: usize = 2 << 20;
 const CLAIM_MESSAGES: usize = 256;
 const ASIDE_MAX: usize = 32;
 /// Once no more may be held, the lane waits until its stall is this old, and then postpones them.
@@ -43,11 +43,11 @@ pub enum Outcome {
     Confirmed {
         sequence: u64,
         first_due_ms: u64,
-        counts: bool,
+        is_release: bool,
     },
     Failed {
         stored: Stored,
-        setback: Setback,
+        error: ReleaseError,
         in_doubt: bool,
     },
     /// The message keeps its place, and uses up no attempt.
@@ -68,8 +68,8 @@ pub struct Window<W> {
     pub outcomes: Vec<Outcome>,
     /// How many messages may be held.
     pub held_max: usize,
-    current: Option<Flight<W>>,
-    aside: Vec<Flight<W>>,
+    current: Option<Unconfirmed<W>>,
+    aside: Vec<Unconfirmed<W>>,
     /// The sequences of the held messages.
     held: HashMap<Address, BTreeSet<u64>>,
     held_count: usize,
@@ -77,15 +77,15 @@ pub struct Window<W> {
     /// so that it cannot stall other addresses again.
     suspects: HashSet<Address>,
     /// By sequence, failures of messages that were no longer in memory. They act at the next claim.
-    late_failures: HashMap<u64, (Setback, bool)>,
+    late_failures: HashMap<u64, (ReleaseError, bool)>,
     /// How many of the next messages go one at a time, and what channel they need.
-    singles: (usize, Need),
+    singles: (usize, ChannelRequest),
     /// Whether the current flight carries such a single message.
     is_single: bool,
     has_backlog: bool,
 }
 
-impl<W: Wire> Window<W> {
+impl<W: PublishChannel> Window<W> {
     pub fn new(held_max: usize) -> Self {
         Self {
             outcomes: Vec::new(),
@@ -96,7 +96,7 @@ impl<W: Wire> Window<W> {
             held_count: 0,
             suspects: HashSet::default(),
             late_failures: HashMap::default(),
-            singles: (0, Need::Any),
+            singles: (0, ChannelRequest::Shared),
             is_single: false,
             has_backlog: false,
         }
@@ -104,7 +104,7 @@ impl<W: Wire> Window<W> {
 
     /// How many messages may be claimed now. With `may_overlap`, the next one is small enough to
     /// follow one large message.
-    pub fn room(&self, may_overlap: bool) -> usize {
+    pub fn claim_limit(&self, may_overlap: bool) -> usize {
         let is_full = self.held_count > 0 && self.held_count >= self.held_max;
         if self.aside.len() >= ASIDE_MAX || (is_full && !self.may_postpone()) {
             return 0;
@@ -115,9 +115,9 @@ impl<W: Wire> Window<W> {
         let messages = flight.messages();
         if self.singles.0 > 0 || self.is_single {
             usize::from(flight.sent == 0)
-        } else if flight.bytes >= FLIGHT_BYTES && !(may_overlap && messages == 1) {
+        } else if flight.bytes >= UNCONFIRMED_BYTES && !(may_overlap && messages == 1) {
             0
-        } else if !flight.wire.is_exclusive() {
+        } else if !flight.channel.is_exclusive() {
             SHARED_MESSAGES - flight.sent
         } else if messages + CLAIM_MESSAGES <= EXCLUSIVE_MESSAGES {
             CLAIM_MESSAGES
@@ -128,32 +128,32 @@ impl<W: Wire> Window<W> {
 
     /// Whether the next message would follow one that fills the flight by itself.
     pub fn overlaps(&self) -> bool {
-        (self.current.as_ref()).is_some_and(|it| it.bytes >= FLIGHT_BYTES)
+        (self.current.as_ref()).is_some_and(|it| it.bytes >= UNCONFIRMED_BYTES)
     }
 
     /// What channel the next flight needs.
-    pub fn need(&self) -> Need {
+    pub fn need(&self) -> ChannelRequest {
         match self.singles {
-            (1.., Need::Alone) => Need::Alone,
-            _ if !self.aside.is_empty() => Need::Further,
-            _ if self.has_backlog => Need::Backlog,
-            _ => Need::Any,
+            (1.., ChannelRequest::Exclusive) => ChannelRequest::Exclusive,
+            _ if !self.aside.is_empty() => ChannelRequest::Additional,
+            _ if self.has_backlog => ChannelRequest::ExclusiveIfIdle,
+            _ => ChannelRequest::Shared,
         }
     }
 
     pub fn current(&mut self) -> Option<&mut W> {
-        self.current.as_mut().map(|it| &mut it.wire)
+        self.current.as_mut().map(|it| &mut it.channel)
     }
 
     /// Starts the current flight. There must be none.
     pub fn open(&mut self, wire: W) {
         debug_assert!(self.current.is_none());
-        (self.current, self.is_single) = (Some(Flight::new(wire)), false);
+        (self.current, self.is_single) = (Some(Unconfirmed::new(wire)), false);
     }
 
     /// The channels of all flights, in the order that [`Self::on_event`] counts them.
-    pub fn wires(&mut self) -> impl Iterator<Item = &mut W> {
-        (self.aside.iter_mut().chain(&mut self.current)).map(|it| &mut it.wire)
+    pub fn channels(&mut self) -> impl Iterator<Item = &mut W> {
+        (self.aside.iter_mut().chain(&mut self.current)).map(|it| &mut it.channel)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -172,7 +172,7 @@ impl<W: Wire> Window<W> {
         let stalled = || self.aside.iter().filter(|it| it.is_stalled());
         let longest = stalled().max_by_key(|it| it.ticks)?;
         Some(Stall {
-            messages: stalled().map(Flight::messages).sum(),
+            messages: stalled().map(Unconfirmed::messages).sum(),
             ticks: longest.ticks,
             address: &longest.oldest()?.address,
         })
@@ -182,7 +182,7 @@ impl<W: Wire> Window<W> {
     /// sends take their share of `memory`.
     pub fn dispatch(
         &mut self,
-        claimed: impl IntoIterator<Item = (Stored, Verdict)>,
+        claimed: impl IntoIterator<Item = (Stored, Prepared)>,
         mut memory: Option<OwnedSemaphorePermit>,
     ) -> usize {
         let (mut sent, mut goes_aside, mut is_cut_short) = (0, false, false);
@@ -204,7 +204,9 @@ impl<W: Wire> Window<W> {
                     continue;
                 }
             };
-            let mut need = parcel.has_ended_a_connection.then_some(Need::Alone);
+            let mut need = parcel
+                .has_ended_a_connection
+                .then_some(ChannelRequest::Exclusive);
             if !(self.aside.is_empty() && self.suspects.is_empty()) {
                 let address = parcel.address();
                 if self.aside.iter().any(|it| it.holds(&address)) {
@@ -212,10 +214,12 @@ impl<W: Wire> Window<W> {
                     continue;
                 }
                 goes_aside = self.suspects.contains(&address);
-                need = need.or(goes_aside.then_some(Need::Any));
+                need = need.or(goes_aside.then_some(ChannelRequest::Shared));
             }
             // A single message on its way to any channel has not had the connection that it needs.
-            let lacks = |need| !goes_singly || (need == Need::Alone && self.singles.1 != need);
+            let lacks = |need| {
+                !goes_singly || (need == ChannelRequest::Exclusive && self.singles.1 != need)
+            };
             if let Some(need) = need.filter(|&need| lacks(need)) {
                 (self.singles, is_cut_short) = ((self.singles.0.max(1), need), true);
                 self.put_back(stored.sequence, false);
@@ -239,17 +243,19 @@ impl<W: Wire> Window<W> {
         sent
     }
 
-    /// Takes what the broker said on the channel that has this index in [`Self::wires`].
-    pub fn on_event(&mut self, index: usize, event: Result<Event, Fault>) {
+    /// Takes what the broker said on the channel that has this index in [`Self::channels`].
+    pub fn on_event(&mut self, index: usize, event: Result<ChannelEvent, BrokerError>) {
         let is_aside = index < self.aside.len();
         let Some(flight) = self.aside.get_mut(index).or(self.current.as_mut()) else {
             return;
         };
         match event {
-            Ok(Event::Return(content)) => flight.on_return(&content),
-            Ok(Event::Method(_)) => flight.questions = flight.questions.saturating_sub(1),
-            Ok(Event::Ack(settle) | Event::Nack(settle)) => {
-                let is_ack = matches!(event, Ok(Event::Ack(_)));
+            Ok(ChannelEvent::Return(content)) => flight.on_return(&content),
+            Ok(ChannelEvent::Reply(_)) => {
+                flight.pending_pings = flight.pending_pings.saturating_sub(1)
+            }
+            Ok(ChannelEvent::Ack(settle) | ChannelEvent::Nack(settle)) => {
+                let is_ack = matches!(event, Ok(ChannelEvent::Ack(_)));
                 // A nack that took this long is the broker giving up on a queue.
                 let clears = is_ack || !flight.is_stalled();
                 for sent in flight.settle(settle) {
@@ -259,7 +265,7 @@ impl<W: Wire> Window<W> {
                     self.settle(sent, is_ack);
                 }
             }
-            Ok(Event::Delivered(_) | Event::Closed(_)) => {}
+            Ok(ChannelEvent::Delivered(_) | ChannelEvent::Closed(_)) => {}
             Err(fault) if is_aside => {
                 let flight = self.aside.remove(index);
                 self.abandon(flight, &fault, false);
@@ -271,17 +277,17 @@ impl<W: Wire> Window<W> {
             }
         }
         if is_aside {
-            self.review();
+            self.free_held();
         }
     }
 
     /// To be called every 100 ms while there is a flight.
     pub fn tick(&mut self) {
-        (self.aside.iter_mut().chain(&mut self.current)).for_each(Flight::tick);
+        (self.aside.iter_mut().chain(&mut self.current)).for_each(Unconfirmed::tick);
         if self
             .current
             .as_ref()
-            .is_some_and(|it| it.ticks >= ASK_TICKS)
+            .is_some_and(|it| it.ticks >= PING_TICKS)
         {
             self.set_current_aside();
         }
@@ -291,24 +297,24 @@ impl<W: Wire> Window<W> {
         for flight in self.aside.iter().filter(|it| it.ticks == STALLED_TICKS) {
             self.suspects.extend(flight.addresses().cloned());
         }
-        self.review();
+        self.free_held();
     }
 
     /// Whether the lane should find out if the broker answers on another connection.
     pub fn wants_ping(&self) -> bool {
-        self.aside.iter().any(|it| it.ticks == ASK_TICKS)
+        self.aside.iter().any(|it| it.ticks == PING_TICKS)
     }
 
     /// The broker has answered on another connection.
     pub fn on_ping(&mut self) {
-        let waiting = self.aside.iter_mut().filter(|it| it.ticks == ASK_TICKS);
+        let waiting = self.aside.iter_mut().filter(|it| it.ticks == PING_TICKS);
         waiting.for_each(|it| it.ticks += 1);
     }
 
     /// Gives back the current flight's channel if the broker owes nothing there.
     pub fn close_if_done(&mut self) {
         if let Some(flight) = self.current.take_if(|it| it.is_done()) {
-            flight.wire.give_back();
+            flight.channel.give_back();
         }
     }
 
@@ -328,9 +334,9 @@ impl<W: Wire> Window<W> {
     }
 
     /// Ends the flights aside that are done, and puts back the messages that no flight holds.
-    fn review(&mut self) {
+    fn free_held(&mut self) {
         for flight in self.aside.extract_if(.., |it| it.is_done()) {
-            flight.wire.give_back();
+            flight.channel.give_back();
         }
         let is_free = |address: &Address, _: &mut _| !self.aside.iter().any(|it| it.holds(address));
         let freed: Vec<_> = self.held.extract_if(is_free).flat_map(|it| it.1).collect();
@@ -361,36 +367,36 @@ impl<W: Wire> Window<W> {
         if !is_ack {
             let error = "the broker nacked it, as a full or unavailable queue does";
             // Of several queues, the others have taken it.
-            self.fail_sent(sent, Setback::new(Reason::Nacked, error), true);
+            self.fail_sent(sent, ReleaseError::new(Reason::Nacked, error), true);
         } else if sent.returned {
             self.fail_sent(sent, unroutable(), false);
         } else {
             self.outcomes.push(Outcome::Confirmed {
                 sequence: sent.sequence,
                 first_due_ms: sent.first_due_ms,
-                counts: sent.counts,
+                is_release: sent.is_release,
             });
         }
     }
 
     /// Settles what was unconfirmed when a channel ended. If the broker refused something, one
     /// message is at fault, and sending them one at a time tells which.
-    fn abandon(&mut self, flight: Flight<W>, fault: &Fault, was_single: bool) {
-        let ended_connection = matches!(fault, Fault::Connection(_));
+    fn abandon(&mut self, flight: Unconfirmed<W>, fault: &BrokerError, was_single: bool) {
+        let ended_connection = matches!(fault, BrokerError::ConnectionClosed(_));
         // On a shared connection, the cause may be another lane's message.
-        let is_own = !ended_connection || flight.wire.is_exclusive() || was_single;
+        let is_own = !ended_connection || flight.channel.is_exclusive() || was_single;
         let is_traced = is_own && flight.messages() == 1;
         for sent in flight.into_unconfirmed() {
             match fault.refusal() {
                 _ if sent.returned => self.fail_sent(sent, unroutable(), false),
                 Some(close) if is_traced => {
-                    self.fail_sent(sent, Setback::refusal(close), ended_connection);
+                    self.fail_sent(sent, ReleaseError::refusal(close), ended_connection);
                 }
                 Some(_) => {
                     let need = if ended_connection {
-                        Need::Alone
+                        ChannelRequest::Exclusive
                     } else {
-                        Need::Any
+                        ChannelRequest::Shared
                     };
                     self.singles = (self.singles.0 + 1, need);
                     self.put_back(sent.sequence, true);
@@ -400,8 +406,8 @@ impl<W: Wire> Window<W> {
         }
     }
 
-    fn fail_sent(&mut self, sent: Sent, setback: Setback, in_doubt: bool) {
-        match sent.kept {
+    fn fail_sent(&mut self, sent: Sent, setback: ReleaseError, in_doubt: bool) {
+        match sent.retained {
             Some((stored, _)) => self.fail(stored, setback, in_doubt),
             None => {
                 self.late_failures
@@ -411,10 +417,10 @@ impl<W: Wire> Window<W> {
         }
     }
 
-    fn fail(&mut self, stored: Stored, setback: Setback, in_doubt: bool) {
+    fn fail(&mut self, stored: Stored, setback: ReleaseError, in_doubt: bool) {
         self.outcomes.push(Outcome::Failed {
             stored,
-            setback,
+            error: setback,
             in_doubt,
         });
     }
@@ -424,7 +430,7 @@ impl<W: Wire> Window<W> {
     }
 }
 
-fn unroutable() -> Setback {
+fn unroutable() -> ReleaseError {
     let error = "312 NO_ROUTE: no queue is bound for its routing key";
-    Setback::new(Reason::Unroutable, error)
+    ReleaseError::new(Reason::Unroutable, error)
 }

@@ -6,14 +6,14 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::Fault;
-use super::format::{self, Account, Header};
-use super::pages::{Layout, Link};
-use super::reader::{Directory, Reader};
+use super::Error;
+use super::format::{self, Header, TargetTotals};
+use super::raw_reader::{Directory, RawReader};
+use super::redb_layout::{Layout, PageRef};
 use super::seed::Seed;
 use super::tables::{self, HEADER_KEY, SEED_KEY};
 use crate::message::Target;
-use crate::store::Setting;
+use crate::store::SettingKind;
 
 #[derive(Default)]
 pub struct Catalog {
@@ -21,8 +21,8 @@ pub struct Catalog {
     pub directory: Option<Directory>,
     pub header: Option<Header>,
     pub seed: Option<Seed>,
-    pub accounts: HashMap<u64, Account>,
-    pub settings: BTreeMap<(Setting, Target), Bytes>,
+    pub totals: HashMap<u64, TargetTotals>,
+    pub settings: BTreeMap<(SettingKind, Target), Bytes>,
     /// Whether all of the above was read whole, from one commit.
     pub is_exact: bool,
 }
@@ -31,16 +31,16 @@ impl Catalog {
     /// Finds the newest catalog, or an older one that is whole. `is_continued` says whether the
     /// journals go on from a header.
     pub fn find(
-        reader: &Reader<'_>,
-        mut is_continued: impl FnMut(&Header, Option<Seed>) -> Result<bool, Fault>,
-    ) -> Result<Self, Fault> {
+        reader: &RawReader<'_>,
+        mut is_continued: impl FnMut(&Header, Option<Seed>) -> Result<bool, Error>,
+    ) -> Result<Self, Error> {
         let mut read = |directory| {
             let catalog = Self::read(reader, directory)?;
             let is_continued = match &catalog.header {
                 Some(header) => is_continued(header, catalog.seed)?,
                 None => false,
             };
-            Ok::<_, Fault>((catalog, is_continued))
+            Ok::<_, Error>((catalog, is_continued))
         };
         let mut all = match reader.directory()?.map(&mut read).transpose()? {
             Some((current, true)) if current.is_exact => return Ok(current),
@@ -60,7 +60,7 @@ impl Catalog {
     }
 
     /// The generation of the commit that the file's own header names, if that can be read.
-    pub fn committed_generation(reader: &Reader<'_>) -> Result<Option<u64>, Fault> {
+    pub fn committed_generation(reader: &RawReader<'_>) -> Result<Option<u64>, Error> {
         let Some(directory) = reader.directory()? else {
             return Ok(None);
         };
@@ -69,17 +69,17 @@ impl Catalog {
             .map(|it| it.generation))
     }
 
-    pub fn root(&self, table: &str) -> Option<Link> {
+    pub fn root(&self, table: &str) -> Option<PageRef> {
         self.directory.as_ref()?.get(table.as_bytes()).copied()
     }
 
     /// Adds what it lacks from anywhere in the file. That may be out of date.
-    pub fn fill_in(&mut self, reader: &Reader<'_>) -> Result<(), Fault> {
+    pub fn add_from_unused_pages(&mut self, reader: &RawReader<'_>) -> Result<(), Error> {
         let (mut found, lacks_header) = (Self::default(), self.header.is_none());
         for layout in [None, Some(8)].map(Layout::keyed) {
             reader.search(layout, |pair| {
                 if pair.is_sound {
-                    found.take_in(None, &pair.key, pair.value);
+                    found.add_pair(None, &pair.key, pair.value);
                 }
             })?;
         }
@@ -87,20 +87,20 @@ impl Catalog {
             self.header = found.header;
         }
         self.seed = self.seed.or(found.seed);
-        found.accounts.extend(self.accounts.drain());
+        found.totals.extend(self.totals.drain());
         found.settings.append(&mut self.settings);
-        (self.accounts, self.settings) = (found.accounts, found.settings);
+        (self.totals, self.settings) = (found.totals, found.settings);
         Ok(())
     }
 
-    fn read(reader: &Reader<'_>, directory: Directory) -> Result<Self, Fault> {
+    fn read(reader: &RawReader<'_>, directory: Directory) -> Result<Self, Error> {
         let mut catalog = Self {
             directory: Some(directory),
             is_exact: true,
             ..Self::default()
         };
-        for name in tables::DOUBLED {
-            let walk = |root| reader.whole(|| reader.walk(root).try_collect::<_, Vec<_>, _>());
+        for name in tables::DUPLICATED {
+            let walk = |root| reader.track_gaps(|| reader.walk(root).try_collect::<_, Vec<_>, _>());
             let (mut pairs, mut is_whole) = walk(catalog.root(name))?;
             if let (false, Some(copy)) = (is_whole, catalog.root(&tables::copy_name(name))) {
                 let more;
@@ -109,7 +109,7 @@ impl Catalog {
             }
             catalog.is_exact &= is_whole;
             for pair in pairs {
-                catalog.take_in(Some(name), &pair.key, pair.value);
+                catalog.add_pair(Some(name), &pair.key, pair.value);
             }
         }
         catalog.is_exact &= catalog.header.is_some();
@@ -117,9 +117,9 @@ impl Catalog {
     }
 
     /// Without a `table`, it guesses one from the pair's form, and ignores pairs that fit none.
-    fn take_in(&mut self, table: Option<&str>, key: &[u8], value: Bytes) {
+    fn add_pair(&mut self, table: Option<&str>, key: &[u8], value: Bytes) {
         let [in_meta, in_accounts, in_settings] =
-            tables::DOUBLED.map(|name| table.is_none_or(|table| table == name));
+            tables::DUPLICATED.map(|name| table.is_none_or(|table| table == name));
         if in_meta && key == HEADER_KEY {
             let headers = [self.header.take(), Header::decode(&value).ok()];
             self.header = headers.into_iter().flatten().max_by_key(|it| it.generation);
@@ -129,7 +129,7 @@ impl Catalog {
             && let (Ok(owner), Ok((account, []))) =
                 (key.try_into(), postcard::take_from_bytes(&value))
         {
-            self.accounts.insert(u64::from_be_bytes(owner), account);
+            self.totals.insert(u64::from_be_bytes(owner), account);
         } else if in_settings && let Ok((setting, [])) = postcard::take_from_bytes(key) {
             (self.settings).insert(setting, Bytes::copy_from_slice(&value));
         }

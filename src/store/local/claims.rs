@@ -7,7 +7,7 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::format::Place;
+use super::format::Location;
 use super::wheel::Entry;
 use crate::store::Position;
 
@@ -17,82 +17,89 @@ pub const LEASE_MS: u64 = 2000;
 #[derive(Debug, Default)]
 pub struct Claims {
     /// By sequence. A place has its names once the row has been read.
-    held: HashMap<u64, Place>,
+    claimed: HashMap<u64, Location>,
     /// The due times of messages that were superseded while claimed, or put back with no word from
     /// the broker, by sequence.
-    doubted: HashMap<u64, u64>,
+    in_doubt: HashMap<u64, u64>,
     /// The lease's list as the journal has it: due times by sequence.
     pub listed: HashMap<u64, u64>,
     /// The lease that is on the disk and not about to be shortened.
     pub lease_ms: Option<u64>,
     /// The first sequence that the commit under way has rescheduled a message to. A crash would
     /// take that message back to a time which the lease may not cover, so it cannot be claimed yet.
-    pub unsettled: Option<u64>,
+    pub first_unsynced_move: Option<u64>,
 }
 
 impl Claims {
-    pub fn hold(&mut self, owner: u64, entry: Entry) {
-        (self.held).insert(entry.sequence, Place::unnamed(owner, entry));
+    pub fn insert(&mut self, owner: u64, entry: Entry) {
+        (self.claimed).insert(entry.sequence, Location::without_hashes(owner, entry));
     }
 
     /// Saves [`super::Engine`] from reading the row again to remove it.
-    pub fn note(&mut self, place: Place) {
-        if let Some(known) = self.held.get_mut(&place.entry.sequence) {
+    pub fn set_location(&mut self, place: Location) {
+        if let Some(known) = self.claimed.get_mut(&place.entry.sequence) {
             *known = place;
         }
     }
 
-    pub fn place(&self, sequence: u64) -> Option<Place> {
-        self.held.get(&sequence).copied()
+    pub fn location(&self, sequence: u64) -> Option<Location> {
+        self.claimed.get(&sequence).copied()
     }
 
     /// The first claimed position of each owner that has one.
-    pub fn firsts(&self) -> HashMap<u64, Position> {
+    pub fn first_positions(&self) -> HashMap<u64, Position> {
         let mut firsts = HashMap::default();
-        for Place { owner, entry, .. } in self.held.values() {
+        for Location {
+            target_id: owner,
+            entry,
+            ..
+        } in self.claimed.values()
+        {
             let first = firsts.entry(*owner).or_insert(entry.position());
             *first = entry.position().min(*first);
         }
         firsts
     }
 
-    pub fn is_held(&self, sequence: u64) -> bool {
-        self.held.contains_key(&sequence)
+    pub fn is_claimed(&self, sequence: u64) -> bool {
+        self.claimed.contains_key(&sequence)
     }
 
-    pub fn doubts(&self, sequence: u64) -> bool {
-        self.is_held(sequence) || self.doubted.contains_key(&sequence)
+    pub fn is_in_doubt(&self, sequence: u64) -> bool {
+        self.is_claimed(sequence) || self.in_doubt.contains_key(&sequence)
     }
 
     /// Leaves a claimed message in doubt, however it is put back.
-    pub fn doubt(&mut self, sequence: u64) {
-        if let Some(place) = self.held.get(&sequence) {
-            self.doubted.insert(sequence, place.entry.time);
+    pub fn put_in_doubt(&mut self, sequence: u64) {
+        if let Some(place) = self.claimed.get(&sequence) {
+            self.in_doubt.insert(sequence, place.entry.time);
         }
     }
 
-    pub fn put_back(&mut self, sequence: u64, in_doubt: bool) {
+    pub fn unclaim(&mut self, sequence: u64, in_doubt: bool) {
         if in_doubt {
-            self.doubt(sequence);
+            self.put_in_doubt(sequence);
         }
-        self.held.remove(&sequence);
+        self.claimed.remove(&sequence);
     }
 
-    pub fn forget(&mut self, sequence: u64) {
-        self.held.remove(&sequence);
-        self.doubted.remove(&sequence);
+    pub fn remove(&mut self, sequence: u64) {
+        self.claimed.remove(&sequence);
+        self.in_doubt.remove(&sequence);
         self.listed.remove(&sequence);
     }
 
     /// Puts in doubt what the last run has listed.
     pub fn resume(&mut self) {
-        self.doubted.clone_from(&self.listed);
+        self.in_doubt.clone_from(&self.listed);
     }
 
     /// The sequence and due time of each message in doubt that this lease does not cover, in order.
-    pub fn beyond(&self, lease_ms: Option<u64>) -> Vec<(u64, u64)> {
-        let held = (self.held.iter()).map(|(sequence, place)| (sequence, &place.entry.time));
-        let all = held.chain(&self.doubted).map(|(it, due_ms)| (*it, *due_ms));
+    pub fn beyond_lease(&self, lease_ms: Option<u64>) -> Vec<(u64, u64)> {
+        let held = (self.claimed.iter()).map(|(sequence, place)| (sequence, &place.entry.time));
+        let all = held
+            .chain(&self.in_doubt)
+            .map(|(it, due_ms)| (*it, *due_ms));
         let beyond = all.filter(|(_, due_ms)| Some(*due_ms) > lease_ms);
         beyond.sorted_unstable().dedup().collect()
     }
@@ -101,7 +108,7 @@ impl Claims {
         Some(due_ms) <= self.lease_ms
     }
 
-    pub fn wants_renewal(&self, now_ms: u64) -> bool {
+    pub fn needs_renewal(&self, now_ms: u64) -> bool {
         !self.covers(now_ms + LEASE_MS / 2)
     }
 }

@@ -7,27 +7,27 @@ use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 use redb::StorageBackend;
 
-use super::Fault;
+use super::Error;
+use super::bloom::BloomFilter;
 use super::claims::LEASE_MS;
-use super::commit::{Commit, News};
+use super::commit::{Commit, Notifications};
+use super::deferred_writes::DeferredWrites;
 use super::folder::Folder;
-use super::format::{Change, Ledger, Place};
-use super::journal::{Files, Journal};
-use super::probation::Probation;
+use super::format::{Change, Location, RestartState};
+use super::journal::{Journal, JournalFiles};
 use super::seed::Seed;
-use super::sieve::Sieve;
-use super::state::State;
+use super::state::StoreState;
 use super::tables::Tables;
-use crate::store::{Agenda, Command, Outcome, Settings};
+use crate::store::{Command, Config, Outcome, WakeQueue};
 
 /// A layer is frozen once it takes this much memory, or its journal this much disk. Together they
 /// bound memory and the replay after a crash.
-const LAYER_BYTES: usize = 14 << 20;
+const MEMTABLE_BYTES: usize = 14 << 20;
 const JOURNAL_BYTES: u64 = 16 << 20;
 /// A checkpoint copies the pages that lose a row, and the old ones are free only some checkpoints
 /// later. So it plans on one part in this many of the disk's room, or a full store could not drain.
-const ROOM_SHARE: u64 = 8;
-const ROOM_MIN: u64 = 8 << 20;
+const FREE_SPACE_SHARE: u64 = 8;
+const FREE_SPACE_MIN: u64 = 8 << 20;
 /// A message can be released before its commit is on the disk. If that commit is lost, its
 /// sequence is skipped, and so its receipt is not given to another.
 const SEQUENCE_GAP: u64 = 1 << 20;
@@ -40,10 +40,10 @@ const COMMANDS_PER_LOCK: usize = 32;
 pub struct Engine {
     pub id: u64,
     pub(super) seed: Seed,
-    pub agenda: Agenda,
-    pub settings: Settings,
+    pub agenda: WakeQueue,
+    pub settings: Config,
     /// Taken after `journal`, and never held across a read or a write of the disk.
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<StoreState>,
     journal: Mutex<Journal>,
     tables: Mutex<Tables>,
     /// How often the tables have moved to another file.
@@ -53,17 +53,17 @@ pub struct Engine {
 }
 
 /// New tables, and if a repair has made them, the messages that it has lost.
-type Replacement = (Tables, Option<Vec<Place>>);
+type Replacement = (Tables, Option<Vec<Location>>);
 
 impl Engine {
     /// Opens a store, or starts one if its files are empty. Both random numbers are new for each
     /// call. Receipts give `random` away, and nothing does `secret`.
     pub fn open(
         tables: impl StorageBackend,
-        journals: Files,
+        journals: JournalFiles,
         random: u64,
         secret: u128,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, Error> {
         Self::open_with(tables, Journal::new(journals, None), random, secret)
     }
 
@@ -72,29 +72,29 @@ impl Engine {
         mut journal: Journal,
         random: u64,
         secret: u128,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, Error> {
         let journal_bytes = journal.file_bytes()?;
-        let file = Probation::new(tables);
+        let file = DeferredWrites::new(tables);
         if journal_bytes == 0 {
             Tables::clear_if_half_made(&file)?;
         }
         let (tables, header, stored_seed) = Tables::open(file.clone(), || match journal_bytes {
             0 => Ok((random, Seed::new(secret))),
-            _ => Err(Fault::Damaged("there is a journal, but no tables")),
+            _ => Err(Error::Damaged("there is a journal, but no tables")),
         })?;
         let generation = header.generation + 1;
         let seed = stored_seed.unwrap_or(Seed::new(secret));
         journal.follow(&header, stored_seed);
-        let mut state = State::new(header, seed, tables.snapshot()?)?;
+        let mut state = StoreState::new(header, seed, tables.snapshot()?)?;
 
         journal.replay(generation, |change| state.apply(change))?;
         let length = journal.length;
         if generation > 1 && length == 0 {
-            return Err(Fault::Damaged("a journal file is missing or out of date"));
+            return Err(Error::Damaged("a journal file is missing or out of date"));
         }
         journal.replay(generation + 1, |change| match change {
             Change::Follows(expected) if expected != length => {
-                Err(Fault::Damaged("a journal file is cut short"))
+                Err(Error::Damaged("a journal file is cut short"))
             }
             Change::Follows(_) => {
                 state.freeze(generation);
@@ -103,12 +103,12 @@ impl Engine {
             change => state.apply(change),
         })?;
 
-        file.pass()?;
+        file.apply()?;
         let engine = Self {
             id: state.id,
             seed,
-            agenda: Agenda::default(),
-            settings: Settings::default(),
+            agenda: WakeQueue::default(),
+            settings: Config::default(),
             state: state.into(),
             journal: journal.into(),
             tables: tables.into(),
@@ -132,7 +132,7 @@ impl Engine {
     pub fn commit(
         &self,
         commands: impl IntoIterator<Item = Command>,
-    ) -> Result<Vec<Outcome>, Fault> {
+    ) -> Result<Vec<Outcome>, Error> {
         self.with_journal(|journal| self.commit_to(journal, commands))
     }
 
@@ -140,11 +140,11 @@ impl Engine {
     /// durable whatever part of its changes that one had pushed.
     fn with_journal<T>(
         &self,
-        write: impl FnOnce(&mut Journal) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        write: impl FnOnce(&mut Journal) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let mut journal = self.journal.lock();
         if let Some(failure) = &journal.failure {
-            return Err(Fault::Earlier(failure.clone()));
+            return Err(Error::Earlier(failure.clone()));
         }
         write(&mut journal).inspect_err(|fault| journal.failure = Some(fault.to_string()))
     }
@@ -153,8 +153,8 @@ impl Engine {
         &self,
         journal: &mut Journal,
         commands: impl IntoIterator<Item = Command>,
-    ) -> Result<Vec<Outcome>, Fault> {
-        let mut news = News::default();
+    ) -> Result<Vec<Outcome>, Error> {
+        let mut news = Notifications::default();
         let mut outcomes = Vec::new();
         for commands in &commands.into_iter().chunks(COMMANDS_PER_LOCK) {
             let mut state = self.state.lock();
@@ -162,7 +162,7 @@ impl Engine {
                 engine: self,
                 state: &mut state,
                 journal,
-                news: &mut news,
+                notifications: &mut news,
             };
             for command in commands {
                 outcomes.push(commit.execute(command, &self.settings)?);
@@ -176,29 +176,29 @@ impl Engine {
         }
         drop(state);
         journal.commit()?;
-        self.state.lock().claims.unsettled = None;
+        self.state.lock().claims.first_unsynced_move = None;
         for (setting, target, value) in news.settings {
             self.settings.apply(setting, target, value);
         }
         for (target, due_ms) in news.due.values() {
-            self.agenda.post(target, *due_ms);
+            self.agenda.wake_at(target, *due_ms);
         }
         Ok(outcomes)
     }
 
     /// Every commit ends by removing what a repair has set aside. This one does no more.
-    pub(super) fn remove_lost(&self) -> Result<(), Fault> {
+    pub(super) fn remove_lost(&self) -> Result<(), Error> {
         self.commit([]).map(drop)
     }
 
     /// Lets messages that are due by `now_ms`, and a little after, be claimed.
-    pub fn renew_lease(&self, now_ms: u64) -> Result<(), Fault> {
-        self.amend_ledger(|ledger| ledger.lease_ms = Some(now_ms + LEASE_MS))
+    pub fn renew_lease(&self, now_ms: u64) -> Result<(), Error> {
+        self.update_restart_state(|ledger| ledger.lease_ms = Some(now_ms + LEASE_MS))
     }
 
     /// Ends the lease, so that a crash leaves in doubt only the messages that really are.
-    pub fn end_lease(&self) -> Result<(), Fault> {
-        self.amend_ledger(|ledger| ledger.lease_ms = None)
+    pub fn end_lease(&self) -> Result<(), Error> {
+        self.update_restart_state(|ledger| ledger.lease_ms = None)
     }
 
     pub fn lease_ms(&self) -> Option<u64> {
@@ -206,12 +206,12 @@ impl Engine {
     }
 
     /// Whether the active layer is large enough to be frozen, with this much left on the disk.
-    pub fn is_ripe(&self, room_bytes: u64) -> bool {
+    pub fn needs_checkpoint(&self, room_bytes: u64) -> bool {
         let length = self.journal.lock().length;
         let layer = &self.state.lock().active;
         length >= JOURNAL_BYTES
-            || layer.memory_bytes >= LAYER_BYTES
-            || layer.removed.rewritten_bytes > room_bytes.max(ROOM_MIN) / ROOM_SHARE
+            || layer.memory_bytes >= MEMTABLE_BYTES
+            || layer.tombstones.rewritten_bytes > room_bytes.max(FREE_SPACE_MIN) / FREE_SPACE_SHARE
     }
 
     /// Whether the active layer has any changes.
@@ -224,7 +224,7 @@ impl Engine {
     }
 
     /// Sets the active layer aside for [`Self::checkpoint`], unless one is waiting for it already.
-    pub fn freeze(&self) -> Result<(), Fault> {
+    pub fn freeze(&self) -> Result<(), Error> {
         self.with_journal(|journal| {
             if !self.is_frozen() {
                 let generation = journal.generation;
@@ -236,7 +236,7 @@ impl Engine {
     }
 
     /// Writes the frozen layer to the tables. Commits and claims go on meanwhile.
-    pub fn checkpoint(&self) -> Result<(), Fault> {
+    pub fn checkpoint(&self) -> Result<(), Error> {
         let tables = self.tables.lock();
         let Some(frozen) = self.state.lock().frozen.clone() else {
             return Ok(());
@@ -244,11 +244,11 @@ impl Engine {
         let (layer, header) = &*frozen;
         tables.write(layer, header)?;
         let snapshot = tables.snapshot()?;
-        let sieve = self.state.lock().sieve.clone();
+        let sieve = self.state.lock().bloom.clone();
         let mut sieve = sieve.after(layer, &snapshot)?;
         let mut state = self.state.lock();
-        std::mem::swap(&mut state.sieve, &mut sieve);
-        let _old = state.turn_to(snapshot);
+        std::mem::swap(&mut state.bloom, &mut sieve);
+        let _old = state.replace_snapshot(snapshot);
         state.frozen = None;
         // The old layer and snapshot are dropped after the lock, since that takes a while.
         drop(state);
@@ -263,8 +263,8 @@ impl Engine {
     /// Checkpoints wait meanwhile.
     pub(super) fn replace_tables(
         &self,
-        make: impl FnOnce(&Tables) -> Result<Option<Replacement>, Fault>,
-    ) -> Result<bool, Fault> {
+        make: impl FnOnce(&Tables) -> Result<Option<Replacement>, Error>,
+    ) -> Result<bool, Error> {
         let mut tables = self.tables.lock();
         let Some((new, lost)) = make(&tables)? else {
             return Ok(false);
@@ -272,10 +272,10 @@ impl Engine {
         let snapshot = new.snapshot()?;
         *tables = new;
         let mut state = self.state.lock();
-        let _old = state.turn_to(snapshot);
+        let _old = state.replace_snapshot(snapshot);
         if let Some(lost) = lost {
             state.set_aside(lost);
-            state.sieve = Sieve::default();
+            state.bloom = BloomFilter::default();
             // A checkpoint may have met the damage after its commit.
             (state.frozen).take_if(|frozen| frozen.1.generation == tables.generation());
         }
@@ -286,7 +286,7 @@ impl Engine {
     }
 
     /// Takes the steps that [`super::upgrade`] describes.
-    fn upgrade(&self) -> Result<(), Fault> {
+    fn upgrade(&self) -> Result<(), Error> {
         tracing::info!("upgrading the data folder, which reads every message once");
         self.checkpoint()?;
         self.freeze()?;
@@ -297,15 +297,15 @@ impl Engine {
         if let Some((_, header)) = state.frozen.take().as_deref() {
             tables.write_seed(self.seed, header)?;
         }
-        state.sieve = Sieve::default();
-        state.turn_to(tables.snapshot()?);
+        state.bloom = BloomFilter::default();
+        state.replace_snapshot(tables.snapshot()?);
         Ok(())
     }
 
     /// Turns what the last run left of its lease into doubt, and says what the store holds.
-    fn resume(&self, skipped: u64) -> Result<(), Fault> {
+    fn resume(&self, skipped: u64) -> Result<(), Error> {
         self.state.lock().claims.resume();
-        self.amend_ledger(|ledger| {
+        self.update_restart_state(|ledger| {
             ledger.next_sequence += skipped;
             if let Some(lease_ms) = ledger.lease_ms.take() {
                 ledger.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
@@ -316,23 +316,23 @@ impl Engine {
         for ((setting, target), value) in &state.settings {
             (self.settings).apply(*setting, target.clone(), Some(value.clone()));
         }
-        for target in state.owners.keys() {
-            self.agenda.post(target, 0);
+        for target in state.target_ids.keys() {
+            self.agenda.wake_at(target, 0);
         }
         Ok(())
     }
 
-    fn amend_ledger(&self, amend: impl FnOnce(&mut Ledger)) -> Result<(), Fault> {
+    fn update_restart_state(&self, amend: impl FnOnce(&mut RestartState)) -> Result<(), Error> {
         self.with_journal(|journal| {
             let mut state = self.state.lock();
-            amend(&mut state.ledger);
-            let ledger = state.ledger.clone();
-            journal.push(&Change::Ledger(ledger.clone()));
+            amend(&mut state.restart);
+            let ledger = state.restart.clone();
+            journal.push(&Change::RestartState(ledger.clone()));
             // A shorter lease binds at once, and a longer one when it is durable.
             state.claims.lease_ms = state.claims.lease_ms.min(ledger.lease_ms);
-            let listed = state.claims.beyond(ledger.lease_ms);
+            let listed = state.claims.beyond_lease(ledger.lease_ms);
             if !(listed.is_empty() && state.claims.listed.is_empty()) {
-                let change = Change::Listed(listed);
+                let change = Change::LeaseList(listed);
                 journal.push(&change);
                 state.apply(change)?;
             }

@@ -6,12 +6,12 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::ballast::{BALLAST_BYTES, Ballast, Cushioned};
 use super::format::{FIRST_VERSION, VERSION};
 use super::journal::Journal;
+use super::reserve::{RESERVE_FILE_BYTES, Reserve, ReserveBackedFile};
 use super::tables::Tables;
-use super::{Engine, Fault, repair, report};
-use crate::store::Usage;
+use super::{Engine, Error, damage_report, repair};
+use crate::store::DiskUsage;
 
 /// Holds the format's number, as text. It is also the lock.
 pub const FORMAT: &str = "format";
@@ -19,10 +19,10 @@ pub const TABLES: &str = "store.redb";
 const TABLES_COPY: &str = "store.redb.new";
 pub const JOURNALS: [&str; 2] = ["journal.0", "journal.1"];
 pub const JOURNAL_END: &str = "journal.end";
-const BALLAST: &str = "reserve";
+const RESERVE: &str = "reserve";
 
 /// Left for the messages in flight and for checkpoints. The ballast is part of it.
-pub const RESERVE_BYTES: u64 = 2 * BALLAST_BYTES;
+pub const MIN_FREE_BYTES: u64 = 2 * RESERVE_FILE_BYTES;
 /// About what the tables spend on a message, beside its row.
 const OVERHEAD_BYTES: u64 = 64;
 /// The tables are copied to a new file once they take this much more than four times their content.
@@ -31,12 +31,12 @@ const SLACK_BYTES: u64 = 32 << 20;
 pub struct Folder {
     path: PathBuf,
     max_bytes: Option<u64>,
-    ballast: Arc<Ballast>,
+    reserve: Arc<Reserve>,
     lock: File,
 }
 
 impl Folder {
-    pub fn open(path: &Path, max_bytes: Option<u64>) -> Result<(Arc<Self>, Engine), Fault> {
+    pub fn open(path: &Path, max_bytes: Option<u64>) -> Result<(Arc<Self>, Engine), Error> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let lock = private_file(&path.join(FORMAT))?;
         lock.try_lock()?;
@@ -47,7 +47,7 @@ impl Folder {
         let folder = Arc::new(Self {
             path: path.into(),
             max_bytes,
-            ballast: Ballast::new(private_file(&path.join(BALLAST))?).into(),
+            reserve: Reserve::new(private_file(&path.join(RESERVE))?).into(),
             lock,
         });
         // A new file's name is durable only once its folder is, and likewise the folder's.
@@ -82,47 +82,49 @@ impl Folder {
         self.path.join(TABLES)
     }
 
-    pub fn usage(&self) -> io::Result<Usage> {
+    pub fn usage(&self) -> io::Result<DiskUsage> {
         let sizes = JOURNALS.iter().chain([&TABLES]).map(|it| self.size_of(it));
-        Ok(Usage {
+        Ok(DiskUsage {
             store_bytes: sizes.sum::<io::Result<_>>()?,
             free_bytes: Some(self.free_bytes()?),
-            damaged_messages: report::damaged_messages(&self.path),
-            repairs: report::repairs(),
+            damaged_messages: damage_report::damaged_messages(&self.path),
+            repairs: damage_report::repairs(),
         })
     }
 
     /// What writes can still take: the disk's free room, and the ballast.
-    pub fn room_bytes(&self) -> io::Result<u64> {
-        Ok(self.free_bytes()? + self.ballast.bytes()?)
+    pub fn writable_bytes(&self) -> io::Result<u64> {
+        Ok(self.free_bytes()? + self.reserve.bytes()?)
     }
 
     /// Takes the ballast back if there is room for it, and says whether there is too little left.
     pub fn is_full(&self, engine: &Engine) -> io::Result<bool> {
-        let (free, ballast) = (self.free_bytes()?, self.ballast.bytes()?);
-        if ballast < BALLAST_BYTES && free + ballast >= RESERVE_BYTES {
-            self.ballast.refill();
+        let (free, ballast) = (self.free_bytes()?, self.reserve.bytes()?);
+        if ballast < RESERVE_FILE_BYTES && free + ballast >= MIN_FREE_BYTES {
+            self.reserve.refill();
         }
         let used = used_bytes(engine.totals());
         // The file keeps its size when messages leave, and its pages may be half empty.
         let inside = self.size_of(TABLES)?.saturating_sub(2 * used);
-        Ok(free + ballast + inside.min(BALLAST_BYTES) < RESERVE_BYTES
-            || self.max_bytes.is_some_and(|max| used >= max))
+        Ok(
+            free + ballast + inside.min(RESERVE_FILE_BYTES) < MIN_FREE_BYTES
+                || self.max_bytes.is_some_and(|max| used >= max),
+        )
     }
 
     /// Gives room back to the disk if the tables are mostly empty, by copying them to a new file.
     /// Says false if a copy was given up.
-    pub fn shrink(&self, engine: &Engine, go_on: impl Fn(u64) -> bool) -> Result<bool, Fault> {
+    pub fn shrink(&self, engine: &Engine, go_on: impl Fn(u64) -> bool) -> Result<bool, Error> {
         let used = used_bytes(engine.totals());
         if self.size_of(TABLES)? < 4 * used + SLACK_BYTES {
             return Ok(true);
         }
-        if !self.has_room_to_copy(engine.totals())? {
+        if !self.has_space_to_copy(engine.totals())? {
             return Ok(false);
         }
         engine.replace_tables(|tables| {
             let copy = self.replace_tables(|file| match tables.copy(file, go_on) {
-                Err(fault) if !matches!(fault, Fault::Damaged(_)) => {
+                Err(fault) if !matches!(fault, Error::Damaged(_)) => {
                     tracing::warn!("cannot shrink the store: {fault}");
                     Ok(None)
                 }
@@ -133,15 +135,15 @@ impl Folder {
     }
 
     /// A copy may borrow half of the ballast, and leaves the rest to the journals.
-    pub fn has_room_to_copy(&self, totals: (u64, u64)) -> io::Result<bool> {
-        Ok(self.room_bytes()? >= 2 * used_bytes(totals) + BALLAST_BYTES / 2)
+    pub fn has_space_to_copy(&self, totals: (u64, u64)) -> io::Result<bool> {
+        Ok(self.writable_bytes()? >= 2 * used_bytes(totals) + RESERVE_FILE_BYTES / 2)
     }
 
     /// Puts the tables that `fill` writes to a new file, if it gives any, in the place of the old.
     pub fn replace_tables(
         &self,
-        fill: impl FnOnce(Cushioned) -> Result<Option<Tables>, Fault>,
-    ) -> Result<Option<Tables>, Fault> {
+        fill: impl FnOnce(ReserveBackedFile) -> Result<Option<Tables>, Error>,
+    ) -> Result<Option<Tables>, Error> {
         let path = self.path.join(TABLES_COPY);
         let filled = match self.file(TABLES_COPY) {
             Ok(file) => fill(file),
@@ -159,7 +161,7 @@ impl Folder {
         filled
     }
 
-    fn open_engine(&self) -> Result<Engine, Fault> {
+    fn open_engine(&self) -> Result<Engine, Error> {
         let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
         let secret = u128::from(random()?) << 64 | u128::from(random()?);
         Engine::open_with(self.file(TABLES)?, self.journal()?, random()?, secret)
@@ -174,8 +176,8 @@ impl Folder {
         ))
     }
 
-    fn file(&self, name: &str) -> io::Result<Cushioned> {
-        Ok(self.ballast.cushion(private_file(&self.path.join(name))?))
+    fn file(&self, name: &str) -> io::Result<ReserveBackedFile> {
+        Ok(self.reserve.back(private_file(&self.path.join(name))?))
     }
 
     fn size_of(&self, name: &str) -> io::Result<u64> {
@@ -193,22 +195,22 @@ fn used_bytes((messages, bytes): (u64, u64)) -> u64 {
 }
 
 /// `None` if the file names no format.
-pub fn read_format(mut file: &File) -> Result<Option<u32>, Fault> {
+pub fn read_format(mut file: &File) -> Result<Option<u32>, Error> {
     let mut text = Vec::new();
     file.read_to_end(&mut text)?;
     match String::from_utf8_lossy(&text).trim().parse() {
         Ok(known @ FIRST_VERSION..=VERSION) => Ok(Some(known)),
-        Ok(newer) if newer > VERSION => Err(Fault::Newer(newer)),
+        Ok(newer) if newer > VERSION => Err(Error::Newer(newer)),
         _ => Ok(None),
     }
 }
 
 /// `None` if the file is damaged. The tables then tell the format themselves.
-fn check_format(file: &File, folder: &Path) -> Result<Option<u32>, Fault> {
+fn check_format(file: &File, folder: &Path) -> Result<Option<u32>, Error> {
     match (read_format(file)?, file.metadata()?.len()) {
         (None, 0) => Ok(write_format(file).map(|()| Some(VERSION))?),
         (None, 2) if folder.join(TABLES).exists() => Ok(None),
-        (None, _) => Err(Fault::Damaged("its format file is unreadable")),
+        (None, _) => Err(Error::Damaged("its format file is unreadable")),
         (known, _) => Ok(known),
     }
 }

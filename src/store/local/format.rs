@@ -6,30 +6,30 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::Error;
 use super::seed::Seed;
 use super::wheel::Entry;
 use crate::message::{Envelope, Receipt, Target};
-use crate::store::{Position, Setting};
+use crate::store::{Position, SettingKind};
 
 pub const VERSION: u32 = 3;
 /// The oldest format that opens.
 pub const FIRST_VERSION: u32 = 2;
 
 /// The owner of the wheel that finds messages by id or receipt. Its times are hashes.
-pub const NAMES: u64 = 0;
+pub const HASH_INDEX: u64 = 0;
 /// As many as fill the wheel's first level.
-pub const NAME_BITS: u32 = 40;
+pub const HASH_BITS: u32 = 40;
 
 /// A message. It never changes: to move one is to remove it and add another.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Row<'a> {
     /// The number of the message's target.
-    pub owner: u64,
+    pub target_id: u64,
     pub due_ms: u64,
     pub id: Option<&'a [u8]>,
     /// The receipt, unless it is this store's id and the row's sequence.
-    pub alias: Option<Receipt>,
+    pub explicit_receipt: Option<Receipt>,
     pub in_doubt: bool,
     #[serde(serialize_with = "as_bytes")]
     pub payload: &'a [u8],
@@ -37,11 +37,11 @@ pub struct Row<'a> {
 
 /// Where a row is in the wheels: all that is needed to add or remove it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
-    pub owner: u64,
+pub struct Location {
+    pub target_id: u64,
     pub entry: Entry,
     /// The hashes of its id and its alias. The wheel lacks the first once it is superseded.
-    pub names: [Option<u64>; 2],
+    pub hashes: [Option<u64>; 2],
 }
 
 /// One step in the journal.
@@ -49,22 +49,22 @@ pub struct Place {
 pub enum Change {
     /// Opens each journal but the first, with the length of the one before.
     Follows(u64),
-    Ledger(Ledger),
+    RestartState(RestartState),
     /// Gives a target its number, which it keeps for as long as it has messages.
-    Owner(u64, Target),
-    Add(Place, Bytes),
-    Remove(Place),
-    Set(Setting, Target, Option<Bytes>),
+    AddTarget(u64, Target),
+    Add(Location, Bytes),
+    Remove(Location),
+    Set(SettingKind, Target, Option<Bytes>),
     /// Takes the entry of a row's id out of the wheel of names.
     Supersede(Entry),
-    /// Replaces [`Header::listed`].
-    Listed(Vec<(u64, u64)>),
+    /// Replaces [`Header::lease_list`].
+    LeaseList(Vec<(u64, u64)>),
     /// Ends a frame with a second checksum, which proves a correction right.
     Check([u8; 8]),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct RestartState {
     pub next_sequence: u64,
     /// After a crash, all that is due by this time is in doubt. Any other claimed message is listed.
     pub lease_ms: Option<u64>,
@@ -78,20 +78,20 @@ pub struct Header {
     pub id: u64,
     /// The last journal that the tables include.
     pub generation: u64,
-    pub ledger: Ledger,
+    pub restart: RestartState,
     /// The sequence and due time of each message in doubt that the lease does not cover.
-    pub listed: Vec<(u64, u64)>,
+    pub lease_list: Vec<(u64, u64)>,
 }
 
 /// A target that has messages.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Account {
+pub struct TargetTotals {
     pub target: Target,
     pub messages: u64,
     pub bytes: u64,
 }
 
-impl Account {
+impl TargetTotals {
     /// Adds its messages and bytes to a total.
     pub fn add_to((messages, bytes): (u64, u64), account: &Self) -> (u64, u64) {
         (messages + account.messages, bytes + account.bytes)
@@ -100,68 +100,68 @@ impl Account {
 
 impl Row<'_> {
     /// Whether a row of this size is the one that a wheel has at `place`.
-    pub fn is_at(&self, place: &Place, size: usize) -> bool {
-        (self.owner, self.due_ms, size)
-            == (place.owner, place.entry.time, place.entry.size as usize)
+    pub fn is_at(&self, place: &Location, size: usize) -> bool {
+        (self.target_id, self.due_ms, size)
+            == (place.target_id, place.entry.time, place.entry.size as usize)
     }
 
-    pub fn place(&self, seed: Seed, sequence: u64, size: usize) -> Place {
-        let id_name = |id| seed.id_name(self.owner, Envelope::id_scope_in(self.payload), id);
-        Place {
-            owner: self.owner,
+    pub fn location(&self, seed: Seed, sequence: u64, size: usize) -> Location {
+        let id_name = |id| seed.id_hash(self.target_id, Envelope::id_scope_in(self.payload), id);
+        Location {
+            target_id: self.target_id,
             entry: Entry {
                 time: self.due_ms,
                 sequence,
                 size: size as u32,
             },
-            names: [
+            hashes: [
                 self.id.map(id_name),
-                self.alias.map(|alias| seed.alias_name(alias)),
+                self.explicit_receipt.map(|alias| seed.receipt_hash(alias)),
             ],
         }
     }
 }
 
-impl Place {
+impl Location {
     /// The place of a row that has not been read.
-    pub fn unnamed(owner: u64, entry: Entry) -> Self {
+    pub fn without_hashes(owner: u64, entry: Entry) -> Self {
         let names = [None; 2];
         Self {
-            owner,
+            target_id: owner,
             entry,
-            names,
+            hashes: names,
         }
     }
 
     /// The entry of its id in the wheel of names.
     pub fn id_entry(self) -> Option<Entry> {
-        self.names[0].map(|time| Entry { time, ..self.entry })
+        self.hashes[0].map(|time| Entry { time, ..self.entry })
     }
 
     /// Its entries, each with the owner of the wheel.
     pub fn entries(self) -> impl Iterator<Item = (u64, Entry)> {
-        let names = self.names.into_iter().flatten();
-        let names = names.map(move |time| (NAMES, Entry { time, ..self.entry }));
-        names.chain([(self.owner, self.entry)])
+        let names = self.hashes.into_iter().flatten();
+        let names = names.map(move |time| (HASH_INDEX, Entry { time, ..self.entry }));
+        names.chain([(self.target_id, self.entry)])
     }
 }
 
 impl Header {
     /// A header of format 2 ends ahead of the list. One more zero reads as an empty list.
-    pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
         decode(&[bytes, &[0]].concat())
     }
 }
 
-impl Ledger {
+impl RestartState {
     pub fn doubts(&self, position: Position) -> bool {
         (self.doubts.iter())
             .any(|&(lease_ms, end)| position.due_ms <= lease_ms && position.sequence < end)
     }
 }
 
-pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Fault> {
-    postcard::from_bytes(bytes).map_err(|_| Fault::Damaged("a record is unreadable"))
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
+    postcard::from_bytes(bytes).map_err(|_| Error::Damaged("a record is unreadable"))
 }
 
 /// serde would otherwise write a slice byte by byte.

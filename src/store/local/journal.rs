@@ -1,7 +1,7 @@
 //! The journal, which makes a commit one write and one fsync.
 //!
 //! Two files take turns, a generation each. They are overwritten in place, since an fsync that
-//! need not record a new length is quicker. [`super::frames`] has their format.
+//! need not record a new length is quicker. [`super::journal_frames`] has their format.
 //!
 //! A journal whose last frames are wiped out looks like a shorter one. So a third file notes where
 //! the synced frames end. It is never synced, and so may lag behind after a power cut.
@@ -13,24 +13,24 @@ use bytes::Bytes;
 use itertools::{Itertools, chain};
 use redb::StorageBackend;
 
+use super::checksum::{CHECKSUM_BYTES, verify, with_checksum};
 use super::format::{self, Change, Header};
-use super::frames::{self, Contents, HEAD, Tag};
-use super::seal::{SEAL_BYTES, seal, unseal};
+use super::journal_frames::{self, Generation, HEAD_BYTES, Tag};
 use super::seed::Seed;
-use super::{Fault, report};
+use super::{Error, damage_report};
 use crate::encoding;
 
 /// A file grows in steps of this many bytes.
-const STEP: u64 = 1 << 20;
+const GROWTH_BYTES: u64 = 1 << 20;
 /// A row of this size is written from where it lies, and not copied into the frame first.
 const LARGE_ROW_BYTES: usize = 32 << 10;
 /// A frame's buffer that grew past this is not kept.
 const KEPT_BYTES: usize = 4 << 20;
 
-pub type Files = [Box<dyn StorageBackend>; 2];
+pub type JournalFiles = [Box<dyn StorageBackend>; 2];
 
 pub struct Journal {
-    files: Files,
+    files: JournalFiles,
     end_file: Option<File>,
     seed: u64,
     /// Format 2 has no [`Change::Check`].
@@ -41,7 +41,7 @@ pub struct Journal {
     /// The error of a commit that broke off. Its changes may still be in `frame`.
     pub failure: Option<String>,
     /// The length of this generation's file is at least this.
-    room: u64,
+    file_length: u64,
     frame: Vec<u8>,
     /// Each with its place in `frame`.
     large_rows: Vec<(usize, Bytes)>,
@@ -49,7 +49,7 @@ pub struct Journal {
 
 impl Journal {
     /// [`Self::follow`] comes next.
-    pub fn new(files: Files, end_file: Option<File>) -> Self {
+    pub fn new(files: JournalFiles, end_file: Option<File>) -> Self {
         Self {
             files,
             end_file,
@@ -58,8 +58,8 @@ impl Journal {
             generation: 0,
             length: 0,
             failure: None,
-            room: 0,
-            frame: vec![0; HEAD],
+            file_length: 0,
+            frame: vec![0; HEAD_BYTES],
             large_rows: Vec::new(),
         }
     }
@@ -77,24 +77,24 @@ impl Journal {
     }
 
     /// Follows these tables, and says whether their next generation is there.
-    pub fn continues(&mut self, header: &Header, seed: Option<Seed>) -> Result<bool, Fault> {
+    pub fn continues(&mut self, header: &Header, seed: Option<Seed>) -> Result<bool, Error> {
         self.follow(header, seed);
         let is_unused = self.generation == 1 && self.generations()?.is_empty();
         Ok(is_unused || !self.read(self.generation)?.frames.is_empty())
     }
 
-    pub fn file_bytes(&self) -> Result<u64, Fault> {
+    pub fn file_bytes(&self) -> Result<u64, Error> {
         Ok(self.files[0].len()? + self.files[1].len()?)
     }
 
     /// The generations that the files start with.
-    pub fn generations(&self) -> Result<Vec<u64>, Fault> {
+    pub fn generations(&self) -> Result<Vec<u64>, Error> {
         let tags = [self.first_tag(0)?, self.first_tag(1)?].map(u64::from_be_bytes);
         let tags = tags.into_iter().filter(|tag| *tag != 0);
         Ok(tags.map(|tag| tag ^ self.seed).collect())
     }
 
-    pub fn read(&self, generation: u64) -> Result<Contents, Fault> {
+    pub fn read(&self, generation: u64) -> Result<Generation, Error> {
         let (tag, other) = (self.tag(generation), generation ^ 1);
         // Without the seed, a salvage cannot tell odd generations from even ones.
         let file = self.file(match self.first_tag(other)? == tag {
@@ -107,18 +107,18 @@ impl Journal {
             Some((last, length)) if last == generation => length as usize,
             end => end.is_some_and(|(last, _)| last > generation).into(),
         };
-        Ok(Contents::parse(bytes, tag, synced))
+        Ok(Generation::parse(bytes, tag, synced))
     }
 
     /// Applies `generation`. If it has any commits, later ones are added behind them.
     pub fn replay(
         &mut self,
         generation: u64,
-        mut apply: impl FnMut(Change) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut apply: impl FnMut(Change) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let (contents, file) = (self.read(generation)?, self.file(generation));
-        if !contents.is_whole() {
-            return Err(Fault::Damaged("a part of its journal is missing"));
+        if !contents.is_complete() {
+            return Err(Error::Damaged("a part of its journal is missing"));
         }
         for frame in &contents.frames {
             contents.changes(frame).try_for_each(|it| apply(it?))?;
@@ -139,7 +139,7 @@ impl Journal {
             (self.generation, self.length) = (generation, last.end as u64);
         }
         (contents.corrected.iter())
-            .for_each(|it| report::corrected("the journal", it.start as u64));
+            .for_each(|it| damage_report::log_correction("the journal", it.start as u64));
         Ok(())
     }
 
@@ -156,29 +156,29 @@ impl Journal {
     }
 
     /// Makes the pushed changes durable. Says whether there were any.
-    pub fn commit(&mut self) -> Result<bool, Fault> {
-        if self.frame.len() == HEAD {
+    pub fn commit(&mut self) -> Result<bool, Error> {
+        if self.frame.len() == HEAD_BYTES {
             return Ok(false);
         }
         if self.has_checks {
-            self.push(&frames::check(self.parts(HEAD)));
+            self.push(&journal_frames::check(self.parts(HEAD_BYTES)));
         }
-        let changes: usize = self.parts(HEAD).map(<[u8]>::len).sum();
+        let changes: usize = self.parts(HEAD_BYTES).map(<[u8]>::len).sum();
         let tag = self.tag(self.generation);
         self.frame[..8].copy_from_slice(&tag);
         self.frame[8..16].copy_from_slice(&(changes as u64).to_be_bytes());
-        let checksum = frames::checksum(self.length, &self.frame, self.parts(HEAD));
-        self.frame[16..HEAD].copy_from_slice(&checksum.to_be_bytes());
+        let checksum = journal_frames::checksum(self.length, &self.frame, self.parts(HEAD_BYTES));
+        self.frame[16..HEAD_BYTES].copy_from_slice(&checksum.to_be_bytes());
 
-        let end = self.length + (HEAD + changes) as u64;
-        if end > self.room {
-            self.room = self.file(self.generation).len()?;
+        let end = self.length + (HEAD_BYTES + changes) as u64;
+        if end > self.file_length {
+            self.file_length = self.file(self.generation).len()?;
         }
-        if end > self.room {
-            self.room = end.next_multiple_of(STEP);
-            self.file(self.generation).set_len(self.room)?;
+        if end > self.file_length {
+            self.file_length = end.next_multiple_of(GROWTH_BYTES);
+            self.file(self.generation).set_len(self.file_length)?;
             // Zeros claim the blocks now, which a hole would leave to each later commit.
-            (self.frame).resize(self.frame.len() + (self.room - end) as usize, 0);
+            (self.frame).resize(self.frame.len() + (self.file_length - end) as usize, 0);
         }
         let (file, mut offset) = (self.file(self.generation), self.length);
         for part in self.parts(0).filter(|part| !part.is_empty()) {
@@ -189,15 +189,15 @@ impl Journal {
         self.length = end;
         self.write_end();
         self.large_rows.clear();
-        self.frame.truncate(HEAD);
+        self.frame.truncate(HEAD_BYTES);
         self.frame.shrink_to(KEPT_BYTES);
         Ok(true)
     }
 
     /// Turns to the other file, whose generation has to be in the tables by now.
-    pub fn rotate(&mut self) -> Result<(), Fault> {
+    pub fn rotate(&mut self) -> Result<(), Error> {
         self.push(&Change::Follows(self.length));
-        (self.generation, self.length, self.room) = (self.generation + 1, 0, 0);
+        (self.generation, self.length, self.file_length) = (self.generation + 1, 0, 0);
         self.commit().map(drop)
     }
 
@@ -218,7 +218,7 @@ impl Journal {
     }
 
     /// Zeros if the generation's file is empty.
-    fn first_tag(&self, generation: u64) -> Result<Tag, Fault> {
+    fn first_tag(&self, generation: u64) -> Result<Tag, Error> {
         let (file, mut tag) = (self.file(generation), Tag::default());
         if file.len()? >= tag.len() as u64 {
             file.read(0, &mut tag)?;
@@ -230,15 +230,15 @@ impl Journal {
     fn write_end(&self) {
         if let Some(file) = &self.end_file {
             let end = [self.generation, self.length].map(u64::to_be_bytes);
-            let _ = file.write_all_at(&seal(&self.tag(0), end.as_flattened()), 0);
+            let _ = file.write_all_at(&with_checksum(&self.tag(0), end.as_flattened()), 0);
         }
     }
 
     /// The seal ties it to the seed, so that the end of another store's journal does not count.
     fn read_end(&self) -> Option<(u64, u64)> {
-        let mut sealed = [0; 16 + SEAL_BYTES];
+        let mut sealed = [0; 16 + CHECKSUM_BYTES];
         self.end_file.as_ref()?.read_exact_at(&mut sealed, 0).ok()?;
-        let end: [[u8; 8]; 2] = format::decode(unseal(&self.tag(0), &sealed).ok()?).ok()?;
+        let end: [[u8; 8]; 2] = format::decode(verify(&self.tag(0), &sealed).ok()?).ok()?;
         Some(end.map(u64::from_be_bytes).into())
     }
 }

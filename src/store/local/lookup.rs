@@ -8,23 +8,23 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::MutexGuard;
 
-use super::Fault;
-use super::format::{NAMES, Place};
-use super::state::State;
+use super::Error;
+use super::format::{HASH_INDEX, Location};
+use super::state::StoreState;
 use super::tables::Snapshot;
 use super::wheel::Entry;
-use crate::store::{Key, Position, Stored};
+use crate::store::{MessageKey, Position, Stored};
 
 /// The most entries that a long scan looks at under one hold of the lock.
-pub const STRIDE: usize = 4096;
+pub const SCAN_BATCH: usize = 4096;
 
-pub type Locked<'a> = MutexGuard<'a, State>;
+pub type StateGuard<'a> = MutexGuard<'a, StoreState>;
 
 /// What `read` finds in the tables that are the current ones when the lock is back.
 pub fn from_tables<T>(
-    state: &mut Locked<'_>,
-    read: impl Fn(&Snapshot) -> Result<T, Fault>,
-) -> Result<T, Fault> {
+    state: &mut StateGuard<'_>,
+    read: impl Fn(&Snapshot) -> Result<T, Error>,
+) -> Result<T, Error> {
     loop {
         let (snapshot, read) = (state.snapshot.clone(), &read);
         let used = Arc::downgrade(&snapshot);
@@ -36,16 +36,19 @@ pub fn from_tables<T>(
     }
 }
 
-pub fn row(state: &mut Locked<'_>, sequence: u64) -> Result<Option<Bytes>, Fault> {
-    let row = match state.recent_row(sequence) {
+pub fn row(state: &mut StateGuard<'_>, sequence: u64) -> Result<Option<Bytes>, Error> {
+    let row = match state.memtable_row(sequence) {
         None => from_tables(state, |tables| tables.rows.get(sequence))?,
         recent => recent,
     };
     Ok(row.filter(|_| !state.is_removed(sequence)))
 }
 
-pub fn find(state: &mut Locked<'_>, key: &Key) -> Result<Option<(Place, Stored)>, Fault> {
-    if let Key::Receipt(receipt) = key
+pub fn find(
+    state: &mut StateGuard<'_>,
+    key: &MessageKey,
+) -> Result<Option<(Location, Stored)>, Error> {
+    if let MessageKey::Receipt(receipt) = key
         && receipt.origin == state.id
         && let Some(row) = row(state, receipt.number)?
         && let Some(found) = with_key(state, key, [(receipt.number, row)])?
@@ -54,8 +57,8 @@ pub fn find(state: &mut Locked<'_>, key: &Key) -> Result<Option<(Place, Stored)>
     }
     // A target whose only message is replaced gets a new number, and so its ids new names.
     let mut tried = None;
-    while let Some(name) = name_of(state, key).filter(|name| tried != Some(*name)) {
-        if let Some(found) = find_named(state, key, name)? {
+    while let Some(name) = hash_of(state, key).filter(|name| tried != Some(*name)) {
+        if let Some(found) = find_by_hash(state, key, name)? {
             return Ok(Some(found));
         }
         tried = Some(name);
@@ -63,28 +66,33 @@ pub fn find(state: &mut Locked<'_>, key: &Key) -> Result<Option<(Place, Stored)>
     Ok(None)
 }
 
-fn name_of(state: &State, key: &Key) -> Option<u64> {
+fn hash_of(state: &StoreState, key: &MessageKey) -> Option<u64> {
     Some(match key {
-        Key::Id(target, routing_key, id) => {
-            (state.seed).id_name(*state.owners.get(target)?, routing_key, id)
+        MessageKey::Id(target, routing_key, id) => {
+            (state.seed).id_hash(*state.target_ids.get(target)?, routing_key, id)
         }
-        Key::Receipt(receipt) => state.seed.alias_name(*receipt),
+        MessageKey::Receipt(receipt) => state.seed.receipt_hash(*receipt),
     })
 }
 
-fn find_named(
-    state: &mut Locked<'_>,
-    key: &Key,
+fn find_by_hash(
+    state: &mut StateGuard<'_>,
+    key: &MessageKey,
     name: u64,
-) -> Result<Option<(Place, Stored)>, Fault> {
-    let recent = |state: &State| with_key(state, key, state.recent_rows_named(name));
+) -> Result<Option<(Location, Stored)>, Error> {
+    let recent = |state: &StoreState| with_key(state, key, state.memtable_rows_with_hash(name));
     let found = recent(state)?;
-    if found.is_some() || !state.sieve.may_hold(name) {
+    if found.is_some() || !state.bloom.may_contain(name) {
         return Ok(found);
     }
     let rows = from_tables(state, |tables| {
-        let named = tables.stretch(NAMES, Position::at(name), name, |_, _| false)?;
-        let read = |it: &Entry| Ok((it.sequence, tables.rows.get(it.sequence)?.ok_or(NO_ROW)?));
+        let named = tables.read_range(HASH_INDEX, Position::at(name), name, |_, _| false)?;
+        let read = |it: &Entry| {
+            Ok((
+                it.sequence,
+                tables.rows.get(it.sequence)?.ok_or(MISSING_ROW)?,
+            ))
+        };
         (named.entries.iter().map(read)).collect::<Result<Vec<_>, _>>()
     })?;
     // It may have been replaced meanwhile.
@@ -93,27 +101,29 @@ fn find_named(
 
 /// Up to `count` of an owner's entries, from `from` up to and including `until_ms`.
 pub fn entries(
-    state: &mut Locked<'_>,
+    state: &mut StateGuard<'_>,
     owner: u64,
     mut from: Position,
     until_ms: u64,
     count: usize,
-) -> Result<Vec<Entry>, Fault> {
-    let (mut found, mut stride) = (Vec::new(), count.min(STRIDE));
+) -> Result<Vec<Entry>, Error> {
+    let (mut found, mut stride) = (Vec::new(), count.min(SCAN_BATCH));
     loop {
         let enough = |read, _| read >= stride;
-        let stretch = from_tables(state, |it| it.stretch(owner, from, until_ms, enough))?;
+        let stretch = from_tables(state, |it| it.read_range(owner, from, until_ms, enough))?;
         let before = found.len();
         found.extend(state.scan(owner, &stretch, from).take(count - before));
         // Later scans need not walk past the same cancelled messages again.
         if let Some(first) = (found.get(before).map(|it| it.position())).or(stretch.rest())
-            && let Some(book) = state.books.get_mut(&owner)
+            && let Some(book) = state.targets.get_mut(&owner)
             && book.cursor >= from
         {
             book.cursor = book.cursor.max(first);
         }
         match stretch.rest() {
-            Some(rest) if found.len() < count => (from, stride) = (rest, STRIDE.min(8 * stride)),
+            Some(rest) if found.len() < count => {
+                (from, stride) = (rest, SCAN_BATCH.min(8 * stride))
+            }
             _ => return Ok(found),
         }
     }
@@ -122,17 +132,17 @@ pub fn entries(
 /// The pending message with this key, if it is among these rows. An index that a repair has made
 /// anew may also have superseded ones. Those are in doubt, and were mostly accepted earlier.
 fn with_key(
-    state: &State,
-    key: &Key,
+    state: &StoreState,
+    key: &MessageKey,
     rows: impl IntoIterator<Item = (u64, Bytes)>,
-) -> Result<Option<(Place, Stored)>, Fault> {
-    let mut found: Option<(Place, Stored)> = None;
+) -> Result<Option<(Location, Stored)>, Error> {
+    let mut found: Option<(Location, Stored)> = None;
     let rank = |it: &Stored| (!it.in_doubt, it.sequence);
     for (sequence, row) in rows.into_iter().filter(|it| !state.is_removed(it.0)) {
         let (place, stored) = state.unpack(sequence, &row)?;
         let fits = match key {
-            Key::Receipt(receipt) => stored.receipt == *receipt,
-            Key::Id(..) => {
+            MessageKey::Receipt(receipt) => stored.receipt == *receipt,
+            MessageKey::Id(..) => {
                 stored.record.key().as_ref() == Some(key) && !state.is_superseded(sequence)
             }
         };
@@ -147,7 +157,7 @@ fn with_key(
     Ok(found)
 }
 
-pub const NO_ROW: Fault = Fault::Damaged("the wheel and the messages disagree");
+pub const MISSING_ROW: Error = Error::Damaged("the wheel and the messages disagree");
 
 #[cfg(test)]
 mod tests;

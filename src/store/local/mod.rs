@@ -3,39 +3,39 @@
 //! A commit is one append to the journal, and a change to a layer in memory. When the layer has
 //! grown, another thread writes it to redb in one transaction. Reads see redb through the layers.
 
-mod ahead;
-mod ballast;
+mod bit_correction;
+mod bloom;
 mod catalog;
-mod checked;
+mod checked_file;
+mod checksum;
 mod claims;
 mod commit;
-mod correction;
+mod damage_report;
+mod deferred_writes;
 mod engine;
 mod folder;
 mod format;
-mod frames;
 mod journal;
-mod layer;
+mod journal_frames;
+mod journal_scan;
 mod lookup;
-mod pages;
-mod probation;
-mod reader;
+mod memtable;
+mod raw_reader;
+mod read_ahead;
 mod reads;
-mod recent;
-mod recovery;
-mod removals;
+mod redb_layout;
 mod repair;
-mod report;
+mod reserve;
+mod row_recovery;
 mod rows;
 mod salvage;
-mod seal;
 mod seed;
-mod sieve;
-mod slot;
 mod state;
 mod tables;
+mod tombstones;
 mod upgrade;
 mod wheel;
+mod wheel_slot;
 mod writer;
 
 use std::fs::TryLockError;
@@ -49,37 +49,37 @@ use futures_util::{FutureExt, StreamExt};
 use prometheus::Histogram;
 use tokio::sync::{Semaphore, oneshot, watch};
 
+pub use damage_report::Loss;
 pub use engine::Engine;
-pub use folder::RESERVE_BYTES;
-pub use report::Loss;
+pub use folder::MIN_FREE_BYTES;
 pub use salvage::{Salvaged, salvage};
 
 use super::{
-    Agenda, Answer, Backend, Claim, Claimed, Command, Health, Key, Outcome, Page, Query, Selection,
-    Settings, StoreError, Stored, Tally, Usage,
+    Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, ListPage, ListQuery,
+    MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats, WakeQueue,
 };
 use crate::message::Target;
 use folder::Folder;
-use writer::Job;
+use writer::WriterRequest;
 
 /// Each takes a thread, and that its own memory, while thousands of targets may be due.
 const CLAIMS_AT_ONCE: usize = 4;
 
 #[derive(Clone)]
 pub struct Local {
-    shared: Arc<Shared>,
-    jobs: mpsc::Sender<Job>,
+    inner: Arc<Inner>,
+    requests: mpsc::Sender<WriterRequest>,
 }
 
-struct Shared {
+struct Inner {
     engine: Engine,
     folder: Arc<Folder>,
     health: watch::Sender<Health>,
-    claims: Semaphore,
+    claim_permits: Semaphore,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum Error {
     #[error("another xdelay is using it: stop that one, or give this one its own --data-dir")]
     Locked,
     #[error(
@@ -101,14 +101,14 @@ pub enum Fault {
     Earlier(String),
 }
 
-impl Fault {
+impl Error {
     /// Once redb has been refused a page, it fails in ways of its own.
     fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged(_) | Self::Redb(_))
     }
 }
 
-impl From<TryLockError> for Fault {
+impl From<TryLockError> for Error {
     fn from(error: TryLockError) -> Self {
         match error {
             TryLockError::WouldBlock => Self::Locked,
@@ -122,21 +122,27 @@ impl Local {
         path: &Path,
         max_bytes: Option<u64>,
         commit_seconds: Histogram,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self, Error> {
         let (folder, engine) = Folder::open(path, max_bytes)?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(Inner {
             engine,
             folder,
             health: watch::Sender::new(Health::Ready),
-            claims: Semaphore::new(CLAIMS_AT_ONCE),
+            claim_permits: Semaphore::new(CLAIMS_AT_ONCE),
         });
         let jobs = writer::spawn(shared.clone(), commit_seconds)?;
-        Ok(Self { shared, jobs })
+        Ok(Self {
+            inner: shared,
+            requests: jobs,
+        })
     }
 
-    fn ask<T: Send + 'static>(&self, job: impl FnOnce(oneshot::Sender<T>) -> Job) -> Answer<T> {
+    fn request<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(oneshot::Sender<T>) -> WriterRequest,
+    ) -> StoreFuture<T> {
         let (sender, answer) = oneshot::channel();
-        let _ = self.jobs.send(job(sender));
+        let _ = self.requests.send(job(sender));
         let stopped = |_| StoreError("the store has stopped".into());
         answer.map(move |answer| answer.map_err(stopped)).boxed()
     }
@@ -144,16 +150,16 @@ impl Local {
     /// A read that meets damage is made again, after a repair.
     fn read<T: Send + 'static>(
         &self,
-        read: impl Fn(&Shared) -> Result<T, Fault> + Send + 'static,
-    ) -> Answer<T> {
-        self.read_once(move |shared| shared.engine.repairing(|| read(shared)))
+        read: impl Fn(&Inner) -> Result<T, Error> + Send + 'static,
+    ) -> StoreFuture<T> {
+        self.read_once(move |shared| shared.engine.with_repair(|| read(shared)))
     }
 
     fn read_once<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Shared) -> Result<T, Fault> + Send + 'static,
-    ) -> Answer<T> {
-        let shared = self.shared.clone();
+        read: impl FnOnce(&Inner) -> Result<T, Error> + Send + 'static,
+    ) -> StoreFuture<T> {
+        let shared = self.inner.clone();
         tokio::task::spawn_blocking(move || read(&shared).map_err(|fault| shared.fail(fault)))
             .map(|answer| answer.map_err(|error| StoreError(error.to_string()))?)
             .boxed()
@@ -161,62 +167,62 @@ impl Local {
 }
 
 impl Backend for Local {
-    fn submit(&self, commands: Vec<Command>) -> Answer<Vec<Outcome>> {
-        self.ask(|answer| Job::Commit(commands, answer))
+    fn submit(&self, commands: Vec<Command>) -> StoreFuture<Vec<Outcome>> {
+        self.request(|answer| WriterRequest::Commit(commands, answer))
     }
 
-    fn claim(&self, claim: Claim) -> Answer<Claimed> {
+    fn claim(&self, claim: ClaimRequest) -> StoreFuture<ClaimedBatch> {
         let store = self.clone();
         let now_ms = claim.now_ms;
-        let lease = move |done| Job::Lease(now_ms, done);
+        let lease = move |done| WriterRequest::Lease(now_ms, done);
         async move {
             loop {
-                let turn = store.shared.claims.acquire().await;
+                let turn = store.inner.claim_permits.acquire().await;
                 let claim = claim.clone();
-                let attempt = store.read(move |Shared { engine, .. }| {
-                    Ok((engine.claim(&claim)?, engine.wants_lease(now_ms)))
+                let attempt = store.read(move |Inner { engine, .. }| {
+                    Ok((engine.claim(&claim)?, engine.needs_lease(now_ms)))
                 });
                 let attempt = attempt.await?;
                 drop(turn);
                 match attempt {
                     (Some(claimed), wants_lease) => {
                         if wants_lease && !claimed.messages.is_empty() {
-                            drop(store.ask(lease));
+                            drop(store.request(lease));
                         }
                         return Ok(claimed);
                     }
-                    (None, _) => store.ask(lease).await?,
+                    (None, _) => store.request(lease).await?,
                 }
             }
         }
         .boxed()
     }
 
-    fn find(&self, key: Key) -> Answer<Option<Stored>> {
+    fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>> {
         self.read(move |shared| shared.engine.find(&key))
     }
 
-    fn find_by_id(&self, target: Target, id: Bytes) -> Answer<Vec<Stored>> {
+    fn find_by_id(&self, target: Target, id: Bytes) -> StoreFuture<Vec<Stored>> {
         self.read(move |shared| shared.engine.find_by_id(&target, &id))
     }
 
-    fn list(&self, query: Query) -> Answer<Page> {
+    fn list(&self, query: ListQuery) -> StoreFuture<ListPage> {
         self.read(move |shared| shared.engine.list(&query))
     }
 
-    fn timeline(&self, selection: Selection, edges_ms: Vec<u64>) -> Answer<Vec<u64>> {
+    fn timeline(&self, selection: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>> {
         self.read(move |shared| shared.engine.timeline(&selection, &edges_ms))
     }
 
-    fn tallies(&self) -> Answer<Vec<Tally>> {
+    fn target_stats(&self) -> StoreFuture<Vec<TargetStats>> {
         self.read(|shared| shared.engine.tallies())
     }
 
-    fn targets(&self) -> Answer<Vec<Target>> {
+    fn targets(&self) -> StoreFuture<Vec<Target>> {
         self.read(|shared| Ok(shared.engine.targets()))
     }
 
-    fn usage(&self) -> Answer<Usage> {
+    fn disk_usage(&self) -> StoreFuture<DiskUsage> {
         self.read(|shared| Ok(shared.folder.usage()?))
     }
 
@@ -227,7 +233,7 @@ impl Backend for Local {
             let batches = sender.clone();
             let send = move |batch| batches.blocking_send(Ok(batch)).is_ok();
             let export = async {
-                store.ask(Job::Flush).await?;
+                store.request(WriterRequest::Flush).await?;
                 store.read_once(|shared| shared.engine.export(send)).await
             };
             if let Err(error) = export.await {
@@ -238,33 +244,33 @@ impl Backend for Local {
     }
 
     fn id(&self) -> u64 {
-        self.shared.engine.id
+        self.inner.engine.id
     }
 
     fn is_shared(&self) -> bool {
         false
     }
 
-    fn agenda(&self) -> &Agenda {
-        &self.shared.engine.agenda
+    fn wake_queue(&self) -> &WakeQueue {
+        &self.inner.engine.agenda
     }
 
-    fn settings(&self) -> &Settings {
-        &self.shared.engine.settings
+    fn config(&self) -> &Config {
+        &self.inner.engine.settings
     }
 
     fn health(&self) -> watch::Receiver<Health> {
-        self.shared.health.subscribe()
+        self.inner.health.subscribe()
     }
 
-    fn close(&self) -> Answer<()> {
-        self.ask(Job::Close)
+    fn close(&self) -> StoreFuture<()> {
+        self.request(WriterRequest::Close)
     }
 }
 
-impl Shared {
+impl Inner {
     /// Memory may now be ahead of the disk, so only a fresh start can be trusted.
-    fn fail(&self, fault: Fault) -> StoreError {
+    fn fail(&self, fault: Error) -> StoreError {
         self.health.send_if_modified(|health| {
             let first = !matches!(health, Health::Failed(_));
             if first {
@@ -276,7 +282,7 @@ impl Shared {
     }
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
@@ -289,7 +295,7 @@ impl From<io::Error> for Fault {
 
 macro_rules! from_redb {
     ($($error:ident),*) => {$(
-        impl From<redb::$error> for Fault {
+        impl From<redb::$error> for Error {
             fn from(error: redb::$error) -> Self {
                 match redb::Error::from(error) {
                     redb::Error::Io(error) => error.into(),
@@ -310,7 +316,7 @@ from_redb!(
     TransactionError
 );
 
-impl From<redb::BackendError> for Fault {
+impl From<redb::BackendError> for Error {
     fn from(error: redb::BackendError) -> Self {
         redb::StorageError::from(error).into()
     }

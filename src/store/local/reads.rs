@@ -6,123 +6,132 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::format::{self, Account, NAMES, Place, Row};
-use super::lookup::{self, NO_ROW, STRIDE};
-use super::state::{NO_ACCOUNT, State, unpack};
-use super::tables::{Snapshot, Stretch};
+use super::format::{self, HASH_INDEX, Location, Row, TargetTotals};
+use super::lookup::{self, MISSING_ROW, SCAN_BATCH};
+use super::state::{MISSING_TARGET, StoreState, unpack};
+use super::tables::{EntryRange, Snapshot};
 use super::wheel::Entry;
-use super::{Engine, Fault};
+use super::{Engine, Error};
 use crate::message::Target;
-use crate::store::{Claim, Claimed, Key, Page, Position, Query, Selection, Stored, Tally};
+use crate::store::{
+    ClaimRequest, ClaimedBatch, ListPage, ListQuery, MessageKey, Position, Stored, TargetFilter,
+    TargetStats,
+};
 
 /// A claim reads the wheel up to this far ahead, for those that follow it.
-const AHEAD_MS: u64 = 1000;
+const READ_AHEAD_MS: u64 = 1000;
 const EXPORT_BATCH_BYTES: usize = 1 << 20;
 
 /// What a claim would take.
 #[derive(Default)]
-struct Choice {
+struct ClaimPlan {
     taken: Vec<Entry>,
     next: Option<Entry>,
     /// Whether `next` has to wait for the commit that is under way.
-    is_unsettled: bool,
+    awaits_sync: bool,
 }
 
 /// What only the state knows of a message. With the snapshot of the same moment, that is all of it.
-struct Pick {
+struct RowRead {
     sequence: u64,
-    recent_row: Option<Bytes>,
-    is_doubted: bool,
+    memtable_row: Option<Bytes>,
+    in_doubt: bool,
 }
 
 impl Engine {
     /// `None` if a message is due that the lease does not cover: renew it, and claim again.
-    pub fn claim(&self, claim: &Claim) -> Result<Option<Claimed>, Fault> {
+    pub fn claim(&self, claim: &ClaimRequest) -> Result<Option<ClaimedBatch>, Error> {
         let mut state = self.state.lock();
         let (mut fresh, mut least) = (None, 0);
         let (owner, choice) = loop {
-            let Some(&owner) = state.owners.get(&claim.target) else {
-                return Ok(Some(Claimed::default()));
+            let Some(&owner) = state.target_ids.get(&claim.target) else {
+                return Ok(Some(ClaimedBatch::default()));
             };
-            let cursor = state.book(owner)?.cursor;
+            let cursor = state.target_mut(owner)?.cursor;
             let stretch = match fresh.take() {
                 Some((read_for, stretch)) if read_for == owner => Some(stretch),
-                _ => state.ahead.take(owner),
+                _ => state.read_ahead.take(owner),
             };
             if let Some(stretch) = stretch.filter(|it| it.from <= cursor) {
-                if let Some(choice) = Choice::of(&state, owner, &stretch, cursor, claim) {
-                    state.ahead.keep(owner, stretch);
+                if let Some(choice) = ClaimPlan::of(&state, owner, &stretch, cursor, claim) {
+                    state.read_ahead.keep(owner, stretch);
                     break (owner, choice);
                 }
                 least = 2 * stretch.entries_from(cursor).len();
             }
-            let room = state.ahead.room();
+            let room = state.read_ahead.capacity();
             let enough = |count, last: Entry| {
-                let is_far = last.time.saturating_sub(claim.now_ms) > AHEAD_MS;
+                let is_far = last.time.saturating_sub(claim.now_ms) > READ_AHEAD_MS;
                 count > least && (is_far || (count > claim.max_messages && count >= room))
             };
-            let read = |tables: &Snapshot| tables.stretch(owner, cursor, u64::MAX, enough);
+            let read = |tables: &Snapshot| tables.read_range(owner, cursor, u64::MAX, enough);
             fresh = Some((owner, lookup::from_tables(&mut state, read)?));
         };
         if (choice.taken.last()).is_some_and(|last| !state.claims.covers(last.time)) {
             return Ok(None);
         }
-        let picks = Vec::from_iter(choice.taken.iter().map(|entry| Pick::of(&state, *entry)));
-        state.book(owner)?.cursor = choice.next.map_or(Position::at(u64::MAX), Entry::position);
+        let picks = Vec::from_iter(choice.taken.iter().map(|entry| RowRead::of(&state, *entry)));
+        state.target_mut(owner)?.cursor =
+            choice.next.map_or(Position::at(u64::MAX), Entry::position);
         for entry in &choice.taken {
-            state.claims.hold(owner, *entry);
+            state.claims.insert(owner, *entry);
         }
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
-        let read = |pick: Pick| pick.read(self, &claim.target, &snapshot)?.ok_or(NO_ROW);
-        let read: Result<(Vec<_>, Vec<_>), Fault> = picks.into_iter().map(read).collect();
+        let read = |pick: RowRead| {
+            pick.read(self, &claim.target, &snapshot)?
+                .ok_or(MISSING_ROW)
+        };
+        let read: Result<(Vec<_>, Vec<_>), Error> = picks.into_iter().map(read).collect();
         let mut state = self.state.lock();
         let (places, messages) = read.inspect_err(|_| state.undo_claim(owner, &choice.taken))?;
         places
             .into_iter()
-            .for_each(|place| state.claims.note(place));
-        Ok(Some(Claimed {
+            .for_each(|place| state.claims.set_location(place));
+        Ok(Some(ClaimedBatch {
             messages,
             // The commit that is under way posts to the agenda when it is done.
-            next: (choice.next.filter(|_| !choice.is_unsettled))
+            next: (choice.next.filter(|_| !choice.awaits_sync))
                 .map(|entry| (entry.time, entry.size as usize)),
         }))
     }
 
     /// Whether the lease will soon hold claims up.
-    pub fn wants_lease(&self, now_ms: u64) -> bool {
-        self.state.lock().claims.wants_renewal(now_ms)
+    pub fn needs_lease(&self, now_ms: u64) -> bool {
+        self.state.lock().claims.needs_renewal(now_ms)
     }
 
-    pub fn find(&self, key: &Key) -> Result<Option<Stored>, Fault> {
+    pub fn find(&self, key: &MessageKey) -> Result<Option<Stored>, Error> {
         Ok(lookup::find(&mut self.state.lock(), key)?.map(|(_, stored)| stored))
     }
 
-    pub fn find_by_id(&self, target: &Target, id: &[u8]) -> Result<Vec<Stored>, Fault> {
+    pub fn find_by_id(&self, target: &Target, id: &[u8]) -> Result<Vec<Stored>, Error> {
         let mut state = self.state.lock();
         let (owner, stretch) = loop {
-            let Some(&owner) = state.owners.get(target) else {
+            let Some(&owner) = state.target_ids.get(target) else {
                 return Ok(Vec::new());
             };
-            let (first, last) = self.seed.id_names(owner, id).into_inner();
-            let read = |it: &Snapshot| it.stretch(NAMES, Position::at(first), last, |_, _| false);
+            let (first, last) = self.seed.id_hashes(owner, id).into_inner();
+            let read =
+                |it: &Snapshot| it.read_range(HASH_INDEX, Position::at(first), last, |_, _| false);
             let stretch = lookup::from_tables(&mut state, read)?;
             // A target that was empty meanwhile has a new number, and so its ids have new names.
-            if state.owners.get(target) == Some(&owner) {
+            if state.target_ids.get(target) == Some(&owner) {
                 break (owner, stretch);
             }
         };
-        let entries = state.scan(NAMES, &stretch, stretch.from);
+        let entries = state.scan(HASH_INDEX, &stretch, stretch.from);
         let held = entries.filter(|entry| !state.is_superseded(entry.sequence));
-        let picks = Vec::from_iter(held.map(|it| (it, Pick::without_doubt(&state, it.sequence))));
+        let picks =
+            Vec::from_iter(held.map(|it| (it, RowRead::without_doubt(&state, it.sequence))));
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
         let mut found = Vec::new();
         for (entry, pick) in picks {
-            let (place, stored) = pick.read(self, target, &snapshot)?.ok_or(NO_ROW)?;
-            let is_named = place.owner == owner && place.id_entry() == Some(entry);
+            let (place, stored) = pick.read(self, target, &snapshot)?.ok_or(MISSING_ROW)?;
+            let is_named = place.target_id == owner && place.id_entry() == Some(entry);
             if is_named && stored.record.id.as_deref() == Some(id) {
                 found.push(stored);
             }
@@ -131,10 +140,10 @@ impl Engine {
         Ok(found)
     }
 
-    pub fn list(&self, query: &Query) -> Result<Page, Fault> {
+    pub fn list(&self, query: &ListQuery) -> Result<ListPage, Error> {
         let wanted = query.max_messages.saturating_add(1);
         let mut first: Vec<(Entry, u64)> = Vec::new();
-        for (floor, owner) in self.selected(&query.selection) {
+        for (floor, owner) in self.selected(&query.targets) {
             // Once the page is full, a target matters only if it has something earlier.
             let until_ms = (first.get(wanted - 1)).map_or(query.until_ms, |(last, _)| last.time);
             if floor.due_ms > until_ms {
@@ -144,7 +153,7 @@ impl Engine {
             let more = more.into_iter().map(|entry| (entry, owner));
             first = first.into_iter().merge(more).take(wanted).collect();
         }
-        let (mut page, mut picks, mut bytes) = (Page::default(), Vec::new(), 0);
+        let (mut page, mut picks, mut bytes) = (ListPage::default(), Vec::new(), 0);
         let state = self.state.lock();
         for (index, (entry, owner)) in first.into_iter().enumerate() {
             if index == query.max_messages || bytes > query.max_bytes {
@@ -152,9 +161,10 @@ impl Engine {
                 break;
             }
             bytes += entry.size as usize;
-            if let (Some(book), false) = (state.books.get(&owner), state.is_removed(entry.sequence))
+            if let (Some(book), false) =
+                (state.targets.get(&owner), state.is_removed(entry.sequence))
             {
-                picks.push((Pick::of(&state, entry), book.account.target.clone()));
+                picks.push((RowRead::of(&state, entry), book.totals.target.clone()));
             }
         }
         let snapshot = Arc::clone(&state.snapshot);
@@ -166,13 +176,13 @@ impl Engine {
         Ok(page)
     }
 
-    pub fn timeline(&self, selection: &Selection, edges_ms: &[u64]) -> Result<Vec<u64>, Fault> {
+    pub fn timeline(&self, selection: &TargetFilter, edges_ms: &[u64]) -> Result<Vec<u64>, Error> {
         let mut counts = vec![0; edges_ms.len()];
         let Some(until_ms) = edges_ms.last().and_then(|last| last.checked_sub(1)) else {
             return Ok(counts);
         };
         for (mut from, owner) in self.selected(selection) {
-            while let entries @ [.., last] = &self.entries(owner, from, until_ms, STRIDE)?[..] {
+            while let entries @ [.., last] = &self.entries(owner, from, until_ms, SCAN_BATCH)?[..] {
                 let mut counted = 0;
                 for (count, edge) in counts.iter_mut().zip(edges_ms) {
                     let before = entries.partition_point(|entry| entry.time < *edge);
@@ -186,21 +196,21 @@ impl Engine {
     }
 
     pub fn targets(&self) -> Vec<Target> {
-        self.state.lock().owners.keys().cloned().collect()
+        self.state.lock().target_ids.keys().cloned().collect()
     }
 
-    pub fn tallies(&self) -> Result<Vec<Tally>, Fault> {
+    pub fn tallies(&self) -> Result<Vec<TargetStats>, Error> {
         let mut tallies = Vec::new();
-        for (floor, owner) in self.selected(&Selection::default()) {
+        for (floor, owner) in self.selected(&TargetFilter::default()) {
             let mut state = self.state.lock();
             let first = lookup::entries(&mut state, owner, floor, u64::MAX, 1)?;
-            let (Some(first), Some(book)) = (first.first(), state.books.get(&owner)) else {
+            let (Some(first), Some(book)) = (first.first(), state.targets.get(&owner)) else {
                 continue;
             };
-            tallies.push(Tally {
-                target: book.account.target.clone(),
-                messages: book.account.messages,
-                bytes: book.account.bytes,
+            tallies.push(TargetStats {
+                target: book.totals.target.clone(),
+                messages: book.totals.messages,
+                bytes: book.totals.bytes,
                 first_due_ms: first.time,
             });
         }
@@ -209,18 +219,18 @@ impl Engine {
 
     /// Gives `send` everything as of the last checkpoint, until it returns false. After a repair it
     /// goes on in the new tables, which may have later messages too.
-    pub fn export(&self, mut send: impl FnMut(Vec<Stored>) -> bool) -> Result<(), Fault> {
+    pub fn export(&self, mut send: impl FnMut(Vec<Stored>) -> bool) -> Result<(), Error> {
         let mut next = 0;
-        self.repairing(|| self.export_from(&mut next, &mut send))
+        self.with_repair(|| self.export_from(&mut next, &mut send))
     }
 
     fn export_from(
         &self,
         next: &mut u64,
         send: &mut impl FnMut(Vec<Stored>) -> bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Error> {
         let snapshot = Arc::clone(&self.state.lock().snapshot);
-        let accounts: HashMap<_, _> = snapshot.accounts()?.into_iter().collect();
+        let accounts: HashMap<_, _> = snapshot.totals()?.into_iter().collect();
         let mut send = |mut batch: Vec<Stored>| {
             self.add_doubts(&mut batch);
             send(batch)
@@ -228,8 +238,8 @@ impl Engine {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for row in snapshot.rows.starting_at(*next)? {
             let (sequence, row) = row?;
-            let account = accounts.get(&format::decode::<Row<'_>>(&row)?.owner);
-            let target = &account.ok_or(NO_ACCOUNT)?.target;
+            let account = accounts.get(&format::decode::<Row<'_>>(&row)?.target_id);
+            let target = &account.ok_or(MISSING_TARGET)?.target;
             batch.push(unpack(self.id, self.seed, target, sequence, &row)?.1);
             bytes += row.len();
             if bytes >= EXPORT_BATCH_BYTES {
@@ -246,25 +256,25 @@ impl Engine {
     /// The messages and their bytes, over all targets.
     pub fn totals(&self) -> (u64, u64) {
         let state = self.state.lock();
-        let accounts = state.books.values().map(|book| &book.account);
-        accounts.fold((0, 0), Account::add_to)
+        let accounts = state.targets.values().map(|book| &book.totals);
+        accounts.fold((0, 0), TargetTotals::add_to)
     }
 
     /// Adds the doubt that is not written in the rows.
     fn add_doubts(&self, messages: &mut [Stored]) {
         let state = self.state.lock();
-        (messages.iter_mut()).for_each(|it| it.in_doubt |= state.doubts(it.position()));
+        (messages.iter_mut()).for_each(|it| it.in_doubt |= state.is_in_doubt(it.position()));
     }
 
     /// For each selected target, a position that none of its messages is ahead of, and its number.
     /// The earliest comes first.
-    fn selected(&self, selection: &Selection) -> Vec<(Position, u64)> {
+    fn selected(&self, selection: &TargetFilter) -> Vec<(Position, u64)> {
         let state = self.state.lock();
-        let claimed = state.claims.firsts();
+        let claimed = state.claims.first_positions();
         let floor =
             |owner, cursor: Position| claimed.get(owner).map_or(cursor, |it| cursor.min(*it));
-        let mut selected: Vec<_> = (state.books.iter())
-            .filter(|(_, book)| selection.matches(&book.account.target))
+        let mut selected: Vec<_> = (state.targets.iter())
+            .filter(|(_, book)| selection.matches(&book.totals.target))
             .map(|(owner, book)| (floor(owner, book.cursor), *owner))
             .collect();
         drop(state);
@@ -278,26 +288,27 @@ impl Engine {
         from: Position,
         until_ms: u64,
         count: usize,
-    ) -> Result<Vec<Entry>, Fault> {
+    ) -> Result<Vec<Entry>, Error> {
         lookup::entries(&mut self.state.lock(), owner, from, until_ms, count)
     }
 }
 
-impl Choice {
+impl ClaimPlan {
     /// `None` if the stretch is too short to tell.
     fn of(
-        state: &State,
+        state: &StoreState,
         owner: u64,
-        stretch: &Stretch,
+        stretch: &EntryRange,
         cursor: Position,
-        claim: &Claim,
+        claim: &ClaimRequest,
     ) -> Option<Self> {
         let (mut choice, mut bytes) = (Self::default(), 0);
         let entries = state.scan(owner, stretch, cursor);
-        for entry in entries.filter(|entry| !state.claims.is_held(entry.sequence)) {
+        for entry in entries.filter(|entry| !state.claims.is_claimed(entry.sequence)) {
             bytes += entry.size as usize;
-            choice.is_unsettled = (state.claims.unsettled).is_some_and(|it| entry.sequence >= it);
-            if choice.is_unsettled
+            choice.awaits_sync =
+                (state.claims.first_unsynced_move).is_some_and(|it| entry.sequence >= it);
+            if choice.awaits_sync
                 || entry.time > claim.now_ms
                 || choice.taken.len() == claim.max_messages
                 || bytes > claim.max_bytes
@@ -311,20 +322,20 @@ impl Choice {
     }
 }
 
-impl Pick {
-    fn of(state: &State, entry: Entry) -> Self {
+impl RowRead {
+    fn of(state: &StoreState, entry: Entry) -> Self {
         Self {
-            is_doubted: state.doubts(entry.position()),
+            in_doubt: state.is_in_doubt(entry.position()),
             ..Self::without_doubt(state, entry.sequence)
         }
     }
 
     /// For a message whose due time, and so whose doubt, is known only once its row is read.
-    fn without_doubt(state: &State, sequence: u64) -> Self {
+    fn without_doubt(state: &StoreState, sequence: u64) -> Self {
         Self {
             sequence,
-            recent_row: state.recent_row(sequence),
-            is_doubted: false,
+            memtable_row: state.memtable_row(sequence),
+            in_doubt: false,
         }
     }
 
@@ -333,13 +344,13 @@ impl Pick {
         engine: &Engine,
         target: &Target,
         snapshot: &Snapshot,
-    ) -> Result<Option<(Place, Stored)>, Fault> {
+    ) -> Result<Option<(Location, Stored)>, Error> {
         let stored = || snapshot.rows.get(self.sequence).transpose();
-        let Some(row) = self.recent_row.map(Ok).or_else(stored) else {
+        let Some(row) = self.memtable_row.map(Ok).or_else(stored) else {
             return Ok(None);
         };
         let (place, mut stored) = unpack(engine.id, engine.seed, target, self.sequence, &row?)?;
-        stored.in_doubt |= self.is_doubted;
+        stored.in_doubt |= self.in_doubt;
         Ok(Some((place, stored)))
     }
 }

@@ -14,31 +14,31 @@ use std::fs::File;
 use redb::backends::FileBackend;
 
 use super::catalog::Catalog;
+use super::damage_report::{DamageReport, Loss};
 use super::folder::Folder;
-use super::format::{self, Account, Header, Place, Row};
+use super::format::{self, Header, Location, Row, TargetTotals};
 use super::journal::Journal;
-use super::layer::Layer;
-use super::reader::Reader;
-use super::recent::Recent;
-use super::recovery::{Recovered, Recovery};
-use super::report::{Loss, Report};
+use super::journal_scan::JournalScan;
+use super::memtable::Memtable;
+use super::raw_reader::RawReader;
+use super::row_recovery::{Recovered, RowRecovery};
 use super::seed::Seed;
 use super::tables::Tables;
-use super::{Engine, Fault};
+use super::{Engine, Error};
 
 /// The rows are written in layers of this size.
-const LAYER_BYTES: usize = 8 << 20;
+const MEMTABLE_BYTES: usize = 8 << 20;
 /// Work that still meets damage after this many repairs fails.
 const REPAIRS_MAX: usize = 3;
 
 /// Repairs the tables of a store that has not opened. Gives the messages that are lost.
-pub fn before_start(folder: &Folder, mut journal: Journal) -> Result<Vec<Place>, Fault> {
+pub fn before_start(folder: &Folder, mut journal: Journal) -> Result<Vec<Location>, Error> {
     let file = FileBackend::new(File::open(folder.tables_path())?);
-    let reader = Reader::new(&file)?;
+    let reader = RawReader::new(&file)?;
     let catalog = Catalog::find(&reader, |header, seed| journal.continues(header, seed))?;
-    let recent = Recent::read(&mut journal, &catalog)?;
-    if !recent.is_whole {
-        return Err(Fault::Damaged("a part of its journal is missing"));
+    let recent = JournalScan::read(&mut journal, &catalog)?;
+    if !recent.is_complete {
+        return Err(Error::Damaged("a part of its journal is missing"));
     }
     let has_left = |sequence| recent.removed.contains(sequence);
     rebuild(folder, &reader, &catalog, has_left).map(|(_, lost)| lost)
@@ -46,10 +46,10 @@ pub fn before_start(folder: &Folder, mut journal: Journal) -> Result<Vec<Place>,
 
 impl Engine {
     /// Does `work`. If that meets damage, it repairs the tables and does the work again.
-    pub(super) fn repairing<T>(
+    pub(super) fn with_repair<T>(
         &self,
-        mut work: impl FnMut() -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        mut work: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let mut repairs = 0;
         loop {
             let file = self.file_number();
@@ -63,7 +63,7 @@ impl Engine {
 
     /// Gives the fault back unless work may be tried again. `file` is [`Self::file_number`] from
     /// before the work, since other threads meet the same damage. The caller must not hold the state.
-    pub(super) fn repair(&self, fault: Fault, file: u64, tries: &mut usize) -> Result<(), Fault> {
+    pub(super) fn repair(&self, fault: Error, file: u64, tries: &mut usize) -> Result<(), Error> {
         *tries += 1;
         let may_repair = fault.is_damage() && *tries <= REPAIRS_MAX;
         let Some(folder) = self.folder.get().filter(|_| may_repair) else {
@@ -74,7 +74,7 @@ impl Engine {
                 return Ok(None);
             }
             let file = FileBackend::new(File::open(folder.tables_path())?);
-            let reader = Reader::new(&file)?;
+            let reader = RawReader::new(&file)?;
             // redb may fail a checkpoint that it has committed, if a reader meets damage meanwhile.
             let frozen = self.state.lock().frozen.as_ref().map(|it| it.1.generation);
             let committed =
@@ -96,32 +96,32 @@ impl Engine {
 /// undo that removal, so the message keeps its wheel entry, and the next repair then reports it.
 fn rebuild(
     folder: &Folder,
-    reader: &Reader<'_>,
+    reader: &RawReader<'_>,
     catalog: &Catalog,
     has_left: impl Fn(u64) -> bool,
-) -> Result<(Tables, Vec<Place>), Fault> {
+) -> Result<(Tables, Vec<Location>), Error> {
     let Some(header) = catalog.header.as_ref().filter(|_| catalog.is_exact) else {
-        return Err(Fault::Damaged("its list of tables or targets is lost"));
+        return Err(Error::Damaged("its list of tables or targets is lost"));
     };
-    let accounts = catalog.accounts.values();
-    if !folder.has_room_to_copy(accounts.fold((0, 0), Account::add_to))? {
-        return Err(Fault::Damaged(
+    let accounts = catalog.totals.values();
+    if !folder.has_space_to_copy(accounts.fold((0, 0), TargetTotals::add_to))? {
+        return Err(Error::Damaged(
             "its disk needs room for a second copy to repair it",
         ));
     }
     tracing::warn!("the store is damaged: copying all that can be read to a new file");
-    let recovery = Recovery::new(reader, catalog)?;
+    let recovery = RowRecovery::new(reader, catalog)?;
     if !recovery.unaccounted.is_empty() {
-        return Err(Fault::Damaged("messages are lost along with their index"));
+        return Err(Error::Damaged("messages are lost along with their index"));
     }
     let mut lost = Vec::new();
     let tables = folder.replace_tables(|file| {
         let tables = Tables::on(file)?;
-        let mut report = Report::begin(folder.path())?;
+        let mut report = DamageReport::begin(folder.path())?;
         // The upgrade of a store of format 2 makes its names again.
         let seed = catalog.seed.unwrap_or(Seed::new(0));
-        let mut layer = Layer::default();
-        recovery.each(|recovered| {
+        let mut layer = Memtable::default();
+        recovery.for_each(|recovered| {
             match recovered {
                 Recovered::Pending {
                     sequence,
@@ -129,8 +129,8 @@ fn rebuild(
                     is_superseded,
                 } => {
                     let head: Row<'_> = format::decode(&row)?;
-                    let mut place = head.place(seed, sequence, row.len());
-                    place.names[0].take_if(|_| is_superseded);
+                    let mut place = head.location(seed, sequence, row.len());
+                    place.hashes[0].take_if(|_| is_superseded);
                     layer.add(place, row);
                 }
                 Recovered::Lost {
@@ -138,9 +138,9 @@ fn rebuild(
                     remains,
                     has_alias,
                 } => {
-                    layer.entries.insert((place.owner, place.entry));
+                    layer.entries.insert((place.target_id, place.entry));
                     if !has_left(place.entry.sequence) {
-                        let target = catalog.accounts.get(&place.owner).map(|it| &it.target);
+                        let target = catalog.totals.get(&place.target_id).map(|it| &it.target);
                         let origin = Some(header.id).filter(|_| !has_alias);
                         report.add(&Loss::of(place, target, origin, &remains))?;
                         lost.push(place);
@@ -148,18 +148,18 @@ fn rebuild(
                 }
                 Recovered::Uncertain { .. } => {}
             }
-            match layer.memory_bytes < LAYER_BYTES {
+            match layer.memory_bytes < MEMTABLE_BYTES {
                 true => Ok(()),
                 false => tables.add(&std::mem::take(&mut layer)),
             }
         })?;
-        (layer.accounts).extend(catalog.accounts.iter().map(|(k, v)| (*k, Some(v.clone()))));
+        (layer.totals).extend(catalog.totals.iter().map(|(k, v)| (*k, Some(v.clone()))));
         (layer.settings).extend((catalog.settings.clone().into_iter()).map(|(k, v)| (k, Some(v))));
         tables.add(&layer)?;
         tables.finish(header, catalog.seed)?;
         report.finish(reader).map(|()| Some(tables))
     })?;
-    Ok((tables.ok_or(Fault::Damaged("a repair broke off"))?, lost))
+    Ok((tables.ok_or(Error::Damaged("a repair broke off"))?, lost))
 }
 
 #[cfg(test)]

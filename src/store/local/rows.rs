@@ -9,16 +9,16 @@ use std::ops::Bound;
 use bytes::Bytes;
 use redb::{ReadOnlyTable, ReadTransaction, TableDefinition, WriteTransaction};
 
-use super::Fault;
-use super::format::NAMES;
-use super::layer::Layer;
-use super::seal::{seal_in_place, unseal};
+use super::Error;
+use super::checksum::{append_checksum, verify};
+use super::format::HASH_INDEX;
+use super::memtable::Memtable;
 
 type Sequence = &'static [u8; 8];
 /// The sequence and the piece's index.
 type PieceKey = &'static [u8; 10];
 type Blob = &'static [u8];
-type Read = Result<(u64, Bytes), Fault>;
+type Read = Result<(u64, Bytes), Error>;
 
 pub const ROWS: TableDefinition<Sequence, Blob> = TableDefinition::new("rows");
 pub const PIECES: TableDefinition<PieceKey, Blob> = TableDefinition::new("pieces");
@@ -28,7 +28,7 @@ const LARGEST_PAGE: usize = 256 << 10;
 /// Left in a piece's page for its key, its checksum and redb's own fields.
 const MARGIN: usize = 32;
 
-const TORN: Fault = Fault::Damaged("a part of a message is missing");
+const MISSING_PIECE: Error = Error::Damaged("a part of a message is missing");
 
 pub struct Rows {
     rows: ReadOnlyTable<Sequence, Blob>,
@@ -36,20 +36,20 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn open(transaction: &ReadTransaction) -> Result<Self, Fault> {
+    pub fn open(transaction: &ReadTransaction) -> Result<Self, Error> {
         Ok(Self {
             rows: transaction.open_table(ROWS)?,
             pieces: transaction.open_table(PIECES)?,
         })
     }
 
-    pub fn get(&self, sequence: u64) -> Result<Option<Bytes>, Fault> {
+    pub fn get(&self, sequence: u64) -> Result<Option<Bytes>, Error> {
         let rest = self.rows.get_owned(&sequence.to_be_bytes())?;
         rest.map(|it| self.join(sequence, it.value())).transpose()
     }
 
     /// The rows from this sequence on.
-    pub fn starting_at(&self, first: u64) -> Result<impl Iterator<Item = Read>, Fault> {
+    pub fn starting_at(&self, first: u64) -> Result<impl Iterator<Item = Read>, Error> {
         Ok(self.rows.range_owned(&first.to_be_bytes()..)?.map(|pair| {
             let (sequence, rest) = pair?;
             let sequence = u64::from_be_bytes(*sequence.value());
@@ -57,16 +57,16 @@ impl Rows {
         }))
     }
 
-    fn join(&self, sequence: u64, sealed: &[u8]) -> Result<Bytes, Fault> {
-        let value = unseal(&sequence.to_be_bytes(), sealed)?;
-        let (rest, count) = value.split_last_chunk().ok_or(TORN)?;
+    fn join(&self, sequence: u64, sealed: &[u8]) -> Result<Bytes, Error> {
+        let value = verify(&sequence.to_be_bytes(), sealed)?;
+        let (rest, count) = value.split_last_chunk().ok_or(MISSING_PIECE)?;
         if *count == [0; 2] {
             return Ok(Bytes::copy_from_slice(rest));
         }
         let (mut row, count) = (Vec::new(), u16::from_be_bytes(*count));
         for key in (0..count).map(|index| piece_key(sequence, index)) {
-            let piece = self.pieces.get_owned(&key)?.ok_or(TORN)?;
-            let piece = unseal(&key, piece.value())?;
+            let piece = self.pieces.get_owned(&key)?.ok_or(MISSING_PIECE)?;
+            let piece = verify(&key, piece.value())?;
             if row.is_empty() {
                 // No piece is longer than the first.
                 row.reserve_exact(piece.len() * usize::from(count) + rest.len());
@@ -80,15 +80,17 @@ impl Rows {
 }
 
 /// Removes the rows that a layer has removed, and adds those that it has added.
-pub fn write(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault> {
+pub fn write(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Error> {
     let mut rows = transaction.open_table(ROWS)?;
     let mut pieces = transaction.open_table(PIECES)?;
-    for stretch in layer.removed.stretches() {
+    for stretch in layer.tombstones.ranges() {
         let [first, last] = [stretch.start(), stretch.end()].map(|it| it.to_be_bytes());
-        let stays = |key: &[u8; 8], _: &[u8]| !layer.removed.contains(u64::from_be_bytes(*key));
+        let stays = |key: &[u8; 8], _: &[u8]| !layer.tombstones.contains(u64::from_be_bytes(*key));
         rows.retain_in(&first..=&last, stays)?;
     }
-    for (_, entry) in (layer.removed.sorted_entries().iter()).filter(|(owner, _)| *owner != NAMES) {
+    for (_, entry) in
+        (layer.tombstones.sorted_entries().iter()).filter(|(owner, _)| *owner != HASH_INDEX)
+    {
         for (index, _) in (0..).zip(piece_lengths(entry.size as usize)) {
             pieces.remove(&piece_key(entry.sequence, index))?;
         }
@@ -102,13 +104,13 @@ pub fn write(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault>
         for length in piece_lengths(rest.len()) {
             let (key, piece) = (piece_key(sequence, count), &rest[..length]);
             piece.clone_into(&mut value);
-            pieces.insert(&key, seal_in_place(&key, &mut value))?;
+            pieces.insert(&key, append_checksum(&key, &mut value))?;
             (rest, count) = (&rest[length..], count + 1);
         }
         let key = sequence.to_be_bytes();
         rest.clone_into(&mut value);
         value.extend(count.to_be_bytes());
-        Ok::<_, Fault>(rows_end.insert_before(&key, seal_in_place(&key, &mut value))?)
+        Ok::<_, Error>(rows_end.insert_before(&key, append_checksum(&key, &mut value))?)
     };
     for (sequence, row) in &layer.rows {
         insert(*sequence, row)?;
@@ -140,20 +142,20 @@ mod tests {
     use redb::backends::InMemoryBackend;
     use redb::{Database, ReadableDatabase, ReadableTableMetadata};
 
-    use super::super::format::Place;
+    use super::super::format::Location;
     use super::super::wheel::Entry;
     use super::*;
 
-    fn place(sequence: u64, size: usize) -> Place {
+    fn place(sequence: u64, size: usize) -> Location {
         let entry = Entry {
             time: 0,
             sequence,
             size: size as u32,
         };
-        Place {
-            owner: 1,
+        Location {
+            target_id: 1,
             entry,
-            names: [None; 2],
+            hashes: [None; 2],
         }
     }
 
@@ -162,15 +164,15 @@ mod tests {
         Database::builder().create_with_backend(backend).unwrap()
     }
 
-    fn apply(database: &Database, layer: &Layer) -> Rows {
+    fn apply(database: &Database, layer: &Memtable) -> Rows {
         let transaction = database.begin_write().unwrap();
         write(&transaction, layer).unwrap();
         transaction.commit().unwrap();
         Rows::open(&database.begin_read().unwrap()).unwrap()
     }
 
-    fn adding(sizes: impl IntoIterator<Item = usize>) -> Layer {
-        let mut layer = Layer::default();
+    fn adding(sizes: impl IntoIterator<Item = usize>) -> Memtable {
+        let mut layer = Memtable::default();
         for (sequence, size) in (0..).zip(sizes) {
             let mut row = vec![0; size];
             fastrand::Rng::with_seed(sequence).fill(&mut row);
@@ -189,7 +191,7 @@ mod tests {
             let stored: std::collections::BTreeMap<_, _> =
                 rows.starting_at(0).unwrap().try_collect().unwrap();
             assert!(stored == left.rows);
-            let mut layer = Layer::default();
+            let mut layer = Memtable::default();
             for (sequence, row) in left
                 .rows
                 .extract_if(.., |sequence, _| sequence % every == 0)

@@ -8,20 +8,20 @@ use std::path::Path;
 use bytes::Bytes;
 use redb::{BackendError, StorageBackend};
 
-use super::Fault;
+use super::Error;
 use super::catalog::Catalog;
+use super::damage_report::Loss;
 use super::folder::{self, FORMAT, JOURNAL_END, JOURNALS, TABLES};
 use super::format::{self, Row};
 use super::journal::Journal;
-use super::pages::PAGE_BYTES;
-use super::reader::Reader;
-use super::recent::Recent;
-use super::recovery::{Recovered, Recovery};
-use super::report::Loss;
+use super::journal_scan::JournalScan;
+use super::raw_reader::RawReader;
+use super::redb_layout::PAGE_BYTES;
+use super::row_recovery::{Recovered, RowRecovery};
 use super::seed::Seed;
 use super::state::unpack;
 use crate::message::{Receipt, Target};
-use crate::store::{Setting, Stored};
+use crate::store::{SettingKind, Stored};
 
 const JOURNAL_GAP: &str = "a part of the journal is missing, with the messages that it added. \
     Any other message may have been delivered, cancelled or moved there, so all are marked in doubt";
@@ -34,22 +34,22 @@ const OTHER_FORMAT: &str = "the format file names no format that this version kn
 
 /// Settings come first, and messages in order of acceptance.
 pub enum Salvaged {
-    Setting(Setting, Target, Bytes),
+    Setting(SettingKind, Target, Bytes),
     Message(Stored),
     Loss(Loss),
 }
 
 /// A file that may be missing, and whose unreadable blocks read as zeros.
 #[derive(Debug)]
-struct Remains(Option<File>);
+struct DamagedFile(Option<File>);
 
 pub fn salvage(
     path: &Path,
     mut visit: impl FnMut(Salvaged) -> io::Result<()>,
-) -> Result<(), Fault> {
+) -> Result<(), Error> {
     let open = |name| match File::open(path.join(name)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Remains(None)),
-        file => file.map(|file| Remains(Some(file))),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(DamagedFile(None)),
+        file => file.map(|file| DamagedFile(Some(file))),
     };
     let (lock, tables) = (open(FORMAT)?, open(TABLES)?);
     let journals = [open(JOURNALS[0])?, open(JOURNALS[1])?];
@@ -60,17 +60,17 @@ pub fn salvage(
         lock.try_lock_shared()?;
     }
     let mut journal = Journal::new(journals.map(|it| Box::new(it) as _), open(JOURNAL_END)?.0);
-    let reader = Reader::new(&tables)?;
+    let reader = RawReader::new(&tables)?;
     let mut catalog = Catalog::find(&reader, |header, seed| journal.continues(header, seed))?;
     if !catalog.is_exact {
-        catalog.fill_in(&reader)?;
+        catalog.add_from_unused_pages(&reader)?;
     }
-    let recent = Recent::read(&mut journal, &catalog)?;
-    let recovery = Recovery::new(&reader, &catalog)?;
+    let recent = JournalScan::read(&mut journal, &catalog)?;
+    let recovery = RowRecovery::new(&reader, &catalog)?;
 
     let origin = catalog.header.as_ref().map(|header| header.id);
     let target_of = |owner| {
-        let stored = catalog.accounts.get(&owner).map(|it| &it.target);
+        let stored = catalog.totals.get(&owner).map(|it| &it.target);
         stored.or(recent.targets.get(&owner))
     };
     let stored = (catalog.settings.clone().into_iter()).map(|(key, value)| (key, Some(value)));
@@ -83,9 +83,12 @@ pub fn salvage(
         .is_some_and(|it| matches!(folder::read_format(&it), Ok(Some(_))));
     let notes = [
         (!is_known, OTHER_FORMAT),
-        (!recent.is_whole, JOURNAL_GAP),
+        (!recent.is_complete, JOURNAL_GAP),
         (!catalog.is_exact, CATALOG_GAP),
-        (recent.is_whole && recent.unfinished_bytes > 0, UNFINISHED),
+        (
+            recent.is_complete && recent.unfinished_bytes > 0,
+            UNFINISHED,
+        ),
     ];
     for (_, cause) in notes.into_iter().filter(|(applies, _)| *applies) {
         visit(Salvaged::Loss(Loss::new(cause, 0, None)))?;
@@ -95,19 +98,19 @@ pub fn salvage(
         let head: Row<'_> = format::decode(row)?;
         // The seed only makes the names of a place, which nothing here reads.
         let (seed, id) = (Seed::new(0), origin.unwrap_or(0));
-        let Some(target) = target_of(head.owner) else {
+        let Some(target) = target_of(head.target_id) else {
             return Ok(Salvaged::Loss(Loss {
                 cause: "the name of the message's target is lost",
-                ..Loss::of(head.place(seed, sequence, row.len()), None, origin, row)
+                ..Loss::of(head.location(seed, sequence, row.len()), None, origin, row)
             }));
         };
         let (_, mut stored) = unpack(id, seed, target, sequence, row)?;
-        let is_certain = recent.is_whole && catalog.is_exact && !is_uncertain;
-        stored.in_doubt |= !is_certain || recent.doubts(stored.position());
-        Ok::<_, Fault>(Salvaged::Message(stored))
+        let is_certain = recent.is_complete && catalog.is_exact && !is_uncertain;
+        stored.in_doubt |= !is_certain || recent.is_in_doubt(stored.position());
+        Ok::<_, Error>(Salvaged::Message(stored))
     };
     let is_settled = |it| recent.removed.contains(it) || recent.added.contains_key(&it);
-    recovery.each(|recovered| {
+    recovery.for_each(|recovered| {
         Ok(visit(match recovered {
             Recovered::Pending {
                 sequence,
@@ -123,7 +126,12 @@ pub fn salvage(
                 has_alias,
             } if !is_settled(place.entry.sequence) => {
                 let origin = origin.filter(|_| !has_alias);
-                Salvaged::Loss(Loss::of(place, target_of(place.owner), origin, &remains))
+                Salvaged::Loss(Loss::of(
+                    place,
+                    target_of(place.target_id),
+                    origin,
+                    &remains,
+                ))
             }
             _ => return Ok(()),
         })?)
@@ -151,7 +159,7 @@ pub fn salvage(
     Ok(())
 }
 
-impl StorageBackend for Remains {
+impl StorageBackend for DamagedFile {
     fn len(&self) -> Result<u64, BackendError> {
         (self.0.as_ref()).map_or(Ok(0), |file| Ok(file.metadata()?.len()))
     }

@@ -12,20 +12,20 @@ use redb::{
     WriteTransaction,
 };
 
-use super::Fault;
-use super::checked::Checked;
-use super::format::{self, Account, Header, Ledger, NAMES};
-use super::layer::Layer;
-use super::probation::Probation;
+use super::Error;
+use super::checked_file::CheckedFile;
+use super::checksum::{verify, with_checksum};
+use super::deferred_writes::DeferredWrites;
+use super::format::{self, HASH_INDEX, Header, RestartState, TargetTotals};
+use super::memtable::Memtable;
 use super::rows::{self, PIECES, ROWS, Rows};
-use super::seal::{seal, unseal};
 use super::seed::Seed;
-use super::slot::{Run, RunKey, Runs};
 use super::upgrade;
 use super::wheel::{self, Entry};
+use super::wheel_slot::{Run, RunKey, Runs};
 use crate::encoding::encode;
 use crate::message::Target;
-use crate::store::{Position, Setting};
+use crate::store::{Position, SettingKind};
 
 /// Keys are big-endian bytes, which do not depend on how a release of redb encodes numbers.
 type Number = &'static [u8; 8];
@@ -33,11 +33,11 @@ type Blob = &'static [u8];
 
 const META: TableDefinition<Blob, Blob> = TableDefinition::new("meta");
 pub const WHEEL: TableDefinition<RunKey, Run> = TableDefinition::new("runs");
-const ACCOUNTS: TableDefinition<Number, Blob> = TableDefinition::new("accounts");
+const TOTALS: TableDefinition<Number, Blob> = TableDefinition::new("accounts");
 const SETTINGS: TableDefinition<Blob, Blob> = TableDefinition::new("settings");
 
 /// Every message depends on these small tables, so each has a copy in pages of its own.
-pub const DOUBLED: [&str; 3] = ["meta", "accounts", "settings"];
+pub const DUPLICATED: [&str; 3] = ["meta", "accounts", "settings"];
 
 pub const HEADER_KEY: &[u8] = b"header";
 pub const SEED_KEY: &[u8] = b"seed";
@@ -60,13 +60,13 @@ pub struct Snapshot {
     transaction: ReadTransaction,
     pub rows: Rows,
     wheel: ReadOnlyTable<RunKey, Run>,
-    names_depth: u8,
+    hash_index_depth: u8,
     /// A snapshot may outlast a move to another file, and keeps its own open.
     _tables: Tables,
 }
 
 /// All that a snapshot has of one owner's entries, from one position to another.
-pub struct Stretch {
+pub struct EntryRange {
     pub from: Position,
     pub to: Entry,
     pub entries: Vec<Entry>,
@@ -77,8 +77,8 @@ impl Tables {
     /// Tables of format 2 have no seed.
     pub fn open(
         file: impl StorageBackend,
-        fresh: impl FnOnce() -> Result<(u64, Seed), Fault>,
-    ) -> Result<(Self, Header, Option<Seed>), Fault> {
+        fresh: impl FnOnce() -> Result<(u64, Seed), Error>,
+    ) -> Result<(Self, Header, Option<Seed>), Error> {
         let tables = Self::on(file)?;
         let found = match tables.database.begin_read()?.open_table(META) {
             Err(TableError::TableDoesNotExist(_)) => None,
@@ -92,15 +92,15 @@ impl Tables {
         let header = Header {
             id,
             generation: 0,
-            ledger: Ledger::default(),
-            listed: Vec::new(),
+            restart: RestartState::default(),
+            lease_list: Vec::new(),
         };
         tables.write_seed(seed, &header)?;
         Ok((tables, header, Some(seed)))
     }
 
     /// redb marks a new file as its own last of all, and refuses one where it did not get that far.
-    pub fn clear_if_half_made(file: &impl StorageBackend) -> Result<(), Fault> {
+    pub fn clear_if_half_made(file: &impl StorageBackend) -> Result<(), Error> {
         let mut mark = [0; 8];
         if file.len()? >= mark.len() as u64 {
             file.read(0, &mut mark)?;
@@ -111,12 +111,12 @@ impl Tables {
         Ok(())
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot, Fault> {
+    pub fn snapshot(&self) -> Result<Snapshot, Error> {
         let transaction = self.database.begin_read()?;
         let wheel = transaction.open_table(WHEEL)?;
         Ok(Snapshot {
             rows: Rows::open(&transaction)?,
-            names_depth: wheel::depth(&wheel, NAMES)?,
+            hash_index_depth: wheel::depth(&wheel, HASH_INDEX)?,
             wheel,
             transaction,
             _tables: self.clone(),
@@ -128,37 +128,37 @@ impl Tables {
     }
 
     /// A checkpoint: adds a layer in one durable commit.
-    pub fn write(&self, layer: &Layer, header: &Header) -> Result<(), Fault> {
+    pub fn write(&self, layer: &Memtable, header: &Header) -> Result<(), Error> {
         let transaction = self.begin_write()?;
-        write_layer(&transaction, layer)?;
+        write_memtable(&transaction, layer)?;
         self.commit(transaction, header, None)
     }
 
     /// Gives the tables a seed, and names that follow it, in one durable commit.
-    pub fn write_seed(&self, seed: Seed, header: &Header) -> Result<(), Fault> {
+    pub fn write_seed(&self, seed: Seed, header: &Header) -> Result<(), Error> {
         let transaction = self.begin_write()?;
         if header.generation > 0 {
             let rows = Rows::open(&self.database.begin_read()?)?;
-            upgrade::rebuild_names(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
+            upgrade::rebuild_hash_index(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
         }
         // The copies may be from an upgrade that broke off, and that version 0.2 has outdated.
-        for name in DOUBLED {
+        for name in DUPLICATED {
             transaction.delete_table(TableDefinition::<Blob, Blob>::new(&copy_name(name)))?;
         }
-        write_layer(&transaction, &Layer::default())?;
+        write_memtable(&transaction, &Memtable::default())?;
         self.commit(transaction, header, Some(seed))
     }
 
     /// Adds a layer to tables that are being rebuilt. They have no header until [`Self::finish`], so
     /// that no later repair takes a part of them for the whole.
-    pub fn add(&self, layer: &Layer) -> Result<(), Fault> {
+    pub fn add(&self, layer: &Memtable) -> Result<(), Error> {
         let transaction = self.begin_write()?;
-        write_layer(&transaction, layer)?;
+        write_memtable(&transaction, layer)?;
         Ok(transaction.commit()?)
     }
 
     /// It commits twice, which leaves a later repair a second list of the tables to fall back on.
-    pub fn finish(&self, header: &Header, seed: Option<Seed>) -> Result<(), Fault> {
+    pub fn finish(&self, header: &Header, seed: Option<Seed>) -> Result<(), Error> {
         (0..2).try_for_each(|_| self.commit(self.begin_write()?, header, seed))
     }
 
@@ -167,11 +167,11 @@ impl Tables {
         transaction: WriteTransaction,
         header: &Header,
         seed: Option<Seed>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Error> {
         let seed = seed.map(|seed| (SEED_KEY, encode(&seed)));
         let pairs = [(HEADER_KEY, encode(header))].into_iter().chain(seed);
         let pairs = pairs.map(|(key, value)| (key.into(), Some(value)));
-        write_doubled(&transaction, META, pairs)?;
+        write_duplicated(&transaction, META, pairs)?;
         transaction.commit()?;
         self.generation.store(header.generation, Relaxed);
         Ok(())
@@ -182,9 +182,9 @@ impl Tables {
         &self,
         file: impl StorageBackend,
         go_on: impl Fn(u64) -> bool,
-    ) -> Result<Option<Self>, Fault> {
-        let file = Probation::new(file);
-        file.pass()?;
+    ) -> Result<Option<Self>, Error> {
+        let file = DeferredWrites::new(file);
+        file.apply()?;
         let copy = Self::on(file.clone())?;
         let (from, to) = (self.database.begin_read()?, copy.begin_write()?);
         let mut copied = 0;
@@ -197,29 +197,29 @@ impl Tables {
         };
         let whole = copy_table(META, &from, &to, &mut go_on)?
             && copy_table(SETTINGS, &from, &to, &mut go_on)?
-            && copy_table(ACCOUNTS, &from, &to, &mut go_on)?
+            && copy_table(TOTALS, &from, &to, &mut go_on)?
             && copy_table(WHEEL, &from, &to, &mut go_on)?
             && copy_table(PIECES, &from, &to, &mut go_on)?
             && copy_table(ROWS, &from, &to, &mut go_on)?;
         if whole {
-            write_layer(&to, &Layer::default())?;
-            write_doubled(&to, META, [])?;
+            write_memtable(&to, &Memtable::default())?;
+            write_duplicated(&to, META, [])?;
             copy.generation.store(self.generation(), Relaxed);
             to.commit()?;
         }
         Ok(whole.then_some(copy))
     }
 
-    pub fn on(file: impl StorageBackend) -> Result<Self, Fault> {
+    pub fn on(file: impl StorageBackend) -> Result<Self, Error> {
         let mut builder = Database::builder();
         builder.set_cache_size(CACHE_BYTES);
         Ok(Self {
-            database: builder.create_with_backend(Checked::new(file))?.into(),
+            database: builder.create_with_backend(CheckedFile::new(file))?.into(),
             generation: Arc::default(),
         })
     }
 
-    fn begin_write(&self) -> Result<WriteTransaction, Fault> {
+    fn begin_write(&self) -> Result<WriteTransaction, Error> {
         let mut transaction = self.database.begin_write()?;
         // Without this, opening after a crash reads the whole file.
         transaction.set_quick_repair(true);
@@ -233,22 +233,22 @@ impl Snapshot {
         owner: u64,
         from: Entry,
         to: Entry,
-    ) -> Result<impl Iterator<Item = Result<Entry, Fault>> + use<>, Fault> {
+    ) -> Result<impl Iterator<Item = Result<Entry, Error>> + use<>, Error> {
         let depth = match owner {
-            NAMES => self.names_depth,
+            HASH_INDEX => self.hash_index_depth,
             _ => wheel::depth(&self.wheel, owner)?,
         };
         Ok(wheel::scan(&self.wheel, owner, depth, from, to)?.map(|entry| Ok(entry?)))
     }
 
     /// Reads up to and including `until`, or until there are `enough`, by their count and the last.
-    pub fn stretch(
+    pub fn read_range(
         &self,
         owner: u64,
         from: Position,
         until: u64,
         enough: impl Fn(usize, Entry) -> bool,
-    ) -> Result<Stretch, Fault> {
+    ) -> Result<EntryRange, Error> {
         let (mut entries, mut to) = (Vec::new(), Entry::after(until));
         for entry in self.scan(owner, Entry::before(from).min(to), to)? {
             let entry = entry?;
@@ -258,26 +258,26 @@ impl Snapshot {
                 break;
             }
         }
-        Ok(Stretch { from, to, entries })
+        Ok(EntryRange { from, to, entries })
     }
 
-    pub fn accounts(&self) -> Result<Vec<(u64, Account)>, Fault> {
-        let accounts = self.transaction.open_table(ACCOUNTS)?;
+    pub fn totals(&self) -> Result<Vec<(u64, TargetTotals)>, Error> {
+        let accounts = self.transaction.open_table(TOTALS)?;
         let accounts = accounts.range_owned(..)?.map(|pair| {
             let (owner, account) = pair?;
             Ok((
                 u64::from_be_bytes(*owner.value()),
-                format::decode(unseal(owner.value(), account.value())?)?,
+                format::decode(verify(owner.value(), account.value())?)?,
             ))
         });
         accounts.collect()
     }
 
-    pub fn settings(&self) -> Result<Vec<(Setting, Target, Bytes)>, Fault> {
+    pub fn settings(&self) -> Result<Vec<(SettingKind, Target, Bytes)>, Error> {
         let settings = self.transaction.open_table(SETTINGS)?;
         let settings = settings.range_owned(..)?.map(|pair| {
             let (key, value) = pair?;
-            let value = Bytes::copy_from_slice(unseal(key.value(), value.value())?);
+            let value = Bytes::copy_from_slice(verify(key.value(), value.value())?);
             let (setting, target) = format::decode(key.value())?;
             Ok((setting, target, value))
         });
@@ -285,7 +285,7 @@ impl Snapshot {
     }
 }
 
-impl Stretch {
+impl EntryRange {
     pub fn entries_from(&self, from: Position) -> &[Entry] {
         &self.entries[self.entries.partition_point(|it| it.position() < from)..]
     }
@@ -296,12 +296,12 @@ impl Stretch {
     }
 }
 
-fn read_meta(meta: &ReadOnlyTable<Blob, Blob>) -> Result<(Header, Option<Seed>), Fault> {
+fn read_meta(meta: &ReadOnlyTable<Blob, Blob>) -> Result<(Header, Option<Seed>), Error> {
     let header = meta.get_owned(HEADER_KEY)?;
-    let header = header.ok_or(Fault::Damaged("its header is missing"))?;
-    let header = Header::decode(unseal(HEADER_KEY, header.value())?)?;
+    let header = header.ok_or(Error::Damaged("its header is missing"))?;
+    let header = Header::decode(verify(HEADER_KEY, header.value())?)?;
     let seed = meta.get_owned(SEED_KEY)?;
-    let seed = seed.map(|seed| format::decode(unseal(SEED_KEY, seed.value())?));
+    let seed = seed.map(|seed| format::decode(verify(SEED_KEY, seed.value())?));
     Ok((header, seed.transpose()?))
 }
 
@@ -309,8 +309,8 @@ fn copy_table<K: redb::Key>(
     definition: TableDefinition<K, Blob>,
     from: &ReadTransaction,
     to: &WriteTransaction,
-    go_on: &mut impl FnMut(usize) -> Result<bool, Fault>,
-) -> Result<bool, Fault> {
+    go_on: &mut impl FnMut(usize) -> Result<bool, Error>,
+) -> Result<bool, Error> {
     let mut table = to.open_table(definition)?;
     let mut end = table.upper_bound_mut(Bound::<K::SelfType<'_>>::Unbounded)?;
     for pair in from.open_table(definition)?.range_owned(..)? {
@@ -328,24 +328,24 @@ pub fn copy_name(table: &str) -> String {
     format!("{table} copy")
 }
 
-fn write_layer(transaction: &WriteTransaction, layer: &Layer) -> Result<(), Fault> {
+fn write_memtable(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Error> {
     rows::write(transaction, layer)?;
     write_wheels(&mut transaction.open_table(WHEEL)?, layer)?;
-    let accounts = layer.accounts.iter().sorted_by_key(|(owner, _)| **owner);
+    let accounts = layer.totals.iter().sorted_by_key(|(owner, _)| **owner);
     let accounts =
         accounts.map(|(owner, it)| (owner.to_be_bytes().into(), it.as_ref().map(encode)));
-    write_doubled(transaction, ACCOUNTS, accounts)?;
+    write_duplicated(transaction, TOTALS, accounts)?;
     let settings = layer.settings.iter();
     let settings = settings.map(|(key, value)| (encode(key), value.as_deref().map(Vec::from)));
-    write_doubled(transaction, SETTINGS, settings)
+    write_duplicated(transaction, SETTINGS, settings)
 }
 
 /// Sets or removes values in a table and its copy. A copy that is new gets all the others too.
-fn write_doubled<K: redb::Key>(
+fn write_duplicated<K: redb::Key>(
     transaction: &WriteTransaction,
     definition: TableDefinition<K, Blob>,
     changes: impl IntoIterator<Item = (Vec<u8>, Option<Vec<u8>>)>,
-) -> Result<(), Fault> {
+) -> Result<(), Error> {
     let name = copy_name(definition.name());
     let mut table = transaction.open_table(definition)?;
     let mut copy = transaction.open_table(TableDefinition::<K, Blob>::new(&name))?;
@@ -358,7 +358,7 @@ fn write_doubled<K: redb::Key>(
     for (key, value) in changes {
         for table in [&mut table, &mut copy] {
             match &value {
-                Some(value) => table.insert(K::from_bytes(&key), &*seal(&key, value))?,
+                Some(value) => table.insert(K::from_bytes(&key), &*with_checksum(&key, value))?,
                 None => table.remove(K::from_bytes(&key))?,
             };
         }
@@ -366,9 +366,9 @@ fn write_doubled<K: redb::Key>(
     Ok(())
 }
 
-fn write_wheels(table: &mut Runs<'_>, layer: &Layer) -> Result<(), Fault> {
+fn write_wheels(table: &mut Runs<'_>, layer: &Memtable) -> Result<(), Error> {
     let bare = |(_, entry): &(u64, Entry)| *entry;
-    let removed = layer.removed.sorted_entries();
+    let removed = layer.tombstones.sorted_entries();
     let by_owner = removed.chunk_by(|one, next| one.0 == next.0);
     for part in by_owner.flat_map(|entries| entries.chunks(REMOVALS_AT_ONCE)) {
         wheel::remove(table, part[0].0, part.iter().map(bare).collect())?;

@@ -10,31 +10,31 @@
 
 use itertools::Itertools;
 
-use super::Fault;
-use super::format::{self, NAMES, Row};
+use super::Error;
+use super::format::{self, HASH_INDEX, Row};
 use super::rows::Rows;
 use super::seed::Seed;
-use super::slot::Runs;
 use super::wheel;
+use super::wheel_slot::Runs;
 
 /// This bounds the memory, at 24 bytes for each.
-const NAMES_AT_ONCE: usize = 512 << 10;
+const HASHES_AT_ONCE: usize = 512 << 10;
 
 /// Replaces the wheel of names with one that is made from the rows.
-pub fn rebuild_names(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Result<(), Fault> {
-    if !wheel::clear(runs, NAMES)? {
+pub fn rebuild_hash_index(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Result<(), Error> {
+    if !wheel::clear(runs, HASH_INDEX)? {
         return Ok(());
     }
-    for rows in &rows.starting_at(0)?.chunks(NAMES_AT_ONCE / 2) {
+    for rows in &rows.starting_at(0)?.chunks(HASHES_AT_ONCE / 2) {
         let mut names = Vec::new();
         for pair in rows {
             let (sequence, bytes) = pair?;
-            let place = format::decode::<Row<'_>>(&bytes)?.place(seed, sequence, bytes.len());
-            let entries = place.entries().filter(|(owner, _)| *owner == NAMES);
+            let place = format::decode::<Row<'_>>(&bytes)?.location(seed, sequence, bytes.len());
+            let entries = place.entries().filter(|(owner, _)| *owner == HASH_INDEX);
             names.extend(entries.map(|(_, entry)| entry));
         }
         names.sort_unstable();
-        wheel::add(runs, NAMES, names)?;
+        wheel::add(runs, HASH_INDEX, names)?;
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ use itertools::{Itertools, KMerge};
 use redb::{ReadOnlyTable, ReadableTable, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::slot::{self, Key, LAST_LEVEL, Run, RunKey, Runs, Slot};
+use super::wheel_slot::{self, Key, LAST_LEVEL, Run, RunKey, Runs, Slot};
 use crate::store::Position;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,7 +76,7 @@ pub fn clear(table: &mut Runs<'_>, owner: u64) -> Result<bool, StorageError> {
 pub fn depth(table: &ReadOnlyTable<RunKey, Run>, owner: u64) -> Result<u8, StorageError> {
     let [first, last] = ends(owner);
     let last = table.range(&first..=&last)?.next_back().transpose()?;
-    Ok(last.map_or(0, |(key, _)| slot::level_of(key.value()) + 1))
+    Ok(last.map_or(0, |(key, _)| wheel_slot::level_of(key.value()) + 1))
 }
 
 /// The entries from `from` to `to`, in order. An error comes ahead of anything that it hides.
@@ -96,7 +96,7 @@ pub fn scan(
         let runs = table.range_owned(&start.unwrap_or(first.first_key())..=&last.last_key())?;
         let runs = runs.map(move |run| {
             let (key, run) = run?;
-            Ok((*key.value(), slot::read(key.value(), run, from)?))
+            Ok((*key.value(), wheel_slot::read(key.value(), run, from)?))
         });
         Ok(runs.peekable().batching(merge_slot).flatten_ok())
     };
@@ -121,7 +121,7 @@ fn merge_slot<R: Iterator<Item = Entry>, I: Iterator<Item = Result<(Key, R), Sto
 ) -> Option<Result<KMerge<R>, StorageError>> {
     Some(runs.next()?.and_then(|(first, run)| {
         let more = runs.peeking_take_while(
-            |next| !matches!(next, Ok((key, _)) if !slot::interleave(&first, key)),
+            |next| !matches!(next, Ok((key, _)) if !wheel_slot::interleave(&first, key)),
         );
         let row = [Ok(run)].into_iter().chain(more.map_ok(|(_, run)| run));
         row.process_results(|row| row.kmerge())
@@ -154,7 +154,7 @@ mod tests {
     use redb::backends::InMemoryBackend;
     use redb::{Database, ReadableDatabase, ReadableTableMetadata};
 
-    use super::super::format::NAMES;
+    use super::super::format::HASH_INDEX;
     use super::super::tables::WHEEL;
     use super::*;
 
@@ -162,7 +162,7 @@ mod tests {
     const EDGE: u64 = 53 << 35;
 
     /// A wheel, and the entries that it should have.
-    struct Checked {
+    struct ModelledWheel {
         database: Database,
         owner: u64,
         entries: BTreeSet<Entry>,
@@ -170,7 +170,7 @@ mod tests {
         random: Rng,
     }
 
-    impl Checked {
+    impl ModelledWheel {
         fn new(owner: u64, seed: u64) -> Self {
             let database = Database::builder().create_with_backend(InMemoryBackend::new());
             Self {
@@ -237,7 +237,7 @@ mod tests {
     #[test]
     fn a_scan_gives_what_was_added_and_not_removed_through_cascades_to_every_level() {
         for seed in 0..8 {
-            Checked::new(NAMES + seed % 2, seed).churn();
+            ModelledWheel::new(HASH_INDEX + seed % 2, seed).churn();
         }
     }
 }

@@ -10,19 +10,19 @@ use prometheus::Histogram;
 use tokio::sync::oneshot;
 
 use super::claims::LEASE_MS;
-use super::{Fault, Shared};
+use super::{Error, Inner};
 use crate::clock;
-use crate::priority::Priority;
 use crate::store::{Command, Health, Outcome};
+use crate::thread_priority::Priority;
 
 /// How often the room on the disk is looked at, while the store is in use or full.
 const SPACE_PERIOD: Duration = Duration::from_millis(100);
 /// How often a lease is compared with the clock.
 const LEASE_PERIOD: Duration = Duration::from_millis(100);
 /// After this long without work, what the journal holds goes to the tables.
-const QUIET: Duration = Duration::from_secs(5);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 /// And after this long in any case, so that what has left gives up its room.
-const LAYER_AGE: Duration = Duration::from_secs(60);
+const MEMTABLE_AGE: Duration = Duration::from_secs(60);
 /// A commit takes no more batches once it has this many bytes of messages.
 const COMMIT_BYTES: usize = 4 << 20;
 /// A shrink that has copied this much gives way to the next checkpoint. It tries again after a
@@ -30,9 +30,9 @@ const COMMIT_BYTES: usize = 4 << 20;
 const SHRINK_BYTES: u64 = 16 << 20;
 const SHRINK_PAUSE: Duration = Duration::from_secs(60);
 
-const BROKE_OFF: Fault = Fault::Damaged("a checkpoint broke off");
+const CHECKPOINT_ABORTED: Error = Error::Damaged("a checkpoint broke off");
 
-pub enum Job {
+pub enum WriterRequest {
     Commit(Vec<Command>, oneshot::Sender<Vec<Outcome>>),
     /// Renews the lease for a claim at this time.
     Lease(u64, oneshot::Sender<()>),
@@ -42,7 +42,7 @@ pub enum Job {
 }
 
 struct Writer {
-    shared: Arc<Shared>,
+    inner: Arc<Inner>,
     commit_seconds: Histogram,
     /// Hands a checkpoint to the thread that runs them.
     checkpoints: mpsc::Sender<Box<dyn FnOnce() + Send>>,
@@ -53,21 +53,24 @@ struct Writer {
     /// When the lease was last renewed, until it has ended.
     leased: Option<Instant>,
     space_checked: Instant,
-    room_bytes: u64,
+    writable_bytes: u64,
 }
 
 /// Starts the writer. A job that it drops unanswered means that the store has failed or closed.
-pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sender<Job>, Fault> {
+pub fn spawn(
+    shared: Arc<Inner>,
+    commit_seconds: Histogram,
+) -> Result<mpsc::Sender<WriterRequest>, Error> {
     let (jobs, queue) = mpsc::channel();
     let (checkpoints, to_run) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
     thread::Builder::new()
         .name("checkpoint".into())
         .spawn(move || {
-            Priority::Bulk.adopt();
+            Priority::Bulk.apply_to_this_thread();
             to_run.into_iter().for_each(|checkpoint| checkpoint());
         })?;
     let mut writer = Writer {
-        shared,
+        inner: shared,
         commit_seconds,
         checkpoints,
         checkpoint: None,
@@ -75,15 +78,15 @@ pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sen
         rotated: Instant::now(),
         leased: None,
         space_checked: Instant::now(),
-        room_bytes: 0,
+        writable_bytes: 0,
     };
     writer.check_space()?;
     thread::Builder::new()
         .name("journal".into())
         .spawn(move || {
-            Priority::Commits.adopt();
+            Priority::Commits.apply_to_this_thread();
             let closed = writer.run(&queue).unwrap_or_else(|fault| {
-                writer.shared.fail(fault);
+                writer.inner.fail(fault);
                 None
             });
             writer.await_checkpoint();
@@ -94,20 +97,23 @@ pub fn spawn(shared: Arc<Shared>, commit_seconds: Histogram) -> Result<mpsc::Sen
 }
 
 impl Writer {
-    fn run(&mut self, queue: &Receiver<Job>) -> Result<Option<oneshot::Sender<()>>, Fault> {
-        if self.shared.engine.is_frozen() {
+    fn run(
+        &mut self,
+        queue: &Receiver<WriterRequest>,
+    ) -> Result<Option<oneshot::Sender<()>>, Error> {
+        if self.inner.engine.is_frozen() {
             self.start_checkpoint()?;
         }
         let (mut held_over, mut worked) = (None, Instant::now());
         loop {
-            let patience = match *self.shared.health.borrow() {
+            let patience = match *self.inner.health.borrow() {
                 Health::Ready if self.leased.is_some() => LEASE_PERIOD,
-                Health::Ready if self.shared.engine.is_dirty() => {
-                    QUIET.saturating_sub(worked.elapsed())
+                Health::Ready if self.inner.engine.is_dirty() => {
+                    IDLE_TIMEOUT.saturating_sub(worked.elapsed())
                 }
                 Health::Ready => Duration::MAX,
                 Health::Full => SPACE_PERIOD,
-                Health::Away(_) | Health::Failed(_) => return Ok(None),
+                Health::Unavailable(_) | Health::Failed(_) => return Ok(None),
             };
             let job = (held_over.take()).map_or_else(|| queue.recv_timeout(patience), Ok);
             if job.is_ok() {
@@ -116,25 +122,27 @@ impl Writer {
             self.end_stale_lease()?;
             // A full store does not wait, since a checkpoint may give it room.
             let is_quiet =
-                worked.elapsed() >= QUIET || *self.shared.health.borrow() == Health::Full;
+                worked.elapsed() >= IDLE_TIMEOUT || *self.inner.health.borrow() == Health::Full;
             match job {
-                Ok(first @ Job::Commit(..)) => held_over = self.commit(first, queue)?,
-                Ok(Job::Lease(now_ms, done)) => {
-                    if self.shared.engine.wants_lease(now_ms) {
-                        self.shared.engine.renew_lease(now_ms)?;
+                Ok(first @ WriterRequest::Commit(..)) => held_over = self.commit(first, queue)?,
+                Ok(WriterRequest::Lease(now_ms, done)) => {
+                    if self.inner.engine.needs_lease(now_ms) {
+                        self.inner.engine.renew_lease(now_ms)?;
                         self.leased = Some(Instant::now());
                     }
                     let _ = done.send(());
                 }
-                Ok(Job::Flush(done)) => {
+                Ok(WriterRequest::Flush(done)) => {
                     self.rotate()?;
                     self.await_checkpoint();
-                    if !self.shared.engine.is_frozen() {
+                    if !self.inner.engine.is_frozen() {
                         let _ = done.send(());
                     }
                 }
-                Ok(Job::Close(done)) => return self.shared.engine.end_lease().map(|()| Some(done)),
-                Err(RecvTimeoutError::Timeout) if is_quiet && self.shared.engine.is_dirty() => {
+                Ok(WriterRequest::Close(done)) => {
+                    return self.inner.engine.end_lease().map(|()| Some(done));
+                }
+                Err(RecvTimeoutError::Timeout) if is_quiet && self.inner.engine.is_dirty() => {
                     self.await_checkpoint();
                     self.shrink_after = Instant::now();
                     self.rotate()?;
@@ -142,8 +150,8 @@ impl Writer {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(None),
             }
-            let is_old = self.rotated.elapsed() > LAYER_AGE && self.shared.engine.is_dirty();
-            if is_old || self.shared.engine.is_ripe(self.room_bytes) {
+            let is_old = self.rotated.elapsed() > MEMTABLE_AGE && self.inner.engine.is_dirty();
+            if is_old || self.inner.engine.needs_checkpoint(self.writable_bytes) {
                 self.rotate()?;
             }
             if self.space_checked.elapsed() >= SPACE_PERIOD {
@@ -154,25 +162,29 @@ impl Writer {
 
     /// Ends a lease that release has stopped renewing, or that was taken before the clock went back.
     /// A crash would otherwise put in doubt what is accepted later, and due within that lease.
-    fn end_stale_lease(&mut self) -> Result<(), Fault> {
+    fn end_stale_lease(&mut self) -> Result<(), Error> {
         let Some(age) = self.leased.map(|since| since.elapsed()) else {
             return Ok(());
         };
-        let is_ahead = || self.shared.engine.lease_ms() > Some(clock::now_ms() + LEASE_MS);
+        let is_ahead = || self.inner.engine.lease_ms() > Some(clock::now_ms() + LEASE_MS);
         if age >= Duration::from_millis(LEASE_MS) || (age >= LEASE_PERIOD && is_ahead()) {
             self.leased = None;
-            self.shared.engine.end_lease()?;
+            self.inner.engine.end_lease()?;
         }
         Ok(())
     }
 
     /// Commits the batches that queued up during the last commit. Gives the job that ended them.
-    fn commit(&mut self, first: Job, queue: &Receiver<Job>) -> Result<Option<Job>, Fault> {
+    fn commit(
+        &mut self,
+        first: WriterRequest,
+        queue: &Receiver<WriterRequest>,
+    ) -> Result<Option<WriterRequest>, Error> {
         let (mut batches, mut answers, mut bytes) = (Vec::new(), Vec::new(), 0);
         let mut jobs = [first].into_iter().chain(queue.try_iter());
         let next = loop {
             match jobs.next() {
-                Some(Job::Commit(commands, answer)) if bytes < COMMIT_BYTES => {
+                Some(WriterRequest::Commit(commands, answer)) if bytes < COMMIT_BYTES => {
                     bytes += commands.iter().map(Command::bytes).sum::<usize>();
                     answers.push((commands.len(), answer));
                     batches.push(commands);
@@ -181,7 +193,7 @@ impl Writer {
             }
         };
         let timer = self.commit_seconds.start_timer();
-        let outcomes = self.shared.engine.commit(batches.into_iter().flatten())?;
+        let outcomes = self.inner.engine.commit(batches.into_iter().flatten())?;
         drop(timer);
         let mut outcomes = outcomes.into_iter();
         for (count, answer) in answers {
@@ -191,25 +203,25 @@ impl Writer {
     }
 
     /// Waiting for the last checkpoint here is what slows publishers down to the disk's pace.
-    fn rotate(&mut self) -> Result<(), Fault> {
+    fn rotate(&mut self) -> Result<(), Error> {
         self.await_checkpoint();
-        if self.shared.engine.is_frozen() {
+        if self.inner.engine.is_frozen() {
             return Ok(());
         }
-        self.shared.engine.freeze()?;
+        self.inner.engine.freeze()?;
         self.rotated = Instant::now();
         self.start_checkpoint()
     }
 
-    fn start_checkpoint(&mut self) -> Result<(), Fault> {
-        let shared = self.shared.clone();
+    fn start_checkpoint(&mut self) -> Result<(), Error> {
+        let shared = self.inner.clone();
         let may_shrink = Instant::now() >= self.shrink_after;
         let awaited = Arc::new(AtomicBool::new(false));
         let flag = awaited.clone();
-        let checkpoint = move |shared: &Shared| {
-            let Shared { engine, folder, .. } = shared;
+        let checkpoint = move |shared: &Inner| {
+            let Inner { engine, folder, .. } = shared;
             let go_on = |copied| copied < SHRINK_BYTES || !flag.load(Ordering::Relaxed);
-            let gave_up = engine.repairing(|| {
+            let gave_up = engine.with_repair(|| {
                 engine.checkpoint()?;
                 Ok(may_shrink && !folder.shrink(engine, go_on)?)
             });
@@ -223,7 +235,7 @@ impl Writer {
             drop(shared);
             let _ = sender.send(gave_up);
         });
-        (self.checkpoints.send(run)).map_err(|_| BROKE_OFF)
+        (self.checkpoints.send(run)).map_err(|_| CHECKPOINT_ABORTED)
     }
 
     fn await_checkpoint(&mut self) {
@@ -234,15 +246,15 @@ impl Writer {
         match outcome.recv() {
             Ok(true) => self.shrink_after = Instant::now() + SHRINK_PAUSE,
             Ok(false) => {}
-            Err(_) => drop(self.shared.fail(BROKE_OFF)),
+            Err(_) => drop(self.inner.fail(CHECKPOINT_ABORTED)),
         }
     }
 
-    fn check_space(&mut self) -> Result<(), Fault> {
+    fn check_space(&mut self) -> Result<(), Error> {
         self.space_checked = Instant::now();
-        self.room_bytes = self.shared.folder.room_bytes()?;
-        let full = self.shared.folder.is_full(&self.shared.engine)?;
-        self.shared.health.send_if_modified(|health| {
+        self.writable_bytes = self.inner.folder.writable_bytes()?;
+        let full = self.inner.folder.is_full(&self.inner.engine)?;
+        self.inner.health.send_if_modified(|health| {
             match (&*health, full) {
                 (Health::Ready, true) => tracing::warn!(
                     "the store is full and takes no new messages: free disk space, or raise --max-store-bytes"

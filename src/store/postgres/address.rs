@@ -10,14 +10,14 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{Host, LoadBalanceHosts, SslMode, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::tls::{self, Check};
+use super::tls::{self, Verification};
 use crate::reloading::{Reloading, SecretFile};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-const PROBE_PERIOD: Duration = Duration::from_secs(1);
+const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);
 /// A server that acknowledges nothing for this long is gone.
-const NETWORK_PATIENCE: Duration = Duration::from_secs(4);
-const SESSION_KINDS: [&str; 6] = [
+const TCP_USER_TIMEOUT: Duration = Duration::from_secs(4);
+const TARGET_SESSION_ATTRS: [&str; 6] = [
     "any",
     "read-write",
     "read-only",
@@ -25,20 +25,20 @@ const SESSION_KINDS: [&str; 6] = [
     "standby",
     "prefer-standby",
 ];
-const FORM: &str = "write postgres://user:password@host:5432/database, with / ? and @ in a name or password percent-encoded";
+const URL_HINT: &str = "write postgres://user:password@host:5432/database, with / ? and @ in a name or password percent-encoded";
 
 #[derive(Clone)]
 pub struct Address {
     pub(super) config: Reloading<Config>,
     pub(super) tls: Reloading<MakeRustlsConnect>,
-    check: Check,
+    check: Verification,
 }
 
 /// What a URL says.
 struct Url {
     config: Config,
     files: tls::Files,
-    check: Check,
+    check: Verification,
 }
 
 impl Address {
@@ -68,7 +68,7 @@ impl Address {
     /// The hosts that are reached over TCP with no check of their certificate.
     pub fn unverified_hosts(&self) -> Vec<String> {
         let unverified = |host: &Host| match host {
-            Host::Tcp(name) if self.check == Check::Nothing => Some(name.clone()),
+            Host::Tcp(name) if self.check == Verification::Nothing => Some(name.clone()),
             _ => None,
         };
         let config = self.config.current();
@@ -80,10 +80,10 @@ impl Url {
     fn parse(url: &str) -> anyhow::Result<Self> {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
         let schemes = ["postgres", "postgresql"];
-        ensure!(schemes.contains(&&*scheme.to_lowercase()), FORM);
+        ensure!(schemes.contains(&&*scheme.to_lowercase()), URL_HINT);
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         // Part of a password would otherwise be taken for a host, and be sent to a name server.
-        ensure!(place.matches('@').count() <= 1, FORM);
+        ensure!(place.matches('@').count() <= 1, URL_HINT);
 
         // The driver leaves certificates to its user, and knows none of these.
         let (mut mode, mut files, mut others) = (String::new(), tls::Files::default(), Vec::new());
@@ -98,9 +98,9 @@ impl Url {
                 "sslkey" => files.key = file,
                 // xdelay has to write, so each of libpq's values leads to the same server.
                 "target_session_attrs" => ensure!(
-                    SESSION_KINDS.contains(&&*value.to_lowercase()),
+                    TARGET_SESSION_ATTRS.contains(&&*value.to_lowercase()),
                     "target_session_attrs is one of {}",
-                    SESSION_KINDS.join(", ")
+                    TARGET_SESSION_ATTRS.join(", ")
                 ),
                 _ => {
                     let parameter = parameter.replace('@', "%40");
@@ -115,22 +115,22 @@ impl Url {
             }
         }
         let url = format!("postgres://{place}?{}", others.iter().join("&"));
-        let mut config: Config = url
-            .parse()
-            .map_err(|_| anyhow!("it has a bad port, or a parameter that is not known: {FORM}"))?;
-        ensure!(!config.get_hosts().is_empty(), "it has no host: {FORM}");
+        let mut config: Config = url.parse().map_err(|_| {
+            anyhow!("it has a bad port, or a parameter that is not known: {URL_HINT}")
+        })?;
+        ensure!(!config.get_hosts().is_empty(), "it has no host: {URL_HINT}");
 
         let system = files.authority.take_if(|it| it.as_os_str() == "system");
         let (ssl_mode, check) = match &*mode {
-            "disable" => (SslMode::Disable, Check::Nothing),
-            "verify-full" => (SslMode::Require, Check::Name),
-            _ if system.is_some() => (SslMode::Require, Check::Name),
+            "disable" => (SslMode::Disable, Verification::Nothing),
+            "verify-full" => (SslMode::Require, Verification::Name),
+            _ if system.is_some() => (SslMode::Require, Verification::Name),
             "verify-ca" if files.authority.is_none() => bail!("verify-ca needs sslrootcert"),
             "" | "require" | "verify-ca" if files.authority.is_some() => {
-                (SslMode::Require, Check::Authority)
+                (SslMode::Require, Verification::Authority)
             }
-            "require" => (SslMode::Require, Check::Nothing),
-            "" | "allow" | "prefer" => (SslMode::Prefer, Check::Nothing),
+            "require" => (SslMode::Require, Verification::Nothing),
+            "" | "allow" | "prefer" => (SslMode::Prefer, Verification::Nothing),
             _ => bail!("sslmode is one of disable, prefer, require, verify-ca and verify-full"),
         };
         if config.get_connect_timeout().is_none() {
@@ -141,9 +141,9 @@ impl Url {
             .target_session_attrs(TargetSessionAttrs::ReadWrite)
             // In a fixed order, a former primary that hangs would hide the new one for good.
             .load_balance_hosts(LoadBalanceHosts::Random)
-            .keepalives_idle(PROBE_PERIOD)
-            .keepalives_interval(PROBE_PERIOD)
-            .tcp_user_timeout(NETWORK_PATIENCE);
+            .keepalives_idle(KEEPALIVE_PERIOD)
+            .keepalives_interval(KEEPALIVE_PERIOD)
+            .tcp_user_timeout(TCP_USER_TIMEOUT);
         Ok(Self {
             config,
             files,

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use tokio_postgres::Row;
 
-use super::Fault;
+use super::PgError;
 use crate::message::{Receipt, Target};
 use crate::store::{Position, Record, Stored};
 
@@ -48,7 +48,7 @@ pub struct Head {
 }
 
 impl Head {
-    pub fn read(row: &Row) -> Result<Self, Fault> {
+    pub fn read(row: &Row) -> Result<Self, PgError> {
         Ok(Self {
             sequence: unsigned(row, 0)?,
             target: row.try_get(1)?,
@@ -101,18 +101,18 @@ pub fn bigint(value: impl TryInto<i64>) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
 
-pub fn unsigned(row: &Row, column: usize) -> Result<u64, Fault> {
+pub fn unsigned(row: &Row, column: usize) -> Result<u64, PgError> {
     Ok(row.try_get::<_, i64>(column)? as u64)
 }
 
-pub fn bytes(row: &Row, column: usize) -> Result<Option<Bytes>, Fault> {
+pub fn bytes(row: &Row, column: usize) -> Result<Option<Bytes>, PgError> {
     let value: Option<&[u8]> = row.try_get(column)?;
     Ok(value.map(Bytes::copy_from_slice))
 }
 
 /// The vhost in `column`, and the exchange in the next.
-pub fn target(row: &Row, column: usize) -> Result<Target, Fault> {
-    let name = |column| str::from_utf8(row.try_get(column)?).map_err(|_| Fault::damaged());
+pub fn target(row: &Row, column: usize) -> Result<Target, PgError> {
+    let name = |column| str::from_utf8(row.try_get(column)?).map_err(|_| PgError::damaged());
     Ok(Target::new(name(column)?, name(column + 1)?))
 }
 

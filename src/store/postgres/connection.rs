@@ -11,10 +11,10 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{AsyncMessage, Client, Row, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Address, Fault};
+use super::{Address, PgError};
 
 /// For each host. It covers the login, which the driver's own limit does not.
-const LOGIN_PATIENCE: Duration = Duration::from_secs(2);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A queue's statistics are always out of date, and a plan made for an empty table must do for a
 /// full one. So the planner is left no choice but the indexes. Warnings have to get through, since
@@ -56,17 +56,17 @@ pub struct Step<'a> {
 pub struct Connection {
     pub client: Client,
     /// The payloads of notifications, and at last why the connection ended.
-    pub notices: mpsc::UnboundedReceiver<Result<String, Fault>>,
+    pub notifications: mpsc::UnboundedReceiver<Result<String, PgError>>,
     prepared: HashMap<&'static str, Statement>,
     _driver: AbortOnDropHandle<()>,
 }
 
 impl Connection {
     /// `name` shows in `pg_stat_activity`.
-    pub async fn open(address: &Address, name: &str) -> Result<Self, Fault> {
+    pub async fn open(address: &Address, name: &str) -> Result<Self, PgError> {
         let mut config = address.config.current();
         config.application_name(name);
-        let per_host = LOGIN_PATIENCE + config.get_connect_timeout().copied().unwrap_or_default();
+        let per_host = LOGIN_TIMEOUT + config.get_connect_timeout().copied().unwrap_or_default();
         let patience = per_host.saturating_mul(config.get_hosts().len() as u32);
         let (client, mut socket) =
             timeout(patience, config.connect(address.tls.current())).await??;
@@ -82,18 +82,18 @@ impl Connection {
                     Some(Ok(AsyncMessage::Notice(warning)))
                         if warning.routine() == Some("SyncRepWaitForLSN") =>
                     {
-                        break Fault::Lost(warning.message().into());
+                        break PgError::Transient(warning.message().into());
                     }
                     Some(Ok(_)) => {}
                     Some(Err(error)) => break error.into(),
-                    None => break Fault::closed(),
+                    None => break PgError::closed(),
                 }
             };
             let _ = sender.send(Err(fault));
         });
         let connection = Self {
             client,
-            notices,
+            notifications: notices,
             prepared: HashMap::default(),
             _driver: AbortOnDropHandle::new(driver),
         };
@@ -101,29 +101,29 @@ impl Connection {
         Ok(connection)
     }
 
-    pub async fn script(&self, sql: &str) -> Result<(), Fault> {
+    pub async fn script(&self, sql: &str) -> Result<(), PgError> {
         Ok(self.client.batch_execute(sql).await?)
     }
 
-    pub async fn run(&mut self, step: Step<'_>) -> Result<Vec<Row>, Fault> {
+    pub async fn run(&mut self, step: Step<'_>) -> Result<Vec<Row>, PgError> {
         let [rows] = self.each([step]).await?;
         Ok(rows)
     }
 
-    pub async fn one(&mut self, step: Step<'_>) -> Result<Row, Fault> {
-        self.run(step).await?.pop().ok_or_else(Fault::damaged)
+    pub async fn one(&mut self, step: Step<'_>) -> Result<Row, PgError> {
+        self.run(step).await?.pop().ok_or_else(PgError::damaged)
     }
 
     pub async fn each<const N: usize>(
         &mut self,
         steps: [Step<'_>; N],
-    ) -> Result<[Vec<Row>; N], Fault> {
+    ) -> Result<[Vec<Row>; N], PgError> {
         let answers = self.all(&steps).await?;
-        answers.try_into().map_err(|_| Fault::damaged())
+        answers.try_into().map_err(|_| PgError::damaged())
     }
 
     /// Runs the steps in order, in one round trip, and gives the rows of each.
-    pub async fn all(&mut self, steps: &[Step<'_>]) -> Result<Vec<Vec<Row>>, Fault> {
+    pub async fn all(&mut self, steps: &[Step<'_>]) -> Result<Vec<Vec<Row>>, PgError> {
         for step in steps {
             if !self.prepared.contains_key(step.sql) {
                 let statement = self.client.prepare(step.sql).await?;

@@ -1,7 +1,7 @@
 //! What `xdelay doctor` asks the database. It makes no tables, and does not join the instances.
 
 use super::connection::{Connection, step};
-use super::{Address, Fault};
+use super::{Address, PgError};
 
 const INSPECT: &str = "
     SELECT current_setting('server_version'), current_setting('fsync')::boolean,
@@ -16,7 +16,7 @@ const INSPECT: &str = "
 
 pub struct Inspection {
     pub version: String,
-    pub syncs: bool,
+    pub has_fsync: bool,
     pub is_read_only: bool,
     /// The statement that would give the role its schema, if it can neither use nor make one.
     pub missing_grant: Option<String>,
@@ -25,12 +25,12 @@ pub struct Inspection {
     pub writes_full_pages: bool,
 }
 
-pub async fn inspect(address: &Address) -> Result<Inspection, Fault> {
+pub async fn inspect(address: &Address) -> Result<Inspection, PgError> {
     let mut connection = Connection::open(address, "xdelay doctor").await?;
     let row = connection.one(step!(INSPECT)).await?;
     Ok(Inspection {
         version: row.try_get(0)?,
-        syncs: row.try_get(1)?,
+        has_fsync: row.try_get(1)?,
         is_read_only: row.try_get(2)?,
         missing_grant: row.try_get(3)?,
         database: row.try_get(4)?,

@@ -11,13 +11,13 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
-use super::Fault;
+use super::PgError;
 use super::columns::{bigint, unsigned};
 use super::connection::{Connection, Step, lock_class, step};
 use crate::message::Target;
 
 /// How long a member may say nothing, and so the longest that a lost one holds anything up.
-pub const SILENCE: Duration = Duration::from_secs(3);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 const SERVER: &str = "
     SELECT current_setting('server_version_num')::integer, current_setting('fsync')::boolean";
@@ -63,30 +63,30 @@ const LEAVE: &str = "DELETE FROM xdelay.members WHERE session = $1";
 const NOTIFY: &str = "SELECT pg_notify('xdelay', $1)::text";
 
 pub struct Members {
-    pub session: i32,
-    volunteers: Vec<i32>,
+    pub own_id: i32,
+    releasers: Vec<i32>,
     /// The latest change of settings that every member has seen.
     pub settings_version: u64,
 }
 
 /// Only ever a hint: the next survey finds out the same. New kinds go last.
 #[derive(Serialize, Deserialize)]
-pub enum Notice {
+pub enum Notification {
     /// Members or settings have changed.
-    Survey,
+    Poll,
     Due(Target, u64),
 }
 
 /// Makes a new connection fit to be a member's.
-pub async fn configure(connection: &mut Connection) -> Result<(), Fault> {
+pub async fn configure(connection: &mut Connection) -> Result<(), PgError> {
     let server = connection.one(step!(SERVER)).await?;
     if server.try_get::<_, i32>(0)? < 14_00_00 {
-        return Err(Fault::Unusable("it needs PostgreSQL 14 or later".into()));
+        return Err(PgError::Fatal("it needs PostgreSQL 14 or later".into()));
     }
     if !server.try_get::<_, bool>(1)? {
         tracing::warn!("PostgreSQL has fsync off, so a power cut can lose messages");
     }
-    let configure = step!(CONFIGURE, SILENCE.as_millis().to_string());
+    let configure = step!(CONFIGURE, IDLE_TIMEOUT.as_millis().to_string());
     connection.each([configure, evict()]).await.map(drop)
 }
 
@@ -95,21 +95,21 @@ pub fn evict() -> Step<'static> {
 }
 
 impl Members {
-    pub async fn join(connection: &mut Connection) -> Result<Self, Fault> {
+    pub async fn join(connection: &mut Connection) -> Result<Self, PgError> {
         connection.script("LISTEN xdelay").await?;
         Ok(Self {
-            session: connection.one(step!(JOIN)).await?.try_get(0)?,
-            volunteers: Vec::new(),
+            own_id: connection.one(step!(JOIN)).await?.try_get(0)?,
+            releasers: Vec::new(),
             settings_version: 0,
         })
     }
 
-    pub async fn refresh(&mut self, connection: &mut Connection) -> Result<(), Fault> {
-        let rows = connection.run(step!(LIVE, self.session)).await?;
-        (self.volunteers, self.settings_version) = (Vec::new(), u64::MAX);
+    pub async fn refresh(&mut self, connection: &mut Connection) -> Result<(), PgError> {
+        let rows = connection.run(step!(LIVE, self.own_id)).await?;
+        (self.releasers, self.settings_version) = (Vec::new(), u64::MAX);
         for row in rows {
             if row.try_get(1)? {
-                self.volunteers.push(row.try_get(0)?);
+                self.releasers.push(row.try_get(0)?);
             }
             self.settings_version = self.settings_version.min(unsigned(&row, 2)?);
         }
@@ -121,26 +121,26 @@ impl Members {
     pub fn is_mine(&self, target: &Target) -> bool {
         let name = crate::encoding::encode(target);
         let rank = |session: &&i32| SipHasher13::new_with_keys(**session as u64, 0).hash(&name);
-        self.volunteers.iter().max_by_key(rank) == Some(&self.session)
+        self.releasers.iter().max_by_key(rank) == Some(&self.own_id)
     }
 
     pub fn report(&self, volunteer: bool, settings_version: u64) -> Step<'static> {
-        step!(REPORT, self.session, volunteer, bigint(settings_version))
+        step!(REPORT, self.own_id, volunteer, bigint(settings_version))
     }
 
-    pub fn forget_the_lost(&self) -> Step<'static> {
-        step!(FORGET, self.session)
+    pub fn delete_departed(&self) -> Step<'static> {
+        step!(FORGET, self.own_id)
     }
 
     pub fn leave(&self) -> Step<'static> {
-        step!(LEAVE, self.session)
+        step!(LEAVE, self.own_id)
     }
 }
 
-impl Notice {
+impl Notification {
     pub fn read(payload: &str) -> Self {
         let bytes = BASE64_STANDARD.decode(payload).unwrap_or_default();
-        postcard::from_bytes(&bytes).unwrap_or(Self::Survey)
+        postcard::from_bytes(&bytes).unwrap_or(Self::Poll)
     }
 
     /// Every member gets it when the transaction commits, the sender too.

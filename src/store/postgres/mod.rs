@@ -7,19 +7,19 @@
 mod address;
 mod columns;
 mod connection;
-mod fault;
-mod gather;
+mod error;
 mod inspect;
+mod lock_and_read;
 mod members;
-mod mirror;
 mod plan;
-mod progress;
 mod reads;
 mod schema;
-mod session;
+mod settings;
+mod slow_transaction;
 mod tls;
-mod write;
+mod write_back;
 mod writer;
+mod writer_connection;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,46 +34,46 @@ use prometheus::Histogram;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 pub use address::Address;
-pub use fault::Fault;
+pub use error::PgError;
 pub use inspect::inspect;
 
 use super::{
-    Agenda, Answer, Backend, Claim, Claimed, Command, Health, Key, Outcome, Page, Query, Selection,
-    Settings, StoreError, Stored, Tally, Usage,
+    Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, ListPage, ListQuery,
+    MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats, WakeQueue,
 };
 use crate::message::Target;
 use connection::Connection;
-use session::Session;
-use writer::Job;
+use writer::Request;
+use writer_connection::WriterConnection;
 
 /// How long the database may take over a transaction before it counts as away.
-const PATIENCE: Duration = Duration::from_secs(10);
-const ROW_WEIGHT: usize = 1024;
-/// A transaction of a greater [`weight`] may be silent, or slow, for longer than others.
-const BULKY_BYTES: usize = 8 << 20;
-const READERS: usize = 3;
+const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+const ROW_COST_BYTES: usize = 1024;
+/// A transaction of a greater [`cost_bytes`] may be silent, or slow, for longer than others.
+const LARGE_TRANSACTION_BYTES: usize = 8 << 20;
+const MAX_READ_CONNECTIONS: usize = 3;
 const READER_NAME: &str = "xdelay reader";
 
 pub struct Postgres {
     id: u64,
-    shared: Arc<Shared>,
-    jobs: mpsc::UnboundedSender<Job>,
+    instance: Arc<Instance>,
+    requests: mpsc::UnboundedSender<Request>,
 }
 
-struct Shared {
+struct Instance {
     address: Address,
     /// Tells this process's connections from those of others.
-    instance: u64,
+    process_id: u64,
     max_bytes: Option<u64>,
     commit_seconds: Histogram,
-    agenda: Agenda,
-    settings: Settings,
+    wake_queue: WakeQueue,
+    config: Config,
     health: watch::Sender<Health>,
-    volunteer: AtomicBool,
-    /// See [`Backend::keep`].
-    kept: Mutex<foldhash::HashSet<Target>>,
+    can_release: AtomicBool,
+    /// See [`Backend::set_pinned`].
+    pinned_targets: Mutex<foldhash::HashSet<Target>>,
     idle_readers: Mutex<Vec<Connection>>,
-    reading: Semaphore,
+    reader_permits: Semaphore,
 }
 
 impl Postgres {
@@ -83,46 +83,55 @@ impl Postgres {
         address: Address,
         max_bytes: Option<u64>,
         commit_seconds: Histogram,
-    ) -> Result<Self, Fault> {
-        let shared = Arc::new(Shared {
+    ) -> Result<Self, PgError> {
+        let shared = Arc::new(Instance {
             address,
-            instance: random()?,
+            process_id: random()?,
             max_bytes,
             commit_seconds,
-            agenda: Agenda::default(),
-            settings: Settings::default(),
+            wake_queue: WakeQueue::default(),
+            config: Config::default(),
             health: watch::Sender::new(Health::Ready),
-            volunteer: AtomicBool::new(false),
-            kept: Mutex::default(),
+            can_release: AtomicBool::new(false),
+            pinned_targets: Mutex::default(),
             idle_readers: Mutex::default(),
-            reading: Semaphore::new(READERS),
+            reader_permits: Semaphore::new(MAX_READ_CONNECTIONS),
         });
         let session = loop {
-            match Session::start(&shared, None).await {
-                Err(fault @ Fault::Lost(_)) => shared.lose(&fault),
+            match WriterConnection::start(&shared, None).await {
+                Err(fault @ PgError::Transient(_)) => shared.set_unavailable(&fault),
                 outcome => break outcome?,
             }
             tokio::time::sleep(writer::RETRY_PAUSE).await;
         };
         let (id, (jobs, queue)) = (session.store_id, mpsc::unbounded_channel());
         tokio::spawn(writer::run(shared.clone(), session, queue));
-        Ok(Self { id, shared, jobs })
+        Ok(Self {
+            id,
+            instance: shared,
+            requests: jobs,
+        })
     }
 
-    fn ask<T: Send + 'static>(&self, job: impl FnOnce(oneshot::Sender<T>) -> Job) -> Answer<T> {
+    fn request<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(oneshot::Sender<T>) -> Request,
+    ) -> StoreFuture<T> {
         let (sender, answer) = oneshot::channel();
-        let _ = self.jobs.send(job(sender));
+        let _ = self.requests.send(job(sender));
         let health = self.health();
-        answer.map_err(move |_| away(&health.borrow())).boxed()
+        answer
+            .map_err(move |_| unavailable(&health.borrow()))
+            .boxed()
     }
 
     fn read<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&mut Connection) -> BoxFuture<'_, Result<T, Fault>> + Send + 'static,
-    ) -> Answer<T> {
-        let (shared, mut health) = (self.shared.clone(), self.health());
+        read: impl FnOnce(&mut Connection) -> BoxFuture<'_, Result<T, PgError>> + Send + 'static,
+    ) -> StoreFuture<T> {
+        let (shared, mut health) = (self.instance.clone(), self.health());
         let read = async move {
-            let _turn = shared.reading.acquire().await;
+            let _turn = shared.reader_permits.acquire().await;
             let mut connection = shared.reader().await?;
             let answer = read(&mut connection).await?;
             shared.idle_readers.lock().push(connection);
@@ -131,7 +140,7 @@ impl Postgres {
         async move {
             tokio::select! {
                 biased;
-                _ = health.wait_for(|it| !it.is_up()).map(drop) => Err(away(&health.borrow())),
+                _ = health.wait_for(|it| !it.is_up()).map(drop) => Err(unavailable(&health.borrow())),
                 answer = read => answer.map_err(store_error),
             }
         }
@@ -140,40 +149,40 @@ impl Postgres {
 }
 
 impl Backend for Postgres {
-    fn submit(&self, commands: Vec<Command>) -> Answer<Vec<Outcome>> {
-        self.ask(|answer| Job::Commit(commands, answer))
+    fn submit(&self, commands: Vec<Command>) -> StoreFuture<Vec<Outcome>> {
+        self.request(|answer| Request::Commit(commands, answer))
     }
 
-    fn claim(&self, claim: Claim) -> Answer<Claimed> {
-        self.ask(|answer| Job::Claim(claim, answer))
+    fn claim(&self, claim: ClaimRequest) -> StoreFuture<ClaimedBatch> {
+        self.request(|answer| Request::Claim(claim, answer))
     }
 
-    fn find(&self, key: Key) -> Answer<Option<Stored>> {
+    fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>> {
         self.read(|connection| reads::find(connection, key).boxed())
     }
 
-    fn find_by_id(&self, target: Target, id: Bytes) -> Answer<Vec<Stored>> {
+    fn find_by_id(&self, target: Target, id: Bytes) -> StoreFuture<Vec<Stored>> {
         self.read(|connection| reads::find_by_id(connection, target, id).boxed())
     }
 
-    fn list(&self, query: Query) -> Answer<Page> {
+    fn list(&self, query: ListQuery) -> StoreFuture<ListPage> {
         self.read(|connection| reads::list(connection, query).boxed())
     }
 
-    fn timeline(&self, selection: Selection, edges_ms: Vec<u64>) -> Answer<Vec<u64>> {
+    fn timeline(&self, selection: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>> {
         self.read(|connection| reads::timeline(connection, selection, edges_ms).boxed())
     }
 
-    fn tallies(&self) -> Answer<Vec<Tally>> {
+    fn target_stats(&self) -> StoreFuture<Vec<TargetStats>> {
         self.read(|connection| reads::tallies(connection).boxed())
     }
 
-    fn usage(&self) -> Answer<Usage> {
+    fn disk_usage(&self) -> StoreFuture<DiskUsage> {
         self.read(|connection| reads::usage(connection).boxed())
     }
 
     fn export(&self) -> BoxStream<'static, Result<Vec<Stored>, StoreError>> {
-        let shared = self.shared.clone();
+        let shared = self.instance.clone();
         let export = async move {
             reads::export(Connection::open(&shared.address, READER_NAME).await?).await
         };
@@ -188,48 +197,48 @@ impl Backend for Postgres {
         true
     }
 
-    fn volunteer(&self, willing: bool) {
-        if self.shared.volunteer.swap(willing, Ordering::Relaxed) != willing {
-            let _ = self.jobs.send(Job::Report(None));
+    fn set_can_release(&self, willing: bool) {
+        if self.instance.can_release.swap(willing, Ordering::Relaxed) != willing {
+            let _ = self.requests.send(Request::Report(None));
         }
     }
 
-    fn keep(&self, target: &Target, keeps: bool) {
-        let mut kept = self.shared.kept.lock();
+    fn set_pinned(&self, target: &Target, keeps: bool) {
+        let mut kept = self.instance.pinned_targets.lock();
         match keeps {
             true => kept.insert(target.clone()),
             false => kept.remove(target),
         };
     }
 
-    fn catch_up(&self) -> Answer<()> {
-        self.ask(Job::CatchUp).map_ok(drop).boxed()
+    fn wait_for_other_instances(&self) -> StoreFuture<()> {
+        self.request(Request::Barrier).map_ok(drop).boxed()
     }
 
-    fn agenda(&self) -> &Agenda {
-        &self.shared.agenda
+    fn wake_queue(&self) -> &WakeQueue {
+        &self.instance.wake_queue
     }
 
-    fn settings(&self) -> &Settings {
-        &self.shared.settings
+    fn config(&self) -> &Config {
+        &self.instance.config
     }
 
     fn health(&self) -> watch::Receiver<Health> {
-        self.shared.health.subscribe()
+        self.instance.health.subscribe()
     }
 
-    fn close(&self) -> Answer<()> {
-        self.ask(Job::Close)
+    fn close(&self) -> StoreFuture<()> {
+        self.request(Request::Close)
     }
 }
 
-impl Shared {
+impl Instance {
     /// The name of the writing connection in `pg_stat_activity`.
     fn writer_name(&self) -> String {
-        format!("xdelay writer {:016x}", self.instance)
+        format!("xdelay writer {:016x}", self.process_id)
     }
 
-    async fn reader(&self) -> Result<Connection, Fault> {
+    async fn reader(&self) -> Result<Connection, PgError> {
         let idle = std::iter::from_fn(|| self.idle_readers.lock().pop())
             .find(|connection| !connection.client.is_closed());
         match idle {
@@ -238,10 +247,10 @@ impl Shared {
         }
     }
 
-    fn lose(&self, fault: &Fault) {
-        self.settings.vouch(Instant::now());
-        self.settings.note_spread(u64::MAX);
-        self.set_health(Health::Away(format!("PostgreSQL is away: {fault}")));
+    fn set_unavailable(&self, fault: &PgError) {
+        self.config.set_current_until(Instant::now());
+        self.config.set_propagated_version(u64::MAX);
+        self.set_health(Health::Unavailable(format!("PostgreSQL is away: {fault}")));
         // They may lead to a server that is no longer the primary.
         self.idle_readers.lock().clear();
     }
@@ -250,7 +259,7 @@ impl Shared {
         self.health.send_if_modified(|health| {
             match (&*health, &new) {
                 _ if *health == new => return false,
-                (_, Health::Away(cause)) => tracing::warn!("{cause}"),
+                (_, Health::Unavailable(cause)) => tracing::warn!("{cause}"),
                 (_, Health::Full) => tracing::warn!(
                     "the store is full and takes no new messages: raise --max-store-bytes"
                 ),
@@ -265,8 +274,8 @@ impl Shared {
 }
 
 /// What commands cost the network and both ends, in bytes. A row costs work however small it is.
-fn weight(commands: &[Command]) -> usize {
-    commands.iter().map(|it| it.bytes() + ROW_WEIGHT).sum()
+fn cost_bytes(commands: &[Command]) -> usize {
+    commands.iter().map(|it| it.bytes() + ROW_COST_BYTES).sum()
 }
 
 /// What a slow network is allowed for this many bytes.
@@ -274,17 +283,17 @@ fn transfer_time(bytes: usize) -> Duration {
     Duration::from_secs((bytes >> 22).min(600) as u64)
 }
 
-fn random() -> Result<u64, Fault> {
-    getrandom::u64().map_err(|error| Fault::Unusable(error.to_string()))
+fn random() -> Result<u64, PgError> {
+    getrandom::u64().map_err(|error| PgError::Fatal(error.to_string()))
 }
 
-fn away(health: &Health) -> StoreError {
+fn unavailable(health: &Health) -> StoreError {
     match health {
-        Health::Away(cause) | Health::Failed(cause) => StoreError(cause.clone()),
+        Health::Unavailable(cause) | Health::Failed(cause) => StoreError(cause.clone()),
         Health::Ready | Health::Full => StoreError("the connection to PostgreSQL ended".into()),
     }
 }
 
-fn store_error(fault: Fault) -> StoreError {
+fn store_error(fault: PgError) -> StoreError {
     StoreError(format!("PostgreSQL: {fault}"))
 }

@@ -3,15 +3,15 @@
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::Fault;
+use super::PgError;
 use super::columns::Head;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{Pending, Removal, Rules, Status};
-use crate::store::{Claimed, Command, Key, Outcome, Position, Record, Settings};
+use crate::store::{ClaimedBatch, Command, Config, MessageKey, Outcome, Position, Record};
 
 /// A target's row.
 #[derive(Debug)]
-pub struct Account {
+pub struct TargetRow {
     pub target: Target,
     pub messages: i64,
     pub bytes: i64,
@@ -20,7 +20,7 @@ pub struct Account {
     /// No unclaimed message is ahead of this.
     pub next: Option<Position>,
     /// Whether whoever releases the target has to look sooner than it knows.
-    pub sooner: bool,
+    pub needs_wake: bool,
 }
 
 /// A message that the transaction has read or made.
@@ -38,14 +38,14 @@ pub enum Source {
 
 #[derive(Default)]
 pub struct Plan {
-    pub session: i32,
+    pub member_id: i32,
     /// Of the receipts that it gives out.
     pub origin: u64,
     /// Enough for every command, highest first.
     pub sequences: Vec<i64>,
     /// By number.
-    pub accounts: HashMap<i64, Account>,
-    pub numbers: HashMap<Target, i64>,
+    pub targets: HashMap<i64, TargetRow>,
+    pub target_numbers: HashMap<Target, i64>,
     pub entries: Vec<Entry>,
     pub index: Index,
 }
@@ -58,15 +58,15 @@ pub struct Index {
     ids: HashMap<(i64, Bytes, Bytes), usize>,
 }
 
-impl Account {
+impl TargetRow {
     /// Its holder is gone. What that had claimed is in doubt, and is released again.
-    pub fn orphan(&mut self) {
+    pub fn drop_holder(&mut self) {
         (self.holder, self.claimed) = (None, 0);
-        self.reach_back(Position::default());
+        self.rewind_to(Position::default());
     }
 
     /// Where a claim by `session` starts, unless there is nothing or another has messages out.
-    pub fn start_for(&self, session: i32) -> Option<Position> {
+    pub fn claim_start(&self, session: i32) -> Option<Position> {
         (self.next).filter(|_| self.claimed == 0 || self.holder == Some(session))
     }
 
@@ -74,9 +74,9 @@ impl Account {
         head.holder.is_some() && head.holder == self.holder
     }
 
-    fn reach_back(&mut self, position: Position) {
+    fn rewind_to(&mut self, position: Position) {
         if self.next.is_none_or(|next| position < next) {
-            (self.next, self.sooner) = (Some(position), true);
+            (self.next, self.needs_wake) = (Some(position), true);
         }
     }
 }
@@ -93,9 +93,9 @@ impl Plan {
     }
 
     /// `rows` are the target's first unclaimed messages, with a payload for those to be taken.
-    pub fn claim(&mut self, number: i64, rows: Vec<(Head, Option<Bytes>)>) -> Claimed {
+    pub fn claim(&mut self, number: i64, rows: Vec<(Head, Option<Bytes>)>) -> ClaimedBatch {
         let (mut messages, mut left) = (Vec::new(), None);
-        let target = self.account(number).target.clone();
+        let target = self.target_mut(number).target.clone();
         for (head, payload) in rows {
             let Some(payload) = payload else {
                 left = Some(head);
@@ -104,20 +104,20 @@ impl Plan {
             messages.push(head.stored(target.clone(), payload));
             let place = self.load(head);
             let head = &mut self.entries[place].head;
-            (head.in_doubt, head.holder) = (head.may_be_sent(), Some(self.session));
+            (head.in_doubt, head.holder) = (head.may_be_sent(), Some(self.member_id));
         }
-        let session = self.session;
-        let account = self.account(number);
+        let session = self.member_id;
+        let account = self.target_mut(number);
         account.holder = Some(session);
         account.claimed += messages.len() as i64;
-        (account.next, account.sooner) = (left.as_ref().map(Head::position), false);
-        Claimed {
+        (account.next, account.needs_wake) = (left.as_ref().map(Head::position), false);
+        ClaimedBatch {
             messages,
             next: left.map(|head| (head.due_ms, head.size)),
         }
     }
 
-    pub fn execute(&mut self, command: Command, settings: &Settings) -> Result<Outcome, Fault> {
+    pub fn execute(&mut self, command: Command, settings: &Config) -> Result<Outcome, PgError> {
         match command {
             Command::Schedule {
                 record,
@@ -130,8 +130,8 @@ impl Plan {
                 in_doubt,
             } => self.restore(record, receipt, in_doubt),
             Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
-            Command::CancelInLine(key) => self.remove(&key, Removal::CancelInLine),
-            Command::Purge(receipt) => self.remove(&Key::Receipt(receipt), Removal::Purge),
+            Command::CancelFromIntake(key) => self.remove(&key, Removal::CancelInLine),
+            Command::Purge(receipt) => self.remove(&MessageKey::Receipt(receipt), Removal::Purge),
             Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms, settings),
             // The broker has the message, whoever has claimed it since.
             Command::Done { sequence } => match self.claimed(sequence, |_| true) {
@@ -155,8 +155,8 @@ impl Plan {
         sequence: u64,
         in_doubt: bool,
         successor: Option<Record>,
-    ) -> Result<Outcome, Fault> {
-        let Some(place) = self.claimed(sequence, |holder| holder == self.session) else {
+    ) -> Result<Outcome, PgError> {
+        let Some(place) = self.claimed(sequence, |holder| holder == self.member_id) else {
             return Ok(Outcome::Missing);
         };
         let head = &mut self.entries[place].head;
@@ -169,9 +169,9 @@ impl Plan {
             self.add(record, Some(head.receipt), status)?;
         } else {
             self.entries[place].head.holder = None;
-            let account = self.account(head.target);
+            let account = self.target_mut(head.target);
             account.claimed -= 1;
-            account.reach_back(head.position());
+            account.rewind_to(head.position());
         }
         Ok(Outcome::Applied)
     }
@@ -187,7 +187,7 @@ impl Plan {
         record: Record,
         receipt: Option<Receipt>,
         status: Status,
-    ) -> Result<Receipt, Fault> {
+    ) -> Result<Receipt, PgError> {
         let sequence = self.next_sequence()?;
         if let Some(receipt) = receipt {
             self.index.receipts.insert(receipt, self.entries.len());
@@ -199,7 +199,7 @@ impl Plan {
         let holds_id = record.id.is_some() && status != Status::Superseded;
         let head = Head {
             sequence,
-            target: self.numbers[&record.target],
+            target: self.target_numbers[&record.target],
             due_ms: record.due_ms,
             receipt,
             holder: None,
@@ -208,10 +208,10 @@ impl Plan {
             id: record.id,
             size: record.payload.len(),
         };
-        let account = self.account(head.target);
+        let account = self.target_mut(head.target);
         account.messages += 1;
         account.bytes += head.size as i64;
-        account.reach_back(head.position());
+        account.rewind_to(head.position());
         self.push(head, Source::New(record.payload));
         Ok(receipt)
     }
@@ -229,30 +229,32 @@ impl Plan {
         place
     }
 
-    fn next_sequence(&mut self) -> Result<u64, Fault> {
-        Ok(self.sequences.pop().ok_or_else(Fault::damaged)? as u64)
+    fn next_sequence(&mut self) -> Result<u64, PgError> {
+        Ok(self.sequences.pop().ok_or_else(PgError::damaged)? as u64)
     }
 
-    fn account(&mut self, number: i64) -> &mut Account {
-        (self.accounts.get_mut(&number)).expect("a plan is carried out once its targets are locked")
+    fn target_mut(&mut self, number: i64) -> &mut TargetRow {
+        (self.targets.get_mut(&number)).expect("a plan is carried out once its targets are locked")
     }
 }
 
 impl Rules for Plan {
     type Place = usize;
-    type Error = Fault;
+    type Error = PgError;
 
-    fn find(&mut self, key: &Key) -> Result<Option<Pending<usize>>, Fault> {
+    fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<usize>>, PgError> {
         let place = match key {
-            Key::Receipt(receipt) => self.index.receipts.get(receipt),
-            Key::Id(target, routing_key, id) => {
-                (self.index.ids).get(&(self.numbers[target], routing_key.clone(), id.clone()))
-            }
+            MessageKey::Receipt(receipt) => self.index.receipts.get(receipt),
+            MessageKey::Id(target, routing_key, id) => (self.index.ids).get(&(
+                self.target_numbers[target],
+                routing_key.clone(),
+                id.clone(),
+            )),
         };
         let place = place.copied().filter(|&it| !self.entries[it].removed);
         Ok(place.map(|place| {
             let head = &self.entries[place].head;
-            let account = &self.accounts[&head.target];
+            let account = &self.targets[&head.target];
             Pending {
                 place,
                 receipt: head.receipt,
@@ -269,21 +271,21 @@ impl Rules for Plan {
         record: Record,
         receipt: Option<Receipt>,
         status: Status,
-    ) -> Result<Receipt, Fault> {
+    ) -> Result<Receipt, PgError> {
         self.add(record, receipt, status)
     }
 
-    fn delete(&mut self, place: usize) -> Result<(), Fault> {
+    fn delete(&mut self, place: usize) -> Result<(), PgError> {
         self.entries[place].removed = true;
         let head = self.entries[place].head.clone();
-        let account = self.account(head.target);
+        let account = self.target_mut(head.target);
         account.messages -= 1;
         account.bytes -= head.size as i64;
         account.claimed -= i64::from(account.holds(&head));
         Ok(())
     }
 
-    fn supersede(&mut self, place: usize) -> Result<(), Fault> {
+    fn supersede(&mut self, place: usize) -> Result<(), PgError> {
         let head = &mut self.entries[place].head;
         if let Some(id) = head.held_id() {
             self.index.ids.remove(&id);
@@ -292,13 +294,13 @@ impl Rules for Plan {
         Ok(())
     }
 
-    fn shift(&mut self, place: usize, due_ms: u64) -> Result<(), Fault> {
+    fn shift(&mut self, place: usize, due_ms: u64) -> Result<(), PgError> {
         let sequence = self.next_sequence()?;
         let head = &mut self.entries[place].head;
         (head.in_doubt, head.holder) = (head.may_be_sent(), None);
         (head.due_ms, head.sequence) = (due_ms, sequence);
         let (target, position) = (head.target, head.position());
-        self.account(target).reach_back(position);
+        self.target_mut(target).rewind_to(position);
         Ok(())
     }
 }

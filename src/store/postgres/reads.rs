@@ -4,11 +4,11 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio_postgres::Row;
 
-use super::Fault;
+use super::PgError;
 use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head, unsigned};
 use super::connection::{Connection, step};
 use crate::message::Target;
-use crate::store::{Key, Page, Query, Selection, Stored, Tally, Usage};
+use crate::store::{DiskUsage, ListPage, ListQuery, MessageKey, Stored, TargetFilter, TargetStats};
 
 /// Whether the target `t` is in the selection `$1` and `$2`.
 macro_rules! selected {
@@ -89,10 +89,10 @@ const EXPORT: &str = concat!(
 
 const EXPORT_BATCH: usize = 256;
 
-pub async fn find(connection: &mut Connection, key: Key) -> Result<Option<Stored>, Fault> {
+pub async fn find(connection: &mut Connection, key: MessageKey) -> Result<Option<Stored>, PgError> {
     let step = match &key {
-        Key::Receipt(it) => step!(BY_RECEIPT, it.origin as i64, it.number as i64),
-        Key::Id(target, routing_key, id) => {
+        MessageKey::Receipt(it) => step!(BY_RECEIPT, it.origin as i64, it.number as i64),
+        MessageKey::Id(target, routing_key, id) => {
             let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
             step!(BY_ID, vhost, exchange, &**id, &**routing_key)
         }
@@ -104,15 +104,15 @@ pub async fn find_by_id(
     connection: &mut Connection,
     target: Target,
     id: Bytes,
-) -> Result<Vec<Stored>, Fault> {
+) -> Result<Vec<Stored>, PgError> {
     let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
     let rows = (connection.run(step!(BY_ID_ALONE, vhost, exchange, &*id))).await?;
-    let whole = |row| stored(row)?.ok_or_else(Fault::damaged);
+    let whole = |row| stored(row)?.ok_or_else(PgError::damaged);
     rows.iter().map(whole).collect()
 }
 
-pub async fn list(connection: &mut Connection, query: Query) -> Result<Page, Fault> {
-    let (vhost, exchange) = names(&query.selection);
+pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListPage, PgError> {
+    let (vhost, exchange) = names(&query.targets);
     let step = step!(
         LIST,
         vhost,
@@ -123,7 +123,7 @@ pub async fn list(connection: &mut Connection, query: Query) -> Result<Page, Fau
         bigint(query.max_messages).min(i64::MAX - 1),
         bigint(query.max_bytes),
     );
-    let mut page = Page::default();
+    let mut page = ListPage::default();
     for row in connection.run(step).await? {
         let Some(stored) = stored(&row)? else {
             page.next = Some(Head::read(&row)?.position());
@@ -136,9 +136,9 @@ pub async fn list(connection: &mut Connection, query: Query) -> Result<Page, Fau
 
 pub async fn timeline(
     connection: &mut Connection,
-    selection: Selection,
+    selection: TargetFilter,
     edges_ms: Vec<u64>,
-) -> Result<Vec<u64>, Fault> {
+) -> Result<Vec<u64>, PgError> {
     let (vhost, exchange) = names(&selection);
     let ends = array(&edges_ms, |edge| bigint(*edge));
     let starts: Vec<_> = [0].iter().chain(&ends).take(ends.len()).copied().collect();
@@ -147,9 +147,9 @@ pub async fn timeline(
     rows.iter().map(|row| unsigned(row, 0)).collect()
 }
 
-pub async fn tallies(connection: &mut Connection) -> Result<Vec<Tally>, Fault> {
+pub async fn tallies(connection: &mut Connection) -> Result<Vec<TargetStats>, PgError> {
     let tally = |row: &Row| {
-        Ok(Tally {
+        Ok(TargetStats {
             target: columns::target(row, 0)?,
             messages: unsigned(row, 2)?,
             bytes: unsigned(row, 3)?,
@@ -160,32 +160,32 @@ pub async fn tallies(connection: &mut Connection) -> Result<Vec<Tally>, Fault> {
     rows.iter().map(tally).collect()
 }
 
-pub async fn usage(connection: &mut Connection) -> Result<Usage, Fault> {
-    Ok(Usage {
+pub async fn usage(connection: &mut Connection) -> Result<DiskUsage, PgError> {
+    Ok(DiskUsage {
         store_bytes: unsigned(&connection.one(step!(USAGE)).await?, 0)?,
-        ..Usage::default()
+        ..DiskUsage::default()
     })
 }
 
 /// One statement, and so one snapshot. The server sends no faster than the stream is read.
 pub async fn export(
     connection: Connection,
-) -> Result<impl Stream<Item = Result<Vec<Stored>, Fault>>, Fault> {
+) -> Result<impl Stream<Item = Result<Vec<Stored>, PgError>>, PgError> {
     let rows = connection.client.query_raw(EXPORT, [0_i32; 0]).await?;
     let messages = rows.map(move |row| {
         let _open = &connection;
-        stored(&row?)?.ok_or_else(Fault::damaged)
+        stored(&row?)?.ok_or_else(PgError::damaged)
     });
     Ok(messages.try_ready_chunks(EXPORT_BATCH).map_err(|it| it.1))
 }
 
 /// `None` if the row has no payload.
-fn stored(row: &Row) -> Result<Option<Stored>, Fault> {
+fn stored(row: &Row) -> Result<Option<Stored>, PgError> {
     let (head, target) = (Head::read(row)?, columns::target(row, AFTER_HEAD + 1)?);
     Ok(columns::bytes(row, AFTER_HEAD)?.map(|payload| head.stored(target, payload)))
 }
 
-fn names(selection: &Selection) -> (Option<&[u8]>, Option<&[u8]>) {
+fn names(selection: &TargetFilter) -> (Option<&[u8]>, Option<&[u8]>) {
     (
         selection.vhost.as_deref().map(str::as_bytes),
         selection.exchange.as_deref().map(str::as_bytes),

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::columns::array;
 use super::connection::{Connection, lock_class, step};
-use super::{Fault, PATIENCE};
+use super::{PgError, QUERY_TIMEOUT};
 use crate::message::Envelope;
 
 /// Only ever add to this list. A migration that older code cannot work with must raise
@@ -47,7 +47,7 @@ const SET_ROUTING_KEYS: &str = "
     WHERE m.sequence = given.sequence";
 
 /// The row of `xdelay.store`.
-struct Found {
+struct StoreRow {
     id: i64,
     version: i32,
     least_version: i32,
@@ -55,20 +55,20 @@ struct Found {
 
 /// Gives the store's id, which is `fresh_id` if there was no store. It is one transaction, so a
 /// migration that breaks off leaves the tables as they were.
-pub async fn prepare(connection: &mut Connection, fresh_id: u64) -> Result<u64, Fault> {
-    let found = timeout(PATIENCE, lock_and_read(connection, fresh_id)).await??;
+pub async fn prepare(connection: &mut Connection, fresh_id: u64) -> Result<u64, PgError> {
+    let found = timeout(QUERY_TIMEOUT, lock_and_read(connection, fresh_id)).await??;
     if found.least_version as usize > MIGRATIONS.len() {
-        return Err(Fault::Unusable(format!(
+        return Err(PgError::Fatal(format!(
             "its tables have version {}, from a later xdelay: run that version or a newer one",
             found.version
         )));
     }
     timeout(MIGRATION_TIMEOUT, migrate(connection, &found)).await??;
-    timeout(PATIENCE, connection.script("COMMIT")).await??;
+    timeout(QUERY_TIMEOUT, connection.script("COMMIT")).await??;
     Ok(found.id as u64)
 }
 
-async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<Found, Fault> {
+async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<StoreRow, PgError> {
     connection.script(LOCK).await?;
     let exists = connection.one(step!(EXISTS)).await?;
     // A role may have been given the schema, and no right to make one.
@@ -80,14 +80,14 @@ async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<Fou
         (connection.run(step!(START, fresh_id as i64, LEAST_VERSION))).await?;
     }
     let store = connection.one(step!(READ)).await?;
-    Ok(Found {
+    Ok(StoreRow {
         id: store.try_get(0)?,
         version: store.try_get(1)?,
         least_version: store.try_get(2)?,
     })
 }
 
-async fn migrate(connection: &mut Connection, found: &Found) -> Result<(), Fault> {
+async fn migrate(connection: &mut Connection, found: &StoreRow) -> Result<(), PgError> {
     if found.least_version < LEAST_VERSION {
         tracing::info!("upgrading the tables, which stops every instance of an earlier version");
         connection.run(step!(DISCONNECT_OTHERS)).await?;
@@ -104,7 +104,7 @@ async fn migrate(connection: &mut Connection, found: &Found) -> Result<(), Fault
     Ok(())
 }
 
-async fn fill_routing_keys(connection: &mut Connection) -> Result<(), Fault> {
+async fn fill_routing_keys(connection: &mut Connection) -> Result<(), PgError> {
     let mut after = 0_i64;
     loop {
         let rows = connection.run(step!(PAYLOADS_WITH_IDS, after)).await?;

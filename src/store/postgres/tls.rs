@@ -21,7 +21,7 @@ use crate::tls;
 
 /// What the server's certificate must show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Check {
+pub enum Verification {
     Nothing,
     Authority,
     /// The authority, and the host's name.
@@ -35,15 +35,15 @@ pub struct Files {
     pub key: Option<PathBuf>,
 }
 
-pub fn config(files: &Files, check: Check) -> anyhow::Result<ClientConfig> {
+pub fn config(files: &Files, check: Verification) -> anyhow::Result<ClientConfig> {
     let roots = || tls::authorities(files.authority.as_deref());
-    let builder = tls::client()?;
+    let builder = tls::client_config_builder()?;
     let algorithms = builder.crypto_provider().signature_verification_algorithms;
-    let builder = if check == Check::Name {
+    let builder = if check == Verification::Name {
         builder.with_root_certificates(roots()?)
     } else {
-        let roots = (check == Check::Authority).then(roots).transpose()?;
-        let verifier = Arc::new(AnyName { roots, algorithms });
+        let roots = (check == Verification::Authority).then(roots).transpose()?;
+        let verifier = Arc::new(AnyHostVerifier { roots, algorithms });
         builder
             .dangerous()
             .with_custom_certificate_verifier(verifier)
@@ -61,12 +61,12 @@ pub fn config(files: &Files, check: Check) -> anyhow::Result<ClientConfig> {
 
 /// Takes a certificate for any host, and from anyone unless there are `roots`.
 #[derive(Debug)]
-struct AnyName {
+struct AnyHostVerifier {
     roots: Option<RootCertStore>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for AnyName {
+impl ServerCertVerifier for AnyHostVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

@@ -163,7 +163,7 @@ async fn no_variable_widens_or_confirms_a_change() {
     let run = async |args: &[&str], (name, value): (&str, &str), input: &str| {
         let mut command = rig.sidecar.command(args);
         command.env(name, value);
-        Ran::of(command, input).await
+        CommandOutput::of(command, input).await
     };
     let (all, vhost) = (
         ("XDELAY_ALL", "true"),

@@ -7,8 +7,10 @@ use lapin::types::FieldTable;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_util::codec::FramedRead;
-use xdelay::amqp::{Assembly, Close, Frame, FrameCodec, FrameKind, Method, PROTOCOL_HEADER};
-use xdelay::amqp::{Publish, Settle, put_frame, put_method};
+use xdelay::amqp::{Acknowledgement, Publish, put_frame, put_method};
+use xdelay::amqp::{
+    Close, ContentAssembler, Frame, FrameCodec, FrameKind, Method, PROTOCOL_HEADER,
+};
 use xdelay::broker::methods;
 
 use crate::support::*;
@@ -116,7 +118,7 @@ impl Bare {
 
     pub fn ack(&mut self, tag: u64, multiple: bool) {
         let requeue = false;
-        let ack = Settle {
+        let ack = Acknowledgement {
             tag,
             multiple,
             requeue,
@@ -175,7 +177,7 @@ impl Bare {
     }
 
     pub async fn body(&mut self) -> String {
-        let mut assembly = Assembly::default();
+        let mut assembly = ContentAssembler::default();
         loop {
             if let Some(content) = assembly.push(&self.frame().await).unwrap() {
                 return String::from_utf8(content.body.into()).unwrap();

@@ -53,22 +53,22 @@ impl Side {
                 let commands = (0..count).map(|_| self.command()).collect();
                 let outcomes = store.submit(commands).await.unwrap();
                 let outcomes = Vec::from_iter(outcomes.iter().map(|it| self.outcome(it)));
-                format!("{outcomes:?} {:?}", store.settings().all(Setting::Mark))
+                format!("{outcomes:?} {:?}", store.config().all(SettingKind::Mark))
             }
             6..8 => {
-                let claim = Claim {
+                let claim = ClaimRequest {
                     target: self.target(),
                     now_ms: self.due_ms(),
                     max_messages: self.random.usize(..6),
                     max_bytes: 1 << 20,
                 };
-                let Claimed { messages, next } = store.claim(claim).await.unwrap();
+                let ClaimedBatch { messages, next } = store.claim(claim).await.unwrap();
                 self.claimed.extend(messages.clone());
                 self.describe(&messages, next.map(|(due_ms, _)| due_ms))
             }
             8 => {
-                let query = Query {
-                    selection: self.selection(),
+                let query = ListQuery {
+                    targets: self.selection(),
                     from: Position::at(self.due_ms() / 2),
                     until_ms: self.due_ms(),
                     max_messages: self.random.usize(1..9),
@@ -83,7 +83,7 @@ impl Side {
                 self.describe(found.as_slice(), timeline.unwrap())
             }
             10 => {
-                let tallies = store.tallies().await.unwrap().into_iter();
+                let tallies = store.target_stats().await.unwrap().into_iter();
                 let mut tallies =
                     Vec::from_iter(tallies.map(|it| (it.target, it.messages, it.first_due_ms)));
                 tallies.sort();
@@ -114,7 +114,7 @@ impl Side {
             let mut record = stored.record;
             record.due_ms += 2;
             if self.random.bool() {
-                (record.target, record.id) = (record.target.dead(), None);
+                (record.target, record.id) = (record.target.dead_letters(), None);
             }
             return match kind {
                 0 => Command::Unclaim { sequence, in_doubt },
@@ -128,7 +128,7 @@ impl Side {
         }
         match kind {
             4 => Command::Cancel(self.key()),
-            5 => Command::CancelInLine(self.key()),
+            5 => Command::CancelFromIntake(self.key()),
             6 => Command::Purge(self.receipt()),
             7 => Command::Reschedule {
                 receipt: self.receipt(),
@@ -165,18 +165,18 @@ impl Side {
         Target::new(vhost, exchange)
     }
 
-    fn selection(&mut self) -> Selection {
+    fn selection(&mut self) -> TargetFilter {
         let target = self.target();
-        Selection {
+        TargetFilter {
             vhost: self.random.bool().then(|| target.vhost.to_string()),
             exchange: self.random.bool().then(|| target.exchange.to_string()),
         }
     }
 
-    fn key(&mut self) -> Key {
+    fn key(&mut self) -> MessageKey {
         match self.random.bool() {
-            true => Key::Receipt(self.receipt()),
-            false => Key::id(self.target(), self.routing_key().into(), self.id()),
+            true => MessageKey::Receipt(self.receipt()),
+            false => MessageKey::id(self.target(), self.routing_key().into(), self.id()),
         }
     }
 

@@ -36,7 +36,7 @@ async fn claims_come_by_due_time_then_acceptance_and_never_early(home: Home) {
     let due = [(30, "d"), (10, "a"), (20, "b"), (20, "c")];
     let commands = due.map(|(due_ms, body)| schedule(record(due_ms, body)));
     store.submit(commands.into()).await.unwrap();
-    assert_eq!(within("a post", store.agenda().next()).await, target());
+    assert_eq!(within("a post", store.wake_queue().next()).await, target());
 
     assert_eq!(claim(&store, 9, 9).await, []);
     let first = claim(&store, 29, 2).await;
@@ -184,7 +184,7 @@ async fn a_claim_that_a_crash_left_is_in_doubt_and_comes_again(home: Home) {
     drop(store);
 
     let store = home.open().await;
-    assert_eq!(within("a post", store.agenda().next()).await, target());
+    assert_eq!(within("a post", store.wake_queue().next()).await, target());
     assert_eq!(apply(&store, cancel("sent")).await, Outcome::InDoubt);
     let due_ms = 11;
     let later = Command::Reschedule { receipt, due_ms };
@@ -209,7 +209,7 @@ async fn a_clean_stop_keeps_everything_and_doubts_nothing(home: Home) {
     let store = home.open().await;
     assert_eq!((store.id(), export(&store).await), (id, before));
     assert_eq!(
-        store.settings().get(Setting::Mark, &target()).unwrap(),
+        store.config().get(SettingKind::Mark, &target()).unwrap(),
         "topic"
     );
     assert!(matches!(
@@ -232,7 +232,7 @@ async fn names_and_payloads_may_hold_any_bytes(home: Home) {
         let key = record.key().unwrap();
         assert!(store.find(key).await.unwrap().unwrap().record == *record);
     }
-    let claim = |max_bytes| Claim {
+    let claim = |max_bytes| ClaimRequest {
         target: target.clone(),
         now_ms: records[0].due_ms,
         max_messages: 9,

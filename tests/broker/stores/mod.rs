@@ -45,7 +45,7 @@ impl Home {
             Self::Folder(folder) => {
                 eventually("the last store to let go", async || {
                     match Local::open(folder.path(), max_bytes, Metrics::default().commit_seconds) {
-                        Err(local::Fault::Locked) => {}
+                        Err(local::Error::Locked) => {}
                         opened => store = Some(Arc::new(opened.unwrap())),
                     }
                     store.is_some()
@@ -66,7 +66,7 @@ impl Home {
     }
 }
 
-async fn connect(url: &str, max_bytes: Option<u64>) -> Result<Store, postgres::Fault> {
+async fn connect(url: &str, max_bytes: Option<u64>) -> Result<Store, postgres::PgError> {
     let (address, timer) = (
         Address::parse(url).unwrap(),
         Metrics::default().commit_seconds,
@@ -78,8 +78,8 @@ async fn connect(url: &str, max_bytes: Option<u64>) -> Result<Store, postgres::F
 
 /// Returns once every instance knows.
 async fn volunteer(store: &Store, willing: bool) {
-    store.volunteer(willing);
-    store.catch_up().await.unwrap();
+    store.set_can_release(willing);
+    store.wait_for_other_instances().await.unwrap();
 }
 
 fn target() -> Target {
@@ -128,12 +128,12 @@ fn keep(record: Record) -> Command {
 }
 
 fn cancel(id: &'static str) -> Command {
-    Command::Cancel(Key::id(target(), "".into(), id.into()))
+    Command::Cancel(MessageKey::id(target(), "".into(), id.into()))
 }
 
 fn mark(value: Option<&'static str>, if_absent: bool) -> Command {
     Command::Set {
-        setting: Setting::Mark,
+        setting: SettingKind::Mark,
         target: target(),
         value: value.map(Bytes::from),
         if_absent,
@@ -152,7 +152,7 @@ async fn add(store: &Store, record: Record) -> Receipt {
 }
 
 async fn claim(store: &Store, now_ms: u64, max_messages: usize) -> Vec<Stored> {
-    let claim = Claim {
+    let claim = ClaimRequest {
         target: target(),
         now_ms,
         max_messages,

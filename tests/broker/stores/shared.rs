@@ -65,7 +65,7 @@ async fn a_target_changes_hands_only_once_its_claims_are_settled() {
     volunteer(&first, true).await;
     add(&second, named("a", 1, "a")).await;
     add(&second, record(2, "b")).await;
-    assert_eq!(within("a post", first.agenda().next()).await, target());
+    assert_eq!(within("a post", first.wake_queue().next()).await, target());
     let sequence = claim(&first, 9, 1).await[0].sequence;
     assert_eq!(apply(&second, cancel("a")).await, Outcome::InDoubt);
 
@@ -79,7 +79,7 @@ async fn a_target_changes_hands_only_once_its_claims_are_settled() {
     volunteer(&second, false).await;
     volunteer(&first, true).await;
     add(&first, record(3, "c")).await;
-    second.keep(&target(), true);
+    second.set_pinned(&target(), true);
     assert_eq!(bodies(&claim(&second, 9, 9).await), ["c"]);
 }
 
@@ -105,7 +105,7 @@ async fn a_setting_holds_on_every_instance_once_it_is_answered() {
     for (store, value) in stores.iter().cycle().zip(values.repeat(3)) {
         apply(store, mark(value, false)).await;
         for store in &stores {
-            let found = store.settings().get(Setting::Mark, &target());
+            let found = store.config().get(SettingKind::Mark, &target());
             assert_eq!(found, value.map(Bytes::from));
         }
     }
@@ -126,14 +126,14 @@ async fn a_silent_instance_loses_its_claims_and_knows_that_its_settings_are_stal
     let in_doubt = false;
     let late = silent.submit(vec![Command::Unclaim { sequence, in_doubt }]);
     apply(&other, mark(None, false)).await;
-    assert!(!silent.settings().is_current());
+    assert!(!silent.config().is_current());
     volunteer(&other, true).await;
     assert!(claim(&other, 1, 1).await[0].in_doubt);
 
     proxy.restore();
     assert!(late.await.is_err());
     await_health(&silent, true).await;
-    assert_eq!(silent.settings().all(Setting::Mark), []);
+    assert_eq!(silent.config().all(SettingKind::Mark), []);
     let again = apply(&silent, Command::Unclaim { sequence, in_doubt }).await;
     assert_eq!(again, Outcome::Missing);
 }
@@ -167,7 +167,7 @@ async fn nothing_is_answered_that_the_standby_lacks_and_its_promotion_loses_noth
     assert!(unsafe_commit.await.is_err());
 
     primary.crash().await;
-    assert!(store.tallies().await.is_err());
+    assert!(store.target_stats().await.is_err());
     standby.restart().await;
     standby.promote().await;
     await_health(&store, true).await;

@@ -3,27 +3,27 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::amqp::{Assembly, Method, Settle};
+use crate::amqp::{Acknowledgement, ContentAssembler, Method};
 
-pub const ROLLBACK_OK: Id = (90, 31);
+pub const ROLLBACK_OK: MethodId = (90, 31);
 
 pub struct Broker {
     pub out: Vec<u8>,
     pub unread: BytesMut,
     /// How many of the messages that it delivered early were acked.
     pub acked_early: usize,
-    channels: BTreeMap<u16, Lane>,
+    channels: BTreeMap<u16, BrokerChannel>,
     last_number: u64,
 }
 
 #[derive(Default)]
-struct Lane {
-    mode: Option<Id>,
+struct BrokerChannel {
+    mode: Option<MethodId>,
     is_closing: bool,
     is_consuming: bool,
     is_committing: bool,
     /// Whether the publish that is coming in will be refused, and its content.
-    incoming: Option<(bool, Assembly)>,
+    incoming: Option<(bool, ContentAssembler)>,
     published: u64,
     /// By confirm number, whether each is acked.
     unconfirmed: BTreeMap<u64, bool>,
@@ -45,7 +45,8 @@ impl Broker {
     }
 
     pub fn is_idle(&self) -> bool {
-        let has_loose_ends = |it: &Lane| it.mode.is_none() && it.unacked.values().any(|it| it.1);
+        let has_loose_ends =
+            |it: &BrokerChannel| it.mode.is_none() && it.unacked.values().any(|it| it.1);
         self.out.is_empty() && !self.channels.values().any(has_loose_ends)
     }
 
@@ -55,13 +56,13 @@ impl Broker {
             return;
         };
         if std::mem::take(&mut lane.is_committing) {
-            methods::put_bare(&mut self.out, channel, methods::COMMIT_OK);
+            methods::put_without_fields(&mut self.out, channel, methods::TX_COMMIT_OK);
         }
         if let Some((&tag, &is_ack)) = random.choice(&lane.unconfirmed) {
             let multiple = lane.unconfirmed.range(..tag).all(|(_, it)| *it == is_ack);
             let first = if multiple { 0 } else { tag };
             lane.unconfirmed.retain(|it, _| !(first..=tag).contains(it));
-            let settle = Settle {
+            let settle = Acknowledgement {
                 tag,
                 multiple,
                 requeue: false,
@@ -87,13 +88,17 @@ impl Broker {
         }
     }
 
-    pub fn read(&mut self, facts: &mut Facts, client: &Client, random: &mut Rng) {
+    pub fn read(&mut self, facts: &mut GroundTruth, client: &Client, random: &mut Rng) {
         while let Some(frame) = next_frame(&mut self.unread) {
             match (frame.channel, frame.kind) {
-                (0, _) => match methods::split(&frame).unwrap().0 {
-                    methods::START_OK => put_tuning(&mut self.out, methods::TUNE, 100),
-                    methods::TUNE_OK => {}
-                    (class, method) => methods::put_bare(&mut self.out, 0, (class, method + 1)),
+                (0, _) => match methods::read_id(&frame).unwrap().0 {
+                    methods::CONNECTION_START_OK => {
+                        put_tuning(&mut self.out, methods::CONNECTION_TUNE, 100)
+                    }
+                    methods::CONNECTION_TUNE_OK => {}
+                    (class, method) => {
+                        methods::put_without_fields(&mut self.out, 0, (class, method + 1))
+                    }
                 },
                 (_, FrameKind::Method) => self.on_method(&frame, facts, client),
                 _ => self.on_content(&frame, facts, random),
@@ -101,7 +106,7 @@ impl Broker {
         }
     }
 
-    fn on_content(&mut self, frame: &Frame, facts: &mut Facts, random: &mut Rng) {
+    fn on_content(&mut self, frame: &Frame, facts: &mut GroundTruth, random: &mut Rng) {
         let lane = self.channels.get_mut(&frame.channel).unwrap();
         let (is_refused, assembly) = lane.incoming.as_mut().unwrap();
         let (is_refused, Some(content)) = (*is_refused, assembly.push(frame).unwrap()) else {
@@ -114,11 +119,11 @@ impl Broker {
             "a delayed message got through"
         );
         if is_refused && !lane.is_closing {
-            *lane = Lane {
+            *lane = BrokerChannel {
                 is_closing: true,
-                ..Lane::default()
+                ..BrokerChannel::default()
             };
-            let close = Code::Refused.because("no");
+            let close = ReplyCode::AccessRefused.because("no");
             methods::put_close(&mut self.out, frame.channel, &close, methods::PUBLISH);
         } else if lane.mode == Some(methods::CONFIRM_SELECT) {
             let is_ack = random.u8(..5) > 0;
@@ -133,11 +138,15 @@ impl Broker {
         }
     }
 
-    fn on_method(&mut self, frame: &Frame, facts: &Facts, client: &Client) {
-        let (channel, id) = (frame.channel, methods::split(frame).unwrap().0);
-        let mut reply = || methods::put_bare(&mut self.out, channel, (id.0, id.1 + 1));
-        if id == methods::OPEN {
-            assert!(self.channels.insert(channel, Lane::default()).is_none());
+    fn on_method(&mut self, frame: &Frame, facts: &GroundTruth, client: &Client) {
+        let (channel, id) = (frame.channel, methods::read_id(frame).unwrap().0);
+        let mut reply = || methods::put_without_fields(&mut self.out, channel, (id.0, id.1 + 1));
+        if id == methods::CHANNEL_OPEN {
+            assert!(
+                self.channels
+                    .insert(channel, BrokerChannel::default())
+                    .is_none()
+            );
             return reply();
         }
         let lane = self.channels.get_mut(&channel).expect("an open channel");
@@ -147,11 +156,11 @@ impl Broker {
         );
         match (id, Method::parse(frame.payload()).unwrap()) {
             (_, Method::Publish(it)) => {
-                lane.incoming = Some((it.routing_key == FORBIDDEN, Assembly::default()))
+                lane.incoming = Some((it.routing_key == FORBIDDEN, ContentAssembler::default()))
             }
-            (methods::CLOSE, _) if lane.is_closing => reply(),
-            (methods::CLOSE | methods::CLOSE_OK, _) => {
-                assert_eq!(lane.is_closing, id == methods::CLOSE_OK);
+            (methods::CHANNEL_CLOSE, _) if lane.is_closing => reply(),
+            (methods::CHANNEL_CLOSE | methods::CHANNEL_CLOSE_OK, _) => {
+                assert_eq!(lane.is_closing, id == methods::CHANNEL_CLOSE_OK);
                 (!lane.is_closing).then(reply);
                 self.channels.remove(&channel);
                 return;
@@ -172,10 +181,10 @@ impl Broker {
                 reply();
             }
             // Only a commit with the client's work in it may have to wait for a queue.
-            (methods::COMMIT, _) if lane.acked.values().any(|it| !it.1) => {
+            (methods::TX_COMMIT, _) if lane.acked.values().any(|it| !it.1) => {
                 lane.is_committing = true
             }
-            (methods::ROLLBACK, _) => {
+            (methods::TX_ROLLBACK, _) => {
                 lane.unacked.append(&mut lane.acked);
                 reply();
             }
@@ -187,7 +196,7 @@ impl Broker {
             }
             _ => reply(),
         }
-        if lane.mode != Some(methods::TX_SELECT) || id == methods::COMMIT {
+        if lane.mode != Some(methods::TX_SELECT) || id == methods::TX_COMMIT {
             for (number, is_early) in std::mem::take(&mut lane.acked).into_values() {
                 let kept = if is_early {
                     number

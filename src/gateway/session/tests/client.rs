@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
-use crate::amqp::{Assembly, Method, Publish, Settle};
+use crate::amqp::{Acknowledgement, ContentAssembler, Method, Publish};
 
 /// The last two are the numbers that the gateway takes first for its own channel.
 const CHANNELS: [u16; 3] = [1, u16::MAX, u16::MAX - 1];
@@ -14,23 +14,23 @@ pub struct Client {
     pub refusals: usize,
     /// By the number of a delivered message, the delayed copy that was published ahead of its ack.
     pub copies: BTreeMap<u64, u64>,
-    channels: BTreeMap<u16, Lane>,
+    channels: BTreeMap<u16, ClientChannel>,
     last_number: u64,
     /// Delayed messages that the client has been told are safe, and that it has taken back.
     promised: Vec<u64>,
     discarded: Vec<u64>,
     /// The delivery whose content is coming in.
-    incoming: Option<(u16, u64, Assembly)>,
+    incoming: Option<(u16, u64, ContentAssembler)>,
     is_closing: bool,
 }
 
 #[derive(Default)]
-struct Lane {
-    mode: Option<Id>,
+struct ClientChannel {
+    mode: Option<MethodId>,
     /// The reply that it waits for, and sends nothing until.
-    awaited: Option<Id>,
+    awaited: Option<MethodId>,
     /// It has sent something that will be refused.
-    is_doomed: bool,
+    expects_refusal: bool,
     published: u64,
     /// By confirm number, each message and whether it is delayed.
     unconfirmed: BTreeMap<u64, (u64, bool)>,
@@ -54,10 +54,10 @@ impl Client {
     /// It sends its whole handshake at once.
     pub fn new() -> Self {
         let mut out = Vec::new();
-        methods::put(&mut out, 0, methods::START_OK, |out| {
+        methods::put(&mut out, 0, methods::CONNECTION_START_OK, |out| {
             out.put_slice(b"\0\0\0\0\x05PLAIN\0\0\0\x04\0a\0b\0");
         });
-        put_tuning(&mut out, methods::TUNE_OK, CHANNELS.len() as u16);
+        put_tuning(&mut out, methods::CONNECTION_TUNE_OK, CHANNELS.len() as u16);
         methods::put(&mut out, 0, methods::CONNECTION_OPEN, |out| {
             out.put_slice(b"\x01/\0\0")
         });
@@ -90,11 +90,11 @@ impl Client {
         match random.u8(..60) {
             _ if lane.awaited.is_some() => {}
             0 => {
-                methods::put_goodbye(&mut self.out, channel);
-                lane.awaited = Some(methods::CLOSE_OK);
+                methods::put_normal_close(&mut self.out, channel);
+                lane.awaited = Some(methods::CHANNEL_CLOSE_OK);
             }
             1 => {
-                lane.is_doomed = true;
+                lane.expects_refusal = true;
                 match random.u8(..4) {
                     0 => self.publish(channel, FORBIDDEN, None, bytes),
                     1 => self.publish(channel, FORBIDDEN, delay, bytes),
@@ -103,15 +103,15 @@ impl Client {
                 };
             }
             2..10 if lane.mode == Some(methods::TX_SELECT) => {
-                methods::put_bare(&mut self.out, channel, methods::COMMIT);
-                lane.awaited = Some(methods::COMMIT_OK);
+                methods::put_without_fields(&mut self.out, channel, methods::TX_COMMIT);
+                lane.awaited = Some(methods::TX_COMMIT_OK);
             }
             10..13 if lane.mode == Some(methods::TX_SELECT) => {
-                methods::put_bare(&mut self.out, channel, methods::ROLLBACK);
+                methods::put_without_fields(&mut self.out, channel, methods::TX_ROLLBACK);
                 self.discarded.append(&mut lane.unsettled);
                 lane.awaited = Some(broker::ROLLBACK_OK);
             }
-            13..28 if !lane.deliveries.is_empty() && !lane.is_doomed => {
+            13..28 if !lane.deliveries.is_empty() && !lane.expects_refusal => {
                 let (tag, original) = lane.deliveries.pop_first().unwrap();
                 let copy = self.publish(channel, &key, delay, bytes);
                 self.copies.insert(original, copy);
@@ -119,7 +119,7 @@ impl Client {
                 let multiple =
                     random.bool() && self.channels[&channel].mode != Some(methods::TX_SELECT);
                 let requeue = false;
-                Settle {
+                Acknowledgement {
                     tag,
                     multiple,
                     requeue,
@@ -141,28 +141,29 @@ impl Client {
 
     pub fn close(&mut self) {
         for (&channel, lane) in &mut self.channels {
-            methods::put_goodbye(&mut self.out, channel);
-            lane.awaited = Some(methods::CLOSE_OK);
+            methods::put_normal_close(&mut self.out, channel);
+            lane.awaited = Some(methods::CHANNEL_CLOSE_OK);
         }
-        methods::put_goodbye(&mut self.out, 0);
+        methods::put_normal_close(&mut self.out, 0);
         self.is_closing = true;
     }
 
     /// Whether it has every answer that it is owed.
-    pub fn is_content(&self) -> bool {
-        let is_answered =
-            |it: &Lane| it.awaited.is_none() && it.unconfirmed.is_empty() && !it.is_doomed;
+    pub fn has_all_replies(&self) -> bool {
+        let is_answered = |it: &ClientChannel| {
+            it.awaited.is_none() && it.unconfirmed.is_empty() && !it.expects_refusal
+        };
         self.out.is_empty() && !self.is_closing && self.channels.values().all(is_answered)
     }
 
-    pub fn check_the_store(&self, facts: &Facts) {
+    pub fn check_the_store(&self, facts: &GroundTruth) {
         let durable = BTreeSet::from_iter(facts.durable.iter().copied());
         assert_eq!(durable.len(), facts.durable.len(), "stored twice");
         assert!(self.promised.iter().all(|it| durable.contains(it)));
         assert!(!self.discarded.iter().any(|it| durable.contains(it)));
     }
 
-    pub fn read(&mut self, facts: &Facts) {
+    pub fn read(&mut self, facts: &GroundTruth) {
         while let Some(frame) = next_frame(&mut self.unread) {
             let Some((channel, tag, assembly)) = &mut self.incoming else {
                 if frame.kind != FrameKind::Heartbeat {
@@ -181,19 +182,21 @@ impl Client {
         }
     }
 
-    fn open(&mut self, channel: u16, mode: Option<Id>) {
-        methods::put(&mut self.out, channel, methods::OPEN, |out| out.push(0));
-        mode.inspect(|&select| methods::put_bare(&mut self.out, channel, select));
+    fn open(&mut self, channel: u16, mode: Option<MethodId>) {
+        methods::put(&mut self.out, channel, methods::CHANNEL_OPEN, |out| {
+            out.push(0)
+        });
+        mode.inspect(|&select| methods::put_without_fields(&mut self.out, channel, select));
         methods::put(&mut self.out, channel, methods::CONSUME, |out| {
             out.put_slice(b"\0\0\x01q\0\0\0\0\0\0");
         });
         let awaited = Some(methods::CONSUME_OK);
         self.channels.insert(
             channel,
-            Lane {
+            ClientChannel {
                 mode,
                 awaited,
-                ..Lane::default()
+                ..ClientChannel::default()
             },
         );
     }
@@ -208,7 +211,7 @@ impl Client {
                     .unconfirmed
                     .insert(lane.published, (number, delay.is_some()))
             }
-            None if lane.is_doomed => {}
+            None if lane.expects_refusal => {}
             _ => lane.unsettled.extend(delay.is_some().then_some(number)),
         }
         put_publish(&mut self.out, channel, DELAYED, key);
@@ -216,8 +219,8 @@ impl Client {
         number
     }
 
-    fn on_method(&mut self, frame: &Frame, facts: &Facts) {
-        let (channel, id) = (frame.channel, methods::split(frame).unwrap().0);
+    fn on_method(&mut self, frame: &Frame, facts: &GroundTruth) {
+        let (channel, id) = (frame.channel, methods::read_id(frame).unwrap().0);
         assert_ne!(id, methods::CONNECTION_CLOSE, "{frame:?}");
         if channel == 0 {
             self.is_closing &= id != methods::CONNECTION_CLOSE_OK;
@@ -226,7 +229,9 @@ impl Client {
         let lane = self.channels.get_mut(&channel).unwrap();
         let is_plain = lane.mode.is_none();
         match Method::parse(frame.payload()).unwrap() {
-            Method::Deliver(it) => self.incoming = Some((channel, it.tag, Assembly::default())),
+            Method::Deliver(it) => {
+                self.incoming = Some((channel, it.tag, ContentAssembler::default()))
+            }
             Method::Ack(settle) | Method::Nack(settle) => {
                 assert!(lane.unconfirmed.contains_key(&settle.tag), "{settle:?}");
                 let first = if settle.multiple { 0 } else { settle.tag };
@@ -242,31 +247,31 @@ impl Client {
                 }
             }
             Method::ChannelClose(close) => {
-                assert!(lane.is_doomed, "{close}");
+                assert!(lane.expects_refusal, "{close}");
                 self.refusals += 1;
-                methods::put_bare(&mut self.out, channel, methods::CLOSE_OK);
+                methods::put_without_fields(&mut self.out, channel, methods::CHANNEL_CLOSE_OK);
                 let vouched = if is_plain {
                     &mut self.promised
                 } else {
                     &mut self.discarded
                 };
                 vouched.append(&mut lane.unsettled);
-                if lane.awaited != Some(methods::CLOSE_OK) {
+                if lane.awaited != Some(methods::CHANNEL_CLOSE_OK) {
                     self.channels.remove(&channel);
                 }
             }
-            _ if [methods::OPEN_OK, methods::TX_SELECT_OK].contains(&id) => {}
+            _ if [methods::CHANNEL_OPEN_OK, methods::TX_SELECT_OK].contains(&id) => {}
             _ => {
                 assert_eq!(
                     lane.awaited.take(),
                     Some(id),
                     "a reply that nobody asked for"
                 );
-                if id == methods::COMMIT_OK || is_plain {
+                if id == methods::TX_COMMIT_OK || is_plain {
                     assert!(lane.unsettled.iter().all(|it| facts.durable.contains(it)));
                     self.promised.append(&mut lane.unsettled);
                 }
-                if id == methods::CLOSE_OK {
+                if id == methods::CHANNEL_CLOSE_OK {
                     self.discarded.append(&mut lane.unsettled);
                     self.channels.remove(&channel);
                 }

@@ -11,12 +11,12 @@ use bytes::{BufMut, BytesMut};
 use fastrand::Rng;
 use globset::GlobSet;
 
-use super::channel::{Fence, Life};
+use super::channel::{ChannelState, Fence};
 use super::*;
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Value, put_content};
-use crate::gateway::marks::{Purpose, Source};
-use crate::gateway::methods::{self, Code, Id};
-use crate::gateway::room;
+use crate::gateway::mark_cache::{LookupReason, MarkLookup};
+use crate::gateway::memory_budget;
+use crate::gateway::methods::{self, MethodId, ReplyCode};
 use broker::Broker;
 use client::Client;
 
@@ -27,7 +27,7 @@ const FORBIDDEN: &[u8] = b"forbidden";
 
 /// What the three parties know between them. A message is known by its number.
 #[derive(Default)]
-struct Facts {
+struct GroundTruth {
     /// How many messages the session has handed to the store, and how many of them are durable.
     submitted: usize,
     durable: Vec<u64>,
@@ -36,50 +36,50 @@ struct Facts {
     nacked: Vec<u64>,
 }
 
-struct World {
+struct Simulation {
     random: Rng,
     session: Session,
     client: Client,
     broker: Broker,
-    facts: Facts,
+    truth: GroundTruth,
     commits: VecDeque<Vec<u64>>,
-    vetting: Option<Vetting>,
+    check: Option<PermissionCheck>,
     now: Now,
 }
 
 /// Only [`DELAYED`] is a delayed exchange, and that is known without a look-up.
 struct OneMark;
 
-impl Source for OneMark {
+impl MarkLookup for OneMark {
     fn is_marked(&self, target: &Target) -> bool {
         target.exchange.as_bytes() == DELAYED
     }
 
-    fn needs_lookup(&self, _: &Target, _: Purpose) -> bool {
+    fn needs_lookup(&self, _: &Target, _: LookupReason) -> bool {
         false
     }
 }
 
-impl World {
+impl Simulation {
     fn new(seed: u64) -> Self {
         let now = Now {
             arrival_ms: 1_800_000_000_000,
             instant: Instant::now(),
         };
-        let rules = Rules {
+        let rules = Limits {
             max_delay_ms: 1 << 40,
-            message_max: 20_000,
-            transaction_max: 1 << 20,
+            max_message_bytes: 20_000,
+            max_transaction_bytes: 1 << 20,
         };
-        let marks = Marks::new(GlobSet::empty().into(), Arc::new(OneMark));
+        let marks = MarkCache::new(GlobSet::empty().into(), Arc::new(OneMark));
         Self {
             random: Rng::with_seed(seed),
-            session: Session::new(rules, Admission::default(), marks, now),
+            session: Session::new(rules, LoginPolicy::default(), marks, now),
             client: Client::new(),
             broker: Broker::new(),
-            facts: Facts::default(),
+            truth: GroundTruth::default(),
             commits: VecDeque::new(),
-            vetting: None,
+            check: None,
             now,
         }
     }
@@ -92,21 +92,21 @@ impl World {
             0 | 1 if busy => self.client.act(random),
             2 => self.broker.act(random, busy),
             3 if reads_client => {
-                trickle(random, &mut self.client.out, &mut session.from_client.bytes)
+                move_some_bytes(random, &mut self.client.out, &mut session.from_client.bytes)
             }
             4 if reads_broker => {
-                trickle(random, &mut self.broker.out, &mut session.from_broker.bytes)
+                move_some_bytes(random, &mut self.broker.out, &mut session.from_broker.bytes)
             }
             5 => {
-                trickle(random, session.output().0, &mut self.client.unread);
-                self.client.read(&self.facts);
+                move_some_bytes(random, session.output().0, &mut self.client.unread);
+                self.client.read(&self.truth);
             }
             6 => {
-                trickle(random, session.output().1, &mut self.broker.unread);
-                self.broker.read(&mut self.facts, &self.client, random);
+                move_some_bytes(random, session.output().1, &mut self.broker.unread);
+                self.broker.read(&mut self.truth, &self.client, random);
             }
             7 => self.commits.extend(session.take_commit().map(|commit| {
-                self.facts.submitted += commit.batch.len();
+                self.truth.submitted += commit.batch.len();
                 commit
                     .batch
                     .envelopes()
@@ -114,7 +114,7 @@ impl World {
                     .collect()
             })),
             8 if !self.commits.is_empty() => {
-                self.facts.durable.extend(self.commits.pop_front().unwrap());
+                self.truth.durable.extend(self.commits.pop_front().unwrap());
                 session.on_durable();
             }
             9 => session.on_health(match busy && random.u8(..8) == 0 {
@@ -123,42 +123,47 @@ impl World {
             }),
             10 => {
                 self.now.instant += Duration::from_millis(random.u64(..20));
-                for purpose in [room::Purpose::Store, room::Purpose::Transaction] {
+                for purpose in [
+                    memory_budget::MemoryUse::Store,
+                    memory_budget::MemoryUse::Transaction,
+                ] {
                     let is_used_up = busy && random.u8(..4) == 0;
-                    session.on_room(purpose, if is_used_up { 0 } else { usize::MAX });
+                    session.on_memory_budget(purpose, if is_used_up { 0 } else { usize::MAX });
                 }
                 session.on_tick(true);
             }
-            _ => self.run_errands(),
+            _ => self.run_tasks(),
         }
         self.session.advance(self.now);
     }
 
-    fn run_errands(&mut self) {
+    fn run_tasks(&mut self) {
         let session = &mut self.session;
-        session.on_inquired(false, self.now);
-        match session.take_errand() {
-            Some(Errand::Vet(vetting)) => {
-                session.ask(&Question::Publishes(
+        session.on_plugin_checked(false, self.now);
+        match session.take_task() {
+            Some(ControlTask::Authorize(vetting)) => {
+                session.send_control_request(&ControlRequest::DryRun(
                     [&vetting.needed[..], &vetting.ahead].concat(),
                 ));
-                self.vetting = Some(vetting);
+                self.check = Some(vetting);
             }
-            Some(Errand::ServeVhost(_)) => session.on_outcome(Outcome::MarksAreCurrent, self.now),
+            Some(ControlTask::ServeVhost(_)) => {
+                session.on_task_outcome(TaskOutcome::MarksAreCurrent, self.now)
+            }
             _ => {}
         }
-        let Some(reply) = session.take_reply() else {
+        let Some(reply) = session.take_control_reply() else {
             return;
         };
-        let vetting = self.vetting.as_mut().unwrap();
+        let vetting = self.check.as_mut().unwrap();
         match reply {
-            Ok(()) => session.on_outcome(Outcome::Vetted(vetting.clone()), self.now),
+            Ok(()) => session.on_task_outcome(TaskOutcome::Authorized(vetting.clone()), self.now),
             Err(close) if vetting.ahead.is_empty() => {
-                session.on_outcome(Outcome::Refused(close), self.now)
+                session.on_task_outcome(TaskOutcome::Refused(close), self.now)
             }
             Err(_) => {
                 vetting.ahead.clear();
-                session.ask(&Question::Publishes(vetting.needed.clone()));
+                session.send_control_request(&ControlRequest::DryRun(vetting.needed.clone()));
             }
         }
     }
@@ -176,15 +181,17 @@ impl World {
 
     fn is_quiet(&self) -> bool {
         let session = &self.session;
-        (self.client.is_content() && self.broker.is_idle())
-            && (session.from_client.head.is_none() && session.from_broker.head.is_none())
-            && (session.core.to_broker.len() == 0 && session.core.to_client.ready.is_empty())
-            && session.core.ledger.last_unstored().is_none()
+        (self.client.has_all_replies() && self.broker.is_idle())
+            && (session.from_client.waiting_frame.is_none()
+                && session.from_broker.waiting_frame.is_none())
+            && (session.connection.to_broker.len() == 0
+                && session.connection.to_client.ready.is_empty())
+            && session.connection.commits.last_unstored().is_none()
     }
 }
 
 /// Moves some bytes, cutting frames anywhere.
-fn trickle(random: &mut Rng, from: &mut Vec<u8>, to: &mut BytesMut) {
+fn move_some_bytes(random: &mut Rng, from: &mut Vec<u8>, to: &mut BytesMut) {
     let count = match random.bool() {
         true => from.len(),
         false => random.usize(..=from.len()),
@@ -219,7 +226,7 @@ fn number(body: &[u8]) -> u64 {
     u64::from_be_bytes(*body.first_chunk().unwrap())
 }
 
-fn put_tuning(out: &mut Vec<u8>, id: Id, channel_max: u16) {
+fn put_tuning(out: &mut Vec<u8>, id: MethodId, channel_max: u16) {
     methods::put(out, 0, id, |out| {
         out.put_u16(channel_max);
         out.put_u32(FRAME_MAX as u32);
@@ -228,9 +235,9 @@ fn put_tuning(out: &mut Vec<u8>, id: Id, channel_max: u16) {
 }
 
 /// Names the seed when a check fails.
-struct Seed(u64);
+struct SeedReporter(u64);
 
-impl Drop for Seed {
+impl Drop for SeedReporter {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("seed {}", self.0);
@@ -243,16 +250,16 @@ impl Drop for Seed {
 fn nothing_is_lost_early_or_confirmed_wrongly_in_any_order_of_events() {
     let (mut stored, mut caught, mut refused) = (0, 0, 0);
     for seed in 0..200 {
-        let _seed = Seed(seed);
-        let mut world = World::new(seed);
+        let _seed = SeedReporter(seed);
+        let mut world = Simulation::new(seed);
         (0..2000).for_each(|_| world.step(true));
         world.settle();
         world.client.close();
         world.settle();
-        assert!(world.session.is_over());
-        assert_eq!(world.session.core.buffered_bytes, 0);
-        world.client.check_the_store(&world.facts);
-        stored += world.facts.submitted;
+        assert!(world.session.is_finished());
+        assert_eq!(world.session.connection.buffered_bytes, 0);
+        world.client.check_the_store(&world.truth);
+        stored += world.truth.submitted;
         caught += world.broker.acked_early;
         refused += world.client.refusals;
     }
@@ -265,8 +272,8 @@ fn nothing_is_lost_early_or_confirmed_wrongly_in_any_order_of_events() {
 #[test]
 fn garbage_from_a_client_ends_in_an_error_and_never_in_a_panic() {
     for seed in 0..1000 {
-        let _seed = Seed(seed);
-        let mut world = World::new(seed);
+        let _seed = SeedReporter(seed);
+        let mut world = Simulation::new(seed);
         (0..seed % 200).for_each(|_| world.step(true));
         (0..20).for_each(|_| world.client.act(&mut world.random));
         let mut bytes = std::mem::take(&mut world.client.out);
@@ -278,14 +285,14 @@ fn garbage_from_a_client_ends_in_an_error_and_never_in_a_panic() {
         let session = &mut world.session;
         session.from_client.bytes.extend_from_slice(&bytes);
         session.advance(world.now);
-        assert_eq!(session.is_ending(), session.core.to_client.muted);
-        assert!(!session.is_ending() || !session.take_report().0.is_empty());
+        assert_eq!(session.is_closing(), session.connection.to_client.is_closed);
+        assert!(!session.is_closing() || !session.take_report().0.is_empty());
     }
 }
 
 #[test]
 fn a_store_that_does_not_answer_stops_the_reading() {
-    let mut world = World::new(0);
+    let mut world = Simulation::new(0);
     world.client.open_plain_channel();
     world.settle();
     let mut read = 0;
@@ -302,7 +309,7 @@ fn a_store_that_does_not_answer_stops_the_reading() {
 
 #[test]
 fn a_delay_waits_while_the_marks_may_be_out_of_date() {
-    let mut world = World::new(0);
+    let mut world = Simulation::new(0);
     world.client.open_plain_channel();
     world.settle();
     let session = &mut world.session;
@@ -315,8 +322,8 @@ fn a_delay_waits_while_the_marks_may_be_out_of_date() {
         session.advance(world.now);
         assert_eq!(std::mem::take(session.output().1) == out, passes);
     }
-    assert!(matches!(session.take_errand(), Some(Errand::AwaitMarks)));
-    session.on_outcome(Outcome::MarksAreCurrent, world.now);
+    assert!(matches!(session.take_task(), Some(ControlTask::AwaitMarks)));
+    session.on_task_outcome(TaskOutcome::MarksAreCurrent, world.now);
     session.on_marks(true, true);
     session.advance(world.now);
     assert!(!session.output().1.is_empty());
@@ -324,64 +331,64 @@ fn a_delay_waits_while_the_marks_may_be_out_of_date() {
 
 #[test]
 fn replies_that_wait_behind_half_a_delivery_stop_the_reading() {
-    let mut world = World::new(0);
+    let mut world = Simulation::new(0);
     world.client.open_plain_channel();
     world.settle();
     let session = &mut world.session;
-    session.channels.get_mut(&1).unwrap().life = Life::Refused;
-    session.core.to_client.begin_message();
-    session.core.to_client.ready = vec![0; 2 * BACKLOG_BYTES + FRAME_MAX - 100];
+    session.channels.get_mut(&1).unwrap().state = ChannelState::Refused;
+    session.connection.to_client.begin_message();
+    session.connection.to_client.ready = vec![0; 2 * BUFFER_BYTES_MAX + FRAME_MAX - 100];
     let mut closes = Vec::new();
-    (0..100).for_each(|_| methods::put_goodbye(&mut closes, 1));
+    (0..100).for_each(|_| methods::put_normal_close(&mut closes, 1));
     session.from_client.bytes.extend_from_slice(&closes);
     session.advance(world.now);
-    assert!(session.from_client.head.is_some());
+    assert!(session.from_client.waiting_frame.is_some());
 }
 
 #[test]
 fn large_probes_are_not_remembered_by_the_thousand() {
     let target = Target::new("/", "later");
-    let probe = |number: u8| crate::broker::Probe {
+    let probe = |number: u8| crate::broker::DryRun {
         exchange: DELAYED.into(),
         routing_key: vec![number].into(),
         properties: vec![0; 100_000].into(),
     };
-    let (mut rights, now) = (rights::Rights::default(), Instant::now());
+    let (mut rights, now) = (permissions::Permissions::default(), Instant::now());
     for number in 0..100 {
-        let vetted = Vetting {
+        let vetted = PermissionCheck {
             target: target.clone(),
             body_bytes: 0,
             needed: vec![probe(number)],
             ahead: Vec::new(),
         };
-        rights.learn(vetted, now);
-        assert!(rights.cover(&[probe(number)], 0));
+        rights.insert(vetted, now);
+        assert!(rights.allow(&[probe(number)], 0));
     }
-    assert!(!rights.cover(&[probe(0)], 0));
+    assert!(!rights.allow(&[probe(0)], 0));
 }
 
 #[test]
 fn no_reply_overtakes_a_held_message_on_its_way_to_the_disk() {
-    let declare = Change::Declare(methods::Declare {
+    let declare = ExchangeMethod::Declare(methods::Declare {
         name: DELAYED.into(),
         ..Default::default()
     });
     for is_errand in [true, false] {
-        let mut world = World::new(0);
+        let mut world = Simulation::new(0);
         world.client.open_plain_channel();
         world.settle();
         let session = &mut world.session;
-        session.channels.get_mut(&1).unwrap().fence = Fence::Level;
-        session.core.ledger.charge(1);
+        session.channels.get_mut(&1).unwrap().fence = Fence::Clear;
+        session.connection.commits.add_bytes(1);
         let mut request = Vec::new();
         match is_errand {
             true => declare.put(&mut request, 1),
-            false => methods::put_bare(&mut request, 1, methods::CONFIRM_SELECT),
+            false => methods::put_without_fields(&mut request, 1, methods::CONFIRM_SELECT),
         }
         session.from_client.bytes.extend_from_slice(&request);
         session.advance(world.now);
-        if session.take_errand().is_some() {
-            session.ask(&Question::Change(declare.clone()));
+        if session.take_task().is_some() {
+            session.send_control_request(&ControlRequest::Change(declare.clone()));
         }
         assert!(session.output().1.is_empty());
         session.take_commit().unwrap();

@@ -10,12 +10,12 @@ use std::rc::Rc;
 
 use amq_protocol::protocol::{AMQPClass, confirm};
 
-use crate::amqp::{Close, Content, Properties, Settle, Value};
-use crate::broker::{Event, Fault};
+use crate::amqp::{Acknowledgement, Close, Content, Properties, Value};
+use crate::broker::{BrokerError, ChannelEvent};
 use crate::message::Receipt;
 use crate::message::headers::out;
-use crate::release::flight::Wire;
-use crate::release::screen::Parcel;
+use crate::release::preflight::PreparedPublish;
+use crate::release::unconfirmed::PublishChannel;
 
 /// The fewest publishes that the broker reads on a channel after it has stopped giving credit.
 const CREDIT: usize = 200;
@@ -45,7 +45,7 @@ pub struct Broker {
 
 #[derive(Default)]
 pub struct Channel {
-    pub events: VecDeque<Result<Event, Fault>>,
+    pub events: VecDeque<Result<ChannelEvent, BrokerError>>,
     pub is_exclusive: bool,
     pub is_leased: bool,
     pub is_closed: bool,
@@ -58,7 +58,7 @@ pub struct Channel {
     published_in_lease: usize,
 }
 
-pub struct ModelWire {
+pub struct ModelChannel {
     pub broker: Rc<RefCell<Broker>>,
     pub index: usize,
 }
@@ -101,12 +101,12 @@ impl Broker {
         for (tag, key, number) in (channel.pending).extract_if(.., |it| !self.stuck.contains(&it.1))
         {
             self.queues.entry(key).or_default().push(number);
-            channel.events.push_back(Ok(Event::Ack(settle(tag))));
+            channel.events.push_back(Ok(ChannelEvent::Ack(settle(tag))));
         }
     }
 
     /// What the channel has routed stays in the queues, unconfirmed.
-    pub fn close(&mut self, index: usize, fault: Fault) {
+    pub fn close(&mut self, index: usize, fault: BrokerError) {
         let channel = &mut self.channels[index];
         for (_, key, number) in channel.pending.drain(..) {
             self.queues.entry(key).or_default().push(number);
@@ -120,7 +120,9 @@ impl Broker {
         let channel = &mut self.channels[index];
         let Some((tag, key, number)) = channel.mailbox.pop_front().flatten() else {
             let answer = AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}));
-            return channel.events.push_back(Ok(Event::Method(answer.into())));
+            return channel
+                .events
+                .push_back(Ok(ChannelEvent::Reply(answer.into())));
         };
         match self.fates.get(&number).unwrap_or(&Fate::Delivered) {
             Fate::Delivered => {
@@ -128,20 +130,22 @@ impl Broker {
                 channel.pending.push((tag, key, number));
             }
             Fate::Unroutable => {
-                (channel.events).extend([returned(number), Event::Ack(settle(tag))].map(Ok))
+                (channel.events).extend([returned(number), ChannelEvent::Ack(settle(tag))].map(Ok))
             }
-            Fate::Nacked => channel.events.push_back(Ok(Event::Nack(settle(tag)))),
-            Fate::ClosesChannel => self.close(index, Fault::Channel(close(406))),
+            Fate::Nacked => channel
+                .events
+                .push_back(Ok(ChannelEvent::Nack(settle(tag)))),
+            Fate::ClosesChannel => self.close(index, BrokerError::ChannelClosed(close(406))),
             Fate::ClosesConnection => {
                 self.shared_connections_ended += usize::from(!channel.is_exclusive);
-                self.close(index, Fault::Connection(close(541)));
+                self.close(index, BrokerError::ConnectionClosed(close(541)));
             }
         }
     }
 }
 
-impl Wire for ModelWire {
-    fn publish(&mut self, parcel: Parcel) -> u64 {
+impl PublishChannel for ModelChannel {
+    fn publish(&mut self, parcel: PreparedPublish) -> u64 {
         let channel = &mut self.broker.borrow_mut().channels[self.index];
         channel.published += 1;
         channel.published_in_lease += 1;
@@ -150,14 +154,14 @@ impl Wire for ModelWire {
             "a stuck queue could block the shared connection"
         );
         let number = u64::from_le_bytes(parcel.body[..].try_into().unwrap());
-        let publish = (channel.published, parcel.probe.routing_key[0], number);
+        let publish = (channel.published, parcel.dry_run.routing_key[0], number);
         if !channel.is_closed {
             channel.mailbox.push_back(Some(publish));
         }
         channel.published
     }
 
-    fn ask(&mut self) {
+    fn ping(&mut self) {
         let channel = &mut self.broker.borrow_mut().channels[self.index];
         if !channel.is_closed {
             channel.mailbox.push_back(None);
@@ -195,18 +199,18 @@ pub fn close(code: u16) -> Close {
     }
 }
 
-fn settle(tag: u64) -> Settle {
-    Settle {
+fn settle(tag: u64) -> Acknowledgement {
+    Acknowledgement {
         tag,
         multiple: false,
         requeue: false,
     }
 }
 
-fn returned(number: u64) -> Event {
+fn returned(number: u64) -> ChannelEvent {
     let (mut properties, receipt) = (Properties::default(), receipt(number).to_string());
     (properties.headers).set(out::RECEIPT, Value::text(receipt.as_bytes()));
-    Event::Return(Content {
+    ChannelEvent::Return(Content {
         properties: properties.encode().into(),
         body: Default::default(),
     })

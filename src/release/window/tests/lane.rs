@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::broker::{Broker, ModelWire, receipt};
-use crate::broker::{Need, Probe};
+use super::broker::{Broker, ModelChannel, receipt};
+use crate::broker::{ChannelRequest, DryRun};
 use crate::message::{Reason, Target};
-use crate::release::screen::{Parcel, Verdict};
+use crate::release::preflight::{Prepared, PreparedPublish};
 use crate::release::window::{Outcome, Window};
 use crate::store::{Record, Stored};
 
 pub const MEMORY: usize = 1 << 20;
 
 pub struct Lane {
-    pub window: Window<ModelWire>,
+    pub window: Window<ModelChannel>,
     pub broker: Rc<RefCell<Broker>>,
     pub memory: Arc<Semaphore>,
     /// The routing key of each message, by its number.
@@ -56,16 +56,19 @@ impl Lane {
 
     /// Claims and dispatches up to `most` messages. Says whether there were any.
     pub fn claim(&mut self, most: usize) -> bool {
-        if self.due.is_empty() || self.window.room(true) == 0 {
+        if self.due.is_empty() || self.window.claim_limit(true) == 0 {
             return false;
         }
         if self.window.current().is_none() {
-            let is_exclusive = matches!(self.window.need(), Need::Alone | Need::Backlog);
+            let is_exclusive = matches!(
+                self.window.need(),
+                ChannelRequest::Exclusive | ChannelRequest::ExclusiveIfIdle
+            );
             let index = self.broker.borrow_mut().lease(is_exclusive);
             let broker = self.broker.clone();
-            self.window.open(ModelWire { broker, index });
+            self.window.open(ModelChannel { broker, index });
         }
-        let count = self.window.room(true).min(most);
+        let count = self.window.claim_limit(true).min(most);
         let numbers = Vec::from_iter(std::iter::from_fn(|| self.due.pop_first()).take(count));
         self.claimed.extend(&numbers);
         let memory = self.memory.clone().try_acquire_many_owned(8 * count as u32);
@@ -78,14 +81,18 @@ impl Lane {
     /// Passes on up to `most` of the broker's events. Says whether there were any.
     pub fn hear(&mut self, most: usize) -> bool {
         for heard in 0..most {
-            let next = self.window.wires().enumerate().find_map(|(index, wire)| {
-                Some((
-                    index,
-                    wire.broker.borrow_mut().channels[wire.index]
-                        .events
-                        .pop_front()?,
-                ))
-            });
+            let next = self
+                .window
+                .channels()
+                .enumerate()
+                .find_map(|(index, wire)| {
+                    Some((
+                        index,
+                        wire.broker.borrow_mut().channels[wire.index]
+                            .events
+                            .pop_front()?,
+                    ))
+                });
             let Some((index, event)) = next else {
                 return heard > 0;
             };
@@ -143,7 +150,7 @@ impl Lane {
                 }
                 Outcome::Failed {
                     stored,
-                    setback,
+                    error: setback,
                     in_doubt,
                 } => {
                     self.failed.insert(stored.sequence, setback.reason);
@@ -163,10 +170,10 @@ impl Lane {
         }
     }
 
-    fn message(&self, number: u64) -> (Stored, Verdict) {
+    fn message(&self, number: u64) -> (Stored, Prepared) {
         let body = bytes::Bytes::from(number.to_le_bytes().to_vec());
-        let parcel = Parcel {
-            probe: Probe::new(b"", &[self.keys[number as usize]], &Default::default()),
+        let parcel = PreparedPublish {
+            dry_run: DryRun::new(b"", &[self.keys[number as usize]], &Default::default()),
             properties: Vec::new(),
             body: body.clone(),
             first_due_ms: 0,

@@ -6,7 +6,7 @@ mod lane;
 use itertools::Itertools;
 
 use super::*;
-use crate::release::flight::SLOW_TICKS;
+use crate::release::unconfirmed::SLOW_TICKS;
 use broker::{Fate, close};
 use lane::{Lane, MEMORY};
 
@@ -143,7 +143,7 @@ fn a_message_is_not_blamed_for_what_ended_a_shared_connection() {
     let mut lane = Lane::new(20_000);
     lane.add([HEALTHY]);
     lane.claim(1);
-    (lane.broker.borrow_mut()).close(0, Fault::Connection(close(541)));
+    (lane.broker.borrow_mut()).close(0, BrokerError::ConnectionClosed(close(541)));
     recover(&mut lane);
     assert!(lane.failed.is_empty() && lane.confirmed.len() == 1);
 }
@@ -186,7 +186,7 @@ fn no_order_of_events_loses_repeats_or_wrongly_fails_a_message() {
                 (19, Some(channel)) if cuts && size < 100 => {
                     broker
                         .borrow_mut()
-                        .close(channel, Fault::Lost(String::new()));
+                        .close(channel, BrokerError::Lost(String::new()));
                 }
                 _ => {}
             }

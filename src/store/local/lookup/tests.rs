@@ -8,8 +8,10 @@ use redb::{BackendError, StorageBackend};
 
 use crate::message::{Receipt, Target};
 use crate::store::local::Engine;
-use crate::store::local::state::Book;
-use crate::store::{Claim, Command, Key, Outcome, Position, Query, Record, Selection, Stored};
+use crate::store::local::state::TargetState;
+use crate::store::{
+    ClaimRequest, Command, ListQuery, MessageKey, Outcome, Position, Record, Stored, TargetFilter,
+};
 
 const MESSAGES: u64 = 2000;
 const NOW_MS: u64 = 10 * MESSAGES;
@@ -83,7 +85,7 @@ impl Rig {
 
     /// Gives the due times.
     fn claim(&self, max_messages: usize) -> Vec<u64> {
-        let claim = Claim {
+        let claim = ClaimRequest {
             target: target(),
             now_ms: NOW_MS,
             max_messages,
@@ -93,8 +95,8 @@ impl Rig {
     }
 
     fn list(&self, max_messages: usize) -> Vec<u64> {
-        let query = Query {
-            selection: Selection::default(),
+        let query = ListQuery {
+            targets: TargetFilter::default(),
             from: Position::default(),
             until_ms: u64::MAX,
             max_messages,
@@ -103,7 +105,7 @@ impl Rig {
         due_times(&self.engine.list(&query).unwrap().messages)
     }
 
-    fn find(&self, key: &Key) -> Option<u64> {
+    fn find(&self, key: &MessageKey) -> Option<u64> {
         self.engine.find(key).unwrap().map(|it| it.record.due_ms)
     }
 }
@@ -114,10 +116,10 @@ fn nothing_holds_the_lock_while_it_reads_the_disk() {
         |it| assert_eq!(it.claim(2), [0, 10]),
         |it| assert_eq!(it.list(2), [0, 10]),
         |it| assert_eq!(it.find(&id(7)), Some(70)),
-        |it| assert_eq!(it.find(&Key::Receipt(it.receipts[7])), Some(70)),
+        |it| assert_eq!(it.find(&MessageKey::Receipt(it.receipts[7])), Some(70)),
         |it| assert_eq!(it.engine.tallies().unwrap()[0].first_due_ms, 0),
         |it| {
-            let counts = it.engine.timeline(&Selection::default(), &[NOW_MS]);
+            let counts = it.engine.timeline(&TargetFilter::default(), &[NOW_MS]);
             assert_eq!(counts.unwrap(), [MESSAGES]);
         },
         |it| assert!(matches!(it.commit(cancel(7)), Outcome::Removed(..))),
@@ -203,8 +205,8 @@ fn a_count_that_skips_cancelled_messages_hides_none_that_is_added_behind_it() {
     let store = Rig::new();
     store.engine.commit((0..1000).map(cancel)).unwrap();
     let add = |it: &Rig| {
-        let has_passed = |book: &Book| book.cursor.due_ms > 5;
-        if it.engine.state.lock().books.values().all(has_passed) && it.find(&id(0)).is_none() {
+        let has_passed = |book: &TargetState| book.cursor.due_ms > 5;
+        if it.engine.state.lock().targets.values().all(has_passed) && it.find(&id(0)).is_none() {
             it.commit(schedule(0, 5));
         }
     };
@@ -216,7 +218,7 @@ fn a_count_that_skips_cancelled_messages_hides_none_that_is_added_behind_it() {
 fn a_claim_reads_on_past_cancelled_messages_to_say_what_is_next() {
     let store = Rig::new();
     store.engine.commit((1..1000).map(cancel)).unwrap();
-    let claim = Claim {
+    let claim = ClaimRequest {
         target: target(),
         now_ms: 0,
         max_messages: 2,
@@ -231,8 +233,8 @@ fn target() -> Target {
     Target::new("/", "")
 }
 
-fn id(number: u64) -> Key {
-    Key::id(target(), "".into(), number.to_string().into())
+fn id(number: u64) -> MessageKey {
+    MessageKey::id(target(), "".into(), number.to_string().into())
 }
 
 fn cancel(number: u64) -> Command {

@@ -15,16 +15,17 @@ use redb::backends::InMemoryBackend;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::super::deferred_writes::DeferredWrites;
 use super::super::folder::{FORMAT, Folder, JOURNAL_END, JOURNALS, TABLES};
 use super::super::format::Change;
-use super::super::pages::{HEADER_BYTES, PAGE_BYTES};
-use super::super::probation::Probation;
+use super::super::redb_layout::{HEADER_BYTES, PAGE_BYTES};
 use super::super::tables::Tables;
-use super::super::{Engine, Fault, Salvaged, lookup, salvage};
+use super::super::{Engine, Error, Salvaged, lookup, salvage};
 use crate::clock;
 use crate::message::{Receipt, Target};
 use crate::store::{
-    Claim, Command, Key, Outcome, Position, Query, Record, Selection, Setting, Stored,
+    ClaimRequest, Command, ListQuery, MessageKey, Outcome, Position, Record, SettingKind, Stored,
+    TargetFilter,
 };
 
 const FILES: [&str; 5] = [TABLES, JOURNALS[0], JOURNALS[1], JOURNAL_END, FORMAT];
@@ -78,7 +79,7 @@ impl Sample {
             for (number, stored) in list(&engine).unwrap().into_iter().enumerate() {
                 let (receipt, due_ms) = (stored.receipt, times.next().unwrap());
                 match number % 40 {
-                    0 | 1 => commands.push(Command::Cancel(Key::Receipt(receipt))),
+                    0 | 1 => commands.push(Command::Cancel(MessageKey::Receipt(receipt))),
                     2 => commands.push(Command::Reschedule { receipt, due_ms }),
                     _ => {}
                 }
@@ -169,7 +170,7 @@ impl Sample {
     }
 
     /// Uses the store in every way, each of which comes first in some cases, and empties it.
-    fn check_store(&self, engine: &Engine, folder: &Path, case: &Case) -> Result<usize, Fault> {
+    fn check_store(&self, engine: &Engine, folder: &Path, case: &Case) -> Result<usize, Error> {
         let export = || {
             let mut all = Vec::new();
             checkpoint(engine)?;
@@ -180,14 +181,14 @@ impl Sample {
             engine.export(keep).map(|()| all)
         };
         let claim = |exchange| {
-            let claim = Claim {
+            let claim = ClaimRequest {
                 target: Target::new("/", exchange),
                 now_ms: u32::MAX.into(),
                 max_messages: usize::MAX,
                 max_bytes: usize::MAX,
             };
             engine.renew_lease(claim.now_ms)?;
-            engine.repairing(|| Ok(engine.claim(&claim)?.unwrap().messages))
+            engine.with_repair(|| Ok(engine.claim(&claim)?.unwrap().messages))
         };
         let keep = |stored: &Stored| Command::Restore {
             record: stored.record.clone(),
@@ -219,16 +220,22 @@ impl Sample {
         let listed = list(engine)?;
         assert!(by_time(export()?) == by_time(listed.clone()), "{case:?}");
         assert_eq!(engine.totals().0, listed.len() as u64, "{case:?}");
-        assert_eq!(engine.settings.all(Setting::Mark).len(), EXCHANGES.len());
+        assert_eq!(
+            engine.settings.all(SettingKind::Mark).len(),
+            EXCHANGES.len()
+        );
         for stored in &listed {
-            let key = stored.record.key().unwrap_or(Key::Receipt(stored.receipt));
-            let found = engine.repairing(|| engine.find(&key))?;
+            let key = stored
+                .record
+                .key()
+                .unwrap_or(MessageKey::Receipt(stored.receipt));
+            let found = engine.with_repair(|| engine.find(&key))?;
             assert!(found.as_ref() == Some(stored), "{case:?}");
         }
         engine.commit(
             listed
                 .iter()
-                .map(|it| Command::Cancel(Key::Receipt(it.receipt))),
+                .map(|it| Command::Cancel(MessageKey::Receipt(it.receipt))),
         )?;
         assert!(
             export()?.is_empty() && engine.totals() == (0, 0),
@@ -286,32 +293,32 @@ impl Case {
 
 fn mark(exchange: &str) -> Command {
     Command::Set {
-        setting: Setting::Mark,
+        setting: SettingKind::Mark,
         target: Target::new("/", exchange),
         value: Some("topic".into()),
         if_absent: false,
     }
 }
 
-fn checkpoint(engine: &Engine) -> Result<(), Fault> {
-    engine.repairing(|| engine.checkpoint())?;
+fn checkpoint(engine: &Engine) -> Result<(), Error> {
+    engine.with_repair(|| engine.checkpoint())?;
     engine.freeze()?;
-    engine.repairing(|| engine.checkpoint())
+    engine.with_repair(|| engine.checkpoint())
 }
 
 fn repair(engine: &Engine) {
-    (engine.repair(Fault::Damaged("a test"), engine.file_number(), &mut 0)).unwrap();
+    (engine.repair(Error::Damaged("a test"), engine.file_number(), &mut 0)).unwrap();
 }
 
-fn list(engine: &Engine) -> Result<Vec<Stored>, Fault> {
-    let query = Query {
-        selection: Selection::default(),
+fn list(engine: &Engine) -> Result<Vec<Stored>, Error> {
+    let query = ListQuery {
+        targets: TargetFilter::default(),
         from: Position::default(),
         until_ms: u64::MAX,
         max_messages: 1 << 20,
         max_bytes: usize::MAX,
     };
-    engine.repairing(|| Ok(engine.list(&query)?.messages))
+    engine.with_repair(|| Ok(engine.list(&query)?.messages))
 }
 
 fn by_time(messages: Vec<Stored>) -> BTreeMap<u64, Stored> {
@@ -473,7 +480,7 @@ fn a_mostly_empty_store_shrinks_past_damage() {
     case.inflict(dir.path());
     assert!(
         engine
-            .repairing(|| folder.shrink(&engine, |_| true))
+            .with_repair(|| folder.shrink(&engine, |_| true))
             .unwrap()
     );
     assert_eq!(reported(dir.path()).len(), 1);
@@ -508,8 +515,8 @@ fn a_repair_takes_a_checkpoint_that_failed_after_its_commit() {
 
 #[test]
 fn a_repair_commits_nothing_after_a_failed_commit() {
-    let files = [(); 2].map(|()| Probation::new(InMemoryBackend::new()));
-    files.iter().for_each(|file| file.pass().unwrap());
+    let files = [(); 2].map(|()| DeferredWrites::new(InMemoryBackend::new()));
+    files.iter().for_each(|file| file.apply().unwrap());
     let journals = files.clone().map(|file| Box::new(file) as _);
     let engine = Engine::open(InMemoryBackend::new(), journals, 1, 1).unwrap();
     let resize = |length| files.iter().for_each(|file| file.set_len(length).unwrap());
@@ -526,7 +533,7 @@ fn a_repair_keeps_a_setting_that_has_the_form_of_an_account() {
     let dir = TempDir::new().unwrap();
     let (folder, engine) = Folder::open(dir.path(), None).unwrap();
     let set = Command::Set {
-        setting: Setting::Mark,
+        setting: SettingKind::Mark,
         target: Target::new("stage", ""),
         value: Some(vec![0, 0, 1, 1].into()),
         if_absent: false,
@@ -536,7 +543,7 @@ fn a_repair_keeps_a_setting_that_has_the_form_of_an_account() {
     repair(&engine);
     drop((folder, engine));
     let (_, engine) = Folder::open(dir.path(), None).unwrap();
-    assert_eq!(engine.settings.all(Setting::Mark).len(), 1);
+    assert_eq!(engine.settings.all(SettingKind::Mark).len(), 1);
     assert_eq!(engine.totals(), (0, 0));
 }
 
@@ -547,7 +554,10 @@ fn a_damaged_message_is_reported_if_a_crash_undoes_its_removal() {
     let (folder, engine) = Folder::open(dir.path(), None).unwrap();
     checkpoint(&engine).unwrap();
     let stored = sample.pending.values().next().unwrap();
-    let found = lookup::find(&mut engine.state.lock(), &Key::Receipt(stored.receipt));
+    let found = lookup::find(
+        &mut engine.state.lock(),
+        &MessageKey::Receipt(stored.receipt),
+    );
     let (place, _) = found.unwrap().unwrap();
     engine.state.lock().apply(Change::Remove(place)).unwrap();
 

@@ -1,0 +1,327 @@
+//! Reading an export into a store, in bounded memory.
+
+use std::collections::VecDeque;
+use std::hash::Hasher;
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{Stream, StreamExt};
+use serde::{Deserialize, Serialize};
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use super::line::{self, Line};
+use super::vhost_check::VhostCheck;
+use crate::broker::Endpoint;
+use crate::message::{Receipt, Target};
+use crate::names;
+use crate::store::{Command, Health, Outcome, SettingKind, Store, StoreError, StoreFuture};
+
+/// Enough in flight to share an fsync, and little enough for publishers' commits to queue behind.
+const BATCH_BYTES: usize = 256 << 10;
+const BATCHES_IN_FLIGHT: usize = 8;
+/// The largest body that RabbitMQ can be set to take.
+const SIZE_MAX: u64 = 512 << 20;
+/// What a line may have beside its body: properties, names and JSON.
+const LINE_OVERHEAD: u64 = 2 << 20;
+
+pub struct Import {
+    pub store: Store,
+    /// The broker, which is asked whether each vhost exists. Without one, vhosts go unchecked.
+    pub endpoint: Option<Arc<Endpoint>>,
+    /// Whether to pause all releases before anything is added.
+    pub pause: bool,
+    /// Only check the lines.
+    pub dry_run: bool,
+    /// Raises the limit on a message whose line does not start with its size.
+    pub max_message_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Imported {
+    /// Read so far.
+    pub messages: u64,
+    pub added: u64,
+    /// Not added, since their receipt or id is pending.
+    pub skipped: u64,
+    pub marks: u64,
+    pub paused: bool,
+    /// What is amiss and does not stop the import.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    #[error("line {0}: {1}")]
+    Line(u64, String),
+    #[error("the upload broke off: {0}")]
+    Upload(String),
+    #[error("the store is full: free disk space, or raise --max-store-bytes")]
+    Full,
+    #[error("the store failed: {0}")]
+    Store(#[from] StoreError),
+}
+
+/// Turns whole lines into commands.
+#[derive(Clone, Copy, Default)]
+struct Parser {
+    lines: u64,
+    started: bool,
+    messages: u64,
+    marks: u64,
+    damaged: u64,
+    invalid: u64,
+}
+
+impl Import {
+    /// After an error, `imported` says what was done before it.
+    pub async fn run<E: ToString>(
+        &self,
+        text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
+        imported: &mut Imported,
+    ) -> Result<(), ImportError> {
+        let mut commits = VecDeque::new();
+        let outcome = self.feed(text, &mut commits, imported).await;
+        for commit in commits {
+            imported.count(&commit.await?);
+        }
+        outcome
+    }
+
+    async fn feed<E: ToString>(
+        &self,
+        text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
+        commits: &mut VecDeque<StoreFuture<Vec<Outcome>>>,
+        imported: &mut Imported,
+    ) -> Result<(), ImportError> {
+        let (mut parser, mut unread) = (Parser::default(), BytesMut::new());
+        let mut vhosts = self.endpoint.as_deref().map(VhostCheck::new);
+        let size_max = line::USUAL_SIZE_MAX.max(self.max_message_bytes.unwrap_or(0));
+        while let Some(lines) = next_lines(text, &mut unread, &parser, size_max).await? {
+            let parse = tokio::task::spawn_blocking(move || {
+                let mut commands = Vec::new();
+                (parser.read(&lines, &mut commands), commands, parser)
+            });
+            let (mut verdict, numbered);
+            (verdict, numbered, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
+            (imported.messages, imported.marks) = (parser.messages, parser.marks);
+            let mut commands = Vec::with_capacity(numbered.len());
+            for (line, command) in numbered {
+                if let Some(vhosts) = &mut vhosts
+                    && let Err(cause) = vhosts.check(&command, &mut imported.warnings).await
+                {
+                    verdict = Err(ImportError::Line(line, cause));
+                    break;
+                }
+                commands.push(command);
+            }
+            if !self.dry_run && !commands.is_empty() {
+                self.prepare(imported).await?;
+                commits.push_back(self.store.submit(commands));
+            }
+            verdict?;
+            if commits.len() >= BATCHES_IN_FLIGHT
+                && let Some(commit) = commits.pop_front()
+            {
+                imported.count(&commit.await?);
+            }
+        }
+        (imported.warnings).extend(line::damage_warning(parser.damaged));
+        if parser.invalid > 0 {
+            imported.warnings.push(format!(
+                "the broker would refuse the properties of {} of the messages: each becomes an `invalid` dead letter when it is due",
+                parser.invalid
+            ));
+        }
+        match parser.started {
+            true => Ok(()),
+            false => Err(ImportError::Line(1, "the input is empty".into())),
+        }
+    }
+
+    async fn prepare(&self, imported: &mut Imported) -> Result<(), ImportError> {
+        if *self.store.health().borrow() == Health::Full {
+            return Err(ImportError::Full);
+        }
+        if self.pause && !imported.paused {
+            // In a commit of its own: release may see a message before the commit that brings it ends.
+            let pause = set(
+                SettingKind::Pause,
+                Target::everything().clone(),
+                Bytes::new(),
+            );
+            self.store.submit(vec![pause]).await?;
+            imported.paused = true;
+        }
+        Ok(())
+    }
+}
+
+impl Imported {
+    fn count(&mut self, outcomes: &[Outcome]) {
+        for outcome in outcomes {
+            self.added += u64::from(matches!(outcome, Outcome::Stored(_)));
+            self.skipped += u64::from(matches!(outcome, Outcome::Kept(_)));
+        }
+    }
+}
+
+/// About a batch of whole lines. The very last one needs no line break.
+async fn next_lines<E: ToString>(
+    text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
+    unread: &mut BytesMut,
+    parser: &Parser,
+    size_max: u64,
+) -> Result<Option<BytesMut>, ImportError> {
+    let mut whole = 0;
+    while whole < BATCH_BYTES {
+        let Some(chunk) = text.next().await else {
+            return Ok(Some(unread.split()).filter(|rest| !rest.is_empty()));
+        };
+        let chunk = chunk.map_err(|error| ImportError::Upload(error.to_string()))?;
+        whole = memchr::memrchr(b'\n', &chunk).map_or(whole, |end| unread.len() + end + 1);
+        unread.extend_from_slice(&chunk);
+        let open = unread.len() - whole;
+        if whole > 0 && open > BATCH_BYTES {
+            break;
+        } else if open > BATCH_BYTES && !parser.started {
+            let cause = not_an_export(unread, "this line is far longer");
+            return Err(ImportError::Line(parser.lines + 1, cause));
+        } else if open > BATCH_BYTES
+            && let Err(cause) = check_line_length(unread, size_max)
+        {
+            return Err(ImportError::Line(parser.lines + 1, cause));
+        }
+    }
+    Ok(Some(unread.split_to(whole)))
+}
+
+/// Refuses a line as soon as its start is too long for the largest message that it may hold.
+fn check_line_length(start: &[u8], size_max: u64) -> Result<(), String> {
+    let size_max = size_max.max(line::announced_size(start).unwrap_or(0));
+    if start.len() as u64 <= size_max.min(SIZE_MAX) / 3 * 4 + LINE_OVERHEAD {
+        return Ok(());
+    }
+    Err(match size_max < SIZE_MAX {
+        true => format!(
+            "it is too long for a message of {} MiB: if the broker takes larger ones, give --max-message-bytes",
+            size_max >> 20
+        ),
+        false => format!(
+            "its message is larger than RabbitMQ's limit of {} MiB",
+            SIZE_MAX >> 20
+        ),
+    })
+}
+
+impl Parser {
+    /// Gives each command with the number of its line.
+    fn read(&mut self, text: &[u8], commands: &mut Vec<(u64, Command)>) -> Result<(), ImportError> {
+        let text = text.strip_suffix(b"\n").unwrap_or(text);
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', text).chain([text.len()]) {
+            let line = &text[start..end];
+            let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
+            (start, self.lines) = (end + 1, self.lines + 1);
+            if !line.trim_ascii().is_empty() {
+                let command = self.command(line.trim_ascii());
+                let command = command.map_err(|cause| ImportError::Line(self.lines, cause))?;
+                commands.extend(command.map(|command| (self.lines, command)));
+            }
+        }
+        Ok(())
+    }
+
+    fn command(&mut self, text: &[u8]) -> Result<Option<Command>, String> {
+        Ok(Some(match Line::parse(text) {
+            Ok(Line::Version(line::VERSION)) => {
+                self.started = true;
+                return Ok(None);
+            }
+            Ok(Line::Version(version)) => {
+                return Err(format!(
+                    "this xdelay reads export format {}, and the file has format {version}",
+                    line::VERSION
+                ));
+            }
+            Ok(_) if !self.started => return Err(not_an_export(text, "that line is missing")),
+            Err(cause) if !self.started => {
+                let cause = format!("this line cannot be read: {cause}");
+                return Err(not_an_export(text, &cause));
+            }
+            Err(cause) => return Err(cause),
+            Ok(Line::Damaged { messages }) => {
+                self.damaged = self.damaged.saturating_add(messages);
+                return Ok(None);
+            }
+            Ok(Line::Mark {
+                vhost,
+                exchange,
+                kind,
+            }) => {
+                let target = users_exchange(&vhost, &exchange)?;
+                self.marks += 1;
+                set(SettingKind::Mark, target, kind.into())
+            }
+            Ok(Line::Front { vhost, exchange }) => {
+                line::target(&vhost, &names::front(&exchange))?;
+                let target = users_exchange(&vhost, &exchange)?;
+                set(SettingKind::Front, target, Bytes::new())
+            }
+            Ok(Line::Message(message)) => {
+                let in_doubt = message.in_doubt;
+                let (record, receipt, is_invalid) = message.into_record()?;
+                self.invalid += u64::from(is_invalid);
+                self.messages += 1;
+                // The same line at the same place gets the same receipt in a second import, and
+                // two equal lines stay two messages.
+                let receipt = receipt.unwrap_or_else(|| {
+                    let mut hasher = SipHasher13::new_with_keys(self.messages, 0);
+                    hasher.write(text);
+                    let (origin, number) = hasher.finish128().as_u64();
+                    Receipt { origin, number }
+                });
+                Command::Restore {
+                    record,
+                    receipt,
+                    in_doubt,
+                }
+            }
+        }))
+    }
+}
+
+/// Says what is wrong with a first line: the kind of file that its bytes show, or else `cause`.
+fn not_an_export(start: &[u8], cause: &str) -> String {
+    let cause = match start {
+        // These are gzip, zstd, xz, bzip2 and zip.
+        [0x1f, 0x8b, ..]
+        | [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', ..]
+        | [b'B', b'Z', b'h', ..]
+        | [b'P', b'K', 3, 4, ..] => "this file is compressed: unpack it",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => {
+            "this file is in UTF-16: save it as UTF-8"
+        }
+        b"{" | [b'[', ..] => "this file is JSON in another layout: give one object on each line",
+        _ => cause,
+    };
+    format!(r#"an export starts with {{"xdelay_export":1}}, but {cause}"#)
+}
+
+fn users_exchange(vhost: &str, exchange: &str) -> Result<Target, String> {
+    if exchange.is_empty() || names::is_own(exchange.as_bytes()) {
+        return Err("the default exchange and xdelay's own cannot be delayed ones".into());
+    }
+    line::target(vhost, exchange)
+}
+
+fn set(setting: SettingKind, target: Target, value: Bytes) -> Command {
+    Command::Set {
+        setting,
+        target,
+        value: Some(value),
+        // An imported front may have dead letters coming, so it replaces one that is for bindings.
+        if_absent: setting != SettingKind::Front,
+    }
+}

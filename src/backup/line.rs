@@ -1,0 +1,341 @@
+//! One line of an export. Readers skip fields that they do not know, so a new optional field
+//! needs no new version.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::amqp::{Properties, SHORT_STRING_MAX};
+use crate::clock;
+use crate::message::{Envelope, Failure, Reason, Receipt, Route, Target};
+use crate::message::{check_properties, check_target, time};
+use crate::names;
+use crate::store::{Record, Stored};
+
+pub const VERSION: u32 = 1;
+/// RabbitMQ 4 takes no larger body by default. The line of a larger message starts with its size.
+pub const USUAL_SIZE_MAX: u64 = 16 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "nearly every line is a message")]
+pub enum Line<'a> {
+    #[serde(rename = "xdelay_export")]
+    Version(u32),
+    Mark {
+        vhost: String,
+        exchange: String,
+        #[serde(rename = "type")]
+        kind: String,
+    },
+    Front {
+        vhost: String,
+        exchange: String,
+    },
+    #[serde(borrow)]
+    Message(Message<'a>),
+    /// Ends an export that lacks messages, because the disk has damaged them.
+    Damaged {
+        messages: u64,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Message<'a> {
+    /// It comes first, so that [`announced_size`] finds it in the start of a line.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    size: Option<u64>,
+    #[serde(borrow)]
+    vhost: Cow<'a, str>,
+    #[serde(borrow)]
+    exchange: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routing_key: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routing_key_base64: Option<String>,
+    #[serde(borrow)]
+    due: Cow<'a, str>,
+    receipt: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_lateness_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    attempt: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    reply: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_doubt: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    failure: Option<FailedRelease>,
+    #[serde(borrow)]
+    properties: Cow<'a, str>,
+    #[serde(borrow)]
+    body: Cow<'a, str>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct FailedRelease {
+    reason: Reason,
+    error: String,
+    attempts: u32,
+    exchange: String,
+    due: String,
+}
+
+impl<'a> Line<'a> {
+    pub fn mark(target: &Target, kind: &[u8]) -> Self {
+        Self::Mark {
+            vhost: target.vhost.to_string(),
+            exchange: target.exchange.to_string(),
+            kind: String::from_utf8_lossy(kind).into(),
+        }
+    }
+
+    pub fn front(target: &Target) -> Self {
+        Self::Front {
+            vhost: target.vhost.to_string(),
+            exchange: target.exchange.to_string(),
+        }
+    }
+
+    /// Writes nothing for an export that is complete.
+    pub fn put_damaged(messages: u64, out: &mut Vec<u8>) {
+        if messages > 0 {
+            Self::Damaged { messages }.put(out);
+        }
+    }
+
+    pub fn parse(text: &'a [u8]) -> Result<Self, String> {
+        let text = str::from_utf8(text).map_err(|_| "it is not UTF-8")?;
+        serde_json::from_str(text).map_err(|error| {
+            // serde counts lines too, and may quote a value of any length.
+            let cause = error.to_string().replace(" line 1 column", " column");
+            match error.is_eof() {
+                true => "it ends early: was the file cut short?".into(),
+                false => cause.chars().take(200).collect(),
+            }
+        })
+    }
+
+    pub fn put(&self, out: &mut Vec<u8>) {
+        serde_json::to_writer(&mut *out, self).expect("a vector takes any write");
+        out.push(b'\n');
+    }
+}
+
+pub fn damage_warning(messages: u64) -> Option<String> {
+    let ending = if messages == 1 { "" } else { "s" };
+    (messages > 0).then(|| format!("the export lacks {messages} damaged message{ending}"))
+}
+
+pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
+    let Stored { record, .. } = stored;
+    // One damaged message must not cost the backup of all the others. Its bytes become a body.
+    let envelope = Envelope::decode(&record.payload).unwrap_or_else(|error| Envelope {
+        failure: Some(Box::new(Failure {
+            reason: Reason::Invalid,
+            error: error.to_string(),
+            attempts: 0,
+            exchange: record.target.exchange.to_string(),
+            due_ms: record.due_ms,
+        })),
+        properties: Bytes::from_static(&[0, 0]),
+        body: record.payload.clone(),
+        ..Envelope::default()
+    });
+    let unreadable = envelope.body.len() == record.payload.len();
+    let target = match unreadable {
+        true => &record.target.dead_letters(),
+        false => &record.target,
+    };
+    let (routing_key, routing_key_base64) = text_or_base64(&envelope.routing_key);
+    let (id, id_base64) = record.id.as_deref().map(text_or_base64).unwrap_or_default();
+    let reply = envelope.route == Route::Reply;
+    let (queue, attempt, source) = match envelope.route {
+        Route::Queue { name, attempt } => (Some(name), attempt, None),
+        Route::Bound { source } => (None, None, Some(source)),
+        Route::Exchange | Route::Reply => (None, None, None),
+    };
+    let size = (envelope.properties.len() + envelope.body.len()) as u64;
+    let message = Message {
+        size: (size > USUAL_SIZE_MAX).then_some(size),
+        vhost: (*target.vhost).into(),
+        exchange: (*target.exchange).into(),
+        routing_key,
+        routing_key_base64,
+        due: clock::format(record.due_ms).into(),
+        receipt: Some(stored.receipt.to_string()),
+        id,
+        id_base64,
+        max_lateness_ms: envelope.max_lateness_ms,
+        queue,
+        attempt,
+        source,
+        reply,
+        in_doubt: stored.in_doubt,
+        failure: envelope.failure.map(|failure| FailedRelease {
+            reason: failure.reason,
+            error: failure.error,
+            attempts: failure.attempts,
+            exchange: failure.exchange,
+            due: clock::format(failure.due_ms),
+        }),
+        properties: STANDARD.encode(&envelope.properties).into(),
+        body: STANDARD.encode(&envelope.body).into(),
+    };
+    Line::Message(message).put(out);
+}
+
+/// The bytes of properties and body that the start of a line says it has.
+pub fn announced_size(start: &[u8]) -> Option<u64> {
+    let start = start
+        .get(..64)?
+        .iter()
+        .filter(|it| !it.is_ascii_whitespace());
+    let start = String::from_iter(start.map(|&byte| char::from(byte)));
+    let (size, _) = (start.strip_prefix(r#"{"message":{"size":"#)?).split_once(',')?;
+    size.parse().ok()
+}
+
+impl Message<'_> {
+    /// Checks it as the roads in would, but for the longest delay. Version 0.2 stored properties that
+    /// the broker refuses, so such a message becomes a dead letter, and the flag says that it has.
+    pub fn into_record(self) -> Result<(Record, Option<Receipt>, bool), String> {
+        let mut target = target(&self.vhost, &self.exchange)?;
+        let routing_key = read_name("routing_key", self.routing_key, self.routing_key_base64)?
+            .ok_or("it has neither routing_key nor routing_key_base64")?;
+        let mut id = read_name("id", self.id, self.id_base64)?.filter(|id| !id.is_empty());
+        let mut failure = self.failure.map(FailedRelease::into_failure).transpose()?;
+        let properties = decode("properties", &self.properties)?;
+        // What waits for the dead letters may be there because it fails these checks. Release mends
+        // its headers, unless it has been in that queue before.
+        let is_dead = target.is_dead_letters() && failure.is_some();
+        let parsed = Properties::parse(&properties);
+        let refusal = parsed
+            .as_ref()
+            .ok()
+            .and_then(|it| check_properties(it).err());
+        if let Some(refusal) = &refusal
+            && self.queue.as_deref() == Some(names::DEAD)
+        {
+            return Err(refusal.to_string());
+        }
+        let refusal = refusal.filter(|_| !is_dead);
+        if !is_dead {
+            let headers = parsed.map_err(|it| format!("properties is {it}"))?.headers;
+            let checked = match &self.queue {
+                Some(queue) => check_length("queue", queue.as_bytes())
+                    .map(|()| check_target("", queue.as_bytes(), &Default::default()))?,
+                None => check_target(&target.exchange, &routing_key, &headers),
+            };
+            if checked.is_err() || target.is_dead_letters() {
+                return Err("its target is one of xdelay's own exchanges or queues".into());
+            }
+        }
+        (self.source.iter()).try_for_each(|source| check_length("source", source.as_bytes()))?;
+        let due_ms = instant(&self.due)?;
+        // It keeps its due time, so that a replay of the dead letter cannot be early.
+        if let Some(refusal) = &refusal {
+            failure = Some(Box::new(Failure {
+                reason: Reason::Invalid,
+                error: refusal.to_string(),
+                attempts: 0,
+                exchange: target.exchange.to_string(),
+                due_ms: failure.map_or(due_ms, |earlier| earlier.due_ms),
+            }));
+            (target, id) = (target.dead_letters(), None);
+        }
+        let attempt = self.attempt;
+        let envelope = Envelope {
+            route: match self.queue {
+                Some(name) => Route::Queue { name, attempt },
+                None if self.reply => Route::Reply,
+                None => (self.source).map_or(Route::Exchange, |source| Route::Bound { source }),
+            },
+            routing_key,
+            max_lateness_ms: self.max_lateness_ms,
+            failure,
+            properties,
+            body: decode("body", &self.body)?,
+        };
+        let record = Record {
+            target,
+            due_ms,
+            id,
+            payload: envelope.encode(),
+        };
+        let receipt = self.receipt.map(|it| it.parse()).transpose()?;
+        Ok((record, receipt, refusal.is_some()))
+    }
+}
+
+impl FailedRelease {
+    fn into_failure(self) -> Result<Box<Failure>, String> {
+        Ok(Box::new(Failure {
+            reason: self.reason,
+            error: self.error,
+            attempts: self.attempts,
+            exchange: self.exchange,
+            due_ms: instant(&self.due)?,
+        }))
+    }
+}
+
+pub fn target(vhost: &str, exchange: &str) -> Result<Target, String> {
+    check_length("vhost", vhost.as_bytes())?;
+    check_length("exchange", exchange.as_bytes())?;
+    match vhost.is_empty() {
+        true => Err("vhost is empty: the default one is \"/\"".into()),
+        false => Ok(Target::new(vhost, exchange)),
+    }
+}
+
+/// As text if it is UTF-8, and else as base64.
+fn text_or_base64(name: &[u8]) -> (Option<Cow<'_, str>>, Option<String>) {
+    match str::from_utf8(name) {
+        Ok(text) => (Some(text.into()), None),
+        Err(_) => (None, Some(STANDARD.encode(name))),
+    }
+}
+
+fn read_name(
+    field: &str,
+    text: Option<Cow<'_, str>>,
+    base64: Option<String>,
+) -> Result<Option<Bytes>, String> {
+    let name = match (text, base64) {
+        (None, None) => return Ok(None),
+        (Some(text), None) => text.into_owned().into(),
+        (None, Some(base64)) => decode(&format!("{field}_base64"), &base64)?,
+        (Some(_), Some(_)) => return Err(format!("it has both {field} and {field}_base64")),
+    };
+    check_length(field, &name).map(|()| Some(name))
+}
+
+fn check_length(field: &str, name: &[u8]) -> Result<(), String> {
+    match name.len() <= SHORT_STRING_MAX {
+        true => Ok(()),
+        false => Err(format!("{field} is longer than {SHORT_STRING_MAX} bytes")),
+    }
+}
+
+fn decode(field: &str, base64: &str) -> Result<Bytes, String> {
+    let bytes = STANDARD_PAD_INDIFFERENT.decode(base64.trim());
+    (bytes.map(Bytes::from)).map_err(|_| format!("{field} is not base64"))
+}
+
+fn instant(text: &str) -> Result<u64, String> {
+    let time = time::parse_instant(text).filter(|&time| time <= time::LAST_DUE_MS as i64);
+    let time = time.ok_or_else(|| format!("due is not a time: give {}", time::INSTANT_FORMS))?;
+    Ok(time.try_into().unwrap_or(0))
+}

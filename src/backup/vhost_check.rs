@@ -1,0 +1,80 @@
+//! Asking the broker about the vhosts that an import names.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio::time::timeout;
+
+use crate::broker::{BrokerError, Connection, Endpoint};
+use crate::store::Command;
+
+const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
+const WARNINGS_MAX: usize = 20;
+
+pub struct VhostCheck<'a> {
+    endpoint: &'a Endpoint,
+    /// The vhosts that were asked about, each with the broker's refusal if it gave one.
+    refusals: HashMap<Arc<str>, Option<String>>,
+    /// A backup can be restored while the broker is down, so the import then goes on unchecked.
+    is_broker_silent: bool,
+}
+
+impl<'a> VhostCheck<'a> {
+    pub fn new(endpoint: &'a Endpoint) -> Self {
+        Self {
+            endpoint,
+            refusals: HashMap::default(),
+            is_broker_silent: false,
+        }
+    }
+
+    /// Refuses a message that could never be released. A mark or a front in such a vhost does no
+    /// harm, and an export may have those of a deleted one, so they only get a warning.
+    pub async fn check(
+        &mut self,
+        command: &Command,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), String> {
+        let (vhost, is_message) = match command {
+            Command::Restore { record, .. } => (&record.target.vhost, true),
+            Command::Set { target, .. } => (&target.vhost, false),
+            _ => return Ok(()),
+        };
+        if !self.is_broker_silent && !self.refusals.contains_key(vhost) {
+            let warning = self.ask(vhost).await;
+            warnings.extend(warning.filter(|_| warnings.len() < WARNINGS_MAX));
+        }
+        match self.refusals.get(vhost) {
+            Some(Some(refusal)) if is_message => Err(refusal.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives a warning, unless the broker opens the vhost.
+    async fn ask(&mut self, vhost: &Arc<str>) -> Option<String> {
+        let opened = timeout(
+            BROKER_TIMEOUT,
+            Connection::open(self.endpoint, vhost, "import"),
+        )
+        .await;
+        let refusal = match opened.unwrap_or(Err(BrokerError::Lost("it did not answer".into()))) {
+            Ok(link) => {
+                link.close().await;
+                None
+            }
+            Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_refused() => Some(format!(
+                "the vhost {vhost:?} cannot be opened ({}): create it and give the user of --amqp-url permissions in it, or change or remove its lines",
+                close.text
+            )),
+            Err(fault) => {
+                self.is_broker_silent = true;
+                return Some(format!(
+                    "the broker could not say whether the vhosts exist: {fault}"
+                ));
+            }
+        };
+        self.refusals.insert(vhost.clone(), refusal.clone());
+        refusal
+    }
+}

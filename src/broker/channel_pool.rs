@@ -1,0 +1,384 @@
+//! The channels that one vhost's messages are released on, and their connections.
+//!
+//! The broker ends a whole connection when it refuses to open a channel, which would repeat every
+//! unconfirmed release there. So a connection gets all its channels before it carries a message,
+//! and the pool grows by a further connection. A connection is either shared by many leases, or
+//! exclusive: it has one channel, and whatever blocks or ends it concerns one lease alone.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::connection_monitor::ConnectionMonitor;
+use super::{BrokerError, Channel, Connection, Endpoint, methods};
+
+/// The channels of all shared connections together.
+const CHANNELS_MAX: usize = 256;
+const FIRST_CHANNELS: usize = 2;
+const SHARED_MAX: usize = 8;
+/// Exclusive connections for backlogs. Two more may be opened for [`ChannelRequest::Exclusive`].
+const EXCLUSIVE_MAX: usize = 4;
+/// A new connection opens and closes this many further channels, so that the broker's limit for the
+/// user still has room for xdelay's other work.
+const HEADROOM: usize = 8;
+/// The pool grows when a lease has been waited for this long.
+const GROW_AFTER: Duration = Duration::from_millis(5);
+const EXCLUSIVE_WAIT_MAX: Duration = Duration::from_secs(1);
+/// Every connection but the last shared one is closed when it has had no lease for this long.
+const IDLE_MAX: Duration = Duration::from_secs(30);
+/// The pause after the broker has refused a connection that releases can do without.
+const REFUSAL_PAUSE: Duration = Duration::from_secs(10);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+const NOT_ALLOWED: u16 = 530;
+
+/// What a lease is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChannelRequest {
+    Shared,
+    /// An exclusive connection if one is free. Otherwise one is opened for a later lease.
+    ExclusiveIfIdle,
+    /// An exclusive connection, unless none can be had within a second.
+    Exclusive,
+    /// For a caller whose other channels are stalled. Such callers leave half of the channels free.
+    Additional,
+}
+
+pub struct ChannelPool {
+    endpoint: Arc<Endpoint>,
+    monitor: Arc<ConnectionMonitor>,
+    state: Mutex<PoolState>,
+    changed: Notify,
+    /// Callers are served in the order that they came.
+    waiters: tokio::sync::Mutex<()>,
+}
+
+/// A channel with confirms on. If it is dropped and not given back, the channel closes.
+pub struct PooledChannel {
+    pub channel: Channel,
+    pub is_exclusive: bool,
+    guard: CheckOutGuard,
+}
+
+/// Counts a lease on its connection, for as long as the lease lives.
+struct CheckOutGuard {
+    pool: Arc<ChannelPool>,
+    connection: u64,
+}
+
+#[derive(Default)]
+struct PoolState {
+    /// In the order that they were opened. The first are used first, so that the last fall idle.
+    connections: Vec<PoolEntry>,
+    last_id: u64,
+    /// For shared connections, and for exclusive ones.
+    growth: [Growth; 2],
+    /// The most channels to ask for, since the broker refused more.
+    batch_max: Option<usize>,
+}
+
+struct PoolEntry {
+    id: u64,
+    connection: Connection,
+    is_exclusive: bool,
+    idle: Vec<Channel>,
+    checked_out: usize,
+    used_at: Instant,
+}
+
+#[derive(Default)]
+struct Growth {
+    is_opening: bool,
+    /// The last failure, and when to try again.
+    failure: Option<(BrokerError, Instant)>,
+}
+
+impl ChannelPool {
+    pub(super) fn new(endpoint: Arc<Endpoint>, monitor: Arc<ConnectionMonitor>) -> Arc<Self> {
+        Arc::new(Self {
+            endpoint,
+            monitor,
+            state: Mutex::default(),
+            changed: Notify::new(),
+            waiters: Default::default(),
+        })
+    }
+
+    /// Fails only if there is no shared connection, and none can be opened. Cancel safe.
+    pub async fn check_out(
+        self: &Arc<Self>,
+        need: ChannelRequest,
+    ) -> Result<PooledChannel, BrokerError> {
+        let exclusive = match need {
+            ChannelRequest::ExclusiveIfIdle => self.try_exclusive(EXCLUSIVE_MAX).ok().flatten(),
+            ChannelRequest::Exclusive => {
+                let lease = self.retry_until_some(|| self.try_exclusive(EXCLUSIVE_MAX + 2));
+                let lease = timeout(EXCLUSIVE_WAIT_MAX, lease).await;
+                lease.ok().and_then(Result::ok)
+            }
+            ChannelRequest::Shared | ChannelRequest::Additional => None,
+        };
+        if let Some(lease) = exclusive {
+            return Ok(lease);
+        }
+        let grow_at = Instant::now() + GROW_AFTER;
+        let _turn = match need {
+            ChannelRequest::Additional => None,
+            _ => Some(self.waiters.lock().await),
+        };
+        let attempt = |may_grow| {
+            let mut state = self.state.lock();
+            let (idle, leased) = state.shared_channels();
+            if (need != ChannelRequest::Additional || idle > leased)
+                && let Some(lease) = self.take(&mut state, false)
+            {
+                return Ok(Some(lease));
+            }
+            match idle + leased {
+                0 => self.grow(&mut state, false)?,
+                _ if may_grow => drop(self.grow(&mut state, false)),
+                _ => {}
+            }
+            Ok(None)
+        };
+        match tokio::time::timeout_at(grow_at, self.retry_until_some(|| attempt(false))).await {
+            Ok(lease) => lease,
+            Err(_) => self.retry_until_some(|| attempt(true)).await,
+        }
+    }
+
+    /// A shared connection, which is opened if there is none.
+    pub async fn shared_connection(self: &Arc<Self>) -> Result<Connection, BrokerError> {
+        let attempt = || {
+            let mut state = self.state.lock();
+            let link = state
+                .open_entries(false)
+                .next()
+                .map(|it| it.connection.clone());
+            if link.is_none() {
+                self.grow(&mut state, false)?;
+            }
+            Ok(link)
+        };
+        self.retry_until_some(attempt).await
+    }
+
+    pub(super) async fn close(&self) {
+        let connections = std::mem::take(&mut self.state.lock().connections);
+        futures_util::future::join_all(connections.iter().map(|it| it.connection.close())).await;
+    }
+
+    /// Repeats `attempt` after each change, and when a pause may be over.
+    async fn retry_until_some<T>(
+        &self,
+        attempt: impl Fn() -> Result<Option<T>, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        loop {
+            let changed = pin!(self.changed.notified());
+            if let Some(found) = attempt()? {
+                return Ok(found);
+            }
+            let _ = timeout(RECONNECT_PAUSE, changed).await;
+        }
+    }
+
+    fn try_exclusive(self: &Arc<Self>, most: usize) -> Result<Option<PooledChannel>, BrokerError> {
+        let mut state = self.state.lock();
+        let leased = state
+            .open_entries(true)
+            .filter(|it| it.checked_out > 0)
+            .count();
+        if leased >= most {
+            return Ok(None);
+        }
+        let lease = self.take(&mut state, true);
+        if lease.is_none() {
+            self.grow(&mut state, true)?;
+        }
+        Ok(lease)
+    }
+
+    fn take(self: &Arc<Self>, state: &mut PoolState, is_exclusive: bool) -> Option<PooledChannel> {
+        let connection = state
+            .open_entries(is_exclusive)
+            .find(|it| !it.idle.is_empty())?;
+        let channel = connection.idle.pop()?;
+        connection.checked_out += 1;
+        let count = CheckOutGuard {
+            pool: self.clone(),
+            connection: connection.id,
+        };
+        Some(PooledChannel {
+            channel,
+            is_exclusive,
+            guard: count,
+        })
+    }
+
+    /// Starts to open a connection, if the bounds allow one. A failure stands until its pause is over.
+    fn grow(
+        self: &Arc<Self>,
+        state: &mut PoolState,
+        is_exclusive: bool,
+    ) -> Result<(), BrokerError> {
+        let (idle, leased) = state.shared_channels();
+        let have = idle + leased;
+        let (channels, headroom) = match (is_exclusive, have, state.batch_max) {
+            (true, ..) => (1, HEADROOM),
+            (false, 0, _) => (FIRST_CHANNELS, 0),
+            _ if state.open_entries(false).count() >= SHARED_MAX => (0, 0),
+            (false, _, batch_max) => {
+                let wanted = (3 * have).min(CHANNELS_MAX.saturating_sub(have));
+                (wanted.min(batch_max.unwrap_or(usize::MAX)), HEADROOM)
+            }
+        };
+        let growth = &mut state.growth[usize::from(is_exclusive)];
+        match &growth.failure {
+            Some((fault, next_at)) if Instant::now() < *next_at => return Err(fault.clone()),
+            _ if growth.is_opening || channels == 0 => return Ok(()),
+            _ => growth.is_opening = true,
+        }
+        tokio::spawn(
+            self.clone()
+                .run_connection(is_exclusive, channels, headroom),
+        );
+        Ok(())
+    }
+
+    /// Opens a connection, and keeps it in the pool until it ends or falls idle.
+    async fn run_connection(self: Arc<Self>, is_exclusive: bool, channels: usize, headroom: usize) {
+        let opened = self.open(channels, headroom).await;
+        let added = self.state.lock().add(opened, is_exclusive, channels);
+        self.changed.notify_waiters();
+        let (id, link) = match added {
+            Ok(added) => added,
+            Err(fault) => {
+                let vhost = &*self.monitor.vhost;
+                return tracing::warn!(vhost, "cannot open a connection for releases: {fault}");
+            }
+        };
+        let close_when_idle = async {
+            while !self.state.lock().remove_if_idle(id) {
+                sleep(IDLE_MAX).await;
+            }
+            link.close().await;
+        };
+        tokio::join!(self.monitor.watch_alarms(&link), async {
+            tokio::select! { () = close_when_idle => {} _ = link.closed() => {} }
+        });
+        {
+            let mut state = self.state.lock();
+            state.connections.retain(|it| it.id != id);
+            // What the broker refused beside this connection, it may allow without it.
+            state.batch_max = None;
+            state.growth[0].failure = None;
+        }
+        self.changed.notify_waiters();
+    }
+
+    async fn open(
+        &self,
+        channels: usize,
+        headroom: usize,
+    ) -> Result<(Connection, Vec<Channel>), BrokerError> {
+        let link = Connection::open(&self.endpoint, &self.monitor.vhost, "release").await?;
+        let open = async |_| {
+            let mut channel = link.channel().await?;
+            channel.call(methods::select_confirms()).await?;
+            Ok::<_, BrokerError>(channel)
+        };
+        let count = (channels + headroom).min(link.negotiated.channel_max.into());
+        let mut opened = try_join_all((0..count).map(open)).await?;
+        opened.truncate(channels);
+        Ok((link, opened))
+    }
+}
+
+impl PoolState {
+    fn open_entries(&mut self, is_exclusive: bool) -> impl Iterator<Item = &mut PoolEntry> {
+        (self.connections.iter_mut()).filter(move |it| {
+            it.is_exclusive == is_exclusive && it.connection.close_reason().is_none()
+        })
+    }
+
+    /// How many channels of shared connections are idle, and how many are leased.
+    fn shared_channels(&mut self) -> (usize, usize) {
+        (self.open_entries(false)).fold((0, 0), |sum, it| {
+            (sum.0 + it.idle.len(), sum.1 + it.checked_out)
+        })
+    }
+
+    fn add(
+        &mut self,
+        opened: Result<(Connection, Vec<Channel>), BrokerError>,
+        is_exclusive: bool,
+        asked: usize,
+    ) -> Result<(u64, Connection), BrokerError> {
+        let is_only = !is_exclusive && self.open_entries(false).next().is_none();
+        let growth = &mut self.growth[usize::from(is_exclusive)];
+        *growth = Growth::default();
+        let (link, idle) = opened.inspect_err(|fault| {
+            let is_limit =
+                matches!(fault, BrokerError::ConnectionClosed(it) if it.code == NOT_ALLOWED);
+            let may_ask_for_fewer = is_limit && !is_only && asked > 1;
+            if may_ask_for_fewer {
+                self.batch_max = Some(asked / 2);
+            }
+            let pause = match is_limit && !is_only && !may_ask_for_fewer {
+                true => REFUSAL_PAUSE,
+                false => RECONNECT_PAUSE,
+            };
+            growth.failure = Some((fault.clone(), Instant::now() + pause));
+        })?;
+        self.last_id += 1;
+        self.connections.push(PoolEntry {
+            id: self.last_id,
+            connection: link.clone(),
+            is_exclusive,
+            idle,
+            checked_out: 0,
+            used_at: Instant::now(),
+        });
+        Ok((self.last_id, link))
+    }
+
+    /// Whether the connection is out of the pool now.
+    fn remove_if_idle(&mut self, id: u64) -> bool {
+        let first = self.open_entries(false).next().map(|it| it.id);
+        let is_idle = |it: &PoolEntry| it.checked_out == 0 && it.used_at.elapsed() >= IDLE_MAX;
+        (self.connections).retain(|it| it.id != id || first == Some(id) || !is_idle(it));
+        self.connections.iter().all(|it| it.id != id)
+    }
+}
+
+impl PooledChannel {
+    /// Leaves the channel to the next lease. The broker must owe nothing on it.
+    pub fn check_in(self) {
+        let mut state = self.guard.pool.state.lock();
+        let mut connections = state.connections.iter_mut();
+        if let Some(connection) = connections.find(|it| it.id == self.guard.connection) {
+            connection.idle.push(self.channel);
+        }
+    }
+}
+
+impl Drop for CheckOutGuard {
+    fn drop(&mut self) {
+        self.pool.state.lock().connections.retain_mut(|it| {
+            if it.id == self.connection {
+                (it.checked_out, it.used_at) = (it.checked_out - 1, Instant::now());
+            }
+            // A connection that has lost all its channels is of no more use.
+            let is_spent = it.checked_out == 0 && it.idle.is_empty();
+            if is_spent {
+                it.connection.begin_close();
+            }
+            !is_spent
+        });
+        self.pool.changed.notify_waiters();
+    }
+}

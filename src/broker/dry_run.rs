@@ -1,0 +1,112 @@
+//! Asking the broker whether it would take a message, without sending it.
+//!
+//! A publish that the broker refuses closes its channel, and leaves the publishes ahead of it
+//! enqueued but unconfirmed. Inside a transaction that is rolled back, the same checks run and
+//! nothing is delivered. Two things act ahead of the commit, and a probe avoids both: a
+//! recent-history exchange keeps what it routes, and before RabbitMQ 4.2 a direct reply goes out.
+
+use bytes::Bytes;
+
+use crate::amqp::{Properties, Property, Publish, Value};
+
+const NO_HISTORY: &str = "x-recent-history-no-store";
+/// The encoded properties of most probes: that header set to true, and nothing else.
+const PLAIN_PROPERTIES: &[u8] = b"\x20\0\0\0\0\x1c\x19x-recent-history-no-storet\x01";
+const DIRECT_REPLY_PREFIX: &[u8] = b"amq.rabbitmq.reply-to.";
+
+/// The parts of a publish that the broker may object to, but for its size.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DryRun {
+    pub exchange: Bytes,
+    pub routing_key: Bytes,
+    /// Encoded. Never with `x-delay`: the plugin delivers such a message despite the rollback.
+    pub properties: Bytes,
+}
+
+impl DryRun {
+    pub fn new(exchange: &[u8], routing_key: &[u8], message: &Properties<'_>) -> Self {
+        let copies = (message.headers.0.iter()).filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
+        let copies: Vec<_> = copies
+            .map(|(name, keys)| (*name, without_direct_replies(exchange, keys)))
+            .collect();
+        let user = message.get(Property::UserId);
+        // Every broker takes these, and publishers vary them from message to message.
+        let plain = |it: &&[u8]| (1..=9).contains(&it.len()) && it.iter().all(u8::is_ascii_digit);
+        let expiration = message.get(Property::Expiration).filter(|it| !plain(it));
+
+        let properties = if copies.is_empty() && user.is_none() && expiration.is_none() {
+            Bytes::from_static(PLAIN_PROPERTIES)
+        } else {
+            let mut properties = Properties::default();
+            properties.headers.0 = copies;
+            properties.headers.set(NO_HISTORY, Value::new(b't', &[1]));
+            for (property, data) in [(Property::UserId, user), (Property::Expiration, expiration)] {
+                data.inspect(|data| properties.set(property, *data));
+            }
+            properties.encode().into()
+        };
+        let address = Bytes::from([exchange, routing_key].concat());
+        Self {
+            exchange: address.slice(..exchange.len()),
+            routing_key: address.slice(exchange.len()..),
+            properties,
+        }
+    }
+
+    /// The method to send the probe with.
+    pub fn dry_run_method(&self) -> Publish<'_> {
+        Publish {
+            routing_key: without_direct_reply(&self.exchange, &self.routing_key),
+            ..self.publish_method()
+        }
+    }
+
+    /// The method to send the real message with.
+    pub fn publish_method(&self) -> Publish<'_> {
+        Publish {
+            exchange: &self.exchange,
+            routing_key: &self.routing_key,
+            mandatory: false,
+            immediate: false,
+        }
+    }
+}
+
+/// A direct reply address ends in a secret. Cut short, it is read the same way and reaches nobody.
+fn without_direct_reply<'a>(exchange: &[u8], key: &'a [u8]) -> &'a [u8] {
+    let is_direct_reply = exchange.is_empty() && key.starts_with(DIRECT_REPLY_PREFIX);
+    match key.split_last() {
+        Some((last, rest)) if is_direct_reply && last.is_ascii() => rest,
+        _ => key,
+    }
+}
+
+/// Does the same to each key of a `CC` or `BCC` header.
+fn without_direct_replies<'a>(exchange: &[u8], keys: &Value<'a>) -> Value<'a> {
+    let Some(mut items) = exchange.is_empty().then(|| keys.as_array()).flatten() else {
+        return keys.clone();
+    };
+    for item in &mut items {
+        if let Some(key) = item.as_bytes() {
+            *item = Value::new(item.kind, without_direct_reply(exchange, key).to_vec());
+        }
+    }
+    Value::array(&items)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_names_no_direct_reply_address() {
+        let address = b"amq.rabbitmq.reply-to.channel.secret";
+        let mut message = Properties::default();
+        (message.headers).set("CC", Value::array(&[Value::text(address)]));
+        let probe = DryRun::new(b"", address, &message);
+        assert_eq!(probe.publish_method().routing_key, address);
+        assert_ne!(probe.dry_run_method().routing_key, address);
+        let mut parts = probe.properties.windows(address.len());
+        assert!(parts.all(|it| it != address));
+    }
+}

@@ -1,0 +1,56 @@
+//! Giving an open connection the OAuth 2 token that has replaced the one it logged in with.
+//!
+//! The broker ends a connection, or refuses its publishes, once its token has expired. That would
+//! repeat the releases that it had not confirmed.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use amq_protocol::protocol::AMQPClass;
+use amq_protocol::protocol::connection::{AMQPMethod, UpdateSecret};
+use amq_protocol::uri::AMQPUserInfo;
+
+use super::handshake::try_login;
+use super::{Node, methods, try_node};
+
+/// A JSON Web Token starts with `{"`, in base64.
+const TOKEN_PREFIX: &str = "eyJ";
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct TokenRenewal {
+    pub node: Node,
+    pub vhost: String,
+    /// The login that the connection has.
+    pub login: AMQPUserInfo,
+}
+
+impl TokenRenewal {
+    /// Sends `connection.update-secret` for each new token. A password needs none, since the broker
+    /// checks that only at the login.
+    pub async fn run(mut self, send: impl Fn(AMQPClass)) -> Infallible {
+        let mut logins = self.node.login.changes();
+        loop {
+            let is_new_token = |it: &AMQPUserInfo| {
+                let secrets = [&it.password, &self.login.password];
+                secrets[0] != secrets[1] && secrets.iter().all(|it| it.starts_with(TOKEN_PREFIX))
+            };
+            let Ok(login) = logins.wait_for(is_new_token).await.map(|it| it.clone()) else {
+                return std::future::pending().await;
+            };
+            // The broker would end the connection over a bad token, so another one tries it first.
+            let trial = Box::pin(try_login(&self.node, &login, &self.vhost));
+            if let Err(fault) = try_node(&self.node, trial).await {
+                let vhost = &self.vhost;
+                tracing::warn!(vhost, "a connection keeps its earlier token: {fault}");
+                tokio::time::sleep(RETRY_PAUSE).await;
+                continue;
+            }
+            let update = AMQPMethod::UpdateSecret(UpdateSecret {
+                new_secret: login.password.as_str().into(),
+                reason: methods::short("the URL file has a new token"),
+            });
+            send(AMQPClass::Connection(update));
+            self.login = login;
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Finding the sidecar, and calling its API.
+
+use std::io::{BufReader, Read};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use ureq::http::Response;
+use ureq::{Agent, Body, SendBody};
+
+use super::terminal::{escape_controls, format_table};
+use crate::admin::filter::shown;
+use crate::admin::token::{self, ADDRESS_FILE, TOKEN_FILE};
+use crate::admin::view::Match;
+use crate::cli::token_flags::TokenArgs;
+use crate::reloading::SecretFile;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// From the end of a request to the start of its answer.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub type Parameters = [(&'static str, String)];
+
+#[derive(clap::Args)]
+pub struct ClientArgs {
+    /// Print JSON
+    #[arg(long, env = "XDELAY_JSON", value_parser = clap::builder::FalseyValueParser::new())]
+    pub json: bool,
+
+    #[command(flatten)]
+    sidecar: SidecarArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sidecar")]
+pub struct SidecarArgs {
+    /// The sidecar's HTTP port [default: as noted in its data folder, or http://127.0.0.1:15680]
+    #[arg(long, env = "XDELAY_URL")]
+    url: Option<String>,
+
+    /// The sidecar's data folder, where it leaves its address and token
+    #[arg(
+        long,
+        env = "XDELAY_DATA_DIR",
+        value_name = "DIR",
+        default_value = "./xdelay-data"
+    )]
+    data_dir: PathBuf,
+
+    /// Lets the sidecar's own setting serve here too.
+    #[arg(long, env = "XDELAY_HTTP_LISTEN", hide = true)]
+    http_listen: Option<String>,
+
+    #[command(flatten)]
+    token: TokenArgs,
+}
+
+pub struct ApiClient {
+    agent: Agent,
+    url: String,
+    authorization: String,
+}
+
+impl ClientArgs {
+    pub fn connect(&self) -> anyhow::Result<ApiClient> {
+        let SidecarArgs { data_dir, .. } = &self.sidecar;
+        let token = self.sidecar.token.find(data_dir)?.with_context(|| {
+            format!(
+                "there is no {}: give the sidecar's --data-dir, or set XDELAY_ADMIN_TOKEN",
+                data_dir.join(TOKEN_FILE).display()
+            )
+        })?;
+        // Neither a proxy from the environment nor a redirect gets to see the token.
+        let agent = Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .max_redirects(0)
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_recv_response(Some(RESPONSE_TIMEOUT));
+        Ok(ApiClient {
+            agent: agent.build().new_agent(),
+            url: self.sidecar.url(),
+            authorization: format!("Bearer {token}"),
+        })
+    }
+}
+
+impl SidecarArgs {
+    pub fn url(&self) -> String {
+        let given = |value: &Option<String>| {
+            let value = value.as_deref()?.trim().trim_end_matches('/');
+            (!value.is_empty()).then(|| value.to_owned())
+        };
+        let listener = given(&self.http_listen)
+            .filter(|text| !text.ends_with(":0"))
+            .map(|text| {
+                text.parse()
+                    .map_or(text, |it| token::local_address(it).to_string())
+            });
+        let address = (given(&self.url).or(listener))
+            .or_else(|| {
+                let file = SecretFile::read(&self.data_dir.join(ADDRESS_FILE)).ok()?;
+                given(&Some(file.text().into()))
+            })
+            .unwrap_or("127.0.0.1:15680".into());
+        match address.contains("://") {
+            true => address,
+            false => format!("http://{address}"),
+        }
+    }
+}
+
+impl ApiClient {
+    pub fn get<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> anyhow::Result<T> {
+        parse(self.download(call, query)?)
+    }
+
+    pub fn post<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> anyhow::Result<T> {
+        self.upload(call, query, &mut std::io::empty())
+    }
+
+    pub fn download(&self, call: &str, query: &Parameters) -> anyhow::Result<impl Read + use<>> {
+        let request = self.agent.get(self.url_of(call));
+        let request = request.query_pairs(query.iter().cloned());
+        self.check(request.header("authorization", &self.authorization).call())
+    }
+
+    pub fn upload<T: DeserializeOwned>(
+        &self,
+        call: &str,
+        query: &Parameters,
+        body: &mut dyn Read,
+    ) -> anyhow::Result<T> {
+        let request = self.agent.post(self.url_of(call));
+        let request = request.query_pairs(query.iter().cloned());
+        let request = request.header("authorization", &self.authorization);
+        parse(self.check(request.send(SendBody::from_reader(body)))?)
+    }
+
+    fn url_of(&self, call: &str) -> String {
+        format!("{}/api/v1/{call}", self.url)
+    }
+
+    fn check(
+        &self,
+        response: Result<Response<Body>, ureq::Error>,
+    ) -> anyhow::Result<impl Read + use<>> {
+        let url = &self.url;
+        let mut response = response.map_err(|error| {
+            anyhow!("no answer from {url} ({error}): start the sidecar with `xdelay run`, or give its --url")
+        })?;
+        if response.status().is_success() {
+            return Ok(response.into_body().into_reader());
+        }
+        let answer: serde_json::Value = response.body_mut().read_json().unwrap_or_default();
+        let matches = Vec::<Match>::deserialize(&answer["matches"]).unwrap_or_default();
+        match answer["error"].as_str() {
+            Some(error) if matches.is_empty() => bail!("{}", escape_controls(error)),
+            Some(error) => bail!(
+                "{}\n{}",
+                escape_controls(error),
+                format_matches(matches).trim_end()
+            ),
+            None => bail!("{url} answered {}: is it xdelay?", response.status()),
+        }
+    }
+}
+
+fn format_matches(matches: Vec<Match>) -> String {
+    let head = ["DUE", "VHOST", "EXCHANGE", "ROUTING KEY", "RECEIPT"].map(String::from);
+    let rows = matches.into_iter().map(|it| {
+        let [due, receipt] = [it.due, it.receipt].map(|field| field.unwrap_or("-".into()));
+        [due, it.vhost, shown(&it.exchange), it.routing_key, receipt]
+    });
+    format_table([head].into_iter().chain(rows))
+}
+
+fn parse<T: DeserializeOwned>(answer: impl Read) -> anyhow::Result<T> {
+    serde_json::from_reader(BufReader::new(answer))
+        .context("the answer is unreadable: are the command and the sidecar the same version?")
+}

@@ -1,0 +1,68 @@
+//! The commands that mend a broker, with every name quoted for a shell.
+
+use itertools::Itertools;
+
+/// Matches the sidecar's own exchanges and queues.
+pub const OWN_NAMES_PATTERN: &str = "x-delayed([.].*)?";
+
+/// Lets `user` write to the `exchanges`, or to all if none is named.
+pub fn set_permissions(vhost: &str, user: &str, exchanges: &[String]) -> Vec<String> {
+    let write = match exchanges {
+        [] => ".*".into(),
+        _ => {
+            let targets = exchanges.iter().map(|name| match &**name {
+                "" => "amq[.]default".into(),
+                name => literal_pattern(name),
+            });
+            format!("^({OWN_NAMES_PATTERN}|{})$", targets.format("|"))
+        }
+    };
+    let own = format!("^{OWN_NAMES_PATTERN}$");
+    let [vhost, user, own, write] = [vhost, user, &own, &write].map(quote);
+    vec![
+        "# This replaces the user's patterns: see docs/operations.md#permissions".into(),
+        format!("rabbitmqctl set_permissions -p {vhost} {user} {own} {write} {own}"),
+    ]
+}
+
+pub fn delete_queue(vhost: &str, name: &str) -> String {
+    let [vhost, name] = [vhost, name].map(quote);
+    format!("rabbitmqctl delete_queue -p {vhost} {name}")
+}
+
+/// `rabbitmqctl` has no command of its own for this.
+pub fn delete_exchange(vhost: &str, name: &str) -> String {
+    let exchange = format!("rabbit_misc:r(<<{vhost:?}/utf8>>, exchange, <<{name:?}/utf8>>)");
+    let call = format!(r#"rabbit_exchange:delete({exchange}, false, <<"xdelay doctor">>)."#);
+    format!("rabbitmqctl eval {}", quote(&call))
+}
+
+pub fn quote(word: &str) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-".contains(c);
+    match !word.is_empty() && word.chars().all(plain) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
+fn literal_pattern(name: &str) -> String {
+    let escaped = name.chars().flat_map(|c| {
+        let escape = r"\.^$|?*+()[]{}".contains(c).then_some('\\');
+        escape.into_iter().chain([c])
+    });
+    escaped.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_stay_text_in_the_shell_and_in_the_pattern() {
+        let fix = set_permissions("a b", "o'neil;", &["pay.$(id)|.*".into(), String::new()]);
+        assert_eq!(
+            fix[1],
+            r"rabbitmqctl set_permissions -p 'a b' 'o'\''neil;' '^x-delayed([.].*)?$' '^(x-delayed([.].*)?|pay\.\$\(id\)\|\.\*|amq[.]default)$' '^x-delayed([.].*)?$'"
+        );
+    }
+}

@@ -1,0 +1,193 @@
+//! Bindings from another exchange into a delayed one.
+//!
+//! On the broker such a binding would deliver at once, so it is made to the exchange's front.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use amq_protocol::protocol::AMQPClass;
+use bytes::Bytes;
+
+use super::{ACCESS_REFUSED, NOT_FOUND, POLL_INTERVAL, TaskError, TaskRunner, own_channel};
+use crate::amqp::{Close, FrameCodec, SHORT_STRING_MAX};
+use crate::broker::topology::{self, QueueCounts};
+use crate::broker::{BrokerError, Channel, methods};
+use crate::gateway::Gateway;
+use crate::gateway::methods::{Binding, ExchangeMethod, ReplyCode};
+use crate::gateway::session::TaskOutcome;
+use crate::message::Target;
+use crate::names;
+use crate::store::{Config, SettingKind};
+
+/// Arguments that no binding has: a table with one void field.
+const NO_BINDING: Bytes = Bytes::from_static(b"\x0fx-delayed.probeV");
+/// How long a front gets to drain. One that does not stays, and is read as before.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl TaskRunner<'_> {
+    pub(super) async fn bind(
+        &self,
+        target: &Target,
+        binding: Binding,
+    ) -> Result<TaskOutcome, TaskError> {
+        let gateway = self.gateway;
+        // Clients that have not moved yet make this binding too, and two would deliver twice.
+        if !gateway.has_front(target) && gateway.is_plugin_exchange(target).await {
+            return Ok(TaskOutcome::Forward);
+        }
+        // To unbind takes the same rights as to bind.
+        let arguments = NO_BINDING;
+        self.change(ExchangeMethod::Unbind(Binding {
+            arguments,
+            ..binding.clone()
+        }))
+        .await?;
+        if self.exists(target).await == Ok(false) {
+            return Ok(TaskOutcome::Forward);
+        }
+        let front = names::front(&target.exchange);
+        if front.len() > SHORT_STRING_MAX {
+            let cause = "the name of this delayed exchange is too long for it to be bound to";
+            return Err(ReplyCode::PreconditionFailed.because(cause).into());
+        }
+        gateway
+            .check_release(&[(target.clone(), &binding.routing_key)], 0)
+            .await?;
+        topology::declare_exchange_and_queue(&mut own_channel(gateway, target).await?, &front)
+            .await?;
+        let value = gateway.setting(SettingKind::Front, target);
+        let value = value.unwrap_or(Config::FRONT_FOR_BINDINGS);
+        gateway.set(SettingKind::Front, target, Some(value)).await?;
+        self.change_front_binding(target, &binding, ExchangeMethod::Bind)
+            .await?;
+        // One from before the gateway would deliver a second copy, and at once.
+        self.change(ExchangeMethod::Unbind(binding)).await?;
+        Ok(TaskOutcome::Changed)
+    }
+
+    pub(super) async fn unbind(
+        &self,
+        target: &Target,
+        binding: Binding,
+    ) -> Result<TaskOutcome, TaskError> {
+        if !self.gateway.has_front(target) {
+            return Ok(TaskOutcome::Forward);
+        }
+        self.change(ExchangeMethod::Unbind(binding.clone())).await?;
+        match self
+            .change_front_binding(target, &binding, ExchangeMethod::Unbind)
+            .await
+        {
+            Err(TaskError::Refused(close)) if close.code == NOT_FOUND => Ok(TaskOutcome::Changed),
+            outcome => outcome.map(|()| TaskOutcome::Changed),
+        }
+    }
+
+    /// The same bind or unbind, with the front as its destination. It takes one user who may both
+    /// read the source and write to the front, and either of the two will do.
+    async fn change_front_binding(
+        &self,
+        target: &Target,
+        binding: &Binding,
+        change: fn(Binding) -> ExchangeMethod,
+    ) -> Result<(), TaskError> {
+        let destination = names::front(&target.exchange).into();
+        let change = change(Binding {
+            destination,
+            ..binding.clone()
+        });
+        match self.change(change.clone()).await {
+            Err(close) if close.code == ACCESS_REFUSED => {
+                let mut channel = own_channel(self.gateway, target).await?;
+                Ok(channel.call(typed(&change)?).await.map(drop)?)
+            }
+            reply => Ok(reply?),
+        }
+    }
+}
+
+impl Gateway {
+    /// Undoes the bindings into a deleted exchange, and takes its front away if that was made only
+    /// for them. Queues may dead-letter to any other front. `guard` is dropped at the end.
+    pub(super) async fn remove_front(
+        self: &Arc<Self>,
+        target: &Target,
+        guard: impl Send + 'static,
+    ) -> Result<(), TaskError> {
+        if !self.has_front(target) {
+            return Ok(());
+        }
+        // It has to finish even if the client goes.
+        let (gateway, target) = (self.clone(), target.clone());
+        let removal = tokio::spawn(async move {
+            let _guard = guard;
+            gateway.delete_front(&target).await
+        });
+        removal.await.unwrap_or(Ok(()))
+    }
+
+    async fn delete_front(&self, target: &Target) -> Result<(), TaskError> {
+        let front = names::front(&target.exchange);
+        let channel = &mut own_channel(self, target).await?;
+        channel.call(methods::delete_exchange(&front)).await?;
+        let for_bindings = Some(Config::FRONT_FOR_BINDINGS);
+        if self.has_configured_front(target)
+            || self.setting(SettingKind::Front, target) != for_bindings
+        {
+            topology::declare_exchange_and_queue(channel, &front).await?;
+        } else if wait_for_depth(channel, &front, |it| it.messages == 0).await? {
+            self.set(SettingKind::Front, target, None).await?;
+            let is_idle = wait_for_depth(channel, &front, |it| it.messages + it.consumers == 0);
+            if !is_idle.await? {
+                self.set(SettingKind::Front, target, for_bindings).await?;
+            } else if !self.has_front(target) {
+                // The intake mends its fronts, and may have done so meanwhile.
+                channel.call(methods::delete_exchange(&front)).await?;
+                channel.call(methods::delete_queue(&front)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn has_front(&self, target: &Target) -> bool {
+        self.has_configured_front(target) || self.setting(SettingKind::Front, target).is_some()
+    }
+
+    fn has_configured_front(&self, target: &Target) -> bool {
+        self.context.configured_vhosts.contains(&target.vhost)
+            && self
+                .options
+                .fronts
+                .iter()
+                .any(|it| **it == *target.exchange)
+    }
+}
+
+/// Whether the queue gets to the wanted state in time.
+async fn wait_for_depth(
+    channel: &mut Channel,
+    queue: &str,
+    wanted: fn(QueueCounts) -> bool,
+) -> Result<bool, BrokerError> {
+    let started = tokio::time::Instant::now();
+    while started.elapsed() < DRAIN_TIMEOUT {
+        if wanted(topology::declare_own_queue(channel, queue).await?) {
+            return Ok(true);
+        }
+        tokio::time::sleep(POLL_INTERVAL / 10).await;
+    }
+    Ok(false)
+}
+
+fn typed(change: &ExchangeMethod) -> Result<AMQPClass, Close> {
+    let mut wire = Vec::new();
+    change.put(&mut wire, 1);
+    let codec = FrameCodec {
+        frame_max: usize::MAX,
+    };
+    let frame = codec.split(&mut wire[..].into()).ok().flatten();
+    let method = frame.and_then(|frame| frame.class().ok());
+    method.ok_or_else(|| {
+        ReplyCode::PreconditionFailed.because("the binding's arguments are unreadable")
+    })
+}

@@ -1,0 +1,190 @@
+//! Declaring and deleting delayed exchanges, with the answers that the plugin gives.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::plugin_check::TypeMismatch;
+use super::{TaskError, TaskRunner};
+use crate::amqp::{Close, Table, Value};
+use crate::gateway::PLUGIN_TYPE;
+use crate::gateway::mark_cache::may_be_delayed;
+use crate::gateway::methods::{Declare, Delete, ExchangeMethod, ReplyCode};
+use crate::gateway::session::{ControlReply, TaskOutcome};
+use crate::message::Target;
+use crate::store::SettingKind;
+
+/// The bit among the flags of a declare.
+const AUTO_DELETE: u8 = 4;
+const ROUTING_TYPE: &str = "x-delayed-type";
+/// For this long, a declare of the plugin's exchange is first tried as that. Each refusal is a line
+/// in the broker's log, and some clients declare for every publish.
+const TRY_PLUGIN_FIRST_TTL: Duration = Duration::from_secs(10);
+
+impl TaskRunner<'_> {
+    pub(super) async fn declare(
+        &self,
+        target: &Target,
+        declare: Declare,
+    ) -> Result<TaskOutcome, TaskError> {
+        // While the store is away, a mark that is known here may have gone with its exchange.
+        if !self.gateway.context.store.config().is_current() && !self.exists(target).await? {
+            self.wait_for_current_marks().await;
+        }
+        let is_listed = (self.gateway.options.delayed_exchanges).is_match(&*target.exchange);
+        let (marking, exchange) = (self.gateway.mark_protocol(target), self.exchange(target));
+        match self.gateway.setting(SettingKind::Mark, target) {
+            _ if declare.kind == PLUGIN_TYPE => {
+                let declare = async {
+                    let kind = self.declare_delayed(target, &declare, is_listed).await?;
+                    let flag = (declare.flags & AUTO_DELETE != 0).then(Bytes::new);
+                    if self.gateway.setting(SettingKind::AutoDelete, target) != flag {
+                        self.gateway
+                            .set(SettingKind::AutoDelete, target, flag)
+                            .await?;
+                    }
+                    Ok(kind)
+                };
+                marking.declare(&exchange, declare).await?;
+            }
+            Some(mark) if !is_listed => {
+                let declare = async {
+                    let existed = self.exists(target).await?;
+                    self.declare_as(&declare, &declare.kind).await?;
+                    // With another type, it was made anew behind the gateway's back.
+                    match existed && (declare.kind == mark || mark.is_empty()) {
+                        true => Err(still_delayed(target, &declare.kind).into()),
+                        false => Ok(()),
+                    }
+                };
+                marking.declare_ordinary(&exchange, declare).await?;
+            }
+            _ => return Ok(TaskOutcome::Forward),
+        }
+        Ok(TaskOutcome::Changed)
+    }
+
+    pub(super) async fn delete(
+        &self,
+        target: &Target,
+        delete: Delete,
+    ) -> Result<TaskOutcome, TaskError> {
+        let (marking, exchange) = (self.gateway.mark_protocol(target), self.exchange(target));
+        let delete = async { Ok(self.change(ExchangeMethod::Delete(delete)).await?) };
+        if let Some(no_declares) = marking.delete(&exchange, delete).await? {
+            self.gateway
+                .remove_front(target, (marking, no_declares))
+                .await?;
+        }
+        Ok(TaskOutcome::Changed)
+    }
+
+    /// Gives the routing type. The first declaration wins: a later one may name any, or none.
+    async fn declare_delayed(
+        &self,
+        target: &Target,
+        declare: &Declare,
+        is_listed: bool,
+    ) -> Result<Bytes, TaskError> {
+        if !may_be_delayed(&declare.name) {
+            return Err(TaskError::Refused(ReplyCode::AccessRefused.because(
+                format_args!(
+                    "exchange name '{}' is reserved, and cannot be a delayed exchange",
+                    target.exchange
+                ),
+            )));
+        }
+        let mark = self.gateway.setting(SettingKind::Mark, target);
+        let is_delayed = mark.is_some() || is_listed;
+        let mark = mark.filter(|kind| !kind.is_empty());
+        let plugins = &self.gateway.caches.plugins;
+        let wanted = routing_type(&declare.arguments);
+        // Only the plugin knows the routing type of its own exchange, and only it needs to.
+        let guess = mark
+            .clone()
+            .or(wanted.clone().ok())
+            .unwrap_or("direct".into());
+        if plugins.get(target, TRY_PLUGIN_FIRST_TTL) == Some(true)
+            && self.exists(target).await?
+            && self
+                .declare_as(declare, PLUGIN_TYPE.as_bytes())
+                .await
+                .is_ok()
+        {
+            plugins.set(target, true);
+            return Ok(guess);
+        }
+        let wanted = match mark {
+            // RabbitMQ 3.10 would close the connection over a type that it does not know.
+            Some(mark) if wanted.as_ref() != Ok(&mark) && self.exists(target).await? => Ok(mark),
+            _ => wanted,
+        };
+        let mut refusal = match wanted {
+            Ok(kind) => match self.declare_as(declare, &kind).await {
+                Ok(()) => {
+                    plugins.set(target, false);
+                    return Ok(kind);
+                }
+                Err(close) => close,
+            },
+            Err(close) => close,
+        };
+        if matches!(TypeMismatch::of(&refusal), TypeMismatch::None) {
+            // The type may be unusable, which matters only to an exchange that is not there yet.
+            if refusal.code != ReplyCode::PreconditionFailed as u16 || !self.exists(target).await? {
+                return Err(refusal.into());
+            }
+            refusal = match self.declare_as(declare, &guess).await {
+                Ok(()) if is_delayed => return Ok(guess),
+                Ok(()) => return Err(refusal.into()),
+                Err(close) => close,
+            };
+        }
+        let current = match TypeMismatch::of(&refusal) {
+            TypeMismatch::Current(kind) if is_delayed || kind == PLUGIN_TYPE => {
+                kind.to_owned().into()
+            }
+            TypeMismatch::Unreadable if self.declare_as(declare, &guess).await.is_ok() => {
+                guess.clone()
+            }
+            TypeMismatch::Unreadable => PLUGIN_TYPE.into(),
+            _ => return Err(refusal.into()),
+        };
+        self.declare_as(declare, &current).await?;
+        plugins.set(target, current == PLUGIN_TYPE);
+        Ok(if current == PLUGIN_TYPE {
+            guess
+        } else {
+            current
+        })
+    }
+
+    async fn declare_as(&self, declare: &Declare, kind: &[u8]) -> ControlReply {
+        self.change(ExchangeMethod::Declare(Declare {
+            kind: Bytes::copy_from_slice(kind),
+            ..declare.clone()
+        }))
+        .await
+    }
+}
+
+/// The refusals are in the plugin's words, which people search for.
+fn routing_type(arguments: &[u8]) -> Result<Bytes, Close> {
+    let arguments = Table::parse(arguments).unwrap_or_default();
+    match arguments.get_exact(ROUTING_TYPE).and_then(Value::as_str) {
+        Some(PLUGIN_TYPE) => Err(ReplyCode::PreconditionFailed.because(format_args!(
+            "Invalid argument, '{PLUGIN_TYPE}' can't be used for '{ROUTING_TYPE}'"
+        ))),
+        Some(kind) if kind.len() <= crate::amqp::SHORT_STRING_MAX => Ok(kind.to_owned().into()),
+        _ => Err(ReplyCode::PreconditionFailed.because(format_args!(
+            "Invalid argument, '{ROUTING_TYPE}' must be an existing exchange type"
+        ))),
+    }
+}
+
+fn still_delayed(Target { vhost, exchange }: &Target, kind: &[u8]) -> Close {
+    ReplyCode::PreconditionFailed.because(format_args!(
+        "inequivalent arg 'type' for exchange '{exchange}' in vhost '{vhost}': received '{}' but current is '{PLUGIN_TYPE}'",
+        String::from_utf8_lossy(kind)
+    ))
+}

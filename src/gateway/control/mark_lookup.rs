@@ -1,0 +1,191 @@
+//! Finding out whether an exchange is a delayed one when the store has no mark for it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::{CACHED_MAX, TaskError, TaskRunner};
+use crate::broker::{BrokerError, Connection, DryRun, marks, topology};
+use crate::gateway::Gateway;
+use crate::gateway::mark_cache::{LookupReason, MarkLookup};
+use crate::gateway::mark_protocol::{self, ExchangeAccess, ExchangeKind, MarkProtocol};
+use crate::gateway::session::{ControlRequest, TaskOutcome};
+use crate::message::Target;
+use crate::store::SettingKind;
+use crate::vhosts::VhostState;
+
+const LOOKUP_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// After this long a look-up fails, and a declare goes on without the broker's mark.
+const BROKER_MARK_TIMEOUT: Duration = Duration::from_secs(5);
+/// A client goes on after this long, even if its vhost's queues are not there yet.
+const VHOST_START_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An exchange, as one client's connection reaches it.
+pub(super) struct LiveExchange<'a> {
+    pub runner: &'a TaskRunner<'a>,
+    pub target: &'a Target,
+    /// The publish that waits. If the exchange is missing, it gets the broker's own refusal.
+    pub publish: Option<DryRun>,
+    /// Without a client, xdelay's own user asks whether the exchange exists.
+    pub has_client: bool,
+}
+
+impl TaskRunner<'_> {
+    pub(super) fn exchange<'a>(&'a self, target: &'a Target) -> LiveExchange<'a> {
+        LiveExchange {
+            runner: self,
+            target,
+            publish: None,
+            has_client: true,
+        }
+    }
+
+    pub(super) async fn look_up(
+        &self,
+        target: &Target,
+        publish: Option<DryRun>,
+    ) -> Result<TaskOutcome, TaskError> {
+        let exchange = LiveExchange {
+            publish,
+            ..self.exchange(target)
+        };
+        let marking = self.gateway.mark_protocol(target);
+        Ok(match marking.look_up(&exchange).await? {
+            ExchangeKind::Delayed | ExchangeKind::Ordinary => TaskOutcome::MarksAreCurrent,
+            ExchangeKind::Missing => TaskOutcome::Forward,
+        })
+    }
+}
+
+impl LiveExchange<'_> {
+    pub(super) async fn on_broker<T>(
+        &self,
+        call: impl AsyncFnOnce(&Connection, &str) -> Result<T, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        let call = async {
+            let controls = &self.runner.gateway.context.controls;
+            let turn = controls.acquire(&self.target.vhost).await?;
+            call(&turn.connection, &self.target.exchange).await
+        };
+        let answer = tokio::time::timeout(BROKER_MARK_TIMEOUT, call).await;
+        answer.unwrap_or_else(|_| {
+            Err(BrokerError::Lost(
+                "the broker did not answer in time".into(),
+            ))
+        })
+    }
+}
+
+impl ExchangeAccess for LiveExchange<'_> {
+    type Error = TaskError;
+
+    fn mark(&self) -> Option<Bytes> {
+        self.runner.gateway.setting(SettingKind::Mark, self.target)
+    }
+
+    fn unmarked_at(&self) -> Option<Instant> {
+        let store = &self.runner.gateway.context.store;
+        store.config().mark_removed_at(self.target)
+    }
+
+    fn is_store_shared(&self) -> bool {
+        self.runner.gateway.context.store.is_shared()
+    }
+
+    async fn set_mark(&self, mark: Option<Bytes>) -> Result<(), TaskError> {
+        let gateway = self.runner.gateway;
+        Ok(gateway.set(SettingKind::Mark, self.target, mark).await?)
+    }
+
+    async fn exists(&self) -> Result<bool, TaskError> {
+        match self.publish.clone() {
+            Some(probe) => self.runner.ask(ControlRequest::DryRun(vec![probe])).await?,
+            None if !self.has_client => {
+                return Ok(self.on_broker(topology::has_exchange).await != Ok(false));
+            }
+            None => return Ok(self.runner.exists(self.target).await != Ok(false)),
+        }
+        Ok(true)
+    }
+
+    async fn has_broker_mark(&self) -> Result<bool, TaskError> {
+        let gateway = self.runner.gateway;
+        gateway.serve_vhost(&self.target.vhost).await;
+        if gateway.context.vhost_states.state(&self.target.vhost) == Some(VhostState::Denied) {
+            return Ok(false);
+        }
+        let context = &gateway.context;
+        match self.on_broker(marks::exists).await {
+            // Where xdelay's user has no rights, it has put no marks.
+            Err(BrokerError::ChannelClosed(_)) => Ok(false),
+            Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_refused() => Ok(false),
+            // A store that has served the vhost has learned the marks that the broker listed.
+            Err(_) if context.store.config().has_served(&self.target.vhost) => Ok(false),
+            Err(fault) => Err(BrokerError::Lost(fault.to_string()).into()),
+            Ok(exists) => Ok(exists),
+        }
+    }
+
+    async fn set_broker_mark(&self, is_marked: bool) {
+        let outcome = match is_marked {
+            true => self.on_broker(marks::declare).await,
+            false => self.on_broker(marks::remove).await,
+        };
+        if let Err(fault) = outcome {
+            let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
+            tracing::warn!(
+                vhost,
+                exchange,
+                "cannot change the broker's mark of a delayed exchange: {fault}"
+            );
+        }
+    }
+
+    async fn pause(&self) {
+        tokio::time::sleep(LOOKUP_POLL_INTERVAL).await;
+    }
+}
+
+impl MarkLookup for Gateway {
+    fn is_marked(&self, target: &Target) -> bool {
+        self.setting(SettingKind::Mark, target).is_some()
+    }
+
+    fn needs_lookup(&self, target: &Target, purpose: LookupReason) -> bool {
+        let context = &self.context;
+        let unmarked_at = context.store.config().mark_removed_at(target);
+        let has_all_marks = match context.vhost_states.state(&target.vhost) {
+            Some(VhostState::Ready) => context.store.config().has_served(&target.vhost),
+            Some(VhostState::Denied) => true,
+            _ => false,
+        };
+        // The broker logs an error for each look-up, and ordinary exchanges are bound to often.
+        let is_needless = purpose == LookupReason::Bind
+            && has_all_marks
+            && !(context.store.is_shared() && mark_protocol::is_recent(unmarked_at));
+        !is_needless && !self.mark_protocol(target).is_known_ordinary(unmarked_at)
+    }
+}
+
+impl Gateway {
+    /// Waits until a client's vhost has xdelay's queues, and the store has the broker's marks.
+    pub(super) async fn serve_vhost(&self, vhost: &Arc<str>) {
+        let served = &self.context.vhost_states;
+        served.request(vhost, Some(VhostState::Missing));
+        if !self.context.store.config().has_served(vhost) {
+            let _ = tokio::time::timeout(VHOST_START_TIMEOUT, served.await_start(vhost)).await;
+        }
+    }
+
+    pub(super) fn mark_protocol(&self, target: &Target) -> Arc<MarkProtocol> {
+        let mut markings = self.caches.mark_protocols.lock();
+        if let Some(marking) = markings.get(target) {
+            return marking.clone();
+        }
+        if markings.len() >= CACHED_MAX {
+            markings.retain(|_, marking| Arc::strong_count(marking) > 1);
+        }
+        markings.entry(target.clone()).or_default().clone()
+    }
+}

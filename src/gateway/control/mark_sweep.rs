@@ -1,0 +1,87 @@
+//! Removing the marks of auto-delete exchanges that the broker has deleted.
+//!
+//! Clients declare such an exchange whenever they need it, which marks it again. Any other exchange
+//! may come back from a definitions file, so its mark stays until a client deletes it at the gateway.
+//! A sweep takes the steps of a client's delete, with a check in place of the delete itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::mark_lookup::LiveExchange;
+use super::{TaskError, TaskRunner};
+use crate::amqp::Close;
+use crate::broker::{BrokerError, Connection, marks, topology};
+use crate::gateway::Gateway;
+use crate::gateway::mark_protocol::ExchangeAccess;
+use crate::message::Target;
+use crate::store::SettingKind;
+use crate::vhosts::VhostState;
+
+const PERIOD: Duration = Duration::from_secs(10);
+/// The pause after each exchange that is still there, which bounds the cost to the broker.
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub async fn run(gateway: Arc<Gateway>) {
+    let (runner, context) = (TaskRunner::new(&gateway).0, &gateway.context);
+    loop {
+        sleep(PERIOD).await;
+        for (target, _) in context.store.config().all(SettingKind::AutoDelete) {
+            let is_ready = context.vhost_states.state(&target.vhost) == Some(VhostState::Ready);
+            if is_ready && !matches!(runner.sweep(&target).await, Ok(true)) {
+                sleep(PAUSE).await;
+            }
+        }
+    }
+}
+
+impl TaskRunner<'_> {
+    /// Whether the exchange is swept, and needs no further check.
+    async fn sweep(&self, target: &Target) -> Result<bool, TaskError> {
+        let exchange = LiveExchange {
+            has_client: false,
+            ..self.exchange(target)
+        };
+        let forget = || self.gateway.set(SettingKind::AutoDelete, target, None);
+        match exchange.on_broker(topology::has_exchange).await {
+            Ok(false) => {}
+            // RabbitMQ answers so in place of 404 for a long name that is not ASCII. That is no proof,
+            // so the mark stays, and each further check would cost the connection.
+            Err(BrokerError::ConnectionClosed(Close { code: 541, .. }))
+                if !target.exchange.is_ascii() =>
+            {
+                forget().await?;
+                return Ok(true);
+            }
+            _ => return Ok(false),
+        }
+        if exchange.mark().is_none() {
+            forget().await?;
+            return Ok(true);
+        }
+        let check = async {
+            match exchange.on_broker(is_gone).await {
+                Ok(true) => Ok(()),
+                _ => Err(TaskError::Refused(Close {
+                    code: 0,
+                    text: "the exchange may be back".into(),
+                })),
+            }
+        };
+        let marking = self.gateway.mark_protocol(target);
+        let Some(no_declares) = marking.delete(&exchange, check).await? else {
+            return Ok(false);
+        };
+        forget().await?;
+        (self.gateway.remove_front(target, (marking, no_declares))).await?;
+        Ok(true)
+    }
+}
+
+/// A node of a cluster reads from its own copy of the metadata, which can lag. A write brings that up
+/// to date, or fails. Putting the broker's mark is one, and leaves nothing if the exchange is missing.
+async fn is_gone(link: &Connection, exchange: &str) -> Result<bool, BrokerError> {
+    marks::declare(link, exchange).await?;
+    Ok(!topology::has_exchange(link, exchange).await?)
+}

@@ -1,0 +1,448 @@
+//! Drives one session: its two sockets, its commits, its errands and its timers, all in one task.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::buffered_socket::BufferedSocket;
+use super::connection_setup::{CONNECTION_BYTES, PreLogin};
+use super::control::{PendingRequest, TaskRunner};
+use super::mark_cache::MarkCache;
+use super::memory_budget::{MemoryBudget, MemoryUse};
+use super::methods::ReplyCode;
+use super::session::{Commit, ControlReply, Limits, Now, Session, TaskOutcome};
+use super::socket::Socket;
+use super::upstream::Upstream;
+use super::{Gateway, metered_stream};
+use crate::broker::Stream;
+use crate::clock;
+use crate::eviction::BudgetShare;
+use crate::store::StoreFuture;
+
+/// How long a peer gets to finish, at each stage of a connection's end.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(3);
+/// The same for a client that has sent its last, and whose messages the broker is still reading.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a client that has closed the connection gets to hang up, as it does from the broker.
+const HANG_UP_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a connection that is not idle is looked at. See [`Driver::poll_tick`].
+const TICK: Duration = Duration::from_millis(500);
+/// A client that can get on only by reading, and reads nothing for this many ticks, is closed.
+const STUCK_TICKS_MAX: u32 = 60;
+
+pub struct Driver<'a> {
+    gateway: &'a Arc<Gateway>,
+    peer: SocketAddr,
+    session: Session,
+    client: BufferedSocket,
+    broker: BufferedSocket,
+    /// The node that the client was given first, and the search for another if that one refuses it.
+    first_node: usize,
+    failover: Option<BoxFuture<'a, Option<Upstream>>>,
+    commits: VecDeque<StoreFuture<()>>,
+    memory_budgets: [MemoryBudget; 2],
+    /// The connection's share of the budget for clients that have not logged in, and its loss.
+    pre_login_share: Option<Arc<BudgetShare>>,
+    pre_login_evicted: CancellationToken,
+    /// The same in the budget for clients that have hung up while they waited for the store.
+    abandoned_share: Option<BudgetShare>,
+    abandoned_evicted: CancellationToken,
+    tick: Option<Pin<Box<Sleep>>>,
+    has_read_since_tick: bool,
+    stuck_ticks: u32,
+    control_task: Option<(BoxFuture<'a, TaskOutcome>, mpsc::Receiver<PendingRequest>)>,
+    reply_sender: Option<oneshot::Sender<ControlReply>>,
+    plugin_check: Option<BoxFuture<'a, bool>>,
+    heartbeat_timer: Option<Pin<Box<Sleep>>>,
+    stage: Stage,
+    deadline: Pin<Box<Sleep>>,
+    is_blocked: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Handshake,
+    /// The only stage without a deadline.
+    Running,
+    Draining,
+    ShuttingDown,
+    Closing,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(
+        gateway: &'a Arc<Gateway>,
+        peer: SocketAddr,
+        client: Stream,
+        broker: Upstream,
+        anonymous: PreLogin,
+    ) -> Self {
+        let options = &gateway.options;
+        let rules = Limits {
+            max_delay_ms: gateway.context.max_delay_ms,
+            max_message_bytes: options.max_message_bytes,
+            max_transaction_bytes: options.max_transaction_bytes,
+        };
+        let marks = MarkCache::new(options.delayed_exchanges.clone(), gateway.clone());
+        let mut session = Session::new(rules, broker.admission, marks, now());
+        session.from_broker.bytes = broker.unread;
+        Self {
+            gateway,
+            peer,
+            session,
+            client: BufferedSocket::new(client),
+            broker: BufferedSocket::new(broker.stream),
+            first_node: broker.node,
+            failover: None,
+            commits: VecDeque::new(),
+            memory_budgets: [MemoryUse::Store, MemoryUse::Transaction]
+                .map(|it| MemoryBudget::new(&gateway.memory_pools, it)),
+            pre_login_share: Some(anonymous.share),
+            pre_login_evicted: anonymous.evicted,
+            abandoned_share: None,
+            abandoned_evicted: CancellationToken::new(),
+            tick: None,
+            has_read_since_tick: false,
+            stuck_ticks: 0,
+            control_task: None,
+            reply_sender: None,
+            plugin_check: None,
+            heartbeat_timer: None,
+            stage: Stage::Handshake,
+            deadline: Box::pin(sleep_until(anonymous.deadline)),
+            is_blocked: false,
+        }
+    }
+
+    pub async fn run(mut self: Box<Self>) {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        (self.session).collect_bodies_in(self.gateway.bodies.clone(), waker);
+        let context = &self.gateway.context;
+        let mut health = context.store.health();
+        // Nothing waits for a change of the marks, so they are looked at and not listened to.
+        let mut settings = context.store.config().subscribe();
+        let stop = context.stop.child_token();
+        let (evicted, given_up) = (
+            self.pre_login_evicted.clone(),
+            self.abandoned_evicted.clone(),
+        );
+        let mut has_given_up = false;
+        loop {
+            self.session.on_health(health.borrow_and_update().clone());
+            let is_leaving = self.stage >= Stage::ShuttingDown;
+            let mut marks_changed = || {
+                let changed = settings.has_changed().unwrap_or(false);
+                changed.then(|| settings.mark_unchanged()).is_some()
+            };
+            tokio::select! {
+                biased;
+                Ok(()) = health.changed() => {}
+                () = stop.cancelled(), if !is_leaving => {
+                    self.session.stop();
+                    self.enter(Stage::ShuttingDown, LINGER_TIMEOUT);
+                }
+                () = evicted.cancelled() => break,
+                () = given_up.cancelled(), if !has_given_up => {
+                    has_given_up = true;
+                    self.session.abort(ReplyCode::ResourceError.because(
+                        "the client hung up while the store took nothing, and others need its place: its unconfirmed publishes are dropped",
+                    ));
+                }
+                () = poll_fn(|cx| self.poll(cx, &mut marks_changed)) => break,
+            }
+        }
+        self.report_blocked(false);
+        // Closing a socket that gets more input resets it, and the client's next write then fails.
+        let _share = self.pre_login_share.take();
+        let (mut client, patience) = self.into_client();
+        let mut nowhere = tokio::io::sink();
+        let discard = timeout(patience, tokio::io::copy(&mut client, &mut nowhere));
+        (stop.run_until_cancelled(evicted.run_until_cancelled(discard))).await;
+    }
+
+    /// Frees all but the client's socket, and says how long the client may keep that.
+    fn into_client(self: Box<Self>) -> (Socket, Duration) {
+        let patience = match self.session.is_closed_by_client() {
+            true => HANG_UP_TIMEOUT,
+            false => LINGER_TIMEOUT,
+        };
+        (self.client.socket, patience)
+    }
+
+    /// Says whether the client has all its output. Like the broker, the gateway leaves it to a client
+    /// that has closed the connection to hang up first: Node.js fails any write after that.
+    fn finish_output(&mut self, cx: &mut Context<'_>) -> bool {
+        match self.session.is_closed_by_client() {
+            true => self.client.is_written(),
+            false => self.client.close(cx),
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, marks_changed: &mut impl FnMut() -> bool) -> Poll<()> {
+        loop {
+            let (from_client, from_broker) = self.session.wants_input();
+            let mut has_read = from_client && self.read_client(cx);
+            has_read |=
+                from_broker && (self.broker.read(cx, &mut self.session.from_broker)).is_some();
+            self.has_read_since_tick |= has_read;
+            let are_current = self.gateway.context.store.config().is_current();
+            self.session.on_marks(are_current, marks_changed());
+            if self.client.is_closed() {
+                self.session.on_client_lost();
+            }
+            for room in &self.memory_budgets {
+                self.session
+                    .on_memory_budget(room.memory_use(), room.bytes());
+            }
+            self.session.advance(now());
+            (self.broker.socket).count_unhurried(self.session.take_unhurried());
+            let mut progressed =
+                self.poll_commits(cx) | self.poll_control_tasks(cx) | self.poll_heartbeat(cx);
+            progressed |= self.poll_failover(cx);
+            for room in &mut self.memory_budgets {
+                progressed |= room.adjust(cx, self.session.memory_demand(room.memory_use()));
+            }
+            self.report();
+
+            let (to_client, to_broker) = self.session.output();
+            progressed |= self.broker.write(cx, to_broker) | self.client.write(cx, to_client);
+            let is_written = to_client.is_empty();
+            if self.session.needs_read_ahead() {
+                progressed |= self.client.spill(cx, self.session.output().0, self.gateway);
+            }
+            if std::mem::take(&mut self.client.has_lost_output) {
+                (self.session)
+                    .abort(ReplyCode::InternalError.because("xdelay lost its temporary file"));
+                progressed = true;
+            }
+            // What was read or written just now may not have been handled yet.
+            if !progressed && !has_read && self.session.wants_input() == (from_client, from_broker)
+            {
+                if self.session.has_no_more_for_broker() {
+                    self.broker.close(cx);
+                }
+                if self.session.is_finished() && is_written && self.finish_output(cx) {
+                    return Poll::Ready(());
+                }
+                if self.poll_tick(cx) {
+                    continue;
+                }
+                self.free_idle_memory();
+                std::task::ready!(self.poll_deadline(cx));
+                if self.stage == Stage::Closing || self.stage == Stage::Draining {
+                    return Poll::Ready(());
+                }
+                self.session.abort(match self.stage {
+                    Stage::Handshake => {
+                        ReplyCode::ConnectionForced.because("the handshake took too long")
+                    }
+                    _ => Session::stopping_error(),
+                });
+            }
+        }
+    }
+
+    /// Says whether the inbox has changed.
+    fn read_client(&mut self, cx: &mut Context<'_>) -> bool {
+        self.pre_login_share.take_if(|_| self.session.is_running());
+        let count = self.client.read(cx, &mut self.session.from_client);
+        if let Some((share, count)) = self.pre_login_share.as_ref().zip(count) {
+            metered_stream::charge(share, count);
+        }
+        count.is_some()
+    }
+
+    /// Keeps no more than the connection needs while it waits for its next event.
+    fn free_idle_memory(&mut self) {
+        self.client.shrink(&mut self.session.from_client);
+        self.broker.shrink(&mut self.session.from_broker);
+        self.session.free_empty_buffers();
+        self.pre_login_share.take_if(|_| self.session.is_running());
+        match self.session.abandoned_bytes() {
+            None => self.abandoned_share = None,
+            Some(bytes) => {
+                let (budget, bytes) = (&self.gateway.abandoned_budget, CONNECTION_BYTES + bytes);
+                (self.abandoned_share)
+                    .get_or_insert_with(|| budget.share(bytes, self.abandoned_evicted.clone()));
+            }
+        }
+    }
+
+    /// Does what no event prompts, and says whether a tick has passed. A tick also repeats the
+    /// request of a frame that waits for space. An idle connection gets no ticks.
+    fn poll_tick(&mut self, cx: &mut Context<'_>) -> bool {
+        if !self.has_read_since_tick && self.tick.is_none() && !self.session.needs_ticks() {
+            return false;
+        }
+        let tick = self.tick.get_or_insert_with(|| Box::pin(sleep(TICK)));
+        if tick.poll_unpin(cx).is_pending() {
+            return false;
+        }
+        self.tick = None;
+        let is_quiet = !std::mem::take(&mut self.has_read_since_tick);
+        self.session.on_tick(is_quiet);
+        if !is_quiet {
+            self.tick = Some(Box::pin(sleep(TICK)));
+        }
+        let is_stuck = !self.client.take_progress() && self.session.is_stuck();
+        self.stuck_ticks = if is_stuck { self.stuck_ticks + 1 } else { 0 };
+        if self.stuck_ticks == STUCK_TICKS_MAX {
+            self.session.abort(ReplyCode::ResourceError.because(
+                "the client goes on publishing, and reads none of the deliveries ahead of the broker's reply: set a prefetch limit",
+            ));
+        }
+        true
+    }
+
+    fn poll_commits(&mut self, cx: &mut Context<'_>) -> bool {
+        let context = &self.gateway.context;
+        if let Some(Commit { batch, bypassed }) = self.session.take_commit() {
+            (bypassed.iter()).for_each(|target| context.metrics.of(target).bypassed.inc());
+            (self.commits).push_back(batch.submit(&context.store, &context.metrics));
+        }
+        let mut progressed = false;
+        while let Some(Poll::Ready(outcome)) = self.commits.front_mut().map(|it| it.poll_unpin(cx))
+        {
+            self.commits.pop_front();
+            progressed = true;
+            match outcome {
+                Ok(()) => self.session.on_durable(),
+                Err(error) => {
+                    self.commits.clear();
+                    self.session.fail(super::control::store_failed(&error));
+                }
+            }
+        }
+        progressed
+    }
+
+    fn poll_control_tasks(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut progressed = false;
+        if let Some(errand) = self.session.take_task() {
+            let (runner, questions) = TaskRunner::new(self.gateway);
+            self.control_task = Some((runner.run(errand).boxed(), questions));
+        }
+        if let Some(reply) = self.session.take_control_reply()
+            && let Some(asker) = self.reply_sender.take()
+        {
+            let _ = asker.send(reply);
+        }
+        if let Some((errand, questions)) = &mut self.control_task {
+            if let Poll::Ready(outcome) = errand.poll_unpin(cx) {
+                self.session.on_task_outcome(outcome, now());
+                self.control_task = None;
+                progressed = true;
+            } else if let Poll::Ready(Some((question, asker))) = questions.poll_recv(cx) {
+                self.session.send_control_request(&question);
+                self.reply_sender = Some(asker);
+            }
+        }
+        if let Some(target) = self.session.pending_plugin_check() {
+            let (gateway, target) = (self.gateway, target.clone());
+            let inquire = || async move { gateway.is_plugin_exchange(&target).await }.boxed();
+            if let Poll::Ready(answer) =
+                self.plugin_check.get_or_insert_with(inquire).poll_unpin(cx)
+            {
+                self.session.on_plugin_checked(answer, now());
+                self.plugin_check = None;
+                progressed = true;
+            }
+        }
+        progressed
+    }
+
+    fn poll_failover(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(login) = self.session.refused_login() else {
+            return false;
+        };
+        let failover = self.failover.get_or_insert_with(|| {
+            (self
+                .gateway
+                .log_in_elsewhere(self.peer, self.first_node, login.clone()))
+            .boxed()
+        });
+        let Poll::Ready(upstream) = failover.poll_unpin(cx) else {
+            return false;
+        };
+        self.failover = None;
+        let (stream, answer) = upstream.map(|it| (it.stream, it.unread)).unzip();
+        if self.session.on_other_node(answer)
+            && let Some(stream) = stream
+        {
+            self.broker = BufferedSocket::new(stream);
+        }
+        true
+    }
+
+    fn poll_heartbeat(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(period) = self.session.heartbeat_interval() else {
+            return false;
+        };
+        let pulse = self
+            .heartbeat_timer
+            .get_or_insert_with(|| Box::pin(sleep(period)));
+        if pulse.poll_unpin(cx).is_pending() {
+            return false;
+        }
+        pulse.as_mut().reset(Instant::now() + period);
+        let [client, broker] =
+            [&mut self.client, &mut self.broker].map(BufferedSocket::take_activity);
+        self.session.send_heartbeats(client, broker);
+        true
+    }
+
+    /// Ready once the present stage has lasted too long.
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.session.is_closing() {
+            self.enter(Stage::Closing, LINGER_TIMEOUT);
+        } else if self.session.has_no_more_for_broker() {
+            self.enter(Stage::Draining, DRAIN_TIMEOUT);
+        } else if self.session.is_running() {
+            self.stage = self.stage.max(Stage::Running);
+        }
+        match self.stage {
+            Stage::Running => Poll::Pending,
+            _ => self.deadline.poll_unpin(cx),
+        }
+    }
+
+    fn enter(&mut self, stage: Stage, patience: Duration) {
+        if stage > self.stage {
+            self.stage = stage;
+            self.deadline.as_mut().reset(Instant::now() + patience);
+        }
+    }
+
+    fn report(&mut self) {
+        let (refusals, passed) = self.session.take_report();
+        (refusals.iter()).for_each(|close| self.gateway.report_refusal(self.peer, close));
+        if passed > 0 {
+            self.gateway.context.metrics.gateway_passed.inc_by(passed);
+        }
+        self.report_blocked(self.session.is_blocked());
+    }
+
+    fn report_blocked(&mut self, is_blocked: bool) {
+        if std::mem::replace(&mut self.is_blocked, is_blocked) != is_blocked {
+            let blocked = &self.gateway.context.metrics.gateway_blocked;
+            blocked.add(if is_blocked { 1 } else { -1 });
+        }
+    }
+}
+
+fn now() -> Now {
+    Now {
+        arrival_ms: clock::arrival_ms(),
+        instant: std::time::Instant::now(),
+    }
+}

@@ -1,0 +1,122 @@
+//! The channel that the gateway keeps for itself on a client's connection.
+//!
+//! What is asked here is asked with the client's rights, and a refusal closes none of the client's
+//! channels. It is in a transaction that is never committed, so nothing published on it arrives.
+//!
+//! The broker limits how many channels are open, not their numbers. So when the client uses this
+//! channel's number, the channel closes and takes another one.
+
+use super::{FrameResult, Interrupt};
+use crate::amqp::{Close, Frame, Malformed, put_content};
+use crate::broker::DryRun;
+use crate::gateway::methods::{self, ExchangeMethod, ReplyCode};
+
+#[derive(Clone, Debug)]
+pub enum ControlRequest {
+    Change(ExchangeMethod),
+    /// Whether the broker would take all of these.
+    DryRun(Vec<DryRun>),
+}
+
+pub type ControlReply = Result<(), Close>;
+
+/// Takes one question at a time.
+#[derive(Debug)]
+pub struct ControlChannel {
+    /// The client has no channel with this number.
+    pub number: u16,
+    /// The client's channel that waits for the reply. Without one, the reply is for an errand.
+    pub waiting_channel: Option<u16>,
+    state: ControlChannelState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ControlChannelState {
+    Closed,
+    Opening,
+    Open,
+    Closing,
+}
+
+impl Default for ControlChannel {
+    fn default() -> Self {
+        Self {
+            number: u16::MAX,
+            waiting_channel: None,
+            state: ControlChannelState::Closed,
+        }
+    }
+}
+
+impl ControlChannel {
+    pub fn send(&mut self, question: &ControlRequest, out: &mut Vec<u8>, frame_max: usize) {
+        if self.state == ControlChannelState::Closed {
+            self.state = ControlChannelState::Opening;
+            methods::put(out, self.number, methods::CHANNEL_OPEN, |out| out.push(0));
+            methods::put_without_fields(out, self.number, methods::TX_SELECT);
+        }
+        match question {
+            ControlRequest::Change(change) => change.put(out, self.number),
+            ControlRequest::DryRun(probes) => {
+                for probe in probes {
+                    probe.dry_run_method().put(out, self.number);
+                    put_content(out, self.number, &probe.properties, b"", frame_max);
+                }
+                methods::put_without_fields(out, self.number, methods::TX_ROLLBACK);
+            }
+        }
+    }
+
+    /// Whether the client's input has to wait for the broker's answer on this channel.
+    pub fn is_busy(&self) -> bool {
+        self.waiting_channel.is_some() || self.state == ControlChannelState::Closing
+    }
+
+    /// Closes the channel, waits for that, and then takes a number that `is_free`.
+    pub fn renumber(&mut self, is_free: impl Fn(u16) -> bool, out: &mut Vec<u8>) -> FrameResult {
+        if self.state != ControlChannelState::Closed {
+            self.state = ControlChannelState::Closing;
+            methods::put_normal_close(out, self.number);
+            return Err(Interrupt::Wait);
+        }
+        let mut others = (1..=u16::MAX).rev().filter(|&it| it != self.number);
+        let none_free =
+            || Interrupt::Abort(ReplyCode::NotAllowed.because("no channel number is free"));
+        self.number = others.find(|&it| is_free(it)).ok_or_else(none_free)?;
+        Ok(())
+    }
+
+    /// Whether a method from the broker is for this channel. One that comes ahead of `open-ok` is
+    /// for the client's channel that had the number before.
+    pub fn owns(&self, frame: &Frame) -> bool {
+        frame.channel == self.number
+            && match self.state {
+                ControlChannelState::Closed => false,
+                ControlChannelState::Opening => {
+                    matches!(methods::read_id(frame), Ok((methods::CHANNEL_OPEN_OK, _)))
+                }
+                ControlChannelState::Open | ControlChannelState::Closing => true,
+            }
+    }
+
+    pub fn on_broker(
+        &mut self,
+        frame: &Frame,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<ControlReply>, Malformed> {
+        match methods::read_id(frame)? {
+            (methods::CHANNEL_OPEN_OK, _) => self.state = ControlChannelState::Open,
+            (methods::TX_SELECT_OK, _) => {}
+            (methods::CHANNEL_CLOSE_OK, _) => self.state = ControlChannelState::Closed,
+            (methods::CHANNEL_CLOSE, fields) => {
+                methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK);
+                if self.state != ControlChannelState::Closing {
+                    self.state = ControlChannelState::Closed;
+                    return Ok(Some(Err(methods::read_close(fields)?)));
+                }
+            }
+            _ => return Ok(Some(Ok(()))),
+        }
+        Ok(None)
+    }
+}

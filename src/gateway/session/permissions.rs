@@ -1,0 +1,109 @@
+//! The publishes that the broker has lately said it would take from this client.
+
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use foldhash::HashSet;
+use itertools::Itertools;
+
+use crate::amqp::{FrameCodec, FrameKind, Method, Properties, header_fits, parse_content_header};
+use crate::broker::DryRun;
+use crate::gateway::mark_cache::MarkCache;
+use crate::message::Target;
+
+const PERMISSION_CACHE_TTL: Duration = Duration::from_secs(2);
+/// While the client is behind with its reading, the broker's next answer would wait behind its
+/// deliveries. The broker's own channels remember a permission for this long.
+const CONGESTED_CACHE_TTL: Duration = Duration::from_secs(60);
+/// A probe's `CC` header may fill a frame, so the limit is on bytes.
+const CACHE_BYTES_MAX: usize = 2 << 20;
+const LOOK_AHEAD_BYTES: usize = 256 << 10;
+
+/// What has to be asked before a publish is held.
+#[derive(Clone, Debug)]
+pub struct PermissionCheck {
+    pub target: Target,
+    pub body_bytes: usize,
+    pub needed: Vec<DryRun>,
+    /// For the publishes that wait behind this one, so that one round trip serves them all.
+    pub ahead: Vec<DryRun>,
+}
+
+#[derive(Debug, Default)]
+pub struct Permissions {
+    since: Option<Instant>,
+    proven: HashSet<DryRun>,
+    proven_bytes: usize,
+    /// The largest body that the sidecar is known to be able to release.
+    largest_body: usize,
+}
+
+impl Permissions {
+    pub fn allow(&self, probes: &[DryRun], body_bytes: usize) -> bool {
+        body_bytes <= self.largest_body && probes.iter().all(|probe| self.proven.contains(probe))
+    }
+
+    pub fn insert(&mut self, vetted: PermissionCheck, now: Instant) {
+        self.expire(now, false);
+        if self.proven_bytes > CACHE_BYTES_MAX {
+            *self = Self::default();
+        }
+        self.since.get_or_insert(now);
+        for probe in vetted.needed.into_iter().chain(vetted.ahead) {
+            let address = probe.exchange.len() + probe.routing_key.len();
+            self.proven_bytes += size_of::<DryRun>() + address + probe.properties.len();
+            self.proven.insert(probe);
+        }
+        self.largest_body = vetted.body_bytes.max(self.largest_body);
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.since.is_some()
+    }
+
+    pub fn expire(&mut self, now: Instant, congested: bool) {
+        let trust = if congested {
+            CONGESTED_CACHE_TTL
+        } else {
+            PERMISSION_CACHE_TTL
+        };
+        if self.since.is_some_and(|since| now - since > trust) {
+            *self = Self::default();
+        }
+    }
+
+    /// Adds the publishes to delayed exchanges in `unread` that are not proven.
+    pub fn look_ahead(
+        &self,
+        vetting: &mut PermissionCheck,
+        unread: &[u8],
+        codec: FrameCodec,
+        marks: &mut MarkCache,
+    ) {
+        let mut unread = BytesMut::from(&unread[..unread.len().min(LOOK_AHEAD_BYTES)]);
+        let frames = std::iter::from_fn(|| codec.split(&mut unread).ok()?);
+        let probes = frames.tuple_windows().filter_map(|(method, header)| {
+            let kinds = (method.kind, header.kind);
+            let payload =
+                (kinds == (FrameKind::Method, FrameKind::Header)).then(|| method.payload())?;
+            let Ok(Method::Publish(publish)) = Method::parse(payload) else {
+                return None;
+            };
+            // For a key that is not UTF-8 the broker would close the connection, ahead of time.
+            str::from_utf8(publish.routing_key).ok()?;
+            marks.delayed_target(publish.exchange)?;
+            let properties =
+                Properties::parse(parse_content_header(header.payload()).ok()?.1).ok()?;
+            Some(DryRun::new(
+                publish.exchange,
+                publish.routing_key,
+                &properties,
+            ))
+        });
+        // A probe has a header of its own, and the broker closes the connection for a long frame.
+        let probes = probes.filter(|it| header_fits(it.properties.len(), codec.frame_max));
+        let unproven =
+            probes.filter(|it| !self.proven.contains(it) && !vetting.needed.contains(it));
+        vetting.ahead = unproven.unique().collect();
+    }
+}

@@ -1,0 +1,163 @@
+//! The ways that a session ends. In each, what was accepted is stored first.
+
+use super::handshake::HandshakePhase;
+use super::{Session, buffers};
+use crate::amqp::{Close, Frame};
+use crate::gateway::methods::{self, CONNECTION_CLOSE_OK_FRAME, ReplyCode};
+
+#[derive(Debug, Default)]
+pub struct Shutdown {
+    /// What the client sends may not even be frames any more.
+    pub ignores_client: bool,
+    /// The gateway has closed the connection, and the client has not answered.
+    awaits_client: bool,
+    /// The broker's answer to a close is for the gateway.
+    sent_close_to_broker: bool,
+    broker_is_done: bool,
+    /// The client has sent a close, and got the answer.
+    closed_by_client: bool,
+    /// Nothing reaches the client any more, though what it sent may still wait for the store.
+    client_is_lost: bool,
+}
+
+impl Session {
+    /// Closes the connection once the client has its confirms.
+    pub fn stop(&mut self) {
+        self.connection.is_stopping = true;
+    }
+
+    pub fn on_client_lost(&mut self) {
+        self.shutdown.client_is_lost = true;
+    }
+
+    pub(super) fn has_lost_client(&self) -> bool {
+        self.shutdown.client_is_lost || self.from_client.ended
+    }
+
+    /// Closes the connection now. What the client has sent, and is not handled yet, is dropped.
+    pub fn abort(&mut self, close: Close) {
+        self.send_close(close);
+        self.shutdown.ignores_client = true;
+        self.from_client.waiting_frame = None;
+        (self.next_task, self.awaits_task) = (None, false);
+        self.close_broker_connection();
+    }
+
+    /// Aborts when the store or the broker cannot be relied on. The broker gets nothing that waits
+    /// for the store, so it puts back what the client had acked.
+    pub fn fail(&mut self, close: Close) {
+        self.abort(close);
+        self.connection.commits = buffers::PendingCommits::default();
+        self.connection.to_broker = buffers::BrokerOutput::default();
+        self.from_broker = buffers::InputBuffer::default();
+        self.from_broker.ended = true;
+    }
+
+    /// Whether it only waits for a peer to finish, which deserves no more than a moment.
+    pub fn is_closing(&self) -> bool {
+        self.connection.to_client.is_closed || self.from_broker.ended
+    }
+
+    /// Whether the client has gone, and all that it sent is in the output or the store.
+    pub fn has_no_more_for_broker(&self) -> bool {
+        self.from_client.is_drained()
+            && self.connection.commits.last_unstored().is_none()
+            && self.connection.to_broker.len() == 0
+    }
+
+    /// Whether nothing is left to do but to write the output.
+    pub fn is_finished(&self) -> bool {
+        (self.shutdown.broker_is_done || self.from_broker.is_drained())
+            && self.connection.commits.last_unstored().is_none()
+            && (!self.shutdown.awaits_client || self.from_client.ended)
+    }
+
+    pub fn is_closed_by_client(&self) -> bool {
+        self.shutdown.closed_by_client
+    }
+
+    pub(super) fn advance_shutdown(&mut self) {
+        if self.shutdown.ignores_client {
+            self.shutdown.awaits_client &=
+                !self.from_client.bytes.ends_with(CONNECTION_CLOSE_OK_FRAME);
+            self.from_client.bytes.clear();
+        }
+        if self.from_client.is_drained() || self.from_broker.is_drained() {
+            self.connection.is_broker_closing = true;
+        }
+        // A delivery that needs no ack is lost if the client does not get it.
+        if (self.connection.is_stopping || self.shutdown.client_is_lost)
+            && !self.connection.is_broker_closing
+        {
+            for channel in self.channels.values_mut() {
+                channel.consumers.cancel_all(channel.number);
+                channel.send_pending_acks(&mut self.connection);
+            }
+        }
+        // The client's answer comes behind all that it has published without confirms.
+        if self.connection.is_stopping
+            && !self.connection.is_broker_closing
+            && !self.connection.to_client.is_closed
+            && self.channels.values().all(|it| it.is_settled())
+        {
+            self.send_close(Self::stopping_error());
+        }
+    }
+
+    pub fn stopping_error() -> Close {
+        ReplyCode::ConnectionForced.because("xdelay is stopping")
+    }
+
+    /// `is_request` tells a close from the answer to one.
+    pub(super) fn on_client_close(&mut self, frame: &Frame, is_request: bool) {
+        if std::mem::take(&mut self.shutdown.awaits_client) {
+            if is_request {
+                let out = &mut self.connection.to_client.ready;
+                methods::put_without_fields(out, 0, methods::CONNECTION_CLOSE_OK);
+                self.shutdown.closed_by_client = true;
+            }
+            return self.close_broker_connection();
+        }
+        self.connection
+            .to_broker
+            .defer_until_durable(&self.connection.commits);
+        self.connection.to_broker.forward(frame);
+        (
+            self.connection.is_broker_closing,
+            self.connection.discards_input,
+        ) = (true, true);
+    }
+
+    pub(super) fn on_broker_close(&mut self, frame: &Frame, is_request: bool) {
+        self.connection.to_client.forward(frame);
+        self.shutdown.closed_by_client |= !is_request && !self.connection.to_client.is_closed;
+        self.shutdown.broker_is_done |= self.shutdown.sent_close_to_broker || !is_request;
+        (
+            self.connection.is_broker_closing,
+            self.connection.discards_input,
+        ) = (true, true);
+        (self.next_task, self.awaits_task) = (None, false);
+    }
+
+    fn send_close(&mut self, close: Close) {
+        if !self.connection.to_client.is_closed {
+            (self.connection.to_client).send_last(|out| methods::put_close(out, 0, &close, (0, 0)));
+            self.shutdown.awaits_client = true;
+            self.connection
+                .refusals
+                .extend((!self.connection.is_stopping).then_some(close));
+        }
+    }
+
+    fn close_broker_connection(&mut self) {
+        let core = &mut self.connection;
+        if core.phase == HandshakePhase::Running && !core.is_broker_closing {
+            core.to_broker.defer_until_durable(&core.commits);
+            methods::put_normal_close(core.to_broker.tail(), 0);
+            self.shutdown.sent_close_to_broker = true;
+        } else if !self.shutdown.sent_close_to_broker {
+            self.shutdown.broker_is_done = true;
+        }
+        (core.is_broker_closing, core.discards_input) = (true, true);
+    }
+}

@@ -1,0 +1,197 @@
+//! Choosing the broker's node for each client.
+//!
+//! Clients get the nodes in turn. A full node either refuses a client after its login, or leaves the
+//! socket unanswered: `connection_max` does the first on later versions and the second on RabbitMQ
+//! 3.10, and `ranch_connection_max` does the second. In both cases the client gets another node.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+
+use super::Gateway;
+use super::session::{FIRST_FRAME_MAX, Login, LoginPolicy};
+use crate::amqp::{FrameCodec, FrameKind, Method, PROTOCOL_HEADER};
+use crate::broker::{BrokerError, Stream, try_node};
+
+/// When a node has not answered for this long, the next one is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(500);
+/// For this long, a node that has failed a client is tried after the others.
+const FAILURE_TTL: Duration = Duration::from_secs(5);
+
+/// A connection to a node that has begun its handshake.
+pub struct Upstream {
+    /// The node's place among the URLs.
+    pub node: usize,
+    pub stream: Stream,
+    /// What the node has sent, from its latest answer on.
+    pub unread: BytesMut,
+    pub admission: LoginPolicy,
+}
+
+/// The order in which the next client tries the nodes.
+pub struct NodeRotation(Mutex<Vec<Node>>);
+
+struct Node {
+    index: usize,
+    failed_at: Option<Instant>,
+}
+
+impl NodeRotation {
+    pub fn new(nodes: usize) -> Self {
+        let failed_at = None;
+        let nodes = (0..nodes).map(|index| Node { index, failed_at });
+        Self(Mutex::new(nodes.collect()))
+    }
+
+    /// Gives all nodes but the `excluded`, and sends the first of them to the back of the line.
+    fn next(&self, excluded: &[usize]) -> Vec<usize> {
+        let mut nodes = self.0.lock();
+        let has_failed = |node: &Node| node.failed_at.is_some_and(|at| at.elapsed() < FAILURE_TTL);
+        nodes.sort_by_cached_key(|it| (excluded.contains(&it.index), has_failed(it)));
+        let order = nodes.iter().map(|it| it.index);
+        let order = order.filter(|it| !excluded.contains(it)).collect();
+        nodes.rotate_left(1);
+        order
+    }
+
+    fn on_failure(&self, index: usize) {
+        if let Some(node) = self.0.lock().iter_mut().find(|it| it.index == index) {
+            node.failed_at = Some(Instant::now());
+        }
+    }
+}
+
+impl Gateway {
+    /// Connects to the first node that answers, or says what each one did.
+    pub(super) async fn connect(
+        &self,
+        peer: SocketAddr,
+        excluded: &[usize],
+    ) -> Result<Upstream, String> {
+        let mut nodes = self.rotation.next(excluded).into_iter();
+        let (mut attempts, mut faults) = (FuturesUnordered::new(), Vec::new());
+        loop {
+            let latest = nodes.next();
+            attempts
+                .extend(latest.map(|node| self.connect_to(node, peer).map(move |it| (node, it))));
+            match timeout(HEAD_START, attempts.next()).await {
+                Ok(Some((_, Ok(upstream)))) => return Ok(upstream),
+                Ok(Some((node, Err(fault)))) => {
+                    self.rotation.on_failure(node);
+                    faults.push(fault.to_string());
+                }
+                Ok(None) => return Err(faults.join(", ")),
+                Err(_) => latest
+                    .into_iter()
+                    .for_each(|it| self.rotation.on_failure(it)),
+            }
+        }
+    }
+
+    /// Repeats a login that one node has refused on the others, until one has an answer for the client.
+    pub(super) async fn log_in_elsewhere(
+        &self,
+        peer: SocketAddr,
+        refusing: usize,
+        login: Login,
+    ) -> Option<Upstream> {
+        self.rotation.on_failure(refusing);
+        let mut tried = vec![refusing];
+        loop {
+            let mut upstream = self.connect(peer, &tried).await.ok()?;
+            tried.push(upstream.node);
+            // This node may be on the gateway's host although the first was not.
+            if (upstream.admission.check(&login.mechanism, &login.response)).is_err() {
+                continue;
+            }
+            let node = &self.context.endpoint.nodes()[upstream.node];
+            match try_node(node, upstream.replay_login(&login)).await {
+                Err(BrokerError::Lost(_)) => self.rotation.on_failure(upstream.node),
+                _ => return Some(upstream),
+            }
+        }
+    }
+
+    async fn connect_to(&self, index: usize, peer: SocketAddr) -> Result<Upstream, BrokerError> {
+        let endpoint = &self.context.endpoint;
+        let node = &endpoint.nodes()[index];
+        let attempt = async {
+            let stream = node.dial().await?;
+            let lends_locality = !is_loopback(peer.ip())
+                && (lookup_host((&*node.authority.host, 0)).await?).any(|it| is_loopback(it.ip()));
+            let local_users = lends_locality.then(|| self.options.local_users.clone());
+            let local_users = local_users.filter(|users| !users.is_empty());
+            let mut upstream = Upstream {
+                node: index,
+                stream,
+                unread: BytesMut::new(),
+                admission: LoginPolicy { local_users },
+            };
+            // A balancer takes the connection even when it has no node to give it to.
+            upstream.call(PROTOCOL_HEADER).await?;
+            Ok(upstream)
+        };
+        try_node(node, attempt).await
+    }
+}
+
+impl Upstream {
+    async fn replay_login(&mut self, login: &Login) -> Result<(), BrokerError> {
+        for request in &login.requests {
+            self.call(request).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends a step of the handshake, and reads until the answer is in `unread`. A close is an error.
+    async fn call(&mut self, request: &[u8]) -> Result<(), BrokerError> {
+        self.stream.write_all(request).await?;
+        self.stream.flush().await?;
+        let (mut bytes, frame_max) = (BytesMut::new(), FIRST_FRAME_MAX);
+        let answer = loop {
+            match (FrameCodec { frame_max }).split(&mut bytes)? {
+                Some(frame) if frame.kind == FrameKind::Heartbeat => {}
+                Some(frame) => break frame,
+                None => {
+                    bytes.reserve(1024);
+                    if self.stream.read_buf(&mut bytes).await? == 0 {
+                        return Err(BrokerError::Lost("it hung up".into()));
+                    }
+                }
+            }
+        };
+        self.unread = BytesMut::from(&answer.wire()[..]);
+        self.unread.extend_from_slice(&bytes);
+        match Method::parse(answer.payload())? {
+            Method::ConnectionClose(close) => Err(BrokerError::ConnectionClosed(close)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn is_loopback(address: IpAddr) -> bool {
+    let address = address.to_canonical();
+    address.is_loopback() || address.is_unspecified()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nodes_that_work_take_turns_and_one_that_failed_comes_last() {
+        let rotation = NodeRotation::new(3);
+        assert_eq!([(); 4].map(|()| rotation.next(&[])[0]), [0, 1, 2, 0]);
+        rotation.on_failure(1);
+        let orders = [(); 3].map(|()| rotation.next(&[]));
+        assert_eq!(orders, [[2, 0, 1], [0, 2, 1], [2, 0, 1]]);
+        assert_eq!(rotation.next(&[0, 2]), [1]);
+    }
+}

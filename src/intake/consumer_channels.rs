@@ -1,0 +1,175 @@
+//! The channels on which a reader consumes, as if they were one.
+//!
+//! It is one channel unless the broker limits the consumers of a channel. Deliveries get new tags,
+//! which count through all channels.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use amq_protocol::protocol::{AMQPClass, channel, queue};
+use futures_util::future::select_all;
+
+use crate::broker::topology::QueueCounts;
+use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered, methods};
+
+/// A quorum queue sends no more than this ahead, whatever is asked.
+pub const PREFETCH: u16 = 2000;
+
+pub struct ConsumerChannels {
+    link: Connection,
+    prefetch: u16,
+    consumers_max: usize,
+    /// Never empty. Each has the number of its consumers.
+    channels: Vec<(Channel, usize)>,
+    /// The queues that are consumed, and on which channel.
+    queues: BTreeMap<String, usize>,
+    /// The channel and the broker's tag of each delivery after `last_acked`.
+    unacked: VecDeque<(usize, u64)>,
+    last_acked: u64,
+    prefetch_replies_owed: usize,
+    is_pinging: bool,
+}
+
+pub enum Input {
+    Delivered(Delivered),
+    /// The answer to [`ConsumerChannels::request_depth`].
+    Depth(String, QueueCounts),
+    /// The answer to one of the requests of [`ConsumerChannels::subscribe`].
+    Subscribed,
+    /// The answer to [`ConsumerChannels::ping`].
+    Pong,
+    Other,
+}
+
+impl ConsumerChannels {
+    pub fn open(
+        link: &Connection,
+        prefetch: u16,
+        consumers_max: usize,
+    ) -> Result<Self, BrokerError> {
+        let mut channels = Self {
+            link: link.clone(),
+            prefetch,
+            consumers_max,
+            channels: Vec::new(),
+            queues: BTreeMap::new(),
+            unacked: VecDeque::new(),
+            last_acked: 0,
+            prefetch_replies_owed: 0,
+            is_pinging: false,
+        };
+        channels.add_channel().map(|_| channels)
+    }
+
+    fn add_channel(&mut self) -> Result<usize, BrokerError> {
+        let mut channel = self.link.channel_without_waiting()?;
+        channel.send(methods::prefetch(self.prefetch))?;
+        self.prefetch_replies_owed += 1;
+        self.channels.push((channel, 0));
+        Ok(self.channels.len() - 1)
+    }
+
+    /// Consumes exactly these queues from now on. Gives the number of requests that this took.
+    pub fn subscribe(&mut self, wanted: &BTreeSet<String>) -> Result<usize, BrokerError> {
+        let mut requests = 0;
+        for (queue, index) in (self.queues).extract_if(.., |it, _| !wanted.contains(it)) {
+            let (channel, consumers) = &mut self.channels[index];
+            channel.send(methods::stop_consuming(&queue))?;
+            *consumers -= 1;
+            requests += 1;
+        }
+        for queue in wanted {
+            if !self.queues.contains_key(queue) {
+                let free = (self.channels.iter()).position(|it| it.1 < self.consumers_max);
+                let index = free.map_or_else(|| self.add_channel(), Ok)?;
+                let (channel, consumers) = &mut self.channels[index];
+                channel.send(methods::consume(queue))?;
+                self.queues.insert(queue.clone(), index);
+                *consumers += 1;
+                requests += 1;
+            }
+        }
+        Ok(requests)
+    }
+
+    /// Asks a queue for its depth, which it answers only after the acks ahead of that.
+    pub fn request_depth(&mut self, queue: &str) -> Result<(), BrokerError> {
+        let (channel, _) = &mut self.channels[self.queues.get(queue).copied().unwrap_or(0)];
+        channel.send(methods::declare_queue(queue, |it| it.passive = true))
+    }
+
+    /// Asks the channels for an answer that needs no queue. Only one ping may be unanswered.
+    pub fn ping(&mut self) -> Result<(), BrokerError> {
+        for (channel, _) in &mut self.channels {
+            channel.send(methods::prefetch(self.prefetch))?;
+            self.prefetch_replies_owed += 1;
+        }
+        self.is_pinging = true;
+        Ok(())
+    }
+
+    pub fn ack_up_to(&mut self, tag: u64) {
+        let mut last = vec![None; self.channels.len()];
+        for (index, tag) in self.unacked.drain(..(tag - self.last_acked) as usize) {
+            last[index] = Some(tag);
+        }
+        self.last_acked = tag;
+        for ((channel, _), last) in self.channels.iter_mut().zip(last) {
+            last.into_iter().for_each(|tag| channel.ack(tag, true));
+        }
+    }
+
+    /// Not for use together with [`Self::ack_up_to`].
+    pub fn ack_one(&mut self, tag: u64) {
+        let (index, tag) = self.unacked[tag as usize - 1];
+        self.channels[index].0.ack(tag, false);
+    }
+
+    /// Whether [`Self::next`] has an input at hand.
+    pub fn has_more(&self) -> bool {
+        self.channels
+            .iter()
+            .any(|(channel, _)| channel.has_event_ready())
+    }
+
+    /// Cancel safe.
+    pub async fn next(&mut self) -> Result<Input, BrokerError> {
+        let (event, index) = match &mut self.channels[..] {
+            [(only, _)] => (only.next().await, 0),
+            several => {
+                let nexts = several.iter_mut().map(|it| Box::pin(it.0.next()));
+                let (event, index, _) = select_all(nexts).await;
+                (event, index)
+            }
+        };
+        Ok(match event? {
+            ChannelEvent::Delivered(mut delivered) => {
+                self.unacked.push_back((index, delivered.tag));
+                delivered.tag = self.last_acked + self.unacked.len() as u64;
+                Input::Delivered(delivered)
+            }
+            ChannelEvent::Reply(reply) => self.on_reply(*reply),
+            _ => Input::Other,
+        })
+    }
+
+    fn on_reply(&mut self, reply: AMQPClass) -> Input {
+        match reply {
+            AMQPClass::Channel(channel::AMQPMethod::OpenOk(_)) => Input::Other,
+            AMQPClass::Queue(queue::AMQPMethod::DeclareOk(it)) => {
+                let depth = QueueCounts {
+                    messages: it.message_count,
+                    consumers: it.consumer_count,
+                };
+                Input::Depth(it.queue.to_string(), depth)
+            }
+            reply if methods::is_prefetch_ok(&reply) => {
+                self.prefetch_replies_owed = self.prefetch_replies_owed.saturating_sub(1);
+                match self.prefetch_replies_owed == 0 && std::mem::take(&mut self.is_pinging) {
+                    true => Input::Pong,
+                    false => Input::Other,
+                }
+            }
+            _ => Input::Subscribed,
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Declaring a vhost's queues again, which mends them, and reporting their depths.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::{REDECLARE_PERIOD, VhostIntake, replaced_store};
+use crate::broker::{BrokerError, Channel, topology};
+use crate::names;
+use crate::telemetry::{Metrics, Notice};
+
+const UNREAD_INTAKE: &str = "the queue x-delayed still takes messages, and with --no-intake nobody reads it: let it drain without that flag, then delete the queue and the exchange of that name";
+
+/// These always have a consumer, and the broker says 0 for a queue that does not answer. A check with
+/// a consumer of its own would pass for a rival.
+const LOCK_QUEUES: [&str; 2] = [names::OWNER, names::OWNER_ALIVE];
+
+pub struct Redeclarer<'a> {
+    intake: &'a VhostIntake,
+    last_at: Option<Instant>,
+    /// The broker logs an error for each look at a missing queue, so none follows the first.
+    may_have_unread_intake: bool,
+    /// Which of [`LOCK_QUEUES`] counted no consumer last time.
+    had_no_consumer: [bool; 2],
+}
+
+impl<'a> Redeclarer<'a> {
+    pub fn new(intake: &'a VhostIntake) -> Self {
+        Self {
+            intake,
+            last_at: None,
+            may_have_unread_intake: !intake.options.has_intake,
+            had_no_consumer: [false; 2],
+        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.last_at
+            .is_none_or(|at| at.elapsed() >= REDECLARE_PERIOD)
+    }
+
+    pub async fn run(&mut self, control: &mut Channel) -> Result<(), BrokerError> {
+        let VhostIntake { context, vhost, .. } = self.intake;
+        let dead = topology::declare_exchange_and_queue(control, names::DEAD).await?;
+        let gauges = &context.metrics.dead_letter_queue_messages;
+        (gauges.with_label_values(&[&**vhost])).set(dead.messages.into());
+        let mut depths = BTreeMap::<_, i64>::new();
+        let expired = [names::EXPIRED, names::HELD].map(String::from);
+        for queue in expired.into_iter().chain(self.intake.ingress_queues()) {
+            let depth = topology::declare_exchange_and_queue(control, &queue).await?;
+            // Fronts share a series, since clients choose their names.
+            let is_front = queue.starts_with(names::FRONT_PREFIX);
+            let label = if is_front { names::front("*") } else { queue };
+            *depths.entry(label).or_default() += i64::from(depth.messages);
+        }
+        for (queue, depth) in depths {
+            let gauges = &context.metrics.intake_queue_messages;
+            gauges.with_label_values(&[&**vhost, &queue]).set(depth);
+        }
+        if self.may_have_unread_intake {
+            self.may_have_unread_intake =
+                topology::has_queue(&control.connection, names::INTAKE).await?;
+            let text = self.may_have_unread_intake.then(|| UNREAD_INTAKE.into());
+            (context.readiness).set_notice(vhost, Notice::UnreadIntake, text);
+        }
+        for (queue, was_silent) in LOCK_QUEUES.into_iter().zip(&mut self.had_no_consumer) {
+            let is_silent = topology::queue_counts(control, queue).await?.consumers == 0;
+            self.intake.set_down(queue, is_silent && *was_silent);
+            *was_silent = is_silent;
+        }
+        replaced_store::report(context, vhost);
+        self.last_at = Some(Instant::now());
+        Ok(())
+    }
+}
+
+/// Removes the series that the reader of a vhost has set.
+pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
+    for gauges in [
+        &metrics.intake_up,
+        &metrics.dead_letter_queue_messages,
+        &metrics.canary_lost_timestamp_seconds,
+        &metrics.store_replaced,
+    ] {
+        let _ = gauges.remove_label_values(&[vhost]);
+    }
+    let fronts = names::front("*");
+    for queue in [
+        names::INTAKE,
+        names::RETRY,
+        names::EXPIRED,
+        names::HELD,
+        &fronts,
+    ] {
+        let _ = (metrics.intake_queue_messages).remove_label_values(&[vhost, queue]);
+    }
+}

@@ -1,0 +1,66 @@
+//! Reporting that a vhost was served from another store, whose pending messages this one may lack.
+//!
+//! The value of [`Setting::Vhost`] is the time at which that was found, or empty.
+
+use std::sync::Arc;
+
+use crate::clock;
+use crate::context::Context;
+use crate::message::Target;
+use crate::store::{Command, SettingKind};
+use crate::telemetry::Notice;
+
+/// The report lasts this long, also across restarts.
+const REPORT_MS: u64 = 24 * 3_600_000;
+const ADVICE: &str = "Messages that were pending there are not delivered unless you import them. If the data folder is missing or --postgres-url has changed, go back to the old store";
+
+/// The command that records the vhost as served, unless the store has that already.
+pub fn record(context: &Context, vhost: &Arc<str>, other_store: Option<String>) -> Option<Command> {
+    let value = match other_store {
+        Some(other_store) => {
+            let vhost = &**vhost;
+            tracing::error!(
+                vhost,
+                other_store,
+                "another store served this vhost before. {ADVICE}"
+            );
+            clock::now_ms().to_be_bytes().to_vec()
+        }
+        None if context.store.config().has_served(vhost) => return None,
+        None => Vec::new(),
+    };
+    Some(set(vhost, Some(value)))
+}
+
+/// The command that records the vhost as no longer served, unless the store has that already.
+pub fn forget(context: &Context, vhost: &Arc<str>) -> Option<Command> {
+    (context.store.config().has_served(vhost)).then(|| set(vhost, None))
+}
+
+fn set(vhost: &Arc<str>, value: Option<Vec<u8>>) -> Command {
+    Command::Set {
+        setting: SettingKind::Vhost,
+        target: Target::new(vhost.clone(), ""),
+        value: value.map(Into::into),
+        if_absent: false,
+    }
+}
+
+/// Shows the report among the problems and in the metrics, for as long as it lasts.
+pub fn report(context: &Context, vhost: &Arc<str>) {
+    let key = Target::new(vhost.clone(), "");
+    let value = context.store.config().get(SettingKind::Vhost, &key);
+    let found_ms = value.and_then(|it| Some(u64::from_be_bytes(*it.first_chunk()?)));
+    let found_ms = found_ms.filter(|it| clock::now_ms() < it.saturating_add(REPORT_MS));
+    let gauge = (context.metrics.store_replaced).with_label_values(&[&**vhost]);
+    gauge.set(found_ms.is_some().into());
+    let text = |it| {
+        format!(
+            "another store served it before {}. {ADVICE}",
+            clock::format(it)
+        )
+    };
+    context
+        .readiness
+        .set_notice(vhost, Notice::StoreReplaced, found_ms.map(text));
+}

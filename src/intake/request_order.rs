@@ -1,0 +1,283 @@
+//! Making the requests for one id act in the order sent, when the broker delivers them in another.
+//!
+//! A queue keeps the order of messages with the same priority, and so does the detour of those that
+//! expire there. Each such group is a [`OrderedGroup`]. Between streams only arrival stamps show the
+//! order. The sidecar therefore remembers the stamp of each request, and drops a later delivery
+//! that the request would have undone, had the two come in order.
+//!
+//! Stamps come from the clocks of several nodes, so they are used as little as possible: never
+//! within a stream, never when they are equal, and only until the queue has been seen empty. After
+//! that, nothing that a request has overtaken can still be in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use siphasher::sip128::{Hasher128, SipHasher13};
+use tokio::time::Instant;
+
+use super::late_redelivery::Redeliveries;
+use crate::names;
+
+/// The most ids that a vhost remembers, at about 100 bytes each.
+const REMEMBERED_MAX: usize = 100_000;
+/// The time for deliveries to arrive that were under way when their queue was seen empty.
+const DELIVERY_GRACE: Duration = Duration::from_millis(100);
+/// The time for an expired message to get from its queue to [`names::EXPIRED`].
+const EXPIRY_GRACE: Duration = Duration::from_secs(5);
+
+/// The deliveries of one queue that the broker keeps in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct OrderedGroup {
+    pub priority: Option<u8>,
+    pub has_expired: bool,
+}
+
+/// When a delivery reached the broker, and its delivery tag.
+#[derive(Clone, Copy, Debug)]
+pub struct ArrivalStamp {
+    pub stamp_ms: u64,
+    pub tag: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RequestKind {
+    Cancel,
+    Replace,
+    Keep,
+}
+
+pub struct RequestOrder {
+    pub redeliveries: Redeliveries,
+    hasher: SipHasher13,
+    queues: BTreeMap<String, QueueHistory>,
+    remembered: usize,
+    polled_at: Instant,
+    swept_at: Instant,
+}
+
+#[derive(Default)]
+struct QueueHistory {
+    groups: BTreeMap<OrderedGroup, HashMap<u128, LastStamps>>,
+    last_tag: u64,
+    /// The last request before the queue was seen empty, and when that was.
+    emptied: Option<(u64, Instant)>,
+    /// What the requests up to this tag have overtaken has come, unless it expired.
+    drained_tag: u64,
+    /// `drained_tag` at the last sweep.
+    swept_tag: u64,
+}
+
+/// The stamps of the last requests for an id, or zero.
+#[derive(Clone, Copy, Default)]
+struct LastStamps {
+    /// A cancel or a replacement, which undoes everything before it.
+    overrides_ms: u64,
+    keep_ms: u64,
+    tag: u64,
+}
+
+impl RequestOrder {
+    pub fn new() -> Self {
+        // Publishers choose the ids, and must not be able to find two with one hash.
+        let key = || getrandom::u64().unwrap_or(0);
+        Self {
+            redeliveries: Redeliveries::default(),
+            hasher: SipHasher13::new_with_keys(key(), key()),
+            queues: BTreeMap::new(),
+            remembered: 0,
+            polled_at: Instant::now(),
+            swept_at: Instant::now(),
+        }
+    }
+
+    /// Notes a request, and says whether it must have no effect because a later one came first.
+    pub fn is_overtaken(
+        &mut self,
+        (queue, stream): (String, OrderedGroup),
+        id: impl Hash,
+        act: RequestKind,
+        sent: ArrivalStamp,
+    ) -> bool {
+        if self.remembered >= REMEMBERED_MAX {
+            self.forget_oldest();
+        }
+        let mut hasher = self.hasher;
+        id.hash(&mut hasher);
+        let id = hasher.finish128().as_u128();
+        let queue = self.queues.entry(queue).or_default();
+
+        let others = (queue.groups.iter_mut()).filter(|(other, _)| **other != stream);
+        let others = others.filter_map(|(_, ids)| ids.get_mut(&id));
+        let mut others: Vec<_> = others
+            .filter(|seen| stream.has_expired || seen.tag > queue.drained_tag)
+            .collect();
+        if others.iter().any(|seen| seen.overrides_ms > sent.stamp_ms) {
+            return true;
+        }
+        let is_before_keep = others.iter().any(|seen| seen.keep_ms > sent.stamp_ms);
+        if act == RequestKind::Replace {
+            others.iter_mut().for_each(|seen| seen.keep_ms = 0);
+        }
+
+        let ids = queue.groups.entry(stream).or_default();
+        let seen = ids.entry(id).or_insert_with(|| {
+            self.remembered += 1;
+            LastStamps::default()
+        });
+        if seen.tag <= queue.drained_tag {
+            *seen = LastStamps::default();
+        }
+        match act {
+            RequestKind::Cancel | RequestKind::Replace => seen.overrides_ms = sent.stamp_ms,
+            RequestKind::Keep => seen.keep_ms = sent.stamp_ms,
+        }
+        (seen.tag, queue.last_tag) = (sent.tag, sent.tag);
+        // A cancel would remove a message that was sent after it.
+        act == RequestKind::Cancel && is_before_keep
+    }
+
+    /// When to ask for the depths of the queues next.
+    pub fn next_poll_at(&self) -> Option<Instant> {
+        let is_open = self.queues.values().any(|it| it.last_tag > it.drained_tag);
+        let pause = if is_open {
+            DELIVERY_GRACE
+        } else {
+            EXPIRY_GRACE
+        };
+        (!self.queues.is_empty()).then(|| self.polled_at + pause)
+    }
+
+    /// Gives those of the `consumed` queues whose depth matters. Ask only when no reply is owed.
+    pub fn queues_to_poll(&mut self, consumed: &BTreeSet<String>) -> Vec<String> {
+        self.polled_at = Instant::now();
+        for (name, queue) in &mut self.queues {
+            if !consumed.contains(name) {
+                queue.drained_tag = queue.last_tag;
+            }
+        }
+        let matters = |name: &&String| {
+            let queue = self.queues.get(*name);
+            *name == names::EXPIRED || queue.is_some_and(|it| it.last_tag > it.drained_tag)
+        };
+        consumed.iter().filter(matters).cloned().collect()
+    }
+
+    /// Takes the broker's word for how many messages a queue has not yet delivered.
+    pub fn on_depth(&mut self, name: &str, messages: u32) {
+        if let Some(queue) = self.queues.get_mut(name) {
+            if let Some((tag, _)) = (queue.emptied).take_if(|it| it.1.elapsed() >= DELIVERY_GRACE) {
+                queue.drained_tag = tag;
+            }
+            if messages == 0 {
+                (queue.emptied).get_or_insert((queue.last_tag, Instant::now()));
+            }
+        } else if name == names::EXPIRED && messages == 0 && self.swept_at.elapsed() >= EXPIRY_GRACE
+        {
+            self.sweep();
+        }
+    }
+
+    /// Forgets the requests whose queue was drained at the sweep before this one.
+    fn sweep(&mut self) {
+        self.swept_at = Instant::now();
+        self.queues.retain(|_, queue| {
+            let swept_tag = std::mem::replace(&mut queue.swept_tag, queue.drained_tag);
+            queue.groups.retain(|_, ids| {
+                self.remembered -= forget_up_to(ids, swept_tag);
+                !ids.is_empty()
+            });
+            !queue.groups.is_empty()
+        });
+    }
+
+    /// Halves the largest stream, so that a backlog does not push out the few cancels that overtook it.
+    fn forget_oldest(&mut self) {
+        let streams = (self.queues.values_mut()).flat_map(|it| it.groups.values_mut());
+        if let Some(ids) = streams.max_by_key(|ids| ids.len()) {
+            let mut tags = Vec::from_iter(ids.values().map(|seen| seen.tag));
+            let (_, median, _) = tags.select_nth_unstable(ids.len() / 2);
+            self.remembered -= forget_up_to(ids, *median);
+        }
+    }
+}
+
+/// Gives how many ids it has removed.
+fn forget_up_to(ids: &mut HashMap<u128, LastStamps>, tag: u64) -> usize {
+    let before = ids.len();
+    ids.retain(|_, seen| seen.tag > tag);
+    ids.shrink_to_fit();
+    before - ids.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const QUEUE: &str = "x-delayed";
+
+    struct Reader(RequestOrder, u64);
+
+    impl Reader {
+        fn is_overtaken(
+            &mut self,
+            priority: u8,
+            id: usize,
+            act: RequestKind,
+            stamp_ms: u64,
+        ) -> bool {
+            let stream = OrderedGroup {
+                priority: Some(priority),
+                has_expired: false,
+            };
+            self.1 += 1;
+            let tag = self.1;
+            (self.0).is_overtaken(
+                (QUEUE.into(), stream),
+                id,
+                act,
+                ArrivalStamp { stamp_ms, tag },
+            )
+        }
+    }
+
+    #[test]
+    fn stamps_decide_only_between_streams_and_only_when_they_differ() {
+        let mut reader = Reader(RequestOrder::new(), 0);
+        assert!(!reader.is_overtaken(9, 1, RequestKind::Cancel, 50));
+        assert!(reader.is_overtaken(0, 1, RequestKind::Replace, 49));
+        assert!(!reader.is_overtaken(0, 2, RequestKind::Replace, 49));
+        assert!(!reader.is_overtaken(0, 1, RequestKind::Keep, 50));
+        assert!(!reader.is_overtaken(9, 3, RequestKind::Cancel, 50));
+        assert!(!reader.is_overtaken(9, 3, RequestKind::Replace, 10));
+    }
+
+    #[test]
+    fn a_request_overrides_nothing_once_its_queue_has_been_seen_empty() {
+        let mut reader = Reader(RequestOrder::new(), 0);
+        reader.is_overtaken(9, 1, RequestKind::Cancel, 50);
+        reader.0.on_depth(QUEUE, 0);
+        assert!(reader.is_overtaken(0, 1, RequestKind::Replace, 49));
+        let queue = reader.0.queues.get_mut(QUEUE).unwrap();
+        queue.emptied.as_mut().unwrap().1 -= DELIVERY_GRACE;
+        reader.0.on_depth(QUEUE, 7);
+        assert!(!reader.is_overtaken(0, 1, RequestKind::Replace, 49));
+
+        reader.0.sweep();
+        reader.0.sweep();
+        assert_eq!(reader.0.remembered, 1);
+    }
+
+    #[test]
+    fn a_long_backlog_stays_within_the_limit_and_leaves_a_cancel_in_place() {
+        let mut reader = Reader(RequestOrder::new(), 0);
+        reader.is_overtaken(9, 0, RequestKind::Cancel, 50);
+        for id in 1..2 * REMEMBERED_MAX {
+            reader.is_overtaken(0, id, RequestKind::Replace, 10);
+        }
+        let streams = reader.0.queues[QUEUE].groups.values();
+        assert!(streams.map(HashMap::len).sum::<usize>() <= REMEMBERED_MAX);
+        assert!(reader.is_overtaken(0, 0, RequestKind::Replace, 49));
+    }
+}

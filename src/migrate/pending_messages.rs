@@ -1,0 +1,195 @@
+//! Brings the messages that wait inside the plugin over to xdelay.
+//!
+//! The plugin keeps running meanwhile. A batch is read, stored by xdelay, and only then deleted from
+//! the plugin, so a stop at any point loses nothing; and a message's receipt is the same on every
+//! run, so the next run stores nothing twice. Messages due within a margin are left for the plugin
+//! to deliver, which keeps its timers away from those that are in both places.
+
+use std::fmt;
+use std::io::Write;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::*;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::inventory::{DelayedExchange, delayed_exchanges};
+use super::plugin_status::PluginStatus;
+use super::rabbitmqctl::{PLUGIN, Rabbitmqctl};
+use crate::backup::Imported;
+use crate::backup::line::{self, Line};
+use crate::message::{Envelope, Target};
+use crate::store::{Record, Stored};
+
+/// Each batch starts `rabbitmqctl` twice, which takes about a second.
+const BATCH_MESSAGES: usize = 10_000;
+const BATCH_BYTES: usize = 16 << 20;
+
+#[derive(Default, Serialize)]
+pub struct Moved {
+    pub moved: usize,
+    /// Stored by xdelay, but delivered by the plugin before they could be deleted from it.
+    pub doubled: usize,
+    /// Still in the plugin, which will deliver them within the margin.
+    pub left: u64,
+}
+
+/// The start of an export. Imported, it makes xdelay delay for these exchanges, and open their fronts.
+pub fn export_head(exchanges: &[DelayedExchange]) -> Vec<u8> {
+    let mut export = Vec::new();
+    Line::Version(line::VERSION).put(&mut export);
+    for exchange in exchanges {
+        let target = Target::new(&*exchange.vhost, &*exchange.name);
+        Line::mark(&target, exchange.routing.as_bytes()).put(&mut export);
+        if exchange.needs_front() {
+            Line::front(&target).put(&mut export);
+        }
+    }
+    export
+}
+
+/// Writes an export of every pending message, and leaves it in the plugin.
+pub fn export(broker: &Rabbitmqctl, out: &mut impl Write) -> Result<()> {
+    let survey = PluginStatus::read(broker)?;
+    out.write_all(&export_head(&delayed_exchanges(&survey.definitions)?))?;
+    for_each_batch(broker, &survey, None, |_, batch| {
+        Ok(out.write_all(&batch.append_to(Vec::new())?)?)
+    })
+}
+
+/// Moves the messages due after the margin. `import` must return only once they are durable.
+pub fn move_to_sidecar(
+    broker: &Rabbitmqctl,
+    survey: &PluginStatus,
+    margin_ms: u64,
+    mut import: impl FnMut(&[u8]) -> Result<Imported>,
+) -> Result<Moved> {
+    // Swapping finds what xdelay could not deliver to, and stops the plugin from filling up again.
+    for exchange in delayed_exchanges(&survey.definitions)? {
+        ensure!(
+            !exchange.needs_plugin,
+            "{exchange} is still the plugin's; run `xdelay migrate swap` first"
+        );
+    }
+    // Shows a wrong address or token before there is a batch to be in doubt about.
+    import(&export_head(&[]))?;
+
+    let mut total = Moved::default();
+    for_each_batch(broker, survey, Some(margin_ms), |node, batch| {
+        let receipts = Vec::from_iter(batch.messages.iter().map(|message| &message.receipt));
+        let imported = import(&batch.append_to(export_head(&[]))?)?;
+        let (stored, sent) = (imported.added + imported.skipped, receipts.len());
+        ensure!(stored == sent as u64, "xdelay stored {stored} of {sent}");
+        let request = json!({
+            "node": node, "after": batch.after, "through": batch.through, "receipts": receipts,
+        });
+        let (forgotten,) = broker.eval(&[PLUGIN.call("forget", request)])?;
+        total.moved += sent;
+        total.doubled += sent.saturating_sub(forgotten);
+        Ok(())
+    })
+    .context(
+        "the move stopped, and nothing is lost; run it again soon, or up to one batch arrives twice",
+    )?;
+    total.left = PluginStatus::read(broker)?.pending();
+    Ok(total)
+}
+
+fn for_each_batch(
+    broker: &Rabbitmqctl,
+    survey: &PluginStatus,
+    mut margin_ms: Option<u64>,
+    mut handle: impl FnMut(&str, &Batch) -> Result<()>,
+) -> Result<()> {
+    for node in survey.nodes.iter().filter(|node| node.pending > 0) {
+        let mut after = Some(0);
+        while after.is_some() {
+            let started = Instant::now();
+            let request = json!({
+                "node": node.node,
+                "after": after,
+                "margin_ms": margin_ms,
+                "max_messages": BATCH_MESSAGES,
+                "max_bytes": BATCH_BYTES,
+            });
+            let (batch,): (Batch,) = broker.eval(&[PLUGIN.call("read", request)])?;
+            if !batch.messages.is_empty() {
+                handle(&node.node, &batch)?;
+            }
+            // On a busy broker too, the next batch must be gone before any of it is due.
+            let needed_ms = 3 * started.elapsed().as_millis() as u64;
+            margin_ms = margin_ms.map(|margin_ms| margin_ms.max(needed_ms));
+            after = batch.more.then_some(batch.through);
+        }
+    }
+    Ok(())
+}
+
+/// The messages of one node with keys in `(after, through]`, which count by that node's clock.
+#[derive(Deserialize)]
+struct Batch {
+    after: u64,
+    through: u64,
+    more: bool,
+    messages: Vec<PluginMessage>,
+}
+
+/// The last three fields are in base64.
+#[derive(Deserialize)]
+struct PluginMessage {
+    vhost: String,
+    exchange: String,
+    due_ms: u64,
+    receipt: String,
+    routing_key: String,
+    properties: String,
+    body: String,
+}
+
+impl Batch {
+    fn append_to(&self, mut export: Vec<u8>) -> Result<Vec<u8>> {
+        for message in &self.messages {
+            line::put_message(&message.stored()?, &mut export);
+        }
+        Ok(export)
+    }
+}
+
+impl PluginMessage {
+    fn stored(&self) -> Result<Stored> {
+        let decode = |base64: &str| BASE64_STANDARD.decode(base64).map(Bytes::from);
+        let envelope = Envelope {
+            routing_key: decode(&self.routing_key)?,
+            properties: decode(&self.properties)?,
+            body: decode(&self.body)?,
+            ..Envelope::default()
+        };
+        Ok(Stored {
+            receipt: self.receipt.parse().map_err(|cause| anyhow!("{cause}"))?,
+            sequence: 0,
+            in_doubt: false,
+            record: Record {
+                target: Target::new(&*self.vhost, &*self.exchange),
+                due_ms: self.due_ms,
+                id: None,
+                payload: envelope.encode(),
+            },
+        })
+    }
+}
+
+impl fmt::Display for Moved {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { doubled, left, .. } = self;
+        writeln!(f, "Messages moved to xdelay: {}.", self.moved)?;
+        if *doubled > 0 {
+            writeln!(f, "Delivered by the plugin too, so twice: {doubled}.")?;
+        }
+        if *left > 0 {
+            writeln!(f, "Due soon, and left for the plugin to deliver: {left}.")?;
+        }
+        Ok(())
+    }
+}

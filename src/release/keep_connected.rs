@@ -1,0 +1,62 @@
+//! Keeping each served vhost's connections open, so that readiness is known and no release waits for
+//! a login.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+
+use crate::context::Context;
+use crate::telemetry::Role;
+
+/// Runs until the sidecar stops, and then tells the store that this instance releases no more.
+pub async fn run(context: Arc<Context>) {
+    let mut changes = context.vhost_states.changes();
+    let mut running = BTreeSet::new();
+    let mut tasks = JoinSet::new();
+    loop {
+        for vhost in context.served_vhosts() {
+            if running.insert(vhost.clone()) {
+                tasks.spawn(stay_connected(context.clone(), vhost));
+            }
+        }
+        tokio::select! {
+            () = context.stop.cancelled() => break,
+            Some(Ok(vhost)) = tasks.join_next() => drop(running.take(&vhost)),
+            _ = changes.changed() => {}
+        }
+    }
+    tasks.shutdown().await;
+    context.store.set_can_release(false);
+}
+
+/// Gives the vhost back once it has no connection and is no longer served.
+async fn stay_connected(context: Arc<Context>, vhost: Arc<str>) -> Arc<str> {
+    let outlet = context.outlets.for_vhost(&vhost);
+    let report = |verdict| {
+        context.readiness.set(&vhost, Role::Release, verdict);
+        (context.readiness)
+            .with_any_working(Role::Release, |any| context.store.set_can_release(any));
+    };
+    while context.served_vhosts().contains(&vhost) {
+        match outlet.connect().await {
+            Ok([checks, releases]) => {
+                report(Ok(()));
+                // One connection that has ended says little, so the next attempt gives the verdict.
+                let fault =
+                    tokio::select! { it = checks.closed() => it, it = releases.closed() => it };
+                tracing::info!(vhost = &*vhost, "a connection for releases ended: {fault}");
+            }
+            Err(fault) => report(Err(fault.to_string())),
+        }
+        outlet.await_retry().await;
+    }
+    context.readiness.forget(&vhost, Role::Release);
+    for gauges in [
+        &context.metrics.broker_connected,
+        &context.metrics.broker_blocked,
+    ] {
+        let _ = gauges.remove_label_values(&[&*vhost]);
+    }
+    vhost
+}

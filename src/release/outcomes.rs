@@ -1,0 +1,184 @@
+//! Telling the store how a lane's releases ended.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::ReleaseContext;
+use super::lane_queue::TargetHealth;
+use super::retry::{self, ReleaseError};
+use super::retry_slots::RetrySlots;
+use super::window::Outcome;
+use crate::clock;
+use crate::message::{Reason, Target};
+use crate::store::{Command, Stored};
+use crate::telemetry::TargetMetrics;
+
+/// Outcomes wait this long for company, which saves the store an fsync for each confirm.
+const LINGER: Duration = Duration::from_millis(20);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const POSTPONE_MS: u64 = 30_000;
+/// Past either, the lane claims no more until the store has caught up.
+const BACKLOG_COMMANDS: usize = 8192;
+const BACKLOG_BYTES: usize = 1 << 20;
+
+pub struct OutcomeWriter {
+    pub health: TargetHealth,
+    pub retry_slots: RetrySlots,
+    /// Whether the store may not have heard yet of a message that was put back.
+    has_put_back: bool,
+    shared: Arc<ReleaseContext>,
+    metrics: Arc<TargetMetrics>,
+    commands: Vec<Command>,
+    bytes: usize,
+    submit_at: Instant,
+    submitted: Option<BoxFuture<'static, ()>>,
+}
+
+impl OutcomeWriter {
+    pub fn new(shared: Arc<ReleaseContext>, target: &Target, retry_slots: RetrySlots) -> Self {
+        Self {
+            health: TargetHealth::Unknown,
+            retry_slots,
+            has_put_back: false,
+            metrics: shared.context.metrics.of(target),
+            shared,
+            commands: Vec::new(),
+            bytes: 0,
+            submit_at: Instant::now(),
+            submitted: None,
+        }
+    }
+
+    pub fn add(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Confirmed {
+                sequence,
+                first_due_ms,
+                is_release: counts,
+            } => {
+                if counts {
+                    self.metrics.released.inc();
+                    (self.metrics.lag).observe(clock::since(first_due_ms).as_secs_f64());
+                }
+                self.health = TargetHealth::Working;
+                self.push(Command::Done { sequence });
+            }
+            Outcome::Failed {
+                stored,
+                error: setback,
+                in_doubt,
+            } => self.failed(stored, setback, in_doubt),
+            Outcome::PutBack { sequence, in_doubt } => {
+                self.has_put_back = true;
+                self.push(Command::Unclaim { sequence, in_doubt });
+            }
+            Outcome::Postponed(stored) => {
+                let now_ms = clock::now_ms();
+                let due_ms = self.retry_slots.reserve(now_ms + POSTPONE_MS, now_ms);
+                self.push(Command::Defer {
+                    sequence: stored.sequence,
+                    record: retry::postponed(stored.record, due_ms),
+                    in_doubt: false,
+                });
+            }
+        }
+    }
+
+    fn failed(&mut self, stored: Stored, setback: ReleaseError, in_doubt: bool) {
+        let Stored {
+            sequence,
+            receipt,
+            record,
+            ..
+        } = stored;
+        let (target, reason) = (record.target.clone(), setback.reason);
+        let error = setback.error.clone();
+        let (attempts, now_ms) = (self.shared.options.attempts, clock::now_ms());
+        let Some(mut record) = retry::after_failure(record, setback, attempts, now_ms) else {
+            return self.push(Command::Done { sequence });
+        };
+        let (vhost, exchange) = (&*target.vhost, &*target.exchange);
+        let metrics = &self.shared.context.metrics;
+        metrics.release_failed(&target, reason);
+        if record.target == target {
+            record.due_ms = self.retry_slots.reserve(record.due_ms, now_ms);
+            // A return or a nack concerns one routing key, and others may work.
+            let is_whole_target = matches!(reason, Reason::NoExchange | Reason::Refused);
+            if is_whole_target && self.health == TargetHealth::Unknown {
+                self.health = TargetHealth::Failing;
+            }
+            tracing::warn!(vhost, exchange, %receipt, error, "a release failed, and will be tried again");
+        } else {
+            metrics.dead_lettered(&target, reason);
+            tracing::warn!(vhost, exchange, %receipt, error, "a message goes to the dead letters");
+        }
+        // A message that is too late says nothing of its target.
+        if reason != Reason::TooLate {
+            let released = (record.target != target).then(|| self.metrics.released.get());
+            metrics.failures.record(&target, receipt, error, released);
+        }
+        self.push(Command::Defer {
+            sequence,
+            record,
+            in_doubt,
+        });
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.commands.is_empty() && self.submitted.is_none()
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.commands.len() >= BACKLOG_COMMANDS || self.bytes >= BACKLOG_BYTES
+    }
+
+    /// Completes when a batch has been stored. Cancel safe. Not to be called when idle.
+    pub async fn progress(&mut self) {
+        if self.submitted.is_none() {
+            if !self.is_behind() && self.submit_at > Instant::now() {
+                sleep_until(self.submit_at).await;
+            }
+            let commands = std::mem::take(&mut self.commands);
+            self.bytes = 0;
+            let store = self.shared.context.store.clone();
+            let submit = async move {
+                // These commands do no harm when they are applied twice.
+                while store.submit(commands.clone()).await.is_err() {
+                    sleep(RETRY_PAUSE).await;
+                }
+            };
+            self.submitted = Some(submit.boxed());
+        }
+        if let Some(submitted) = &mut self.submitted {
+            submitted.await;
+        }
+        self.submitted = None;
+    }
+
+    /// Waits until the store has everything.
+    pub async fn flush(&mut self) {
+        while !self.is_idle() {
+            self.submit_at = Instant::now();
+            self.progress().await;
+        }
+    }
+
+    /// Waits until every message that was put back is in its place.
+    pub async fn flush_put_backs(&mut self) {
+        if std::mem::take(&mut self.has_put_back) {
+            self.flush().await;
+        }
+    }
+
+    fn push(&mut self, command: Command) {
+        if self.commands.is_empty() {
+            self.submit_at = Instant::now() + LINGER;
+        }
+        self.bytes += command.bytes();
+        self.commands.push(command);
+    }
+}

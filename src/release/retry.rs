@@ -1,0 +1,246 @@
+//! What becomes of a message whose release failed.
+//!
+//! A release that no queue took is tried again at pauses that double. A nack is different where an
+//! exchange may have routed to several queues: the others have taken the message, and each attempt
+//! gives them another copy. Such a message is sent only [`COPIES_MAX`] times, over the same span.
+
+use crate::amqp::{Close, Properties};
+use crate::message::{Envelope, Failure, Reason, Route, Target};
+use crate::store::{Record, Stored};
+
+/// The pause doubles up to 2^12 s, a little over an hour.
+const DOUBLINGS_MAX: u32 = 12;
+/// A dead letter is tried for ever, at pauses of up to 2^6 s.
+const DEAD_DOUBLINGS_MAX: u32 = 6;
+pub const PAUSE_MAX_MS: u64 = 1000 << DOUBLINGS_MAX;
+
+const COPIES_MAX: u32 = 3;
+/// The second copy waits long enough for a queue to elect a leader, or to work off a burst.
+const SECOND_COPY_PAUSE_MS: u64 = 15_000;
+const OTHERS_MAY_HAVE_IT: &str = "; after a nack, other queues may have it already";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReleaseError {
+    pub reason: Reason,
+    pub error: String,
+}
+
+impl ReleaseError {
+    pub fn new(reason: Reason, error: impl ToString) -> Self {
+        Self {
+            reason,
+            error: error.to_string(),
+        }
+    }
+
+    pub fn refusal(close: &Close) -> Self {
+        match close.code {
+            404 => Self::new(Reason::NoExchange, close),
+            _ => Self::new(Reason::Refused, close),
+        }
+    }
+}
+
+/// The setback of a message that is later than its publisher allows.
+pub fn too_late(record: &Record, envelope: &Envelope, now_ms: u64) -> Option<ReleaseError> {
+    let limit_ms = envelope
+        .max_lateness_ms
+        .filter(|_| !record.target.is_dead_letters())?;
+    let late_ms = now_ms.saturating_sub(envelope.first_due_ms(record.due_ms));
+    (late_ms > limit_ms).then(|| {
+        let error = format!("{late_ms} ms late, and x-delay-max-lateness is {limit_ms} ms");
+        ReleaseError::new(Reason::TooLate, error)
+    })
+}
+
+/// Whether the last attempt may have made the broker end a connection. Only that leaves a refused
+/// message in doubt. A dead letter keeps its first reason, so any failure of one counts.
+pub fn has_ended_a_connection(stored: &Stored, envelope: &Envelope) -> bool {
+    let was_refused = |failure: &Failure| {
+        failure.attempts > 0
+            && (failure.reason == Reason::Refused || stored.record.target.is_dead_letters())
+    };
+    stored.in_doubt && envelope.failure.as_deref().is_some_and(was_refused)
+}
+
+/// The same message under a later time. It keeps the time that its publisher asked for.
+pub fn postponed(record: Record, due_ms: u64) -> Record {
+    let payload = Envelope::decode(&record.payload).map(|mut envelope| {
+        (envelope.failure).get_or_insert_with(|| first_failure(&record, Reason::Refused));
+        envelope.encode()
+    });
+    Record {
+        due_ms,
+        payload: payload.unwrap_or(record.payload),
+        ..record
+    }
+}
+
+/// The record that takes the failed one's place: the same for another attempt, or a dead letter.
+/// `None` for a reply to a cancel, which is sent once.
+pub fn after_failure(
+    record: Record,
+    setback: ReleaseError,
+    attempts_max: u32,
+    now_ms: u64,
+) -> Option<Record> {
+    let Ok(mut envelope) = Envelope::decode(&record.payload) else {
+        return Some(Record {
+            target: record.target.dead_letters(),
+            due_ms: now_ms + PAUSE_MAX_MS,
+            id: None,
+            ..record
+        });
+    };
+    if envelope.route == Route::Reply {
+        return None;
+    }
+    let was_nacked = (envelope.failure.as_ref()).is_some_and(|it| it.reason == Reason::Nacked);
+    let makes_copies = (was_nacked || setback.reason == Reason::Nacked)
+        && may_reach_several_queues(&record.target, &envelope);
+    let failure = (envelope.failure).get_or_insert_with(|| first_failure(&record, setback.reason));
+    let earlier = failure.attempts;
+    failure.attempts = earlier.saturating_add(1);
+    let pause_ms = if record.target.is_dead_letters() {
+        Some(1000 << earlier.min(DEAD_DOUBLINGS_MAX))
+    } else {
+        (failure.reason, failure.error) = (setback.reason, setback.error);
+        if makes_copies {
+            failure.error += OTHERS_MAY_HAVE_IT;
+        }
+        if failure.attempts >= attempts_max || setback.reason == Reason::TooLate {
+            None
+        } else if makes_copies {
+            // From the first nack on, the attempts count copies, and the reason says that they do.
+            failure.attempts = if was_nacked { failure.attempts } else { 1 };
+            failure.reason = Reason::Nacked;
+            pause_after_copy_ms(failure.attempts, attempts_max)
+        } else {
+            Some(doubling_pause_ms(earlier))
+        }
+    };
+    let (target, id) = match pause_ms {
+        Some(_) if !record.target.is_dead_letters() => (record.target, record.id),
+        Some(_) => (record.target, None),
+        None => {
+            (failure.reason, failure.attempts) = (setback.reason, 0);
+            (record.target.dead_letters(), None)
+        }
+    };
+    Some(Record {
+        target,
+        due_ms: now_ms + pause_ms.unwrap_or(0),
+        id,
+        payload: envelope.encode(),
+    })
+}
+
+fn first_failure(record: &Record, reason: Reason) -> Box<Failure> {
+    Box::new(Failure {
+        reason,
+        error: String::new(),
+        attempts: 0,
+        exchange: record.target.exchange.to_string(),
+        due_ms: record.due_ms,
+    })
+}
+
+fn doubling_pause_ms(earlier_attempts: u32) -> u64 {
+    1000 << earlier_attempts.min(DOUBLINGS_MAX)
+}
+
+/// The last copy goes out when the last of `attempts_max` ordinary attempts would, or after the
+/// longest pause if that is sooner. `None` once it has gone out.
+fn pause_after_copy_ms(copies: u32, attempts_max: u32) -> Option<u64> {
+    let pauses = 0..attempts_max.saturating_sub(1).min(DOUBLINGS_MAX + 1);
+    let span_ms: u64 = pauses.map(doubling_pause_ms).sum();
+    let first_ms = (span_ms / 3).clamp(1000, SECOND_COPY_PAUSE_MS);
+    match copies {
+        COPIES_MAX.. => None,
+        1 => Some(first_ms),
+        _ => Some(span_ms.saturating_sub(first_ms).min(PAUSE_MAX_MS)),
+    }
+}
+
+/// AMQP cannot ask for an exchange's bindings, so only the default exchange is known to reach one.
+fn may_reach_several_queues(target: &Target, envelope: &Envelope) -> bool {
+    let has_more_keys = || {
+        let headers = Properties::parse(&envelope.properties).map(|it| it.headers);
+        headers.is_ok_and(|it| it.get_exact("CC").or(it.get_exact("BCC")).is_some())
+    };
+    matches!(envelope.route, Route::Exchange | Route::Bound { .. })
+        && (!target.exchange.is_empty() || has_more_keys())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails a message for these reasons in turn, and then for the last, until it is a dead letter.
+    /// Gives the second of each attempt, and the letter's failure.
+    fn attempts(exchange: &str, reasons: &[Reason], attempts_max: u32) -> (Vec<u64>, Failure) {
+        let mut record = Record {
+            target: Target::new("/", exchange),
+            due_ms: 0,
+            id: None,
+            payload: Envelope::default().encode(),
+        };
+        let mut seconds = Vec::new();
+        while !record.target.is_dead_letters() {
+            let (reason, now_ms) = (reasons[seconds.len().min(reasons.len() - 1)], record.due_ms);
+            seconds.push(now_ms / 1000);
+            record =
+                after_failure(record, ReleaseError::new(reason, ""), attempts_max, now_ms).unwrap();
+        }
+        let failure = Envelope::decode(&record.payload).unwrap().failure;
+        (seconds, *failure.unwrap())
+    }
+
+    #[test]
+    fn a_nack_that_may_leave_copies_is_tried_three_times_over_the_usual_span() {
+        let seconds = |exchange, max| attempts(exchange, &[Reason::Nacked], max).0;
+        assert_eq!(seconds("", 10), [0, 1, 3, 7, 15, 31, 63, 127, 255, 511]);
+        assert_eq!(seconds("orders", 10), [0, 15, 511]);
+        assert_eq!(seconds("orders", u32::MAX), [0, 15, 4111]);
+        assert_eq!(seconds("orders", 3), [0, 1, 3]);
+        assert_eq!(seconds("orders", 2), [0, 1]);
+        assert_eq!(seconds("orders", 1), [0]);
+    }
+
+    #[test]
+    fn other_failures_neither_add_copies_nor_hide_them() {
+        use Reason::{Nacked, NoExchange, Unroutable};
+        let (seconds, _) = attempts("orders", &[NoExchange, NoExchange, Nacked], 10);
+        assert_eq!(seconds, [0, 1, 3, 18, 514]);
+        let (seconds, failure) = attempts("orders", &[Nacked, Unroutable], 10);
+        assert_eq!((seconds.len(), failure.reason), (3, Unroutable));
+        assert_eq!(failure.error, OTHERS_MAY_HAVE_IT);
+    }
+
+    #[test]
+    fn pauses_double_until_the_message_is_a_dead_letter_with_its_first_due_time() {
+        let mut record = Record {
+            target: Target::new("/", "orders"),
+            due_ms: 500,
+            id: Some("order-42".into()),
+            payload: Envelope::default().encode(),
+        };
+        let mut times = Vec::new();
+        while !record.target.is_dead_letters() {
+            let (setback, now_ms) = (
+                ReleaseError::new(Reason::Unroutable, "no route"),
+                record.due_ms,
+            );
+            record = after_failure(record, setback, 4, now_ms).unwrap();
+            times.push(record.due_ms);
+        }
+        assert_eq!(times, [1500, 3500, 7500, 7500]);
+
+        let refused = ReleaseError::new(Reason::Refused, "too large");
+        let record = after_failure(record, refused, 1, 9000).unwrap();
+        let failure = Envelope::decode(&record.payload).unwrap().failure.unwrap();
+        assert_eq!((record.due_ms, record.id), (10_000, None));
+        assert_eq!((failure.reason, failure.due_ms), (Reason::Unroutable, 500));
+        assert_eq!(failure.exchange, "orders");
+    }
+}

@@ -1,0 +1,163 @@
+//! Naming the messages that damage has cost, and keeping what is left of them.
+//!
+//! Each repair leaves two files in the folder `damaged`. `TIME-COUNT.jsonl` has a line for each of
+//! its COUNT messages, and `TIME-COUNT.pages` has the damaged pages as they were.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Serialize;
+
+use super::Error;
+use super::folder::private_file;
+use super::format::{self, Location, Row};
+use super::raw_reader::RawReader;
+use crate::clock;
+use crate::message::{Receipt, Target};
+
+const FOLDER: &str = "damaged";
+const UNFINISHED: &str = "unfinished";
+
+static REPAIRS: AtomicU64 = AtomicU64::new(0);
+
+/// Something that could not be read, with as much of it as is known.
+#[derive(Debug, Default, Serialize)]
+pub struct Loss {
+    pub cause: &'static str,
+    /// How many messages it is known to have cost.
+    pub messages: u64,
+    pub receipt: Option<String>,
+    pub vhost: Option<String>,
+    pub exchange: Option<String>,
+    pub due: Option<String>,
+    pub id: Option<String>,
+    /// What is left of the message as it was stored. It ends with the body.
+    pub bytes_base64: Option<String>,
+}
+
+/// The list of one repair, while it is written.
+pub struct DamageReport {
+    folder: PathBuf,
+    list: BufWriter<File>,
+    messages: u64,
+}
+
+impl Loss {
+    pub fn new(cause: &'static str, messages: u64, target: Option<&Target>) -> Self {
+        Self {
+            cause,
+            messages,
+            vhost: target.map(|it| it.vhost.to_string()),
+            exchange: target.map(|it| it.exchange.to_string()),
+            ..Self::default()
+        }
+    }
+
+    /// `origin` is the store's id, unless the message is known to have another receipt.
+    pub fn of(
+        place: Location,
+        target: Option<&Target>,
+        origin: Option<u64>,
+        remains: &[u8],
+    ) -> Self {
+        let row = format::decode::<Row<'_>>(remains).ok();
+        let row = row.filter(|row| row.is_at(&place, remains.len()));
+        let number = place.entry.sequence;
+        let own = origin.map(|origin| Receipt { origin, number });
+        Self {
+            receipt: (row.and_then(|it| it.explicit_receipt).or(own)).map(|it| it.to_string()),
+            due: Some(clock::format(place.entry.time)),
+            id: (row.and_then(|it| it.id)).map(|id| String::from_utf8_lossy(id).into()),
+            bytes_base64: (!remains.is_empty()).then(|| STANDARD.encode(remains)),
+            ..Self::new("the message is damaged", 1, target)
+        }
+    }
+
+    pub fn write_line(&self, out: &mut impl Write) -> io::Result<()> {
+        serde_json::to_writer(&mut *out, self)?;
+        out.write_all(b"\n")
+    }
+}
+
+impl DamageReport {
+    pub fn begin(data_folder: &Path) -> io::Result<Self> {
+        let folder = data_folder.join(FOLDER);
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(0o700).create(&folder)?;
+        let list = private_file(&folder.join(UNFINISHED))?;
+        list.set_len(0)?;
+        Ok(Self {
+            folder,
+            list: BufWriter::new(list),
+            messages: 0,
+        })
+    }
+
+    pub fn add(&mut self, loss: &Loss) -> io::Result<()> {
+        tracing::error!(
+            receipt = loss.receipt,
+            vhost = loss.vhost,
+            exchange = loss.exchange,
+            due = loss.due,
+            id = loss.id,
+            "a damaged message is set aside, and will not be released"
+        );
+        self.messages += loss.messages;
+        loss.write_line(&mut self.list)
+    }
+
+    /// Makes the report durable. Only then may the damaged file be replaced.
+    pub fn finish(mut self, reader: &RawReader<'_>) -> Result<(), Error> {
+        let name = format!("{}-{}", clock::now_ms(), self.messages);
+        let path = self.folder.join(name).with_extension("jsonl");
+        let mut pages = private_file(&path.with_extension("pages"))?;
+        let damaged = reader.damaged_pages();
+        for (offset, length) in &damaged {
+            pages.write_all(&reader.read(*offset, *length)?)?;
+        }
+        pages.sync_all()?;
+        self.list.flush()?;
+        self.list.get_ref().sync_all()?;
+        fs::rename(self.folder.join(UNFINISHED), &path)?;
+        for folder in self.folder.ancestors().take(2) {
+            File::open(folder)?.sync_all()?;
+        }
+        REPAIRS.fetch_add(1, Relaxed);
+        tracing::warn!(
+            damaged_pages = damaged.len(),
+            damaged_messages = self.messages,
+            list = %path.display(),
+            "the store is repaired: check its disk"
+        );
+        Ok(())
+    }
+}
+
+/// The messages in the lists that an operator has not removed yet.
+pub fn damaged_messages(data_folder: &Path) -> u64 {
+    let count = |file: fs::DirEntry| {
+        let name = file.file_name().into_string().ok()?;
+        let (_, count) = name.strip_suffix(".jsonl")?.split_once('-')?;
+        count.parse::<u64>().ok()
+    };
+    let files = fs::read_dir(data_folder.join(FOLDER)).into_iter().flatten();
+    files
+        .flatten()
+        .filter_map(count)
+        .fold(0, u64::saturating_add)
+}
+
+pub fn log_correction(file: &str, offset: u64) {
+    REPAIRS.fetch_add(1, Relaxed);
+    tracing::warn!(offset, "corrected damage in {file}: check the disk");
+}
+
+/// How often this process has corrected a bit or rebuilt the tables.
+pub fn repairs() -> u64 {
+    REPAIRS.load(Relaxed)
+}

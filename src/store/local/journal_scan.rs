@@ -1,0 +1,117 @@
+//! What the journals add to a damaged store's tables, read past any gaps in them.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use super::Error;
+use super::catalog::Catalog;
+use super::format::{Change, Location, RestartState};
+use super::journal::Journal;
+use super::tombstones::SequenceSet;
+use crate::message::Target;
+use crate::store::{Position, SettingKind};
+
+#[derive(Default)]
+pub struct JournalScan {
+    /// By sequence.
+    pub added: BTreeMap<u64, (Location, Bytes)>,
+    pub removed: SequenceSet,
+    pub targets: HashMap<u64, Target>,
+    pub settings: BTreeMap<(SettingKind, Target), Option<Bytes>>,
+    /// If not, any message may have been released, cancelled or moved in the part that is missing.
+    pub is_complete: bool,
+    /// The messages that were added in a gap, as far as the sequences around it tell.
+    pub skipped: Vec<u64>,
+    /// How much of a last commit was dropped, because it never finished.
+    pub unfinished_bytes: usize,
+    restart: RestartState,
+    lease_list: HashMap<u64, u64>,
+    /// The most messages that the gaps since the last known sequence could hold.
+    hidden_max: u64,
+}
+
+impl JournalScan {
+    pub fn read(journal: &mut Journal, catalog: &Catalog) -> Result<Self, Error> {
+        let mut recent = Self::default();
+        let mut generations = Vec::new();
+        if let Some(header) = &catalog.header {
+            recent.restart = header.restart.clone();
+            recent.lease_list.extend(header.lease_list.iter().copied());
+            recent.is_complete = journal.continues(header, catalog.seed)?;
+            generations.extend([1, 2].map(|ahead| header.generation + ahead));
+        }
+        if !recent.is_complete {
+            // Whatever the files hold is better than nothing.
+            generations.extend(journal.generations()?);
+            generations.sort_unstable();
+            generations.dedup();
+        }
+        let mut length = 0;
+        for generation in generations {
+            let contents = journal.read(generation)?;
+            let mut end = 0;
+            for frame in &contents.frames {
+                recent.note_gap(frame.start - end);
+                end = frame.end;
+                for change in contents.changes(frame) {
+                    match change? {
+                        Change::Follows(expected) if length > 0 => {
+                            recent.note_gap((expected as usize).saturating_sub(length));
+                        }
+                        change => recent.apply(change),
+                    }
+                }
+            }
+            recent.note_gap(contents.synced.saturating_sub(end));
+            recent.unfinished_bytes += contents.unfinished_bytes;
+            length = end;
+        }
+        Ok(recent)
+    }
+
+    /// Whether a message may have been released, by what a start would make of the lease.
+    pub fn is_in_doubt(&self, position: Position) -> bool {
+        Some(position.due_ms) <= self.restart.lease_ms
+            || self.restart.doubts(position)
+            || self.lease_list.contains_key(&position.sequence)
+    }
+
+    fn note_gap(&mut self, bytes: usize) {
+        self.is_complete &= bytes == 0;
+        self.hidden_max += bytes as u64;
+    }
+
+    fn apply(&mut self, change: Change) {
+        match change {
+            Change::RestartState(ledger) => {
+                self.note_sequence(ledger.next_sequence);
+                self.restart = ledger;
+            }
+            Change::LeaseList(listed) => self.lease_list = listed.into_iter().collect(),
+            Change::AddTarget(owner, target) => drop(self.targets.insert(owner, target)),
+            Change::Add(place, row) => {
+                self.note_sequence(place.entry.sequence);
+                self.restart.next_sequence = place.entry.sequence + 1;
+                self.added.insert(place.entry.sequence, (place, row));
+            }
+            Change::Remove(place) => {
+                self.added.remove(&place.entry.sequence);
+                self.removed.insert(place.entry.sequence);
+            }
+            Change::Set(setting, target, value) => {
+                self.settings.insert((setting, target), value);
+            }
+            Change::Supersede(_) | Change::Follows(_) | Change::Check(_) => {}
+        }
+    }
+
+    /// Sequences rise by one for each message. A start skips far more than a gap could hold.
+    fn note_sequence(&mut self, sequence: u64) {
+        let next = self.restart.next_sequence;
+        if sequence.saturating_sub(next) <= std::mem::take(&mut self.hidden_max) {
+            self.skipped.extend(next..sequence);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The changes of one journal generation, held in memory until they are in the tables.
+//!
+//! A message that comes and goes within one layer leaves nothing, and never reaches the tables.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
+
+use super::format::{HASH_INDEX, Location, TargetTotals};
+use super::tombstones::Tombstones;
+use super::wheel::Entry;
+use crate::message::Target;
+use crate::store::SettingKind;
+
+/// About what the maps take for each message, beside its row.
+const OVERHEAD_BYTES: usize = 160;
+
+#[derive(Debug, Default)]
+pub struct Memtable {
+    /// By sequence.
+    pub rows: BTreeMap<u64, Bytes>,
+    /// The wheel entries of `rows`, by owner.
+    pub entries: BTreeSet<(u64, Entry)>,
+    /// Every name that `entries` has had, which is quicker to ask.
+    pub hashes: HashSet<u64>,
+    pub tombstones: Tombstones,
+    /// The sequences of the older rows whose ids this layer takes out of the wheel of names.
+    pub superseded: HashSet<u64>,
+    pub settings: BTreeMap<(SettingKind, Target), Option<Bytes>>,
+    /// The owners whose account changed. Their values are filled in when the layer is frozen.
+    pub totals: HashMap<u64, Option<TargetTotals>>,
+    pub memory_bytes: usize,
+}
+
+impl Memtable {
+    pub fn add(&mut self, place: Location, row: Bytes) {
+        self.memory_bytes += row.len() + OVERHEAD_BYTES;
+        self.rows.insert(place.entry.sequence, row);
+        self.entries.extend(place.entries());
+        self.hashes.extend(place.hashes.into_iter().flatten());
+        self.totals.insert(place.target_id, None);
+    }
+
+    pub fn remove(&mut self, place: Location) {
+        self.totals.insert(place.target_id, None);
+        if let Some(row) = self.rows.remove(&place.entry.sequence) {
+            self.memory_bytes -= row.len() + OVERHEAD_BYTES;
+            for entry in place.entries() {
+                self.entries.remove(&entry);
+            }
+        } else {
+            self.memory_bytes += self.tombstones.add(place);
+        }
+    }
+
+    pub fn supersede(&mut self, id_entry: Entry) {
+        if !self.entries.remove(&(HASH_INDEX, id_entry)) {
+            self.superseded.insert(id_entry.sequence);
+            self.memory_bytes += self.tombstones.add_entry(HASH_INDEX, id_entry);
+        }
+    }
+
+    pub fn scan(&self, owner: u64, from: Entry, to: Entry) -> impl Iterator<Item = Entry> {
+        let entries = self.entries.range((owner, from.min(to))..=(owner, to));
+        entries.map(|&(_, entry)| entry)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.totals.is_empty() && self.settings.is_empty()
+    }
+}

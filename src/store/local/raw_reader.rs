@@ -1,0 +1,189 @@
+//! Reading a redb file without redb, past any damage in it. Nothing here writes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use redb::StorageBackend;
+
+use super::Error;
+use super::bit_correction::correct_page;
+use super::checksum::{CHECKSUM_BYTES, verify};
+use super::redb_layout::{HEADER_BYTES, Layout, PAGE_BYTES, Page, PageRef, Roots};
+
+/// A search takes no page to be larger. Rows are cut into pieces of half this size.
+const SEARCHED_PAGE_MAX: usize = 512 << 10;
+/// Trying to correct a page takes milliseconds, so it ends when this many have proved past it.
+const CORRECTIONS_MAX: usize = 32;
+
+/// The roots of the tables that have any content, by name.
+pub type Directory = BTreeMap<Bytes, PageRef>;
+
+pub struct RawReader<'a> {
+    file: &'a dyn StorageBackend,
+    length: u64,
+    /// The lengths of the damaged pages that were met, by offset.
+    damaged: RefCell<BTreeMap<u64, usize>>,
+    /// Rises each time that a walk has to leave something out.
+    gaps: Cell<u64>,
+}
+
+/// A key and its value, with no seal.
+pub struct KeyValue {
+    pub key: Bytes,
+    pub value: Bytes,
+    /// Where the value is in the file.
+    pub offset: u64,
+    pub is_sound: bool,
+    /// Whether a walk has found its page damaged.
+    pub is_in_damaged_page: bool,
+}
+
+impl<'a> RawReader<'a> {
+    pub fn new(file: &'a dyn StorageBackend) -> Result<Self, Error> {
+        Ok(Self {
+            file,
+            length: file.len()?,
+            damaged: RefCell::default(),
+            gaps: Cell::new(0),
+        })
+    }
+
+    /// Gives fewer bytes where the file ends.
+    pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; self.length.saturating_sub(offset).min(length as u64) as usize];
+        if !bytes.is_empty() {
+            self.file.read(offset, &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    /// Gives what `read` gives, and whether its walks met no damage.
+    pub fn track_gaps<T>(
+        &self,
+        read: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<(T, bool), Error> {
+        let before = self.gaps.get();
+        Ok((read()?, self.gaps.get() == before))
+    }
+
+    pub fn damaged_pages(&self) -> BTreeMap<u64, usize> {
+        self.damaged.borrow().clone()
+    }
+
+    /// The directory that the file's header names, if both are sound. It is always a single leaf.
+    pub fn directory(&self) -> Result<Option<Directory>, Error> {
+        let Some([Some(current), _]) = Roots::of(&self.read(0, HEADER_BYTES)?) else {
+            self.note_gap(0, PAGE_BYTES);
+            return Ok(None);
+        };
+        let page = current.tables.map(|link| self.page(link)).transpose()?;
+        Ok(page.flatten().map(|page| directory_in(&page)))
+    }
+
+    /// Every directory in the file, of whatever age.
+    pub fn search_directories(&self) -> Result<Vec<Directory>, Error> {
+        let mut found = Vec::new();
+        self.search_leaves(Layout::DIRECTORY, |_, page| {
+            found.extend(Some(directory_in(&page)).filter(|it| it.contains_key(&b"meta"[..])));
+        })?;
+        Ok(found)
+    }
+
+    /// The sound pairs of a table, in order. They are current, since sound links lead to them.
+    pub fn walk(&self, root: Option<PageRef>) -> impl Iterator<Item = Result<KeyValue, Error>> {
+        let (mut links, mut pairs) = (Vec::from_iter(root), Vec::new().into_iter());
+        std::iter::from_fn(move || {
+            loop {
+                if let Some(pair) = pairs.next() {
+                    return Some(Ok(pair));
+                }
+                let link = links.pop()?;
+                let page = match self.page(link) {
+                    Ok(page) => page.unwrap_or_default(),
+                    Err(fault) => return Some(Err(fault)),
+                };
+                links.extend(Page::new(&page, link.layout).children().rev());
+                let mut all = Vec::from_iter(self.pairs_in(&page, link.offset, link.layout));
+                if all.iter().any(|pair| !pair.is_sound) {
+                    self.note_gap(link.offset, link.length);
+                    all.retain(|pair| pair.is_sound);
+                }
+                pairs = all.into_iter();
+            }
+        })
+    }
+
+    /// Every pair in the file that has this layout. Many are from pages that are no longer in use.
+    pub fn search(&self, layout: Layout, mut visit: impl FnMut(KeyValue)) -> Result<(), Error> {
+        self.search_leaves(layout, |offset, page| {
+            self.pairs_in(&page, offset, layout).for_each(&mut visit);
+        })
+    }
+
+    fn search_leaves(
+        &self,
+        layout: Layout,
+        mut visit: impl FnMut(u64, Bytes),
+    ) -> Result<(), Error> {
+        for offset in (0..self.length).step_by(PAGE_BYTES) {
+            let start = self.read(offset, PAGE_BYTES)?;
+            let page = Page::new(&start, layout);
+            match page.end().filter(|_| page.is_leaf()) {
+                Some(end) if (PAGE_BYTES..=SEARCHED_PAGE_MAX).contains(&end) => {
+                    visit(offset, self.read(offset, end)?.into());
+                }
+                Some(_) => visit(offset, start.into()),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn page(&self, link: PageRef) -> Result<Option<Bytes>, Error> {
+        let mut bytes = self.read(link.offset, link.length)?;
+        let is_sound = |it: &[u8]| Page::new(it, link.layout).checksum() == Some(link.checksum);
+        let may_correct = || {
+            let damaged = self.damaged.borrow();
+            damaged.len() < CORRECTIONS_MAX && !damaged.contains_key(&link.offset)
+        };
+        if is_sound(&bytes) || (may_correct() && correct_page(&mut bytes, is_sound)) {
+            return Ok(Some(bytes.into()));
+        }
+        self.note_gap(link.offset, link.length);
+        Ok(None)
+    }
+
+    fn pairs_in(
+        &self,
+        page: &Bytes,
+        offset: u64,
+        layout: Layout,
+    ) -> impl Iterator<Item = KeyValue> {
+        let is_in_damaged_page = self.damaged.borrow().contains_key(&offset);
+        let pair = move |(key, sealed): (Range<usize>, Range<usize>)| {
+            let is_sound = verify(&page[key.clone()], &page[sealed.clone()]).is_ok();
+            KeyValue {
+                key: page.slice(key),
+                offset: offset + sealed.start as u64,
+                value: page.slice(sealed.start..sealed.end - sealed.len().min(CHECKSUM_BYTES)),
+                is_sound,
+                is_in_damaged_page,
+            }
+        };
+        Page::new(page, layout).pairs().map(pair)
+    }
+
+    fn note_gap(&self, offset: u64, length: usize) {
+        self.damaged.borrow_mut().insert(offset, length);
+        self.gaps.update(|gaps| gaps + 1);
+    }
+}
+
+fn directory_in(page: &Bytes) -> Directory {
+    let table = |(name, definition): (Range<usize>, Range<usize>)| {
+        Some((page.slice(name), PageRef::of_table(&page[definition])?))
+    };
+    (Page::new(page, Layout::DIRECTORY).pairs().filter_map(table)).collect()
+}

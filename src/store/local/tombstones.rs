@@ -1,0 +1,148 @@
+//! The rows of older layers, or of the tables, that a layer has removed.
+//!
+//! A checkpoint rewrites each page that loses a row. The more removals a layer holds, the more of
+//! them share a page, so they are kept small.
+
+use std::ops::RangeInclusive;
+
+use foldhash::HashMap;
+use itertools::Itertools;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::format::Location;
+use super::rows::SMALLEST_PAGE;
+use super::wheel::Entry;
+use super::wheel_slot::run_page_bytes;
+
+const GROUP: u64 = u64::BITS as u64;
+/// Charged for the first removal in a page. It covers a group, and keeps checkpoints short.
+const PAGE_CHARGE_BYTES: usize = 128;
+/// Rows whose sequences are this close are removed in one pass over their pages.
+const NEARBY: u64 = 16;
+
+#[derive(Debug, Default)]
+pub struct Tombstones {
+    /// About the most of the tables that a checkpoint has to write again.
+    pub rewritten_bytes: u64,
+    sequences: SequenceSet,
+    /// The wheel entries, each with its owner. The lock lets a checkpoint sort them in place.
+    entries: Mutex<Vec<(u64, Entry)>>,
+}
+
+/// A set with a bit for each sequence, by group.
+#[derive(Debug, Default)]
+pub struct SequenceSet(HashMap<u64, u64>);
+
+impl SequenceSet {
+    pub fn insert(&mut self, sequence: u64) {
+        *self.0.entry(sequence / GROUP).or_default() |= 1 << (sequence % GROUP);
+    }
+
+    pub fn contains(&self, sequence: u64) -> bool {
+        let bits = self.0.get(&(sequence / GROUP));
+        bits.is_some_and(|bits| bits >> (sequence % GROUP) & 1 == 1)
+    }
+}
+
+impl Tombstones {
+    /// Gives the memory that it takes.
+    pub fn add(&mut self, place: Location) -> usize {
+        let Entry { sequence, size, .. } = place.entry;
+        let (bits, bit) = (
+            self.sequences.0.entry(sequence / GROUP).or_default(),
+            sequence % GROUP,
+        );
+        // Its neighbours are taken to be of its own size.
+        let in_page = (SMALLEST_PAGE as u64 / (u64::from(size) + 1)).clamp(1, GROUP);
+        let page = u64::MAX >> (GROUP - in_page) << (bit - bit % in_page);
+        let new_pages = usize::from(*bits & page == 0);
+        *bits |= 1 << bit;
+        self.rewritten_bytes += (new_pages * SMALLEST_PAGE) as u64;
+        let entries = (place.entries()).map(|(owner, entry)| self.add_entry(owner, entry));
+        entries.sum::<usize>() + new_pages * PAGE_CHARGE_BYTES
+    }
+
+    /// Removes an entry from a wheel, and leaves its row. Gives the memory that it takes.
+    pub fn add_entry(&mut self, owner: u64, entry: Entry) -> usize {
+        // Neighbouring rows may have their entries anywhere in the wheels.
+        self.rewritten_bytes += run_page_bytes(owner) as u64;
+        self.entries.get_mut().push((owner, entry));
+        size_of::<(u64, Entry)>()
+    }
+
+    pub fn contains(&self, sequence: u64) -> bool {
+        self.sequences.contains(sequence)
+    }
+
+    /// Stretches of sequences that cover them all, in order.
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
+        let sequences = (self.sequences.0.iter().sorted_unstable()).flat_map(|(group, bits)| {
+            let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
+            set.map(move |bit| group * GROUP + bit)
+        });
+        let alone = sequences.map(|sequence| sequence..=sequence);
+        alone.coalesce(|one, next| match next.start() - one.end() <= NEARBY {
+            true => Ok(*one.start()..=*next.end()),
+            false => Err((one, next)),
+        })
+    }
+
+    pub fn sorted_entries(&self) -> MutexGuard<'_, Vec<(u64, Entry)>> {
+        let mut entries = self.entries.lock();
+        entries.sort_unstable();
+        entries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use redb::StorageBackend;
+    use redb::backends::InMemoryBackend;
+
+    use super::super::deferred_writes::DeferredWrites;
+    use crate::message::Target;
+    use crate::store::local::Engine;
+    use crate::store::{Command, MessageKey, Record};
+
+    #[test]
+    fn the_estimate_covers_what_neighbours_with_ids_and_scattered_times_rewrite() {
+        let (file, target) = (InMemoryBackend::new, Target::new("/", ""));
+        let tables = DeferredWrites::new(file());
+        tables.apply().unwrap();
+        let engine =
+            Engine::open(tables.clone(), [Box::new(file()), Box::new(file())], 1, 1).unwrap();
+        let checkpoint = || {
+            engine.freeze().and_then(|()| engine.checkpoint()).unwrap();
+            let mut content = vec![0; tables.len().unwrap() as usize];
+            tables.read(0, &mut content).unwrap();
+            content
+        };
+        let id = |number: u64| number.to_string().into();
+        let schedule = |number| Command::Schedule {
+            record: Record {
+                target: target.clone(),
+                due_ms: number * 7919 % 20_000,
+                id: Some(id(number)),
+                payload: Default::default(),
+            },
+            keep_existing: false,
+            receipt: None,
+        };
+        engine.commit((0..20_000).map(schedule)).unwrap();
+        let before = checkpoint();
+        let cancel =
+            |number| Command::Cancel(MessageKey::id(target.clone(), "".into(), id(number)));
+        engine.commit((0..40).map(cancel)).unwrap();
+        let estimate = engine.state.lock().active.tombstones.rewritten_bytes;
+        let after = checkpoint();
+        let pages = after.chunks(4096).enumerate();
+        let is_new = |(index, page): &(usize, &[u8])| {
+            before.chunks(4096).nth(*index).unwrap_or(&[0; 4096]) != *page
+        };
+        let rewritten = pages.filter(is_new).count() as u64 * 4096;
+        assert!(
+            (estimate / 4..=estimate).contains(&rewritten),
+            "{rewritten} of {estimate}"
+        );
+    }
+}

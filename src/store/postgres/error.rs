@@ -1,0 +1,64 @@
+//! What can go wrong with the database, by what to do about it.
+
+use std::error::Error;
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum PgError {
+    /// Try again.
+    #[error("{0}")]
+    Transient(String),
+    /// At the start this is a mistake in the settings. Later it may pass, as an expired password does.
+    #[error("{0}")]
+    Refused(String),
+    /// Stop.
+    #[error("{0}")]
+    Fatal(String),
+}
+
+impl PgError {
+    pub(super) fn closed() -> Self {
+        Self::Transient("the connection has ended".into())
+    }
+
+    pub(super) fn timed_out() -> Self {
+        Self::Transient("no answer in time: check the server and its synchronous standby".into())
+    }
+
+    pub(super) fn damaged() -> Self {
+        Self::Refused("the tables are not as xdelay left them".into())
+    }
+}
+
+impl From<tokio_postgres::Error> for PgError {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let (passing, text) = match (error.as_db_error(), error.source()) {
+            // Only the message: a detail can quote a row.
+            (Some(refusal), _) => {
+                // Connection, read-only, rollback, resources, operator, system.
+                let classes = ["08", "25", "40", "53", "57", "58"];
+                let code = refusal.code().code();
+                let passing = classes.iter().any(|class| code.starts_with(class));
+                (passing, refusal.message().into())
+            }
+            (None, Some(cause)) => {
+                let kind = cause.downcast_ref().map(io::Error::kind);
+                // That kind is how TLS refuses a certificate.
+                let passing = kind.is_some_and(|kind| kind != io::ErrorKind::InvalidData);
+                (passing, format!("{error}: {cause}"))
+            }
+            (None, None) => (true, error.to_string()),
+        };
+        if passing {
+            Self::Transient(text)
+        } else {
+            Self::Refused(text)
+        }
+    }
+}
+
+impl From<tokio::time::error::Elapsed> for PgError {
+    fn from(_: tokio::time::error::Elapsed) -> Self {
+        Self::timed_out()
+    }
+}

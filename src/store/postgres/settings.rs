@@ -1,0 +1,77 @@
+//! Changing settings, and keeping this instance's copy of them up to date.
+
+use std::collections::BTreeMap;
+
+use super::PgError;
+use super::columns::{self, bigint, unsigned};
+use super::connection::{Connection, Step, step};
+use crate::store::{Command, Config};
+
+/// Its lock makes changes commit in the order of their versions.
+const NEXT_VERSION: &str = "
+    UPDATE xdelay.store SET settings_version = settings_version + 1 RETURNING settings_version";
+const SET: &str = "
+    INSERT INTO xdelay.settings AS old SELECT $1, $2, $3, $4, settings_version FROM xdelay.store
+    ON CONFLICT (kind, vhost, exchange) DO UPDATE
+    SET value = excluded.value, version = excluded.version WHERE NOT $5 OR old.value IS NULL";
+const SINCE: &str = "
+    SELECT kind, vhost, exchange, value FROM xdelay.settings WHERE version > $1";
+const FORGET: &str = "
+    DELETE FROM xdelay.settings WHERE ctid = ANY(ARRAY(SELECT ctid FROM xdelay.settings
+        WHERE value IS NULL AND version <= (SELECT min(settings_version) FROM xdelay.members)
+        FOR UPDATE SKIP LOCKED))";
+
+/// Comes ahead of a transaction's [`set`] steps, and gives their version.
+pub async fn next_version(connection: &mut Connection) -> Result<u64, PgError> {
+    unsigned(&connection.one(step!(NEXT_VERSION)).await?, 0)
+}
+
+pub fn set(command: &Command) -> Option<Step<'static>> {
+    let Command::Set {
+        setting,
+        target,
+        value,
+        if_absent,
+    } = command
+    else {
+        return None;
+    };
+    Some(step!(
+        SET,
+        crate::encoding::encode(setting),
+        target.vhost.as_bytes().to_vec(),
+        target.exchange.as_bytes().to_vec(),
+        value.as_deref().map(<[u8]>::to_vec),
+        *if_absent,
+    ))
+}
+
+/// Applies what changed after version `seen`. With none, it replaces everything.
+pub async fn update(
+    connection: &mut Connection,
+    settings: &Config,
+    seen: Option<u64>,
+) -> Result<(), PgError> {
+    let rows = connection.run(step!(SINCE, bigint(seen.unwrap_or(0))));
+    let mut changes = BTreeMap::new();
+    for row in rows.await? {
+        // A later xdelay may have kinds that this one does not know.
+        if let Ok(setting) = postcard::from_bytes(row.try_get(0)?) {
+            let key = (setting, columns::target(&row, 1)?);
+            changes.insert(key, columns::bytes(&row, 3)?);
+        }
+    }
+    if seen.is_none() {
+        for key in settings.keys() {
+            changes.entry(key).or_default();
+        }
+    }
+    for ((setting, target), value) in changes {
+        settings.apply(setting, target, value);
+    }
+    Ok(())
+}
+
+pub fn forget_the_cleared() -> Step<'static> {
+    step!(FORGET)
+}

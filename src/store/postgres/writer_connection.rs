@@ -1,0 +1,243 @@
+//! One life of an instance's writing connection: its transactions and its surveys.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use itertools::Itertools;
+use tokio::time::timeout;
+
+use super::columns::{self, bigint, unsigned};
+use super::connection::{Connection, step};
+use super::lock_and_read::Needs;
+use super::members::{self, IDLE_TIMEOUT, Members, Notification};
+use super::plan::Plan;
+use super::{Instance, PgError, random, schema, settings, write_back};
+use crate::clock;
+use crate::message::Target;
+use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Outcome};
+
+/// A survey is also what keeps the connection from falling silent.
+const POLL_PERIOD: Duration = Duration::from_millis(250);
+/// What falls due later than this is left to a survey to find, and needs no notice.
+const HORIZON_MS: u64 = 1000;
+const CLEANUP_PERIOD: Duration = Duration::from_secs(60);
+
+const STORE: &str = "
+    SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint, settings_version
+    FROM xdelay.store";
+const UPCOMING: &str = "
+    SELECT vhost, exchange, CASE WHEN claimed > 0 AND holder <> $1 THEN 0 ELSE next_due_ms END
+    FROM xdelay.targets WHERE next_due_ms <= $2 OR claimed > 0 AND holder <> $1";
+const BYTES: &str = "SELECT coalesce(sum(bytes), 0)::bigint FROM xdelay.targets";
+const FORGET_TARGETS: &str = "
+    DELETE FROM xdelay.targets WHERE number = ANY(ARRAY(
+        SELECT number FROM xdelay.targets WHERE messages = 0 FOR UPDATE SKIP LOCKED))";
+
+pub struct WriterConnection {
+    pub store_id: u64,
+    pub members: Members,
+    /// The version of this instance's copy of the settings.
+    pub settings_version: Option<u64>,
+    pub poll_at: Instant,
+    pub instance: Arc<Instance>,
+    connection: Connection,
+    /// New for each session, so that no receipt comes twice, even from a restored database.
+    origin: u64,
+    /// The targets of the messages that it has claimed, by sequence.
+    claimed_targets: HashMap<u64, Target>,
+    evict_at: Instant,
+    cleanup_at: Instant,
+}
+
+/// What one transaction gave.
+pub struct Committed {
+    pub outcomes: Vec<Outcome>,
+    pub claimed: Vec<ClaimedBatch>,
+    /// The version of the settings that it made, or else 0.
+    pub settings_version: u64,
+}
+
+impl WriterConnection {
+    /// With a `store_id`, no other store will do.
+    pub async fn start(shared: &Arc<Instance>, store_id: Option<u64>) -> Result<Self, PgError> {
+        let mut connection = Connection::open(&shared.address, &shared.writer_name()).await?;
+        timeout(super::QUERY_TIMEOUT, members::configure(&mut connection)).await??;
+        let found_id = schema::prepare(&mut connection, random()?).await?;
+        if store_id.is_some_and(|id| id != found_id) {
+            let cause = "the database has another store than it had, or had lost it";
+            return Err(PgError::Fatal(cause.into()));
+        }
+        let start = async move {
+            let mut session = Self {
+                store_id: found_id,
+                members: Members::join(&mut connection).await?,
+                settings_version: None,
+                poll_at: Instant::now(),
+                instance: shared.clone(),
+                connection,
+                origin: random()?,
+                claimed_targets: HashMap::default(),
+                evict_at: Instant::now() + IDLE_TIMEOUT,
+                cleanup_at: Instant::now(),
+            };
+            let health = session.read_shared_state().await?;
+            session
+                .report(session.settings_version.unwrap_or(0))
+                .await?;
+            shared.set_health(health);
+            Ok(session)
+        };
+        timeout(super::QUERY_TIMEOUT, start).await?
+    }
+
+    /// Waits for a notice, and acts on it. Cancel safe.
+    pub async fn listen(&mut self) -> Result<(), PgError> {
+        let payload = self.connection.notifications.recv().await;
+        match Notification::read(&payload.ok_or_else(PgError::closed)??) {
+            Notification::Poll => self.poll_at = Instant::now(),
+            Notification::Due(target, due_ms) => drop(self.wake_if_mine(&target, due_ms)),
+        }
+        Ok(())
+    }
+
+    /// Reads the clock, the settings, the members and what falls due soon.
+    pub async fn poll(&mut self) -> Result<(), PgError> {
+        let health = self.read_shared_state().await?;
+        self.instance.set_health(health);
+        Ok(())
+    }
+
+    async fn read_shared_state(&mut self) -> Result<Health, PgError> {
+        let (shared, asked) = (self.instance.clone(), Instant::now());
+        self.poll_at = asked + POLL_PERIOD;
+        let store = self.connection.one(step!(STORE)).await?;
+        clock::follow(Duration::from_micros(unsigned(&store, 0)?), asked);
+
+        let version = unsigned(&store, 1)?;
+        if Some(version) != self.settings_version {
+            shared.config.set_version(version);
+            let seen = self.settings_version.replace(version);
+            settings::update(&mut self.connection, &shared.config, seen).await?;
+        }
+        // Until then this is a member, and no change is answered that it has not seen.
+        shared.config.set_current_until(asked + IDLE_TIMEOUT);
+
+        self.members.refresh(&mut self.connection).await?;
+        shared
+            .config
+            .set_propagated_version(self.members.settings_version);
+        if asked >= self.evict_at {
+            self.evict_at = asked + IDLE_TIMEOUT;
+            self.connection.run(members::evict()).await?;
+        }
+        let horizon_ms = bigint(clock::now_ms() + HORIZON_MS);
+        let upcoming = step!(UPCOMING, self.members.own_id, horizon_ms);
+        for row in self.connection.run(upcoming).await? {
+            self.wake_if_mine(&columns::target(&row, 0)?, unsigned(&row, 2)?);
+        }
+        if asked >= self.cleanup_at {
+            self.cleanup_at = asked + CLEANUP_PERIOD;
+            let lost = self.members.delete_departed();
+            let sweep = [lost, settings::forget_the_cleared(), step!(FORGET_TARGETS)];
+            self.connection.each(sweep).await?;
+        }
+        let full = match shared.max_bytes {
+            Some(max) => unsigned(&self.connection.one(step!(BYTES)).await?, 0)? >= max,
+            None => false,
+        };
+        Ok(if full { Health::Full } else { Health::Ready })
+    }
+
+    /// Tells the others whether this instance takes targets, and which settings it has seen.
+    pub async fn report(&mut self, settings_version: u64) -> Result<(), PgError> {
+        let volunteer = self.instance.can_release.load(Ordering::Relaxed);
+        let report = self.members.report(volunteer, settings_version);
+        let steps = [report, Notification::Poll.send()];
+        self.connection.each(steps).await?;
+        self.members.refresh(&mut self.connection).await
+    }
+
+    pub async fn leave(&mut self) -> Result<(), PgError> {
+        let steps = [self.members.leave(), Notification::Poll.send()];
+        self.connection.each(steps).await.map(drop)
+    }
+
+    /// Makes the claims and then carries out the commands, in one transaction. With `new_version`
+    /// the settings get one, even if none changes.
+    pub async fn commit(
+        &mut self,
+        commands: Vec<Command>,
+        claims: &[ClaimRequest],
+        new_version: bool,
+    ) -> Result<Committed, PgError> {
+        let _timer = self.instance.commit_seconds.start_timer();
+        let mut plan = Plan {
+            member_id: self.members.own_id,
+            origin: self.origin,
+            ..Plan::default()
+        };
+        let needs = Needs::of(&commands, claims, &self.claimed_targets);
+        let claimed = needs.gather(&mut self.connection, &mut plan).await?;
+        self.track(&commands, &claimed);
+
+        let mut others: Vec<_> = commands.iter().filter_map(settings::set).collect();
+        let mut settings_version = 0;
+        if new_version || !others.is_empty() {
+            settings_version = settings::next_version(&mut self.connection).await?;
+            others.push(Notification::Poll.send());
+        }
+        let settings = &self.instance.config;
+        let outcomes = commands.into_iter().map(|it| plan.execute(it, settings));
+        let outcomes = outcomes.try_collect()?;
+
+        let horizon_ms = clock::now_ms() + HORIZON_MS;
+        for account in plan.targets.values() {
+            let Some(next) = account.next else { continue };
+            // The one whose turn it is has been waiting for these claims to be settled.
+            let handed_over = account.claimed == 0
+                && account.holder == Some(plan.member_id)
+                && !self.members.is_mine(&account.target);
+            // A claim of this instance comes after the commit, so the post can come before it.
+            if (account.needs_wake || handed_over)
+                && !self.wake_if_mine(&account.target, next.due_ms)
+                && next.due_ms <= horizon_ms
+            {
+                others.push(Notification::Due(account.target.clone(), next.due_ms).send());
+            }
+        }
+        let mut steps = write_back::steps(&plan);
+        steps.extend(others);
+        steps.push(step!("COMMIT"));
+        self.connection.all(&steps).await?;
+        Ok(Committed {
+            outcomes,
+            claimed,
+            settings_version,
+        })
+    }
+
+    fn track(&mut self, commands: &[Command], claimed: &[ClaimedBatch]) {
+        for stored in claimed.iter().flat_map(|claimed| &claimed.messages) {
+            (self.claimed_targets).insert(stored.sequence, stored.record.target.clone());
+        }
+        for command in commands {
+            if let Command::Done { sequence }
+            | Command::Defer { sequence, .. }
+            | Command::Unclaim { sequence, .. } = command
+            {
+                self.claimed_targets.remove(sequence);
+            }
+        }
+    }
+
+    /// Whether the target is this instance's.
+    fn wake_if_mine(&self, target: &Target, due_ms: u64) -> bool {
+        let mine = self.members.is_mine(target);
+        if mine {
+            self.instance.wake_queue.wake_at(target, due_ms);
+        }
+        mine
+    }
+}
