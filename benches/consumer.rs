@@ -104,7 +104,8 @@ impl Consumer {
         self.last_us = now_us();
         self.first_us.get_or_insert(self.last_us);
         self.early += u64::from(self.last_us < due_us);
-        (self.lateness_us).record(self.last_us.saturating_sub(due_us))?;
+        self.lateness_us
+            .record(self.last_us.saturating_sub(due_us))?;
         let index = number as usize;
         self.copies.resize(self.copies.len().max(index + 1), 0);
         self.distinct += u64::from(self.copies[index] == 0);

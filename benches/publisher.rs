@@ -121,7 +121,7 @@ impl Publisher {
             return false;
         }
         for _ in 0..count.min(row.messages - published.messages) {
-            let due_us = (self.draft).fill_in((self.job.numbering)(published.messages));
+            let due_us = self.draft.fill_in((self.job.numbering)(published.messages));
             self.draft.publish(&mut self.channel);
             self.confirmed.push_back(false);
             published.messages += 1;
@@ -143,7 +143,9 @@ impl Publisher {
                 continue;
             };
             let first = if ack.multiple { 0 } else { index };
-            (self.confirmed.range_mut(first..=index)).for_each(|it| *it = true);
+            self.confirmed
+                .range_mut(first..=index)
+                .for_each(|it| *it = true);
             while self.confirmed.pop_front_if(|it| *it).is_some() {}
         }
         Ok(())

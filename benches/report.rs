@@ -142,7 +142,8 @@ impl fmt::Display for Table {
                 None => String::new(),
             };
             let cells = figures.iter().map(cell).join(" | ");
-            let ratio = (spread(leading, main).zip(spread(runs, main)))
+            let ratio = spread(leading, main)
+                .zip(spread(runs, main))
                 .map_or_else(String::new, |(first, this)| rounded(first[1] / this[1]));
             let faults = faults(runs).iter().join(", ");
             writeln!(f, "| {contender} | {cells} | {ratio} | {faults} |")?;

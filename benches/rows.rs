@@ -200,7 +200,9 @@ impl Row {
             seconds: f64::INFINITY,
             window: 4000,
             body_bytes: self.body_bytes,
-            delay: (Some(self.delay.clone()).filter(Delay::is_far)).unwrap_or(WEEK),
+            delay: Some(self.delay.clone())
+                .filter(Delay::is_far)
+                .unwrap_or(WEEK),
             ..BASE
         }
     }

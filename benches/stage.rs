@@ -130,7 +130,8 @@ impl Stage {
                 setup = setup.env("XDELAY_POSTGRES_URL", url);
             }
             if row.tls {
-                setup = (setup.env("XDELAY_AMQP_CA_FILE", &self.certificate))
+                setup = setup
+                    .env("XDELAY_AMQP_CA_FILE", &self.certificate)
                     .env("XDELAY_GATEWAY_CERT_FILE", &self.certificate)
                     .env("XDELAY_GATEWAY_KEY_FILE", &self.key);
             }

@@ -43,7 +43,8 @@ pub async fn run(row: &Row) -> Result<Outcome> {
     };
     let started = Instant::now();
     let windows = (0..row.messages).chunks(row.window);
-    let commits = (windows.into_iter())
+    let commits = windows
+        .into_iter()
         .take_while(|_| started.elapsed().as_secs_f64() < row.seconds)
         .map(|numbers| store.submit(numbers.map(&mut schedule).collect()));
     let count = |sum, outcomes: Vec<_>| async move { Ok(sum + outcomes.len() as u64) };

@@ -59,7 +59,8 @@ impl Batch {
         reply_to: Option<ReplyTo>,
     ) {
         let command = Command::Cancel(MessageKey::id(target.clone(), routing_key, id.clone()));
-        (self.steps).push((command, AfterCommit::Cancel(target, id, reply_to)));
+        self.steps
+            .push((command, AfterCommit::Cancel(target, id, reply_to)));
     }
 
     /// Sends a message that was meant for `target` to the dead letters.
@@ -237,7 +238,9 @@ impl ReplyTo {
             properties.set(Property::CorrelationId, &**correlation_id);
         }
         properties.headers.set(out::ID, Value::text(id));
-        (properties.headers).set(out::OUTCOME, Value::text(outcome.as_bytes()));
+        properties
+            .headers
+            .set(out::OUTCOME, Value::text(outcome.as_bytes()));
         let envelope = Envelope {
             route: Route::Reply,
             routing_key: self.queue,
@@ -319,6 +322,11 @@ mod tests {
         }
         let steps = batch.by_due_time().collect();
         let sorted = Batch { steps };
-        assert!((sorted.envelopes().map(|it| it.routing_key[0])).eq([1, 2, 0, 3, 4, 5]));
+        assert!(
+            sorted
+                .envelopes()
+                .map(|it| it.routing_key[0])
+                .eq([1, 2, 0, 3, 4, 5])
+        );
     }
 }

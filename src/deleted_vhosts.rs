@@ -44,7 +44,9 @@ async fn sweep_once(context: &Context) -> Result<(), StoreError> {
     for (key, _) in store.config().all(SettingKind::MissingVhost) {
         let state = served.state(&key.vhost);
         if state.is_some_and(|it| !matches!(it, VhostState::Missing | VhostState::Starting)) {
-            (store.submit(vec![set(SettingKind::MissingVhost, key, None)])).await?;
+            store
+                .submit(vec![set(SettingKind::MissingVhost, key, None)])
+                .await?;
         }
     }
     for vhost in served.matching(|state| state == VhostState::Missing) {
@@ -75,7 +77,13 @@ async fn sweep_once(context: &Context) -> Result<(), StoreError> {
 
 /// The broker is asked again, because the state of a missing vhost can be half a minute old.
 async fn is_empty_and_gone(context: &Context, vhost: &Arc<str>) -> Result<bool, StoreError> {
-    if (context.store.targets().await?.iter()).any(|it| it.vhost == *vhost) {
+    if context
+        .store
+        .targets()
+        .await?
+        .iter()
+        .any(|it| it.vhost == *vhost)
+    {
         return Ok(false);
     }
     let opened = Connection::open(&context.endpoint, vhost, "probe").await;
@@ -94,7 +102,8 @@ fn missing_since_ms(context: &Context, vhost: &Arc<str>) -> Option<u64> {
 fn removals(context: &Context, vhost: &Arc<str>) -> Vec<Command> {
     let of = |setting| {
         let all = context.store.config().in_vhost(setting, vhost);
-        (all.into_iter()).map(move |(target, _)| set(setting, target, None))
+        all.into_iter()
+            .map(move |(target, _)| set(setting, target, None))
     };
     REMOVED_SETTINGS.into_iter().flat_map(of).collect()
 }

@@ -99,7 +99,9 @@ impl BudgetShare {
     pub fn grow(&self, more_bytes: usize) {
         let (mut rank, mut shares) = (self.rank.lock(), self.budget.shares.lock());
         if let Some((bytes, evicted)) = shares.remove(*rank) {
-            *rank = (self.budget).insert(&mut shares, rank.1, bytes + more_bytes, evicted);
+            *rank = self
+                .budget
+                .insert(&mut shares, rank.1, bytes + more_bytes, evicted);
         }
     }
 }

@@ -118,7 +118,9 @@ impl<T: Clone + Send + Sync> Refresh for WatchedFiles<T> {
 /// Loads the files that have changed, or all of them.
 pub fn refresh_all(even_unchanged: bool) {
     let all = REGISTRY.lock().clone();
-    (all.iter().filter_map(Weak::upgrade)).for_each(|it| it.refresh(even_unchanged));
+    all.iter()
+        .filter_map(Weak::upgrade)
+        .for_each(|it| it.refresh(even_unchanged));
 }
 
 /// A file that holds a secret, as it was when it was read.

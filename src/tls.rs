@@ -34,7 +34,9 @@ pub fn authorities(path: Option<&Path>) -> anyhow::Result<RootCertStore> {
 
 pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(path)?).collect();
-    (found.ok().filter(|found| !found.is_empty()))
+    found
+        .ok()
+        .filter(|found| !found.is_empty())
         .with_context(|| format!("{} has no certificate: give a PEM file", path.display()))
 }
 

@@ -69,7 +69,8 @@ impl VhostStates {
     /// Forgets the attempts that ended in `failure`, so that the next request starts another. That
     /// is at once for a vhost that has been asked for since.
     pub fn forget(&self, failure: VhostState) {
-        (self.states).send_modify(|states| states.retain(|_, state| *state != failure));
+        self.states
+            .send_modify(|states| states.retain(|_, state| *state != failure));
         let wanted = std::mem::take(&mut *self.requested_again.lock());
         wanted.iter().for_each(|vhost| self.request(vhost, None));
     }
@@ -77,7 +78,9 @@ impl VhostStates {
     /// Waits for the end of the first attempt to serve a vhost.
     pub async fn await_start(&self, vhost: &str) {
         let mut states = self.states.subscribe();
-        let _ = (states.wait_for(|it| it.get(vhost) != Some(&VhostState::Starting))).await;
+        let _ = states
+            .wait_for(|it| it.get(vhost) != Some(&VhostState::Starting))
+            .await;
     }
 
     /// Wakes at every change from now on.

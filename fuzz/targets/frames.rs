@@ -49,7 +49,11 @@ fn read_properties(bytes: &[u8]) {
     };
     // The flags lose their two unused bits.
     assert!(bytes[2..].starts_with(&properties.encode()[2..]));
-    (properties.headers.0.iter()).for_each(|(_, value)| read_value(value));
+    properties
+        .headers
+        .0
+        .iter()
+        .for_each(|(_, value)| read_value(value));
 }
 
 fn read_value(value: &Value<'_>) {
@@ -59,7 +63,11 @@ fn read_value(value: &Value<'_>) {
         value.as_timestamp(),
         value.as_str(),
     );
-    (value.as_table().iter().flat_map(|table| &table.0)).for_each(|(_, it)| read_value(it));
+    value
+        .as_table()
+        .iter()
+        .flat_map(|table| &table.0)
+        .for_each(|(_, it)| read_value(it));
     if let Some(items) = value.as_array() {
         assert_eq!(Value::array(&items), *value);
         items.iter().for_each(read_value);

@@ -81,11 +81,15 @@ async fn list(State(context): Shared, parameters: Parameters) -> Result<Json<Lis
     let (filter, from) = (parameters.filter()?, parameters.cursor()?);
     let limit = parameters.limit(listing::PAGE_MAX)?.unwrap_or(PAGE_DEFAULT);
     parameters.finish()?;
-    (listing::list(&context.store, &filter, from, limit).await).map(Json)
+    listing::list(&context.store, &filter, from, limit)
+        .await
+        .map(Json)
 }
 
 async fn show(State(context): Shared, path: Path<String>) -> Result<Json<Detail>> {
-    (listing::show(&context.store, receipt(&path)?).await).map(Json)
+    listing::show(&context.store, receipt(&path)?)
+        .await
+        .map(Json)
 }
 
 async fn cancel(
@@ -114,7 +118,9 @@ async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Res
     }
     let all = parameters.flag("all")? == Some(true);
     parameters.finish()?;
-    (changes::cancel_by_id(&context, &filter, all).await).and_then(confirm_cancel)
+    changes::cancel_by_id(&context, &filter, all)
+        .await
+        .and_then(confirm_cancel)
 }
 
 fn confirm_cancel(cancelled: Vec<(Receipt, Target)>) -> Result<Json<Value>> {
@@ -172,7 +178,9 @@ async fn change_many(
     let filter = parameters.filter()?;
     let progress = parameters.take("cursor", str::parse)?.unwrap_or_default();
     let scope = finish_bulk(parameters, filter != Filter::default())?;
-    (changes::change_page(&context, change, &filter, progress, scope).await).map(Json)
+    changes::change_page(&context, change, &filter, progress, scope)
+        .await
+        .map(Json)
 }
 
 async fn list_dead(State(context): Shared, parameters: Parameters) -> Result<Json<DeadListing>> {
@@ -296,7 +304,8 @@ async fn import(
 }
 
 pub fn receipt(text: &str) -> Result<Receipt> {
-    (text.parse()).map_err(|cause| Error::new(StatusCode::NOT_FOUND, cause))
+    text.parse()
+        .map_err(|cause| Error::new(StatusCode::NOT_FOUND, cause))
 }
 
 /// The vhost, if one is given, and the exchange. `None` stands for all exchanges.

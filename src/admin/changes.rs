@@ -223,11 +223,15 @@ pub(super) async fn cancel_by_id(
     if cancelled.is_err() {
         let named = || {
             let selection = filter.selection.clone();
-            let vhost =
-                (selection.vhost).map_or_else(|| context.configured_vhosts[0].clone(), Arc::from);
+            let vhost = selection
+                .vhost
+                .map_or_else(|| context.configured_vhosts[0].clone(), Arc::from);
             Target::new(vhost, selection.exchange.unwrap_or_default())
         };
-        let target = (found.messages.first()).map_or_else(named, |it| it.record.target.clone());
+        let target = found
+            .messages
+            .first()
+            .map_or_else(named, |it| it.record.target.clone());
         context.metrics.of(&target).cancel_missed.inc();
     }
     cancelled
@@ -314,11 +318,17 @@ fn cancel_key(stored: &Stored, filter: &Filter) -> MessageKey {
         && filter.receipt.is_none()
         && filter.due_after.is_none()
         && filter.due_before.is_none();
-    (stored.record.key().filter(|_| is_by_id_alone)).unwrap_or(MessageKey::Receipt(stored.receipt))
+    stored
+        .record
+        .key()
+        .filter(|_| is_by_id_alone)
+        .unwrap_or(MessageKey::Receipt(stored.receipt))
 }
 
 fn to_matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {
-    (messages.iter()).map(|stored| Match::new(stored, &listing::envelope(stored)))
+    messages
+        .iter()
+        .map(|stored| Match::new(stored, &listing::envelope(stored)))
 }
 
 /// Gives the outcomes in no particular order.

@@ -78,6 +78,7 @@ pub fn parse_delay(text: &str) -> std::result::Result<u64, String> {
 pub fn parse_shift(text: &str) -> std::result::Result<i64, String> {
     // A bare number may mean any unit, and 09:00:00 may mean nine o'clock.
     let is_clear = text.trim().parse::<f64>().is_err() && !text.contains(':');
-    (time::parse_duration(text).filter(|_| is_clear))
+    time::parse_duration(text)
+        .filter(|_| is_clear)
         .ok_or_else(|| "give a duration with its unit, such as 30s, 30m (not M), 2h or 2d".into())
 }

@@ -40,7 +40,8 @@ pub struct Cursor(pub Position);
 impl Parameters {
     /// Leaves out parameters with no value, but for those in `meaningful`.
     pub fn without_blanks(mut self, meaningful: &[&str]) -> Self {
-        (self.0).retain(|(name, value)| !value.trim().is_empty() || meaningful.contains(&&**name));
+        self.0
+            .retain(|(name, value)| !value.trim().is_empty() || meaningful.contains(&&**name));
         self
     }
 
@@ -151,7 +152,9 @@ impl Filter {
         receipt: Option<Receipt>,
         due_ms: u64,
     ) -> bool {
-        (self.routing_key.as_ref()).is_none_or(|it| it.as_bytes() == routing_key)
+        self.routing_key
+            .as_ref()
+            .is_none_or(|it| it.as_bytes() == routing_key)
             && self.id.as_ref().is_none_or(|it| Some(it.as_bytes()) == id)
             && self.receipt.is_none_or(|it| Some(it) == receipt)
             && self.due_after.is_none_or(|it| due_ms >= it)
@@ -232,11 +235,14 @@ pub fn parse_time(text: &str) -> std::result::Result<u64, String> {
     // Any other number is a year, a delay, or a date with no separators. Read as a Unix time, it
     // would release messages early or widen a purge.
     let is_likely = |it: f64| it == 0.0 || (1e9..1e10).contains(&it) || (1e12..1e13).contains(&it);
-    if (text.trim().parse()).is_ok_and(|number| !is_likely(number)) {
+    if text.trim().parse().is_ok_and(|number| !is_likely(number)) {
         return Err("as a Unix time that is before 2001 or after 2286: write a duration with its unit, such as 30m, or RFC 3339".into());
     }
     let now_ms = clock::now_ms() as i64;
-    let time = (text.trim().eq_ignore_ascii_case("now").then_some(now_ms))
+    let time = text
+        .trim()
+        .eq_ignore_ascii_case("now")
+        .then_some(now_ms)
         .or_else(|| time::parse_instant(text))
         // jiff reads 09:00:00 as nine hours, and people mean nine o'clock.
         .or_else(|| {

@@ -57,7 +57,8 @@ pub async fn exchange(context: &Context, vhost: Option<String>, name: &str) -> R
 /// As [`exchange`], but an exchange that is paused comes first, whether it exists or not.
 pub async fn paused(context: &Context, vhost: Option<String>, name: &str) -> Result<Target> {
     let pauses = context.store.config().all(SettingKind::Pause).into_iter();
-    let vhosts = (pauses.map(|(target, _)| target))
+    let vhosts = pauses
+        .map(|(target, _)| target)
         .filter(|target| target != Target::everything() && &*target.exchange == name)
         .map(|target| target.vhost)
         .filter(|paused| vhost.as_deref().is_none_or(|given| given == &**paused));

@@ -34,7 +34,9 @@ pub async fn read_page(
             let query = ListQuery {
                 targets: filter.selection.clone(),
                 from,
-                until_ms: (filter.due_before).map_or(u64::MAX, |it| it.saturating_sub(1)),
+                until_ms: filter
+                    .due_before
+                    .map_or(u64::MAX, |it| it.saturating_sub(1)),
                 max_messages: filter.routing_key.as_ref().map_or(limit, |_| SCAN_MAX),
                 max_bytes: PAGE_BYTES,
             };
@@ -43,7 +45,10 @@ pub async fn read_page(
     };
     page.messages.retain(|stored| {
         let record = &stored.record;
-        let key = (filter.routing_key.as_ref()).map(|_| envelope(stored).routing_key);
+        let key = filter
+            .routing_key
+            .as_ref()
+            .map(|_| envelope(stored).routing_key);
         let (key, id) = (key.unwrap_or_default(), record.id.as_deref());
         stored.position() >= from
             && filter.selection.matches(&record.target)

@@ -93,7 +93,8 @@ pub fn serve(context: Arc<Context>, token: Token, listener: TcpListener) -> io::
 }
 
 async fn accept(context: Arc<Context>, token: Token, mut listener: TcpListener) {
-    let routes = (health::routes().merge(api::routes(token.clone())))
+    let routes = health::routes()
+        .merge(api::routes(token.clone()))
         .with_state(context.clone())
         .merge(page::routes(context, token));
     let anonymous = EvictingBudget::oldest_first(ANONYMOUS_MAX * BUFFER_BYTES);

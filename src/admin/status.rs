@@ -83,7 +83,9 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
         targets.entry(target).or_default();
     }
     let paused = targets.remove(Target::everything()).is_some();
-    let overdue = (targets.iter()).map(|(target, it)| (target.clone(), it.overdue_ms > 0));
+    let overdue = targets
+        .iter()
+        .map(|(target, it)| (target.clone(), it.overdue_ms > 0));
     let errors = failing::latest_errors(context, overdue.collect()).await;
     let named = |(target, status): (Target, TargetStatus)| TargetStatus {
         vhost: target.vhost.to_string(),

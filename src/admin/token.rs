@@ -76,7 +76,10 @@ pub fn local_address(mut listener: SocketAddr) -> SocketAddr {
 
 /// Writes one line that only this user can read.
 pub fn write_private_file(folder: &Path, name: &str, line: &str) -> io::Result<()> {
-    (DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
     let mut options = File::options();
     options.write(true).create(true).truncate(true).mode(0o600);
     let mut file = options.open(folder.join(name))?;

@@ -191,10 +191,14 @@ fn header_to_json(value: &Value<'_>, depth: usize) -> Json {
         }
         (b'F', Some(depth)) => {
             let fields = value.as_table().unwrap_or_default().0.into_iter();
-            (fields.map(|(name, item)| (lossy_text(name), header_to_json(&item, depth)))).collect()
+            fields
+                .map(|(name, item)| (lossy_text(name), header_to_json(&item, depth)))
+                .collect()
         }
         (b't', _) => (*value.data != [0]).into(),
-        _ => (value.as_bytes().map(|bytes| lossy_text(bytes).into()))
+        _ => value
+            .as_bytes()
+            .map(|bytes| lossy_text(bytes).into())
             .or_else(|| value.as_integer().map(Json::from))
             .or_else(|| value.as_fraction().map(Json::from))
             .or_else(|| value.as_timestamp().map(Json::from))

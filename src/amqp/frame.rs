@@ -67,7 +67,9 @@ impl FrameCodec {
     pub fn next_length(buffer: &[u8]) -> usize {
         let size =
             |&[_, _, _, size @ ..]: &[u8; FRAME_HEADER_BYTES]| u32::from_be_bytes(size) as usize;
-        (buffer.first_chunk()).map_or(0, |head| size(head).saturating_add(FRAME_OVERHEAD))
+        buffer
+            .first_chunk()
+            .map_or(0, |head| size(head).saturating_add(FRAME_OVERHEAD))
     }
 
     pub fn split(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, Malformed> {

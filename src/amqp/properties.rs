@@ -54,7 +54,9 @@ impl<'a> Properties<'a> {
 
     /// Whether encoded properties have this one, without reading the others.
     pub fn has(bytes: &[u8], property: Property) -> bool {
-        (Reader(bytes).u16()).is_ok_and(|flags| flags & flag(property as usize) != 0)
+        Reader(bytes)
+            .u16()
+            .is_ok_and(|flags| flags & flag(property as usize) != 0)
     }
 
     /// A string's content, or a number's big-endian bytes.

@@ -117,7 +117,9 @@ impl<'a> DecodedValue<'a> {
 
     /// The value of an unsigned number. Null counts as zero.
     pub fn number(self) -> u32 {
-        (self.data.iter()).fold(0, |number, &byte| number << 8 | u32::from(byte))
+        self.data
+            .iter()
+            .fold(0, |number, &byte| number << 8 | u32::from(byte))
     }
 }
 

@@ -126,7 +126,9 @@ impl Import {
                 imported.count(&commit.await?);
             }
         }
-        (imported.warnings).extend(line::damage_warning(parser.damaged));
+        imported
+            .warnings
+            .extend(line::damage_warning(parser.damaged));
         if parser.invalid > 0 {
             imported.warnings.push(format!(
                 "the broker would refuse the properties of {} of the messages: each becomes an `invalid` dead letter when it is due",

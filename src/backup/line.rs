@@ -203,7 +203,9 @@ pub fn announced_size(start: &[u8]) -> Option<u64> {
         .iter()
         .filter(|it| !it.is_ascii_whitespace());
     let start = String::from_iter(start.map(|&byte| char::from(byte)));
-    let (size, _) = (start.strip_prefix(r#"{"message":{"size":"#)?).split_once(',')?;
+    let (size, _) = start
+        .strip_prefix(r#"{"message":{"size":"#)?
+        .split_once(',')?;
     size.parse().ok()
 }
 
@@ -242,7 +244,9 @@ impl Message<'_> {
                 return Err("its target is one of xdelay's own exchanges or queues".into());
             }
         }
-        (self.source.iter()).try_for_each(|source| check_length("source", source.as_bytes()))?;
+        self.source
+            .iter()
+            .try_for_each(|source| check_length("source", source.as_bytes()))?;
         let due_ms = instant(&self.due)?;
         // It keeps its due time, so that a replay of the dead letter cannot be early.
         if let Some(refusal) = &refusal {
@@ -260,7 +264,9 @@ impl Message<'_> {
             route: match self.queue {
                 Some(name) => Route::Queue { name, attempt },
                 None if self.reply => Route::Reply,
-                None => (self.source).map_or(Route::Exchange, |source| Route::Bound { source }),
+                None => self
+                    .source
+                    .map_or(Route::Exchange, |source| Route::Bound { source }),
             },
             routing_key,
             max_lateness_ms: self.max_lateness_ms,
@@ -331,7 +337,9 @@ fn check_length(field: &str, name: &[u8]) -> Result<(), String> {
 
 fn decode(field: &str, base64: &str) -> Result<Bytes, String> {
     let bytes = STANDARD_PAD_INDIFFERENT.decode(base64.trim());
-    (bytes.map(Bytes::from)).map_err(|_| format!("{field} is not base64"))
+    bytes
+        .map(Bytes::from)
+        .map_err(|_| format!("{field} is not base64"))
 }
 
 fn instant(text: &str) -> Result<u64, String> {

@@ -89,7 +89,9 @@ impl<'a> Amqp1Receiver<'a> {
         for run in ids.chunk_by(|one, next| one.wrapping_add(1) == *next) {
             let (first, last) = (Uint(run[0]), Uint(run[run.len() - 1]));
             let disposition = [Bool(true), first, last, Bool(true), List(outcome, &[])];
-            (self.session.send(kind::DISPOSITION, &disposition, b"")).await?;
+            self.session
+                .send(kind::DISPOSITION, &disposition, b"")
+                .await?;
         }
         self.take(0, |_, _| {}).await
     }

@@ -31,7 +31,9 @@ impl Amqp1Session {
 
     /// `name` shows in the broker's list of connections.
     pub async fn open(endpoint: &Endpoint, vhost: &str, name: &str) -> Result<Self, BrokerError> {
-        (endpoint.on_any_node(|node| Self::start(node, vhost, name))).await
+        endpoint
+            .on_any_node(|node| Self::start(node, vhost, name))
+            .await
     }
 
     async fn start(node: &Node, vhost: &str, name: &str) -> Result<Self, BrokerError> {

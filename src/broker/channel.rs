@@ -157,7 +157,10 @@ impl Channel {
                 _ => Ok(ChannelEvent::Reply(method)),
             },
             Some(event) => Ok(event),
-            None => Err((self.refusal.clone().map(BrokerError::ChannelClosed))
+            None => Err(self
+                .refusal
+                .clone()
+                .map(BrokerError::ChannelClosed)
                 .or_else(|| self.connection.close_reason())
                 .unwrap_or_else(|| BrokerError::Lost("the channel is closed".into()))),
         }

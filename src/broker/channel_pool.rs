@@ -300,14 +300,14 @@ impl ChannelPool {
 
 impl PoolState {
     fn open_entries(&mut self, is_exclusive: bool) -> impl Iterator<Item = &mut PoolEntry> {
-        (self.connections.iter_mut()).filter(move |it| {
+        self.connections.iter_mut().filter(move |it| {
             it.is_exclusive == is_exclusive && it.connection.close_reason().is_none()
         })
     }
 
     /// How many channels of shared connections are idle, and how many are leased.
     fn shared_channels(&mut self) -> (usize, usize) {
-        (self.open_entries(false)).fold((0, 0), |sum, it| {
+        self.open_entries(false).fold((0, 0), |sum, it| {
             (sum.0 + it.idle.len(), sum.1 + it.checked_out)
         })
     }
@@ -350,7 +350,8 @@ impl PoolState {
     fn remove_if_idle(&mut self, id: u64) -> bool {
         let first = self.open_entries(false).next().map(|it| it.id);
         let is_idle = |it: &PoolEntry| it.checked_out == 0 && it.used_at.elapsed() >= IDLE_MAX;
-        (self.connections).retain(|it| it.id != id || first == Some(id) || !is_idle(it));
+        self.connections
+            .retain(|it| it.id != id || first == Some(id) || !is_idle(it));
         self.connections.iter().all(|it| it.id != id)
     }
 }

@@ -24,7 +24,10 @@ impl ConnectionMonitor {
     }
 
     pub fn set_connected(&self, is_connected: bool) {
-        let gauge = (self.metrics.broker_connected).with_label_values(&[&*self.vhost]);
+        let gauge = self
+            .metrics
+            .broker_connected
+            .with_label_values(&[&*self.vhost]);
         gauge.set(is_connected.into());
     }
 

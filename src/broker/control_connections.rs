@@ -36,7 +36,12 @@ impl ControlConnections {
     }
 
     pub async fn acquire(&self, vhost: &Arc<str>) -> Result<ControlPermit, BrokerError> {
-        let connection = (self.by_vhost.lock().entry(vhost.clone()).or_default()).clone();
+        let connection = self
+            .by_vhost
+            .lock()
+            .entry(vhost.clone())
+            .or_default()
+            .clone();
         let mut connection = connection.lock().await;
         let (link, turns) = match connection.clone() {
             Some(open) if open.0.close_reason().is_none() => open,

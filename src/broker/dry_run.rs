@@ -25,7 +25,11 @@ pub struct DryRun {
 
 impl DryRun {
     pub fn new(exchange: &[u8], routing_key: &[u8], message: &Properties<'_>) -> Self {
-        let copies = (message.headers.0.iter()).filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
+        let copies = message
+            .headers
+            .0
+            .iter()
+            .filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
         let copies: Vec<_> = copies
             .map(|(name, keys)| (*name, without_direct_replies(exchange, keys)))
             .collect();
@@ -102,7 +106,9 @@ mod tests {
     fn a_probe_names_no_direct_reply_address() {
         let address = b"amq.rabbitmq.reply-to.channel.secret";
         let mut message = Properties::default();
-        (message.headers).set("CC", Value::array(&[Value::text(address)]));
+        message
+            .headers
+            .set("CC", Value::array(&[Value::text(address)]));
         let probe = DryRun::new(b"", address, &message);
         assert_eq!(probe.publish_method().routing_key, address);
         assert_ne!(probe.dry_run_method().routing_key, address);

@@ -78,7 +78,7 @@ impl Endpoint {
 
     /// A sentence for each parameter of the URLs that has no effect.
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
-        (self.nodes.iter().flat_map(|it| &it.url.warnings)).unique()
+        self.nodes.iter().flat_map(|it| &it.url.warnings).unique()
     }
 
     /// Sets the heartbeat for each node whose URL has none.
@@ -171,7 +171,10 @@ impl Node {
     }
 
     fn server_name(&self) -> String {
-        (self.url.server_name.clone()).unwrap_or_else(|| self.authority.host.clone())
+        self.url
+            .server_name
+            .clone()
+            .unwrap_or_else(|| self.authority.host.clone())
     }
 
     async fn lapin_connection(&self, vhost: &str) -> Result<lapin::Connection, BrokerError> {

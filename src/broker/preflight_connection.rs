@@ -112,7 +112,9 @@ impl PreflightConnection {
         };
         let ask = async || {
             // Its own exchange is one that the sidecar is sure to be allowed to write to.
-            (self.declare_dead_letters().await?).map_err(BrokerError::ChannelClosed)?;
+            self.declare_dead_letters()
+                .await?
+                .map_err(BrokerError::ChannelClosed)?;
             if takes("x-delayed.probe").await? {
                 return Ok(None);
             }

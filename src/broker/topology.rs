@@ -123,11 +123,11 @@ pub async fn delete_own_queue(channel: &mut Channel, name: &str) -> Result<(), B
 }
 
 async fn lock_replacing(link: &Connection) -> OwnedMutexGuard<()> {
-    let lock = (REPLACING
+    let lock = REPLACING
         .lock()
         .entry(link.negotiated.vhost.clone())
-        .or_default())
-    .clone();
+        .or_default()
+        .clone();
     lock.lock_owned().await
 }
 

@@ -65,8 +65,10 @@ impl Url {
             (&it.uri.authority.host, it.uri.authority.port) == (host, port)
                 && (it.has_login || !self.has_login)
         };
-        let mut new =
-            (Self::parse_list(text)?.into_iter().find(is_this_node)).with_context(|| {
+        let mut new = Self::parse_list(text)?
+            .into_iter()
+            .find(is_this_node)
+            .with_context(|| {
                 format!(
                     "the file has no login for {host}:{port}: restart xdelay to change the nodes"
                 )
@@ -131,7 +133,7 @@ impl Url {
     }
 
     fn warn_ignored(&mut self, name: &str, advice: &str) {
-        (self.warnings).push(format!(
+        self.warnings.push(format!(
             "the parameter {name} in --amqp-url is ignored: {advice}"
         ));
     }
@@ -157,7 +159,9 @@ impl FromStr for Url {
 
 /// Whether `own` had another value.
 fn replace<T: Clone + PartialEq>(own: &mut Option<T>, preferred: &Option<T>) -> bool {
-    (preferred.as_ref()).is_some_and(|new| own.replace(new.clone()).is_some_and(|old| old != *new))
+    preferred
+        .as_ref()
+        .is_some_and(|new| own.replace(new.clone()).is_some_and(|old| old != *new))
 }
 
 #[cfg(test)]

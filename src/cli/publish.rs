@@ -57,7 +57,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let endpoint = args.broker.endpoint()?;
-    (endpoint.warnings()).for_each(|text| eprintln!("warning: {text}"));
+    endpoint
+        .warnings()
+        .for_each(|text| eprintln!("warning: {text}"));
     let key = args.routing_key.unwrap_or_default();
     let exchange = args.exchange.as_deref();
     check_target(
@@ -89,7 +91,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let connection = endpoint.lapin_connection(vhost).await?;
     let channel = connection.create_channel().await?;
     channel.confirm_select(Default::default()).await?;
-    let due_ms = (args.until).unwrap_or(clock::now_ms().saturating_add(args.delay.unwrap_or(0)));
+    let due_ms = args
+        .until
+        .unwrap_or(clock::now_ms().saturating_add(args.delay.unwrap_or(0)));
     let options = BasicPublishOptions {
         mandatory: true,
         immediate: false,

@@ -136,7 +136,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::spawn(keep_reloading(signal(SignalKind::hangup())?));
     let mut endpoint = args.broker.endpoint()?;
-    (endpoint.warnings()).for_each(|text| tracing::warn!("{text}"));
+    endpoint
+        .warnings()
+        .for_each(|text| tracing::warn!("{text}"));
     args.gateway.check_client_certificates(&endpoint)?;
     let metrics = Arc::new(Metrics::default());
     let store = tokio::select! {

@@ -41,6 +41,9 @@ impl Report {
 /// The address is a host, with or without a port.
 fn is_loopback(address: &str) -> bool {
     let address = address.trim().to_lowercase();
-    let ip = (address.parse().map(|it: SocketAddr| it.ip())).or_else(|_| address.parse());
+    let ip = address
+        .parse()
+        .map(|it: SocketAddr| it.ip())
+        .or_else(|_| address.parse());
     ip.is_ok_and(|ip| ip.is_loopback()) || address.split(':').next() == Some("localhost")
 }

@@ -36,8 +36,9 @@ impl Report {
                 "its queues"
             }
         };
-        let is_read =
-            (queue_counts(visit, names::OWNER_ALIVE).await?).is_some_and(|it| it.consumers > 0);
+        let is_read = queue_counts(visit, names::OWNER_ALIVE)
+            .await?
+            .is_some_and(|it| it.consumers > 0);
         let start = || ["xdelay run".into()];
         if !missing.is_empty() {
             let text = format!("vhost {vhost:?}: not declared yet: {}", missing.join(", "));

@@ -126,7 +126,8 @@ impl<'a> Driver<'a> {
 
     pub async fn run(mut self: Box<Self>) {
         let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        (self.session).collect_bodies_in(self.gateway.bodies.clone(), waker);
+        self.session
+            .collect_bodies_in(self.gateway.bodies.clone(), waker);
         let context = &self.gateway.context;
         let mut health = context.store.health();
         // Nothing waits for a change of the marks, so they are looked at and not listened to.
@@ -167,7 +168,8 @@ impl<'a> Driver<'a> {
         let (mut client, patience) = self.into_client();
         let mut nowhere = tokio::io::sink();
         let discard = timeout(patience, tokio::io::copy(&mut client, &mut nowhere));
-        (stop.run_until_cancelled(evicted.run_until_cancelled(discard))).await;
+        stop.run_until_cancelled(evicted.run_until_cancelled(discard))
+            .await;
     }
 
     /// Frees all but the client's socket, and says how long the client may keep that.
@@ -192,8 +194,11 @@ impl<'a> Driver<'a> {
         loop {
             let (from_client, from_broker) = self.session.wants_input();
             let mut has_read = from_client && self.read_client(cx);
-            has_read |=
-                from_broker && (self.broker.read(cx, &mut self.session.from_broker)).is_some();
+            has_read |= from_broker
+                && self
+                    .broker
+                    .read(cx, &mut self.session.from_broker)
+                    .is_some();
             self.has_read_since_tick |= has_read;
             let are_current = self.gateway.context.store.config().is_current();
             self.session.on_marks(are_current, marks_changed());
@@ -205,7 +210,9 @@ impl<'a> Driver<'a> {
                     .on_memory_budget(room.memory_use(), room.bytes());
             }
             self.session.advance(now());
-            (self.broker.socket).count_unhurried(self.session.take_unhurried());
+            self.broker
+                .socket
+                .count_unhurried(self.session.take_unhurried());
             let mut progressed =
                 self.poll_commits(cx) | self.poll_control_tasks(cx) | self.poll_heartbeat(cx);
             progressed |= self.poll_failover(cx);
@@ -221,7 +228,7 @@ impl<'a> Driver<'a> {
                 progressed |= self.client.spill(cx, self.session.output().0, self.gateway);
             }
             if std::mem::take(&mut self.client.has_lost_output) {
-                (self.session)
+                self.session
                     .abort(ReplyCode::InternalError.because("xdelay lost its temporary file"));
                 progressed = true;
             }
@@ -272,7 +279,7 @@ impl<'a> Driver<'a> {
             None => self.abandoned_share = None,
             Some(bytes) => {
                 let (budget, bytes) = (&self.gateway.abandoned_budget, CONNECTION_BYTES + bytes);
-                (self.abandoned_share)
+                self.abandoned_share
                     .get_or_insert_with(|| budget.share(bytes, self.abandoned_evicted.clone()));
             }
         }
@@ -307,8 +314,11 @@ impl<'a> Driver<'a> {
     fn poll_commits(&mut self, cx: &mut Context<'_>) -> bool {
         let context = &self.gateway.context;
         if let Some(Commit { batch, bypassed }) = self.session.take_commit() {
-            (bypassed.iter()).for_each(|target| context.metrics.of(target).bypassed.inc());
-            (self.commits).push_back(batch.submit(&context.store, &context.metrics));
+            bypassed
+                .iter()
+                .for_each(|target| context.metrics.of(target).bypassed.inc());
+            self.commits
+                .push_back(batch.submit(&context.store, &context.metrics));
         }
         let mut progressed = false;
         while let Some(Poll::Ready(outcome)) = self.commits.front_mut().map(|it| it.poll_unpin(cx))
@@ -366,10 +376,9 @@ impl<'a> Driver<'a> {
             return false;
         };
         let failover = self.failover.get_or_insert_with(|| {
-            (self
-                .gateway
-                .log_in_elsewhere(self.peer, self.first_node, login.clone()))
-            .boxed()
+            self.gateway
+                .log_in_elsewhere(self.peer, self.first_node, login.clone())
+                .boxed()
         });
         let Poll::Ready(upstream) = failover.poll_unpin(cx) else {
             return false;
@@ -425,7 +434,9 @@ impl<'a> Driver<'a> {
 
     fn report(&mut self) {
         let (refusals, passed) = self.session.take_report();
-        (refusals.iter()).for_each(|close| self.gateway.report_refusal(self.peer, close));
+        refusals
+            .iter()
+            .for_each(|close| self.gateway.report_refusal(self.peer, close));
         if passed > 0 {
             self.gateway.context.metrics.gateway_passed.inc_by(passed);
         }

@@ -55,7 +55,9 @@ impl MarkCache {
         if self.cached.len() >= CACHED_MAX {
             self.clear();
         }
-        let target = (self.target(exchange).filter(|_| may_be_delayed(exchange)))
+        let target = self
+            .target(exchange)
+            .filter(|_| may_be_delayed(exchange))
             .filter(|it| self.patterns.is_match(&*it.exchange) || self.lookup.is_marked(it));
         self.cached.insert(exchange.into(), target.clone());
         target

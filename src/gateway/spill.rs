@@ -121,7 +121,9 @@ impl BlockFile {
         }
         };
         let before = queue.blocks.len();
-        (queue.blocks).extend(queue.tail.chunks_exact(BLOCK_BYTES).map_while(keep));
+        queue
+            .blocks
+            .extend(queue.tail.chunks_exact(BLOCK_BYTES).map_while(keep));
         queue.tail = queue.tail[(queue.blocks.len() - before) * BLOCK_BYTES..].to_vec();
     }
 
@@ -266,7 +268,9 @@ mod tests {
     }
 
     async fn pop(spill: &mut SpillQueue, blocks: usize) -> Vec<u8> {
-        (poll_fn(|cx| spill.poll_pop(cx, blocks * BLOCK_BYTES)).await).unwrap()
+        poll_fn(|cx| spill.poll_pop(cx, blocks * BLOCK_BYTES))
+            .await
+            .unwrap()
     }
 
     #[tokio::test]

@@ -36,9 +36,9 @@ impl TlsPaths {
             Some(path) => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(certificates(path)?);
-                (WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
-                    .build())
-                .context("--gateway-client-ca-file has no usable authority")?
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+                    .build()
+                    .context("--gateway-client-ca-file has no usable authority")?
             }
         };
         let config = ServerConfig::builder_with_provider(provider)

@@ -108,7 +108,11 @@ impl Gateway {
             let mut upstream = self.connect(peer, &tried).await.ok()?;
             tried.push(upstream.node);
             // This node may be on the gateway's host although the first was not.
-            if (upstream.admission.check(&login.mechanism, &login.response)).is_err() {
+            if upstream
+                .admission
+                .check(&login.mechanism, &login.response)
+                .is_err()
+            {
                 continue;
             }
             let node = &self.context.endpoint.nodes()[upstream.node];
@@ -125,7 +129,9 @@ impl Gateway {
         let attempt = async {
             let stream = node.dial().await?;
             let lends_locality = !is_loopback(peer.ip())
-                && (lookup_host((&*node.authority.host, 0)).await?).any(|it| is_loopback(it.ip()));
+                && lookup_host((&*node.authority.host, 0))
+                    .await?
+                    .any(|it| is_loopback(it.ip()));
             let local_users = lends_locality.then(|| self.options.local_users.clone());
             let local_users = local_users.filter(|users| !users.is_empty());
             let mut upstream = Upstream {

@@ -60,7 +60,9 @@ pub async fn read_cancels(
         cancels: Vec::new(),
         last_tag: 0,
     };
-    (end.run_until_cancelled(reader.run()).await).unwrap_or(Ok(()))
+    end.run_until_cancelled(reader.run())
+        .await
+        .unwrap_or(Ok(()))
 }
 
 impl CancelReader<'_> {

@@ -86,7 +86,9 @@ impl<'a> Consumer<'a> {
         if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
             expected.forget_uncertain();
         }
-        let record = (AckCounter::start(store, &intake.vhost).await).map_err(store_failed)?;
+        let record = AckCounter::start(store, &intake.vhost)
+            .await
+            .map_err(store_failed)?;
         let is_lap = recovery.slow_pass_queue().is_some();
         let prefetch = if is_lap { 1 } else { PREFETCH };
         let skips_expired = is_lap || intake.outages.is_down(names::EXPIRED);
@@ -129,7 +131,8 @@ impl<'a> Consumer<'a> {
         if outcome.as_ref().is_err_and(poison::is_crash) {
             self.await_commits().await?;
             OptionFuture::from(self.counter_write).await;
-            (self.recovery).expect(self.acks.into_expected(), self.ack_counter.known_readers());
+            self.recovery
+                .expect(self.acks.into_expected(), self.ack_counter.known_readers());
         }
         outcome
     }
@@ -145,7 +148,9 @@ impl<'a> Consumer<'a> {
         // A queue may have come back since the start.
         outages.mark_changed();
         loop {
-            (self.order.redeliveries).set_expected(self.acks.expects_redeliveries());
+            self.order
+                .redeliveries
+                .set_expected(self.acks.expects_redeliveries());
             // While one commit is under way, the next batch gathers.
             if (self.commits.is_empty() && self.linger_until.is_none()) || self.is_batch_full() {
                 self.submit();
@@ -315,7 +320,8 @@ impl<'a> Consumer<'a> {
         };
         let fingerprint = fingerprint(delivered, properties.as_ref().ok());
         let is_repeat =
-            (self.acks).on_delivery(queue, delivered.tag, fingerprint, delivered.redelivered);
+            self.acks
+                .on_delivery(queue, delivered.tag, fingerprint, delivered.redelivered);
         let mut properties = match properties {
             Ok(properties) => properties,
             Err(_) if is_repeat => return self.batch.discard(),
@@ -348,7 +354,8 @@ impl<'a> Consumer<'a> {
         };
         if is_repeat {
             // The order still has to know of it.
-            (self.roads).admit(arrival, &mut self.order, &mut Batch::default());
+            self.roads
+                .admit(arrival, &mut self.order, &mut Batch::default());
             return self.batch.discard();
         }
         self.roads.admit(arrival, &mut self.order, &mut self.batch);

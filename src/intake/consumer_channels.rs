@@ -71,7 +71,7 @@ impl ConsumerChannels {
     /// Consumes exactly these queues from now on. Gives the number of requests that this took.
     pub fn subscribe(&mut self, wanted: &BTreeSet<String>) -> Result<usize, BrokerError> {
         let mut requests = 0;
-        for (queue, index) in (self.queues).extract_if(.., |it, _| !wanted.contains(it)) {
+        for (queue, index) in self.queues.extract_if(.., |it, _| !wanted.contains(it)) {
             let (channel, consumers) = &mut self.channels[index];
             channel.send(methods::stop_consuming(&queue))?;
             *consumers -= 1;
@@ -79,7 +79,10 @@ impl ConsumerChannels {
         }
         for queue in wanted {
             if !self.queues.contains_key(queue) {
-                let free = (self.channels.iter()).position(|it| it.1 < self.consumers_max);
+                let free = self
+                    .channels
+                    .iter()
+                    .position(|it| it.1 < self.consumers_max);
                 let index = free.map_or_else(|| self.add_channel(), Ok)?;
                 let (channel, consumers) = &mut self.channels[index];
                 channel.send(methods::consume(queue))?;

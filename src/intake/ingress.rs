@@ -100,7 +100,11 @@ impl Interpreter {
             return None;
         }
         // A policy's `dead-letter-routing-key` replaces the key.
-        if let Some(key) = (death.routing_key.as_ref()).filter(|key| arrival.routing_key != **key) {
+        if let Some(key) = death
+            .routing_key
+            .as_ref()
+            .filter(|key| arrival.routing_key != **key)
+        {
             // A source exchange has checked the publisher's key against its topic permissions.
             let has_source = death.queue.starts_with(names::FRONT_PREFIX)
                 && !names::is_own(death.exchange.as_bytes());
@@ -242,11 +246,14 @@ impl Interpreter {
             || death.exchange.is_empty()
             || (death.count > 1 && !death.is_exchange_current);
         let text = |name| table.get(name).and_then(Value::as_str);
-        let attempts = (text(out::ATTEMPT).filter(|_| came_back))
+        let attempts = text(out::ATTEMPT)
+            .filter(|_| came_back)
             .and_then(|it| it.parse().ok())
             .unwrap_or(0u32);
         // Publishers use the default exchange too, so a header that came through it proves nothing.
-        let exchange = (text(out::EXCHANGE).filter(|_| by_way_back)).unwrap_or(&death.exchange);
+        let exchange = text(out::EXCHANGE)
+            .filter(|_| by_way_back)
+            .unwrap_or(&death.exchange);
         let usable = !names::is_own(exchange.as_bytes()) && exchange.len() <= SHORT_STRING_MAX;
         let target = self.target(if usable { exchange } else { "" });
 
@@ -270,7 +277,9 @@ impl Interpreter {
             ),
         };
         let error = format!("{error} in the queue {:?}", death.queue);
-        let pause_ms = (self.retry_backoff_ms.get(attempts as usize))
+        let pause_ms = self
+            .retry_backoff_ms
+            .get(attempts as usize)
             .filter(|_| reason == Reason::RetriesExhausted);
         envelope.route = Route::Queue {
             name: death.queue,

@@ -36,7 +36,10 @@ impl Death {
         Some(Self {
             queue,
             reason: text("reason")?,
-            count: (death.get_exact("count").and_then(Value::as_integer)).unwrap_or(1),
+            count: death
+                .get_exact("count")
+                .and_then(Value::as_integer)
+                .unwrap_or(1),
             is_exchange_current: exchange.is_some(),
             exchange: exchange.or_else(|| text("exchange")).unwrap_or_default(),
             // RabbitMQ 3 passes a publisher's own values on, and the broker would refuse these.
@@ -72,7 +75,9 @@ impl Death {
         for prefix in ["x-first-death-", "x-last-death-"] {
             let queue = headers.get_exact(&format!("{prefix}queue"));
             if queue.and_then(Value::as_str) == Some(&self.queue) {
-                (headers.0).retain(|(name, _)| !name.starts_with(prefix.as_bytes()));
+                headers
+                    .0
+                    .retain(|(name, _)| !name.starts_with(prefix.as_bytes()));
             }
         }
     }

@@ -284,7 +284,7 @@ impl VhostIntake {
         end: &CancellationToken,
     ) -> Result<(), BrokerError> {
         let mut health = self.context.store.health();
-        (end.run_until_cancelled(queue_outages::check_before_reading(self, &link.negotiated)))
+        end.run_until_cancelled(queue_outages::check_before_reading(self, &link.negotiated))
             .await;
         let mut is_first = true;
         while !end.is_cancelled() {
@@ -350,7 +350,9 @@ impl VhostIntake {
             }
             Ok(())
         };
-        (tokio::time::timeout(HANDOVER_TIMEOUT, all).await).unwrap_or(Ok(()))
+        tokio::time::timeout(HANDOVER_TIMEOUT, all)
+            .await
+            .unwrap_or(Ok(()))
     }
 
     /// All queues that the reader consumes.
@@ -368,7 +370,11 @@ impl VhostIntake {
 
     /// The queues that publishers' messages come in by.
     fn ingress_queues(&self) -> BTreeSet<String> {
-        let stored = (self.context.store.config()).in_vhost(SettingKind::Front, &self.vhost);
+        let stored = self
+            .context
+            .store
+            .config()
+            .in_vhost(SettingKind::Front, &self.vhost);
         let mut queues = BTreeSet::from([names::RETRY.into()]);
         queues.extend(self.options.has_intake.then(|| names::INTAKE.into()));
         queues.extend(stored.iter().map(|(it, _)| names::front(&it.exchange)));
@@ -412,13 +418,16 @@ impl VhostIntake {
             (None, None) => return,
         };
         let up = &self.context.metrics.intake_up;
-        (up.with_label_values(&[&*self.vhost])).set(verdict.is_ok().into());
+        up.with_label_values(&[&*self.vhost])
+            .set(verdict.is_ok().into());
         let state = match verdict {
             Ok(()) => VhostState::Ready,
             Err(_) => VhostState::Impaired,
         };
         self.context.vhost_states.set(&self.vhost, state);
-        (self.context.readiness).set(&self.vhost, Role::Intake, verdict);
+        self.context
+            .readiness
+            .set(&self.vhost, Role::Intake, verdict);
     }
 }
 

@@ -197,7 +197,8 @@ impl PoisonSearch<'_> {
                 _ => suspects.div_ceil(2),
             };
             let size = totals.take(most).count().max(1);
-            let (ids, tried): (Vec<_>, HashSet<_>) = (untried.drain(..size))
+            let (ids, tried): (Vec<_>, HashSet<_>) = untried
+                .drain(..size)
                 .map(|it| (it.id, it.fingerprint))
                 .unzip();
             with_timeout(receiver.release(&ids)).await?;
@@ -209,8 +210,9 @@ impl PoisonSearch<'_> {
             }))
             .await?;
             // A later message comes in the place of one that has expired, or gone to another consumer.
-            let (same, others): (Vec<_>, Vec<_>) =
-                (taken.into_iter()).partition(|it| tried.contains(&it.fingerprint));
+            let (same, others): (Vec<_>, Vec<_>) = taken
+                .into_iter()
+                .partition(|it| tried.contains(&it.fingerprint));
             let changing =
                 || BrokerError::Lost(format!("{} changes too fast to search", self.queue));
             others_left = others_left.checked_sub(others.len()).ok_or_else(changing)?;

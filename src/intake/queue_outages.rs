@@ -113,7 +113,8 @@ pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
         let gone = Vec::from_iter(outages.down.borrow().iter().filter(is_gone).cloned());
         gone.iter().for_each(|it| intake.set_down(it, false));
 
-        let (fronts, mut due): (Vec<_>, Vec<_>) = (all.iter())
+        let (fronts, mut due): (Vec<_>, Vec<_>) = all
+            .iter()
             .partition(|it| it.starts_with(names::FRONT_PREFIX) && !outages.is_down(it));
         next_front %= fronts.len().max(1);
         let turn = fronts.iter().cycle().skip(next_front);

@@ -85,7 +85,9 @@ async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
 /// comes and goes wait for the leader, so the count after that is the queue's own.
 async fn is_held_after_election(channel: &mut Channel) -> Result<bool, BrokerError> {
     channel.call(methods::consume(names::OWNER_ALIVE)).await?;
-    (channel.call(methods::stop_consuming(names::OWNER_ALIVE))).await?;
+    channel
+        .call(methods::stop_consuming(names::OWNER_ALIVE))
+        .await?;
     let alive = topology::queue_counts(channel, names::OWNER_ALIVE).await?;
     Ok(alive.consumers > 0)
 }

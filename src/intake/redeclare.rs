@@ -42,7 +42,9 @@ impl<'a> Redeclarer<'a> {
         let VhostIntake { context, vhost, .. } = self.intake;
         let dead = topology::declare_exchange_and_queue(control, names::DEAD).await?;
         let gauges = &context.metrics.dead_letter_queue_messages;
-        (gauges.with_label_values(&[&**vhost])).set(dead.messages.into());
+        gauges
+            .with_label_values(&[&**vhost])
+            .set(dead.messages.into());
         let mut depths = BTreeMap::<_, i64>::new();
         let expired = [names::EXPIRED, names::HELD].map(String::from);
         for queue in expired.into_iter().chain(self.intake.ingress_queues()) {
@@ -60,7 +62,9 @@ impl<'a> Redeclarer<'a> {
             self.may_have_unread_intake =
                 topology::has_queue(&control.connection, names::INTAKE).await?;
             let text = self.may_have_unread_intake.then(|| UNREAD_INTAKE.into());
-            (context.readiness).set_notice(vhost, Notice::UnreadIntake, text);
+            context
+                .readiness
+                .set_notice(vhost, Notice::UnreadIntake, text);
         }
         for (queue, was_silent) in LOCK_QUEUES.into_iter().zip(&mut self.had_no_consumer) {
             let is_silent = topology::queue_counts(control, queue).await?.consumers == 0;
@@ -91,6 +95,8 @@ pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
         names::HELD,
         &fronts,
     ] {
-        let _ = (metrics.intake_queue_messages).remove_label_values(&[vhost, queue]);
+        let _ = metrics
+            .intake_queue_messages
+            .remove_label_values(&[vhost, queue]);
     }
 }

@@ -34,7 +34,11 @@ pub fn record(context: &Context, vhost: &Arc<str>, other_store: Option<String>) 
 
 /// The command that records the vhost as no longer served, unless the store has that already.
 pub fn forget(context: &Context, vhost: &Arc<str>) -> Option<Command> {
-    (context.store.config().has_served(vhost)).then(|| set(vhost, None))
+    context
+        .store
+        .config()
+        .has_served(vhost)
+        .then(|| set(vhost, None))
 }
 
 fn set(vhost: &Arc<str>, value: Option<Vec<u8>>) -> Command {
@@ -52,7 +56,10 @@ pub fn report(context: &Context, vhost: &Arc<str>) {
     let value = context.store.config().get(SettingKind::Vhost, &key);
     let found_ms = value.and_then(|it| Some(u64::from_be_bytes(*it.first_chunk()?)));
     let found_ms = found_ms.filter(|it| clock::now_ms() < it.saturating_add(REPORT_MS));
-    let gauge = (context.metrics.store_replaced).with_label_values(&[&**vhost]);
+    let gauge = context
+        .metrics
+        .store_replaced
+        .with_label_values(&[&**vhost]);
     gauge.set(found_ms.is_some().into());
     let text = |it| {
         format!(

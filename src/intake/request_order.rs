@@ -108,7 +108,10 @@ impl RequestOrder {
         let id = hasher.finish128().as_u128();
         let queue = self.queues.entry(queue).or_default();
 
-        let others = (queue.groups.iter_mut()).filter(|(other, _)| **other != stream);
+        let others = queue
+            .groups
+            .iter_mut()
+            .filter(|(other, _)| **other != stream);
         let others = others.filter_map(|(_, ids)| ids.get_mut(&id));
         let mut others: Vec<_> = others
             .filter(|seen| stream.has_expired || seen.tag > queue.drained_tag)
@@ -167,11 +170,13 @@ impl RequestOrder {
     /// Takes the broker's word for how many messages a queue has not yet delivered.
     pub fn on_depth(&mut self, name: &str, messages: u32) {
         if let Some(queue) = self.queues.get_mut(name) {
-            if let Some((tag, _)) = (queue.emptied).take_if(|it| it.1.elapsed() >= DELIVERY_GRACE) {
+            if let Some((tag, _)) = queue.emptied.take_if(|it| it.1.elapsed() >= DELIVERY_GRACE) {
                 queue.drained_tag = tag;
             }
             if messages == 0 {
-                (queue.emptied).get_or_insert((queue.last_tag, Instant::now()));
+                queue
+                    .emptied
+                    .get_or_insert((queue.last_tag, Instant::now()));
             }
         } else if name == names::EXPIRED && messages == 0 && self.swept_at.elapsed() >= EXPIRY_GRACE
         {
@@ -194,7 +199,10 @@ impl RequestOrder {
 
     /// Halves the largest stream, so that a backlog does not push out the few cancels that overtook it.
     fn forget_oldest(&mut self) {
-        let streams = (self.queues.values_mut()).flat_map(|it| it.groups.values_mut());
+        let streams = self
+            .queues
+            .values_mut()
+            .flat_map(|it| it.groups.values_mut());
         if let Some(ids) = streams.max_by_key(|ids| ids.len()) {
             let mut tags = Vec::from_iter(ids.values().map(|seen| seen.tag));
             let (_, median, _) = tags.select_nth_unstable(ids.len() / 2);
@@ -233,7 +241,7 @@ mod tests {
             };
             self.1 += 1;
             let tag = self.1;
-            (self.0).is_overtaken(
+            self.0.is_overtaken(
                 (QUEUE.into(), stream),
                 id,
                 act,

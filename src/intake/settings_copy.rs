@@ -100,7 +100,10 @@ impl SettingsCopy {
         let mut changes = self.context.store.config().subscribe();
         loop {
             self.update(link, true).await;
-            let names = (self.written.as_ref()).map_or(0, |it| it.marks.len() + it.fronts.len());
+            let names = self
+                .written
+                .as_ref()
+                .map_or(0, |it| it.marks.len() + it.fronts.len());
             let change = async {
                 loop {
                     let _ = changes.changed().await;
@@ -199,7 +202,8 @@ impl SettingsCopy {
         for content in found.iter().filter(is_new) {
             for (exchange, kind) in &content.marks {
                 // A look-up sets a mark without its routing type.
-                let lacks = (settings.get(SettingKind::Mark, &target(exchange)))
+                let lacks = settings
+                    .get(SettingKind::Mark, &target(exchange))
                     .is_none_or(|it| it.is_empty() && !kind.is_empty());
                 if lacks && self.exists_on_broker(marks::exists, exchange).await? {
                     commands.push(set(SettingKind::Mark, target(exchange), kind));
@@ -209,7 +213,9 @@ impl SettingsCopy {
                 if settings
                     .get(SettingKind::Front, &target(exchange))
                     .is_none()
-                    && (self.exists_on_broker(topology::has_queue, &names::front(exchange))).await?
+                    && self
+                        .exists_on_broker(topology::has_queue, &names::front(exchange))
+                        .await?
                 {
                     commands.push(set(SettingKind::Front, target(exchange), value));
                 }
@@ -235,7 +241,13 @@ impl SettingsCopy {
     async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), BrokerError> {
         let turn = self.context.controls.acquire(&self.vhost).await?;
         let target = Target::new(self.vhost.clone(), exchange);
-        let is_marked = || (self.context.store.config().get(SettingKind::Mark, &target)).is_some();
+        let is_marked = || {
+            self.context
+                .store
+                .config()
+                .get(SettingKind::Mark, &target)
+                .is_some()
+        };
         if !marks::exists(&turn.connection, exchange).await? && is_marked() {
             marks::declare(&turn.connection, exchange).await?;
             // A client may have deleted the exchange meanwhile, and made an ordinary one of its name.
@@ -272,13 +284,13 @@ impl SettingsCopy {
 
     /// It goes by the connection for releases, since a broker alarm would stop the intake's.
     async fn write(&self, content: &SettingsMessage) -> Result<(), BrokerError> {
-        let mut lease = (self
+        let mut lease = self
             .context
             .outlets
             .for_vhost(&self.vhost)
             .pool
-            .check_out(ChannelRequest::Shared))
-        .await?;
+            .check_out(ChannelRequest::Shared)
+            .await?;
         let channel = &mut lease.channel;
         let mut properties = Properties::default();
         properties.set(Property::DeliveryMode, PERSISTENT);
@@ -337,7 +349,9 @@ async fn declare(channel: &mut Channel) -> Result<u32, BrokerError> {
     channel
         .call(topology::declare_own_exchange(names::SETTINGS))
         .await?;
-    (channel.call(methods::bind(names::SETTINGS, names::SETTINGS))).await?;
+    channel
+        .call(methods::bind(names::SETTINGS, names::SETTINGS))
+        .await?;
     Ok(depth.messages)
 }
 

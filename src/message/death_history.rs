@@ -105,7 +105,9 @@ pub fn attach_copy(headers: &mut Table<'_>, exchange: &[u8], routing_key: &[u8])
 
 /// Whether encoded properties may have a copy, without parsing them.
 pub fn may_have_copy(properties: &[u8]) -> bool {
-    (properties.windows(out::DEATHS.len())).any(|it| it == out::DEATHS.as_bytes())
+    properties
+        .windows(out::DEATHS.len())
+        .any(|it| it == out::DEATHS.as_bytes())
 }
 
 /// Makes `x-death` whole, and removes the copy. Says whether there was one.
@@ -130,11 +132,12 @@ fn join(headers: &mut Table<'_>) -> Option<SinceRelease> {
         |it: &DeathEntry| it.exchange == exchange && it.routing_keys.first() == Some(&key);
 
     let is_continued = before.iter().all(|old| {
-        (old.find_in(&now)).is_some_and(|new| new.time == old.time && new.count >= old.count)
+        old.find_in(&now)
+            .is_some_and(|new| new.time == old.time && new.count >= old.count)
     });
     let mut since = now;
     if is_continued {
-        since.retain(|new| (new.find_in(&before)).is_none_or(|old| new.count > old.count));
+        since.retain(|new| new.find_in(&before).is_none_or(|old| new.count > old.count));
     }
     let mut follows_release = since.iter().any(names_release);
     if is_continued {
@@ -241,7 +244,9 @@ impl DeathEntry {
 
     /// The entry for the same queue and reason.
     fn find_in<'a>(&self, entries: &'a [Self]) -> Option<&'a Self> {
-        (entries.iter()).find(|it| it.queue == self.queue && it.reason == self.reason)
+        entries
+            .iter()
+            .find(|it| it.queue == self.queue && it.reason == self.reason)
     }
 }
 

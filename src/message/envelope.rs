@@ -159,6 +159,8 @@ impl Envelope {
 
     /// The due time that the publisher asked for, given the one in the store.
     pub fn first_due_ms(&self, stored_due_ms: u64) -> u64 {
-        (self.failure.as_ref()).map_or(stored_due_ms, |failure| failure.due_ms)
+        self.failure
+            .as_ref()
+            .map_or(stored_due_ms, |failure| failure.due_ms)
     }
 }

@@ -96,7 +96,9 @@ impl<'a> Outgoing<'a> {
 
     fn with_common_headers(self) -> Result<Properties<'a>, Malformed> {
         let mut properties = Properties::parse(&self.envelope.properties)?;
-        let foreign = (self.only_user.zip(properties.get(Property::UserId)))
+        let foreign = self
+            .only_user
+            .zip(properties.get(Property::UserId))
             .is_some_and(|(own, given)| own.as_bytes() != given);
         let moved_user = foreign.then(|| properties.take(Property::UserId)).flatten();
         let due = clock::format(self.envelope.first_due_ms(self.due_ms));

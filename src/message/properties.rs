@@ -25,14 +25,20 @@ pub fn check_readable(properties: &Properties<'_>) -> Result<(), Invalid> {
 pub fn check_properties(properties: &Properties<'_>) -> Result<(), Invalid> {
     check_readable(properties)?;
     for name in ["CC", "BCC"] {
-        if (properties.headers.get_exact(name)).is_some_and(|it| it.kind != b'A') {
+        if properties
+            .headers
+            .get_exact(name)
+            .is_some_and(|it| it.kind != b'A')
+        {
             return Err(Invalid(format!(
                 "the header {name} is no array: send an array of routing keys"
             )));
         }
     }
-    let is_valid =
-        |text: &str| (text.parse()).is_ok_and(|it| (0..=EXPIRATION_MAX_MS).contains(&it));
+    let is_valid = |text: &str| {
+        text.parse()
+            .is_ok_and(|it| (0..=EXPIRATION_MAX_MS).contains(&it))
+    };
     let expiration = properties.get(Property::Expiration);
     match expiration.map(String::from_utf8_lossy) {
         Some(text) if !is_valid(&text) => Err(Invalid(format!(

@@ -76,7 +76,8 @@ impl<'a> RequestHeaders<'a> {
     fn check_names(self) -> Result<(), Invalid> {
         let is = |name: &[u8], known: &str| name.eq_ignore_ascii_case(known.as_bytes());
         let unknown = self.0.0.iter().find(|(name, value)| {
-            (name.get(..headers::PREFIX.len())).is_some_and(|start| is(start, headers::PREFIX))
+            name.get(..headers::PREFIX.len())
+                .is_some_and(|start| is(start, headers::PREFIX))
                 && !value.is_null()
                 && !headers::CONSUMED.iter().any(|known| is(name, known))
         });
@@ -84,7 +85,9 @@ impl<'a> RequestHeaders<'a> {
             return Ok(());
         };
         let given = String::from_utf8_lossy(name).to_ascii_lowercase();
-        let nearest = (headers::CONSUMED.into_iter().chain([headers::DELAY]))
+        let nearest = headers::CONSUMED
+            .into_iter()
+            .chain([headers::DELAY])
             .min_by_key(|known| strsim::osa_distance(&given, known));
         Err(Invalid(format!(
             "the header {} is unknown, and the nearest known one is {}: give that, or a name that does not start with {}",
@@ -152,7 +155,9 @@ impl<'a> RequestHeaders<'a> {
 /// Refuses the sidecar's own exchanges and queues, where a released message would go round again.
 pub fn check_target(exchange: &str, routing_key: &[u8], table: &Table<'_>) -> Result<(), Invalid> {
     let check = |name: &[u8]| {
-        let name: Vec<u8> = (name.iter().copied())
+        let name: Vec<u8> = name
+            .iter()
+            .copied()
             .filter(|byte| !b"\r\n".contains(byte))
             .collect();
         if !names::is_own(&name) {
@@ -169,7 +174,10 @@ pub fn check_target(exchange: &str, routing_key: &[u8], table: &Table<'_>) -> Re
         return check(exchange.as_bytes());
     }
     let copies = ["CC", "BCC"].map(|name| table.get_exact(name).and_then(Value::as_array));
-    (copies.iter().flatten().flatten())
+    copies
+        .iter()
+        .flatten()
+        .flatten()
         .filter_map(Value::as_bytes)
         .chain([routing_key])
         .try_for_each(check)
@@ -193,7 +201,9 @@ fn describe(value: &Value<'_>) -> String {
         let shown = String::from_utf8_lossy(&text[..text.len().min(SHOWN)]);
         return format!("{shown:?}{}", if text.len() > SHOWN { "..." } else { "" });
     }
-    (value.as_integer().map(|number| number.to_string()))
+    value
+        .as_integer()
+        .map(|number| number.to_string())
         .or_else(|| value.as_fraction().map(|number| format!("{number:?}")))
         .or_else(|| value.as_timestamp().map(|time| format!("timestamp {time}")))
         .unwrap_or_else(|| match value.kind {

@@ -29,7 +29,9 @@ pub fn duration(value: &Value<'_>) -> Option<i64> {
 }
 
 pub fn instant(value: &Value<'_>) -> Option<i64> {
-    let number = (value.as_timestamp().map(|seconds| seconds as f64))
+    let number = value
+        .as_timestamp()
+        .map(|seconds| seconds as f64)
         .or_else(|| value.as_integer().map(|number| number as f64))
         .or_else(|| value.as_fraction());
     match number {
@@ -40,7 +42,9 @@ pub fn instant(value: &Value<'_>) -> Option<i64> {
 
 /// Reads an instant as [`instant`] does, except that a plain number is always milliseconds.
 pub fn millisecond_instant(value: &Value<'_>) -> Option<i64> {
-    let number = (value.as_integer().map(|number| number as f64))
+    let number = value
+        .as_integer()
+        .map(|number| number as f64)
         .or_else(|| value.as_fraction())
         .or_else(|| value.as_str()?.trim().parse().ok());
     number.map_or_else(|| instant(value), unix_milliseconds)
@@ -70,7 +74,9 @@ pub fn parse_instant(text: &str) -> Option<i64> {
         return unix_time(number);
     }
     // Go, Ruby and `date` put a space before the offset, or write the zone as UTC.
-    let text = (text.to_ascii_uppercase().replace(" +", "+"))
+    let text = text
+        .to_ascii_uppercase()
+        .replace(" +", "+")
         .replace(" -", "-")
         .replace(" Z", "Z");
     let text = match text.strip_suffix("UTC").map(str::trim_end) {

@@ -111,7 +111,8 @@ impl Definitions {
     }
 
     pub(super) fn operator_policies(&self) -> impl Iterator<Item = Entry<'_>> {
-        (self.section("parameters")).filter(|it| it.text("component") == "operator_policy")
+        self.section("parameters")
+            .filter(|it| it.text("component") == "operator_policy")
     }
 
     /// The vhosts that the definitions speak of. Those of a single vhost give it an empty name.
@@ -164,7 +165,10 @@ fn in_vhost(mut entry: Value, vhost: &str) -> Value {
 }
 
 fn has_same_identity(one: &Value, other: &Value, identity: &[&str]) -> bool {
-    (identity.iter().chain(&["vhost"])).all(|key| one[key] == other[key])
+    identity
+        .iter()
+        .chain(&["vhost"])
+        .all(|key| one[key] == other[key])
 }
 
 /// One exchange, queue, binding, policy or parameter.
@@ -185,7 +189,10 @@ impl<'a> Entry<'a> {
     pub fn fields(&self, path: &str) -> Vec<(&'a str, &'a Value)> {
         match self.at(path) {
             Value::Object(fields) => fields.iter().map(|(key, value)| (&**key, value)).collect(),
-            pairs => (pairs.as_array().into_iter().flatten())
+            pairs => pairs
+                .as_array()
+                .into_iter()
+                .flatten()
                 .filter_map(|pair| Some((pair[0].as_str()?, &pair[1])))
                 .collect(),
         }

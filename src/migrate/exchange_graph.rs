@@ -23,7 +23,8 @@ impl<'a> ExchangeGraph<'a> {
                 );
             }
         }
-        let alternates: Vec<_> = (definitions.section("policies"))
+        let alternates: Vec<_> = definitions
+            .section("policies")
             .map(|policy| (policy.text("definition/alternate-exchange"), policy))
             .filter(|(alternate, _)| !alternate.is_empty())
             .map(|(alternate, policy)| (alternate, policy.policy_matcher()))

@@ -64,7 +64,11 @@ pub fn served_vhosts<'a>(
     exchanges: &'a [DelayedExchange],
 ) -> BTreeSet<&'a str> {
     let with_queues = own_topology::queues(definitions).map(|queue| queue.text("vhost"));
-    (exchanges.iter().map(|it| &*it.vhost).chain(with_queues)).collect()
+    exchanges
+        .iter()
+        .map(|it| &*it.vhost)
+        .chain(with_queues)
+        .collect()
 }
 
 /// The exemptions that these vhosts lack.
@@ -90,13 +94,20 @@ fn queues_in(
     exchanges: &[DelayedExchange],
     vhost: &str,
 ) -> BTreeMap<String, bool> {
-    let fronts = (exchanges.iter().filter(|it| it.vhost == vhost)).map(DelayedExchange::front);
+    let fronts = exchanges
+        .iter()
+        .filter(|it| it.vhost == vhost)
+        .map(DelayedExchange::front);
     let fixed = own_topology::FIXED_QUEUES.into_iter();
-    let future = (fixed.chain([names::CANARY, names::SETTINGS])).map(String::from);
+    let future = fixed
+        .chain([names::CANARY, names::SETTINGS])
+        .map(String::from);
     let present = own_topology::queues(definitions)
         .filter(|queue| queue.text("vhost") == vhost)
         .map(|queue| (queue.text("name").into(), own_topology::is_outdated(queue)));
-    (future.chain(fronts).map(|name| (name, false)))
+    future
+        .chain(fronts)
+        .map(|name| (name, false))
         .chain(present)
         .collect()
 }
@@ -128,7 +139,7 @@ impl Exemption {
             for policy in in_force(policies, queue) {
                 let harms = policy.harms(is_outdated);
                 if !harms.is_empty() && reported.insert(policy.name) {
-                    let verb = (policy.pattern.as_ref()).map_or("may cover", |_| "covers");
+                    let verb = policy.pattern.as_ref().map_or("may cover", |_| "covers");
                     exemption.causes.push(format!(
                         "{kind} {:?} {verb} xdelay's queue {queue:?}, where {}",
                         policy.name,
@@ -141,15 +152,22 @@ impl Exemption {
             return None;
         }
         for policy in in_force(policies, names::INTAKE).filter(|it| it.pattern.is_some()) {
-            let kept = (policy.definition.iter()).filter(|(key, _)| KEPT_KEYS.contains(key));
-            (exemption.definition).extend(kept.map(|(&key, &value)| (key.into(), value.clone())));
+            let kept = policy
+                .definition
+                .iter()
+                .filter(|(key, _)| KEPT_KEYS.contains(key));
+            exemption
+                .definition
+                .extend(kept.map(|(&key, &value)| (key.into(), value.clone())));
         }
         // An earlier exemption is replaced. Any other policy of that name is the user's, and stays.
         let is_taken = |name: &str| policies.iter().any(|it| it.name == name && !it.is_own);
         let numbered = (2..).map(|number| format!("{}-{number}", names::INTAKE));
         let mut candidates = [exemption.name].into_iter().chain(numbered);
         exemption.name = candidates.find(|name| !is_taken(name))?;
-        exemption.priority = (policies.iter().filter(|it| it.name != exemption.name))
+        exemption.priority = policies
+            .iter()
+            .filter(|it| it.name != exemption.name)
             .map(|it| (it.priority as i64).saturating_add(1))
             .fold(PRIORITY_MIN, i64::max);
         Some(exemption)
@@ -219,10 +237,14 @@ impl<'a> Policy<'a> {
     fn all(definitions: &'a Definitions, kind: PolicyKind, vhost: &str) -> Vec<Self> {
         let is_here = |entry: &Entry| entry.text("vhost") == vhost;
         match kind {
-            PolicyKind::Policy => (definitions.section("policies").filter(is_here))
+            PolicyKind::Policy => definitions
+                .section("policies")
+                .filter(is_here)
                 .map(|entry| Self::new(entry, entry.value, "definition"))
                 .collect(),
-            PolicyKind::OperatorPolicy => (definitions.operator_policies().filter(is_here))
+            PolicyKind::OperatorPolicy => definitions
+                .operator_policies()
+                .filter(is_here)
                 .map(|entry| Self::new(entry, &entry.value["value"], "value/definition"))
                 .collect(),
         }
@@ -238,7 +260,9 @@ impl<'a> Policy<'a> {
             is_own: pattern == own_pattern(),
             priority: policy["priority"].as_f64().unwrap_or_default(),
             fits_quorum_queues: matches!(apply_to, "all" | "queues" | "quorum_queues")
-                && !(definition.keys()).any(|key| KEYS_OF_OTHER_QUEUES.contains(key)),
+                && !definition
+                    .keys()
+                    .any(|key| KEYS_OF_OTHER_QUEUES.contains(key)),
             definition,
         }
     }
@@ -275,7 +299,9 @@ fn in_force<'p, 'a>(
     let matching = policies.iter().filter(move |policy| {
         policy.fits_quorum_queues && policy.pattern.as_ref().is_none_or(|it| it.matches(queue))
     });
-    let highest = (matching.clone().filter(|it| it.pattern.is_some()))
+    let highest = matching
+        .clone()
+        .filter(|it| it.pattern.is_some())
         .map(|it| it.priority)
         .fold(f64::MIN, f64::max);
     matching.filter(move |it| it.priority >= highest)

@@ -83,7 +83,11 @@ pub fn check(definitions: &Definitions, mirroring: Option<Mirroring>) -> Result<
         }
     }
     for (policy, _, keys) in policies(definitions) {
-        let priority = (policy.value.get("value").unwrap_or(policy.value)).get("priority");
+        let priority = policy
+            .value
+            .get("value")
+            .unwrap_or(policy.value)
+            .get("priority");
         let policy = policy.describe("policy");
         if priority.is_some_and(|it| !it.is_number()) {
             faults.push(format!("{policy} needs a number for its priority"));
@@ -155,8 +159,12 @@ fn policies(
     definitions: &Definitions,
 ) -> impl Iterator<Item = (Entry<'_>, &'static str, Vec<(&str, &Value)>)> {
     let ordinary = definitions.section("policies").map(|it| (it, "definition"));
-    let of_operator = (definitions.operator_policies()).map(|it| (it, "value/definition"));
-    (ordinary.chain(of_operator)).map(|(policy, path)| (policy, path, policy.fields(path)))
+    let of_operator = definitions
+        .operator_policies()
+        .map(|it| (it, "value/definition"));
+    ordinary
+        .chain(of_operator)
+        .map(|(policy, path)| (policy, path, policy.fields(path)))
 }
 
 fn is_mirroring(key: &str) -> bool {

@@ -29,7 +29,9 @@ pub(super) fn is_outdated(queue: Entry) -> bool {
     let (name, present) = (queue.text("name"), &queue.value["arguments"]);
     (FIXED_QUEUES.contains(&name) || name.starts_with(names::FRONT_PREFIX))
         && present["x-delivery-limit"] == topology::DELIVERY_LIMIT
-        && (topology::queue_arguments(name).iter()).any(|(key, _)| present[key].is_null())
+        && topology::queue_arguments(name)
+            .iter()
+            .any(|(key, _)| present[key].is_null())
 }
 
 /// Adds a front with its queue, so that nothing is dropped before the sidecar first connects.
@@ -48,7 +50,8 @@ pub fn add_front(definitions: &mut Definitions, vhost: &str, front: &str) {
 
 /// Mends what an export holds of a sidecar that ran on the exporting broker.
 pub fn refresh(definitions: &mut Definitions) {
-    let outdated: Vec<_> = (queues(definitions).filter(|queue| is_outdated(*queue)))
+    let outdated: Vec<_> = queues(definitions)
+        .filter(|queue| is_outdated(*queue))
         .map(|queue| (queue.pointer("arguments"), arguments(queue.text("name"))))
         .collect();
     for (pointer, arguments) in outdated {
@@ -69,7 +72,8 @@ pub fn refresh(definitions: &mut Definitions) {
     let is_internal = |name: &str| {
         [names::EXPIRED, names::RETRY].contains(&name) || name.starts_with(names::MARK_PREFIX)
     };
-    let internal: Vec<_> = (definitions.section("bindings"))
+    let internal: Vec<_> = definitions
+        .section("bindings")
         .filter(|binding| is_internal(binding.text("source")))
         .map(|binding| ["vhost", "source"].map(|key| binding.text(key).to_owned()))
         .collect();
@@ -82,7 +86,8 @@ pub fn refresh(definitions: &mut Definitions) {
 }
 
 fn is_temporary(name: &str) -> bool {
-    (name.strip_prefix(names::INTAKE)).is_some_and(|rest| rest.starts_with(".probe."))
+    name.strip_prefix(names::INTAKE)
+        .is_some_and(|rest| rest.starts_with(".probe."))
 }
 
 fn fanout(name: &str) -> Value {

@@ -30,7 +30,8 @@ impl Pattern {
         let mut lookaheads = Vec::new();
         while let Some(open) = rest.strip_prefix("(?!") {
             // The lookahead ends at the first bracket that leaves a whole expression before it.
-            let (inner, after) = (open.match_indices(')'))
+            let (inner, after) = open
+                .match_indices(')')
                 .map(|(at, _)| (&open[..at], &open[at + 1..]))
                 .find(|(inner, _)| Regex::new(inner).is_ok())?;
             lookaheads.push(Regex::new(&format!("^(?:{inner})")).ok()?);

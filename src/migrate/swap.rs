@@ -112,7 +112,9 @@ impl Plan {
         };
         let ((), (), busy): ((), (), Vec<(String, String)>) =
             broker.eval(&[exempt, repoint, PLUGIN.call("watch", watch_ms)])?;
-        let busy = (self.retype.iter())
+        let busy = self
+            .retype
+            .iter()
             .filter(|step| busy.contains(&(step.vhost.clone(), step.exchange.clone())))
             .map(|step| format!("{:?} in vhost {:?}", step.exchange, step.vhost))
             .join(", ");

@@ -35,7 +35,8 @@ async fn stay_connected(context: Arc<Context>, vhost: Arc<str>) -> Arc<str> {
     let outlet = context.outlets.for_vhost(&vhost);
     let report = |verdict| {
         context.readiness.set(&vhost, Role::Release, verdict);
-        (context.readiness)
+        context
+            .readiness
             .with_any_working(Role::Release, |any| context.store.set_can_release(any));
     };
     while context.served_vhosts().contains(&vhost) {

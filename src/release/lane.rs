@@ -206,8 +206,11 @@ impl Lane {
         if context.stop.is_cancelled() || context.store.config().is_paused(&self.target) {
             self.window.put_back_held();
         }
-        let by_others =
-            (self.shared.held.load(Ordering::Relaxed)).saturating_sub(self.counted_as_held);
+        let by_others = self
+            .shared
+            .held
+            .load(Ordering::Relaxed)
+            .saturating_sub(self.counted_as_held);
         self.window.held_max = HELD_TOTAL_MAX.saturating_sub(by_others).min(HELD_MAX);
         // A shared store may wake another instance for a target that this one keeps.
         if self.is_stalled && context.store.is_shared() {
@@ -251,7 +254,10 @@ impl Lane {
         let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
         if self.is_stalled != was_stalled {
             metrics.set_stalled(&self.target, self.is_stalled);
-            (self.shared.context.store).set_pinned(&self.target, self.is_stalled);
+            self.shared
+                .context
+                .store
+                .set_pinned(&self.target, self.is_stalled);
         }
         match (&stall, was_stalled) {
             (None, false) => return,
@@ -305,12 +311,17 @@ impl Lane {
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let context = &self.shared.context;
-        let screened = (context.stop).run_until_cancelled(self.preflight.check(checker, &messages));
+        let screened = context
+            .stop
+            .run_until_cancelled(self.preflight.check(checker, &messages));
         let verdicts = match screened.await {
             Some(Ok(verdicts)) => verdicts,
             failed => {
                 let error = failed.and_then(Result::err).map(|it| it.to_string());
-                (context.metrics.failures).set_connection_error(&self.target.vhost, error);
+                context
+                    .metrics
+                    .failures
+                    .set_connection_error(&self.target.vhost, error);
                 for Stored { sequence, .. } in messages {
                     let in_doubt = false;
                     self.outcomes.add(Outcome::PutBack { sequence, in_doubt });
@@ -318,7 +329,9 @@ impl Lane {
                 return self.pause();
             }
         };
-        let sent = (self.window).dispatch(messages.into_iter().zip(verdicts), memory);
+        let sent = self
+            .window
+            .dispatch(messages.into_iter().zip(verdicts), memory);
         self.window.channels().for_each(|it| it.channel.flush());
         self.rate_limit.spend(sent, Instant::now());
         self.has_sent |= sent > 0;

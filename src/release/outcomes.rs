@@ -62,7 +62,9 @@ impl OutcomeWriter {
             } => {
                 if counts {
                     self.metrics.released.inc();
-                    (self.metrics.lag).observe(clock::since(first_due_ms).as_secs_f64());
+                    self.metrics
+                        .lag
+                        .observe(clock::since(first_due_ms).as_secs_f64());
                 }
                 self.health = TargetHealth::Working;
                 self.push(Command::Done { sequence });

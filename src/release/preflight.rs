@@ -153,7 +153,8 @@ impl Preflight {
             (size.is_some() || !self.accepted.contains(&parcel.dry_run))
                 .then(|| (parcel.dry_run.clone(), size.unwrap_or(0)))
         };
-        let questions: Vec<_> = (verdicts.iter())
+        let questions: Vec<_> = verdicts
+            .iter()
             .map(|verdict| question(verdict.as_ref().ok()?))
             .collect();
         let distinct: Vec<_> = questions.iter().flatten().unique().collect();

@@ -21,7 +21,7 @@ impl RateLimit {
 
     /// The most messages in one go.
     pub fn burst(&self) -> usize {
-        (self.rate).map_or(usize::MAX, |rate| {
+        self.rate.map_or(usize::MAX, |rate| {
             (rate * BURST.as_secs_f64()).ceil() as usize
         })
     }

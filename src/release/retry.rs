@@ -66,7 +66,9 @@ pub fn has_ended_a_connection(stored: &Stored, envelope: &Envelope) -> bool {
 /// The same message under a later time. It keeps the time that its publisher asked for.
 pub fn postponed(record: Record, due_ms: u64) -> Record {
     let payload = Envelope::decode(&record.payload).map(|mut envelope| {
-        (envelope.failure).get_or_insert_with(|| first_failure(&record, Reason::Refused));
+        envelope
+            .failure
+            .get_or_insert_with(|| first_failure(&record, Reason::Refused));
         envelope.encode()
     });
     Record {
@@ -95,10 +97,15 @@ pub fn after_failure(
     if envelope.route == Route::Reply {
         return None;
     }
-    let was_nacked = (envelope.failure.as_ref()).is_some_and(|it| it.reason == Reason::Nacked);
+    let was_nacked = envelope
+        .failure
+        .as_ref()
+        .is_some_and(|it| it.reason == Reason::Nacked);
     let makes_copies = (was_nacked || setback.reason == Reason::Nacked)
         && may_reach_several_queues(&record.target, &envelope);
-    let failure = (envelope.failure).get_or_insert_with(|| first_failure(&record, setback.reason));
+    let failure = envelope
+        .failure
+        .get_or_insert_with(|| first_failure(&record, setback.reason));
     let earlier = failure.attempts;
     failure.attempts = earlier.saturating_add(1);
     let pause_ms = if record.target.is_dead_letters() {

@@ -71,7 +71,11 @@ impl Supervisor {
             return;
         }
         let vhost = target.vhost.clone();
-        (self.vhosts.entry(vhost.clone()).or_default().queue).push(target);
+        self.vhosts
+            .entry(vhost.clone())
+            .or_default()
+            .queue
+            .push(target);
         self.start_lanes(&vhost);
     }
 
@@ -110,12 +114,17 @@ impl Supervisor {
                 starting: Some(starting),
             };
             self.last_number += 1;
-            (vhost.end_requests).insert(self.last_number, signals.end_request.clone());
-            (self.running).insert(target.clone(), (self.last_number, signals.waker.clone()));
+            vhost
+                .end_requests
+                .insert(self.last_number, signals.end_request.clone());
+            self.running
+                .insert(target.clone(), (self.last_number, signals.waker.clone()));
             let retry_slots = self.retry_slots.remove(&target);
-            (self.tasks).spawn(Lane::new(self.shared.clone(), target, signals, retry_slots).run());
+            self.tasks
+                .spawn(Lane::new(self.shared.clone(), target, signals, retry_slots).run());
             let admitted = (name.clone(), standing);
-            (self.starting).push(timeout(STARTING_TIMEOUT, started).map(|_| admitted).boxed());
+            self.starting
+                .push(timeout(STARTING_TIMEOUT, started).map(|_| admitted).boxed());
         }
     }
 

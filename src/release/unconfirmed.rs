@@ -158,8 +158,11 @@ impl<W: PublishChannel> Unconfirmed<W> {
             self.channel.ping();
         }
         // What waits unwritten on an exclusive connection is bounded by the number of those.
-        let holds_memory =
-            (self.by_number.values().next_back()).is_some_and(|it| it.retained.is_some());
+        let holds_memory = self
+            .by_number
+            .values()
+            .next_back()
+            .is_some_and(|it| it.retained.is_some());
         if self.ticks >= SLOW_TICKS
             && holds_memory
             && (self.channel.is_exclusive() || self.channel.is_written())
@@ -205,7 +208,8 @@ impl PublishChannel for PooledChannel {
             mandatory: !parcel.is_reply,
             ..parcel.dry_run.publish_method()
         };
-        (self.channel).publish_without_copy(publish, &parcel.properties, parcel.body);
+        self.channel
+            .publish_without_copy(publish, &parcel.properties, parcel.body);
         self.channel.published
     }
 

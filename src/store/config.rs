@@ -87,7 +87,8 @@ impl Config {
     }
 
     pub fn has_served(&self, vhost: &Arc<str>) -> bool {
-        (self.get(SettingKind::Vhost, &Target::new(vhost.clone(), ""))).is_some()
+        self.get(SettingKind::Vhost, &Target::new(vhost.clone(), ""))
+            .is_some()
     }
 
     pub fn mark_removed_at(&self, target: &Target) -> Option<Instant> {
@@ -107,7 +108,8 @@ impl Config {
 
     pub fn is_unacked(&self, vhost: &Arc<str>, receipt: Receipt) -> bool {
         let (reader, needed) = acked(vhost, receipt);
-        (self.get(SettingKind::Acked, &reader)).is_some_and(|known| known < needed)
+        self.get(SettingKind::Acked, &reader)
+            .is_some_and(|known| known < needed)
     }
 
     /// Wakes at every change from now on.
@@ -122,7 +124,9 @@ impl Config {
 
     /// False while another instance may have made a change that this one has not heard of.
     pub fn is_current(&self) -> bool {
-        (self.current_until.lock()).is_none_or(|until| Instant::now() < until)
+        self.current_until
+            .lock()
+            .is_none_or(|until| Instant::now() < until)
     }
 
     /// Waits until every instance has what this one has now, or this one has lost the store.
@@ -175,7 +179,9 @@ impl Config {
         first: Target,
         wanted: impl Fn(&Target) -> bool,
     ) -> Vec<(Target, Bytes)> {
-        (self.values.borrow().range((setting, first)..))
+        self.values
+            .borrow()
+            .range((setting, first)..)
             .take_while(|((kind, target), _)| *kind == setting && wanted(target))
             .map(|((_, target), value)| (target.clone(), value.clone()))
             .collect()

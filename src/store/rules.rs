@@ -96,7 +96,8 @@ pub trait Rules {
             Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
             None => {}
         }
-        (self.insert(record, receipt, Status::Unsent)).map(Outcome::Stored)
+        self.insert(record, receipt, Status::Unsent)
+            .map(Outcome::Stored)
     }
 
     fn restore(
@@ -116,7 +117,8 @@ pub trait Rules {
             None => {}
         }
         let status = Status::of(in_doubt, is_superseded);
-        (self.insert(record, Some(receipt), status)).map(Outcome::Stored)
+        self.insert(record, Some(receipt), status)
+            .map(Outcome::Stored)
     }
 
     fn remove(&mut self, key: &MessageKey, removal: Removal<'_>) -> Result<Outcome, Self::Error> {

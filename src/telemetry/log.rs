@@ -108,7 +108,8 @@ impl<W: Write> Write for CountAppender<W> {
             (count, Format::Json) => ("}\n", format!(",\"suppressed\":{count}")),
         };
         let start = line.strip_suffix(end.as_bytes()).unwrap_or(line);
-        (self.1).write_all(&[start, field.as_bytes(), end.as_bytes()].concat())?;
+        self.1
+            .write_all(&[start, field.as_bytes(), end.as_bytes()].concat())?;
         Ok(line.len())
     }
 

@@ -182,7 +182,9 @@ impl Default for Metrics {
             registry,
         };
         for code in ERROR_CODES {
-            (metrics.gateway_refusals).with_label_values(&[code.to_string()]);
+            metrics
+                .gateway_refusals
+                .with_label_values(&[code.to_string()]);
         }
         metrics
     }
@@ -209,7 +211,9 @@ impl Metrics {
     pub fn set_stalled(&self, target: &Target, is_stalled: bool) {
         let labels = [&*target.vhost, &*target.exchange];
         if is_stalled || self.of(target).labels == *target {
-            (self.stalled.with_label_values(&labels)).set(is_stalled.into());
+            self.stalled
+                .with_label_values(&labels)
+                .set(is_stalled.into());
         } else {
             let _ = self.stalled.remove_label_values(&labels);
         }
@@ -235,7 +239,9 @@ impl Metrics {
         let version = env!("CARGO_PKG_VERSION");
         // Instances that share a store report the same gauges. Queries join on this to count them once.
         let id = format!("{:016x}", store.id());
-        (self.build_info.with_label_values(&[version, kind, &id])).set(1);
+        self.build_info
+            .with_label_values(&[version, kind, &id])
+            .set(1);
         let mut families = self.store_gauges(store).await.gather();
         families.extend(self.registry.gather());
         if is_for_prometheus {

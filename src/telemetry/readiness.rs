@@ -70,7 +70,9 @@ impl Readiness {
     /// Tells `act` whether the role works in some vhost. No verdict changes until it returns.
     pub fn with_any_working(&self, role: Role, act: impl FnOnce(bool)) {
         let vhosts = self.0.lock();
-        act((vhosts.values()).any(|it| it.roles[role as usize] == Some(Ok(()))));
+        act(vhosts
+            .values()
+            .any(|it| it.roles[role as usize] == Some(Ok(()))));
     }
 
     /// Whether it is ready, and a line for each problem. One working vhost is enough, since a

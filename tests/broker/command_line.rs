@@ -165,7 +165,9 @@ async fn json_logs_hold_no_secret_and_no_body_and_thin_out_repeats() {
         Message::to("q").target("missing"),
     ];
     let messages = messages.into_iter().cycle().take(FAULTS);
-    (rig.client.send_all(messages.map(|m| m.body("s3cret body")))).await;
+    rig.client
+        .send_all(messages.map(|m| m.body("s3cret body")))
+        .await;
     dead.take(FAULTS).await;
     assert!(rig.sidecar.terminate().await.success());
 

@@ -5,7 +5,9 @@ use crate::support::*;
 
 async fn scrape_as_prometheus(sidecar: &Sidecar) -> Metrics {
     let request = ureq::get(sidecar.url("/metrics")).config().proxy(None);
-    let request = (request.build()).header("X-Prometheus-Scrape-Timeout-Seconds", "10");
+    let request = request
+        .build()
+        .header("X-Prometheus-Scrape-Timeout-Seconds", "10");
     let scrape = || request.call().unwrap().body_mut().read_to_string().unwrap();
     Metrics(tokio::task::spawn_blocking(scrape).await.unwrap())
 }

@@ -118,7 +118,12 @@ async fn a_damaged_message_is_set_aside_named_and_counted_and_the_rest_go_on() {
 
     rig.sidecar.restart().await;
     assert_eq!(rig.sidecar.metric("xdelay_damaged_messages").await, 1.0);
-    assert!((rig.sidecar.ask(&["status"]).await).contains("has cost 1 message"));
+    assert!(
+        rig.sidecar
+            .ask(&["status"])
+            .await
+            .contains("has cost 1 message")
+    );
     release_all(&rig.sidecar).await;
     for body in ["<first>", "<last>"] {
         assert_eq!(rig.inbox.next().await.text(), body);
@@ -159,7 +164,12 @@ async fn a_folder_that_will_not_open_is_salvaged_and_left_as_it_is() {
     let mut rig = rig_with(["kept", "cancelled"].map(named)).await;
     let (folder, out) = (rig.sidecar.setup.data_dir.clone(), scratch_dir());
     let export = out.path().join("export");
-    assert!((salvage(&folder, &export).await.stderr).contains("another xdelay"));
+    assert!(
+        salvage(&folder, &export)
+            .await
+            .stderr
+            .contains("another xdelay")
+    );
     rig.sidecar.ask(&["cancel", "--id", "cancelled"]).await;
     // Each fills its page, so that the damage takes one commit.
     for name in ["ahead", "wiped", "behind"] {
@@ -177,7 +187,9 @@ async fn a_folder_that_will_not_open_is_salvaged_and_left_as_it_is() {
 
     // In a user namespace, the modes bind root too.
     let set_mode = |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode));
-    (before.keys()).for_each(|path| set_mode(path, 0o400).unwrap());
+    before
+        .keys()
+        .for_each(|path| set_mode(path, 0o400).unwrap());
     set_mode(&folder, 0o500).unwrap();
     let mut command = tokio::process::Command::new("unshare");
     command.arg("--user").arg(xdelay().as_std().get_program());

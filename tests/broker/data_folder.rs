@@ -74,7 +74,9 @@ async fn assert_large_ones(rig: &mut Rig, count: usize) {
 pub fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
     let paths = paths.filter(|path| !path.ends_with("reserve"));
-    (paths.map(|path| (path.clone(), fs::read(path).unwrap()))).collect()
+    paths
+        .map(|path| (path.clone(), fs::read(path).unwrap()))
+        .collect()
 }
 
 #[tokio::test]

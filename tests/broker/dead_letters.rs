@@ -108,7 +108,9 @@ async fn each_kind_of_failed_release_is_tried_again_then_dead_lettered_whole() {
         assert!(letter.at_ms() >= sent + 1_000, "not tried again: {case:?}");
         let labels = format!(r#"{{exchange="{exchange}",reason="{}"}}"#, case.2);
         let sidecar = &rig.sidecar;
-        (sidecar.await_metric(&format!("xdelay_dead_lettered_total{labels}"), 1)).await;
+        sidecar
+            .await_metric(&format!("xdelay_dead_lettered_total{labels}"), 1)
+            .await;
         assert_eq!(sidecar.metric(&format!("{FAILURES}{labels}")).await, 2.0);
     }
     rig.assert_idle().await;

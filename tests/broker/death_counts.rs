@@ -29,7 +29,9 @@ fn dead_lettering(exchange: &str, key: &str, ttl_ms: Option<i32>) -> FieldTable 
 
 async fn consume(client: &Client) -> Consumer {
     let (options, arguments) = Default::default();
-    let consuming = (client.channel).basic_consume("work".into(), "".into(), options, arguments);
+    let consuming = client
+        .channel
+        .basic_consume("work".into(), "".into(), options, arguments);
     consuming.await.unwrap()
 }
 
@@ -57,7 +59,10 @@ fn counts(properties: &BasicProperties) -> String {
 /// Sends a delayed message to `work`, rejects it three times, and gives the counts at each delivery.
 async fn counts_while_rejecting(gated: &Gated, client: &Client) -> Vec<String> {
     let mut consumer = consume(client).await;
-    (gated.direct.send(Message::to("work").through("").delay(20))).await;
+    gated
+        .direct
+        .send(Message::to("work").through("").delay(20))
+        .await;
     let mut seen = Vec::new();
     for _ in 0..4 {
         let delivery = next(&mut consumer).await;
@@ -112,10 +117,10 @@ async fn an_expiry_cycle_ends_in_the_dead_letters() {
     };
     assert_eq!(letter.header_text("x-delayed-reason"), "expired");
     assert_eq!(counts(&letter.properties), "work 2");
-    (gated
+    gated
         .direct
-        .send(Message::to("q").through(FRONT).body("marker")))
-    .await;
+        .send(Message::to("q").through(FRONT).body("marker"))
+        .await;
     assert!(copies.before("marker").await.is_empty());
 }
 

@@ -34,7 +34,8 @@ async fn a_full_queue_costs_its_neighbour_three_copies_and_the_message_is_kept()
     let mut dead = rig.client.dead_letters().await;
     rig.fanout("news").await;
     add_full_queue(&rig.client, "news").await;
-    (rig.schedule([Message::to("").target("news").body("once")])).await;
+    rig.schedule([Message::to("").target("news").body("once")])
+        .await;
 
     let letter = dead.next().await;
     rig.client.send(Message::to("q").body("marker")).await;
@@ -52,7 +53,8 @@ async fn a_target_is_shown_as_failing_until_it_takes_its_message() {
     add_full_queue(&rig.client, "news").await;
     let to = |exchange| Message::to("").target(exchange);
     let later = ["news", "healthy"].map(|exchange| to(exchange).delay(HOUR_MS));
-    (rig.schedule([to("news"), to("missing")].into_iter().chain(later))).await;
+    rig.schedule([to("news"), to("missing")].into_iter().chain(later))
+        .await;
     await_failure(&rig.sidecar, "news", "nacked").await;
     await_failure(&rig.sidecar, "missing", "NOT_FOUND").await;
     assert_eq!(status_of(&rig.sidecar, "healthy").await["failing"], false);

@@ -29,7 +29,8 @@ fn forged(own: &str, key: &str) -> Message {
         RETRY => ("q", "rejected"),
         _ => (INTAKE, "expired"),
     };
-    (Message::to(key).header("x-death", list([death(queue, reason, own)])))
+    Message::to(key)
+        .header("x-death", list([death(queue, reason, own)]))
         .header("x-last-death-queue", text(queue))
         .header("x-last-death-exchange", text(own))
         .header("x-delay-routing-key", text("q"))
@@ -38,7 +39,9 @@ fn forged(own: &str, key: &str) -> Message {
 async fn bind_exchange(client: &Client, source: &str, destination: &str) {
     let (options, arguments) = Default::default();
     let (to, from) = (destination.into(), source.into());
-    let binding = (client.channel).exchange_bind(to, from, "".into(), options, arguments);
+    let binding = client
+        .channel
+        .exchange_bind(to, from, "".into(), options, arguments);
     binding.await.unwrap();
 }
 
@@ -64,7 +67,9 @@ async fn a_made_up_history_is_invalid_however_it_comes() {
             forged(own, "q").through(&bound),
             forged(own, "q").through(&alternate),
             forged(own, own).through(""),
-            (forged(own, "none").through("")).header("CC", list([text(own)])),
+            forged(own, "none")
+                .through("")
+                .header("CC", list([text(own)])),
         ] {
             client.send(message).await;
             tokio::select! {
@@ -96,9 +101,9 @@ async fn a_made_up_history_stays_invalid_when_the_message_expires_on_the_way() {
     let deaths = [death(RETRY, "expired", RETRY), death("q", "rejected", "")];
     let message = forged(RETRY, "q").through("mine");
     let message = message.header("x-death", list(deaths));
-    (rig.client
-        .send(message.with(|it| it.with_expiration("1".into()))))
-    .await;
+    rig.client
+        .send(message.with(|it| it.with_expiration("1".into())))
+        .await;
     eventually("it to expire", async || {
         rig.client.depth(EXPIRED).await == 1
     })

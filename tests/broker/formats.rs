@@ -83,7 +83,9 @@ async fn import(sidecar: &Sidecar, text: impl AsRef<[u8]>) {
 
 /// The import has paused everything, and this pauses one exchange too.
 async fn pause_orders(sidecar: &Sidecar) {
-    (sidecar.ask(&["pause", "--vhost", "/", "--exchange", "orders"])).await;
+    sidecar
+        .ask(&["pause", "--vhost", "/", "--exchange", "orders"])
+        .await;
 }
 
 pub async fn unpack(sample: &str) -> TempDir {
@@ -208,8 +210,9 @@ async fn an_instance_of_schema_1_cannot_hold_up_the_upgrade_or_work_behind_it() 
     let database = database_of("postgres-1.tar.gz").await;
     let connect = async || {
         let url = format!("{}?application_name=xdelay%20writer%200", database.url());
-        let (client, socket) =
-            (tokio_postgres::connect(&url, tokio_postgres::NoTls).await).unwrap();
+        let (client, socket) = tokio_postgres::connect(&url, tokio_postgres::NoTls)
+            .await
+            .unwrap();
         (client, tokio::spawn(socket))
     };
     // Each of its transactions on messages names this column.

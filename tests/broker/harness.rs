@@ -32,7 +32,9 @@ async fn an_early_message_is_caught_whatever_due_time_it_claims() {
     let mut inbox = client.inbox("q").await;
     let message = Message::to("q").through("");
     for (receipt, delay) in [("punctual", 0), ("early", HOUR_MS)] {
-        let message = (message.clone().delay(delay))
+        let message = message
+            .clone()
+            .delay(delay)
             .header("x-delayed-receipt", text(receipt))
             .header("x-delayed-due", text("2020-01-01T00:00:00Z"));
         client.send(message).await;

@@ -10,7 +10,10 @@ async fn commands() -> Vec<String> {
     let list = help.split("Commands:\n").nth(1).unwrap().lines();
     let rows = list.take_while(|line| !line.is_empty());
     let names = rows.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
-    (names.filter(|name| !["", "help"].contains(name)).map_into()).collect()
+    names
+        .filter(|name| !["", "help"].contains(name))
+        .map_into()
+        .collect()
 }
 
 #[tokio::test]

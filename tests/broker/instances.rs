@@ -153,7 +153,8 @@ async fn nothing_is_acked_while_the_database_is_away_and_its_crash_loses_nothing
 async fn clocks_that_are_hours_apart_make_nothing_early_or_late() {
     let (vhost, database) = tokio::join!(Vhost::new(), Database::new());
     let skewed = |offset| {
-        (instance(&vhost, &database).env("FAKETIME", offset))
+        instance(&vhost, &database)
+            .env("FAKETIME", offset)
             .env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1")
             .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
     };

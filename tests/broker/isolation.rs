@@ -10,7 +10,9 @@ const STALLED: &str = "xdelay_release_stalled";
 
 /// Declares a quorum queue with a fanout exchange of the same name.
 async fn quorum_queue(client: &Client, name: &str) {
-    (client.queue(name, table([("x-queue-type", text("quorum"))]))).await;
+    client
+        .queue(name, table([("x-queue-type", text("quorum"))]))
+        .await;
     client.exchange(name, "fanout", Default::default()).await;
     client.bind(name, name, "").await;
 }
@@ -37,9 +39,9 @@ async fn a_queue_with_no_majority_is_named_and_holds_up_no_other_target() {
     rig.schedule((0..1000).map(|it| Message::to("q").number(it)))
         .await;
     assert_eq!(rig.inbox.numbers(1000).await, Vec::from_iter(0..1000));
-    (rig.sidecar
-        .await_metric(&format!("{STALLED}{{exchange=\"stuck\"}}"), 1))
-    .await;
+    rig.sidecar
+        .await_metric(&format!("{STALLED}{{exchange=\"stuck\"}}"), 1)
+        .await;
     let status = status_of(&rig.sidecar, "stuck").await;
     let error = status["error"].as_str().unwrap();
     assert!(
@@ -81,7 +83,9 @@ async fn stalled_targets_give_their_memory_back_to_other_vhosts() {
     quorum_queue(&rig.client, "stuck").await;
     let exchanges = Vec::from_iter((0..10).map(|it| format!("stuck-{it}")));
     for exchange in &exchanges {
-        (rig.client.exchange(exchange, "fanout", Default::default())).await;
+        rig.client
+            .exchange(exchange, "fanout", Default::default())
+            .await;
         rig.client.bind("stuck", exchange, "").await;
     }
     broker.take_majority(&vhost.name, "stuck").await;

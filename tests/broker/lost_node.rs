@@ -25,9 +25,9 @@ async fn reader_with_unacked_messages(vhost: &Vhost, other_port: u16) -> (Rig, P
     rig.assert_idle().await;
     proxy.hold_replies();
     let reminder = Message::to("q").delay(HOUR_MS).header("x-delay-id", 7);
-    (rig.client
-        .send_all([reminder, Message::to("q").body("held")]))
-    .await;
+    rig.client
+        .send_all([reminder, Message::to("q").body("held")])
+        .await;
     let is_delivered = async || rig.client.depth(INTAKE).await == 0;
     eventually("the broker to deliver both", is_delivered).await;
     (rig, proxy)
@@ -38,9 +38,9 @@ async fn cancel_reminder(rig: &mut Rig) -> Vec<Arrival> {
     rig.sidecar.await_log("cannot read the intake").await;
     rig.sidecar.ready().await;
     let cancel = Message::to("q").header("x-delay-cancel", 7);
-    (rig.client
-        .send_all([cancel, Message::to("q").body("after")]))
-    .await;
+    rig.client
+        .send_all([cancel, Message::to("q").body("after")])
+        .await;
     rig.inbox.before("after").await
 }
 
@@ -62,7 +62,9 @@ async fn the_intake_moves_to_another_node_while_its_own_stays_down() {
     let third = node().joining(&first).start().await;
     let client = old_vhost.client().await;
     client.queue(INTAKE, outdated(INTAKE)).await;
-    (client.queue("x-delayed.owner.alive", lock_of_last_release())).await;
+    client
+        .queue("x-delayed.owner.alive", lock_of_last_release())
+        .await;
     let ((mut new, new_proxy), (mut old, old_proxy)) = tokio::join!(
         reader_with_unacked_messages(&new_vhost, second.port),
         reader_with_unacked_messages(&old_vhost, second.port),

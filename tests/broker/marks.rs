@@ -16,10 +16,14 @@ fn long_name() -> String {
 
 /// Binds the new fanout exchange `events` into `later`.
 async fn bind_events(client: &Client) {
-    (client.exchange("events", "fanout", Default::default())).await;
+    client
+        .exchange("events", "fanout", Default::default())
+        .await;
     let (options, arguments) = Default::default();
     let (to, from) = ("later".into(), "events".into());
-    let bind = (client.channel).exchange_bind(to, from, "".into(), options, arguments);
+    let bind = client
+        .channel
+        .exchange_bind(to, from, "".into(), options, arguments);
     bind.await.unwrap();
 }
 
@@ -45,14 +49,20 @@ fn spawn_new_store(home: &Vhost, used: &Vhost) -> (Sidecar, Vhost) {
 }
 
 async fn first_client(gateway: &Vhost) -> Client {
-    let listens =
-        async || (tokio::net::TcpStream::connect(("127.0.0.1", gateway.port)).await).is_ok();
+    let listens = async || {
+        tokio::net::TcpStream::connect(("127.0.0.1", gateway.port))
+            .await
+            .is_ok()
+    };
     eventually("the gateway to listen", listens).await;
     gateway.client().await
 }
 
 async fn exchange_names(vhost: &Vhost) -> Vec<String> {
-    let listed = (vhost.management.get(&format!("exchanges/{}", vhost.name))).await;
+    let listed = vhost
+        .management
+        .get(&format!("exchanges/{}", vhost.name))
+        .await;
     let name = |it: &Value| it["name"].as_str().unwrap().to_owned();
     listed.as_array().unwrap().iter().map(name).collect()
 }
@@ -74,7 +84,9 @@ async fn a_new_store_delays_from_its_first_publish_even_without_the_list_of_name
     let mut bare = bare::Bare::connect(&gateway).await;
     let ordinary = declare("later", "direct", Default::default(), |_| ());
     assert_eq!(bare.call(ordinary).await.unwrap_err().code, 406);
-    (client.exchange("later", PLUGIN_TYPE, routing("direct"))).await;
+    client
+        .exchange("later", PLUGIN_TYPE, routing("direct"))
+        .await;
     let status = sidecar.ask_json(&["status"]).await;
     assert_eq!(status["targets"][0]["delayed_type"], "direct");
 }
@@ -92,10 +104,10 @@ async fn a_new_store_reads_the_fronts_of_every_vhost_and_says_that_it_is_new() {
     gated.sidecar.kill();
     let mut inbox = gated.direct.consume("q").await;
     let sent = now_ms();
-    (gated
+    gated
         .direct
-        .send(Message::to("q").through("events").delay(300)))
-    .await;
+        .send(Message::to("q").through("events").delay(300))
+        .await;
 
     // No client comes to the gateway, so only the broker can tell of the other vhost.
     let (mut sidecar, _) = spawn_new_store(&home, &other);
@@ -140,10 +152,10 @@ async fn two_stores_delay_each_others_exchanges_and_the_first_reads_the_seconds_
         .exchange("news", PLUGIN_TYPE, routing("fanout"))
         .await;
     client.bind("q", "news", "").await;
-    (gated
+    gated
         .client
-        .exchange("late", PLUGIN_TYPE, routing("fanout")))
-    .await;
+        .exchange("late", PLUGIN_TYPE, routing("fanout"))
+        .await;
     gated.client.bind("q", "late", "").await;
 
     let hour = |exchange| Message::to("q").through(exchange).delay(HOUR_MS);
@@ -170,7 +182,10 @@ async fn the_brokers_mark_goes_with_its_exchange_and_a_made_up_list_adds_nothing
     gated.sidecar.kill();
     gated.direct.delete_exchange("later").await;
     assert!(!exchange_names(&gated.vhost).await.contains(&mark));
-    (gated.direct.exchange("later", "direct", Default::default())).await;
+    gated
+        .direct
+        .exchange("later", "direct", Default::default())
+        .await;
     gated.direct.bind("q", "later", "q").await;
     let closed = Vhost::new().await;
     let made_up = serde_json::json!({
@@ -195,7 +210,10 @@ async fn the_brokers_mark_goes_with_its_exchange_and_a_made_up_list_adds_nothing
 async fn an_exchange_that_is_ordinary_again_stays_so() {
     let gated = Gated::new().await;
     gated.direct.delete_exchange("later").await;
-    (gated.direct.exchange("later", "fanout", Default::default())).await;
+    gated
+        .direct
+        .exchange("later", "fanout", Default::default())
+        .await;
     gated.direct.bind("q", "later", "").await;
     // A mark stays on the broker if it is not bound, as after a restart that took its exchange.
     let options = lapin::options::ExchangeDeclareOptions {
@@ -205,12 +223,18 @@ async fn an_exchange_that_is_ordinary_again_stays_so() {
         ..Default::default()
     };
     let (name, kind) = ("x-delayed.mark.later".into(), lapin::ExchangeKind::Fanout);
-    let mark = (gated.direct.channel).exchange_declare(name, kind, options, Default::default());
+    let mark = gated
+        .direct
+        .channel
+        .exchange_declare(name, kind, options, Default::default());
     mark.await.unwrap();
 
     let mut inbox = gated.direct.consume("q").await;
     for _ in 0..2 {
-        (gated.client.exchange("later", "fanout", Default::default())).await;
+        gated
+            .client
+            .exchange("later", "fanout", Default::default())
+            .await;
         gated.client.send(later().delay(HOUR_MS)).await;
         gated.client.send(later().body("marker")).await;
         assert_eq!(inbox.before("marker").await.len(), 1);
@@ -220,9 +244,15 @@ async fn an_exchange_that_is_ordinary_again_stays_so() {
 #[tokio::test]
 async fn a_look_up_of_a_long_name_ends_no_connection() {
     let (gated, name) = (Gated::new().await, long_name());
-    (gated.direct.exchange(&name, "fanout", Default::default())).await;
+    gated
+        .direct
+        .exchange(&name, "fanout", Default::default())
+        .await;
     gated.direct.bind("q", &name, "").await;
-    (gated.client.send(later().through(&name).delay(HOUR_MS))).await;
+    gated
+        .client
+        .send(later().through(&name).delay(HOUR_MS))
+        .await;
     assert_eq!(gated.direct.consume("q").await.next().await.exchange, name);
     assert!(!gated.sidecar.logs().contains("INTERNAL_ERROR"));
 }
@@ -303,10 +333,10 @@ async fn a_front_from_a_swap_outlives_its_exchange_and_its_bindings_do_not() {
     gated.direct.queue("carts", dead_letters).await;
 
     gated.client.delete_exchange("later").await;
-    (gated
+    gated
         .client
-        .exchange("later", PLUGIN_TYPE, routing("direct")))
-    .await;
+        .exchange("later", PLUGIN_TYPE, routing("direct"))
+        .await;
     gated.client.bind("q", "later", "q").await;
     assert!(gated.direct.inspect(FRONT).await.is_some());
 
@@ -315,9 +345,9 @@ async fn a_front_from_a_swap_outlives_its_exchange_and_its_bindings_do_not() {
     unbound.mandatory = false;
     gated.direct.send(unbound).await;
     let sent = now_ms();
-    (gated
+    gated
         .direct
-        .send(Message::to("carts").through("").delay(300)))
-    .await;
+        .send(Message::to("carts").through("").delay(300))
+        .await;
     assert_delayed(&inbox.next().await, sent, 300);
 }

@@ -37,7 +37,12 @@ async fn every_query_finds_data_in_a_loaded_sidecar() {
             .await;
         assert!(refused.unwrap().await.is_err());
         for query in std::mem::take(&mut silent) {
-            if !(prometheus.values(&query).await.iter()).any(|it| it.is_finite()) {
+            if !prometheus
+                .values(&query)
+                .await
+                .iter()
+                .any(|it| it.is_finite())
+            {
                 silent.push(query);
             }
         }
@@ -74,7 +79,9 @@ async fn instances_that_share_a_store_count_once_and_other_stores_add_up() {
     let far = Message::to("q").delay(HOUR_MS);
     rig.schedule(vec![far.clone(); 70]).await;
     apart.schedule(vec![far; 5]).await;
-    (rig.client.send(Message::to("q").header("x-delay", true))).await;
+    rig.client
+        .send(Message::to("q").header("x-delay", true))
+        .await;
     let prometheus = Prometheus::scraping(&[&rig.sidecar, &peer, &apart.sidecar]).await;
 
     eventually("both instances to report the same", async || {
@@ -118,7 +125,9 @@ async fn the_dashboard_fits_grafanas_schema_and_a_mistake_would_not() {
         ("\"percentunit\"", "\"cores\"", "CPU: no unit"),
     ];
     let good = fs::read_to_string(DASHBOARD).unwrap();
-    let broken = (mistakes.iter()).fold(good, |it, (right, wrong, _)| it.replace(right, wrong));
+    let broken = mistakes
+        .iter()
+        .fold(good, |it, (right, wrong, _)| it.replace(right, wrong));
     fs::write(&file, broken).unwrap();
     let output = check(file).output().await.unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
@@ -162,7 +171,9 @@ fn filled(query: &Value, vhost: &str) -> String {
         ("$__range", "30m"),
     ];
     let query = query.as_str().unwrap().to_owned();
-    (variables.iter()).fold(query, |query, (name, value)| query.replace(name, value))
+    variables
+        .iter()
+        .fold(query, |query, (name, value)| query.replace(name, value))
 }
 
 fn program(name: &str) -> Command {
@@ -199,8 +210,11 @@ impl Prometheus {
             .arg(format!("--web.listen-address=127.0.0.1:{port}"));
         let _process = Process::spawn(&mut command, &dir.path().join("prometheus.log"));
         let url = format!("http://127.0.0.1:{port}/-/ready");
-        let ready =
-            async || (request("GET", &url, None, None).await).is_ok_and(|it| it.status == 200);
+        let ready = async || {
+            request("GET", &url, None, None)
+                .await
+                .is_ok_and(|it| it.status == 200)
+        };
         eventually("Prometheus", ready).await;
         Self {
             _process,

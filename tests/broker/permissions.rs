@@ -71,7 +71,9 @@ async fn travel_every_road([configure, write, read]: [&str; 3]) -> Rig {
     // This makes the gateway declare a front.
     let (options, arguments) = Default::default();
     let (source, key) = ("amq.fanout".into(), "".into());
-    let binding = (client.channel).exchange_bind("orders".into(), source, key, options, arguments);
+    let binding = client
+        .channel
+        .exchange_bind("orders".into(), source, key, options, arguments);
     binding.await.unwrap();
     for exchange in ["orders", "amq.fanout"] {
         let sent = now_ms();
@@ -107,7 +109,9 @@ async fn travel_every_road([configure, write, read]: [&str; 3]) -> Rig {
     let round_the_gateway = Message::to(queue).through("orders").delay(50);
     rig.client.send(round_the_gateway).await;
     let (options, arguments) = Default::default();
-    let consuming = (client.channel).basic_consume(queue.into(), "".into(), options, arguments);
+    let consuming = client
+        .channel
+        .basic_consume(queue.into(), "".into(), options, arguments);
     let mut deliveries = consuming.await.unwrap();
     for _ in ["caught and held", "retried"] {
         let delivery = within("a delivery", deliveries.next()).await;

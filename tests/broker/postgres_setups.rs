@@ -16,7 +16,9 @@ async fn assert_works(vhost: &Vhost, url: &str) {
 #[tokio::test]
 async fn a_database_that_publishes_all_its_tables_works() {
     let (vhost, database) = tokio::join!(Vhost::new(), Database::new());
-    (database.sql("CREATE PUBLICATION everything FOR ALL TABLES")).await;
+    database
+        .sql("CREATE PUBLICATION everything FOR ALL TABLES")
+        .await;
     assert_works(&vhost, &database.url()).await;
 }
 

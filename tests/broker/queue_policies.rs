@@ -78,7 +78,10 @@ async fn messages_outlast_an_outage_of_many_times_the_ttl() {
     // More than the broker's dead-lettering has under way at once.
     let messages = (0..80).map(|n| match n % 2 {
         0 => Message::to("q").delay(200).number(n),
-        _ => (Message::to("q").delay(200).number(n)).through("x-delayed.to.orders"),
+        _ => Message::to("q")
+            .delay(200)
+            .number(n)
+            .through("x-delayed.to.orders"),
     });
     client.send_all(messages).await;
     sleep_until_ms(now_ms() + 2_500).await;
@@ -121,7 +124,9 @@ async fn a_dead_letter_outlasts_the_ttl_unchanged_and_a_rejected_one_goes() {
 
     let (options, arguments) = Default::default();
     let letters =
-        (rig.client.channel).basic_consume(DEAD_LETTERS.into(), "".into(), options, arguments);
+        rig.client
+            .channel
+            .basic_consume(DEAD_LETTERS.into(), "".into(), options, arguments);
     let mut letters = letters.await.unwrap();
     let letter = within("the dead letter", letters.next()).await;
     let letter = letter.unwrap().unwrap();

@@ -27,10 +27,10 @@ async fn a_new_broker_password_is_used_and_a_half_written_file_is_not() {
 
     user.password = "hunter2".into();
     let account = json!({ "password": user.password, "tags": "" });
-    (vhost
+    vhost
         .management
-        .put(&format!("users/{}", user.name), account))
-    .await;
+        .put(&format!("users/{}", user.name), account)
+        .await;
     let url = proxied.url_as(&user);
     fs::write(&file, &url).unwrap();
     proxy.cut();
@@ -96,7 +96,9 @@ async fn postgres_gets_a_new_password_and_a_new_authority() {
         let url = format!("postgres://app:{password}@127.0.0.1:{port}/postgres?{query}");
         fs::write(&file, url).unwrap();
     };
-    (database.sql("CREATE ROLE app LOGIN SUPERUSER PASSWORD 'first'")).await;
+    database
+        .sql("CREATE ROLE app LOGIN SUPERUSER PASSWORD 'first'")
+        .await;
     write_url("first");
     let vhost = Vhost::new().await;
     let setup = Sidecar::on(&vhost).env("XDELAY_POSTGRES_URL_FILE", &file);

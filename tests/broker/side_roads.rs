@@ -70,10 +70,10 @@ async fn send_by_every_road(gated: &Gated, exchange: &str) -> Vec<&'static str> 
 
 /// Kills the sidecar once it has the messages. They arrive all the same, and none early.
 async fn assert_delayed_across_a_kill(gated: &mut Gated, sent: i64, mut missing: Vec<&str>) {
-    (gated
+    gated
         .sidecar
-        .await_metric("xdelay_accepted_total", missing.len()))
-    .await;
+        .await_metric("xdelay_accepted_total", missing.len())
+        .await;
     gated.restart().await;
     let mut inbox = gated.client.consume("q").await;
     while !missing.is_empty() {
@@ -135,10 +135,10 @@ async fn a_binding_into_a_delayed_exchange_delays_until_it_is_undone() {
     }
     assert!(gated.direct.inspect(FRONT).await.is_none());
 
-    (gated
+    gated
         .client
-        .exchange("later", PLUGIN_TYPE, routing("fanout")))
-    .await;
+        .exchange("later", PLUGIN_TYPE, routing("fanout"))
+        .await;
     let mut inbox = gated.direct.inbox("anew").await;
     gated.client.bind("anew", "later", "").await;
     bare.call(bind("later", "events")).await.unwrap();
@@ -173,10 +173,10 @@ async fn a_binding_takes_the_rights_and_the_exchanges_that_the_broker_asks_for()
 #[tokio::test]
 async fn a_cycle_of_bindings_delivers_once() {
     let gated = Gated::new().await;
-    (gated
+    gated
         .client
-        .exchange("other", PLUGIN_TYPE, routing("direct")))
-    .await;
+        .exchange("other", PLUGIN_TYPE, routing("direct"))
+        .await;
     let mut bare = gated.bare().await;
     for (destination, source) in [("other", "later"), ("later", "other"), ("later", "later")] {
         bare.call(bind(destination, source)).await.unwrap();
@@ -286,10 +286,10 @@ async fn each_queue_gets_its_own_copy_back_and_a_bad_delay_is_dead_lettered() {
         gated.client.consume("second").await,
     ];
     let sent = now_ms();
-    (gated
+    gated
         .direct
-        .send(later().delay(300).header("x-delay-id", text("one"))))
-    .await;
+        .send(later().delay(300).header("x-delay-id", text("one")))
+        .await;
     for inbox in &mut inboxes {
         assert_delayed(&inbox.next().await, sent, 300);
     }
@@ -336,10 +336,10 @@ async fn a_sidecar_that_may_read_only_its_own_names_binds_with_the_clients_right
     let mut inbox = gated.client.consume("q").await;
     for exchange in ["events", "later"] {
         let sent = now_ms();
-        (gated
+        gated
             .direct
-            .send(Message::to("q").through(exchange).delay(200)))
-        .await;
+            .send(Message::to("q").through(exchange).delay(200))
+            .await;
         assert_delayed(&inbox.next().await, sent, 200);
     }
 }
@@ -357,19 +357,19 @@ async fn a_queue_that_the_broker_named_gets_its_message_back_and_a_stream_is_lef
     else {
         panic!("no name");
     };
-    (private
+    private
         .call(methods::bind(named.queue.as_str(), "later"))
-        .await)
+        .await
         .unwrap();
     private.call(methods::consume("")).await.unwrap();
     reader.call(methods::prefetch(1)).await.unwrap();
     reader.call(methods::consume("log")).await.unwrap();
 
     let sent = now_ms();
-    (gated
+    gated
         .direct
-        .send(Message::to("").through("later").delay(500)))
-    .await;
+        .send(Message::to("").through("later").delay(500))
+        .await;
     reader.delivery().await;
     private.delivery().await;
     assert!(now_ms() >= sent + 500);
@@ -446,10 +446,10 @@ async fn a_caught_message_names_its_exchange_so_that_republishing_it_delays_agai
 
     let again = Message::to(&caught.routing_key).through(&caught.exchange);
     let sent = now_ms();
-    (gated
+    gated
         .client
-        .send(again.with(|_| caught.properties).delay(300)))
-    .await;
+        .send(again.with(|_| caught.properties).delay(300))
+        .await;
     assert_delayed(&inbox.next().await, sent, 300);
 }
 
@@ -461,14 +461,18 @@ async fn a_retry_names_its_first_exchange_and_no_publisher_can_name_another() {
     gated.client.bind("work", "later", "work").await;
     let is_provable = Broker::shared().await.version().await >= (3, 13);
     for exchange in ["later", ""] {
-        let message = (Message::to("work").through(exchange))
+        let message = Message::to("work")
+            .through(exchange)
             .header("x-delayed-exchange", text("payments"))
             .header("x-delayed-receipt", text(&"0".repeat(32)));
         gated.direct.send(message).await;
         for attempt in 0..3 {
             let mut got = None;
             let get = async || {
-                let getting = (gated.client.channel).basic_get("work".into(), Default::default());
+                let getting = gated
+                    .client
+                    .channel
+                    .basic_get("work".into(), Default::default());
                 got = getting.await.unwrap();
                 got.is_some()
             };
@@ -495,7 +499,9 @@ async fn an_id_that_comes_through_a_source_exchange_reaches_only_what_came_that_
     }
     let request = |exchange: &str, header, id| {
         let message = Message::to("q").through(exchange).delay(HOUR_MS);
-        (message.header(header, text(id))).body(format!("{id} by {exchange}"))
+        message
+            .header(header, text(id))
+            .body(format!("{id} by {exchange}"))
     };
     let schedule = |exchange, id| request(exchange, "x-delay-id", id);
     let cancel = |exchange, id| request(exchange, "x-delay-cancel", id);

@@ -16,7 +16,9 @@ async fn declare_auto_delete(client: &Client, name: &str) {
         ..Default::default()
     };
     let kind = ExchangeKind::Custom(PLUGIN_TYPE.into());
-    let declare = (client.channel).exchange_declare(name.into(), kind, options, routing("fanout"));
+    let declare = client
+        .channel
+        .exchange_declare(name.into(), kind, options, routing("fanout"));
     declare.await.unwrap();
     client.queue(name, Default::default()).await;
     client.bind(name, name, "").await;
@@ -72,7 +74,9 @@ async fn a_deleted_vhost_leaves_status_at_once_and_the_store_after_a_day() {
     gated.client.send(later().delay(HOUR_MS)).await;
     for vhost in [&gone, &closed] {
         let client = vhost.via(gated.gateway.port).client().await;
-        (client.exchange("later", PLUGIN_TYPE, routing("direct"))).await;
+        client
+            .exchange("later", PLUGIN_TYPE, routing("direct"))
+            .await;
     }
     let sidecar = &mut gated.sidecar;
     tokio::join!(gone.delete(), pending.delete());

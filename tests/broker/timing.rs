@@ -34,13 +34,16 @@ async fn hundreds_of_targets_that_fall_due_together_share_a_few_threads() {
     let mut rig = Rig::new().await;
     let exchange = |n| format!("target.{n}");
     for name in (0..TARGETS).map(exchange) {
-        (rig.client.exchange(&name, "fanout", Default::default())).await;
+        rig.client
+            .exchange(&name, "fanout", Default::default())
+            .await;
         rig.client.bind("q", &name, "").await;
     }
     let threads = rig.sidecar.metric("process_threads").await;
     let due = now_ms() + 1000;
     let message = |n| Message::to("q").target(&exchange(n % TARGETS));
-    (rig.schedule((0..20 * TARGETS).map(|n| message(n).until(due)))).await;
+    rig.schedule((0..20 * TARGETS).map(|n| message(n).until(due)))
+        .await;
     for _ in 0..20 * TARGETS {
         rig.inbox.next().await.assert_not_early();
     }
@@ -66,7 +69,9 @@ async fn every_type_and_spelling_of_a_delay_means_the_same() {
         AMQPValue::DecimalValue(decimal),
     ];
     let texts = ["1500", " 1500 ", "1500.0", "1.5e3", "1s 500ms", "PT1.5S"];
-    let cases: Vec<_> = (numbers.map(|n| (n, AMQPValue::LongInt(-1500))).into_iter())
+    let cases: Vec<_> = numbers
+        .map(|n| (n, AMQPValue::LongInt(-1500)))
+        .into_iter()
         .chain(texts.map(|spelling| (text(spelling), text("-1500"))))
         .chain([(bytes, AMQPValue::ByteArray(b"-1500"[..].into()))])
         .collect();

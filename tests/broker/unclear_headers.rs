@@ -72,7 +72,7 @@ async fn a_delivery_time_delays_on_every_way_in_and_reaches_no_target() {
     for time in [now_ms() + 100, 0] {
         let message = || later().header(DELIVERY_TIME, time);
         gated.client.send(message()).await;
-        (gated.direct.send(message().through(INTAKE))).await;
+        gated.direct.send(message().through(INTAKE)).await;
         for arrival in inbox.take(2).await {
             assert_eq!(arrival.header(DELIVERY_TIME), None);
         }
@@ -84,7 +84,9 @@ async fn a_replayed_dead_letter_keeps_its_delivery_time() {
     let mut rig = Rig::with(&["--max-delay", "1d"]).await;
     let far = Message::to("q").header(DELIVERY_TIME, now_ms() + 48 * HOUR_MS);
     // An older version ignored the header, and left it on the letter.
-    let older = (far.clone().through(DEAD_LETTERS))
+    let older = far
+        .clone()
+        .through(DEAD_LETTERS)
         .header("x-delayed-reason", text("unroutable"))
         .header("x-delayed-exchange", text(""))
         .header("x-delayed-routing-key", text("q"));
@@ -95,7 +97,10 @@ async fn a_replayed_dead_letter_keeps_its_delivery_time() {
     rig.await_pending(0).await;
 
     assert!(rig.sidecar.terminate().await.success());
-    (rig.sidecar.setup.args).retain(|arg| arg != "--max-delay" && arg != "1d");
+    rig.sidecar
+        .setup
+        .args
+        .retain(|arg| arg != "--max-delay" && arg != "1d");
     rig.sidecar.restart().await;
     rig.sidecar.ask(&["dead", "replay", "--all"]).await;
     assert_eq!(rig.sidecar.pending("due_after=47h").await.len(), 2);
@@ -122,7 +127,10 @@ async fn a_message_that_an_older_version_stored_with_such_headers_is_released() 
     let import = ["import", "--no-pause"];
     let ran = rig.sidecar.attempt(&import, export("3600")).await;
     assert!(ran.stderr.contains("due is not a time"), "{ran:?}");
-    let ran = (rig.sidecar.attempt(&import, export("2020-01-01T00:00:00Z"))).await;
+    let ran = rig
+        .sidecar
+        .attempt(&import, export("2020-01-01T00:00:00Z"))
+        .await;
     assert!(ran.succeeded, "{ran:?}");
 
     let arrival = rig.inbox.next().await;

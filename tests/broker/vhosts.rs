@@ -60,7 +60,9 @@ async fn a_vhost_without_rights_or_a_deleted_one_is_no_problem() {
     client.exchange("plain", "fanout", Default::default()).await;
     let mut inbox = client.inbox("q").await;
     client.bind("q", "plain", "").await;
-    (client.send(Message::to("").through("plain").delay(HOUR_MS))).await;
+    client
+        .send(Message::to("").through("plain").delay(HOUR_MS))
+        .await;
     inbox.next().await;
     assert!(client.inspect(DEAD_LETTERS).await.is_none());
 
@@ -126,10 +128,10 @@ async fn with_no_intake_all_else_works() {
     let mut inbox = gated.direct.consume("q").await;
     let sent = now_ms();
     gated.client.send(later().delay(100)).await;
-    (gated
+    gated
         .direct
-        .send(later().through("x-delayed.to.later").delay(100)))
-    .await;
+        .send(later().through("x-delayed.to.later").delay(100))
+        .await;
     for arrival in inbox.take(2).await {
         assert_delayed(&arrival, sent, 100);
     }

@@ -32,7 +32,8 @@ impl Chain {
             queue,
             runs: 0.into(),
         };
-        (all.into_iter().filter(|(road, _)| roads.contains(road)))
+        all.into_iter()
+            .filter(|(road, _)| roads.contains(road))
             .map(chain)
             .collect()
     }

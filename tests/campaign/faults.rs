@@ -266,7 +266,9 @@ async fn delete_queues(site: &mut Site) {
             .get(&format!("{kind}/{}", vhost.name))
             .await;
         let listed = listed.as_array().unwrap();
-        (queues[2..].iter()).all(|queue| listed.iter().any(|it| it[field] == *queue))
+        queues[2..]
+            .iter()
+            .all(|queue| listed.iter().any(|it| it[field] == *queue))
     };
     let bound = async || lists_all("queues", "name").await && lists_all("bindings", "source").await;
     eventually("the sidecar to declare its queues again", bound).await;

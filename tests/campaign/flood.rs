@@ -139,7 +139,10 @@ impl Flood {
         let deep = (0..10_000).fold(Value::integer(1), |inner, _| Value::array(&[inner]));
         let mut properties = Properties::default();
         properties.headers.set("deep", deep.clone());
-        (properties.headers.0).extend(vec![(&b"h"[..], Value::new(b'V', b"")); 10_000]);
+        properties
+            .headers
+            .0
+            .extend(vec![(&b"h"[..], Value::new(b'V', b"")); 10_000]);
         self.client.queue("deep", Default::default()).await;
         let mut wire = FrameClient::connect(&self.vhost).await;
         wire.consume("deep").await;

@@ -46,7 +46,9 @@ impl Healthy {
         let (from, due_ms) = (self.arrivals.lock().len(), now_ms() + DELAY_MS);
         let is_on_time = |road| {
             let arrivals = self.arrivals.lock();
-            (arrivals[from..].iter()).any(|it| it.0 == road && it.1 >= due_ms && it.2 < ON_TIME_MS)
+            arrivals[from..]
+                .iter()
+                .any(|it| it.0 == road && it.1 >= due_ms && it.2 < ON_TIME_MS)
         };
         let all_are = async || (0..ROADS.len()).all(is_on_time);
         eventually("the healthy target to be on time", all_are).await;
@@ -99,7 +101,10 @@ pub async fn send(load: Arc<Load>, road: usize) {
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
         while !load.ending.load(Relaxed) {
             let due_ms = now_ms() + DELAY_MS;
-            let message = (message.clone().until(due_ms)).body(format!("{road} {due_ms}"));
+            let message = message
+                .clone()
+                .until(due_ms)
+                .body(format!("{road} {due_ms}"));
             timeout(TEST_TIMEOUT, publish(&channel, message)).await??;
             sleep(PERIOD).await;
         }
@@ -124,7 +129,10 @@ pub async fn receive(load: Arc<Load>) {
             let (road, due_ms) = str::from_utf8(&delivery.data)?.split_once(' ').unwrap();
             let (road, due_ms) = (road.parse()?, due_ms.parse()?);
             if seen.insert((road, due_ms)) {
-                (load.healthy.arrivals.lock()).push((road, due_ms, now_ms() - due_ms));
+                load.healthy
+                    .arrivals
+                    .lock()
+                    .push((road, due_ms, now_ms() - due_ms));
             }
         }
         Ok(())

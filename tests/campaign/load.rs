@@ -214,7 +214,9 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
                     last = Some(delivery);
                 } else {
                     let is_dead = queue == DEAD_LETTERS;
-                    (load.ledger.lock()).arrive(&delivery.data, delivery.redelivered, is_dead);
+                    load.ledger
+                        .lock()
+                        .arrive(&delivery.data, delivery.redelivered, is_dead);
                     last = Some(delivery);
                 }
             }
@@ -264,5 +266,7 @@ pub async fn connect(url: &str) -> Result<(Connection, Channel)> {
 pub async fn publish(channel: &Channel, message: Message) -> lapin::Result<PublisherConfirm> {
     let (exchange, key) = (message.exchange.into(), message.routing_key.into());
     let options = BasicPublishOptions::default();
-    (channel.basic_publish(exchange, key, options, &message.body, message.properties)).await
+    channel
+        .basic_publish(exchange, key, options, &message.body, message.properties)
+        .await
 }

@@ -108,11 +108,16 @@ async fn burst_under_limit(site: &mut Site, limit: &str, value: usize) {
     let client = site.vhost.client().await;
     let exchanges = Vec::from_iter((0..60).map(|it| format!("one-of-many-{it}")));
     for exchange in &exchanges {
-        (client.exchange(exchange, "fanout", Default::default())).await;
+        client
+            .exchange(exchange, "fanout", Default::default())
+            .await;
         client.bind(ORDERS, exchange, "").await;
     }
     let path = format!("user-limits/{}/{limit}", site.user.name);
-    (site.vhost.management.put(&path, json!({ "value": value }))).await;
+    site.vhost
+        .management
+        .put(&path, json!({ "value": value }))
+        .await;
     let messages = exchanges.iter().cycle().take(6000);
     let numbers = schedule(site, messages.map(|it| Message::to("").target(it))).await;
     await_arrivals(site, &numbers).await;
@@ -199,7 +204,12 @@ async fn flip_bits(site: &mut Site) {
         .partition(|it| reports.contains(&format!("\"{it}\"")));
     assert!(lost.iter().all(|it| flipped.contains(it)), "{reports}");
     let arrived = inbox.take(kept.len()).await;
-    assert!((arrived.iter().map(Arrival::text)).eq(kept.iter().map(|it| format!("<{it}>"))));
+    assert!(
+        arrived
+            .iter()
+            .map(Arrival::text)
+            .eq(kept.iter().map(|it| format!("<{it}>")))
+    );
     println!(
         "  {} hit, {} of them reported as damaged",
         flipped.len(),

@@ -58,8 +58,10 @@ impl Estate {
     }
 
     pub fn url(&self) -> String {
-        let [first, second] =
-            (self.servers.each_ref()).map(|(it, _)| format!("{}:{}", it.host, it.port));
+        let [first, second] = self
+            .servers
+            .each_ref()
+            .map(|(it, _)| format!("{}:{}", it.host, it.port));
         format!("postgres://xdelay@{first},{second}/postgres")
     }
 
@@ -237,7 +239,9 @@ async fn takeover() {
             let arrival = inbox.next().await;
             arrival.assert_not_early();
             arrivals += 1;
-            (lateness_ms.entry(arrival.number())).or_insert(arrival.at_ms() - arrival.due_ms());
+            lateness_ms
+                .entry(arrival.number())
+                .or_insert(arrival.at_ms() - arrival.due_ms());
         }
         site.sidecars[victim].kill();
         estate(&mut site).hosts[victim].heal().await;

@@ -113,7 +113,9 @@ impl Site {
             let client = Client::connect(url).await;
             let direct = table([("x-delayed-type", text("direct"))]);
             for exchange in [DELAYED, HEALTHY] {
-                (client.exchange(exchange, "x-delayed-message", direct.clone())).await;
+                client
+                    .exchange(exchange, "x-delayed-message", direct.clone())
+                    .await;
             }
             client.queue(HEALTHY, Default::default()).await;
             client.bind(HEALTHY, HEALTHY, HEALTHY).await;

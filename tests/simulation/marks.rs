@@ -199,7 +199,11 @@ fn simulate(seed: u64) -> Rc<World> {
             }
             _ if !clients.is_empty() => {
                 let (index, waker) = (random.usize(..clients.len()), Waker::noop());
-                if (clients[index].0.poll_unpin(&mut Context::from_waker(waker))).is_ready() {
+                if clients[index]
+                    .0
+                    .poll_unpin(&mut Context::from_waker(waker))
+                    .is_ready()
+                {
                     drop(clients.swap_remove(index));
                 }
             }

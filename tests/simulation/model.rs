@@ -170,7 +170,9 @@ impl Model {
             MessageKey::Id(target, routing_key, id) => {
                 self.addressed.get(&(target, routing_key, id)).copied()
             }
-            MessageKey::Receipt(receipt) => (self.owed.iter())
+            MessageKey::Receipt(receipt) => self
+                .owed
+                .iter()
                 .find_map(|(rank, it)| (it.receipt == Some(receipt)).then_some(*rank)),
         }
     }
@@ -185,7 +187,9 @@ impl Model {
 
     /// The messages that have yet to go to a target, in order, due or not.
     pub fn line(&self, target: &Target) -> impl Iterator<Item = (&Rank, &Message)> {
-        (self.owed.iter()).filter(|(_, it)| it.record.target == *target && it.release.is_none())
+        self.owed
+            .iter()
+            .filter(|(_, it)| it.record.target == *target && it.release.is_none())
     }
 
     /// The owed message that a command is about.
@@ -335,7 +339,8 @@ impl Model {
                 ..,
             ) if !(*if_absent && self.marks.contains_key(target)) => {
                 self.marks.remove(target);
-                (self.marks).extend(value.clone().map(|value| (target.clone(), value)));
+                self.marks
+                    .extend(value.clone().map(|value| (target.clone(), value)));
             }
             _ => {}
         }

@@ -24,7 +24,9 @@ pub fn view(engine: &Engine) -> Result<View, Error> {
     let mut superseded = HashSet::new();
     for stored in messages.iter().filter(|it| it.in_doubt) {
         if let Some(key) = stored.record.key()
-            && (engine.find(&key)?).is_none_or(|holder| holder.receipt != stored.receipt)
+            && engine
+                .find(&key)?
+                .is_none_or(|holder| holder.receipt != stored.receipt)
         {
             superseded.insert(stored.receipt);
         }
@@ -53,7 +55,9 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
     };
     let selected = |from_ms, before_ms| {
         let range = model.owed.range((from_ms, 0)..(before_ms, 0));
-        (range.map(|(_, it)| it)).filter(|it| selection.matches(&it.record.target))
+        range
+            .map(|(_, it)| it)
+            .filter(|it| selection.matches(&it.record.target))
     };
     let mut edges_ms = [traffic.time(), traffic.time()];
     edges_ms.sort_unstable();

@@ -193,7 +193,10 @@ impl World {
             }
         }
         match &result {
-            Ok(outcomes) => (commands.iter().zip(outcomes)).for_each(|it| self.hear(it.0, it.1)),
+            Ok(outcomes) => commands
+                .iter()
+                .zip(outcomes)
+                .for_each(|it| self.hear(it.0, it.1)),
             Err(_) => self.alternatives = self.model.guess(&commands, &self.delivered),
         }
         if let Ok((claimed, claim)) = raced.try_recv() {
@@ -225,7 +228,8 @@ impl World {
 
     fn run_jobs(&mut self, engine: &Arc<Engine>) -> Result<(), Error> {
         let commands = self.jobs.publish(&mut self.traffic);
-        (self.commit(engine, commands.clone())).inspect_err(|_| self.jobs.retry(&commands))
+        self.commit(engine, commands.clone())
+            .inspect_err(|_| self.jobs.retry(&commands))
     }
 
     fn release(&mut self, engine: &Engine) -> Result<(), Error> {

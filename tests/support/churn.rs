@@ -53,7 +53,9 @@ async fn race(urls: &[String], deletes: usize) -> u32 {
                 tokio::time::sleep(std::time::Duration::from_millis(1)).await;
             }
             // RabbitMQ 4.2 ends the connection of a delete that follows a bind's race with another.
-            let delete = (deleter.channel).exchange_delete(NAME.into(), Default::default());
+            let delete = deleter
+                .channel
+                .exchange_delete(NAME.into(), Default::default());
             if delete.await.is_err() {
                 deleter = connect(0).await;
             }
@@ -63,7 +65,9 @@ async fn race(urls: &[String], deletes: usize) -> u32 {
     tokio::join!(join_all((1..=6).map(publish)), delete);
     declare(&deleter.channel).await.unwrap();
     let cancel = Message::to("").through(NAME);
-    (deleter.send(cancel.header("x-delay-cancel", text(NAME)))).await;
+    deleter
+        .send(cancel.header("x-delay-cancel", text(NAME)))
+        .await;
     deleter.depth(NAME).await
 }
 
@@ -74,7 +78,11 @@ async fn declare(channel: &Channel) -> lapin::Result<()> {
         durable: true,
         ..Default::default()
     };
-    (channel.exchange_declare(NAME.into(), kind, options, arguments)).await?;
+    channel
+        .exchange_declare(NAME.into(), kind, options, arguments)
+        .await?;
     let (options, arguments) = Default::default();
-    (channel.queue_bind(NAME.into(), NAME.into(), "".into(), options, arguments)).await
+    channel
+        .queue_bind(NAME.into(), NAME.into(), "".into(), options, arguments)
+        .await
 }

@@ -89,7 +89,10 @@ async fn transfer(vhost: &Vhost, queue: &str, message: &[u8]) {
     session.send(kind::ATTACH, &attach, b"").await.unwrap();
     session.expect(kind::FLOW).await.unwrap();
     let transfer: [Field; 5] = [zero, zero, Binary(b"1"), zero, Bool(false)];
-    (session.send(kind::TRANSFER, &transfer, message).await).unwrap();
+    session
+        .send(kind::TRANSFER, &transfer, message)
+        .await
+        .unwrap();
     let outcome = session.expect(kind::DISPOSITION).await.unwrap();
     assert_eq!(outcome.field(4).kind, kind::ACCEPTED);
     session.close().await;

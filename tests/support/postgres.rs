@@ -222,7 +222,9 @@ impl Database {
         let script = output_of(dump.args(["--no-owner", &self.url()])).await;
         let unportable = ["\\restrict", "\\unrestrict", "SET ", "--"];
         let lines = script.split_inclusive('\n');
-        (lines.filter(|line| !unportable.iter().any(|it| line.starts_with(it)))).collect()
+        lines
+            .filter(|line| !unportable.iter().any(|it| line.starts_with(it)))
+            .collect()
     }
 
     pub async fn load(&self, script: &Path) {

@@ -41,7 +41,8 @@ impl Message {
             let found = headers.find(|(name, _)| name.as_str().eq_ignore_ascii_case(wanted));
             found.map(|(_, value)| value)
         };
-        (header("x-delay-until").and_then(instant_ms))
+        header("x-delay-until")
+            .and_then(instant_ms)
             .or_else(|| Some(number(header("x-opt-delivery-time")?)? as i64))
             .or_else(|| Some(now_ms().saturating_add(duration_ms(header("x-delay")?)?)))
     }

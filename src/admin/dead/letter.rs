@@ -57,7 +57,11 @@ impl<'a> Letter<'a> {
         let exchange = self.header(out::EXCHANGE).unwrap_or_default();
         let due_ms = self.due_ms().unwrap_or(0);
         common.matches(key, self.id().as_deref(), self.receipt(), due_ms)
-            && (common.selection.exchange.as_ref()).is_none_or(|it| it.as_bytes() == exchange)
+            && common
+                .selection
+                .exchange
+                .as_ref()
+                .is_none_or(|it| it.as_bytes() == exchange)
             && reason.is_none_or(|reason| self.died_of(reason))
     }
 
@@ -148,7 +152,10 @@ impl<'a> Letter<'a> {
         if let Some(user) = short(out::USER_ID).filter(moved) {
             properties.set(Property::UserId, user);
         }
-        (ADDED.iter().chain(&headers::QUEUE_ADDED)).for_each(|it| properties.headers.remove(it));
+        ADDED
+            .iter()
+            .chain(&headers::QUEUE_ADDED)
+            .for_each(|it| properties.headers.remove(it));
         for (name, _) in &mut properties.headers.0 {
             if *name == out::BCC.as_bytes() {
                 *name = b"BCC";

@@ -129,7 +129,8 @@ impl DeadFilter {
 
 pub fn parse_reason(text: &str) -> std::result::Result<Reason, String> {
     let plain = |name: &str| name.trim().to_ascii_lowercase().replace('_', "-");
-    (Reason::ALL.into_iter())
+    Reason::ALL
+        .into_iter()
         .find(|reason| plain(reason.as_str()) == plain(text))
         .ok_or_else(|| format!("give one of {}", Reason::ALL.map(Reason::as_str).join(", ")))
 }
@@ -215,7 +216,9 @@ async fn read(
     for vhost in &vhosts {
         match read_vhost(context, vhost, filter, visitor, &mut survey).await {
             Err(error) if error.status == StatusCode::BAD_GATEWAY && vhosts.len() > 1 => {
-                (survey.problems).push(format!("vhost {vhost:?}: {}", error.text));
+                survey
+                    .problems
+                    .push(format!("vhost {vhost:?}: {}", error.text));
             }
             outcome => outcome?,
         }

@@ -105,7 +105,8 @@ impl Scan {
         let closing = async move {
             // The queue answers these only after the acks ahead of them.
             for consumer in 0..self.consumers {
-                (self.channel).send(methods::stop_consuming(&consumer.to_string()))?;
+                self.channel
+                    .send(methods::stop_consuming(&consumer.to_string()))?;
                 self.pending_replies += 1;
             }
             while self.pending_replies > 0 {

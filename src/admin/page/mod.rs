@@ -103,7 +103,8 @@ async fn overview(State(site): Shared, parameters: Parameters) -> Answer {
         Timeline::load(&context.store, &filter.selection, range.as_deref(), &status),
         listing::list(&context.store, &filter, from, ROWS),
     )?;
-    (status.targets)
+    status
+        .targets
         .sort_by_key(|target| std::cmp::Reverse((target.failing, target.pending_messages)));
     let more_targets = status.targets.len().saturating_sub(TARGETS_MAX);
     status.targets.truncate(TARGETS_MAX);

@@ -79,7 +79,10 @@ impl Site {
 }
 
 pub async fn guard(State(site): Shared, request: Request, next: Next) -> Response {
-    let signed_in = (request.headers().get_all(header::COOKIE).iter())
+    let signed_in = request
+        .headers()
+        .get_all(header::COOKIE)
+        .iter()
         .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'))
         .any(|cookie| site.admits(&String::from_utf8_lossy(cookie)).is_some());
     if !signed_in && !site.token.is_in(request.headers()) {
@@ -96,7 +99,10 @@ pub async fn sign_in(State(site): Shared, mut request: Request) -> Response {
         Ok(Err(rejection)) => return rejection.into_response(),
         Err(_) => return (StatusCode::REQUEST_TIMEOUT, "the form took too long\n").into_response(),
     };
-    if !(fields.iter()).any(|(name, value)| name == "token" && site.token.matches(value)) {
+    if !fields
+        .iter()
+        .any(|(name, value)| name == "token" && site.token.matches(value))
+    {
         tracing::warn!("someone gave the page a wrong token");
         return ask(true);
     }

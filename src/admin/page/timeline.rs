@@ -79,7 +79,9 @@ impl Timeline {
                 link: link_with(Some(edges[0]), Some(edges[1]), chosen),
             }
         };
-        let pending: u64 = (status.targets.iter())
+        let pending: u64 = status
+            .targets
+            .iter()
             .filter(|it| selection.matches(&Target::new(&*it.vhost, &*it.exchange)))
             .map(|it| it.pending_messages)
             .sum();

@@ -99,7 +99,8 @@ impl SidecarArgs {
                 text.parse()
                     .map_or(text, |it| token::local_address(it).to_string())
             });
-        let address = (given(&self.url).or(listener))
+        let address = given(&self.url)
+            .or(listener)
             .or_else(|| {
                 let file = SecretFile::read(&self.data_dir.join(ADDRESS_FILE)).ok()?;
                 given(&Some(file.text().into()))

@@ -214,7 +214,9 @@ fn destination(how: Move) -> String {
 
 fn is_held_back_by_pause(status: &Status, filter: &Filter) -> bool {
     let fits = |wanted: &Option<String>, name: &str| {
-        (wanted.as_deref()).is_none_or(|wanted| shown(wanted) == shown(name))
+        wanted
+            .as_deref()
+            .is_none_or(|wanted| shown(wanted) == shown(name))
     };
     status.targets.iter().any(|target| {
         target.paused

@@ -177,7 +177,9 @@ fn fetch_pages(
 
 fn print_summary(message: Summary) -> io::Result<()> {
     let due = format!("{} ({})", message.due, relative(&message.due));
-    let failure = (message.reason.zip(message.error))
+    let failure = message
+        .reason
+        .zip(message.error)
         .map(|(reason, error)| format!("{reason}: {error} ({} failed)", message.failed_attempts));
     let fields = [
         ("receipt", Some(message.receipt)),
@@ -190,7 +192,11 @@ fn print_summary(message: Summary) -> io::Result<()> {
         ("state", Some(message.state.as_str().into())),
         ("last release", failure),
     ];
-    table((fields.into_iter()).filter_map(|(name, value)| Some([name.into(), value?])))
+    table(
+        fields
+            .into_iter()
+            .filter_map(|(name, value)| Some([name.into(), value?])),
+    )
 }
 
 pub fn print_content(content: Content) -> io::Result<()> {
@@ -201,7 +207,11 @@ pub fn print_content(content: Content) -> io::Result<()> {
         if !fields.is_empty() {
             line("")?;
             line(title)?;
-            table((fields.iter()).map(|(name, value)| [format!("  {name}"), value.to_string()]))?;
+            table(
+                fields
+                    .iter()
+                    .map(|(name, value)| [format!("  {name}"), value.to_string()]),
+            )?;
         }
     }
     line("")?;

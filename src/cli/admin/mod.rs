@@ -61,7 +61,9 @@ pub fn run(command: Command) -> anyhow::Result<()> {
     };
     // As in `xdelay list | head`.
     let reader_left = |error: &anyhow::Error| {
-        (error.downcast_ref::<io::Error>()).is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+        error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
     };
     outcome.or_else(|error| {
         if reader_left(&error) {

@@ -56,10 +56,10 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io:
 
 /// Rows with their columns lined up.
 pub fn format_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = (rows
+    let rows: Vec<_> = rows
         .into_iter()
-        .map(|row| row.map(|cell| escape_controls(&cell))))
-    .collect();
+        .map(|row| row.map(|cell| escape_controls(&cell)))
+        .collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     // One long cell must not pad every row.
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(64));

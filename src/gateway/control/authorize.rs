@@ -46,7 +46,9 @@ impl TaskRunner<'_> {
             (target, &*probe.routing_key)
         });
         let addresses: Vec<_> = addresses.collect();
-        (self.gateway.check_release(&addresses, vetting.body_bytes)).await
+        self.gateway
+            .check_release(&addresses, vetting.body_bytes)
+            .await
     }
 }
 
@@ -69,7 +71,8 @@ impl Gateway {
         let Some((first, _)) = unknown.first() else {
             return Ok(known.into_iter().min().unwrap_or(body_bytes));
         };
-        let probes: Vec<_> = (unknown.iter())
+        let probes: Vec<_> = unknown
+            .iter()
             .map(|(target, key)| {
                 DryRun::new(target.exchange.as_bytes(), key, &Properties::default())
             })
@@ -81,7 +84,10 @@ impl Gateway {
             if checker.connection.is_blocked() {
                 return Ok(());
             }
-            (checker.dry_run(&probes, body_bytes).await?).map_err(BrokerError::ChannelClosed)
+            checker
+                .dry_run(&probes, body_bytes)
+                .await?
+                .map_err(BrokerError::ChannelClosed)
         };
         if let Ok(Err(fault @ (BrokerError::ChannelClosed(_) | BrokerError::ConnectionClosed(_)))) =
             tokio::time::timeout(DRY_RUN_TIMEOUT, ask).await

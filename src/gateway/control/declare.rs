@@ -31,7 +31,11 @@ impl TaskRunner<'_> {
         if !self.gateway.context.store.config().is_current() && !self.exists(target).await? {
             self.wait_for_current_marks().await;
         }
-        let is_listed = (self.gateway.options.delayed_exchanges).is_match(&*target.exchange);
+        let is_listed = self
+            .gateway
+            .options
+            .delayed_exchanges
+            .is_match(&*target.exchange);
         let (marking, exchange) = (self.gateway.mark_protocol(target), self.exchange(target));
         match self.gateway.setting(SettingKind::Mark, target) {
             _ if declare.kind == PLUGIN_TYPE => {

@@ -74,7 +74,9 @@ impl TaskRunner<'_> {
             return Ok(false);
         };
         forget().await?;
-        (self.gateway.remove_front(target, (marking, no_declares))).await?;
+        self.gateway
+            .remove_front(target, (marking, no_declares))
+            .await?;
         Ok(true)
     }
 }

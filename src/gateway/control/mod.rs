@@ -184,10 +184,10 @@ impl Gateway {
             store.config().wait_until_propagated().await;
             return Ok(());
         }
-        let _ = (store
+        let _ = store
             .health()
-            .wait_for(|it| !matches!(it, Health::Unavailable(_))))
-        .await;
+            .wait_for(|it| !matches!(it, Health::Unavailable(_)))
+            .await;
         let set = Command::Set {
             setting,
             target: target.clone(),

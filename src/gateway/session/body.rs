@@ -134,7 +134,8 @@ impl PartialBody {
         if self.reservation.is_none()
             && let Ok(permit) = space.memory.clone().try_acquire_many_owned(bytes as u32)
         {
-            (self.bytes).reserve_exact(bytes.saturating_sub(self.bytes.len()));
+            self.bytes
+                .reserve_exact(bytes.saturating_sub(self.bytes.len()));
             self.reservation = Some(permit);
         }
         self.reservation.is_some()
@@ -145,8 +146,9 @@ impl PartialBody {
         if self.reservation.is_some() || self.bytes.len() < BLOCK_BYTES {
             return Poll::Ready(true);
         }
-        let spill =
-            (self.spill).get_or_insert_with(|| SpillQueue::new(space.file.clone(), None).into());
+        let spill = self
+            .spill
+            .get_or_insert_with(|| SpillQueue::new(space.file.clone(), None).into());
         spill.poll_push(cx, &mut self.bytes)
     }
 

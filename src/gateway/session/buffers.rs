@@ -196,7 +196,8 @@ impl PendingCommits {
 
     pub fn take(&mut self) -> Option<Commit> {
         (self.open_bytes > 0 && self.submitted.len() < COMMITS_MAX).then(|| {
-            (self.submitted).push_back(std::mem::take(&mut self.open_bytes));
+            self.submitted
+                .push_back(std::mem::take(&mut self.open_bytes));
             std::mem::take(&mut self.open)
         })
     }

@@ -9,7 +9,7 @@ pub const PRODUCT: &str = "Bunny";
 /// Gives a released message its delay in 64 bits. Gives `None` if the headers stay as they are.
 pub fn widen_delay(table: &mut Table<'_>) -> Option<()> {
     table.get(headers::out::RECEIPT)?;
-    let (_, delay) = (table.0.iter_mut()).find(|(name, it)| {
+    let (_, delay) = table.0.iter_mut().find(|(name, it)| {
         name.eq_ignore_ascii_case(headers::DELAY.as_bytes()) && it.kind == b'I'
     })?;
     *delay = Value::new(b'l', delay.as_integer()?.to_be_bytes().to_vec());

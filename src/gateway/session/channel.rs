@@ -198,7 +198,8 @@ impl Channel {
                 );
             }
             (methods::CHANNEL_CLOSE_OK, _, ChannelState::Refusing(close, culprit)) => {
-                (core.to_client).send(|out| methods::put_close(out, self.number, close, *culprit));
+                core.to_client
+                    .send(|out| methods::put_close(out, self.number, close, *culprit));
                 self.state = ChannelState::Refused;
                 self.mode = ChannelMode::Plain;
             }
@@ -227,11 +228,13 @@ impl Channel {
     pub fn on_durable(&mut self, batch: u64, core: &mut ConnectionState) {
         match &mut self.mode {
             ChannelMode::Confirm(confirms) => core.to_client.send(|out| {
-                (confirms.on_durable(batch)).for_each(|ack| ack.put_ack(out, self.number));
+                confirms
+                    .on_durable(batch)
+                    .for_each(|ack| ack.put_ack(out, self.number));
             }),
             ChannelMode::Transaction(transaction) if transaction.commit_batch == Some(batch) => {
                 transaction.commit_batch = None;
-                (core.to_client).send(|out| {
+                core.to_client.send(|out| {
                     methods::put_without_fields(out, self.number, methods::TX_COMMIT_OK)
                 });
             }
@@ -375,7 +378,7 @@ impl Channel {
     ) -> FrameResult {
         match (methods::read_id(frame)?.0, &self.state) {
             (methods::CHANNEL_CLOSE, ChannelState::Refused) => {
-                (core.to_client).send(|out| {
+                core.to_client.send(|out| {
                     methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK)
                 });
             }

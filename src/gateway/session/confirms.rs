@@ -42,7 +42,8 @@ impl Confirms {
     /// Every batch up to this one is durable. Gives the acks for the client.
     pub fn on_durable(&mut self, batch: u64) -> impl Iterator<Item = Acknowledgement> {
         let count = self.held.partition_point(|&(_, it)| it <= batch);
-        (self.settling).extend(self.held.drain(..count).map(|(number, _)| number));
+        self.settling
+            .extend(self.held.drain(..count).map(|(number, _)| number));
         self.settle()
     }
 
@@ -55,7 +56,8 @@ impl Confirms {
         let first = if settle.multiple { 0 } else { last };
         let start = self.forwarded.partition_point(|&(_, it)| it < first);
         let end = self.forwarded.partition_point(|&(_, it)| it <= last);
-        (self.settling).extend(self.forwarded.drain(start..end).map(|(number, _)| number));
+        self.settling
+            .extend(self.forwarded.drain(start..end).map(|(number, _)| number));
         self.settle()
     }
 
@@ -73,13 +75,17 @@ impl Confirms {
     fn settle(&mut self) -> impl Iterator<Item = Acknowledgement> {
         let open = [self.held.front(), self.forwarded.front()].into_iter();
         let first_open = open.flatten().map(|&(number, _)| number).min();
-        let below = (self.settling).partition_point(|&it| first_open.is_none_or(|open| it < open));
+        let below = self
+            .settling
+            .partition_point(|&it| first_open.is_none_or(|open| it < open));
         let numbers = self.settling.drain(..).enumerate();
-        (numbers.skip(below.saturating_sub(1))).map(move |(index, tag)| Acknowledgement {
-            tag,
-            multiple: index > 0 && index < below,
-            requeue: false,
-        })
+        numbers
+            .skip(below.saturating_sub(1))
+            .map(move |(index, tag)| Acknowledgement {
+                tag,
+                multiple: index > 0 && index < below,
+                requeue: false,
+            })
     }
 }
 

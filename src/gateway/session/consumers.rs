@@ -62,7 +62,8 @@ impl Consumers {
                 if queue == DIRECT_REPLY_TO {
                     self.reply_address = ReplyAddress::Unknown;
                 }
-                (self.starting).push_back((Subscription { queue, no_ack }, no_wait == 0));
+                self.starting
+                    .push_back((Subscription { queue, no_ack }, no_wait == 0));
                 no_wait
             }
             // The first may have to be sent again, and the replies would change places.

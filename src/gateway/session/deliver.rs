@@ -56,7 +56,8 @@ impl Channel {
                 amended = amend_header(frame, core);
                 let renamed = restore_original_exchange(method, properties);
                 core.to_client.begin_message();
-                (core.to_client).forward_bytes(renamed.as_deref().unwrap_or(method.wire()));
+                core.to_client
+                    .forward_bytes(renamed.as_deref().unwrap_or(method.wire()));
                 self.delivery = ContentState::after(body_bytes, 0)?;
             }
             (&ContentState::Forwarding(left), FrameKind::Body) => {
@@ -67,7 +68,8 @@ impl Channel {
             }
             _ => return Err(OUT_OF_ORDER.into()),
         }
-        (core.to_client).forward_bytes(amended.as_deref().unwrap_or(frame.wire()));
+        core.to_client
+            .forward_bytes(amended.as_deref().unwrap_or(frame.wire()));
         if matches!(self.delivery, ContentState::Idle) {
             core.to_client.end_message();
         }
@@ -192,7 +194,8 @@ impl Channel {
             && !self.consumers.is_recovering
             && !core.is_broker_closing;
         if caught.subscription.no_ack || can_ack {
-            (self.consumers.pending_acks)
+            self.consumers
+                .pending_acks
                 .extend((!caught.subscription.no_ack).then_some(caught.tag));
             caught.store(body, core);
         }
@@ -215,7 +218,9 @@ impl InterceptedDelivery {
         match self.schedule {
             Ok(schedule) => commit.batch.schedule(self.target, schedule, envelope),
             Err(Invalid(error)) => {
-                (commit.batch).dead_letter(self.target, envelope, Reason::Invalid, error)
+                commit
+                    .batch
+                    .dead_letter(self.target, envelope, Reason::Invalid, error)
             }
         }
     }
@@ -250,7 +255,10 @@ fn restore_original_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> 
     }
     let _tag_and_redelivered = fields.take(9).ok()?;
     let ahead = &payload[..payload.len() - fields.0.len()];
-    (fields.short_string().ok()?).strip_prefix(names::BACK_PREFIX.as_bytes())?;
+    fields
+        .short_string()
+        .ok()?
+        .strip_prefix(names::BACK_PREFIX.as_bytes())?;
 
     let table = Properties::parse(encoded).ok()?.headers;
     // Without the broker's own word for it, a retry's first exchange may be a publisher's claim.

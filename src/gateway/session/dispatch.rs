@@ -83,7 +83,7 @@ impl Session {
             }
             _ => {
                 if let Ok((_, Some(reply))) = ExchangeMethod::parse(frame) {
-                    (core.to_client)
+                    core.to_client
                         .send(|out| methods::put_without_fields(out, frame.channel, reply));
                 }
             }

@@ -45,7 +45,9 @@ impl ConnectionState {
                 self.is_bunny =
                     client.get("product").and_then(Value::as_str) == Some(bunny::PRODUCT);
                 let (mechanism, response) = (fields.short_string()?, fields.long_string()?);
-                (self.login_policy.check(mechanism, response)).map_err(Interrupt::Abort)?;
+                self.login_policy
+                    .check(mechanism, response)
+                    .map_err(Interrupt::Abort)?;
                 self.login = Some(Login {
                     mechanism: frame.share(mechanism),
                     response: frame.share(response),
@@ -160,7 +162,10 @@ impl ConnectionState {
 impl Session {
     /// The login that the present node has refused, and that another one may take.
     pub fn refused_login(&self) -> Option<&Login> {
-        (self.connection.login.as_ref()).filter(|_| self.connection.needs_other_node)
+        self.connection
+            .login
+            .as_ref()
+            .filter(|_| self.connection.needs_other_node)
     }
 
     /// Takes another node's answer to that login, if there is one. Says whether the session goes on

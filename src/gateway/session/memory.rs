@@ -96,7 +96,9 @@ impl Session {
     pub fn on_tick(&mut self, is_quiet: bool) {
         if self.may_miss_hang_up() && self.connection.to_client.len() == 0 {
             // The write fails if the client has gone.
-            (self.connection.to_client).send(|out| out.extend_from_slice(HEARTBEAT));
+            self.connection
+                .to_client
+                .send(|out| out.extend_from_slice(HEARTBEAT));
         }
         if !is_quiet {
             return;

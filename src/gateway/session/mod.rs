@@ -203,7 +203,8 @@ impl Session {
     /// Asks the broker on an errand's behalf. The answer comes from [`Self::take_control_reply`].
     pub fn send_control_request(&mut self, question: &ControlRequest) {
         let core = &mut self.connection;
-        (core.control_channel).send(question, core.to_broker.tail(), core.frame_max);
+        core.control_channel
+            .send(question, core.to_broker.tail(), core.frame_max);
     }
 
     pub fn take_control_reply(&mut self) -> Option<ControlReply> {
@@ -256,7 +257,9 @@ impl Session {
         }
         let broker_lives = broker.has_sent || self.from_broker.waiting_frame.is_some();
         if broker_lives && !client.has_received && self.connection.to_client.ready.is_empty() {
-            (self.connection.to_client).send(|out| out.extend_from_slice(HEARTBEAT));
+            self.connection
+                .to_client
+                .send(|out| out.extend_from_slice(HEARTBEAT));
         }
     }
 

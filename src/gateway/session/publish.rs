@@ -138,7 +138,9 @@ impl Channel {
         let action = RequestHeaders(&properties.headers)
             .action(core.now.arrival_ms, core.limits.max_delay_ms);
         if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= core.now.arrival_ms)
-            && (headers::CONSUMED.iter()).all(|name| properties.headers.get(name).is_none())
+            && headers::CONSUMED
+                .iter()
+                .all(|name| properties.headers.get(name).is_none())
         {
             return Ok(None);
         }

@@ -73,7 +73,8 @@ impl Channel {
                 let probe =
                     DryRun::new(LOOKUP.exchange, LOOKUP.routing_key, &Properties::default());
                 let question = ControlRequest::DryRun(vec![probe]);
-                (core.control_channel).send(&question, core.to_broker.tail(), core.frame_max);
+                core.control_channel
+                    .send(&question, core.to_broker.tail(), core.frame_max);
                 core.control_channel.waiting_channel = Some(self.number);
             }
             (ReplyAddress::Permitted, _) => self.publish_lookup(core.to_broker.tail()),

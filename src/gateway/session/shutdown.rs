@@ -141,7 +141,9 @@ impl Session {
 
     fn send_close(&mut self, close: Close) {
         if !self.connection.to_client.is_closed {
-            (self.connection.to_client).send_last(|out| methods::put_close(out, 0, &close, (0, 0)));
+            self.connection
+                .to_client
+                .send_last(|out| methods::put_close(out, 0, &close, (0, 0)));
             self.shutdown.awaits_client = true;
             self.connection
                 .refusals

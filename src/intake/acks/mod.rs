@@ -177,7 +177,8 @@ impl Acks {
         } else if self.returning.get(queue) == Some(&true) {
             self.returning.remove(queue);
         }
-        (self.repeats).on_delivery(queue, tag, fingerprint, redelivered)
+        self.repeats
+            .on_delivery(queue, tag, fingerprint, redelivered)
     }
 
     /// The delivery is a message with an id.
@@ -248,7 +249,8 @@ impl Acks {
 
     /// What the next reader has to expect, after a crash of this one's channel.
     pub fn into_expected(self) -> ExpectedRepeats {
-        (self.repeats).into_expected(self.last_stored, self.last_acked)
+        self.repeats
+            .into_expected(self.last_stored, self.last_acked)
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
@@ -322,8 +324,11 @@ impl Acks {
         self.earlier = match self.earlier {
             _ if ends_earlier => EarlierReaders::None,
             EarlierReaders::MayHoldMessages if is_alone && self.reads_all => {
-                self.returning =
-                    (self.queues.iter().map(|it| (it.clone().into(), false))).collect();
+                self.returning = self
+                    .queues
+                    .iter()
+                    .map(|it| (it.clone().into(), false))
+                    .collect();
                 EarlierReaders::Gone
             }
             EarlierReaders::Gone if self.returning.is_empty() => EarlierReaders::Redelivered,

@@ -56,7 +56,9 @@ impl ExpectedRepeats {
         let is_provable = redelivered && uncertain < run.fingerprints.len();
         // The last match leaves the fewest repeats to come.
         let mut candidates = run.fingerprints.iter().take(uncertain + 1);
-        let Some(index) = (candidates.rposition(|it| *it == fingerprint)).filter(|_| is_provable)
+        let Some(index) = candidates
+            .rposition(|it| *it == fingerprint)
+            .filter(|_| is_provable)
         else {
             self.0.remove(queue);
             return false;
@@ -90,14 +92,20 @@ impl Repeats {
         };
         match self.deliveries.get_mut(queue) {
             Some(deliveries) => deliveries.push_back(delivery),
-            None => _ = (self.deliveries).insert(Bytes::copy_from_slice(queue), [delivery].into()),
+            None => {
+                _ = self
+                    .deliveries
+                    .insert(Bytes::copy_from_slice(queue), [delivery].into())
+            }
         }
         is_repeat
     }
 
     /// Whether the loss of an ack up to `tag` could be shown for every queue.
     pub fn would_show_lost_ack(&self, tag: u64) -> bool {
-        (self.deliveries.values()).all(|it| it.back().is_none_or(|last| last.tag > tag))
+        self.deliveries
+            .values()
+            .all(|it| it.back().is_none_or(|last| last.tag > tag))
     }
 
     /// The broker has processed the acks up to `tag`.
@@ -111,7 +119,9 @@ impl Repeats {
     /// What the next reader has to expect.
     pub fn into_expected(mut self, last_stored: u64, last_acked: u64) -> ExpectedRepeats {
         for (queue, deliveries) in self.deliveries {
-            let stored = (deliveries.iter()).take_while(|it| it.tag <= last_stored || it.is_repeat);
+            let stored = deliveries
+                .iter()
+                .take_while(|it| it.tag <= last_stored || it.is_repeat);
             let run = self.expected.0.entry(queue).or_default();
             let still_to_come = std::mem::take(&mut run.fingerprints);
             run.fingerprints = stored

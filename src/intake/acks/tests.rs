@@ -125,7 +125,8 @@ impl Reader {
         let new = self.acks.queues().len()..count;
         self.to_broker.extend(new.clone().map(Request::Consume));
         let queues = QUEUES[..count].iter().map(|it| it.to_string()).collect();
-        (self.acks).on_subscribe(queues, count == QUEUES.len(), new.len());
+        self.acks
+            .on_subscribe(queues, count == QUEUES.len(), new.len());
     }
 
     fn submit(&mut self) {
@@ -181,7 +182,9 @@ impl World {
 
     fn publish(&mut self, queue: usize) {
         let number = self.messages.len();
-        let content = (self.contents).map_or(number as u64, |count| self.random.u64(..count));
+        let content = self
+            .contents
+            .map_or(number as u64, |count| self.random.u64(..count));
         self.messages.push(Message {
             queue,
             content,
@@ -195,7 +198,10 @@ impl World {
     fn check_out(&mut self, queue: usize) {
         let queue = &mut self.queues[queue];
         while let Some(held) = queue.held.as_mut().filter(|it| it.len() < PREFETCH)
-            && let Some(number) = (queue.returned.pop_front()).or_else(|| queue.fresh.pop_front())
+            && let Some(number) = queue
+                .returned
+                .pop_front()
+                .or_else(|| queue.fresh.pop_front())
         {
             held.push(number);
             self.reader.mailbox.push_back(number);
@@ -286,7 +292,10 @@ impl World {
                 let message = &self.messages[number];
                 let queue = QUEUES[message.queue].as_bytes();
                 reader.last_read = tag;
-                if (reader.acks).on_delivery(queue, tag, message.content, message.is_redelivered) {
+                if reader
+                    .acks
+                    .on_delivery(queue, tag, message.content, message.is_redelivered)
+                {
                     assert!(message.times_stored > 0, "seed {}: skipped", self.seed);
                     self.repeats += 1;
                     return;
@@ -304,7 +313,9 @@ impl World {
         match self.reader.commits.pop_front() {
             None => {}
             Some(Commit::Batch(last_tag, batch)) => {
-                (batch.into_iter()).for_each(|(tag, number)| self.store(number, tag));
+                batch
+                    .into_iter()
+                    .for_each(|(tag, number)| self.store(number, tag));
                 self.reader.acks.on_commit(last_tag);
             }
             Some(Commit::Record(covered, ends_earlier)) => {
@@ -358,7 +369,9 @@ impl World {
                 AckAction::WriteCounter {
                     covered,
                     ends_earlier,
-                } => (reader.commits).push_back(Commit::Record(covered, ends_earlier)),
+                } => reader
+                    .commits
+                    .push_back(Commit::Record(covered, ends_earlier)),
                 AckAction::End { has_all_acks } => {
                     let number = reader.number;
                     self.await_commits();
@@ -387,7 +400,9 @@ impl World {
     /// The broker drops the end of what the channel has written.
     fn crash(&mut self) {
         let written = self.reader.from_broker.len();
-        (self.reader.from_broker).truncate(self.random.usize(..=written));
+        self.reader
+            .from_broker
+            .truncate(self.random.usize(..=written));
         self.reader.has_crashed = true;
     }
 

@@ -128,7 +128,9 @@ impl<W: PublishChannel> Window<W> {
 
     /// Whether the next message would follow one that fills the flight by itself.
     pub fn overlaps(&self) -> bool {
-        (self.current.as_ref()).is_some_and(|it| it.bytes >= UNCONFIRMED_BYTES)
+        self.current
+            .as_ref()
+            .is_some_and(|it| it.bytes >= UNCONFIRMED_BYTES)
     }
 
     /// What channel the next flight needs.
@@ -153,7 +155,10 @@ impl<W: PublishChannel> Window<W> {
 
     /// The channels of all flights, in the order that [`Self::on_event`] counts them.
     pub fn channels(&mut self) -> impl Iterator<Item = &mut W> {
-        (self.aside.iter_mut().chain(&mut self.current)).map(|it| &mut it.channel)
+        self.aside
+            .iter_mut()
+            .chain(&mut self.current)
+            .map(|it| &mut it.channel)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -229,7 +234,8 @@ impl<W: PublishChannel> Window<W> {
                 self.put_back(stored.sequence, false);
                 continue;
             };
-            let share = (memory.as_mut())
+            let share = memory
+                .as_mut()
                 .and_then(|it| it.split(stored.record.payload.len().min(it.num_permits())));
             flight.send(stored, parcel, share);
             self.has_backlog |= flight.sent >= SHARED_MESSAGES;
@@ -283,7 +289,10 @@ impl<W: PublishChannel> Window<W> {
 
     /// To be called every 100 ms while there is a flight.
     pub fn tick(&mut self) {
-        (self.aside.iter_mut().chain(&mut self.current)).for_each(Unconfirmed::tick);
+        self.aside
+            .iter_mut()
+            .chain(&mut self.current)
+            .for_each(Unconfirmed::tick);
         if self
             .current
             .as_ref()

@@ -131,7 +131,8 @@ impl Catalog {
         {
             self.totals.insert(u64::from_be_bytes(owner), account);
         } else if in_settings && let Ok((setting, [])) = postcard::take_from_bytes(key) {
-            (self.settings).insert(setting, Bytes::copy_from_slice(&value));
+            self.settings
+                .insert(setting, Bytes::copy_from_slice(&value));
         }
     }
 }

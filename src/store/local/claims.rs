@@ -32,7 +32,8 @@ pub struct Claims {
 
 impl Claims {
     pub fn insert(&mut self, owner: u64, entry: Entry) {
-        (self.claimed).insert(entry.sequence, Location::without_hashes(owner, entry));
+        self.claimed
+            .insert(entry.sequence, Location::without_hashes(owner, entry));
     }
 
     /// Saves [`super::Engine`] from reading the row again to remove it.
@@ -96,7 +97,10 @@ impl Claims {
 
     /// The sequence and due time of each message in doubt that this lease does not cover, in order.
     pub fn beyond_lease(&self, lease_ms: Option<u64>) -> Vec<(u64, u64)> {
-        let held = (self.claimed.iter()).map(|(sequence, place)| (sequence, &place.entry.time));
+        let held = self
+            .claimed
+            .iter()
+            .map(|(sequence, place)| (sequence, &place.entry.time));
         let all = held
             .chain(&self.in_doubt)
             .map(|(it, due_ms)| (*it, *due_ms));

@@ -79,7 +79,9 @@ impl Commit<'_, '_> {
             } => {
                 let current = self.state.settings.get(&(setting, target.clone()));
                 if current != value.as_ref() && !(if_absent && current.is_some()) {
-                    (self.notifications.settings).push((setting, target.clone(), value.clone()));
+                    self.notifications
+                        .settings
+                        .push((setting, target.clone(), value.clone()));
                     self.change(Change::Set(setting, target, value))?;
                 }
                 Ok(Outcome::Applied)
@@ -248,7 +250,9 @@ impl Rules for Commit<'_, '_> {
         }: FoundMessage,
     ) -> Result<(), Error> {
         self.state.claims.put_in_doubt(place.entry.sequence);
-        (place.id_entry()).map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
+        place
+            .id_entry()
+            .map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
     }
 
     fn shift(&mut self, found: FoundMessage, due_ms: u64) -> Result<(), Error> {
@@ -261,7 +265,8 @@ impl Rules for Commit<'_, '_> {
             .claims
             .first_unsynced_move
             .get_or_insert(sequence);
-        (self.replace(found.location, record, found.stored.receipt, found.status)).map(drop)
+        self.replace(found.location, record, found.stored.receipt, found.status)
+            .map(drop)
     }
 }
 

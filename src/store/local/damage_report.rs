@@ -70,9 +70,14 @@ impl Loss {
         let number = place.entry.sequence;
         let own = origin.map(|origin| Receipt { origin, number });
         Self {
-            receipt: (row.and_then(|it| it.explicit_receipt).or(own)).map(|it| it.to_string()),
+            receipt: row
+                .and_then(|it| it.explicit_receipt)
+                .or(own)
+                .map(|it| it.to_string()),
             due: Some(clock::format(place.entry.time)),
-            id: (row.and_then(|it| it.id)).map(|id| String::from_utf8_lossy(id).into()),
+            id: row
+                .and_then(|it| it.id)
+                .map(|id| String::from_utf8_lossy(id).into()),
             bytes_base64: (!remains.is_empty()).then(|| STANDARD.encode(remains)),
             ..Self::new("the message is damaged", 1, target)
         }

@@ -277,7 +277,9 @@ impl Engine {
             state.set_aside(lost);
             state.bloom = BloomFilter::default();
             // A checkpoint may have met the damage after its commit.
-            (state.frozen).take_if(|frozen| frozen.1.generation == tables.generation());
+            state
+                .frozen
+                .take_if(|frozen| frozen.1.generation == tables.generation());
         }
         self.file_number.fetch_add(1, Ordering::Release);
         // The old snapshot closes the old file, after the lock.
@@ -314,7 +316,8 @@ impl Engine {
         })?;
         let state = self.state.lock();
         for ((setting, target), value) in &state.settings {
-            (self.settings).apply(*setting, target.clone(), Some(value.clone()));
+            self.settings
+                .apply(*setting, target.clone(), Some(value.clone()));
         }
         for target in state.target_ids.keys() {
             self.agenda.wake_at(target, 0);

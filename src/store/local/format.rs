@@ -155,7 +155,8 @@ impl Header {
 
 impl RestartState {
     pub fn doubts(&self, position: Position) -> bool {
-        (self.doubts.iter())
+        self.doubts
+            .iter()
             .any(|&(lease_ms, end)| position.due_ms <= lease_ms && position.sequence < end)
     }
 }

@@ -138,7 +138,9 @@ impl Journal {
             file.sync_data()?;
             (self.generation, self.length) = (generation, last.end as u64);
         }
-        (contents.corrected.iter())
+        contents
+            .corrected
+            .iter()
             .for_each(|it| damage_report::log_correction("the journal", it.start as u64));
         Ok(())
     }
@@ -178,7 +180,8 @@ impl Journal {
             self.file_length = end.next_multiple_of(GROWTH_BYTES);
             self.file(self.generation).set_len(self.file_length)?;
             // Zeros claim the blocks now, which a hole would leave to each later commit.
-            (self.frame).resize(self.frame.len() + (self.file_length - end) as usize, 0);
+            self.frame
+                .resize(self.frame.len() + (self.file_length - end) as usize, 0);
         }
         let (file, mut offset) = (self.file(self.generation), self.length);
         for part in self.parts(0).filter(|part| !part.is_empty()) {
@@ -206,7 +209,8 @@ impl Journal {
         let places = self.large_rows.iter().map(|(place, _)| *place);
         let cuts = chain!([start], places, [self.frame.len()]).tuple_windows();
         let rows = self.large_rows.iter().map(|(_, row)| &row[..]);
-        (cuts.map(|(from, to)| &self.frame[from..to])).interleave(rows)
+        cuts.map(|(from, to)| &self.frame[from..to])
+            .interleave(rows)
     }
 
     fn file(&self, generation: u64) -> &dyn StorageBackend {

@@ -69,7 +69,9 @@ pub fn find(
 fn hash_of(state: &StoreState, key: &MessageKey) -> Option<u64> {
     Some(match key {
         MessageKey::Id(target, routing_key, id) => {
-            (state.seed).id_hash(*state.target_ids.get(target)?, routing_key, id)
+            state
+                .seed
+                .id_hash(*state.target_ids.get(target)?, routing_key, id)
         }
         MessageKey::Receipt(receipt) => state.seed.receipt_hash(*receipt),
     })
@@ -93,7 +95,11 @@ fn find_by_hash(
                 tables.rows.get(it.sequence)?.ok_or(MISSING_ROW)?,
             ))
         };
-        (named.entries.iter().map(read)).collect::<Result<Vec<_>, _>>()
+        named
+            .entries
+            .iter()
+            .map(read)
+            .collect::<Result<Vec<_>, _>>()
     })?;
     // It may have been replaced meanwhile.
     with_key(state, key, rows)?.map_or_else(|| recent(state), |found| Ok(Some(found)))
@@ -114,7 +120,7 @@ pub fn entries(
         let before = found.len();
         found.extend(state.scan(owner, &stretch, from).take(count - before));
         // Later scans need not walk past the same cancelled messages again.
-        if let Some(first) = (found.get(before).map(|it| it.position())).or(stretch.rest())
+        if let Some(first) = found.get(before).map(|it| it.position()).or(stretch.rest())
             && let Some(book) = state.targets.get_mut(&owner)
             && book.cursor >= from
         {

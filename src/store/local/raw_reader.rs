@@ -185,5 +185,8 @@ fn directory_in(page: &Bytes) -> Directory {
     let table = |(name, definition): (Range<usize>, Range<usize>)| {
         Some((page.slice(name), PageRef::of_table(&page[definition])?))
     };
-    (Page::new(page, Layout::DIRECTORY).pairs().filter_map(table)).collect()
+    Page::new(page, Layout::DIRECTORY)
+        .pairs()
+        .filter_map(table)
+        .collect()
 }

@@ -67,7 +67,11 @@ impl Engine {
             let read = |tables: &Snapshot| tables.read_range(owner, cursor, u64::MAX, enough);
             fresh = Some((owner, lookup::from_tables(&mut state, read)?));
         };
-        if (choice.taken.last()).is_some_and(|last| !state.claims.covers(last.time)) {
+        if choice
+            .taken
+            .last()
+            .is_some_and(|last| !state.claims.covers(last.time))
+        {
             return Ok(None);
         }
         let picks = Vec::from_iter(choice.taken.iter().map(|entry| RowRead::of(&state, *entry)));
@@ -92,7 +96,9 @@ impl Engine {
         Ok(Some(ClaimedBatch {
             messages,
             // The commit that is under way posts to the agenda when it is done.
-            next: (choice.next.filter(|_| !choice.awaits_sync))
+            next: choice
+                .next
+                .filter(|_| !choice.awaits_sync)
                 .map(|entry| (entry.time, entry.size as usize)),
         }))
     }
@@ -145,7 +151,9 @@ impl Engine {
         let mut first: Vec<(Entry, u64)> = Vec::new();
         for (floor, owner) in self.selected(&query.targets) {
             // Once the page is full, a target matters only if it has something earlier.
-            let until_ms = (first.get(wanted - 1)).map_or(query.until_ms, |(last, _)| last.time);
+            let until_ms = first
+                .get(wanted - 1)
+                .map_or(query.until_ms, |(last, _)| last.time);
             if floor.due_ms > until_ms {
                 break;
             }
@@ -263,7 +271,9 @@ impl Engine {
     /// Adds the doubt that is not written in the rows.
     fn add_doubts(&self, messages: &mut [Stored]) {
         let state = self.state.lock();
-        (messages.iter_mut()).for_each(|it| it.in_doubt |= state.is_in_doubt(it.position()));
+        messages
+            .iter_mut()
+            .for_each(|it| it.in_doubt |= state.is_in_doubt(it.position()));
     }
 
     /// For each selected target, a position that none of its messages is ahead of, and its number.
@@ -273,7 +283,9 @@ impl Engine {
         let claimed = state.claims.first_positions();
         let floor =
             |owner, cursor: Position| claimed.get(owner).map_or(cursor, |it| cursor.min(*it));
-        let mut selected: Vec<_> = (state.targets.iter())
+        let mut selected: Vec<_> = state
+            .targets
+            .iter()
             .filter(|(_, book)| selection.matches(&book.totals.target))
             .map(|(owner, book)| (floor(owner, book.cursor), *owner))
             .collect();
@@ -306,8 +318,10 @@ impl ClaimPlan {
         let entries = state.scan(owner, stretch, cursor);
         for entry in entries.filter(|entry| !state.claims.is_claimed(entry.sequence)) {
             bytes += entry.size as usize;
-            choice.awaits_sync =
-                (state.claims.first_unsynced_move).is_some_and(|it| entry.sequence >= it);
+            choice.awaits_sync = state
+                .claims
+                .first_unsynced_move
+                .is_some_and(|it| entry.sequence >= it);
             if choice.awaits_sync
                 || entry.time > claim.now_ms
                 || choice.taken.len() == claim.max_messages

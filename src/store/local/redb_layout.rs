@@ -169,7 +169,8 @@ impl<'a> Page<'a> {
     pub fn references(self) -> impl Iterator<Item = PageRef> {
         let definitions = self.layout.is_directory.then(|| self.pairs());
         let table = move |(_, value)| PageRef::of_table(&self.bytes[value]);
-        (self.children()).chain(definitions.into_iter().flatten().filter_map(table))
+        self.children()
+            .chain(definitions.into_iter().flatten().filter_map(table))
     }
 
     fn count(self) -> usize {

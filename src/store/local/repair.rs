@@ -153,8 +153,16 @@ fn rebuild(
                 false => tables.add(&std::mem::take(&mut layer)),
             }
         })?;
-        (layer.totals).extend(catalog.totals.iter().map(|(k, v)| (*k, Some(v.clone()))));
-        (layer.settings).extend((catalog.settings.clone().into_iter()).map(|(k, v)| (k, Some(v))));
+        layer
+            .totals
+            .extend(catalog.totals.iter().map(|(k, v)| (*k, Some(v.clone()))));
+        layer.settings.extend(
+            catalog
+                .settings
+                .clone()
+                .into_iter()
+                .map(|(k, v)| (k, Some(v))),
+        );
         tables.add(&layer)?;
         tables.finish(header, catalog.seed)?;
         report.finish(reader).map(|()| Some(tables))

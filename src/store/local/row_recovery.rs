@@ -141,7 +141,10 @@ impl<'a> RowRecovery<'a> {
                 _ => Ok(()),
             }
         })?;
-        let mut gone = (self.missing.values()).filter(|it| !seen.contains(it.entry.sequence));
+        let mut gone = self
+            .missing
+            .values()
+            .filter(|it| !seen.contains(it.entry.sequence));
         gone.try_for_each(|place| visit(lost(*place, &[])))
     }
 
@@ -175,7 +178,8 @@ impl<'a> RowRecovery<'a> {
                     let is_second = self.indexed[0].contains(entry.sequence);
                     self.indexed[usize::from(is_second)].insert(entry.sequence);
                 } else if !self.reachable.contains(entry.sequence) {
-                    (self.missing).insert(entry.sequence, Location::without_hashes(owner, entry));
+                    self.missing
+                        .insert(entry.sequence, Location::without_hashes(owner, entry));
                 }
             }
         }
@@ -240,7 +244,8 @@ impl<'a> RowRecovery<'a> {
         parts.process_results(|parts| {
             let parts = parts.dedup_by(|one, other| one.key == other.key);
             let rows = parts.chunk_by(|part| part.key.0);
-            (rows.into_iter()).try_for_each(|(sequence, row)| visit(sequence, &row.collect_vec()))
+            rows.into_iter()
+                .try_for_each(|(sequence, row)| visit(sequence, &row.collect_vec()))
         })?
     }
 }

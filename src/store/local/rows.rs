@@ -88,8 +88,11 @@ pub fn write(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Err
         let stays = |key: &[u8; 8], _: &[u8]| !layer.tombstones.contains(u64::from_be_bytes(*key));
         rows.retain_in(&first..=&last, stays)?;
     }
-    for (_, entry) in
-        (layer.tombstones.sorted_entries().iter()).filter(|(owner, _)| *owner != HASH_INDEX)
+    for (_, entry) in layer
+        .tombstones
+        .sorted_entries()
+        .iter()
+        .filter(|(owner, _)| *owner != HASH_INDEX)
     {
         for (index, _) in (0..).zip(piece_lengths(entry.size as usize)) {
             pieces.remove(&piece_key(entry.sequence, index))?;

@@ -73,7 +73,11 @@ pub fn salvage(
         let stored = catalog.totals.get(&owner).map(|it| &it.target);
         stored.or(recent.targets.get(&owner))
     };
-    let stored = (catalog.settings.clone().into_iter()).map(|(key, value)| (key, Some(value)));
+    let stored = catalog
+        .settings
+        .clone()
+        .into_iter()
+        .map(|(key, value)| (key, Some(value)));
     let settings = std::collections::BTreeMap::from_iter(stored.chain(recent.settings.clone()));
     for ((setting, target), value) in settings {
         value.map_or(Ok(()), |it| visit(Salvaged::Setting(setting, target, it)))?;
@@ -161,7 +165,9 @@ pub fn salvage(
 
 impl StorageBackend for DamagedFile {
     fn len(&self) -> Result<u64, BackendError> {
-        (self.0.as_ref()).map_or(Ok(0), |file| Ok(file.metadata()?.len()))
+        self.0
+            .as_ref()
+            .map_or(Ok(0), |file| Ok(file.metadata()?.len()))
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {

@@ -61,7 +61,9 @@ impl StoreState {
             read_ahead: ReadAhead::default(),
             target_ids: HashMap::default(),
             targets: HashMap::default(),
-            settings: (settings.map(|(kind, target, value)| ((kind, target), value))).collect(),
+            settings: settings
+                .map(|(kind, target, value)| ((kind, target), value))
+                .collect(),
             claims: Claims::default(),
             lost: BTreeMap::new(),
         };
@@ -144,7 +146,9 @@ impl StoreState {
 
     /// Puts back what a claim has taken and could not read.
     pub fn undo_claim(&mut self, owner: u64, taken: &[Entry]) {
-        (taken.iter()).for_each(|entry| self.claims.unclaim(entry.sequence, false));
+        taken
+            .iter()
+            .for_each(|entry| self.claims.unclaim(entry.sequence, false));
         if let (Some(book), Some(first)) = (self.targets.get_mut(&owner), taken.first()) {
             book.cursor = book.cursor.min(first.position());
         }
@@ -153,7 +157,8 @@ impl StoreState {
     /// Hides messages that a repair could not read, unless they have left meanwhile.
     pub fn set_aside(&mut self, mut lost: Vec<Location>) {
         lost.retain(|place| !self.is_removed(place.entry.sequence));
-        (self.lost).extend(lost.into_iter().map(|it| (it.entry.sequence, it)));
+        self.lost
+            .extend(lost.into_iter().map(|it| (it.entry.sequence, it)));
     }
 
     /// An owner's entries in order, from `from` to the end of a stretch of the current tables.

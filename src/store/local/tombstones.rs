@@ -58,7 +58,9 @@ impl Tombstones {
         let new_pages = usize::from(*bits & page == 0);
         *bits |= 1 << bit;
         self.rewritten_bytes += (new_pages * SMALLEST_PAGE) as u64;
-        let entries = (place.entries()).map(|(owner, entry)| self.add_entry(owner, entry));
+        let entries = place
+            .entries()
+            .map(|(owner, entry)| self.add_entry(owner, entry));
         entries.sum::<usize>() + new_pages * PAGE_CHARGE_BYTES
     }
 
@@ -76,10 +78,15 @@ impl Tombstones {
 
     /// Stretches of sequences that cover them all, in order.
     pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
-        let sequences = (self.sequences.0.iter().sorted_unstable()).flat_map(|(group, bits)| {
-            let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
-            set.map(move |bit| group * GROUP + bit)
-        });
+        let sequences = self
+            .sequences
+            .0
+            .iter()
+            .sorted_unstable()
+            .flat_map(|(group, bits)| {
+                let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
+                set.map(move |bit| group * GROUP + bit)
+            });
         let alone = sequences.map(|sequence| sequence..=sequence);
         alone.coalesce(|one, next| match next.start() - one.end() <= NEARBY {
             true => Ok(*one.start()..=*next.end()),

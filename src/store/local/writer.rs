@@ -115,7 +115,9 @@ impl Writer {
                 Health::Full => SPACE_PERIOD,
                 Health::Unavailable(_) | Health::Failed(_) => return Ok(None),
             };
-            let job = (held_over.take()).map_or_else(|| queue.recv_timeout(patience), Ok);
+            let job = held_over
+                .take()
+                .map_or_else(|| queue.recv_timeout(patience), Ok);
             if job.is_ok() {
                 worked = Instant::now();
             }
@@ -235,7 +237,7 @@ impl Writer {
             drop(shared);
             let _ = sender.send(gave_up);
         });
-        (self.checkpoints.send(run)).map_err(|_| CHECKPOINT_ABORTED)
+        self.checkpoints.send(run).map_err(|_| CHECKPOINT_ABORTED)
     }
 
     fn await_checkpoint(&mut self) {

@@ -153,7 +153,9 @@ impl<'a> Needs<'a> {
                 connection.each([step!("ROLLBACK"), create]).await?;
                 continue;
             }
-            let starts: Vec<_> = (self.claims.iter())
+            let starts: Vec<_> = self
+                .claims
+                .iter()
                 .map(|claim| plan.target_numbers[&claim.target])
                 .map(|number| Some((number, plan.targets[&number].claim_start(plan.member_id)?)))
                 .collect();
@@ -169,8 +171,9 @@ impl<'a> Needs<'a> {
 
             // A receipt does not say which target to lock until it has been looked up.
             let numbers = named.iter().map(|head| head.target);
-            let unlocked: HashSet<_> =
-                (numbers.filter(|it| !plan.targets.contains_key(it))).collect();
+            let unlocked: HashSet<_> = numbers
+                .filter(|it| !plan.targets.contains_key(it))
+                .collect();
             if !unlocked.is_empty() {
                 let names = step!(NAMES, Vec::from_iter(unlocked));
                 let [_, names] = connection.each([step!("ROLLBACK"), names]).await?;
@@ -241,7 +244,8 @@ impl<'a> Needs<'a> {
     }
 
     fn names(&self) -> (Vec<&[u8]>, Vec<&[u8]>) {
-        (self.targets.iter())
+        self.targets
+            .iter()
             .map(|target| (target.vhost.as_bytes(), target.exchange.as_bytes()))
             .unzip()
     }

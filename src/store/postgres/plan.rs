@@ -67,7 +67,8 @@ impl TargetRow {
 
     /// Where a claim by `session` starts, unless there is nothing or another has messages out.
     pub fn claim_start(&self, session: i32) -> Option<Position> {
-        (self.next).filter(|_| self.claimed == 0 || self.holder == Some(session))
+        self.next
+            .filter(|_| self.claimed == 0 || self.holder == Some(session))
     }
 
     fn holds(&self, head: &Head) -> bool {
@@ -87,8 +88,10 @@ impl Plan {
         if let Some(&place) = self.index.sequences.get(&head.sequence) {
             return place;
         }
-        (self.index.sequences).insert(head.sequence, self.entries.len());
-        (self.index.receipts).insert(head.receipt, self.entries.len());
+        self.index
+            .sequences
+            .insert(head.sequence, self.entries.len());
+        self.index.receipts.insert(head.receipt, self.entries.len());
         self.push(head.clone(), Source::Table(head))
     }
 
@@ -234,7 +237,9 @@ impl Plan {
     }
 
     fn target_mut(&mut self, number: i64) -> &mut TargetRow {
-        (self.targets.get_mut(&number)).expect("a plan is carried out once its targets are locked")
+        self.targets
+            .get_mut(&number)
+            .expect("a plan is carried out once its targets are locked")
     }
 }
 
@@ -245,11 +250,11 @@ impl Rules for Plan {
     fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<usize>>, PgError> {
         let place = match key {
             MessageKey::Receipt(receipt) => self.index.receipts.get(receipt),
-            MessageKey::Id(target, routing_key, id) => (self.index.ids).get(&(
-                self.target_numbers[target],
-                routing_key.clone(),
-                id.clone(),
-            )),
+            MessageKey::Id(target, routing_key, id) => {
+                self.index
+                    .ids
+                    .get(&(self.target_numbers[target], routing_key.clone(), id.clone()))
+            }
         };
         let place = place.copied().filter(|&it| !self.entries[it].removed);
         Ok(place.map(|place| {

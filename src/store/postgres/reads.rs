@@ -106,7 +106,9 @@ pub async fn find_by_id(
     id: Bytes,
 ) -> Result<Vec<Stored>, PgError> {
     let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
-    let rows = (connection.run(step!(BY_ID_ALONE, vhost, exchange, &*id))).await?;
+    let rows = connection
+        .run(step!(BY_ID_ALONE, vhost, exchange, &*id))
+        .await?;
     let whole = |row| stored(row)?.ok_or_else(PgError::damaged);
     rows.iter().map(whole).collect()
 }

@@ -77,7 +77,9 @@ async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<Sto
     }
     if !exists.try_get::<_, bool>(1)? {
         connection.script(MIGRATIONS[0]).await?;
-        (connection.run(step!(START, fresh_id as i64, LEAST_VERSION))).await?;
+        connection
+            .run(step!(START, fresh_id as i64, LEAST_VERSION))
+            .await?;
     }
     let store = connection.one(step!(READ)).await?;
     Ok(StoreRow {
@@ -114,7 +116,9 @@ async fn fill_routing_keys(connection: &mut Connection) -> Result<(), PgError> {
             return Ok(());
         };
         let keys = array(&payloads, |payload| Envelope::id_scope_in(payload));
-        (connection.run(step!(SET_ROUTING_KEYS, sequences, keys))).await?;
+        connection
+            .run(step!(SET_ROUTING_KEYS, sequences, keys))
+            .await?;
         after = last;
     }
 }

@@ -55,7 +55,9 @@ impl Instance {
 
     async fn is_working(&self, is_large: bool) -> Result<bool, PgError> {
         let mut connection = self.reader().await?;
-        let row = (connection.one(step!(IS_WORKING, self.writer_name(), is_large))).await?;
+        let row = connection
+            .one(step!(IS_WORKING, self.writer_name(), is_large))
+            .await?;
         self.idle_readers.lock().push(connection);
         Ok(row.try_get(0)?)
     }

@@ -90,7 +90,8 @@ impl ServerCertVerifier for AnyHostVerifier {
     ) -> Result<HandshakeSignatureValid, Error> {
         let key = public_key(certificate)?;
         let mapping = self.algorithms.mapping.iter();
-        let mut algorithms = (mapping.filter(|(scheme, _)| *scheme == signature.scheme))
+        let mut algorithms = mapping
+            .filter(|(scheme, _)| *scheme == signature.scheme)
             .flat_map(|(_, algorithms)| *algorithms);
         let (key, signature) = (key.subject_public_key.raw_bytes(), signature.signature());
         match algorithms.any(|it| it.verify_signature(key, message, signature).is_ok()) {

@@ -129,7 +129,8 @@ impl Writer<'_> {
         if self.connection.settings_version != known {
             // Behind what was submitted so far, which is what `wait_for_other_instances` relies on.
             self.take_all();
-            (self.queue).push_back(Request::Report(self.connection.settings_version));
+            self.queue
+                .push_back(Request::Report(self.connection.settings_version));
         }
         let seen = self.connection.members.settings_version;
         for (_, outcomes, answer) in self
@@ -210,15 +211,18 @@ impl Writer<'_> {
         if claims.is_empty() && answers.is_empty() {
             return Ok(());
         }
-        let bytes = (claims.iter()).fold(bytes, |sum, it| sum.saturating_add(it.max_bytes));
+        let bytes = claims
+            .iter()
+            .fold(bytes, |sum, it| sum.saturating_add(it.max_bytes));
         let new_version = answers.iter().any(|&(_, sets, _)| sets);
         let (shared, is_large) = (
             self.connection.instance.clone(),
             cost_bytes(&commands) > LARGE_TRANSACTION_BYTES,
         );
         let commit = self.connection.commit(commands, &claims, new_version);
-        let committed =
-            (shared.while_working(QUERY_TIMEOUT + transfer_time(bytes), is_large, commit)).await?;
+        let committed = shared
+            .while_working(QUERY_TIMEOUT + transfer_time(bytes), is_large, commit)
+            .await?;
 
         for (answer, claimed) in claimers.into_iter().zip(committed.claimed) {
             let _ = answer.send(claimed);
@@ -227,7 +231,8 @@ impl Writer<'_> {
         for (count, sets, answer) in answers {
             let outcomes = outcomes.by_ref().take(count).collect();
             if sets {
-                (self.unpropagated).push((committed.settings_version, outcomes, answer));
+                self.unpropagated
+                    .push((committed.settings_version, outcomes, answer));
             } else {
                 let _ = answer.send(outcomes);
             }

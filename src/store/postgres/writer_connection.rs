@@ -220,7 +220,8 @@ impl WriterConnection {
 
     fn track(&mut self, commands: &[Command], claimed: &[ClaimedBatch]) {
         for stored in claimed.iter().flat_map(|claimed| &claimed.messages) {
-            (self.claimed_targets).insert(stored.sequence, stored.record.target.clone());
+            self.claimed_targets
+                .insert(stored.sequence, stored.record.target.clone());
         }
         for command in commands {
             if let Command::Done { sequence }

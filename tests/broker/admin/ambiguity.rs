@@ -15,7 +15,7 @@ async fn two_vhosts(args: &[&str]) -> (Rig, Vhost) {
 async fn an_id_that_several_messages_have_changes_none_until_it_is_narrowed() {
     let (rig, second) = two_vhosts(&[]).await;
     let message = named("42", HOUR_MS);
-    let keyed = |key| (message.clone()).header("x-delay-routing-key", text(key));
+    let keyed = |key| message.clone().header("x-delay-routing-key", text(key));
     let others = [keyed("second"), keyed("third"), keyed("q").target("mail")];
     rig.schedule([message.clone()]).await;
     second.client().await.send(message).await;
@@ -48,8 +48,12 @@ async fn an_id_that_several_messages_have_changes_none_until_it_is_narrowed() {
 
     let shift = ["reschedule", "--id", "42", "--by", "1h", "--all"];
     assert_eq!(sidecar.ask_json(&shift).await["changed"], 5);
-    (sidecar.ask(&["cancel", "--id", "42", "--routing-key", "second"])).await;
-    (sidecar.ask(&["cancel", "--id", "42", "--vhost", &second.name])).await;
+    sidecar
+        .ask(&["cancel", "--id", "42", "--routing-key", "second"])
+        .await;
+    sidecar
+        .ask(&["cancel", "--id", "42", "--vhost", &second.name])
+        .await;
     for (query, count) in [("routing_key=third", 1), ("all=true", 2)] {
         let call = format!("messages?id=42&{query}");
         let answer = sidecar.api("DELETE", &call, None).await;
@@ -101,7 +105,9 @@ async fn an_id_that_several_dead_letters_have_replays_none_until_it_is_narrowed(
     assert!(sidecar.pending("").await.is_empty());
     let all = [&replay[..], &["--all", "--dry-run"]].concat();
     assert_eq!(sidecar.ask_json(&all).await["replayed"], 2);
-    (sidecar.ask(&[&replay[..], &["--vhost", &second.name]].concat())).await;
+    sidecar
+        .ask(&[&replay[..], &["--vhost", &second.name]].concat())
+        .await;
     assert_eq!(fields(&sidecar.pending("").await, "vhost"), [&second.name]);
 }
 

@@ -51,7 +51,9 @@ async fn the_token_is_made_once_kept_private_and_can_be_given() {
 #[tokio::test]
 async fn one_message_is_shown_moved_and_cancelled() {
     let mut rig = Rig::new().await;
-    let message = (named("a", HOUR_MS).body([0xff, 0]).header("n", 7))
+    let message = named("a", HOUR_MS)
+        .body([0xff, 0])
+        .header("n", 7)
         .with(|it| it.with_content_type("image/png".into()));
     rig.schedule([message, named("b", 2 * HOUR_MS)]).await;
     let sidecar = &rig.sidecar;
@@ -116,7 +118,8 @@ async fn pages_follow_each_other_by_due_time_under_every_filter() {
     let rig = Rig::new().await;
     let message = |number: i64| {
         let key = if number % 1100 == 0 { "rare" } else { "q" };
-        (named(&number.to_string(), 0).until(FAR_MS - number))
+        named(&number.to_string(), 0)
+            .until(FAR_MS - number)
             .target(["", "odd"][number as usize % 2])
             .header("x-delay-routing-key", text(key))
     };

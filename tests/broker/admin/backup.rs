@@ -36,7 +36,8 @@ async fn import(sidecar: &Sidecar, flags: &[&str], text: &str) -> Value {
 #[tokio::test]
 async fn a_store_comes_through_export_and_import_unchanged_and_a_second_import_adds_nothing() {
     let mut rig = Rig::new().await;
-    let typed = (named("typed", HOUR_MS).body(Vec::from_iter(0..=255)))
+    let typed = named("typed", HOUR_MS)
+        .body(Vec::from_iter(0..=255))
         .header("u", 7u16)
         .header("f", 1.5f32)
         .header(

@@ -83,7 +83,8 @@ impl Browser {
     pub async fn fill(&self, field: &str, text: &str) {
         let element = self.find("css selector", &format!("[name={field}]")).await;
         self.post(&format!("{element}/clear"), json!({})).await;
-        (self.post(&format!("{element}/value"), json!({ "text": text }))).await;
+        self.post(&format!("{element}/value"), json!({ "text": text }))
+            .await;
     }
 
     /// The visible text of each element that the CSS selector finds.

@@ -78,7 +78,10 @@ impl Shop {
 
 fn cancel(id: &str) -> Message {
     let message = Message::to("q").header("x-delay-cancel", text(id));
-    message.with(|it| (it.with_reply_to("replies".into())).with_correlation_id(id.into()))
+    message.with(|it| {
+        it.with_reply_to("replies".into())
+            .with_correlation_id(id.into())
+    })
 }
 
 async fn close_unpaid_orders(road: Road) {

@@ -185,11 +185,11 @@ async fn fill_shop(rig: &Rig) {
     let start_ms = now_ms() + HOUR_MS / 6;
     let message = |exchange: &str, key: &str, id: String, hours: f64| {
         let message = named(&id, 0).until(start_ms + (hours * HOUR_MS as f64) as i64);
-        (message
+        message
             .target(exchange)
-            .body(json!({ "id": id }).to_string()))
-        .header("x-delay-routing-key", text(key))
-        .with(|it| it.with_content_type("application/json".into()))
+            .body(json!({ "id": id }).to_string())
+            .header("x-delay-routing-key", text(key))
+            .with(|it| it.with_content_type("application/json".into()))
     };
     let mut random = fastrand::Rng::with_seed(1);
     let reminders = (0..4800).map(|number| {
@@ -215,7 +215,7 @@ async fn fill_shop(rig: &Rig) {
     rig.schedule(invoices.chain(reminders).chain(orders).chain(trials))
         .await;
     rig.await_pending(7200).await;
-    (rig.sidecar
-        .await_metric("xdelay_dead_letter_queue_messages", 3))
-    .await;
+    rig.sidecar
+        .await_metric("xdelay_dead_letter_queue_messages", 3)
+        .await;
 }

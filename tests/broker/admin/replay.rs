@@ -16,7 +16,9 @@ async fn letters(rig: &Rig, filters: &[&str]) -> Vec<Value> {
 async fn a_replayed_message_arrives_as_it_was_published() {
     let mut rig = Rig::with(ONE_ATTEMPT).await;
     let hidden = FieldArray::from(vec![text("unseen")]);
-    let message = (named("a", 1).target("late").header("n", 7u16))
+    let message = named("a", 1)
+        .target("late")
+        .header("n", 7u16)
         .header("BCC", hidden)
         .with(|it| it.with_expiration("3600000".into()).with_priority(3));
     rig.schedule([message.clone()]).await;

@@ -15,7 +15,9 @@ struct Rejecter(Consumer);
 impl Rejecter {
     async fn of(client: &Client, queue: &str) -> Self {
         let (options, arguments) = Default::default();
-        let consumer = (client.channel).basic_consume(queue.into(), "".into(), options, arguments);
+        let consumer = client
+            .channel
+            .basic_consume(queue.into(), "".into(), options, arguments);
         Self(consumer.await.unwrap())
     }
 
@@ -122,7 +124,10 @@ async fn a_retry_outlasts_a_crash_and_an_exclusive_queue_gets_its_own() {
         exclusive: true,
         ..Default::default()
     };
-    let declare = (rig.client.channel).queue_declare("own".into(), options, retrying());
+    let declare = rig
+        .client
+        .channel
+        .queue_declare("own".into(), options, retrying());
     declare.await.unwrap();
     let mut rejecter = Rejecter::of(&rig.client, "own").await;
     rig.client

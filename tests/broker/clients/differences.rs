@@ -41,7 +41,9 @@ async fn a_delay_is_honoured_or_refused_whatever_its_form() {
 async fn the_headers_name_matches_in_any_letter_case() {
     let (case, mut inbox) = Case::routed("direct").await;
     let headers = table([("X-Delay", HOUR_MS.into())]);
-    let message = (case.message(0)).with(|properties| properties.with_headers(headers));
+    let message = case
+        .message(0)
+        .with(|properties| properties.with_headers(headers));
     let fate = case.fate(&mut inbox, message).await;
     assert_eq!(fate, case.expect(Held, Delivered));
 }
@@ -149,8 +151,10 @@ async fn a_request_with_direct_reply_to_is_answered() {
         ..Default::default()
     };
     let address = "amq.rabbitmq.reply-to";
-    let replies =
-        (case.client.channel).basic_consume(address.into(), "".into(), options, table([]));
+    let replies = case
+        .client
+        .channel
+        .basic_consume(address.into(), "".into(), options, table([]));
     let mut replies = Inbox::new(replies.await.unwrap());
     let request = case
         .message(DELAY_MS)

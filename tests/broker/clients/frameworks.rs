@@ -58,7 +58,9 @@ async fn spring_requeues_a_failure_and_gets_it_back() {
     let qos = client.channel.basic_qos(1, Default::default());
     qos.await.unwrap();
     let consuming =
-        (client.channel).basic_consume(queue.into(), "".into(), Default::default(), table([]));
+        client
+            .channel
+            .basic_consume(queue.into(), "".into(), Default::default(), table([]));
     let mut consumer = consuming.await.unwrap();
     let mut next = async || within("a message", consumer.next()).await.unwrap().unwrap();
 

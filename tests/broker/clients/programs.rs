@@ -71,8 +71,10 @@ async fn run(mut interpreter: Command, program: &str) -> (Case, Vec<String>) {
     let case = Case::new().await;
     interpreter.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(program));
     let output = output_of(interpreter.args([&case.url, &case.exchange])).await;
-    let (arrivals, others): (Vec<_>, _) =
-        (output.lines().map(String::from)).partition(|line| line.starts_with("due in"));
+    let (arrivals, others): (Vec<_>, _) = output
+        .lines()
+        .map(String::from)
+        .partition(|line| line.starts_with("due in"));
 
     let mut delays = Vec::new();
     for line in arrivals {

@@ -110,7 +110,8 @@ impl Bare {
             properties: message.properties,
         };
         let header = AMQPFrame::Header(1, header);
-        (self.unsent).extend(gen_frame(&header)(Vec::new().into()).unwrap().write);
+        self.unsent
+            .extend(gen_frame(&header)(Vec::new().into()).unwrap().write);
         for part in message.body.chunks(self.frame_max - 8) {
             put_frame(&mut self.unsent, FrameKind::Body, 1, |out| out.extend(part));
         }

@@ -48,7 +48,9 @@ async fn a_recent_history_exchange_keeps_no_probe() {
     client.exchange("behind", HISTORY, table([])).await;
     let (options, arguments) = Default::default();
     let binding =
-        (client.channel).exchange_bind("behind".into(), "at".into(), "".into(), options, arguments);
+        client
+            .channel
+            .exchange_bind("behind".into(), "at".into(), "".into(), options, arguments);
     binding.await.unwrap();
     let mut inbox = client.consume("q").await;
     client.bind("q", "at", "").await;

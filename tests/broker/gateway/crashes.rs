@@ -64,7 +64,9 @@ async fn republish(client: Client) -> lapin::Result<()> {
         message.note_sent();
         let (properties, body) = (message.properties, &message.body);
         let options = Default::default();
-        (publishing.basic_publish("later".into(), "q".into(), options, body, properties)).await?;
+        publishing
+            .basic_publish("later".into(), "q".into(), options, body, properties)
+            .await?;
         delivery.ack(Default::default()).await?;
     }
     Ok(())
@@ -114,8 +116,11 @@ async fn a_stop_confirms_exactly_what_it_stored_and_takes_what_was_on_its_way() 
     assert!(status.success());
     gated.restart().await;
     gated.client.send(later().delay(300).body("marker")).await;
-    let (last, rest): (Vec<_>, Vec<_>) =
-        (inbox.before("marker").await.into_iter()).partition(|it| it.text() == "last");
+    let (last, rest): (Vec<_>, Vec<_>) = inbox
+        .before("marker")
+        .await
+        .into_iter()
+        .partition(|it| it.text() == "last");
     assert_eq!(last.len(), 1);
     assert_eq!(Vec::from_iter(rest.iter().map(Arrival::number)), confirmed);
 }

@@ -151,10 +151,10 @@ async fn an_exchange_that_is_made_anew_as_an_ordinary_one_delays_nothing() {
     let mut inbox = gated.direct.consume("q").await;
     for deleter in [&gated.client, &gated.direct] {
         gated.client.delete_exchange("later").await;
-        (gated
+        gated
             .client
-            .exchange("later", PLUGIN_TYPE, routing("direct")))
-        .await;
+            .exchange("later", PLUGIN_TYPE, routing("direct"))
+            .await;
         deleter.delete_exchange("later").await;
         gated
             .client
@@ -177,10 +177,10 @@ async fn pending_messages_outlive_their_exchange() {
         gated.bare().await.refusal_of(later().delay(1)).await.code,
         404
     );
-    (gated
+    gated
         .client
-        .exchange("later", PLUGIN_TYPE, routing("topic")))
-    .await;
+        .exchange("later", PLUGIN_TYPE, routing("topic"))
+        .await;
     gated.client.bind("q", "later", "#").await;
     assert_delayed(&inbox.next().await, sent, 500);
 }
@@ -199,10 +199,10 @@ async fn a_pattern_makes_exchanges_delayed_that_no_client_declares() {
             .exchange(name, "fanout", Default::default())
             .await;
         gated.client.bind("q", name, "").await;
-        (gated
+        gated
             .client
-            .send(Message::to("").through(name).delay(HOUR_MS)))
-        .await;
+            .send(Message::to("").through(name).delay(HOUR_MS))
+            .await;
     }
     assert_eq!(inbox.next().await.exchange, "jobless");
     gated.assert_pending(1).await;

@@ -29,9 +29,9 @@ async fn a_mark_holds_at_every_instance_as_soon_as_its_client_is_answered() {
         one.direct.bind("q", "fickle", "").await;
         other.client.send(message().number(round)).await;
         assert_eq!(inbox.next().await.number(), round);
-        (one.client
-            .exchange("fickle", PLUGIN_TYPE, routing("fanout")))
-        .await;
+        one.client
+            .exchange("fickle", PLUGIN_TYPE, routing("fanout"))
+            .await;
         other.client.send(message().body("early")).await;
         one.client.delete_exchange("fickle").await;
     }
@@ -44,16 +44,16 @@ async fn while_the_store_is_away_a_delay_waits_and_all_else_works() {
     let proxy = Proxy::to(database.port).await;
     let mut cut_off = instance(&vhost, &database.via(proxy.port)).await;
     let other = instance(&vhost, &database).await;
-    (other
+    other
         .client
-        .exchange("brief", PLUGIN_TYPE, routing("fanout")))
-    .await;
+        .exchange("brief", PLUGIN_TYPE, routing("fanout"))
+        .await;
     proxy.refuse();
     cut_off.sidecar.unready().await;
-    (other
+    other
         .client
-        .exchange("news", PLUGIN_TYPE, routing("fanout")))
-    .await;
+        .exchange("news", PLUGIN_TYPE, routing("fanout"))
+        .await;
     other.client.bind("q", "news", "").await;
 
     let mut publishers = Vec::new();
@@ -84,10 +84,10 @@ async fn while_the_store_is_away_a_delay_waits_and_all_else_works() {
 
     proxy.restore();
     declarer.reply().await.unwrap();
-    (other
+    other
         .client
-        .send(Message::to("").through("brief").delay(HOUR_MS)))
-    .await;
+        .send(Message::to("").through("brief").delay(HOUR_MS))
+        .await;
     for mut bare in publishers {
         assert!(matches!(
             bare.reply().await,
@@ -115,10 +115,10 @@ async fn a_second_declare_of_a_new_mark_also_waits_for_every_instance() {
     let marked = async || other.sidecar.ask(&["status"]).await.contains("news");
     eventually("one instance to have the mark", marked).await;
 
-    (other
+    other
         .client
-        .exchange("news", PLUGIN_TYPE, routing("fanout")))
-    .await;
+        .exchange("news", PLUGIN_TYPE, routing("fanout"))
+        .await;
     other.direct.bind("q", "news", "").await;
     let mut publisher = slow.bare().await;
     publisher.publish(Message::to("q").through("news").delay(HOUR_MS));

@@ -141,20 +141,20 @@ async fn a_full_store_blocks_publishers_until_there_is_room_and_lets_others_work
         bare.reply().await,
         Ok(AMQPClass::Connection(Blocked(_)))
     ));
-    (gated
+    gated
         .sidecar
-        .await_metric("xdelay_gateway_blocked_connections", 1))
-    .await;
+        .await_metric("xdelay_gateway_blocked_connections", 1)
+        .await;
     let mut inbox = gated.client.consume("q").await;
     gated.client.send(later()).await;
     inbox.next().await;
     // Longer than the broker bears a silent client.
     sleep_until_ms(now_ms() + 3_500).await;
 
-    (gated
+    gated
         .client
-        .send(later().header("x-delay-cancel", text("ballast"))))
-    .await;
+        .send(later().header("x-delay-cancel", text("ballast")))
+        .await;
     assert!(matches!(
         bare.reply().await,
         Ok(AMQPClass::Connection(Unblocked(_)))

@@ -51,7 +51,9 @@ impl Gated {
         let address = format!("127.0.0.1:{}", gateway.port);
         let sidecar = setup.args(["--gateway-listen", &address]).start().await;
         let client = gateway.client().await;
-        (client.exchange("later", PLUGIN_TYPE, routing("direct"))).await;
+        client
+            .exchange("later", PLUGIN_TYPE, routing("direct"))
+            .await;
         client.queue("q", FieldTable::default()).await;
         client.bind("q", "later", "q").await;
         Self {

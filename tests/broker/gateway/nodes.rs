@@ -67,7 +67,9 @@ async fn a_node_at_its_connection_max_is_skipped() {
     if Broker::shared().await.version().await >= (3, 12) {
         roomy.refuse();
         let mut client = Bare::dial(gated.gateway.port).await;
-        let refusal = (client.open(&gated.gateway, &User::guest(), bare::TUNING)).await;
+        let refusal = client
+            .open(&gated.gateway, &User::guest(), bare::TUNING)
+            .await;
         let close = refusal.unwrap_err();
         assert!(close.text.contains("node connection limit"), "{close}");
     }

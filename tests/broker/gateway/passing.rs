@@ -144,5 +144,8 @@ async fn a_client_may_write_after_close_ok_until_it_hangs_up() {
     bare.flush().await;
     assert_eq!(bare.any_frame().now_or_never(), None);
     drop(bare);
-    (gated.sidecar.await_metric("xdelay_gateway_connections", 1)).await;
+    gated
+        .sidecar
+        .await_metric("xdelay_gateway_connections", 1)
+        .await;
 }

@@ -131,7 +131,10 @@ async fn a_publisher_without_confirms_that_leaves_at_once_loses_nothing() {
         bare.flush().await;
     }
     gated.sidecar.await_metric(PENDING, 4000).await;
-    (gated.sidecar.await_metric("xdelay_gateway_connections", 1)).await;
+    gated
+        .sidecar
+        .await_metric("xdelay_gateway_connections", 1)
+        .await;
 }
 
 #[tokio::test]
@@ -174,7 +177,9 @@ async fn an_id_replaces_keeps_and_cancels_in_the_order_sent() {
     let messages = [
         named("a").delay(HOUR_MS),
         named("b").delay(HOUR_MS),
-        (named("b").header("x-delay-if-exists", text("keep"))).body("dropped"),
+        named("b")
+            .header("x-delay-if-exists", text("keep"))
+            .body("dropped"),
         cancel("b"),
         cancel("b"),
         named("a").body("now"),

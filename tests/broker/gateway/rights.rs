@@ -140,7 +140,10 @@ async fn in_a_stream_to_many_exchanges_each_needs_the_right_of_client_and_sideca
     let gated = Gated::start(&vhost, Sidecar::at(&vhost.url_as(&own))).await;
     let (allowed, denied) = (["a", "b", "c", "d"], ["not-client", "not-sidecar"]);
     for name in allowed.into_iter().chain(denied) {
-        (gated.client.exchange(name, PLUGIN_TYPE, routing("direct"))).await;
+        gated
+            .client
+            .exchange(name, PLUGIN_TYPE, routing("direct"))
+            .await;
     }
     for (round, culprit) in (1..).zip(denied) {
         let mut bare = Bare::connect_as(&gated.gateway, &user, TUNING).await;

@@ -49,7 +49,7 @@ async fn assert_it_stays_in_its_queue(sequence: Vec<AMQPClass>) {
     let mut bare = gated.bare().await;
     sequence.into_iter().for_each(|method| bare.send(method));
     bare.flush().await;
-    (gated.sidecar.await_metric("xdelay_released_total", 1)).await;
+    gated.sidecar.await_metric("xdelay_released_total", 1).await;
     assert_eq!(gated.direct.depth("other").await, 0);
 }
 

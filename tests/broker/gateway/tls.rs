@@ -32,7 +32,9 @@ pub async fn connect(
         None => config.with_no_client_auth(),
         Some(it) => {
             let key = it.signing_key.serialize_der().try_into().unwrap();
-            (config.with_client_auth_cert(vec![it.cert.der().clone()], key)).unwrap()
+            config
+                .with_client_auth_cert(vec![it.cert.der().clone()], key)
+                .unwrap()
         }
     };
     let socket = TcpStream::connect(("127.0.0.1", port)).await?;
@@ -52,10 +54,10 @@ async fn clients_connect_by_tls_and_a_new_certificate_needs_no_restart() {
     write("client-ca", client.cert.pem());
     let flag = |name| format!("--gateway-{name}-file={}", keys.path().join(name).display());
     let setup = Sidecar::on(&vhost).args(["cert", "key", "client-ca"].map(flag));
-    let _sidecar = (setup
+    let _sidecar = setup
         .args([format!("--gateway-listen=127.0.0.1:{port}")])
-        .start())
-    .await;
+        .start()
+        .await;
 
     let is_served = async |server, client| {
         let mut stream = connect(port, server, client).await?;
@@ -80,11 +82,15 @@ async fn clients_connect_by_tls_and_a_new_certificate_needs_no_restart() {
     is_served(&new, Some(&client)).await.unwrap();
     assert!(is_served(&old, Some(&client)).await.is_err());
 
-    (application.exchange("later", PLUGIN_TYPE, routing("fanout"))).await;
+    application
+        .exchange("later", PLUGIN_TYPE, routing("fanout"))
+        .await;
     let mut inbox = application.inbox("q").await;
     application.bind("q", "later", "").await;
     let sent = now_ms();
-    (application.send(later().delay(200).body(vec![7; 500_000]))).await;
+    application
+        .send(later().delay(200).body(vec![7; 500_000]))
+        .await;
     assert_delayed(&inbox.next().await, sent, 200);
 }
 

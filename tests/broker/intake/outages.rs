@@ -13,7 +13,9 @@ async fn on_member(vhost: &Vhost, queue: &str, expression: &str) {
     let member =
         format!("{{ok, Q}} = rabbit_amqqueue:lookup({name}), Member = amqqueue:get_pid(Q)");
     let broker = Broker::shared().await;
-    (broker.ctl(&["eval", &format!("{member}, {expression}.")])).await;
+    broker
+        .ctl(&["eval", &format!("{member}, {expression}.")])
+        .await;
 }
 
 async fn is_named_and_stops_nothing_else(fault: &str, cure: &str) {

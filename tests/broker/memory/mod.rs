@@ -66,7 +66,8 @@ async fn idle_connections_give_their_buffers_back_under_tls() {
     let [cert, key] = ["cert", "key"].map(|name| keys.path().join(name));
     fs::write(&cert, identity.cert.pem()).unwrap();
     fs::write(&key, identity.signing_key.serialize_pem()).unwrap();
-    let setup = (Sidecar::on(&vhost).local())
+    let setup = Sidecar::on(&vhost)
+        .local()
         .env("XDELAY_GATEWAY_LISTEN", format!("127.0.0.1:{port}"))
         .env("XDELAY_GATEWAY_CERT_FILE", cert)
         .env("XDELAY_GATEWAY_KEY_FILE", key)
@@ -171,7 +172,10 @@ async fn unfinished_logins_keep_to_a_budget_and_let_others_log_in() {
     login.pop();
     let _sockets = loads::send_and_stall(gated.gateway.port, 600, &login).await;
     let tuning = crate::gateway::bare::TUNING;
-    (patient.open(&gated.gateway, &User::guest(), tuning).await).unwrap();
+    patient
+        .open(&gated.gateway, &User::guest(), tuning)
+        .await
+        .unwrap();
     gated.gateway.client().await.send(later().delay(1)).await;
     growth.assert_peak_below(55);
     gated.sidecar.await_log("had not logged in").await;
@@ -185,7 +189,9 @@ async fn assert_probes_answer(sidecar: &Sidecar) {
 
 async fn status_line(socket: &mut TcpStream) -> String {
     let mut line = [0; 12];
-    (within("an answer", socket.read_exact(&mut line)).await).unwrap();
+    within("an answer", socket.read_exact(&mut line))
+        .await
+        .unwrap();
     String::from_utf8_lossy(&line).into()
 }
 

@@ -46,11 +46,17 @@ async fn what_a_broker_may_lack_is_named() {
         migrate(&["convert", "-"], definitions.to_string()).await
     };
     let routing = with(|it| it["exchanges"][0]["arguments"]["x-delayed-type"] = "Topics".into());
-    (routing.await).assert_refused(r#"no exchange type "Topics"; did you mean "topic"?"#);
+    routing
+        .await
+        .assert_refused(r#"no exchange type "Topics"; did you mean "topic"?"#);
     let ordinary = with(|it| it["exchanges"][0]["type"] = "broadcast".into());
-    (ordinary.await).assert_refused(r#""invoices" in vhost "/": RabbitMQ has no exchange type"#);
+    ordinary
+        .await
+        .assert_refused(r#""invoices" in vhost "/": RabbitMQ has no exchange type"#);
     let empty = with(|it| it["policies"] = json!([{"name": "blank", "definition": {}}]));
-    (empty.await).assert_refused(r#""blank" has an empty definition"#);
+    empty
+        .await
+        .assert_refused(r#""blank" has an empty definition"#);
     let quoted = with(|it| {
         it["policies"] = json!([{"name": "p", "priority": "1", "definition": {"expires": "9"}}]);
     });

@@ -41,8 +41,12 @@ async fn a_live_broker_leaves_the_plugin_step_by_step() {
     check.assert_refused("\"orders\" in vhost \"/\" is still the plugin's");
     check.assert_refused("holds 3 messages");
     check.assert_refused("shop.json\", and would not start");
-    (shop.migrate("pending").await).assert_refused("`xdelay migrate swap` first");
-    (shop.migrate("swap").await).assert_refused("--consumers-on-gateway");
+    shop.migrate("pending")
+        .await
+        .assert_refused("`xdelay migrate swap` first");
+    shop.migrate("swap")
+        .await
+        .assert_refused("--consumers-on-gateway");
     let plan = shop.migrate("swap --only-exchange orders --dry-run").await;
     assert_eq!(plan.printed().lines().count(), 4);
     assert_eq!(shop.topology().await, before);
@@ -90,7 +94,10 @@ fn on_broker(broker: &Broker, words: &str) -> tokio::process::Command {
     let mut command = xdelay();
     command
         .args(words.split(' '))
-        .envs((ctl.get_envs()).filter_map(|(name, value)| Some((name, value?))))
+        .envs(
+            ctl.get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        )
         .env("XDELAY_RABBITMQCTL", ctl.get_program());
     command
 }
@@ -120,7 +127,9 @@ impl Shop {
         let mut inbox = moved.inbox("hasty").await;
         for client in [direct, &moved] {
             let arguments = table([("x-delayed-type", text("fanout"))]);
-            (client.exchange("hasty", "x-delayed-message", arguments)).await;
+            client
+                .exchange("hasty", "x-delayed-message", arguments)
+                .await;
         }
         // Faster than `swap` could be started.
         direct.delete_exchange("hasty").await;

@@ -21,14 +21,17 @@ async fn one_id_for_two_queues_is_two_messages_and_a_cancel_takes_its_own() {
     // Copies play no part in what an id reaches.
     let copies = AMQPValue::FieldArray(vec![text("q")].into());
     let third = for_queue("third").header("CC", copies);
-    (rig.schedule([for_queue("q"), for_queue("other"), third])).await;
+    rig.schedule([for_queue("q"), for_queue("other"), third])
+        .await;
     rig.await_pending(3).await;
 
     let cancel = Message::to("q").header("x-delay-cancel", text("42"));
     let cancel = cancel.with(|it| it.with_reply_to("q".into()));
     rig.client.send(cancel).await;
     assert_eq!(rig.inbox.next().await.text(), "cancelled");
-    (rig.client.send(for_queue("other").delay(0).body("new"))).await;
+    rig.client
+        .send(for_queue("other").delay(0).body("new"))
+        .await;
     assert_eq!(other.next().await.text(), "new");
     rig.await_pending(1).await;
     assert_eq!(rig.sidecar.pending("").await[0]["routing_key"], "third");
@@ -40,7 +43,8 @@ async fn a_topic_permission_keeps_a_user_from_the_ids_of_other_routing_keys() {
     let (vhost, bob) = (&gated.vhost, &gated.client);
     bob.exchange("bills", PLUGIN_TYPE, routing("topic")).await;
     let bill = |key| Message::to(key).through("bills");
-    (bob.send(named(bill("bob.invoice"), "42").delay(HOUR_MS))).await;
+    bob.send(named(bill("bob.invoice"), "42").delay(HOUR_MS))
+        .await;
     let before = gated.sidecar.pending("").await;
     let user = vhost.user("").await;
     vhost.permit(&user, "", "^bills$", "").await;

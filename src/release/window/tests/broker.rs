@@ -98,7 +98,9 @@ impl Broker {
             }
         }
         let channel = &mut self.channels[index];
-        for (tag, key, number) in (channel.pending).extract_if(.., |it| !self.stuck.contains(&it.1))
+        for (tag, key, number) in channel
+            .pending
+            .extract_if(.., |it| !self.stuck.contains(&it.1))
         {
             self.queues.entry(key).or_default().push(number);
             channel.events.push_back(Ok(ChannelEvent::Ack(settle(tag))));
@@ -129,9 +131,9 @@ impl Broker {
                 channel.known_queues.insert(key);
                 channel.pending.push((tag, key, number));
             }
-            Fate::Unroutable => {
-                (channel.events).extend([returned(number), ChannelEvent::Ack(settle(tag))].map(Ok))
-            }
+            Fate::Unroutable => channel
+                .events
+                .extend([returned(number), ChannelEvent::Ack(settle(tag))].map(Ok)),
             Fate::Nacked => channel
                 .events
                 .push_back(Ok(ChannelEvent::Nack(settle(tag)))),
@@ -209,7 +211,9 @@ fn settle(tag: u64) -> Acknowledgement {
 
 fn returned(number: u64) -> ChannelEvent {
     let (mut properties, receipt) = (Properties::default(), receipt(number).to_string());
-    (properties.headers).set(out::RECEIPT, Value::text(receipt.as_bytes()));
+    properties
+        .headers
+        .set(out::RECEIPT, Value::text(receipt.as_bytes()));
     ChannelEvent::Return(Content {
         properties: properties.encode().into(),
         body: Default::default(),

@@ -128,7 +128,12 @@ impl Lane {
     }
 
     pub fn queue(&self, key: u8) -> Vec<u64> {
-        (self.broker.borrow().queues.get(&key).cloned()).unwrap_or_default()
+        self.broker
+            .borrow()
+            .queues
+            .get(&key)
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub fn numbers_of(&self, key: u8) -> Vec<u64> {

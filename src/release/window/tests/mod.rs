@@ -104,7 +104,10 @@ fn a_pause_of_the_whole_broker_lets_no_message_pass_one_with_its_key() {
 fn a_failure_that_comes_after_the_memory_was_given_back_still_counts() {
     let mut lane = Lane::new(20_000);
     lane.broker.borrow_mut().stuck.insert(STUCK);
-    (lane.broker.borrow_mut().fates).extend([(0, Fate::Nacked), (1, Fate::Unroutable)]);
+    lane.broker
+        .borrow_mut()
+        .fates
+        .extend([(0, Fate::Nacked), (1, Fate::Unroutable)]);
     lane.add([STUCK; 2]);
     lane.run(STALL);
     lane.broker.borrow_mut().stuck.clear();
@@ -143,7 +146,9 @@ fn a_message_is_not_blamed_for_what_ended_a_shared_connection() {
     let mut lane = Lane::new(20_000);
     lane.add([HEALTHY]);
     lane.claim(1);
-    (lane.broker.borrow_mut()).close(0, BrokerError::ConnectionClosed(close(541)));
+    lane.broker
+        .borrow_mut()
+        .close(0, BrokerError::ConnectionClosed(close(541)));
     recover(&mut lane);
     assert!(lane.failed.is_empty() && lane.confirmed.len() == 1);
 }
@@ -190,7 +195,10 @@ fn no_order_of_events_loses_repeats_or_wrongly_fails_a_message() {
                 }
                 _ => {}
             }
-            has_waited |= (lane.window.aside.iter())
+            has_waited |= lane
+                .window
+                .aside
+                .iter()
                 .any(|flight| flight.addresses().any(|it| !flight.holds(it)));
             let arrived = |number: &u64| lane.queue(lane.keys[*number as usize]).contains(number);
             let first = lane.due.first();

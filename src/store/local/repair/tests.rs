@@ -307,7 +307,9 @@ fn checkpoint(engine: &Engine) -> Result<(), Error> {
 }
 
 fn repair(engine: &Engine) {
-    (engine.repair(Error::Damaged("a test"), engine.file_number(), &mut 0)).unwrap();
+    engine
+        .repair(Error::Damaged("a test"), engine.file_number(), &mut 0)
+        .unwrap();
 }
 
 fn list(engine: &Engine) -> Result<Vec<Stored>, Error> {
@@ -322,11 +324,16 @@ fn list(engine: &Engine) -> Result<Vec<Stored>, Error> {
 }
 
 fn by_time(messages: Vec<Stored>) -> BTreeMap<u64, Stored> {
-    (messages.into_iter().map(|it| (it.record.due_ms, it))).collect()
+    messages
+        .into_iter()
+        .map(|it| (it.record.due_ms, it))
+        .collect()
 }
 
 fn read_files(folder: &Path) -> BTreeMap<&'static str, Vec<u8>> {
-    (FILES.map(|name| (name, fs::read(folder.join(name)).unwrap()))).into()
+    FILES
+        .map(|name| (name, fs::read(folder.join(name)).unwrap()))
+        .into()
 }
 
 fn reported(folder: &Path) -> Vec<Value> {
@@ -334,7 +341,9 @@ fn reported(folder: &Path) -> Vec<Value> {
     let paths = files.map(|it| it.unwrap().path());
     let lists = paths.filter(|path| path.extension().is_some_and(|it| it == "jsonl"));
     let text = String::from_iter(lists.map(|path| fs::read_to_string(path).unwrap()));
-    (text.lines().map(|line| serde_json::from_str(line).unwrap())).collect()
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 #[test]
