@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use xdelay::amqp::Content;
-use xdelay::message::{Envelope, Target};
+use xdelay::message::{Message, Target};
 use xdelay::store::local::Local;
 use xdelay::store::{Backend, Command, Record};
 use xdelay::telemetry::Metrics;
@@ -30,12 +30,14 @@ pub async fn run(row: &Row) -> Result<Outcome> {
             properties: Bytes::copy_from_slice(&draft.properties),
             body: Bytes::copy_from_slice(&draft.body),
         };
+        let (envelope, body) = Message::new(KEY.into(), content).encode();
         Command::Schedule {
+            body,
             record: Record {
                 target: target.clone(),
                 due_ms,
                 id: None,
-                payload: Envelope::new(KEY.into(), content).encode(),
+                envelope,
             },
             keep_existing: false,
             receipt: None,

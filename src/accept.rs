@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use crate::amqp::{Properties, Property, Value};
 use crate::clock;
 use crate::message::headers::out;
-use crate::message::{Envelope, Failure, Reason, Receipt, Route, Schedule, Target};
+use crate::message::{Envelope, Failure, Message, Reason, Receipt, Route, Schedule, Target};
 use crate::store::{Command, MessageKey, Outcome, Record, Store, StoreFuture};
 use crate::telemetry::Metrics;
 
@@ -35,16 +35,18 @@ enum AfterCommit {
 }
 
 impl Batch {
-    pub fn schedule(&mut self, target: Target, schedule: Schedule, mut envelope: Envelope) {
-        envelope.max_lateness_ms = schedule.max_lateness_ms;
+    pub fn schedule(&mut self, target: Target, schedule: Schedule, mut message: Message) {
+        message.envelope.max_lateness_ms = schedule.max_lateness_ms;
         let sequel = AfterCommit::Accepted(target.clone());
+        let (envelope, body) = message.encode();
         let command = Command::Schedule {
             record: Record {
                 target,
                 due_ms: schedule.due_ms,
                 id: schedule.id,
-                payload: envelope.encode(),
+                envelope,
             },
+            body,
             keep_existing: schedule.keep_existing,
             receipt: None,
         };
@@ -67,38 +69,38 @@ impl Batch {
     pub fn dead_letter(
         &mut self,
         target: Target,
-        mut envelope: Envelope,
+        mut message: Message,
         reason: Reason,
         error: String,
     ) {
         let due_ms = clock::now_ms();
-        envelope.failure = Some(Box::new(Failure {
+        message.envelope.failure = Some(Box::new(Failure {
             reason,
             error,
             attempts: 0,
             exchange: target.exchange.to_string(),
             due_ms,
         }));
-        let command = at_once(target.dead_letters(), envelope);
+        let command = at_once(target.dead_letters(), message);
         self.steps
             .push((command, AfterCommit::Dead(target, reason)));
     }
 
     /// Sends a dead letter back to its queue as it is. It has been counted already.
-    pub fn return_dead_letter(&mut self, target: Target, mut envelope: Envelope, pause_ms: u64) {
+    pub fn return_dead_letter(&mut self, target: Target, mut message: Message, pause_ms: u64) {
         let due_ms = clock::now_ms() + pause_ms;
-        envelope.route = Route::Queue {
+        message.envelope.route = Route::Queue {
             name: crate::names::DEAD.into(),
             attempt: None,
         };
-        envelope.failure = Some(Box::new(Failure {
+        message.envelope.failure = Some(Box::new(Failure {
             reason: Reason::Expired,
             error: "a policy removed it from the dead-letter queue".into(),
             attempts: 0,
             exchange: String::new(),
             due_ms,
         }));
-        let mut command = at_once(target, envelope);
+        let mut command = at_once(target, message);
         if let Command::Schedule { record, .. } = &mut command {
             record.due_ms = due_ms;
         }
@@ -170,9 +172,12 @@ impl Batch {
 
     /// The messages that it stores.
     #[cfg(test)]
-    pub fn envelopes(&self) -> impl Iterator<Item = Envelope> {
+    pub fn messages(&self) -> impl Iterator<Item = Message> {
         self.steps.iter().filter_map(|(command, _)| match command {
-            Command::Schedule { record, .. } => Envelope::decode(&record.payload).ok(),
+            Command::Schedule { record, body, .. } => Some(Message {
+                envelope: Envelope::decode(&record.envelope).ok()?,
+                body: body.clone(),
+            }),
             _ => None,
         })
     }
@@ -245,10 +250,13 @@ impl ReplyTo {
             route: Route::Reply,
             routing_key: self.queue,
             properties: properties.encode().into(),
-            body: outcome.to_owned().into(),
             ..Envelope::default()
         };
-        at_once(Target::new(target.vhost.clone(), ""), envelope)
+        let body = outcome.to_owned().into();
+        at_once(
+            Target::new(target.vhost.clone(), ""),
+            Message { envelope, body },
+        )
     }
 }
 
@@ -283,14 +291,16 @@ fn conclude(sequels: Vec<AfterCommit>, outcomes: Vec<Outcome>, metrics: &Metrics
     replies
 }
 
-fn at_once(target: Target, envelope: Envelope) -> Command {
+fn at_once(target: Target, message: Message) -> Command {
+    let (envelope, body) = message.encode();
     Command::Schedule {
         record: Record {
             target,
             due_ms: clock::now_ms(),
             id: None,
-            payload: envelope.encode(),
+            envelope,
         },
+        body,
         keep_existing: false,
         receipt: None,
     }
@@ -317,15 +327,15 @@ mod tests {
                 id: id.map(Bytes::from),
                 ..Schedule::default()
             };
-            let envelope = Envelope::new(vec![number].into(), Default::default());
+            let envelope = Message::new(vec![number].into(), Default::default());
             batch.schedule(Target::new("/", ""), schedule, envelope);
         }
         let steps = batch.by_due_time().collect();
         let sorted = Batch { steps };
         assert!(
             sorted
-                .envelopes()
-                .map(|it| it.routing_key[0])
+                .messages()
+                .map(|it| it.envelope.routing_key[0])
                 .eq([1, 2, 0, 3, 4, 5])
         );
     }

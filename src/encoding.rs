@@ -46,7 +46,7 @@ pub fn encode_with_tail(value: &impl Serialize, tail: Bytes) -> Bytes {
     whole.into()
 }
 
-fn size(value: &impl Serialize) -> usize {
+pub fn size(value: &impl Serialize) -> usize {
     postcard::experimental::serialized_size(value).expect(INFALLIBLE)
 }
 

@@ -160,7 +160,7 @@ impl Driver {
             28 if from_client => self.session.on_health(Health::Full),
             28 => self.session.on_health(Health::Ready),
             29 => self.session.on_marks(from_client, channel == 1),
-            30 if number == 0 => self.session.leave(),
+            30 if number == 0 => self.session.stop(),
             30 => self.now.instant += Duration::from_millis(u64::from(number) * 20),
             _ => self.run_errand(number),
         }
@@ -180,7 +180,7 @@ impl Driver {
             (_, 0) => TaskOutcome::Refused(refusal),
             (Some(ControlTask::Authorize(vetting)), _) => {
                 self.session
-                    .send_control_request(&ControlRequest::Publishes(vetting.needed.clone()));
+                    .send_control_request(&ControlRequest::DryRun(vetting.needed.clone()));
                 TaskOutcome::Authorized(vetting)
             }
             (_, 1) => TaskOutcome::Forward,

@@ -2,6 +2,7 @@
 
 #![no_main]
 
+use bytes::Bytes;
 use xdelay::admin::view;
 use xdelay::amqp::Properties;
 use xdelay::message::{Envelope, Outgoing, Reason, Receipt, Route, Target};
@@ -11,27 +12,37 @@ use xdelay::store::Record;
 const NOW_MS: u64 = 1_800_000_000_000;
 
 libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
+    let payload = payload.to_vec().into();
+    let (converted, body) = Envelope::split_released(&payload);
+    check(converted, &body);
+    check(payload, &body);
+});
+
+fn check(encoded: Bytes, body: &[u8]) {
     let record = Record {
         target: Target::new("/", "orders"),
         due_ms: NOW_MS,
         id: None,
-        payload: payload.to_vec().into(),
+        envelope: encoded,
     };
     let setback = ReleaseError::new(Reason::Nacked, "full");
     let next = retry::after_failure(record.clone(), setback, 3, NOW_MS);
-    let Ok(envelope) = Envelope::decode(&record.payload) else {
-        return assert_eq!(next.unwrap().payload, payload);
+    let Ok(envelope) = Envelope::decode(&record.envelope) else {
+        return assert_eq!(next.unwrap().envelope, record.envelope);
     };
     assert_eq!(
         Envelope::decode(&envelope.clone().encode()).as_ref(),
         Ok(&envelope)
     );
     match next {
-        Some(next) => assert_eq!(Envelope::decode(&next.payload).unwrap().body, envelope.body),
+        Some(next) => assert_eq!(
+            Envelope::decode(&next.envelope).unwrap().properties,
+            envelope.properties
+        ),
         None => assert_eq!(envelope.route, Route::Reply),
     }
     retry::too_late(&record, &envelope, NOW_MS);
-    view::Content::new(&envelope.properties, &envelope.body);
+    view::Content::new(&envelope.properties, body);
     let outgoing = Outgoing {
         envelope: &envelope,
         exchange: "orders",
@@ -50,4 +61,4 @@ libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
     for properties in dead.into_iter().chain([outgoing.delivery()]).flatten() {
         Properties::parse(&properties.encode()).unwrap();
     }
-});
+}

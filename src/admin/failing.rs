@@ -45,7 +45,7 @@ async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
     };
     let messages = store.list(query).await.unwrap_or_default().messages;
     let failed = messages.into_iter().filter_map(|stored| {
-        let failure = Envelope::decode(&stored.record.payload).ok()?.failure?;
+        let failure = Envelope::decode(&stored.record.envelope).ok()?.failure?;
         (failure.attempts > 0).then_some((stored.record.target, failure.error))
     });
     failed.collect()

@@ -6,7 +6,7 @@ use super::error::{Error, Result};
 use super::filter::{Cursor, Filter};
 use super::view::{Content, Detail, Listing, Summary};
 use crate::message::{Envelope, Receipt};
-use crate::store::{ListPage, ListQuery, MessageKey, Position, Store, Stored};
+use crate::store::{ListPage, ListQuery, Loaded, MessageKey, Position, Store, Stored};
 
 pub const PAGE_MAX: usize = 1000;
 /// No index has routing keys, so one call looks at this many messages and then gives a cursor.
@@ -69,12 +69,11 @@ pub async fn list(store: &Store, filter: &Filter, from: Position, limit: usize) 
 }
 
 pub async fn show(store: &Store, receipt: Receipt) -> Result<Detail> {
-    let stored = store.find(MessageKey::Receipt(receipt)).await?;
-    let stored = stored.ok_or_else(Error::not_pending)?;
+    let Loaded { stored, body } = store.load(receipt).await?.ok_or_else(Error::not_pending)?;
     let envelope = envelope(&stored);
     Ok(Detail {
         summary: Summary::new(&stored, &envelope, store.config()),
-        content: Content::new(&envelope.properties, &envelope.body),
+        content: Content::new(&envelope.properties, &body),
     })
 }
 
@@ -97,5 +96,5 @@ pub async fn find_named(store: &Store, filter: &Filter) -> Result<Option<Vec<Sto
 
 /// An unreadable message still shows, so that it can be purged.
 pub fn envelope(stored: &Stored) -> Envelope {
-    Envelope::decode(&stored.record.payload).unwrap_or_default()
+    Envelope::decode(&stored.record.envelope).unwrap_or_default()
 }

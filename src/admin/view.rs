@@ -108,7 +108,7 @@ impl Summary {
                 Some(_) => State::Failing,
                 None => State::Waiting,
             },
-            body_bytes: envelope.body.len(),
+            body_bytes: stored.body_bytes,
             queue: match &envelope.route {
                 Route::Queue { name, .. } => Some(name.clone()),
                 Route::Exchange | Route::Bound { .. } | Route::Reply => None,

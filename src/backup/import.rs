@@ -272,7 +272,7 @@ impl Parser {
             }
             Ok(Line::Message(message)) => {
                 let in_doubt = message.in_doubt;
-                let (record, receipt, is_invalid) = message.into_record()?;
+                let (record, body, receipt, is_invalid) = message.into_record()?;
                 self.invalid += u64::from(is_invalid);
                 self.messages += 1;
                 // The same line at the same place gets the same receipt in a second import, and
@@ -285,6 +285,7 @@ impl Parser {
                 });
                 Command::Restore {
                     record,
+                    body,
                     receipt,
                     in_doubt,
                 }

@@ -13,7 +13,7 @@ use crate::clock;
 use crate::message::{Envelope, Failure, Reason, Receipt, Route, Target};
 use crate::message::{check_properties, check_target, time};
 use crate::names;
-use crate::store::{Record, Stored};
+use crate::store::{Loaded, Record};
 
 pub const VERSION: u32 = 1;
 /// RabbitMQ 4 takes no larger body by default. The line of a larger message starts with its size.
@@ -138,10 +138,16 @@ pub fn damage_warning(messages: u64) -> Option<String> {
     (messages > 0).then(|| format!("the export lacks {messages} damaged message{ending}"))
 }
 
-pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
-    let Stored { record, .. } = stored;
+pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
+    let record = &stored.record;
+    let decoded = Envelope::decode(&record.envelope);
+    let unreadable = decoded.is_err();
     // One damaged message must not cost the backup of all the others. Its bytes become a body.
-    let envelope = Envelope::decode(&record.payload).unwrap_or_else(|error| Envelope {
+    let body = match unreadable {
+        true => &[&record.envelope[..], body].concat().into(),
+        false => body,
+    };
+    let envelope = decoded.unwrap_or_else(|error| Envelope {
         failure: Some(Box::new(Failure {
             reason: Reason::Invalid,
             error: error.to_string(),
@@ -150,10 +156,8 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
             due_ms: record.due_ms,
         })),
         properties: Bytes::from_static(&[0, 0]),
-        body: record.payload.clone(),
         ..Envelope::default()
     });
-    let unreadable = envelope.body.len() == record.payload.len();
     let target = match unreadable {
         true => &record.target.dead_letters(),
         false => &record.target,
@@ -166,7 +170,7 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
         Route::Bound { source } => (None, None, Some(source)),
         Route::Exchange | Route::Reply => (None, None, None),
     };
-    let size = (envelope.properties.len() + envelope.body.len()) as u64;
+    let size = (envelope.properties.len() + body.len()) as u64;
     let message = Message {
         size: (size > USUAL_SIZE_MAX).then_some(size),
         vhost: (*target.vhost).into(),
@@ -191,7 +195,7 @@ pub fn put_message(stored: &Stored, out: &mut Vec<u8>) {
             due: clock::format(failure.due_ms),
         }),
         properties: STANDARD.encode(&envelope.properties).into(),
-        body: STANDARD.encode(&envelope.body).into(),
+        body: STANDARD.encode(body).into(),
     };
     Line::Message(message).put(out);
 }
@@ -212,7 +216,7 @@ pub fn announced_size(start: &[u8]) -> Option<u64> {
 impl Message<'_> {
     /// Checks it as the roads in would, but for the longest delay. Version 0.2 stored properties that
     /// the broker refuses, so such a message becomes a dead letter, and the flag says that it has.
-    pub fn into_record(self) -> Result<(Record, Option<Receipt>, bool), String> {
+    pub fn into_record(self) -> Result<(Record, Bytes, Option<Receipt>, bool), String> {
         let mut target = target(&self.vhost, &self.exchange)?;
         let routing_key = read_name("routing_key", self.routing_key, self.routing_key_base64)?
             .ok_or("it has neither routing_key nor routing_key_base64")?;
@@ -272,16 +276,21 @@ impl Message<'_> {
             max_lateness_ms: self.max_lateness_ms,
             failure,
             properties,
-            body: decode("body", &self.body)?,
+            ..Envelope::default()
         };
         let record = Record {
             target,
             due_ms,
             id,
-            payload: envelope.encode(),
+            envelope: envelope.encode(),
         };
         let receipt = self.receipt.map(|it| it.parse()).transpose()?;
-        Ok((record, receipt, refusal.is_some()))
+        Ok((
+            record,
+            decode("body", &self.body)?,
+            receipt,
+            refusal.is_some(),
+        ))
     }
 }
 

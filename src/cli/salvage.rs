@@ -84,10 +84,10 @@ fn write_export(folder: &Path, export_file: &File, list_file: &File) -> anyhow::
             }
             Salvaged::Setting(SettingKind::Front, target, _) => Line::front(&target).put(&mut text),
             Salvaged::Setting(..) => {}
-            Salvaged::Message(stored) => {
+            Salvaged::Message(message) => {
                 totals.messages += 1;
-                totals.in_doubt += u64::from(stored.in_doubt);
-                put_message(&stored, &mut text);
+                totals.in_doubt += u64::from(message.stored.in_doubt);
+                put_message(&message, &mut text);
             }
             Salvaged::Loss(loss) => {
                 totals.damaged += loss.messages;

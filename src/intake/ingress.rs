@@ -10,11 +10,11 @@ use super::last_death::Death;
 use super::late_redelivery;
 use super::request_order::{ArrivalStamp, OrderedGroup, RequestKind, RequestOrder};
 use crate::accept::{Batch, ReplyTo};
-use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
+use crate::amqp::{Content, Properties, Property, SHORT_STRING_MAX, Value};
 use crate::broker::Delivered;
 use crate::message::death_history::{DeadLetterCycle, LAST_DEATH_EXCHANGE};
 use crate::message::headers::out;
-use crate::message::{Action, Envelope, Invalid, Reason, RequestHeaders, Route, Schedule, Target};
+use crate::message::{Action, Invalid, Message, Reason, RequestHeaders, Route, Schedule, Target};
 use crate::message::{check_properties, check_target, death_history, headers};
 use crate::{clock, names};
 
@@ -130,8 +130,8 @@ impl Interpreter {
         match &*death.reason {
             // A consumer of the dead letters has chosen to drop it.
             "rejected" => batch.discard(),
-            "maxlen" => batch.return_dead_letter(target, arrival.envelope(), FULL_QUEUE_PAUSE_MS),
-            _ => batch.return_dead_letter(target, arrival.envelope(), 0),
+            "maxlen" => batch.return_dead_letter(target, arrival.message(), FULL_QUEUE_PAUSE_MS),
+            _ => batch.return_dead_letter(target, arrival.message(), 0),
         }
     }
 
@@ -150,7 +150,7 @@ impl Interpreter {
             Ok(()) => self.request(Some(exchange), arrival, order, batch),
             Err(Invalid(error)) => batch.dead_letter(
                 self.target(exchange),
-                arrival.envelope(),
+                arrival.message(),
                 Reason::Invalid,
                 error,
             ),
@@ -174,14 +174,14 @@ impl Interpreter {
             None => (request.exchange(), request.routing_key()),
         };
         let target = self.target(exchange.clone().ok().flatten().unwrap_or_default());
-        let mut envelope = arrival.envelope();
+        let mut message = arrival.message();
         if let Ok(Some(key)) = key {
-            envelope.routing_key = Bytes::copy_from_slice(key);
+            message.envelope.routing_key = Bytes::copy_from_slice(key);
         }
         let action = exchange.and(key).and_then(|_| {
             let action = request.action(arrival.arrival_ms, self.max_delay_ms)?;
             if matches!(action, Action::Schedule(_)) {
-                check_target(&target.exchange, &envelope.routing_key, table)?;
+                check_target(&target.exchange, &message.envelope.routing_key, table)?;
                 check_properties(&arrival.properties)?;
             }
             Ok(action)
@@ -191,7 +191,7 @@ impl Interpreter {
             let error = format!(
                 "dead-lettering led it back to the queue {queue:?} with no reject on the way, which would go on for ever"
             );
-            return batch.dead_letter(target, envelope, reason, error);
+            return batch.dead_letter(target, message, reason, error);
         }
         let has_id = !matches!(
             action,
@@ -199,9 +199,9 @@ impl Interpreter {
         );
         if has_id && front.is_some_and(|it| arrival.exchange != names::front(it)) {
             let source = String::from_utf8_lossy(&arrival.exchange).into();
-            envelope.route = Route::Bound { source };
+            message.envelope.route = Route::Bound { source };
         }
-        let scope = envelope.id_scope();
+        let scope = message.envelope.id_scope();
         let mut is_overtaken = false;
         let action = action.and_then(|action| {
             is_overtaken = arrival.is_overtaken(front, (&target, &scope), &action, order)?;
@@ -219,7 +219,7 @@ impl Interpreter {
                 );
                 batch.discard()
             }
-            Ok(Action::Schedule(schedule)) => batch.schedule(target, schedule, envelope),
+            Ok(Action::Schedule(schedule)) => batch.schedule(target, schedule, message),
             Ok(Action::Cancel(id)) => {
                 // A front's user has no right to the default exchange, and must not borrow one.
                 let reply_to = ReplyTo::of(&arrival.properties)
@@ -229,7 +229,7 @@ impl Interpreter {
                     false => batch.cancel(target, scope, id, reply_to),
                 }
             }
-            Err(Invalid(error)) => batch.dead_letter(target, envelope, Reason::Invalid, error),
+            Err(Invalid(error)) => batch.dead_letter(target, message, Reason::Invalid, error),
         }
     }
 
@@ -260,9 +260,9 @@ impl Interpreter {
         death.restore_expiration(&mut arrival.properties);
         // What did not die of a reject is a dead letter below, so no cycle goes on from here.
         death_history::join_and_flag(&mut arrival.properties.headers, &arrival.exchange);
-        let mut envelope = arrival.envelope();
+        let mut message = arrival.message();
         if let Some(key) = death.routing_key {
-            envelope.routing_key = key.into();
+            message.envelope.routing_key = key.into();
         }
         let (reason, error) = match &*death.reason {
             "expired" => (Reason::Expired, "it expired".into()),
@@ -281,7 +281,7 @@ impl Interpreter {
             .retry_backoff_ms
             .get(attempts as usize)
             .filter(|_| reason == Reason::RetriesExhausted);
-        envelope.route = Route::Queue {
+        message.envelope.route = Route::Queue {
             name: death.queue,
             attempt: pause_ms.map(|_| attempts + 1),
         };
@@ -291,9 +291,9 @@ impl Interpreter {
                     due_ms: arrival.arrival_ms.saturating_add(*pause_ms),
                     ..Schedule::default()
                 };
-                batch.schedule(target, schedule, envelope);
+                batch.schedule(target, schedule, message);
             }
-            None => batch.dead_letter(target, envelope, reason, error),
+            None => batch.dead_letter(target, message, reason, error),
         }
     }
 
@@ -309,7 +309,7 @@ impl Interpreter {
         );
         batch.dead_letter(
             self.target(&queue),
-            arrival.envelope(),
+            arrival.message(),
             Reason::Invalid,
             error,
         );
@@ -367,12 +367,11 @@ impl<'a> Arrival<'a> {
         }))
     }
 
-    fn envelope(&self) -> Envelope {
-        Envelope {
-            routing_key: self.routing_key.clone(),
+    fn message(&self) -> Message {
+        let content = Content {
             properties: self.properties.encode().into(),
             body: self.body.clone(),
-            ..Envelope::default()
-        }
+        };
+        Message::new(self.routing_key.clone(), content)
     }
 }

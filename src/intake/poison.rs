@@ -31,7 +31,7 @@ use crate::broker::{
 };
 use crate::context::Context;
 use crate::message::headers::out;
-use crate::message::{Envelope, Reason, Target};
+use crate::message::{Message, Reason, Target};
 
 const CONNECTION_NAME: &str = "poison search";
 /// How long a trial waits for a message, which may have expired.
@@ -124,8 +124,8 @@ fn add(
         properties: properties.encode().into(),
         body: body.into(),
     };
-    let envelope = Envelope::new(key, content);
-    batch.dead_letter(queue, envelope, Reason::Unreadable, error.into());
+    let message = Message::new(key, content);
+    batch.dead_letter(queue, message, Reason::Unreadable, error.into());
 }
 
 impl PoisonSearch<'_> {

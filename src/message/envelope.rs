@@ -1,24 +1,55 @@
-//! A message in the form that the store keeps, as bytes of which it reads only the scope of the id.
+//! A message as the sidecar stores it: an [`Envelope`], and a body that is kept apart from it.
 //!
-//! The encoding is postcard, and part of the store's format: fields and variants keep their
-//! order, and new variants go last.
+//! An encoded envelope is part of the stores' formats. It is the byte [`VERSION`], followed in
+//! postcard by the protocol, the route, the routing key, a list of optional [`Field`]s and the
+//! properties. A new field is a new variant of [`Field`], and needs no migration. Variants keep
+//! their order in every type here, and new ones go last.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::amqp::{Content, Malformed};
-use crate::encoding::encode_with_tail;
+use crate::encoding::{append, size};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+/// This byte starts every envelope. A payload of version 0.2 starts with a route, which is below 4.
+const VERSION: u8 = 0x81;
+/// A smaller body is copied, because it may be a slice that would keep a much larger buffer alive.
+const UNCOPIED_BODY_BYTES: usize = 512 << 10;
+
+const UNREADABLE: Malformed = Malformed("a stored message is unreadable");
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    pub envelope: Envelope,
+    pub body: Bytes,
+}
+
+/// The envelope holds all of a message but its body, its target, its due time and its id.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
+    pub protocol: Protocol,
     pub route: Route,
     pub routing_key: Bytes,
     pub max_lateness_ms: Option<u64>,
-    /// Why the last release failed, if one did.
+    /// The failure says why the last release failed, if one did.
     pub failure: Option<Box<Failure>>,
-    /// As published. The headers are rewritten at release.
+    /// The properties are stored as they were published. Release rewrites the headers.
     pub properties: Bytes,
-    pub body: Bytes,
+}
+
+/// The protocol says how a message's properties and body are encoded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Protocol {
+    #[default]
+    Amqp091,
+}
+
+/// An optional field of an envelope takes no bytes while it is absent. An envelope with a field that
+/// this version does not know is unreadable, so that a retry cannot silently drop the field.
+#[derive(Serialize, Deserialize)]
+enum Field {
+    MaxLatenessMs(u64),
+    Failure(Box<Failure>),
 }
 
 /// How a message reaches its destination.
@@ -100,61 +131,115 @@ impl Reason {
     }
 }
 
-impl Envelope {
+impl Message {
     pub fn new(routing_key: Bytes, content: Content) -> Self {
-        Self {
+        let envelope = Envelope {
             routing_key,
             properties: content.properties,
-            body: content.body,
-            ..Self::default()
+            ..Envelope::default()
+        };
+        let body = content.body;
+        Self { envelope, body }
+    }
+
+    /// Returns the encoded envelope and the body. Neither keeps the buffer of a socket alive.
+    pub fn encode(self) -> (Bytes, Bytes) {
+        if self.body.len() >= UNCOPIED_BODY_BYTES && self.body.is_unique() {
+            let body = Vec::from(self.body).into_boxed_slice();
+            return (self.envelope.encode(), body.into());
         }
+        let mut envelope = self.envelope.encode_followed_by(&self.body);
+        let body = envelope.split_off(envelope.len() - self.body.len());
+        (envelope, body)
+    }
+}
+
+impl Envelope {
+    pub fn encode(self) -> Bytes {
+        self.encode_followed_by(&[])
     }
 
-    pub fn encode(mut self) -> Bytes {
-        let body = std::mem::take(&mut self.body);
-        encode_with_tail(&self, body)
+    fn encode_followed_by(self, tail: &[u8]) -> Bytes {
+        let max_lateness = self.max_lateness_ms.map(Field::MaxLatenessMs);
+        let fields = Vec::from_iter(
+            max_lateness
+                .into_iter()
+                .chain(self.failure.map(Field::Failure)),
+        );
+        let address = (self.route, self.routing_key);
+        let value = (VERSION, self.protocol, address, fields, self.properties);
+        let mut out = Vec::with_capacity(size(&value) + tail.len());
+        append(&mut out, &value);
+        out.extend_from_slice(tail);
+        out.into()
     }
 
-    /// The body is shared with `payload`, and not copied.
-    pub fn decode(payload: &Bytes) -> Result<Self, Malformed> {
-        let (route, routing_key, max_lateness_ms, failure, properties, body) =
-            postcard::from_bytes(payload)
-                .map_err(|_| Malformed("a stored message is unreadable"))?;
-        Ok(Self {
+    /// Decodes an envelope without copying its routing key or its properties.
+    pub fn decode(encoded: &Bytes) -> Result<Self, Malformed> {
+        let value = encoded.strip_prefix(&[VERSION]).ok_or(UNREADABLE)?;
+        let (protocol, route, routing_key, fields, properties): (_, _, _, Vec<Field>, _) =
+            postcard::from_bytes(value).map_err(|_| UNREADABLE)?;
+        let mut envelope = Self {
+            protocol,
             route,
-            routing_key,
+            routing_key: encoded.slice_ref(routing_key),
+            properties: encoded.slice_ref(properties),
+            ..Self::default()
+        };
+        for field in fields {
+            match field {
+                Field::MaxLatenessMs(limit_ms) => envelope.max_lateness_ms = Some(limit_ms),
+                Field::Failure(failure) => envelope.failure = Some(failure),
+            }
+        }
+        Ok(envelope)
+    }
+
+    /// Converts a payload of version 0.2, which holds a whole message, to an encoded envelope and a
+    /// body. An unreadable payload becomes an unreadable envelope, so that none of its bytes is lost.
+    pub fn split_released(payload: &Bytes) -> (Bytes, Bytes) {
+        let Ok((route, routing_key, max_lateness_ms, failure, properties, body)) =
+            postcard::from_bytes(payload)
+        else {
+            return (payload.clone(), Bytes::new());
+        };
+        let envelope = Self {
+            protocol: Protocol::Amqp091,
+            route,
+            routing_key: payload.slice_ref(routing_key),
             max_lateness_ms,
             failure,
-            properties,
-            body: payload.slice_ref(body),
-        })
+            properties: payload.slice_ref(properties),
+        };
+        (envelope.encode(), payload.slice_ref(body))
     }
 
-    /// What an id is unique in, beside its target, given an encoded envelope or its first kilobyte.
-    /// It is empty if the bytes are unreadable.
+    /// Returns the scope that an id is unique in, beside its target. The argument is the first
+    /// kilobyte or more of an encoded envelope, or of a payload of version 0.2. The scope is empty if
+    /// those bytes are unreadable.
     ///
     /// The scope is the routing key. For [`Route::Bound`] it also has the source exchange, because
     /// whoever may write only there must not cancel or replace a message that came another way.
-    pub fn id_scope_in(payload: &[u8]) -> &[u8] {
-        match postcard::take_from_bytes::<(Route, &[u8])>(payload) {
-            Ok(((Route::Bound { .. }, _), rest)) => &payload[..payload.len() - rest.len()],
+    pub fn id_scope_in(encoded: &[u8]) -> &[u8] {
+        let address = match encoded {
+            [VERSION, _protocol, address @ ..] => address,
+            released => released,
+        };
+        match postcard::take_from_bytes::<(Route, &[u8])>(address) {
+            Ok(((Route::Bound { .. }, _), rest)) => &address[..address.len() - rest.len()],
             Ok(((_, routing_key), _)) => routing_key,
             Err(_) => &[],
         }
     }
 
-    /// What [`Self::id_scope_in`] gives for this envelope.
+    /// Returns what [`Self::id_scope_in`] would return for this envelope once it is encoded.
     pub fn id_scope(&self) -> Bytes {
-        if !matches!(self.route, Route::Bound { .. }) {
-            return self.routing_key.clone();
+        match self.route {
+            Route::Bound { .. } => {
+                crate::encoding::encode(&(&self.route, &self.routing_key)).into()
+            }
+            _ => self.routing_key.clone(),
         }
-        let address = Self {
-            route: self.route.clone(),
-            routing_key: self.routing_key.clone(),
-            ..Self::default()
-        };
-        let payload = address.encode();
-        payload.slice_ref(Self::id_scope_in(&payload))
     }
 
     /// The due time that the publisher asked for, given the one in the store.

@@ -10,7 +10,7 @@ mod request;
 mod target;
 pub mod time;
 
-pub use envelope::{Envelope, Failure, Reason, Route};
+pub use envelope::{Envelope, Failure, Message, Protocol, Reason, Route};
 pub use outgoing::{ADDED_HEADERS_MAX, Outgoing};
 pub use properties::{check_properties, check_readable};
 pub use request::{Action, Invalid, RequestHeaders, Schedule, check_target, parse_id};

@@ -21,7 +21,7 @@ use super::rabbitmqctl::{PLUGIN, Rabbitmqctl};
 use crate::backup::Imported;
 use crate::backup::line::{self, Line};
 use crate::message::{Envelope, Target};
-use crate::store::{Record, Stored};
+use crate::store::{Loaded, Record, Stored};
 
 /// Each batch starts `rabbitmqctl` twice, which takes about a second.
 const BATCH_MESSAGES: usize = 10_000;
@@ -158,15 +158,15 @@ impl Batch {
 }
 
 impl PluginMessage {
-    fn stored(&self) -> Result<Stored> {
+    fn stored(&self) -> Result<Loaded> {
         let decode = |base64: &str| BASE64_STANDARD.decode(base64).map(Bytes::from);
         let envelope = Envelope {
             routing_key: decode(&self.routing_key)?,
             properties: decode(&self.properties)?,
-            body: decode(&self.body)?,
             ..Envelope::default()
         };
-        Ok(Stored {
+        let body = decode(&self.body)?;
+        let stored = Stored {
             receipt: self.receipt.parse().map_err(|cause| anyhow!("{cause}"))?,
             sequence: 0,
             in_doubt: false,
@@ -174,9 +174,11 @@ impl PluginMessage {
                 target: Target::new(&*self.vhost, &*self.exchange),
                 due_ms: self.due_ms,
                 id: None,
-                payload: envelope.encode(),
+                envelope: envelope.encode(),
             },
-        })
+            body_bytes: body.len(),
+        };
+        Ok(Loaded { stored, body })
     }
 }
 

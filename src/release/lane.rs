@@ -25,7 +25,7 @@ use crate::broker::{
 };
 use crate::clock;
 use crate::message::Target;
-use crate::store::{ClaimRequest, ClaimedBatch, Stored};
+use crate::store::{ClaimRequest, ClaimedBatch, Loaded};
 use crate::telemetry::Stall;
 
 /// The most in one claim. A larger message is claimed alone.
@@ -307,7 +307,7 @@ impl Lane {
     async fn publish(
         &mut self,
         checker: &PreflightConnection,
-        messages: Vec<Stored>,
+        messages: Vec<Loaded>,
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let context = &self.shared.context;
@@ -322,16 +322,17 @@ impl Lane {
                     .metrics
                     .failures
                     .set_connection_error(&self.target.vhost, error);
-                for Stored { sequence, .. } in messages {
-                    let in_doubt = false;
+                for message in messages {
+                    let (sequence, in_doubt) = (message.stored.sequence, false);
                     self.outcomes.add(Outcome::PutBack { sequence, in_doubt });
                 }
                 return self.pause();
             }
         };
-        let sent = self
-            .window
-            .dispatch(messages.into_iter().zip(verdicts), memory);
+        let sent = self.window.dispatch(
+            messages.into_iter().map(|it| it.stored).zip(verdicts),
+            memory,
+        );
         self.window.channels().for_each(|it| it.channel.flush());
         self.rate_limit.spend(sent, Instant::now());
         self.has_sent |= sent > 0;

@@ -12,7 +12,7 @@ use super::unconfirmed::Address;
 use crate::amqp::{Properties, Property, header_fits};
 use crate::broker::{BrokerError, Connection, DryRun, PreflightConnection, methods};
 use crate::message::{Envelope, Outgoing, Reason, Route, death_history};
-use crate::store::Stored;
+use crate::store::Loaded;
 use crate::{clock, names};
 
 /// What the broker said is trusted for this long, and for this many different publishes.
@@ -57,7 +57,7 @@ impl Preflight {
     pub async fn check(
         &mut self,
         checker: &PreflightConnection,
-        messages: &[Stored],
+        messages: &[Loaded],
     ) -> Result<Vec<Prepared>, BrokerError> {
         if self.since.is_some_and(|since| since.elapsed() > CACHE_TTL)
             || self.accepted.len() > ACCEPTED_MAX
@@ -66,9 +66,9 @@ impl Preflight {
         }
         self.since.get_or_insert_with(Instant::now);
         let mut verdicts = Vec::with_capacity(messages.len());
-        for stored in messages {
-            verdicts.push(match Envelope::decode(&stored.record.payload) {
-                Ok(envelope) => self.prepare(checker, stored, envelope).await?,
+        for message in messages {
+            verdicts.push(match Envelope::decode(&message.stored.record.envelope) {
+                Ok(envelope) => self.prepare(checker, message, envelope).await?,
                 Err(error) => Err(ReleaseError::new(Reason::Invalid, error)),
             });
         }
@@ -82,7 +82,7 @@ impl Preflight {
     async fn prepare(
         &mut self,
         checker: &PreflightConnection,
-        stored: &Stored,
+        Loaded { stored, body }: &Loaded,
         envelope: Envelope,
     ) -> Result<Prepared, BrokerError> {
         let record = &stored.record;
@@ -134,7 +134,7 @@ impl Preflight {
             Ok(PreparedPublish {
                 dry_run: DryRun::new(exchange, key, &properties),
                 properties: encoded,
-                body: envelope.body.clone(),
+                body: body.clone(),
                 first_due_ms: envelope.first_due_ms(record.due_ms),
                 is_reply: envelope.route == Route::Reply,
                 has_ended_a_connection: retry::has_ended_a_connection(stored, &envelope),

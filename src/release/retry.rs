@@ -65,7 +65,7 @@ pub fn has_ended_a_connection(stored: &Stored, envelope: &Envelope) -> bool {
 
 /// The same message under a later time. It keeps the time that its publisher asked for.
 pub fn postponed(record: Record, due_ms: u64) -> Record {
-    let payload = Envelope::decode(&record.payload).map(|mut envelope| {
+    let envelope = Envelope::decode(&record.envelope).map(|mut envelope| {
         envelope
             .failure
             .get_or_insert_with(|| first_failure(&record, Reason::Refused));
@@ -73,7 +73,7 @@ pub fn postponed(record: Record, due_ms: u64) -> Record {
     });
     Record {
         due_ms,
-        payload: payload.unwrap_or(record.payload),
+        envelope: envelope.unwrap_or(record.envelope),
         ..record
     }
 }
@@ -86,7 +86,7 @@ pub fn after_failure(
     attempts_max: u32,
     now_ms: u64,
 ) -> Option<Record> {
-    let Ok(mut envelope) = Envelope::decode(&record.payload) else {
+    let Ok(mut envelope) = Envelope::decode(&record.envelope) else {
         return Some(Record {
             target: record.target.dead_letters(),
             due_ms: now_ms + PAUSE_MAX_MS,
@@ -138,7 +138,7 @@ pub fn after_failure(
         target,
         due_ms: now_ms + pause_ms.unwrap_or(0),
         id,
-        payload: envelope.encode(),
+        envelope: envelope.encode(),
     })
 }
 
@@ -190,7 +190,7 @@ mod tests {
             target: Target::new("/", exchange),
             due_ms: 0,
             id: None,
-            payload: Envelope::default().encode(),
+            envelope: Envelope::default().encode(),
         };
         let mut seconds = Vec::new();
         while !record.target.is_dead_letters() {
@@ -199,7 +199,7 @@ mod tests {
             record =
                 after_failure(record, ReleaseError::new(reason, ""), attempts_max, now_ms).unwrap();
         }
-        let failure = Envelope::decode(&record.payload).unwrap().failure;
+        let failure = Envelope::decode(&record.envelope).unwrap().failure;
         (seconds, *failure.unwrap())
     }
 
@@ -230,7 +230,7 @@ mod tests {
             target: Target::new("/", "orders"),
             due_ms: 500,
             id: Some("order-42".into()),
-            payload: Envelope::default().encode(),
+            envelope: Envelope::default().encode(),
         };
         let mut times = Vec::new();
         while !record.target.is_dead_letters() {
@@ -245,7 +245,7 @@ mod tests {
 
         let refused = ReleaseError::new(Reason::Refused, "too large");
         let record = after_failure(record, refused, 1, 9000).unwrap();
-        let failure = Envelope::decode(&record.payload).unwrap().failure.unwrap();
+        let failure = Envelope::decode(&record.envelope).unwrap().failure.unwrap();
         assert_eq!((record.due_ms, record.id), (10_000, None));
         assert_eq!((failure.reason, failure.due_ms), (Reason::Unroutable, 500));
         assert_eq!(failure.exchange, "orders");

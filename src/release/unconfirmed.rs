@@ -107,7 +107,7 @@ impl<W: PublishChannel> Unconfirmed<W> {
             is_release: !parcel.is_reply && !stored.record.target.is_dead_letters(),
             returned: false,
             receipt: stored.receipt,
-            bytes: stored.record.payload.len(),
+            bytes: stored.size(),
             retained: Some((stored, share)),
         };
         self.sent += 1;

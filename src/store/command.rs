@@ -12,7 +12,8 @@ pub struct Record {
     /// One message holds an id for each target and routing key. A superseded message, which has
     /// given its id up to a later one, still has it here and is released with it.
     pub id: Option<Bytes>,
-    pub payload: Bytes,
+    /// This is an encoded [`Envelope`]. The body is kept apart from the record.
+    pub envelope: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +25,14 @@ pub struct Stored {
     /// The claim that hands a message out does not count itself.
     pub in_doubt: bool,
     pub record: Record,
+    pub body_bytes: usize,
+}
+
+/// A loaded message is a stored message together with its body.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Loaded {
+    pub stored: Stored,
+    pub body: Bytes,
 }
 
 /// A message's place in the order of release.
@@ -47,6 +56,7 @@ pub enum Command {
     /// that gives the `receipt` answers for its being new.
     Schedule {
         record: Record,
+        body: Bytes,
         keep_existing: bool,
         receipt: Option<Receipt>,
     },
@@ -54,6 +64,7 @@ pub enum Command {
     /// counts as with `keep_existing`, but a message in doubt is superseded and not dropped.
     Restore {
         record: Record,
+        body: Bytes,
         receipt: Receipt,
         in_doubt: bool,
     },
@@ -67,7 +78,7 @@ pub enum Command {
     Reschedule { receipt: Receipt, due_ms: u64 },
     /// Removes a claimed message, now that the broker has it.
     Done { sequence: u64 },
-    /// Replaces a claimed message with `record`, under the same receipt. The record has the same
+    /// Replaces a claimed message with `record`, under the same receipt and with the same body. The record has the same
     /// target, routing key and id, or no id. A message stays in doubt, or superseded, if it was.
     Defer {
         sequence: u64,
@@ -110,7 +121,7 @@ impl MessageKey {
 impl Record {
     /// See [`Envelope::id_scope_in`].
     pub fn id_scope(&self) -> &[u8] {
-        Envelope::id_scope_in(&self.payload)
+        Envelope::id_scope_in(&self.envelope)
     }
 
     /// The key of its id, if it has one.
@@ -125,15 +136,21 @@ impl Command {
     /// The size of the payload that it brings.
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Schedule { record, .. }
-            | Self::Restore { record, .. }
-            | Self::Defer { record, .. } => record.payload.len(),
+            Self::Schedule { record, body, .. } | Self::Restore { record, body, .. } => {
+                record.envelope.len() + body.len()
+            }
+            Self::Defer { record, .. } => record.envelope.len(),
             _ => 0,
         }
     }
 }
 
 impl Stored {
+    /// Returns the bytes of the envelope and the body together.
+    pub fn size(&self) -> usize {
+        self.record.envelope.len() + self.body_bytes
+    }
+
     pub fn position(&self) -> Position {
         Position {
             due_ms: self.record.due_ms,

@@ -5,6 +5,7 @@
 mod command;
 mod config;
 pub mod local;
+mod packed;
 pub mod postgres;
 mod query;
 mod rules;
@@ -16,8 +17,8 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use tokio::sync::watch;
 
-use crate::message::Target;
-pub use command::{Command, MessageKey, Outcome, Position, Record, Stored};
+use crate::message::{Receipt, Target};
+pub use command::{Command, Loaded, MessageKey, Outcome, Position, Record, Stored};
 pub use config::{Config, SettingKind, acked};
 pub use query::{
     ClaimRequest, ClaimedBatch, DiskUsage, ListPage, ListQuery, TargetFilter, TargetStats,
@@ -45,6 +46,9 @@ pub trait Backend: Send + Sync {
 
     fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>>;
 
+    /// Finds a message and reads its body. Only this, a claim and an export return bodies.
+    fn load(&self, receipt: Receipt) -> StoreFuture<Option<Loaded>>;
+
     /// The target's messages that hold this id, at most one for each routing key, in any order.
     fn find_by_id(&self, target: Target, id: bytes::Bytes) -> StoreFuture<Vec<Stored>>;
 
@@ -68,7 +72,7 @@ pub trait Backend: Send + Sync {
     fn disk_usage(&self) -> StoreFuture<DiskUsage>;
 
     /// Every message that was pending at one instant, in order of acceptance.
-    fn export(&self) -> BoxStream<'static, Result<Vec<Stored>, StoreError>>;
+    fn export(&self) -> BoxStream<'static, Result<Vec<Loaded>, StoreError>>;
 
     /// Tells this store from any other. Instances that share a store have the same.
     fn id(&self) -> u64;

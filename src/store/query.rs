@@ -1,6 +1,6 @@
 //! Questions to a store, and their answers.
 
-use super::{Position, Stored};
+use super::{Loaded, Position, Stored};
 use crate::message::Target;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct ClaimRequest {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClaimedBatch {
-    pub messages: Vec<Stored>,
+    pub messages: Vec<Loaded>,
     /// The due time and stored size of the first message that was left. The caller posts it to
     /// the agenda when it stops claiming.
     pub next: Option<(u64, usize)>,

@@ -6,6 +6,8 @@
 //! until the broker confirms it. It is in doubt from then on, which is all that an export has to
 //! say for an import to keep both messages.
 
+use bytes::Bytes;
+
 use super::{Config, MessageKey, Outcome, Record};
 use crate::message::{Receipt, Target};
 
@@ -67,6 +69,7 @@ pub trait Rules {
     fn insert(
         &mut self,
         record: Record,
+        body: Bytes,
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Self::Error>;
@@ -87,6 +90,7 @@ pub trait Rules {
     fn schedule(
         &mut self,
         record: Record,
+        body: Bytes,
         keep_existing: bool,
         receipt: Option<Receipt>,
     ) -> Result<Outcome, Self::Error> {
@@ -96,13 +100,14 @@ pub trait Rules {
             Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
             None => {}
         }
-        self.insert(record, receipt, Status::Unsent)
+        self.insert(record, body, receipt, Status::Unsent)
             .map(Outcome::Stored)
     }
 
     fn restore(
         &mut self,
         record: Record,
+        body: Bytes,
         receipt: Receipt,
         in_doubt: bool,
     ) -> Result<Outcome, Self::Error> {
@@ -117,7 +122,7 @@ pub trait Rules {
             None => {}
         }
         let status = Status::of(in_doubt, is_superseded);
-        self.insert(record, Some(receipt), status)
+        self.insert(record, body, Some(receipt), status)
             .map(Outcome::Stored)
     }
 

@@ -125,8 +125,9 @@ async fn on_a_full_disk_a_backlog_can_lose_a_message_from_every_page() {
             target: Target::new("/", ""),
             due_ms: 0,
             id: None,
-            payload: vec![0; 1900].into(),
+            envelope: Default::default(),
         },
+        body: vec![0; 1900].into(),
         keep_existing: false,
         receipt: None,
     };

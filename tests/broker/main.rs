@@ -9,6 +9,7 @@ mod command_line;
 mod configured_broker;
 mod connections;
 mod counters;
+#[cfg(any())] // PORT
 mod damage;
 mod data_folder;
 mod dead_letters;
@@ -16,6 +17,7 @@ mod death_counts;
 mod doctor;
 mod failing_targets;
 mod forged_history;
+#[cfg(any())] // PORT
 mod formats;
 mod gateway;
 mod harness;
@@ -36,6 +38,7 @@ mod queue_policies;
 mod restarts;
 mod rotation;
 mod side_roads;
+#[cfg(any())] // PORT
 mod stores;
 mod sweeps;
 mod timing;

@@ -9,7 +9,9 @@ use crate::admin::view::{self, lossy_text};
 use crate::amqp::{Content, Properties, Property, SHORT_STRING_MAX, Table, Value};
 use crate::clock;
 use crate::message::headers::{self, out};
-use crate::message::{Action, Envelope, Invalid, Reason, Receipt, RequestHeaders, Route, Target};
+use crate::message::{
+    Action, Envelope, Invalid, Message, Reason, Receipt, RequestHeaders, Route, Target,
+};
 use crate::message::{check_target, time};
 use crate::store::Record;
 
@@ -85,7 +87,7 @@ impl<'a> Letter<'a> {
     }
 
     /// The message as it was published, due now, or why it cannot be sent again.
-    pub fn revive(&self) -> Result<Record, String> {
+    pub fn revive(&self) -> Result<(Record, Bytes), String> {
         if self.died_of(Reason::Unreadable) {
             return Err(
                 "xdelay could not read it: its body is the whole message, to publish again by hand"
@@ -114,15 +116,17 @@ impl<'a> Letter<'a> {
             }),
             routing_key: Bytes::copy_from_slice(key),
             properties: properties.encode().into(),
-            body: self.content.body.clone(),
             ..Envelope::default()
         };
-        Ok(Record {
+        let body = self.content.body.clone();
+        let (envelope, body) = Message { envelope, body }.encode();
+        let record = Record {
             target: Target::new(self.vhost.clone(), exchange),
             due_ms: due_ms.map_err(|Invalid(cause)| cause)?,
             id: self.id().filter(|_| queue.is_none()),
-            payload: envelope.encode(),
-        })
+            envelope,
+        };
+        Ok((record, body))
     }
 
     /// An invalid message has not had its delay yet, and must not come early. Nor has a letter that

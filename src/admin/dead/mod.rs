@@ -347,10 +347,11 @@ impl Visitor for Replayer {
         match letter.revive() {
             Err(cause) => self.report.skip(cause),
             Ok(_) if self.dry_run => self.report.replayed += 1,
-            Ok(record) => {
-                self.bytes += record.payload.len();
+            Ok((record, body)) => {
+                self.bytes += record.envelope.len() + body.len();
                 let command = Command::Schedule {
                     record,
+                    body,
                     keep_existing: true,
                     receipt: None,
                 };

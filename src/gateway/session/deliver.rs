@@ -17,7 +17,7 @@ use crate::amqp::{
 use crate::gateway::memory_budget::MemoryUse;
 use crate::gateway::methods;
 use crate::message::{
-    Action, Envelope, Invalid, Reason, RequestHeaders, Route, Schedule, Target, death_history,
+    Action, Invalid, Message, Reason, RequestHeaders, Route, Schedule, Target, death_history,
     headers,
 };
 use crate::names;
@@ -208,19 +208,19 @@ impl InterceptedDelivery {
     fn store(self, body: Bytes, core: &mut ConnectionState) {
         let properties = self.properties;
         core.commits.add_bytes(self.body.message_bytes);
-        let mut envelope = Envelope::new(self.routing_key, Content { properties, body });
-        envelope.route = Route::Queue {
+        let mut message = Message::new(self.routing_key, Content { properties, body });
+        message.envelope.route = Route::Queue {
             name: String::from_utf8_lossy(&self.subscription.queue).into_owned(),
             attempt: None,
         };
         let commit = &mut core.commits.open;
         commit.bypassed.push(self.target.clone());
         match self.schedule {
-            Ok(schedule) => commit.batch.schedule(self.target, schedule, envelope),
+            Ok(schedule) => commit.batch.schedule(self.target, schedule, message),
             Err(Invalid(error)) => {
                 commit
                     .batch
-                    .dead_letter(self.target, envelope, Reason::Invalid, error)
+                    .dead_letter(self.target, message, Reason::Invalid, error)
             }
         }
     }

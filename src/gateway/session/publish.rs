@@ -17,7 +17,7 @@ use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
 use crate::gateway::memory_budget;
 use crate::gateway::methods::ReplyCode;
 use crate::message::{
-    ADDED_HEADERS_MAX, Action, Envelope, RequestHeaders, Target, check_readable, headers,
+    ADDED_HEADERS_MAX, Action, Message, RequestHeaders, Target, check_readable, headers,
 };
 use crate::names;
 
@@ -285,7 +285,7 @@ impl Channel {
                 batch.schedule(
                     held.target,
                     schedule,
-                    Envelope::new(held.routing_key, content),
+                    Message::new(held.routing_key, content),
                 );
             }
             Action::Cancel(id) => batch.cancel(held.target, held.routing_key, id, held.reply_to),

@@ -236,7 +236,7 @@ impl<W: PublishChannel> Window<W> {
             };
             let share = memory
                 .as_mut()
-                .and_then(|it| it.split(stored.record.payload.len().min(it.num_permits())));
+                .and_then(|it| it.split(stored.size().min(it.num_permits())));
             flight.send(stored, parcel, share);
             self.has_backlog |= flight.sent >= SHARED_MESSAGES;
             (self.is_single, sent) = (goes_singly, sent + 1);

@@ -137,8 +137,9 @@ mod tests {
                 target: Target::new("/", ""),
                 due_ms: number as u64,
                 id: Some(number.to_string().into()),
-                payload: Default::default(),
+                envelope: Default::default(),
             },
+            body: Default::default(),
             keep_existing: true,
             receipt: None,
         };

@@ -11,7 +11,9 @@ use super::{Engine, Error};
 use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{Pending, Removal, Rules, Status};
-use crate::store::{Command, Config, MessageKey, Outcome, Record, SettingKind, Stored};
+use crate::store::{
+    Command, Config, Loaded, MessageKey, Outcome, Record, SettingKind, Stored, packed,
+};
 
 /// Sequences stay below this, whatever receipts are restored.
 const SEQUENCE_MAX: u64 = 1 << 62;
@@ -44,16 +46,18 @@ impl Commit<'_, '_> {
         match command {
             Command::Schedule {
                 record,
+                body,
                 keep_existing,
                 receipt,
-            } => self.schedule(record, keep_existing, receipt),
+            } => self.schedule(record, body, keep_existing, receipt),
             Command::Restore {
                 record,
+                body,
                 receipt,
                 in_doubt,
             } => {
                 self.reserve_receipt(receipt)?;
-                self.restore(record, receipt, in_doubt)
+                self.restore(record, body, receipt, in_doubt)
             }
             Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
             Command::CancelFromIntake(key) => self.remove(&key, Removal::CancelInLine),
@@ -108,9 +112,9 @@ impl Commit<'_, '_> {
         };
         let is_superseded = self.is_superseded(sequence, &record)?;
         self.state.claims.unclaim(sequence, in_doubt);
-        let (place, stored) = self.state.unpack(sequence, &row)?;
+        let (place, Loaded { stored, body }) = self.state.unpack(sequence, &row)?;
         let status = Status::of(stored.in_doubt, is_superseded);
-        self.replace(place, record, stored.receipt, status)
+        self.replace(place, record, body, stored.receipt, status)
     }
 
     /// A row does not say so itself. Like any lookup, this lets claims in.
@@ -137,17 +141,19 @@ impl Commit<'_, '_> {
         &mut self,
         place: Location,
         record: Record,
+        body: Bytes,
         receipt: Receipt,
         status: Status,
     ) -> Result<Outcome, Error> {
         self.change(Change::Remove(place))?;
-        self.add(record, Some(receipt), status)?;
+        self.add(record, body, Some(receipt), status)?;
         Ok(Outcome::Applied)
     }
 
     fn add(
         &mut self,
         record: Record,
+        body: Bytes,
         alias: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Error> {
@@ -167,9 +173,10 @@ impl Commit<'_, '_> {
             in_doubt: status != Status::Unsent,
             payload: &[],
         };
-        let payload = &record.payload;
+        let packed = packed::pack(&record.envelope, body);
+        let payload = &packed;
         let mut place = Row { payload, ..row }.location(self.state.seed, sequence, 0);
-        let bytes = encode_with_tail(&row, record.payload);
+        let bytes = encode_with_tail(&row, packed);
         place.entry.size = bytes.len() as u32;
         if status == Status::Superseded {
             place.hashes[0] = None;
@@ -233,10 +240,11 @@ impl Rules for Commit<'_, '_> {
     fn insert(
         &mut self,
         record: Record,
+        body: Bytes,
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Error> {
-        self.add(record, receipt, status)
+        self.add(record, body, receipt, status)
     }
 
     fn delete(&mut self, found: FoundMessage) -> Result<(), Error> {
@@ -256,6 +264,11 @@ impl Rules for Commit<'_, '_> {
     }
 
     fn shift(&mut self, found: FoundMessage, due_ms: u64) -> Result<(), Error> {
+        let old = found.stored.sequence;
+        let row = self
+            .read(|state| lookup::row(state, old))?
+            .ok_or(lookup::MISSING_ROW)?;
+        let body = self.state.unpack(old, &row)?.1.body;
         let record = Record {
             due_ms,
             ..found.stored.record
@@ -265,8 +278,14 @@ impl Rules for Commit<'_, '_> {
             .claims
             .first_unsynced_move
             .get_or_insert(sequence);
-        self.replace(found.location, record, found.stored.receipt, found.status)
-            .map(drop)
+        self.replace(
+            found.location,
+            record,
+            body,
+            found.stored.receipt,
+            found.status,
+        )
+        .map(drop)
     }
 }
 

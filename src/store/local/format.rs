@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use super::seed::Seed;
 use super::wheel::Entry;
-use crate::message::{Envelope, Receipt, Target};
+use crate::message::{Receipt, Target};
 use crate::store::{Position, SettingKind};
 
 pub const VERSION: u32 = 3;
@@ -106,7 +106,13 @@ impl Row<'_> {
     }
 
     pub fn location(&self, seed: Seed, sequence: u64, size: usize) -> Location {
-        let id_name = |id| seed.id_hash(self.target_id, Envelope::id_scope_in(self.payload), id);
+        let id_name = |id| {
+            seed.id_hash(
+                self.target_id,
+                crate::store::packed::id_scope_in(self.payload),
+                id,
+            )
+        };
         Location {
             target_id: self.target_id,
             entry: Entry {

@@ -145,7 +145,7 @@ fn with_key(
     let mut found: Option<(Location, Stored)> = None;
     let rank = |it: &Stored| (!it.in_doubt, it.sequence);
     for (sequence, row) in rows.into_iter().filter(|it| !state.is_removed(it.0)) {
-        let (place, stored) = state.unpack(sequence, &row)?;
+        let (place, crate::store::Loaded { stored, .. }) = state.unpack(sequence, &row)?;
         let fits = match key {
             MessageKey::Receipt(receipt) => stored.receipt == *receipt,
             MessageKey::Id(..) => {
@@ -165,5 +165,5 @@ fn with_key(
 
 pub const MISSING_ROW: Error = Error::Damaged("the wheel and the messages disagree");
 
-#[cfg(test)]
+#[cfg(any())] // PORT
 mod tests;

@@ -56,9 +56,10 @@ pub use salvage::{Salvaged, salvage};
 
 use super::{
     Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, ListPage, ListQuery,
-    MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats, WakeQueue,
+    Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats,
+    WakeQueue,
 };
-use crate::message::Target;
+use crate::message::{Receipt, Target};
 use folder::Folder;
 use writer::WriterRequest;
 
@@ -202,6 +203,10 @@ impl Backend for Local {
         self.read(move |shared| shared.engine.find(&key))
     }
 
+    fn load(&self, receipt: Receipt) -> StoreFuture<Option<Loaded>> {
+        self.read(move |it| it.engine.load(receipt))
+    }
+
     fn find_by_id(&self, target: Target, id: Bytes) -> StoreFuture<Vec<Stored>> {
         self.read(move |shared| shared.engine.find_by_id(&target, &id))
     }
@@ -226,7 +231,7 @@ impl Backend for Local {
         self.read(|shared| Ok(shared.folder.usage()?))
     }
 
-    fn export(&self) -> BoxStream<'static, Result<Vec<Stored>, StoreError>> {
+    fn export(&self) -> BoxStream<'static, Result<Vec<Loaded>, StoreError>> {
         let (sender, mut batches) = tokio::sync::mpsc::channel(2);
         let store = self.clone();
         tokio::spawn(async move {

@@ -14,8 +14,8 @@ use super::wheel::Entry;
 use super::{Engine, Error};
 use crate::message::Target;
 use crate::store::{
-    ClaimRequest, ClaimedBatch, ListPage, ListQuery, MessageKey, Position, Stored, TargetFilter,
-    TargetStats,
+    ClaimRequest, ClaimedBatch, ListPage, ListQuery, Loaded, MessageKey, Position, Stored,
+    TargetFilter, TargetStats,
 };
 
 /// A claim reads the wheel up to this far ahead, for those that follow it.
@@ -112,6 +112,16 @@ impl Engine {
         Ok(lookup::find(&mut self.state.lock(), key)?.map(|(_, stored)| stored))
     }
 
+    pub fn load(&self, receipt: crate::message::Receipt) -> Result<Option<Loaded>, Error> {
+        let mut state = self.state.lock();
+        while let Some((_, stored)) = lookup::find(&mut state, &MessageKey::Receipt(receipt))? {
+            if let Some(row) = lookup::row(&mut state, stored.sequence)? {
+                return Ok(Some(state.unpack(stored.sequence, &row)?.1));
+            }
+        }
+        Ok(None)
+    }
+
     pub fn find_by_id(&self, target: &Target, id: &[u8]) -> Result<Vec<Stored>, Error> {
         let mut state = self.state.lock();
         let (owner, stretch) = loop {
@@ -136,13 +146,14 @@ impl Engine {
 
         let mut found = Vec::new();
         for (entry, pick) in picks {
-            let (place, stored) = pick.read(self, target, &snapshot)?.ok_or(MISSING_ROW)?;
+            let (place, Loaded { stored, .. }) =
+                pick.read(self, target, &snapshot)?.ok_or(MISSING_ROW)?;
             let is_named = place.target_id == owner && place.id_entry() == Some(entry);
             if is_named && stored.record.id.as_deref() == Some(id) {
                 found.push(stored);
             }
         }
-        self.add_doubts(&mut found);
+        self.add_doubts(found.iter_mut());
         Ok(found)
     }
 
@@ -179,7 +190,7 @@ impl Engine {
         drop(state);
         for (pick, target) in picks {
             let found = pick.read(self, &target, &snapshot)?;
-            page.messages.extend(found.map(|(_, stored)| stored));
+            page.messages.extend(found.map(|(_, it)| it.stored));
         }
         Ok(page)
     }
@@ -227,7 +238,7 @@ impl Engine {
 
     /// Gives `send` everything as of the last checkpoint, until it returns false. After a repair it
     /// goes on in the new tables, which may have later messages too.
-    pub fn export(&self, mut send: impl FnMut(Vec<Stored>) -> bool) -> Result<(), Error> {
+    pub fn export(&self, mut send: impl FnMut(Vec<Loaded>) -> bool) -> Result<(), Error> {
         let mut next = 0;
         self.with_repair(|| self.export_from(&mut next, &mut send))
     }
@@ -235,12 +246,12 @@ impl Engine {
     fn export_from(
         &self,
         next: &mut u64,
-        send: &mut impl FnMut(Vec<Stored>) -> bool,
+        send: &mut impl FnMut(Vec<Loaded>) -> bool,
     ) -> Result<(), Error> {
         let snapshot = Arc::clone(&self.state.lock().snapshot);
         let accounts: HashMap<_, _> = snapshot.totals()?.into_iter().collect();
-        let mut send = |mut batch: Vec<Stored>| {
-            self.add_doubts(&mut batch);
+        let mut send = |mut batch: Vec<Loaded>| {
+            self.add_doubts(batch.iter_mut().map(|it| &mut it.stored));
             send(batch)
         };
         let (mut batch, mut bytes) = (Vec::new(), 0);
@@ -269,11 +280,9 @@ impl Engine {
     }
 
     /// Adds the doubt that is not written in the rows.
-    fn add_doubts(&self, messages: &mut [Stored]) {
+    fn add_doubts<'a>(&self, messages: impl Iterator<Item = &'a mut Stored>) {
         let state = self.state.lock();
-        messages
-            .iter_mut()
-            .for_each(|it| it.in_doubt |= state.is_in_doubt(it.position()));
+        messages.for_each(|it| it.in_doubt |= state.is_in_doubt(it.position()));
     }
 
     /// For each selected target, a position that none of its messages is ahead of, and its number.
@@ -358,13 +367,13 @@ impl RowRead {
         engine: &Engine,
         target: &Target,
         snapshot: &Snapshot,
-    ) -> Result<Option<(Location, Stored)>, Error> {
+    ) -> Result<Option<(Location, Loaded)>, Error> {
         let stored = || snapshot.rows.get(self.sequence).transpose();
         let Some(row) = self.memtable_row.map(Ok).or_else(stored) else {
             return Ok(None);
         };
         let (place, mut stored) = unpack(engine.id, engine.seed, target, self.sequence, &row?)?;
-        stored.in_doubt |= self.in_doubt;
+        stored.stored.in_doubt |= self.in_doubt;
         Ok(Some((place, stored)))
     }
 }

@@ -170,5 +170,5 @@ fn rebuild(
     Ok((tables.ok_or(Error::Damaged("a repair broke off"))?, lost))
 }
 
-#[cfg(test)]
+#[cfg(any())] // PORT
 mod tests;

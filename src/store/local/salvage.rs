@@ -21,7 +21,7 @@ use super::row_recovery::{Recovered, RowRecovery};
 use super::seed::Seed;
 use super::state::unpack;
 use crate::message::{Receipt, Target};
-use crate::store::{SettingKind, Stored};
+use crate::store::{Loaded, SettingKind};
 
 const JOURNAL_GAP: &str = "a part of the journal is missing, with the messages that it added. \
     Any other message may have been delivered, cancelled or moved there, so all are marked in doubt";
@@ -35,7 +35,7 @@ const OTHER_FORMAT: &str = "the format file names no format that this version kn
 /// Settings come first, and messages in order of acceptance.
 pub enum Salvaged {
     Setting(SettingKind, Target, Bytes),
-    Message(Stored),
+    Message(Loaded),
     Loss(Loss),
 }
 
@@ -108,10 +108,10 @@ pub fn salvage(
                 ..Loss::of(head.location(seed, sequence, row.len()), None, origin, row)
             }));
         };
-        let (_, mut stored) = unpack(id, seed, target, sequence, row)?;
+        let (_, Loaded { mut stored, body }) = unpack(id, seed, target, sequence, row)?;
         let is_certain = recent.is_complete && catalog.is_exact && !is_uncertain;
         stored.in_doubt |= !is_certain || recent.is_in_doubt(stored.position());
-        Ok::<_, Error>(Salvaged::Message(stored))
+        Ok::<_, Error>(Salvaged::Message(Loaded { stored, body }))
     };
     let is_settled = |it| recent.removed.contains(it) || recent.added.contains_key(&it);
     recovery.for_each(|recovered| {

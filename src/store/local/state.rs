@@ -17,7 +17,7 @@ use super::seed::Seed;
 use super::tables::{EntryRange, Snapshot};
 use super::wheel::Entry;
 use crate::message::{Receipt, Target};
-use crate::store::{Position, Record, SettingKind, Stored};
+use crate::store::{Loaded, Position, Record, SettingKind, Stored, packed};
 
 pub struct StoreState {
     pub id: u64,
@@ -189,7 +189,7 @@ impl StoreState {
     }
 
     /// For a row that has not been removed.
-    pub fn unpack(&self, sequence: u64, row: &Bytes) -> Result<(Location, Stored), Error> {
+    pub fn unpack(&self, sequence: u64, row: &Bytes) -> Result<(Location, Loaded), Error> {
         let owner = format::decode::<Row<'_>>(row)?.target_id;
         let target = &self
             .targets
@@ -197,9 +197,9 @@ impl StoreState {
             .ok_or(MISSING_TARGET)?
             .totals
             .target;
-        let (place, mut stored) = unpack(self.id, self.seed, target, sequence, row)?;
-        stored.in_doubt |= self.is_in_doubt(stored.position());
-        Ok((place, stored))
+        let (place, mut loaded) = unpack(self.id, self.seed, target, sequence, row)?;
+        loaded.stored.in_doubt |= self.is_in_doubt(loaded.stored.position());
+        Ok((place, loaded))
     }
 
     pub fn is_removed(&self, sequence: u64) -> bool {
@@ -245,9 +245,11 @@ pub fn unpack(
     target: &Target,
     sequence: u64,
     bytes: &Bytes,
-) -> Result<(Location, Stored), Error> {
+) -> Result<(Location, Loaded), Error> {
     let row: Row<'_> = format::decode(bytes)?;
+    let (envelope, body) = packed::unpack(&bytes.slice_ref(row.payload));
     let stored = Stored {
+        body_bytes: body.len(),
         receipt: row.explicit_receipt.unwrap_or(Receipt {
             origin: store_id,
             number: sequence,
@@ -258,8 +260,11 @@ pub fn unpack(
             target: target.clone(),
             due_ms: row.due_ms,
             id: row.id.map(Bytes::copy_from_slice),
-            payload: bytes.slice_ref(row.payload),
+            envelope,
         },
     };
-    Ok((row.location(seed, sequence, bytes.len()), stored))
+    Ok((
+        row.location(seed, sequence, bytes.len()),
+        Loaded { stored, body },
+    ))
 }

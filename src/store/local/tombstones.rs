@@ -130,8 +130,9 @@ mod tests {
                 target: target.clone(),
                 due_ms: number * 7919 % 20_000,
                 id: Some(id(number)),
-                payload: Default::default(),
+                envelope: Default::default(),
             },
+            body: Default::default(),
             keep_existing: false,
             receipt: None,
         };

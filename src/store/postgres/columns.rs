@@ -5,7 +5,7 @@ use tokio_postgres::Row;
 
 use super::PgError;
 use crate::message::{Receipt, Target};
-use crate::store::{Position, Record, Stored};
+use crate::store::{Loaded, Position, Record, Stored, packed};
 
 /// What a query of `xdelay.messages AS m` selects first.
 macro_rules! head {
@@ -81,8 +81,10 @@ impl Head {
         Some((self.target, self.routing_key.clone()?, self.id.clone()?))
     }
 
-    pub fn stored(&self, target: Target, payload: Bytes) -> Stored {
-        Stored {
+    pub fn stored(&self, target: Target, payload: Bytes) -> Loaded {
+        let (envelope, body) = packed::unpack(&payload);
+        let stored = Stored {
+            body_bytes: body.len(),
             receipt: self.receipt,
             sequence: self.sequence,
             in_doubt: self.may_be_sent(),
@@ -90,9 +92,10 @@ impl Head {
                 target,
                 due_ms: self.due_ms,
                 id: self.id.clone(),
-                payload,
+                envelope,
             },
-        }
+        };
+        Loaded { stored, body }
     }
 }
 

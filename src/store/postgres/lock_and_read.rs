@@ -80,6 +80,7 @@ const LARGEST: i64 = i64::MAX - 1;
 pub struct Needs<'a> {
     targets: BTreeSet<Target>,
     sequences: Vec<i64>,
+    deferred: Vec<i64>,
     receipts: Vec<Receipt>,
     /// Each is a target, a routing key and an id.
     ids: Vec<(&'a Target, &'a [u8], &'a [u8])>,
@@ -131,6 +132,7 @@ impl<'a> Needs<'a> {
                     sequence, record, ..
                 } => {
                     needs.sequence(*sequence, held);
+                    needs.deferred.push(*sequence as i64);
                     needs.record(record);
                 }
                 Command::Set { .. } => {}
@@ -184,6 +186,19 @@ impl<'a> Needs<'a> {
             }
             for head in named {
                 plan.load(head);
+            }
+            let read = step!(
+                "SELECT sequence, payload FROM xdelay.messages WHERE sequence = ANY($1)",
+                self.deferred.clone()
+            );
+            if !self.deferred.is_empty() {
+                for row in connection.run(read).await? {
+                    let payload = super::columns::bytes(&row, 1)?.unwrap_or_default();
+                    plan.bodies.insert(
+                        super::columns::unsigned(&row, 0)?,
+                        crate::store::packed::unpack(&payload).1,
+                    );
+                }
             }
             let claim = |start: Option<(i64, Position)>| {
                 let Some((number, _)) = start else {

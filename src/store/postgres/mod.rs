@@ -39,9 +39,10 @@ pub use inspect::inspect;
 
 use super::{
     Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, ListPage, ListQuery,
-    MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats, WakeQueue,
+    Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats,
+    WakeQueue,
 };
-use crate::message::Target;
+use crate::message::{Receipt, Target};
 use connection::Connection;
 use writer::Request;
 use writer_connection::WriterConnection;
@@ -161,6 +162,10 @@ impl Backend for Postgres {
         self.read(|connection| reads::find(connection, key).boxed())
     }
 
+    fn load(&self, receipt: Receipt) -> StoreFuture<Option<Loaded>> {
+        self.read(move |connection| reads::load(connection, MessageKey::Receipt(receipt)).boxed())
+    }
+
     fn find_by_id(&self, target: Target, id: Bytes) -> StoreFuture<Vec<Stored>> {
         self.read(|connection| reads::find_by_id(connection, target, id).boxed())
     }
@@ -181,7 +186,7 @@ impl Backend for Postgres {
         self.read(|connection| reads::usage(connection).boxed())
     }
 
-    fn export(&self) -> BoxStream<'static, Result<Vec<Stored>, StoreError>> {
+    fn export(&self) -> BoxStream<'static, Result<Vec<Loaded>, StoreError>> {
         let shared = self.instance.clone();
         let export = async move {
             reads::export(Connection::open(&shared.address, READER_NAME).await?).await

@@ -48,6 +48,8 @@ pub struct Plan {
     pub target_numbers: HashMap<Target, i64>,
     pub entries: Vec<Entry>,
     pub index: Index,
+    /// These are the bodies of the deferred messages, by sequence.
+    pub bodies: HashMap<u64, Bytes>,
 }
 
 /// Places in `entries`. Some lead to one that was removed.
@@ -124,14 +126,16 @@ impl Plan {
         match command {
             Command::Schedule {
                 record,
+                body,
                 keep_existing,
                 receipt,
-            } => self.schedule(record, keep_existing, receipt),
+            } => self.schedule(record, body, keep_existing, receipt),
             Command::Restore {
                 record,
+                body,
                 receipt,
                 in_doubt,
-            } => self.restore(record, receipt, in_doubt),
+            } => self.restore(record, body, receipt, in_doubt),
             Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
             Command::CancelFromIntake(key) => self.remove(&key, Removal::CancelInLine),
             Command::Purge(receipt) => self.remove(&MessageKey::Receipt(receipt), Removal::Purge),
@@ -169,7 +173,8 @@ impl Plan {
             self.delete(place)?;
             let is_superseded = head.id.is_some() && head.routing_key.is_none();
             let status = Status::of(head.in_doubt, is_superseded);
-            self.add(record, Some(head.receipt), status)?;
+            let body = self.bodies.remove(&sequence).ok_or_else(PgError::damaged)?;
+            self.add(record, body, Some(head.receipt), status)?;
         } else {
             self.entries[place].head.holder = None;
             let account = self.target_mut(head.target);
@@ -188,6 +193,7 @@ impl Plan {
     fn add(
         &mut self,
         record: Record,
+        body: Bytes,
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, PgError> {
@@ -199,6 +205,7 @@ impl Plan {
             origin: self.origin,
             number: sequence,
         });
+        let payload = crate::store::packed::pack(&record.envelope, body);
         let holds_id = record.id.is_some() && status != Status::Superseded;
         let head = Head {
             sequence,
@@ -209,13 +216,13 @@ impl Plan {
             in_doubt: status != Status::Unsent,
             routing_key: holds_id.then(|| Bytes::copy_from_slice(record.id_scope())),
             id: record.id,
-            size: record.payload.len(),
+            size: payload.len(),
         };
         let account = self.target_mut(head.target);
         account.messages += 1;
         account.bytes += head.size as i64;
         account.rewind_to(head.position());
-        self.push(head, Source::New(record.payload));
+        self.push(head, Source::New(payload));
         Ok(receipt)
     }
 
@@ -274,10 +281,11 @@ impl Rules for Plan {
     fn insert(
         &mut self,
         record: Record,
+        body: Bytes,
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, PgError> {
-        self.add(record, receipt, status)
+        self.add(record, body, receipt, status)
     }
 
     fn delete(&mut self, place: usize) -> Result<(), PgError> {

@@ -8,7 +8,9 @@ use super::PgError;
 use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head, unsigned};
 use super::connection::{Connection, step};
 use crate::message::Target;
-use crate::store::{DiskUsage, ListPage, ListQuery, MessageKey, Stored, TargetFilter, TargetStats};
+use crate::store::{
+    DiskUsage, ListPage, ListQuery, Loaded, MessageKey, Stored, TargetFilter, TargetStats,
+};
 
 /// Whether the target `t` is in the selection `$1` and `$2`.
 macro_rules! selected {
@@ -90,6 +92,10 @@ const EXPORT: &str = concat!(
 const EXPORT_BATCH: usize = 256;
 
 pub async fn find(connection: &mut Connection, key: MessageKey) -> Result<Option<Stored>, PgError> {
+    Ok(load(connection, key).await?.map(|it| it.stored))
+}
+
+pub async fn load(connection: &mut Connection, key: MessageKey) -> Result<Option<Loaded>, PgError> {
     let step = match &key {
         MessageKey::Receipt(it) => step!(BY_RECEIPT, it.origin as i64, it.number as i64),
         MessageKey::Id(target, routing_key, id) => {
@@ -109,7 +115,11 @@ pub async fn find_by_id(
     let rows = connection
         .run(step!(BY_ID_ALONE, vhost, exchange, &*id))
         .await?;
-    let whole = |row| stored(row)?.ok_or_else(PgError::damaged);
+    let whole = |row| {
+        stored(row)?
+            .map(|it| it.stored)
+            .ok_or_else(PgError::damaged)
+    };
     rows.iter().map(whole).collect()
 }
 
@@ -131,7 +141,7 @@ pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListP
             page.next = Some(Head::read(&row)?.position());
             break;
         };
-        page.messages.push(stored);
+        page.messages.push(stored.stored);
     }
     Ok(page)
 }
@@ -172,7 +182,7 @@ pub async fn usage(connection: &mut Connection) -> Result<DiskUsage, PgError> {
 /// One statement, and so one snapshot. The server sends no faster than the stream is read.
 pub async fn export(
     connection: Connection,
-) -> Result<impl Stream<Item = Result<Vec<Stored>, PgError>>, PgError> {
+) -> Result<impl Stream<Item = Result<Vec<Loaded>, PgError>>, PgError> {
     let rows = connection.client.query_raw(EXPORT, [0_i32; 0]).await?;
     let messages = rows.map(move |row| {
         let _open = &connection;
@@ -182,7 +192,7 @@ pub async fn export(
 }
 
 /// `None` if the row has no payload.
-fn stored(row: &Row) -> Result<Option<Stored>, PgError> {
+fn stored(row: &Row) -> Result<Option<Loaded>, PgError> {
     let (head, target) = (Head::read(row)?, columns::target(row, AFTER_HEAD + 1)?);
     Ok(columns::bytes(row, AFTER_HEAD)?.map(|payload| head.stored(target, payload)))
 }

@@ -221,7 +221,7 @@ impl WriterConnection {
     fn track(&mut self, commands: &[Command], claimed: &[ClaimedBatch]) {
         for stored in claimed.iter().flat_map(|claimed| &claimed.messages) {
             self.claimed_targets
-                .insert(stored.sequence, stored.record.target.clone());
+                .insert(stored.stored.sequence, stored.stored.record.target.clone());
         }
         for command in commands {
             if let Command::Done { sequence }

@@ -107,11 +107,7 @@ impl Simulation {
             }
             7 => self.commits.extend(session.take_commit().map(|commit| {
                 self.truth.submitted += commit.batch.len();
-                commit
-                    .batch
-                    .envelopes()
-                    .map(|it| number(&it.body))
-                    .collect()
+                commit.batch.messages().map(|it| number(&it.body)).collect()
             })),
             8 if !self.commits.is_empty() => {
                 self.truth.durable.extend(self.commits.pop_front().unwrap());

@@ -194,8 +194,9 @@ impl Lane {
                 target: Target::new("/", ""),
                 due_ms: 0,
                 id: None,
-                payload: body,
+                envelope: Default::default(),
             },
+            body_bytes: body.len(),
         };
         (stored, Ok(parcel))
     }
