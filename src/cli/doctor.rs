@@ -51,7 +51,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let wanted = Requirements {
         vhosts: vhosts.iter().map(|it| it.to_string()).collect(),
         exchanges: exchanges.unique().collect(),
-        fronts: args.run.parse_front,
+        fronts: args.run.front,
         has_intake: !args.run.no_intake,
         uses_canary: definitions.is_none(),
     };

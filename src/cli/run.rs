@@ -63,7 +63,7 @@ pub struct Args {
 
     /// An exchange that gets a front, x-delayed.to.NAME. Repeatable
     #[arg(long, env = "XDELAY_FRONT", value_name = "NAME", value_delimiter = ',', value_parser = parse_front)]
-    pub parse_front: Vec<String>,
+    pub front: Vec<String>,
 
     /// Have no x-delayed intake, whose publishers can reach any exchange that xdelay can
     #[arg(long, env = "XDELAY_NO_INTAKE", value_parser = clap::builder::FalseyValueParser::new())]
@@ -157,7 +157,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let gateway = match args.gateway.address() {
         Some(address) => Some((
             listen(address, "--gateway-listen").await?,
-            args.gateway.options(&args.parse_front, &args.data_dir)?,
+            args.gateway.options(&args.front, &args.data_dir)?,
         )),
         None => None,
     };
@@ -185,7 +185,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let options = intake::Options {
         has_intake: !args.no_intake,
-        fronts: args.parse_front,
+        fronts: args.front,
         retry_backoff_ms: args.retry_backoff,
     };
     parts.spawn(intake::run(context.clone(), options));
