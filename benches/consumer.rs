@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hdrhistogram::Histogram;
 use tokio::time::timeout;
-use xdelay::broker::{Channel, ChannelEvent, methods};
+use xdelay::amqp::methods;
+use xdelay::broker::{Channel, ChannelEvent};
 
 use crate::contender::SINK;
 use crate::draft::{self, now_us};

@@ -2,12 +2,11 @@
 
 use std::fmt;
 
-use amq_protocol::protocol::{AMQPClass, exchange, queue};
-use amq_protocol::types::AMQPValue;
 use anyhow::Result;
 use clap::ValueEnum;
 use futures_util::future::try_join_all;
-use xdelay::broker::methods::{self, short, table, text};
+use xdelay::amqp::Value;
+use xdelay::amqp::methods;
 use xdelay::broker::{Channel, Connection};
 
 use crate::rows::{Delay, Row};
@@ -69,8 +68,11 @@ impl Contender {
         match self {
             Self::Ttl => {
                 let onward = [
-                    ("x-dead-letter-exchange", text(&target(0))),
-                    ("x-dead-letter-routing-key", text(KEY)),
+                    (
+                        "x-dead-letter-exchange",
+                        Value::text(target(0).into_bytes()),
+                    ),
+                    ("x-dead-letter-routing-key", KEY.into()),
                 ];
                 declare_queue(channel, WAITING, "classic", onward).await
             }
@@ -85,10 +87,10 @@ impl Contender {
             false => ("direct", KEY.into()),
         };
         let declare = methods::declare_fanout(name, |it| {
-            it.kind = short(kind);
+            it.kind = kind.into();
             if matches!(self, Self::Gateway | Self::Plugin) && row.delay != Delay::None {
-                it.kind = short("x-delayed-message");
-                it.arguments = table([("x-delayed-type", text(kind))]);
+                it.kind = "x-delayed-message".into();
+                it.arguments = methods::table([("x-delayed-type", kind.into())]);
             }
         });
         channel.call(declare).await?;
@@ -120,24 +122,19 @@ async fn declare_ladder(channel: &mut Channel) -> Result<()> {
     bind(channel, SINK, &below, "").await?;
     for level in 0..LADDER_LEVELS {
         let name = rung(level);
-        let topic = methods::declare_fanout(&name, |it| it.kind = short("topic"));
+        let topic = methods::declare_fanout(&name, |it| it.kind = "topic".into());
         channel.call(topic).await?;
         let arguments = [
             ("x-message-ttl", (1000i64 << level).into()),
-            ("x-dead-letter-exchange", text(&below)),
-            ("x-dead-letter-strategy", text("at-least-once")),
-            ("x-overflow", text("reject-publish")),
+            ("x-dead-letter-exchange", below.as_str().into()),
+            ("x-dead-letter-strategy", "at-least-once".into()),
+            ("x-overflow", "reject-publish".into()),
         ];
         declare_queue(channel, &name, "quorum", arguments).await?;
         let higher_bits = "*.".repeat((LADDER_LEVELS - 1 - level) as usize);
         bind(channel, &name, &name, &format!("{higher_bits}1.#")).await?;
-        let pass = exchange::AMQPMethod::Bind(exchange::Bind {
-            destination: short(&below),
-            source: short(&name),
-            routing_key: short(&format!("{higher_bits}0.#")),
-            ..Default::default()
-        });
-        channel.call(AMQPClass::Exchange(pass)).await?;
+        let pass = methods::bind_exchange(&below, &name, &format!("{higher_bits}0.#"));
+        channel.call(pass).await?;
         below = name;
     }
     Ok(())
@@ -147,21 +144,17 @@ async fn declare_queue<const N: usize>(
     channel: &mut Channel,
     name: &str,
     kind: &str,
-    arguments: [(&str, AMQPValue); N],
+    arguments: [(&str, Value<'_>); N],
 ) -> Result<()> {
-    let arguments = table(arguments.into_iter().chain([("x-queue-type", text(kind))]));
+    let arguments = methods::table(arguments.into_iter().chain([("x-queue-type", kind.into())]));
     let declare = methods::declare_queue(name, |it| it.arguments = arguments);
     channel.call(declare).await?;
     Ok(())
 }
 
 async fn bind(channel: &mut Channel, queue: &str, exchange: &str, key: &str) -> Result<()> {
-    let bind = queue::AMQPMethod::Bind(queue::Bind {
-        queue: short(queue),
-        exchange: short(exchange),
-        routing_key: short(key),
-        ..Default::default()
-    });
-    channel.call(AMQPClass::Queue(bind)).await?;
+    channel
+        .call(methods::bind_with_key(queue, exchange, key))
+        .await?;
     Ok(())
 }

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use amq_protocol::protocol::{AMQPClass, tx};
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use xdelay::broker::{Channel, ChannelEvent, methods};
+use xdelay::amqp::methods::{self, OwnedMethod};
+use xdelay::broker::{Channel, ChannelEvent};
 
 use crate::draft::Draft;
 use crate::rows::{Row, Style};
@@ -91,8 +91,8 @@ impl Publisher {
             let more = self.publish(room.saturating_sub(self.channel.published));
             match (style, rate) {
                 (Style::Transactions, _) => {
-                    let commit = tx::AMQPMethod::Commit(tx::Commit {});
-                    self.channel.call(AMQPClass::Tx(commit)).await?;
+                    let commit = OwnedMethod::new(methods::TX_COMMIT);
+                    self.channel.call(commit).await?;
                     self.confirmed.clear();
                 }
                 (Style::Reconnecting, _) => {

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use amq_protocol::protocol::{AMQPClass, queue};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
-use xdelay::broker::{Connection, Endpoint, TlsFiles, methods};
+use xdelay::amqp::methods;
+use xdelay::broker::{Connection, Endpoint, TlsFiles};
 
 use crate::contender::{Contender, SINK, target};
 use crate::rows::Row;
@@ -168,11 +168,7 @@ impl Stage {
             for exchange in (0..row.targets).map(target) {
                 channel.call(methods::delete_exchange(&exchange)).await?;
             }
-            let delete = queue::AMQPMethod::Delete(queue::Delete {
-                queue: methods::short(SINK),
-                ..Default::default()
-            });
-            channel.call(AMQPClass::Queue(delete)).await?;
+            channel.call(methods::delete_queue(SINK)).await?;
         } else if contender == Contender::Plugin && row.delay.is_far() {
             self.broker.ctl(&["eval", EMPTY_PLUGIN]).await;
         }

@@ -3,6 +3,7 @@
 #![no_main]
 
 use bytes::BytesMut;
+use xdelay::amqp::methods::ExchangeMethod;
 use xdelay::amqp::{
     ContentAssembler, Frame, FrameCodec, FrameKind, Method, Properties, Value, put_frame,
 };
@@ -23,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut assembly = ContentAssembler::default();
     for frame in whole.into_iter().chain(split([&framed[..]])) {
         if frame.kind == FrameKind::Method {
-            let _ = (Method::parse(frame.payload()), frame.class());
+            let _ = (Method::parse(frame.payload()), ExchangeMethod::parse(&frame));
         } else if let Ok(Some(content)) = assembly.push(&frame) {
             read_properties(&content.properties);
         }

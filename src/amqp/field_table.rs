@@ -22,10 +22,7 @@ impl<'a> Value<'a> {
 
     /// A signed integer: 32 bits where it fits, else 64.
     pub fn integer(number: i64) -> Self {
-        match i32::try_from(number) {
-            Ok(small) => Self::new(b'I', small.to_be_bytes().to_vec()),
-            Err(_) => Self::new(b'l', number.to_be_bytes().to_vec()),
-        }
+        i32::try_from(number).map_or_else(|_| number.into(), Self::from)
     }
 
     pub fn array(items: &[Value<'_>]) -> Self {
@@ -163,6 +160,37 @@ impl<'a> Value<'a> {
             }
             _ => out.extend_from_slice(&self.data),
         }
+    }
+}
+
+impl From<bool> for Value<'_> {
+    fn from(value: bool) -> Self {
+        Self::new(b't', vec![value.into()])
+    }
+}
+
+impl From<i32> for Value<'_> {
+    fn from(number: i32) -> Self {
+        Self::new(b'I', number.to_be_bytes().to_vec())
+    }
+}
+
+impl From<i64> for Value<'_> {
+    fn from(number: i64) -> Self {
+        Self::new(b'l', number.to_be_bytes().to_vec())
+    }
+}
+
+impl<'a> From<&'a str> for Value<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::text(text.as_bytes())
+    }
+}
+
+impl<'a> FromIterator<(&'a str, Value<'a>)> for Table<'a> {
+    fn from_iter<I: IntoIterator<Item = (&'a str, Value<'a>)>>(fields: I) -> Self {
+        let fields = fields.into_iter();
+        Self(fields.map(|(name, it)| (name.as_bytes(), it)).collect())
     }
 }
 

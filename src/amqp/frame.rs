@@ -2,8 +2,6 @@
 
 use std::io;
 
-use amq_protocol::frame::{AMQPFrame, parse_frame};
-use amq_protocol::protocol::AMQPClass;
 use bytes::{Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
@@ -45,14 +43,6 @@ impl Frame {
     /// Shares `part`, which is a slice of this frame, without copying it.
     pub fn share(&self, part: &[u8]) -> Bytes {
         self.wire.slice_ref(part)
-    }
-
-    /// Parses a method in full. [`super::Method`] is quicker, and takes names that are not UTF-8.
-    pub fn class(&self) -> Result<AMQPClass, Malformed> {
-        match parse_frame(&self.wire[..]) {
-            Ok((_, AMQPFrame::Method(_, class))) => Ok(class),
-            _ => Err(Malformed("an unreadable method")),
-        }
     }
 }
 

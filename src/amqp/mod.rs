@@ -8,7 +8,7 @@ mod broker_limit;
 mod content;
 mod field_table;
 mod frame;
-mod method;
+pub mod methods;
 mod properties;
 mod reader;
 pub mod v1;
@@ -22,9 +22,6 @@ pub use field_table::{Table, Value};
 pub use frame::{
     FRAME_OVERHEAD, Frame, FrameCodec, FrameKind, HEARTBEAT, PROTOCOL_HEADER, put_frame,
 };
-pub use method::{Acknowledgement, Close, Delivery, Method, Publish, put_method};
+pub use methods::{Acknowledgement, Close, Delivery, Method, Publish};
 pub use properties::{Properties, Property};
-pub use reader::{Malformed, Reader};
-
-/// The most bytes in a short string: a name, a routing key or a property.
-pub const SHORT_STRING_MAX: usize = 255;
+pub use reader::{Malformed, Reader, SHORT_STRING_MAX};

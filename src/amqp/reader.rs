@@ -1,5 +1,8 @@
 //! Checked reads from a peer's bytes.
 
+/// A short string, such as a name, a routing key or a property, has at most this many bytes.
+pub const SHORT_STRING_MAX: usize = 255;
+
 /// Bytes that break the protocol. The text says which part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("malformed AMQP: {0}")]
@@ -47,12 +50,22 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Writes a short string. Callers check outside input against the limit; this only keeps the
-/// frame well formed.
-pub(super) fn put_short_string(out: &mut Vec<u8>, text: &[u8]) {
-    let length = text.len().min(super::SHORT_STRING_MAX);
+/// Writes a short string. Callers check outside input against the limit. A longer text is cut, so
+/// that the frame stays well formed, and UTF-8 is cut between characters.
+pub fn put_short_string(out: &mut Vec<u8>, text: &[u8]) {
+    let mut length = text.len();
+    if length > SHORT_STRING_MAX {
+        let utf8 = str::from_utf8(text);
+        length = utf8.map_or(SHORT_STRING_MAX, |it| {
+            it.floor_char_boundary(SHORT_STRING_MAX)
+        });
+    }
     out.push(length as u8);
     out.extend_from_slice(&text[..length]);
+}
+
+pub fn put_long_string(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_length_prefixed(out, |out| out.extend_from_slice(bytes));
 }
 
 /// Writes whatever `fill` writes, behind its length as 32 bits.

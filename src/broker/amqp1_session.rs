@@ -1,6 +1,5 @@
 //! An AMQP 1.0 connection with one session. RabbitMQ serves these from 4.0 on.
 
-use amq_protocol::auth::Credentials;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -46,9 +45,8 @@ impl Amqp1Session {
         };
         session.exchange_headers(v1::SASL_HEADER).await?;
         session.expect(kind::SASL_MECHANISMS).await?;
-        let mechanism = node.query.auth_mechanism.unwrap_or_default();
-        let login = Credentials::from(node.login.current()).sasl_auth_string(mechanism);
-        let init = [Symbol(mechanism.name()), Binary(login.as_bytes())];
+        let (mechanism, response) = node.sasl_response(&node.login.current());
+        let init = [Symbol(mechanism), Binary(&response)];
         session.send(kind::SASL_INIT, &init, b"").await?;
         if session.expect(kind::SASL_OUTCOME).await?.field(0).number() != 0 {
             return Err(BrokerError::Lost(

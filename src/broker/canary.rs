@@ -4,11 +4,9 @@
 //! those of the sidecar's other queues would: at once with `overflow`, and after their time with
 //! `message-ttl` or `expires`.
 
-use amq_protocol::protocol::{AMQPClass, queue};
-
-use super::methods::{self, text};
 use super::topology::{self, Arguments};
 use super::{BrokerError, Channel, ChannelEvent, Connection};
+use crate::amqp::methods;
 use crate::amqp::{Close, Properties, Publish};
 use crate::names;
 
@@ -34,9 +32,9 @@ pub async fn declare_and_fill(
 ) -> Result<bool, BrokerError> {
     arguments.extend([
         ("x-max-length", MAX_LENGTH.into()),
-        ("x-overflow", text("reject-publish")),
+        ("x-overflow", "reject-publish".into()),
         // No exchange has this name. Without the argument, a policy would send them to the user's.
-        ("x-dead-letter-exchange", text(names::NOWHERE)),
+        ("x-dead-letter-exchange", names::NOWHERE.into()),
     ]);
     let mut channel = link.channel().await?;
     topology::declare_quorum_queue(&mut channel, name, arguments).await?;
@@ -68,14 +66,8 @@ pub async fn declare_and_fill(
 
 /// Empties the queue, and says whether it was whole.
 pub async fn purge(channel: &mut Channel, name: &str) -> Result<bool, BrokerError> {
-    let purge = queue::AMQPMethod::Purge(queue::Purge {
-        queue: methods::short(name),
-        nowait: false,
-    });
-    let reply = channel.call(AMQPClass::Queue(purge)).await?;
-    Ok(
-        matches!(reply, AMQPClass::Queue(queue::AMQPMethod::PurgeOk(it)) if it.message_count >= MESSAGES),
-    )
+    let reply = channel.call(methods::purge_queue(name)).await?;
+    Ok(reply.fields_of(methods::QUEUE_PURGE_OK)?.u32()? >= MESSAGES)
 }
 
 /// The broker also calls a queue empty that is slow to answer, so it is asked a few times.

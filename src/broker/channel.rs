@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use amq_protocol::protocol::{AMQPClass, basic};
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::connection::{ChannelSlot, Outbound};
-use super::{BrokerError, Connection, methods};
+use super::{BrokerError, Connection};
+use crate::amqp::methods::{self, OwnedMethod};
 use crate::amqp::{Acknowledgement, Close, Content, Publish, put_content, put_header};
 
 const LARGE_BODY_BYTES: usize = 256 << 10;
@@ -32,7 +32,7 @@ pub enum ChannelEvent {
     Return(Content),
     Ack(Acknowledgement),
     Nack(Acknowledgement),
-    Reply(Box<AMQPClass>),
+    Reply(OwnedMethod),
     /// [`Channel`] gives this as a [`BrokerError`].
     Closed(Close),
 }
@@ -68,20 +68,20 @@ impl Channel {
 
     /// Sends a method and waits for its reply. Not for a channel with a backlog of deliveries,
     /// which could fill their memory ahead of the reply. Not cancel safe: drop the channel too.
-    pub async fn call(&mut self, method: AMQPClass) -> Result<AMQPClass, BrokerError> {
-        self.send(method)?;
+    pub async fn call(&mut self, method: OwnedMethod) -> Result<OwnedMethod, BrokerError> {
+        self.send(method);
         loop {
             let event = self.events.recv().await;
             match self.event_or_error(event)? {
-                ChannelEvent::Reply(reply) => return Ok(*reply),
+                ChannelEvent::Reply(reply) => return Ok(reply),
                 event => self.deferred_events.push_back(event),
             }
         }
     }
 
-    pub fn send(&mut self, method: AMQPClass) -> Result<(), BrokerError> {
+    pub fn send(&mut self, method: OwnedMethod) {
+        method.put(&mut self.unsent, self.number);
         self.flush();
-        Ok(self.connection.shared.send(self.number, method)?)
     }
 
     /// Queues a message, which goes out at the next [`Self::flush`] or method.
@@ -147,15 +147,13 @@ impl Channel {
             Some(ChannelEvent::Closed(close)) => Err(BrokerError::ChannelClosed(
                 self.refusal.insert(close).clone(),
             )),
-            Some(ChannelEvent::Reply(method)) => match *method {
-                AMQPClass::Basic(basic::AMQPMethod::Cancel(cancel)) => {
-                    Err(BrokerError::Lost(format!(
-                        "the broker cancelled the consumer of {:?}, as when a queue is deleted",
-                        cancel.consumer_tag.as_str()
-                    )))
-                }
-                _ => Ok(ChannelEvent::Reply(method)),
-            },
+            Some(ChannelEvent::Reply(cancel)) if cancel.id == methods::CANCEL => {
+                let tag = cancel.fields_of(methods::CANCEL)?.short_string()?;
+                Err(BrokerError::Lost(format!(
+                    "the broker cancelled the consumer of {:?}, as when a queue is deleted",
+                    String::from_utf8_lossy(tag)
+                )))
+            }
             Some(event) => Ok(event),
             None => Err(self
                 .refusal
@@ -169,15 +167,17 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let mut slots = self.connection.shared.channels.lock();
-        let farewell = match slots.remove(&self.number) {
-            Some(ChannelSlot::Refused) => methods::channel_closed(),
-            Some(_) => {
-                slots.insert(self.number, ChannelSlot::Closing);
-                methods::close_channel()
+        let (io, number) = (&self.connection.shared, self.number);
+        let mut slots = io.channels.lock();
+        match slots.remove(&number) {
+            Some(ChannelSlot::Refused) => {
+                io.send(|out| methods::put_without_fields(out, number, methods::CHANNEL_CLOSE_OK));
             }
-            None => return,
-        };
-        let _ = self.connection.shared.send(self.number, farewell);
+            Some(_) => {
+                slots.insert(number, ChannelSlot::Closing);
+                io.send(|out| methods::put_normal_close(out, number));
+            }
+            None => {}
+        }
     }
 }

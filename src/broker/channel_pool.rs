@@ -15,7 +15,8 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection_monitor::ConnectionMonitor;
-use super::{BrokerError, Channel, Connection, Endpoint, methods};
+use super::{BrokerError, Channel, Connection, Endpoint};
+use crate::amqp::methods;
 
 /// The channels of all shared connections together.
 const CHANNELS_MAX: usize = 256;

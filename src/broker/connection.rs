@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, channel, connection};
 use bytes::{Bytes, BytesMut};
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -19,9 +18,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::channel::{Channel, ChannelEvent, Delivered};
 use super::handshake::{Frames, Negotiated, handshake};
 use super::token_renewal::TokenRenewal;
-use super::{BrokerError, Endpoint, Stream, methods};
+use super::{BrokerError, Endpoint, Node, Stream};
+use crate::amqp::methods::{self, OwnedMethod};
 use crate::amqp::{ContentAssembler, Frame, FrameCodec, FrameKind, HEARTBEAT, Malformed, Method};
-use crate::amqp::{body_frame_capacity, parse_content_header, put_body, put_method};
+use crate::amqp::{body_frame_capacity, parse_content_header, put_body};
 
 /// Delivered bytes that all links together hold. Past it they stop reading, and the broker waits.
 const DELIVERY_MEMORY_BYTES: u32 = 16 << 20;
@@ -83,8 +83,17 @@ enum ConnectionStatus {
 
 impl Connection {
     /// `name` shows in the broker's list of connections.
-    pub async fn open(endpoint: &Endpoint, vhost: &str, name: &str) -> Result<Self, BrokerError> {
-        let connect = |node| handshake(node, vhost, name);
+    pub async fn open<'a>(
+        endpoint: &'a Endpoint,
+        vhost: &str,
+        name: &str,
+    ) -> Result<Self, BrokerError> {
+        let connect = |node: &'a Node| async move {
+            let login = node.login.current();
+            let (frames, terms) = handshake(node, &login, vhost, name).await?;
+            let (node, vhost) = (node.clone(), vhost.into());
+            Ok((frames, terms, TokenRenewal { node, vhost, login }))
+        };
         let (frames, terms, renewal) = endpoint.on_any_node(connect).await?;
         let terms = Arc::new(terms);
         let (out, queued) = mpsc::unbounded_channel();
@@ -122,7 +131,7 @@ impl Connection {
             number
         };
         let mut channel = Channel::new(self.clone(), number, events);
-        channel.send(methods::open_channel())?;
+        channel.send(methods::open_channel());
         Ok(channel)
     }
 
@@ -182,16 +191,16 @@ impl ConnectionIo {
         let _ = self.out.send(outbound);
     }
 
-    pub fn send(&self, channel: u16, method: AMQPClass) -> Result<(), Malformed> {
+    /// Sends the frames that `put` writes.
+    pub fn send(&self, put: impl FnOnce(&mut Vec<u8>)) {
         let mut out = Vec::new();
-        put_method(&mut out, channel, method)?;
+        put(&mut out);
         self.write(out.into());
-        Ok(())
     }
 
     async fn run(
         self: Arc<Self>,
-        mut frames: Frames<Stream>,
+        mut frames: Frames,
         mut queued: mpsc::UnboundedReceiver<Outbound>,
         terms: Arc<Negotiated>,
         renewal: TokenRenewal,
@@ -205,14 +214,14 @@ impl ConnectionIo {
         let mut writer = BufWriter::with_capacity(64 << 10, writer);
         let close = async {
             self.closing.cancelled().await;
-            let _ = self.send(0, methods::close_connection());
+            self.send(|out| methods::put_normal_close(out, 0));
             tokio::time::sleep(CLOSE_TIMEOUT).await;
         };
         let fault = tokio::select! {
             Err(error) = write(&mut writer, &mut queued, &self.unwritten, heartbeat / 2, terms.frame_max) => error.into(),
             Err(fault) = self.read(reader, unread, heartbeat.saturating_mul(2)) => fault,
             () = close => closed(),
-            never = renewal.run(|method| _ = self.send(0, method)) => match never {},
+            never = renewal.run(|method| self.send(|out| method.put(out, 0))) => match never {},
         };
         let farewell = matches!(fault, BrokerError::ConnectionClosed(_));
         {
@@ -220,9 +229,9 @@ impl ConnectionIo {
             self.state.send_replace(ConnectionStatus::Closed(fault));
             slots.clear();
         }
-        let mut out = Vec::new();
-        if farewell && put_method(&mut out, 0, methods::connection_closed()).is_ok() {
-            let answer = async { writer.write_all(&out).await.and(writer.flush().await) };
+        if farewell {
+            let out = methods::CONNECTION_CLOSE_OK_FRAME;
+            let answer = async { writer.write_all(out).await.and(writer.flush().await) };
             let _ = timeout(CLOSE_TIMEOUT, answer).await;
         }
     }
@@ -292,21 +301,21 @@ impl ConnectionIo {
                         let _ = events.send(ChannelEvent::Closed(close));
                     }
                 }
-                _ => self.send(number, methods::channel_closed())?,
+                _ => self.send(|out| {
+                    methods::put_without_fields(out, number, methods::CHANNEL_CLOSE_OK)
+                }),
             },
-            Method::Publish(_) | Method::Other(..) => match frame.class()? {
-                AMQPClass::Connection(connection::AMQPMethod::CloseOk(_)) => return Err(closed()),
-                AMQPClass::Connection(connection::AMQPMethod::Blocked(_)) => {
-                    self.state.send_replace(ConnectionStatus::Blocked);
-                }
-                AMQPClass::Connection(connection::AMQPMethod::Unblocked(_)) => {
-                    self.state.send_replace(ConnectionStatus::Open);
-                }
-                AMQPClass::Channel(channel::AMQPMethod::CloseOk(_)) => {
-                    self.channels.lock().remove(&number);
-                }
-                method => self.send_event(number, ChannelEvent::Reply(method.into())),
-            },
+            Method::Other(methods::CONNECTION_CLOSE_OK) => return Err(closed()),
+            Method::Other(methods::CONNECTION_BLOCKED) => {
+                self.state.send_replace(ConnectionStatus::Blocked);
+            }
+            Method::Other(methods::CONNECTION_UNBLOCKED) => {
+                self.state.send_replace(ConnectionStatus::Open);
+            }
+            Method::Other(methods::CHANNEL_CLOSE_OK) => drop(self.channels.lock().remove(&number)),
+            Method::Publish(_) | Method::Other(_) => {
+                self.send_event(number, ChannelEvent::Reply(OwnedMethod::parse(&frame)?));
+            }
         }
         Ok(())
     }

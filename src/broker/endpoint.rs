@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use amq_protocol::uri::{AMQPUri, AMQPUserInfo};
+use amq_protocol::uri::{AMQPUri, AMQPUserInfo, SASLMechanism};
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use itertools::Itertools;
-use lapin::tcp::{AsyncTcpStream, OwnedIdentity, OwnedTLSConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -17,9 +17,9 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::either::Either;
 
 use super::{BrokerError, Url};
-use crate::amqp::Close;
+use crate::amqp::{Close, methods};
 use crate::reloading::{Reloading, SecretFile};
-use crate::tls::{self, certificates, private_key, read};
+use crate::tls::{self, certificates, private_key};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -135,13 +135,6 @@ impl Endpoint {
             faults.join(", ")
         )))
     }
-
-    /// A typed client, for commands that only handle messages of their own making.
-    pub async fn lapin_connection(&self, vhost: &str) -> anyhow::Result<lapin::Connection> {
-        Ok(self
-            .on_any_node(|node| node.lapin_connection(vhost))
-            .await?)
-    }
 }
 
 impl Node {
@@ -177,35 +170,19 @@ impl Node {
             .unwrap_or_else(|| self.authority.host.clone())
     }
 
-    async fn lapin_connection(&self, vhost: &str) -> Result<lapin::Connection, BrokerError> {
-        let lost = |error: lapin::Error| BrokerError::Lost(error.to_string());
-        let config =
-            lapin_tls_config(&self.url.files).map_err(|it| BrokerError::Lost(format!("{it:#}")))?;
-        let secure_name = self.url.is_secure().then(|| self.server_name());
-        let mut uri = self.url.uri.clone();
-        uri.vhost = vhost.into();
-        let runtime = lapin::runtime::default_runtime().map_err(lost)?;
-        let connected = lapin::Connection::connector(
-            uri,
-            runtime,
-            async move |uri, runtime| {
-                let addresses = runtime.to_socket_addrs((uri.authority.host, uri.authority.port));
-                let socket = AsyncTcpStream::connect(&runtime, addresses).await?;
-                Ok(match &secure_name {
-                    Some(name) => socket.into_tls(name, config.as_ref()).await?,
-                    None => socket,
-                })
-            },
-            Default::default(),
-        )
-        .await;
-        connected.map_err(|error| match error.kind() {
-            lapin::ErrorKind::ProtocolError(it) => BrokerError::ConnectionClosed(Close {
-                code: it.get_id(),
-                text: it.get_message().to_string(),
-            }),
-            _ => lost(error),
-        })
+    /// Returns the name of the URL's SASL mechanism, and the response that logs `login` in with it.
+    pub(super) fn sasl_response(&self, login: &AMQPUserInfo) -> (&'static str, Bytes) {
+        let (user, password) = (login.username.as_str(), login.password.as_str());
+        let mechanism = self.query.auth_mechanism.unwrap_or_default();
+        let response = match mechanism {
+            SASLMechanism::Plain => format!("\0{user}\0{password}").into(),
+            SASLMechanism::AMQPlain => {
+                methods::table([("LOGIN", user.into()), ("PASSWORD", password.into())])
+            }
+            SASLMechanism::RabbitCrDemo => user.to_owned().into(),
+            SASLMechanism::Anonymous | SASLMechanism::External => Bytes::new(),
+        };
+        (mechanism.name(), response)
     }
 }
 
@@ -253,16 +230,4 @@ fn connector(files: &TlsFiles) -> anyhow::Result<TlsConnector> {
             .context("--amqp-key-file (keyfile) is not the key of --amqp-cert-file (certfile)")?,
     };
     Ok(Arc::new(config).into())
-}
-
-fn lapin_tls_config(files: &TlsFiles) -> anyhow::Result<OwnedTLSConfig> {
-    let identity = files.identity.as_ref().map(|(certificate, key)| {
-        let (pem, key) = (read(certificate)?, read(key)?);
-        anyhow::Ok(OwnedIdentity::PKCS8 { pem, key })
-    });
-    let authority = files.authority.as_deref().map(read).transpose()?;
-    Ok(OwnedTLSConfig {
-        identity: identity.transpose()?,
-        cert_chain: authority.map(String::from_utf8).transpose()?,
-    })
 }

@@ -4,10 +4,9 @@
 //! broker therefore removes it together with `CONNECTION_NAME`, whoever deletes that. It is internal, and no
 //! message passes through it.
 
-use amq_protocol::protocol::{AMQPClass, exchange};
-
-use super::{BrokerError, Connection, methods, topology};
+use super::{BrokerError, Connection, topology};
 use crate::amqp::Close;
+use crate::amqp::methods::{self, Delete, ExchangeMethod};
 use crate::names;
 
 /// A bind fails if the broker removes the mark of an earlier exchange of that name just before it.
@@ -22,22 +21,17 @@ pub async fn declare(link: &Connection, exchange: &str) -> Result<(), BrokerErro
             (it.auto_delete, it.internal) = (true, true);
         });
         channel.call(declare).await?;
-        let bind = AMQPClass::Exchange(exchange::AMQPMethod::Bind(exchange::Bind {
-            source: methods::short(&mark),
-            destination: methods::short(exchange),
-            ..Default::default()
-        }));
-        match channel.call(bind).await {
+        match channel
+            .call(methods::bind_exchange(exchange, &mark, ""))
+            .await
+        {
             Ok(_) => return Ok(()),
             Err(BrokerError::ChannelClosed(Close { code: 404, text }))
                 if text.contains(names::MARK_PREFIX) => {}
             Err(BrokerError::ChannelClosed(close)) => {
                 // An auto-delete exchange that was never bound would stay.
-                let delete = AMQPClass::Exchange(exchange::AMQPMethod::Delete(exchange::Delete {
-                    exchange: methods::short(&mark),
-                    if_unused: true,
-                    nowait: false,
-                }));
+                let (name, if_unused) = (mark.into(), true);
+                let delete = ExchangeMethod::Delete(Delete { name, if_unused }).encode();
                 let _ = link.channel().await?.call(delete).await;
                 return match close.code {
                     404 => Ok(()),

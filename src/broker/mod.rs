@@ -12,7 +12,6 @@ mod dry_run;
 mod endpoint;
 mod handshake;
 pub mod marks;
-pub mod methods;
 mod preflight_connection;
 mod publish_connections;
 mod queue_health;
@@ -24,6 +23,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
+pub use crate::amqp::methods;
 pub use crate::tls::{certificates, private_key, tls_provider};
 pub use amqp1_receiver::Amqp1Receiver;
 pub use amqp1_session::Amqp1Session;

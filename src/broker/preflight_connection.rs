@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::{BrokerError, Channel, Connection, DryRun, Endpoint, methods, topology};
+use super::{BrokerError, Channel, Connection, DryRun, Endpoint, topology};
+use crate::amqp::methods;
 use crate::amqp::{Close, Properties, Property};
 use crate::names;
 
@@ -38,9 +39,7 @@ pub struct PreflightConnection {
 
 impl PreflightConnection {
     pub(super) fn new(link: Connection, endpoint: Arc<Endpoint>) -> Self {
-        // Closed channels keep their numbers until the broker answers.
-        let share =
-            |most| Semaphore::new((usize::from(link.negotiated.channel_max) / 4).clamp(1, most));
+        let share = |most| Semaphore::new(link.negotiated.concurrent_users(most));
         Self {
             dry_run_permits: share(DRY_RUNS_MAX),
             declaration_permits: share(DECLARATIONS_MAX),

@@ -6,13 +6,11 @@
 
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, basic};
-use amq_protocol::types::AMQPValue;
 use tokio::time::timeout;
 
-use super::methods::{self, short, table};
 use super::{Amqp1Receiver, Amqp1Session, BrokerError, Connection, Endpoint, Negotiated};
-use crate::amqp::Close;
+use crate::amqp::methods;
+use crate::amqp::{Close, Table, Value};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const CONNECTION_NAME: &str = "queue check";
@@ -89,18 +87,11 @@ impl CheckConnection {
             }
             Self::Amqp091(link) => link,
         };
-        let credit = [
-            ("credit", AMQPValue::LongLongInt(0)),
-            ("drain", false.into()),
-        ];
-        let consume = basic::AMQPMethod::Consume(basic::Consume {
-            queue: short(queue),
-            consumer_tag: short(queue),
-            arguments: table([("x-credit", table(credit).into())]),
-            ..Default::default()
-        });
+        let credit = Table::from_iter([("credit", 0i64.into()), ("drain", false.into())]);
+        let arguments = methods::table([("x-credit", Value::table(&credit))]);
+        let consume = methods::consume_with(queue, queue, &arguments);
         let mut channel = link.channel().await?;
-        channel.call(AMQPClass::Basic(consume)).await?;
+        channel.call(consume).await?;
         // The broker answers the consume before it asks the queue.
         channel.call(methods::stop_consuming(queue)).await.map(drop)
     }

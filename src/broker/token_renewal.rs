@@ -6,12 +6,11 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use amq_protocol::protocol::AMQPClass;
-use amq_protocol::protocol::connection::{AMQPMethod, UpdateSecret};
 use amq_protocol::uri::AMQPUserInfo;
 
 use super::handshake::try_login;
-use super::{Node, methods, try_node};
+use super::{Node, try_node};
+use crate::amqp::methods::{self, OwnedMethod};
 
 /// A JSON Web Token starts with `{"`, in base64.
 const TOKEN_PREFIX: &str = "eyJ";
@@ -27,7 +26,7 @@ pub struct TokenRenewal {
 impl TokenRenewal {
     /// Sends `connection.update-secret` for each new token. A password needs none, since the broker
     /// checks that only at the login.
-    pub async fn run(mut self, send: impl Fn(AMQPClass)) -> Infallible {
+    pub async fn run(mut self, send: impl Fn(OwnedMethod)) -> Infallible {
         let mut logins = self.node.login.changes();
         loop {
             let is_new_token = |it: &AMQPUserInfo| {
@@ -45,11 +44,10 @@ impl TokenRenewal {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 continue;
             }
-            let update = AMQPMethod::UpdateSecret(UpdateSecret {
-                new_secret: login.password.as_str().into(),
-                reason: methods::short("the URL file has a new token"),
-            });
-            send(AMQPClass::Connection(update));
+            send(methods::update_secret(
+                &login.password,
+                "the URL file has a new token",
+            ));
             self.login = login;
         }
     }

@@ -12,14 +12,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, queue};
-use amq_protocol::types::AMQPValue;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::methods::{self, table, text};
 use super::{BrokerError, Channel, Connection};
-use crate::amqp::{Close, Malformed};
+use crate::amqp::methods::{self, OwnedMethod, QueueCounts};
+use crate::amqp::{Close, Value};
 use crate::names;
 
 /// A quorum queue drops a message after this many deliveries, and lost connections count. No
@@ -32,15 +30,7 @@ const ROUTING_GRACE: Duration = Duration::from_millis(500);
 static REPLACING: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> =
     Mutex::new(BTreeMap::new());
 
-pub type Arguments = Vec<(&'static str, AMQPValue)>;
-
-/// What the broker says of a queue that is declared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueueCounts {
-    /// Not counting those that a consumer holds.
-    pub messages: u32,
-    pub consumers: u32,
-}
+pub type Arguments = Vec<(&'static str, Value<'static>)>;
 
 /// Which arguments one of the sidecar's queues has. They cannot change while it exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +95,7 @@ pub async fn replace_if_outdated(link: &Connection, name: &str) -> Result<(), Br
         return Ok(());
     }
     let turn = lock_replacing(link).await;
-    channel.call(methods::unbind(name, name)).await?;
+    channel.call(methods::unbind(name, name, "")).await?;
     tokio::time::sleep(ROUTING_GRACE).await;
     if is_surely_idle(link, name).await? {
         delete_own_queue(channel, name).await?;
@@ -162,11 +152,11 @@ pub fn queue_arguments(name: &str) -> Arguments {
 
 /// From RabbitMQ 4.3, a queue keeps the consumers of a lost node and their messages for a minute.
 /// With this argument it gives them up at once, as earlier versions do.
-fn no_wait_for_lost_node() -> (&'static str, AMQPValue) {
+fn no_wait_for_lost_node() -> (&'static str, Value<'static>) {
     ("x-consumer-disconnected-timeout", 0.into())
 }
 
-fn single_active_consumer() -> (&'static str, AMQPValue) {
+fn single_active_consumer() -> (&'static str, Value<'static>) {
     ("x-single-active-consumer", true.into())
 }
 
@@ -182,15 +172,15 @@ fn outdated_arguments(name: &str) -> Arguments {
 }
 
 /// With these, the broker keeps a dead-lettered message until a queue has taken it.
-fn dead_lettering(exchange: &str) -> Arguments {
+fn dead_lettering(exchange: &'static str) -> Arguments {
     vec![
-        ("x-dead-letter-exchange", text(exchange)),
-        ("x-dead-letter-strategy", text("at-least-once")),
-        ("x-overflow", text("reject-publish")),
+        ("x-dead-letter-exchange", exchange.into()),
+        ("x-dead-letter-strategy", "at-least-once".into()),
+        ("x-overflow", "reject-publish".into()),
     ]
 }
 
-pub fn declare_own_exchange(name: &str) -> AMQPClass {
+pub fn declare_own_exchange(name: &str) -> OwnedMethod {
     // These two act on `x-death`, which a publisher could otherwise make up.
     let internal = [names::RETRY, names::EXPIRED].contains(&name);
     methods::declare_fanout(name, |it| it.internal = internal)
@@ -203,17 +193,17 @@ async fn declare_current(channel: &mut Channel, name: &str) -> Result<QueueCount
 pub async fn declare_quorum_queue(
     channel: &mut Channel,
     name: &str,
-    mut arguments: Vec<(&str, AMQPValue)>,
+    mut arguments: Arguments,
 ) -> Result<QueueCounts, BrokerError> {
-    arguments.push(("x-queue-type", text("quorum")));
-    let declare = methods::declare_queue(name, |it| it.arguments = table(arguments));
-    counts_in(channel.call(declare).await?)
+    arguments.push(("x-queue-type", "quorum".into()));
+    let declare = methods::declare_queue(name, |it| it.arguments = methods::table(arguments));
+    Ok(methods::read_queue_declare_ok(&channel.call(declare).await?)?.1)
 }
 
 /// Looks at a queue, and fails with 404 if it does not exist.
 pub async fn queue_counts(channel: &mut Channel, name: &str) -> Result<QueueCounts, BrokerError> {
     let look = methods::declare_queue(name, |it| it.passive = true);
-    counts_in(channel.call(look).await?)
+    Ok(methods::read_queue_declare_ok(&channel.call(look).await?)?.1)
 }
 
 /// Waits until a queue has at most this many consumers, and so has taken back what the others held.
@@ -237,19 +227,9 @@ pub async fn has_exchange(link: &Connection, name: &str) -> Result<bool, BrokerE
     exists(link, methods::declare_fanout(name, |it| it.passive = true)).await
 }
 
-async fn exists(link: &Connection, passive_declare: AMQPClass) -> Result<bool, BrokerError> {
+async fn exists(link: &Connection, passive_declare: OwnedMethod) -> Result<bool, BrokerError> {
     match link.channel().await?.call(passive_declare).await {
         Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => Ok(false),
         reply => reply.map(|_| true),
-    }
-}
-
-fn counts_in(reply: AMQPClass) -> Result<QueueCounts, BrokerError> {
-    match reply {
-        AMQPClass::Queue(queue::AMQPMethod::DeclareOk(declared)) => Ok(QueueCounts {
-            messages: declared.message_count,
-            consumers: declared.consumer_count,
-        }),
-        _ => Err(Malformed("another reply than declare-ok").into()),
     }
 }

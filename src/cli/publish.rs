@@ -4,14 +4,12 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 
-use anyhow::{Context, ensure};
-use lapin::BasicProperties;
-use lapin::options::BasicPublishOptions;
-use lapin::types::AMQPValue;
+use anyhow::{Context, bail};
 
 use super::broker_flags::BrokerArgs;
-use crate::amqp::Table;
-use crate::broker::methods::{short, table, text};
+use crate::amqp::methods;
+use crate::amqp::{Properties, Property, Publish, Table, Value};
+use crate::broker::{ChannelEvent, Connection};
 use crate::message::{check_target, headers, time};
 use crate::{clock, names};
 
@@ -72,42 +70,41 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Some(given) => body = given.into_vec(),
         None => drop(io::stdin().read_to_end(&mut body)?),
     }
-    let number = |number: u64| AMQPValue::LongLongInt(number as i64);
+    let until = args.until.map(clock::format);
     let fields = [
-        (headers::DELAY, args.delay.map(number)),
-        (
-            headers::UNTIL,
-            args.until.map(|it| text(&clock::format(it))),
-        ),
-        (headers::EXCHANGE, exchange.map(text)),
-        (headers::ID, args.id.as_deref().map(text)),
+        (headers::DELAY, args.delay.map(|it| Value::from(it as i64))),
+        (headers::UNTIL, until.as_deref().map(Value::from)),
+        (headers::EXCHANGE, exchange.map(Value::from)),
+        (headers::ID, args.id.as_deref().map(Value::from)),
     ];
-    let fields = fields
+    let mut properties = Properties::default();
+    properties.headers = fields
         .into_iter()
-        .filter_map(|(name, value)| Some((name, value?)));
-    let properties = BasicProperties::default().with_headers(table(fields));
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect();
+    properties.set(Property::DeliveryMode, &[2]);
 
     let vhost = args.vhost.as_deref().unwrap_or(endpoint.vhost());
-    let connection = endpoint.lapin_connection(vhost).await?;
-    let channel = connection.create_channel().await?;
-    channel.confirm_select(Default::default()).await?;
+    let connection = Connection::open(&endpoint, vhost, "publish").await?;
+    let mut channel = connection.channel().await?;
+    channel.call(methods::select_confirms()).await?;
     let due_ms = args
         .until
         .unwrap_or(clock::now_ms().saturating_add(args.delay.unwrap_or(0)));
-    let options = BasicPublishOptions {
+    let publish = Publish {
+        exchange: names::INTAKE.as_bytes(),
+        routing_key: key.as_bytes(),
         mandatory: true,
         immediate: false,
     };
-    let properties = properties.with_delivery_mode(2);
+    channel.publish(publish, &properties.encode(), &body);
+    channel.flush();
     let confirm = async {
-        let intake = short(names::INTAKE);
-        let confirm = channel.basic_publish(intake, short(&key), options, &body, properties);
-        let confirm = confirm.await?.await?;
-        ensure!(
-            confirm.is_ack() && confirm.take_message().is_none(),
-            "no queue took it"
-        );
-        Ok(())
+        // The return of an unroutable message comes ahead of its ack.
+        match channel.next().await? {
+            ChannelEvent::Ack(_) => Ok(()),
+            _ => bail!("no queue took it"),
+        }
     };
     let advice = || {
         format!(
@@ -115,7 +112,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         )
     };
     confirm.await.with_context(advice)?;
-    connection.close(200, short("")).await?;
+    connection.close().await;
 
     let due = clock::format(due_ms);
     match args.json {

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use amq_protocol::protocol::AMQPClass;
-
 use super::Report;
 use super::fix_commands::{self, quote};
 use crate::amqp::Close;
+use crate::amqp::methods::OwnedMethod;
 use crate::broker::{BrokerError, Connection, Endpoint};
 use crate::intake::arrival_stamps;
 use crate::migrate::own_topology::FIXED_QUEUES;
@@ -226,8 +225,8 @@ impl VhostConnection<'_> {
     /// The broker's answer, on a channel that it may close.
     pub async fn try_call(
         &self,
-        method: AMQPClass,
-    ) -> Result<Result<AMQPClass, Close>, BrokerError> {
+        method: OwnedMethod,
+    ) -> Result<Result<OwnedMethod, Close>, BrokerError> {
         split_refusal(self.link.channel().await?.call(method).await)
     }
 }

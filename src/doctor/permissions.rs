@@ -2,12 +2,10 @@
 //!
 //! The broker checks permissions ahead of all else, so any refusal but 403 means "permitted".
 
-use amq_protocol::protocol::{AMQPClass, queue};
-
 use super::broker::{VhostConnection, split_refusal};
 use super::{Report, fix_commands};
+use crate::amqp::methods::{self, OwnedMethod};
 use crate::amqp::{Close, Properties, Property};
-use crate::broker::methods::{self, short, table};
 use crate::broker::{BrokerError, DryRun};
 use crate::names;
 
@@ -91,7 +89,7 @@ async fn dry_run_publish(
     visit: &VhostConnection<'_>,
     exchange: &str,
     properties: &Properties<'_>,
-) -> Result<Result<AMQPClass, Close>, BrokerError> {
+) -> Result<Result<OwnedMethod, Close>, BrokerError> {
     let probe = DryRun::new(exchange.as_bytes(), b"", properties);
     let mut channel = visit.link.channel().await?;
     channel.call(methods::select_transactions()).await?;
@@ -100,17 +98,12 @@ async fn dry_run_publish(
 }
 
 /// Declares a queue that no broker would create.
-fn needs_configure(name: &str) -> AMQPClass {
-    let arguments = table([("x-message-ttl", (-1).into())]);
+fn needs_configure(name: &str) -> OwnedMethod {
+    let arguments = methods::table([("x-message-ttl", (-1).into())]);
     methods::declare_queue(name, |it| it.arguments = arguments)
 }
 
 /// Removes a binding that does not exist.
-fn needs_write_and_read(name: &str) -> AMQPClass {
-    AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind {
-        queue: short(name),
-        exchange: short(name),
-        routing_key: short("xdelay doctor"),
-        ..Default::default()
-    }))
+fn needs_write_and_read(name: &str) -> OwnedMethod {
+    methods::unbind(name, name, "xdelay doctor")
 }

@@ -2,13 +2,12 @@
 //!
 //! Only what exists is declared again, so nothing is created.
 
-use amq_protocol::protocol::{AMQPClass, queue};
-
 use super::Report;
 use super::broker::{VhostConnection, split_refusal};
 use super::fix_commands::{self, quote};
-use crate::broker::topology::{self, QueueCounts, QueueVersion};
-use crate::broker::{BrokerError, QueueHealthCheck, methods};
+use crate::amqp::methods::QueueCounts;
+use crate::broker::topology::{self, QueueVersion};
+use crate::broker::{BrokerError, QueueHealthCheck};
 use crate::names;
 
 const CHECK: &str = "topology";
@@ -199,12 +198,6 @@ async fn queue_counts(
     visit: &VhostConnection<'_>,
     name: &str,
 ) -> Result<Option<QueueCounts>, BrokerError> {
-    let look = methods::declare_queue(name, |it| it.passive = true);
-    Ok(match visit.try_call(look).await? {
-        Ok(AMQPClass::Queue(queue::AMQPMethod::DeclareOk(found))) => Some(QueueCounts {
-            messages: found.message_count,
-            consumers: found.consumer_count,
-        }),
-        _ => None,
-    })
+    let channel = &mut visit.link.channel().await?;
+    Ok(split_refusal(topology::queue_counts(channel, name).await)?.ok())
 }

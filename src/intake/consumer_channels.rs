@@ -5,11 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use amq_protocol::protocol::{AMQPClass, channel, queue};
 use futures_util::future::select_all;
 
-use crate::broker::topology::QueueCounts;
-use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered, methods};
+use crate::amqp::methods::{self, OwnedMethod, QueueCounts};
+use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered};
 
 /// A quorum queue sends no more than this ahead, whatever is asked.
 pub const PREFETCH: u16 = 2000;
@@ -62,7 +61,7 @@ impl ConsumerChannels {
 
     fn add_channel(&mut self) -> Result<usize, BrokerError> {
         let mut channel = self.link.channel_without_waiting()?;
-        channel.send(methods::prefetch(self.prefetch))?;
+        channel.send(methods::prefetch(self.prefetch));
         self.prefetch_replies_owed += 1;
         self.channels.push((channel, 0));
         Ok(self.channels.len() - 1)
@@ -73,7 +72,7 @@ impl ConsumerChannels {
         let mut requests = 0;
         for (queue, index) in self.queues.extract_if(.., |it, _| !wanted.contains(it)) {
             let (channel, consumers) = &mut self.channels[index];
-            channel.send(methods::stop_consuming(&queue))?;
+            channel.send(methods::stop_consuming(&queue));
             *consumers -= 1;
             requests += 1;
         }
@@ -85,7 +84,7 @@ impl ConsumerChannels {
                     .position(|it| it.1 < self.consumers_max);
                 let index = free.map_or_else(|| self.add_channel(), Ok)?;
                 let (channel, consumers) = &mut self.channels[index];
-                channel.send(methods::consume(queue))?;
+                channel.send(methods::consume(queue));
                 self.queues.insert(queue.clone(), index);
                 *consumers += 1;
                 requests += 1;
@@ -97,13 +96,14 @@ impl ConsumerChannels {
     /// Asks a queue for its depth, which it answers only after the acks ahead of that.
     pub fn request_depth(&mut self, queue: &str) -> Result<(), BrokerError> {
         let (channel, _) = &mut self.channels[self.queues.get(queue).copied().unwrap_or(0)];
-        channel.send(methods::declare_queue(queue, |it| it.passive = true))
+        channel.send(methods::declare_queue(queue, |it| it.passive = true));
+        Ok(())
     }
 
     /// Asks the channels for an answer that needs no queue. Only one ping may be unanswered.
     pub fn ping(&mut self) -> Result<(), BrokerError> {
         for (channel, _) in &mut self.channels {
-            channel.send(methods::prefetch(self.prefetch))?;
+            channel.send(methods::prefetch(self.prefetch));
             self.prefetch_replies_owed += 1;
         }
         self.is_pinging = true;
@@ -150,22 +150,19 @@ impl ConsumerChannels {
                 delivered.tag = self.last_acked + self.unacked.len() as u64;
                 Input::Delivered(delivered)
             }
-            ChannelEvent::Reply(reply) => self.on_reply(*reply),
+            ChannelEvent::Reply(reply) => self.on_reply(&reply)?,
             _ => Input::Other,
         })
     }
 
-    fn on_reply(&mut self, reply: AMQPClass) -> Input {
-        match reply {
-            AMQPClass::Channel(channel::AMQPMethod::OpenOk(_)) => Input::Other,
-            AMQPClass::Queue(queue::AMQPMethod::DeclareOk(it)) => {
-                let depth = QueueCounts {
-                    messages: it.message_count,
-                    consumers: it.consumer_count,
-                };
-                Input::Depth(it.queue.to_string(), depth)
+    fn on_reply(&mut self, reply: &OwnedMethod) -> Result<Input, BrokerError> {
+        Ok(match reply.id {
+            methods::CHANNEL_OPEN_OK => Input::Other,
+            methods::QUEUE_DECLARE_OK => {
+                let (queue, counts) = methods::read_queue_declare_ok(reply)?;
+                Input::Depth(String::from_utf8_lossy(queue).into(), counts)
             }
-            reply if methods::is_prefetch_ok(&reply) => {
+            methods::QOS_OK => {
                 self.prefetch_replies_owed = self.prefetch_replies_owed.saturating_sub(1);
                 match self.prefetch_replies_owed == 0 && std::mem::take(&mut self.is_pinging) {
                     true => Input::Pong,
@@ -173,6 +170,6 @@ impl ConsumerChannels {
                 }
             }
             _ => Input::Subscribed,
-        }
+        })
     }
 }

@@ -25,10 +25,9 @@ use tokio::time::timeout;
 use super::consumer_channels::PREFETCH;
 use super::store_failed;
 use crate::accept::Batch;
+use crate::amqp::methods::{self, QueueCounts};
 use crate::amqp::{Close, Content, Properties, Property, Value, v1};
-use crate::broker::{
-    Amqp1Receiver, Amqp1Session, BrokerError, ChannelEvent, Connection, methods, topology,
-};
+use crate::broker::{Amqp1Receiver, Amqp1Session, BrokerError, ChannelEvent, Connection, topology};
 use crate::context::Context;
 use crate::message::headers::out;
 use crate::message::{Message, Reason, Target};
@@ -266,15 +265,15 @@ impl PoisonSearch<'_> {
         let mut channel = self.link.channel().await?;
         let prefetch = methods::prefetch(count as u16);
         channel.call(prefetch.clone()).await?;
-        channel.send(methods::consume(self.queue))?;
+        channel.send(methods::consume(self.queue));
         let mut left = count;
         while left > 0 {
             match timeout(DELIVERY_TIMEOUT, channel.next()).await {
                 Ok(event) => left -= usize::from(matches!(event?, ChannelEvent::Delivered(_))),
                 // The broker takes a while to end a connection, and does not answer meanwhile.
                 Err(_) => {
-                    channel.send(prefetch)?;
-                    while !matches!(channel.next().await?, ChannelEvent::Reply(it) if methods::is_prefetch_ok(&it))
+                    channel.send(prefetch);
+                    while !matches!(channel.next().await?, ChannelEvent::Reply(it) if it.id == methods::QOS_OK)
                     {
                     }
                     break;
@@ -284,7 +283,7 @@ impl PoisonSearch<'_> {
         Ok(())
     }
 
-    async fn inspect(&self) -> Result<topology::QueueCounts, BrokerError> {
+    async fn inspect(&self) -> Result<QueueCounts, BrokerError> {
         topology::queue_counts(&mut self.link.channel().await?, self.queue).await
     }
 

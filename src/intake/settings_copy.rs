@@ -16,9 +16,10 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::{replaced_store, store_failed};
+use crate::amqp::methods;
 use crate::amqp::{Close, Properties, Property, Publish};
 use crate::broker::{
-    BrokerError, Channel, ChannelEvent, ChannelRequest, Connection, marks, methods, topology,
+    BrokerError, Channel, ChannelEvent, ChannelRequest, Connection, marks, topology,
 };
 use crate::context::Context;
 use crate::message::Target;
@@ -331,7 +332,7 @@ impl HeldMessages {
     /// Waits until the queue has the ack, and has taken back what was not acked.
     async fn requeue(mut self) -> Result<(), BrokerError> {
         if let Some(tag) = self.last_tag {
-            self.channel.send(methods::requeue_up_to(tag))?;
+            self.channel.send(methods::requeue_up_to(tag));
         }
         topology::queue_counts(&mut self.channel, names::SETTINGS).await?;
         Ok(())
@@ -343,7 +344,7 @@ async fn declare(channel: &mut Channel) -> Result<u32, BrokerError> {
     // The message is written again if it expires, and must not reach a policy's dead-letter exchange.
     let arguments = vec![
         ("x-delivery-limit", topology::DELIVERY_LIMIT.into()),
-        ("x-dead-letter-exchange", methods::text(names::NOWHERE)),
+        ("x-dead-letter-exchange", names::NOWHERE.into()),
     ];
     let depth = topology::declare_quorum_queue(channel, names::SETTINGS, arguments).await?;
     channel
@@ -370,7 +371,7 @@ async fn read(channel: Channel, count: u32) -> Result<HeldMessages, BrokerError>
     if count == 0 {
         return Ok(read);
     }
-    read.channel.send(methods::consume(names::SETTINGS))?;
+    read.channel.send(methods::consume(names::SETTINGS));
     let mut is_cancelled = false;
     // The broker answers the consume first, and the cancel after its last delivery.
     let mut replies = 0;
@@ -392,8 +393,7 @@ async fn read(channel: Channel, count: u32) -> Result<HeldMessages, BrokerError>
             _ => {}
         }
         if !is_cancelled && (has_timed_out || read.messages.len() >= count as usize) {
-            read.channel
-                .send(methods::stop_consuming(names::SETTINGS))?;
+            read.channel.send(methods::stop_consuming(names::SETTINGS));
             is_cancelled = true;
         }
     }

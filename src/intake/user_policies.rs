@@ -7,11 +7,9 @@
 
 use std::time::Duration;
 
-use amq_protocol::protocol::AMQPClass;
-
 use super::queue_outages::QueueOutages;
+use crate::amqp::methods::{self, OwnedMethod};
 use crate::broker::canary::{self, CanaryState};
-use crate::broker::methods::{self, short, table, text};
 use crate::broker::{BrokerError, Channel, Connection, topology};
 use crate::context::Context;
 use crate::{clock, names};
@@ -48,11 +46,11 @@ pub async fn open_held_route(
     Ok(channel)
 }
 
-fn held_route() -> AMQPClass {
+fn held_route() -> OwnedMethod {
     methods::declare_fanout(names::HELD_ROUTE, |it| {
-        it.kind = short("direct");
+        it.kind = "direct".into();
         (it.durable, it.auto_delete, it.internal) = (false, true, true);
-        it.arguments = table([("alternate-exchange", text(names::HELD))]);
+        it.arguments = methods::table([("alternate-exchange", names::HELD.into())]);
     })
 }
 

@@ -1,6 +1,5 @@
 //! xdelay's own exchanges and queues, as definitions list them.
 
-use amq_protocol::types::AMQPValue;
 use serde_json::{Value, json};
 
 use super::definitions::{Definitions, Entry};
@@ -100,10 +99,10 @@ fn fanout(name: &str) -> Value {
 fn arguments(queue: &str) -> Value {
     let mut arguments = json!({"x-queue-type": "quorum"});
     for (name, value) in topology::queue_arguments(queue) {
-        arguments[name] = match value {
-            AMQPValue::LongInt(number) => number.into(),
-            AMQPValue::LongString(text) => text.to_string().into(),
-            other => unreachable!("xdelay's queues have no argument such as {other:?}"),
+        arguments[name] = match (value.as_integer(), value.as_str()) {
+            (Some(number), _) => number.into(),
+            (_, Some(text)) => text.into(),
+            _ => unreachable!("xdelay's queues have no argument such as {value:?}"),
         };
     }
     arguments

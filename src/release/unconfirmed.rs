@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::preflight::PreparedPublish;
+use crate::amqp::methods;
 use crate::amqp::{Acknowledgement, Content, Properties, Publish};
-use crate::broker::{PooledChannel, methods};
+use crate::broker::PooledChannel;
 use crate::message::Receipt;
 use crate::message::headers::out;
 use crate::store::Stored;
@@ -214,7 +215,7 @@ impl PublishChannel for PooledChannel {
     }
 
     fn ping(&mut self) {
-        let _ = self.channel.send(methods::select_confirms());
+        self.channel.send(methods::select_confirms());
     }
 
     fn is_exclusive(&self) -> bool {

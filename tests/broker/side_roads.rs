@@ -4,7 +4,6 @@ use amq_protocol::protocol::{AMQPClass, basic, exchange, queue};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use xdelay::broker::methods;
 
 use crate::gateway::bare::{Bare, TUNING, commit};
 use crate::gateway::{Gated, PENDING, PLUGIN_TYPE, assert_delayed, later, routing};

@@ -7,9 +7,10 @@ use tokio::net::TcpStream;
 use tokio_util::codec::FramedRead;
 use xdelay::amqp::{
     Content, ContentAssembler, Frame, FrameCodec, FrameKind, Method, PROTOCOL_HEADER, Properties,
-    Publish, put_content, put_method,
+    Publish, put_content,
 };
 
+use super::methods;
 use super::vhost::Vhost;
 use super::wait::within;
 
@@ -99,7 +100,7 @@ impl FrameClient {
 
     async fn write(&mut self, channel: u16, method: AMQPClass) {
         let mut out = Vec::new();
-        put_method(&mut out, channel, method).unwrap();
+        methods::put(&mut out, channel, method);
         self.0.get_mut().write_all(&out).await.unwrap();
     }
 

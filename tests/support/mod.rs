@@ -24,6 +24,7 @@ mod http;
 mod inbox;
 mod majority;
 mod message;
+pub mod methods;
 mod metrics;
 mod operator;
 mod poison;

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use amq_protocol::protocol::{AMQPClass, basic, queue};
 use tokio::time::{sleep, timeout};
 
-use crate::amqp::Malformed;
-use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered, Endpoint, methods};
+use crate::amqp::methods;
+use crate::broker::{
+    BrokerError, Channel, ChannelEvent, Connection, Delivered, Endpoint, topology,
+};
 use crate::intake::poison;
 use crate::names;
 
@@ -39,20 +40,20 @@ impl Scan {
         let link = Connection::open(endpoint, vhost, "dead letters").await?;
         let opening = async {
             let (mut control, mut channel) = (link.channel().await?, link.channel().await?);
-            let queue = match inspect_queue(&mut control).await {
+            let queue = match topology::queue_counts(&mut control, names::DEAD).await {
                 Err(BrokerError::ChannelClosed(close)) if close.code == 404 => return Ok(None),
                 queue => queue?,
             };
             channel.call(methods::prefetch(PREFETCH)).await?;
-            let alone = queue.consumer_count == 0;
-            Ok((queue.message_count > 0).then_some(Self {
-                unread: queue.message_count,
+            let alone = queue.consumers == 0;
+            Ok((queue.messages > 0).then_some(Self {
+                unread: queue.messages,
                 missed: 0,
                 control,
                 channel,
                 consumers: 0,
                 unacked: 0,
-                expected_depth: if alone { queue.message_count } else { 0 },
+                expected_depth: if alone { queue.messages } else { 0 },
                 pending_replies: 0,
             }))
         };
@@ -65,12 +66,9 @@ impl Scan {
 
     pub async fn next(&mut self) -> Result<Option<Delivered>, BrokerError> {
         if self.unacked + self.unread.min(MARGIN) > self.consumers * u32::from(PREFETCH) {
-            let consume = basic::AMQPMethod::Consume(basic::Consume {
-                queue: methods::short(names::DEAD),
-                consumer_tag: methods::short(&self.consumers.to_string()),
-                ..Default::default()
-            });
-            self.channel.send(AMQPClass::Basic(consume))?;
+            let tag = self.consumers.to_string();
+            self.channel
+                .send(methods::consume_with(names::DEAD, &tag, &[]));
             self.consumers += 1;
             self.pending_replies += 1;
         }
@@ -106,14 +104,18 @@ impl Scan {
             // The queue answers these only after the acks ahead of them.
             for consumer in 0..self.consumers {
                 self.channel
-                    .send(methods::stop_consuming(&consumer.to_string()))?;
+                    .send(methods::stop_consuming(&consumer.to_string()));
                 self.pending_replies += 1;
             }
             while self.pending_replies > 0 {
                 self.event().await?;
             }
             drop(self.channel);
-            while inspect_queue(&mut self.control).await?.message_count < self.expected_depth {
+            while topology::queue_counts(&mut self.control, names::DEAD)
+                .await?
+                .messages
+                < self.expected_depth
+            {
                 sleep(POLL_INTERVAL).await;
             }
             Ok::<_, BrokerError>(())
@@ -131,13 +133,5 @@ impl Scan {
             _ => {}
         }
         Ok(None)
-    }
-}
-
-async fn inspect_queue(control: &mut Channel) -> Result<queue::DeclareOk, BrokerError> {
-    let declare = methods::declare_queue(names::DEAD, |it| it.passive = true);
-    match control.call(declare).await? {
-        AMQPClass::Queue(queue::AMQPMethod::DeclareOk(queue)) => Ok(queue),
-        _ => Err(Malformed("another reply than declare-ok").into()),
     }
 }

@@ -5,15 +5,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use amq_protocol::protocol::AMQPClass;
 use bytes::Bytes;
 
 use super::{ACCESS_REFUSED, NOT_FOUND, POLL_INTERVAL, TaskError, TaskRunner, own_channel};
-use crate::amqp::{Close, FrameCodec, SHORT_STRING_MAX};
-use crate::broker::topology::{self, QueueCounts};
-use crate::broker::{BrokerError, Channel, methods};
+use crate::amqp::SHORT_STRING_MAX;
+use crate::amqp::methods::{self, Binding, ExchangeMethod, QueueCounts, ReplyCode};
+use crate::broker::topology;
+use crate::broker::{BrokerError, Channel};
 use crate::gateway::Gateway;
-use crate::gateway::methods::{Binding, ExchangeMethod, ReplyCode};
 use crate::gateway::session::TaskOutcome;
 use crate::message::Target;
 use crate::names;
@@ -99,7 +98,7 @@ impl TaskRunner<'_> {
         match self.change(change.clone()).await {
             Err(close) if close.code == ACCESS_REFUSED => {
                 let mut channel = own_channel(self.gateway, target).await?;
-                Ok(channel.call(typed(&change)?).await.map(drop)?)
+                Ok(channel.call(change.encode()).await.map(drop)?)
             }
             reply => Ok(reply?),
         }
@@ -177,17 +176,4 @@ async fn wait_for_depth(
         tokio::time::sleep(POLL_INTERVAL / 10).await;
     }
     Ok(false)
-}
-
-fn typed(change: &ExchangeMethod) -> Result<AMQPClass, Close> {
-    let mut wire = Vec::new();
-    change.put(&mut wire, 1);
-    let codec = FrameCodec {
-        frame_max: usize::MAX,
-    };
-    let frame = codec.split(&mut wire[..].into()).ok().flatten();
-    let method = frame.and_then(|frame| frame.class().ok());
-    method.ok_or_else(|| {
-        ReplyCode::PreconditionFailed.because("the binding's arguments are unreadable")
-    })
 }

@@ -6,16 +6,14 @@ use bytes::Bytes;
 
 use super::plugin_check::TypeMismatch;
 use super::{TaskError, TaskRunner};
+use crate::amqp::methods::{Declare, Delete, ExchangeMethod, ReplyCode};
 use crate::amqp::{Close, Table, Value};
 use crate::gateway::PLUGIN_TYPE;
 use crate::gateway::mark_cache::may_be_delayed;
-use crate::gateway::methods::{Declare, Delete, ExchangeMethod, ReplyCode};
 use crate::gateway::session::{ControlReply, TaskOutcome};
 use crate::message::Target;
 use crate::store::SettingKind;
 
-/// The bit among the flags of a declare.
-const AUTO_DELETE: u8 = 4;
 const ROUTING_TYPE: &str = "x-delayed-type";
 /// For this long, a declare of the plugin's exchange is first tried as that. Each refusal is a line
 /// in the broker's log, and some clients declare for every publish.
@@ -41,7 +39,7 @@ impl TaskRunner<'_> {
             _ if declare.kind == PLUGIN_TYPE => {
                 let declare = async {
                     let kind = self.declare_delayed(target, &declare, is_listed).await?;
-                    let flag = (declare.flags & AUTO_DELETE != 0).then(Bytes::new);
+                    let flag = declare.auto_delete.then(Bytes::new);
                     if self.gateway.setting(SettingKind::AutoDelete, target) != flag {
                         self.gateway
                             .set(SettingKind::AutoDelete, target, flag)

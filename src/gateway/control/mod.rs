@@ -20,9 +20,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Gateway;
 use super::mark_protocol::MarkProtocol;
-use super::methods::{Declare, ExchangeMethod, ReplyCode};
 use super::session::{ControlReply, ControlRequest, ControlTask, TaskOutcome};
 use crate::amqp::Close;
+use crate::amqp::methods::{Declare, ExchangeMethod, ReplyCode};
 use crate::broker::{BrokerError, Channel};
 use crate::message::Target;
 use crate::store::{Command, Health, SettingKind, StoreError};

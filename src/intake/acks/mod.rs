@@ -23,7 +23,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::broker::topology::QueueCounts;
+use crate::amqp::methods::QueueCounts;
 pub use repeats::ExpectedRepeats;
 use repeats::Repeats;
 

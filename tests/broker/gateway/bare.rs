@@ -7,11 +7,10 @@ use lapin::types::FieldTable;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_util::codec::FramedRead;
-use xdelay::amqp::{Acknowledgement, Publish, put_frame, put_method};
+use xdelay::amqp::{Acknowledgement, Publish, put_frame};
 use xdelay::amqp::{
     Close, ContentAssembler, Frame, FrameCodec, FrameKind, Method, PROTOCOL_HEADER,
 };
-use xdelay::broker::methods;
 
 use crate::support::*;
 
@@ -92,7 +91,7 @@ impl Bare {
     }
 
     pub fn send_on(&mut self, channel: u16, method: AMQPClass) {
-        put_method(&mut self.unsent, channel, method).unwrap();
+        methods::put(&mut self.unsent, channel, method);
     }
 
     pub fn publish(&mut self, message: Message) {
@@ -149,14 +148,14 @@ impl Bare {
             Method::ChannelClose(close) => {
                 self.send(methods::channel_closed());
                 self.send(methods::open_channel());
-                let opened = self.frame().await.class().unwrap();
+                let opened = methods::parse(&self.frame().await);
                 assert!(matches!(
                     opened,
                     AMQPClass::Channel(channel::AMQPMethod::OpenOk(_))
                 ));
                 Err(close)
             }
-            _ => Ok(frame.class().unwrap()),
+            _ => Ok(methods::parse(&frame)),
         }
     }
 

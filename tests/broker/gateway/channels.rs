@@ -1,7 +1,6 @@
 //! The numbers and the count of a client's channels.
 
 use amq_protocol::protocol::{AMQPClass, basic, channel};
-use xdelay::broker::methods;
 
 use super::bare::TUNING;
 use super::*;
@@ -10,7 +9,7 @@ use super::*;
 pub async fn open(bare: &mut Bare, number: u16) {
     bare.send_on(number, methods::open_channel());
     let frame = bare.frame().await;
-    let answer = frame.class().unwrap();
+    let answer = methods::parse(&frame);
     let is_open = matches!(answer, AMQPClass::Channel(channel::AMQPMethod::OpenOk(_)));
     assert!(is_open && frame.channel == number, "{number}: {answer:?}");
 }

@@ -2,7 +2,6 @@
 
 use amq_protocol::protocol::{AMQPClass, basic, connection};
 use tokio::sync::OnceCell;
-use xdelay::broker::methods;
 
 use super::bare::TUNING;
 use super::*;

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use futures_util::StreamExt;
-use xdelay::broker::methods;
 
 use super::*;
 

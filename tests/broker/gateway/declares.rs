@@ -2,7 +2,6 @@
 
 use amq_protocol::protocol::exchange::Declare;
 use lapin::types::FieldTable;
-use xdelay::broker::methods;
 
 use super::bare::declare;
 use super::*;

@@ -2,7 +2,6 @@
 
 use amq_protocol::protocol::connection::AMQPMethod::{Blocked, Unblocked};
 use amq_protocol::protocol::{AMQPClass, basic};
-use xdelay::broker::methods;
 
 use super::bare::declare;
 use super::*;

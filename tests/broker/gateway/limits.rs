@@ -4,7 +4,6 @@ use amq_protocol::protocol::connection::AMQPMethod::{Blocked, Unblocked};
 use amq_protocol::protocol::{AMQPClass, basic};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use xdelay::amqp::{FrameKind, PROTOCOL_HEADER, put_frame};
-use xdelay::broker::methods;
 
 use super::bare::{TUNING, commit};
 use super::*;

@@ -1,7 +1,5 @@
 //! Several `--amqp-url`. A proxy in front of the shared broker stands for a node with room.
 
-use xdelay::broker::methods;
-
 use super::*;
 
 async fn gated(vhost: &Vhost, ports: &[u16]) -> Gated {

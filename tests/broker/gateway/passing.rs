@@ -3,7 +3,6 @@
 use amq_protocol::protocol::{AMQPClass, channel, connection};
 use futures_util::FutureExt;
 use xdelay::amqp::{FrameKind, HEARTBEAT, Publish, put_body, put_frame, put_header};
-use xdelay::broker::methods;
 
 use super::bare::{TUNING, commit};
 use super::*;

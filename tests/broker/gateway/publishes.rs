@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use amq_protocol::protocol::AMQPClass;
 use amq_protocol::protocol::basic::AMQPMethod::{Ack, Nack, Return};
 use lapin::types::AMQPValue;
-use xdelay::broker::methods;
 
 use super::bare::commit;
 use super::*;

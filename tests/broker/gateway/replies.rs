@@ -3,7 +3,6 @@
 use amq_protocol::protocol::basic::AMQPMethod::{Ack, Consume, Return};
 use amq_protocol::protocol::tx::AMQPMethod::CommitOk;
 use amq_protocol::protocol::{AMQPClass, basic};
-use xdelay::broker::methods;
 
 use super::bare::{TUNING, commit};
 use super::*;

@@ -1,7 +1,6 @@
 //! A held publish meets the checks that the broker would make.
 
 use lapin::types::AMQPValue;
-use xdelay::broker::methods;
 
 use super::bare::{TUNING, declare};
 use super::*;

@@ -1,7 +1,6 @@
 //! A caught message goes back to the queue that it came from, whatever its consumer sends next.
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, queue};
-use xdelay::broker::methods;
 
 use super::*;
 

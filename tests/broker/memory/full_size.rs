@@ -3,8 +3,6 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use xdelay::broker::methods;
-
 use super::{MIB, loads};
 use crate::gateway::{Gated, later};
 use crate::support::*;

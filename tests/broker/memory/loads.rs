@@ -5,7 +5,6 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use xdelay::broker::methods;
 
 use crate::gateway::bare::{Bare, TUNING};
 use crate::gateway::{Gated, PLUGIN_TYPE, later, routing};

@@ -10,7 +10,6 @@ use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use xdelay::amqp::{FrameKind, PROTOCOL_HEADER, put_frame};
-use xdelay::broker::methods;
 
 use crate::gateway::{Gated, PENDING, later, tls};
 use crate::support::*;

@@ -8,8 +8,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use amq_protocol::protocol::{AMQPClass, confirm};
-
+use crate::amqp::methods::{CONFIRM_SELECT_OK, OwnedMethod};
 use crate::amqp::{Acknowledgement, Close, Content, Properties, Value};
 use crate::broker::{BrokerError, ChannelEvent};
 use crate::message::Receipt;
@@ -121,10 +120,8 @@ impl Broker {
     fn route_next(&mut self, index: usize) {
         let channel = &mut self.channels[index];
         let Some((tag, key, number)) = channel.mailbox.pop_front().flatten() else {
-            let answer = AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {}));
-            return channel
-                .events
-                .push_back(Ok(ChannelEvent::Reply(answer.into())));
+            let answer = OwnedMethod::new(CONFIRM_SELECT_OK);
+            return channel.events.push_back(Ok(ChannelEvent::Reply(answer)));
         };
         match self.fates.get(&number).unwrap_or(&Fate::Delivered) {
             Fate::Delivered => {

@@ -1,7 +1,21 @@
-//! The methods that the sidecar sends, by what it uses them for.
+//! This file builds, writes and reads AMQP methods with the `amq-protocol` crate, so that tests
+//! check xdelay's own codec against an independent one.
 
+use amq_protocol::frame::{AMQPFrame, gen_frame, parse_frame};
 use amq_protocol::protocol::{AMQPClass, basic, channel, confirm, connection, exchange, queue, tx};
-use amq_protocol::types::{AMQPValue, FieldTable, ShortString};
+use xdelay::amqp::Frame;
+
+pub fn put(out: &mut Vec<u8>, channel: u16, method: AMQPClass) {
+    let frame = AMQPFrame::Method(channel, method);
+    out.extend(gen_frame(&frame)(Vec::new().into()).unwrap().write);
+}
+
+pub fn parse(frame: &Frame) -> AMQPClass {
+    match parse_frame(&frame.wire()[..]) {
+        Ok((_, AMQPFrame::Method(_, method))) => method,
+        _ => panic!("{frame:?} is no method"),
+    }
+}
 
 pub fn close_connection() -> AMQPClass {
     AMQPClass::Connection(connection::AMQPMethod::Close(connection::Close {
@@ -48,39 +62,27 @@ pub fn prefetch(prefetch_count: u16) -> AMQPClass {
     }))
 }
 
-pub fn is_prefetch_ok(reply: &AMQPClass) -> bool {
-    matches!(reply, AMQPClass::Basic(basic::AMQPMethod::QosOk(_)))
-}
-
 /// The consumer's tag is the queue's name.
 pub fn consume(queue: &str) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Consume(basic::Consume {
-        queue: short(queue),
-        consumer_tag: short(queue),
+        queue: queue.into(),
+        consumer_tag: queue.into(),
         ..Default::default()
     }))
 }
 
 pub fn stop_consuming(queue: &str) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Cancel(basic::Cancel {
-        consumer_tag: short(queue),
+        consumer_tag: queue.into(),
         nowait: false,
     }))
 }
 
-pub fn requeue_up_to(delivery_tag: u64) -> AMQPClass {
-    AMQPClass::Basic(basic::AMQPMethod::Nack(basic::Nack {
-        delivery_tag,
-        multiple: true,
-        requeue: true,
-    }))
-}
-
-/// A durable fanout exchange, with whatever `adjust` changes.
+/// Declares a durable fanout exchange, with whatever `adjust` changes.
 pub fn declare_fanout(name: &str, adjust: impl FnOnce(&mut exchange::Declare)) -> AMQPClass {
     let mut declare = exchange::Declare {
-        exchange: short(name),
-        kind: short("fanout"),
+        exchange: name.into(),
+        kind: "fanout".into(),
         durable: true,
         ..Default::default()
     };
@@ -90,15 +92,15 @@ pub fn declare_fanout(name: &str, adjust: impl FnOnce(&mut exchange::Declare)) -
 
 pub fn delete_exchange(name: &str) -> AMQPClass {
     AMQPClass::Exchange(exchange::AMQPMethod::Delete(exchange::Delete {
-        exchange: short(name),
+        exchange: name.into(),
         ..Default::default()
     }))
 }
 
-/// A durable queue, with whatever `adjust` changes.
+/// Declares a durable queue, with whatever `adjust` changes.
 pub fn declare_queue(name: &str, adjust: impl FnOnce(&mut queue::Declare)) -> AMQPClass {
     let mut declare = queue::Declare {
-        queue: short(name),
+        queue: name.into(),
         durable: true,
         ..Default::default()
     };
@@ -106,47 +108,10 @@ pub fn declare_queue(name: &str, adjust: impl FnOnce(&mut queue::Declare)) -> AM
     AMQPClass::Queue(queue::AMQPMethod::Declare(declare))
 }
 
-pub fn delete_queue(name: &str) -> AMQPClass {
-    AMQPClass::Queue(queue::AMQPMethod::Delete(queue::Delete {
-        queue: short(name),
-        ..Default::default()
-    }))
-}
-
 pub fn bind(queue: &str, exchange: &str) -> AMQPClass {
-    bind_with_key(queue, exchange, "")
-}
-
-pub fn bind_with_key(queue: &str, exchange: &str, key: &str) -> AMQPClass {
     AMQPClass::Queue(queue::AMQPMethod::Bind(queue::Bind {
-        queue: short(queue),
-        exchange: short(exchange),
-        routing_key: short(key),
+        queue: queue.into(),
+        exchange: exchange.into(),
         ..Default::default()
     }))
-}
-
-pub fn unbind(queue: &str, exchange: &str) -> AMQPClass {
-    AMQPClass::Queue(queue::AMQPMethod::Unbind(queue::Unbind {
-        queue: short(queue),
-        exchange: short(exchange),
-        ..Default::default()
-    }))
-}
-
-/// Names are checked against AMQP's limit where they come in.
-pub fn short(text: &str) -> ShortString {
-    ShortString::truncated(text)
-}
-
-pub fn text(text: &str) -> AMQPValue {
-    AMQPValue::LongString(text.into())
-}
-
-pub fn table<'a>(fields: impl IntoIterator<Item = (&'a str, AMQPValue)>) -> FieldTable {
-    let mut table = FieldTable::default();
-    for (name, value) in fields {
-        table.insert(short(name), value);
-    }
-    table
 }
