@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep};
 
 use super::due_time::Move;
 use super::error::{Error, Result, ensure_single_match, run_to_completion};
@@ -21,6 +21,8 @@ use crate::store::{Command, MessageKey, Outcome, Position, Stored};
 
 /// How long a change waits for the broker to have the ack of a message that has just come in.
 const ACK_TIMEOUT: Duration = Duration::from_secs(2);
+/// An ack counter wakes nobody when it changes, so a change that waits for one is tried this often.
+const ACK_RETRY_PERIOD: Duration = Duration::from_millis(20);
 /// How often an id is looked up, if its message is replaced each time before it can be changed.
 const LOOKUPS_MAX: usize = 10;
 
@@ -87,16 +89,6 @@ impl Change {
             Self::Reschedule(how) => moved(how.apply(old_ms)),
             Self::Release => moved(old_ms.min(now_ms)),
         }
-    }
-
-    fn is_refused_for(self, stored: &Stored) -> bool {
-        let due_ms = stored.record.due_ms;
-        stored.in_doubt
-            && match self {
-                Self::Cancel => true,
-                Self::Reschedule(how) => how.apply(due_ms) > due_ms,
-                Self::Purge | Self::Release => false,
-            }
     }
 }
 
@@ -165,7 +157,7 @@ async fn try_change_page(
             let is_earlier =
                 matches!(command, Command::Reschedule { due_ms, .. } if due_ms < old_ms);
             step.earlier += u64::from(is_earlier);
-            refused += u64::from(change.is_refused_for(stored));
+            refused += u64::from(command.is_refused_for(stored));
             commands.push(command);
         }
     }
@@ -333,10 +325,7 @@ fn to_matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {
 
 /// Gives the outcomes in no particular order.
 async fn submit_all(context: &Context, mut commands: Vec<Command>) -> Result<Vec<Outcome>> {
-    let (mut changes, deadline) = (
-        context.store.config().changes(),
-        Instant::now() + ACK_TIMEOUT,
-    );
+    let deadline = Instant::now() + ACK_TIMEOUT;
     let mut outcomes = Vec::new();
     loop {
         let answers = context.store.submit(commands.clone()).await?;
@@ -349,7 +338,7 @@ async fn submit_all(context: &Context, mut commands: Vec<Command>) -> Result<Vec
         if commands.is_empty() {
             return Ok(outcomes);
         }
-        let _ = timeout_at(deadline, changes.changed()).await;
+        sleep(ACK_RETRY_PERIOD).await;
     }
 }
 

@@ -82,13 +82,13 @@ impl<'a> Consumer<'a> {
         let expired =
             topology::declare_exchange_and_queue(&mut link.channel().await?, names::EXPIRED)
                 .await?;
-        let mut expected = recovery.take_expected(intake);
-        if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
-            expected.forget_uncertain();
-        }
         let record = AckCounter::start(store, &intake.vhost)
             .await
             .map_err(store_failed)?;
+        let mut expected = recovery.take_expected(&record.earlier);
+        if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
+            expected.forget_uncertain();
+        }
         let is_lap = recovery.slow_pass_queue().is_some();
         let prefetch = if is_lap { 1 } else { PREFETCH };
         let skips_expired = is_lap || intake.outages.is_down(names::EXPIRED);

@@ -318,7 +318,7 @@ impl VhostIntake {
                 }
                 Health::Full => {
                     self.set_reader_status(Ok(()));
-                    recovery.take_expected(self);
+                    recovery.take_expected(&[]);
                     // An unreadable message can be removed only when there is room for it.
                     match recovery.suspects_poison() {
                         true => _ = end.run_until_cancelled(health.changed()).await,

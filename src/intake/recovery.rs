@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use super::VhostIntake;
 use super::acks::ExpectedRepeats;
 use super::consumer_channels::PREFETCH;
 use super::poison::{self, SearchOutcome};
-use super::{VhostIntake, ack_counter};
 use crate::amqp::BrokerLimit;
 use crate::broker::BrokerError;
-use crate::message::Target;
 use crate::names;
+use crate::store::IntakeReader;
 
 /// A connection that is lost this soon may have been ended by a message, if that happens again.
 const SHORT_CONNECTION: Duration = Duration::from_secs(5);
@@ -24,7 +24,7 @@ pub struct Recovery {
     /// How many searches in a row have removed nothing.
     failed_searches: u32,
     /// With the readers that had a record then.
-    expected: Option<(ExpectedRepeats, Vec<Target>)>,
+    expected: Option<(ExpectedRepeats, Vec<IntakeReader>)>,
     slow_pass: Option<SlowPass>,
     has_progressed: bool,
 }
@@ -131,13 +131,12 @@ impl Recovery {
         self.slow_pass = None;
     }
 
-    pub fn expect(&mut self, expected: ExpectedRepeats, readers: Vec<Target>) {
+    pub fn expect(&mut self, expected: ExpectedRepeats, readers: Vec<IntakeReader>) {
         self.expected = Some((expected, readers));
     }
 
     /// Nothing is expected if another instance has read the queues meanwhile.
-    pub fn take_expected(&mut self, intake: &VhostIntake) -> ExpectedRepeats {
-        let readers = ack_counter::readers(&intake.context.store, &intake.vhost);
+    pub fn take_expected(&mut self, readers: &[IntakeReader]) -> ExpectedRepeats {
         let expected = self.expected.take().filter(|(_, known)| *known == readers);
         expected.map(|(expected, _)| expected).unwrap_or_default()
     }

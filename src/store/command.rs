@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::SettingKind;
+use super::setting::{EncodedSetting, IntakeReader, Setting, SettingKind};
 use crate::message::{Envelope, Receipt, Target};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,6 +94,11 @@ pub enum Command {
         value: Option<Bytes>,
         if_absent: bool,
     },
+    /// Sets a reader's ack counter to a delivery tag, or removes the counter.
+    SetAcked {
+        reader: IntakeReader,
+        tag: Option<u64>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,7 +112,7 @@ pub enum Outcome {
     Missing,
     /// The message may already be on its way. Nothing was changed.
     InDoubt,
-    /// See [`SettingKind::Acked`]. Nothing was changed.
+    /// See [`IntakeReader`]. Nothing was changed.
     Unacked,
 }
 
@@ -133,6 +138,45 @@ impl Record {
 }
 
 impl Command {
+    /// Returns the command that gives a setting this value.
+    pub fn set<S: Setting>(key: &S::Key, value: S) -> Self {
+        Self::set_or_clear(key, Some(value))
+    }
+
+    /// Returns the command that removes a setting.
+    pub fn clear<S: Setting>(key: &S::Key) -> Self {
+        Self::set_or_clear::<S>(key, None)
+    }
+
+    pub fn set_or_clear<S: Setting>(key: &S::Key, value: Option<S>) -> Self {
+        let EncodedSetting {
+            kind,
+            target,
+            value,
+        } = EncodedSetting::new(key, value);
+        Self::Set {
+            setting: kind,
+            target,
+            value,
+            if_absent: false,
+        }
+    }
+
+    /// Returns the command that gives a setting this value, unless the setting has one already.
+    pub fn set_if_absent<S: Setting>(key: &S::Key, value: S) -> Self {
+        let EncodedSetting {
+            kind,
+            target,
+            value,
+        } = EncodedSetting::new(key, Some(value));
+        Self::Set {
+            setting: kind,
+            target,
+            value,
+            if_absent: true,
+        }
+    }
+
     /// The size of the payload that it brings.
     pub fn bytes(&self) -> usize {
         match self {

@@ -1,4 +1,7 @@
-//! Small durable facts about targets, all of which a store mirrors in memory.
+//! This file holds an instance's copy of all the settings, which can be read without waiting.
+//!
+//! The store updates the copy before it answers a change. Instances that share a store each have a
+//! copy, so a copy also knows whether it may be stale, and which version all the others have.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,137 +9,104 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
-use crate::message::{Receipt, Target};
-
-/// Stored by number: new kinds go last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum SettingKind {
-    /// The exchange is a delayed one. The value is its routing type, or empty if that is unknown.
-    Mark,
-    /// Nothing is released to the target. See [`Target::everything`].
-    Pause,
-    /// The exchange has a front. The value is empty, or [`Config::FRONT_FOR_BINDINGS`].
-    Front,
-    /// How far the broker is known to have the acks of one reader of its queues. It may deliver a
-    /// later message again, which would undo a cancel. See [`acked`].
-    Acked,
-    /// This store has served the vhost. The exchange is empty.
-    Vhost,
-    /// A client has declared the delayed exchange as auto-delete. The value is empty.
-    AutoDelete,
-    /// The broker has had no such vhost since this time. The exchange is empty.
-    MissingVhost,
-}
-
-/// The key and value of a [`SettingKind::Acked`] that covers the receipts up to this one.
-pub fn acked(vhost: &Arc<str>, receipt: Receipt) -> (Target, Bytes) {
-    let reader = Target::new(vhost.clone(), format!("{:016x}", receipt.origin));
-    (reader, receipt.number.to_be_bytes().to_vec().into())
-}
+use super::setting::{EncodedSetting, Pause, ServedVhost, Setting, SettingKey, SettingKind};
+use crate::message::Target;
 
 #[derive(Debug, Default)]
 pub struct Config {
-    values: watch::Sender<BTreeMap<(SettingKind, Target), Bytes>>,
-    configuration: watch::Sender<()>,
-    /// When each mark was last removed, for at least [`Self::MARK_REMOVAL_RETENTION`].
+    values: RwLock<BTreeMap<(SettingKind, Target), Bytes>>,
+    changed: watch::Sender<()>,
     mark_removals: Mutex<HashMap<Target, Instant>>,
-    /// Only a shared store sets it.
+    /// The copy may be stale after this time. Only a shared store sets a time.
     current_until: Mutex<Option<Instant>>,
     versions: watch::Sender<Versions>,
 }
 
-/// Of a shared store's settings.
+/// A shared store counts the changes of its settings. The local store leaves both numbers at zero.
 #[derive(Debug, Default)]
 struct Versions {
     here: u64,
+    /// Every instance has at least this version.
     everywhere: u64,
 }
 
 impl Config {
-    /// The gateway made the front for bindings, so no queue is known to dead-letter to it.
-    pub const FRONT_FOR_BINDINGS: Bytes = Bytes::from_static(b"bindings");
+    /// The time at which a mark was removed is remembered for at least this long.
     pub const MARK_REMOVAL_RETENTION: Duration = Duration::from_secs(60);
 
-    pub fn get(&self, setting: SettingKind, target: &Target) -> Option<Bytes> {
-        self.values
-            .borrow()
-            .get(&(setting, target.clone()))
-            .cloned()
+    pub fn setting<S: Setting>(&self, key: &S::Key) -> Option<S> {
+        S::decode(self.values.read().get(&(S::KIND, key.to_target()))?)
     }
 
-    pub fn all(&self, setting: SettingKind) -> Vec<(Target, Bytes)> {
-        self.range(setting, Target::everything().clone(), |_| true)
+    pub fn has<S: Setting>(&self, key: &S::Key) -> bool {
+        self.setting::<S>(key).is_some()
     }
 
-    pub fn in_vhost(&self, setting: SettingKind, vhost: &Arc<str>) -> Vec<(Target, Bytes)> {
-        self.range(setting, Target::new(vhost.clone(), ""), |it| {
-            it.vhost == *vhost
-        })
+    /// Returns every setting of one type, in the order of the keys.
+    pub fn settings<S: Setting>(&self) -> Vec<(S::Key, S)> {
+        self.range(Target::everything().clone(), |_| true)
     }
 
-    /// The vhosts that have a mark or a front, or that this store has served.
+    /// Returns the key of every setting of one type, in order.
+    pub fn keys<S: Setting>(&self) -> impl Iterator<Item = S::Key> + use<S> {
+        self.settings::<S>().into_iter().map(|(key, _)| key)
+    }
+
+    pub fn settings_in<S: Setting>(&self, vhost: &Arc<str>) -> Vec<(S::Key, S)> {
+        self.range(vhost.to_target(), |target| target.vhost == *vhost)
+    }
+
+    /// Returns the vhosts that have a mark or a front, or that this store has served.
     pub fn vhosts(&self) -> BTreeSet<Arc<str>> {
-        let values = self.values.borrow();
+        let values = self.values.read();
         let kinds = [SettingKind::Mark, SettingKind::Front, SettingKind::Vhost];
         let keys = values.keys().filter(|(kind, _)| kinds.contains(kind));
         keys.map(|(_, target)| target.vhost.clone()).collect()
     }
 
     pub fn has_served(&self, vhost: &Arc<str>) -> bool {
-        self.get(SettingKind::Vhost, &Target::new(vhost.clone(), ""))
-            .is_some()
+        self.has::<ServedVhost>(vhost)
     }
 
+    /// Returns true if the target is paused, by itself or along with everything.
+    pub fn is_paused(&self, target: &Target) -> bool {
+        let values = self.values.read();
+        // The pause of everything sorts first, so one lookup settles the usual case of no pause.
+        let mut pauses = values.range((Pause::KIND, Target::everything().clone())..);
+        pauses.next().is_some_and(|((kind, first), _)| {
+            *kind == Pause::KIND
+                && (first == Target::everything()
+                    || values.contains_key(&(Pause::KIND, target.clone())))
+        })
+    }
+
+    /// Returns when this instance last saw the target's mark removed, if that was recently.
     pub fn mark_removed_at(&self, target: &Target) -> Option<Instant> {
         self.mark_removals.lock().get(target).copied()
     }
 
-    pub fn is_paused(&self, target: &Target) -> bool {
-        let settings = self.values.borrow();
-        let mut paused = settings.range((SettingKind::Pause, Target::everything().clone())..);
-        // The pause of everything sorts first.
-        paused.next().is_some_and(|((kind, first), _)| {
-            *kind == SettingKind::Pause
-                && (first == Target::everything()
-                    || settings.contains_key(&(SettingKind::Pause, target.clone())))
-        })
-    }
-
-    pub fn is_unacked(&self, vhost: &Arc<str>, receipt: Receipt) -> bool {
-        let (reader, needed) = acked(vhost, receipt);
-        self.get(SettingKind::Acked, &reader)
-            .is_some_and(|known| known < needed)
-    }
-
-    /// Wakes at every change from now on.
-    pub fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
-        self.values.subscribe()
-    }
-
-    /// Wakes at every change from now on, but for those of [`SettingKind::Acked`], which are frequent.
+    /// Returns a receiver that wakes at every later change of a setting.
     pub fn subscribe(&self) -> watch::Receiver<()> {
-        self.configuration.subscribe()
+        self.changed.subscribe()
     }
 
-    /// False while another instance may have made a change that this one has not heard of.
+    /// Returns false while another instance may have made a change that this copy lacks.
     pub fn is_current(&self) -> bool {
-        self.current_until
-            .lock()
-            .is_none_or(|until| Instant::now() < until)
+        let until = *self.current_until.lock();
+        until.is_none_or(|until| Instant::now() < until)
     }
 
-    /// Waits until every instance has what this one has now, or this one has lost the store.
+    /// Waits until every instance has what this copy has now, or the store becomes unavailable.
     pub async fn wait_until_propagated(&self) {
         let mut versions = self.versions.subscribe();
         let here = versions.borrow().here;
         let _ = versions.wait_for(|it| it.everywhere >= here).await;
     }
 
-    /// Comes ahead of the changes that make up the version.
+    /// The store calls this before it applies the changes that make up the version.
     pub(super) fn set_version(&self, here: u64) {
         self.versions.send_modify(|it| it.here = here);
     }
@@ -149,40 +119,66 @@ impl Config {
         *self.current_until.lock() = Some(until);
     }
 
-    pub(super) fn keys(&self) -> Vec<(SettingKind, Target)> {
-        self.values.borrow().keys().cloned().collect()
+    pub(super) fn encoded_keys(&self) -> Vec<(SettingKind, Target)> {
+        self.values.read().keys().cloned().collect()
     }
 
-    pub(super) fn apply(&self, setting: SettingKind, target: Target, value: Option<Bytes>) {
-        if setting == SettingKind::Mark && value.is_none() {
-            let mut unmarked = self.mark_removals.lock();
-            if unmarked.len() == unmarked.capacity() {
-                unmarked.retain(|_, at| at.elapsed() < Self::MARK_REMOVAL_RETENTION);
+    /// Takes a durable change into the copy. An ack counter is no setting, and is ignored.
+    pub(super) fn apply(&self, setting: EncodedSetting) {
+        if setting.kind == SettingKind::Acked {
+            return;
+        }
+        if setting.kind == SettingKind::Mark && setting.value.is_none() {
+            let mut removals = self.mark_removals.lock();
+            if removals.len() == removals.capacity() {
+                removals.retain(|_, at| at.elapsed() < Self::MARK_REMOVAL_RETENTION);
             }
-            unmarked.insert(target.clone(), Instant::now());
+            removals.insert(setting.target.clone(), Instant::now());
         }
-        self.values.send_modify(|settings| {
-            match value {
-                Some(value) => settings.insert((setting, target), value),
-                None => settings.remove(&(setting, target)),
-            };
-        });
-        if setting != SettingKind::Acked {
-            self.configuration.send_replace(());
-        }
+        let key = (setting.kind, setting.target);
+        match setting.value {
+            Some(value) => self.values.write().insert(key, value),
+            None => self.values.write().remove(&key),
+        };
+        self.changed.send_replace(());
     }
 
-    /// The values of one setting, from `first` on and for as long as their targets are `wanted`.
-    fn range(
+    /// Returns the settings of one type from `first` on, up to the first that is not `wanted`.
+    fn range<S: Setting>(
         &self,
-        setting: SettingKind,
         first: Target,
         wanted: impl Fn(&Target) -> bool,
-    ) -> Vec<(Target, Bytes)> {
-        self.values
-            .borrow()
-            .range((setting, first)..)
-            .take_while(|((kind, target), _)| *kind == setting && wanted(target))
+    ) -> Vec<(S::Key, S)> {
+        let values = self.values.read();
+        values
+            .range((S::KIND, first)..)
+            .take_while(|((kind, target), _)| *kind == S::KIND && wanted(target))
+            .filter_map(|((_, key), value)| Some((S::Key::from_target(key), S::decode(value)?)))
+            .collect()
+    }
+}
+
+/// These untyped forms go once their last callers have moved to the typed ones.
+impl Config {
+    pub const FRONT_FOR_BINDINGS: Bytes = Bytes::from_static(b"bindings");
+
+    pub fn get(&self, kind: SettingKind, target: &Target) -> Option<Bytes> {
+        self.values.read().get(&(kind, target.clone())).cloned()
+    }
+
+    pub fn all(&self, kind: SettingKind) -> Vec<(Target, Bytes)> {
+        let values = self.values.read();
+        let of_kind = values.iter().filter(|((it, _), _)| *it == kind);
+        of_kind
+            .map(|((_, target), value)| (target.clone(), value.clone()))
+            .collect()
+    }
+
+    pub fn in_vhost(&self, kind: SettingKind, vhost: &Arc<str>) -> Vec<(Target, Bytes)> {
+        let values = self.values.read();
+        values
+            .range((kind, vhost.to_target())..)
+            .take_while(|((it, target), _)| *it == kind && target.vhost == *vhost)
             .map(|((_, target), value)| (target.clone(), value.clone()))
             .collect()
     }

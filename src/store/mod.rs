@@ -9,6 +9,7 @@ mod packed;
 pub mod postgres;
 mod query;
 mod rules;
+mod setting;
 mod wake_queue;
 
 use std::sync::Arc;
@@ -19,9 +20,13 @@ use tokio::sync::watch;
 
 use crate::message::{Receipt, Target};
 pub use command::{Command, Loaded, MessageKey, Outcome, Position, Record, Stored};
-pub use config::{Config, SettingKind, acked};
+pub use config::Config;
 pub use query::{
     ClaimRequest, ClaimedBatch, DiskUsage, ListPage, ListQuery, TargetFilter, TargetStats,
+};
+pub use setting::{
+    AutoDelete, EncodedSetting, Front, IntakeReader, Mark, MissingVhost, Pause, ServedVhost,
+    Setting, SettingKind,
 };
 pub use wake_queue::WakeQueue;
 
@@ -98,6 +103,9 @@ pub trait Backend: Send + Sync {
     /// Holds a change by the time that its [`Command::Set`] is answered, on every instance whose
     /// settings are current.
     fn config(&self) -> &Config;
+
+    /// Returns the vhost's readers that have an ack counter, in any order.
+    fn intake_readers(&self, vhost: Arc<str>) -> StoreFuture<Vec<IntakeReader>>;
 
     fn health(&self) -> watch::Receiver<Health>;
 

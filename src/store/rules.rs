@@ -1,17 +1,21 @@
-//! What ids, claims and doubt allow. Every store follows these rules over its own storage.
+//! This file decides what each command does, for both stores and for the dry run.
 //!
-//! One message holds an id for each target and routing key, and a [`MessageKey::Id`] finds only that one.
-//! A message that may be on its way cannot stand in for a new one with `keep`, since its own
-//! consumer may have sent the new one. It is superseded: it gives up the id, and stays in the store
-//! until the broker confirms it. It is in doubt from then on, which is all that an export has to
-//! say for an import to keep both messages.
+//! A store implements the lookups and changes of [`Rules`] over its own storage, and
+//! [`Rules::execute`] carries out every command in terms of those.
+//!
+//! One message holds an id for each target and routing key, and a [`MessageKey::Id`] finds only that
+//! message. A message that may be on its way to the broker cannot stand in for a new one that asks
+//! for `keep`, because its own consumer may have sent the new one. The old message is *superseded*
+//! instead: it gives up the id, and stays in the store until the broker confirms it. A superseded
+//! message is in doubt, which is all that an export has to say for an import to keep both messages.
 
 use bytes::Bytes;
 
-use super::{Config, MessageKey, Outcome, Record};
+use super::command::{Command, MessageKey, Outcome, Record, Stored};
+use super::setting::{EncodedSetting, IntakeReader};
 use crate::message::{Receipt, Target};
 
-/// What the rules need to know of a pending message.
+/// The rules need to know this much about a pending message. `Place` is the store's handle for it.
 pub struct Pending<Place> {
     pub place: Place,
     pub receipt: Receipt,
@@ -21,21 +25,31 @@ pub struct Pending<Place> {
     pub in_doubt: bool,
 }
 
-/// What is known of a message as it is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A store returns this for a message that some instance has claimed.
+pub struct FoundClaim<Claim> {
+    pub claim: Claim,
+    /// This is false for the claim of another instance, and for one from before a reconnect.
+    pub is_own: bool,
+}
+
+/// A message is stored with one of these. Its status only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
-    /// The broker is certain not to have it.
+    /// The broker is certain not to have the message.
     Unsent,
+    /// The broker may have the message.
     InDoubt,
-    /// It is in doubt, and does not hold its id.
+    /// The message is in doubt, and has given up its id.
     Superseded,
 }
 
-/// See the commands of the same names.
-pub enum Removal<'a> {
-    Cancel(&'a Config),
-    CancelInLine,
-    Purge,
+/// A command that removes or moves a message needs some of these guarantees.
+#[derive(Clone, Copy)]
+struct Requirements {
+    /// The broker must be certain not to have the message.
+    unsent: bool,
+    /// The broker must be certain not to deliver the message to the intake again.
+    acked: bool,
 }
 
 impl Status {
@@ -52,20 +66,47 @@ impl<Place> Pending<Place> {
     fn may_be_sent(&self) -> bool {
         self.claimed || self.in_doubt
     }
+}
 
-    fn is_unacked(&self, settings: &Config) -> bool {
-        settings.is_unacked(&self.target.vhost, self.receipt)
+impl Command {
+    /// Returns true if the store would refuse this command for a message that is in doubt.
+    ///
+    /// A dry run asks this. A listing shows neither claims nor missing acks, which both end within
+    /// moments, so the real command may be refused in more cases.
+    pub fn is_refused_for(&self, stored: &Stored) -> bool {
+        stored.in_doubt && self.requirements(stored.record.due_ms).unsent
+    }
+
+    /// Returns true if the outcome of this command can depend on an ack counter.
+    pub(super) fn may_need_ack(&self) -> bool {
+        self.requirements(0).acked
+    }
+
+    fn requirements(&self, current_due_ms: u64) -> Requirements {
+        let (unsent, acked) = match self {
+            Self::Cancel(_) => (true, true),
+            Self::CancelFromIntake(_) => (true, false),
+            // A later time promises that the message does not arrive at the current one.
+            Self::Reschedule { due_ms, .. } if *due_ms > current_due_ms => (true, true),
+            _ => (false, false),
+        };
+        Requirements { unsent, acked }
     }
 }
 
-/// Storage in the middle of a commit: each change is seen by the next `find`.
+/// A store implements this trait for a commit in progress. Every lookup sees the changes before it.
 pub trait Rules {
+    /// This handle names a message that has been looked up.
     type Place;
+    /// This handle names a claimed message, and should cost no read.
+    type Claim;
     type Error;
 
     fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<Self::Place>>, Self::Error>;
 
-    /// Without a receipt, the message gets a new one.
+    fn find_claim(&self, sequence: u64) -> Option<FoundClaim<Self::Claim>>;
+
+    /// Adds a message, under a new receipt unless one is given.
     fn insert(
         &mut self,
         record: Record,
@@ -76,86 +117,175 @@ pub trait Rules {
 
     fn delete(&mut self, place: Self::Place) -> Result<(), Self::Error>;
 
-    /// Makes a message [`Status::Superseded`]. It keeps its sequence and its claim.
+    fn delete_claimed(&mut self, claim: Self::Claim) -> Result<(), Self::Error>;
+
+    /// Makes a message [`Status::Superseded`]. The message keeps its sequence and its claim.
     fn supersede(&mut self, place: Self::Place) -> Result<(), Self::Error>;
 
-    /// Gives a message another due time and a new sequence.
+    /// Gives an unclaimed message another due time and a new sequence.
     fn shift(&mut self, place: Self::Place, due_ms: u64) -> Result<(), Self::Error>;
 
-    /// The message that holds the record's id.
-    fn holder(&mut self, record: &Record) -> Result<Option<Pending<Self::Place>>, Self::Error> {
-        record.key().map_or(Ok(None), |key| self.find(&key))
-    }
+    /// Ends a claim, and leaves the message at its position. `in_doubt` can only add doubt.
+    fn unclaim(&mut self, claim: Self::Claim, in_doubt: bool) -> Result<(), Self::Error>;
 
-    fn schedule(
+    /// Ends a claim for a [`Self::replace`] that follows at once, and returns the message with the
+    /// status that it has apart from that claim. Returns `None` if the message has gone.
+    fn take_claimed(
         &mut self,
+        claim: Self::Claim,
+    ) -> Result<Option<(Self::Place, Status)>, Self::Error>;
+
+    /// Gives a message another record and a new sequence. The message keeps its receipt and body.
+    fn replace(
+        &mut self,
+        place: Self::Place,
         record: Record,
-        body: Bytes,
-        keep_existing: bool,
-        receipt: Option<Receipt>,
-    ) -> Result<Outcome, Self::Error> {
-        match self.holder(&record)? {
-            Some(holder) if !keep_existing => self.delete(holder.place)?,
-            Some(holder) if holder.may_be_sent() => self.supersede(holder.place)?,
-            Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
-            None => {}
-        }
-        self.insert(record, body, receipt, Status::Unsent)
-            .map(Outcome::Stored)
+        status: Status,
+    ) -> Result<(), Self::Error>;
+
+    /// Makes sure that the store will not hand out this receipt for a new message.
+    fn reserve(&mut self, _receipt: Receipt) -> Result<(), Self::Error> {
+        Ok(())
     }
 
-    fn restore(
-        &mut self,
-        record: Record,
-        body: Bytes,
-        receipt: Receipt,
-        in_doubt: bool,
-    ) -> Result<Outcome, Self::Error> {
-        if self.find(&MessageKey::Receipt(receipt))?.is_some() {
-            return Ok(Outcome::Kept(receipt));
-        }
-        let mut is_superseded = false;
-        match self.holder(&record)? {
-            Some(holder) if holder.may_be_sent() => self.supersede(holder.place)?,
-            Some(_) if in_doubt => is_superseded = true,
-            Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
-            None => {}
-        }
-        let status = Status::of(in_doubt, is_superseded);
-        self.insert(record, body, Some(receipt), status)
-            .map(Outcome::Stored)
-    }
+    fn set(&mut self, setting: EncodedSetting, if_absent: bool) -> Result<(), Self::Error>;
 
-    fn remove(&mut self, key: &MessageKey, removal: Removal<'_>) -> Result<Outcome, Self::Error> {
-        let Some(pending) = self.find(key)? else {
-            return Ok(Outcome::Missing);
-        };
-        if pending.claimed || (pending.in_doubt && !matches!(removal, Removal::Purge)) {
-            return Ok(Outcome::InDoubt);
-        }
-        if matches!(removal, Removal::Cancel(settings) if pending.is_unacked(settings)) {
-            return Ok(Outcome::Unacked);
-        }
-        self.delete(pending.place)?;
-        Ok(Outcome::Removed(pending.receipt, pending.target))
-    }
+    /// Returns the reader's ack counter, if the reader has one.
+    fn acked(&self, reader: &IntakeReader) -> Option<u64>;
 
-    fn reschedule(
-        &mut self,
-        receipt: Receipt,
-        due_ms: u64,
-        settings: &Config,
-    ) -> Result<Outcome, Self::Error> {
-        let Some(pending) = self.find(&MessageKey::Receipt(receipt))? else {
-            return Ok(Outcome::Missing);
-        };
-        if pending.claimed || (pending.in_doubt && due_ms > pending.due_ms) {
-            return Ok(Outcome::InDoubt);
+    fn set_acked(&mut self, reader: IntakeReader, tag: Option<u64>) -> Result<(), Self::Error>;
+
+    /// Carries out one command. No store overrides this method.
+    fn execute(&mut self, command: Command) -> Result<Outcome, Self::Error> {
+        let own_claim = |sequence| self.find_claim(sequence).filter(|it| it.is_own);
+        match command {
+            Command::Schedule {
+                record,
+                body,
+                keep_existing,
+                receipt,
+            } => return schedule(self, record, body, keep_existing, receipt),
+            Command::Restore {
+                record,
+                body,
+                receipt,
+                in_doubt,
+            } => return restore(self, record, body, receipt, in_doubt),
+            Command::Cancel(ref key) | Command::CancelFromIntake(ref key) => {
+                return remove_or_shift(self, key, &command);
+            }
+            Command::Purge(receipt) | Command::Reschedule { receipt, .. } => {
+                return remove_or_shift(self, &MessageKey::Receipt(receipt), &command);
+            }
+            // The broker has the message, so it goes even if another instance has claimed it since.
+            Command::Done { sequence } => match self.find_claim(sequence) {
+                Some(found) => self.delete_claimed(found.claim)?,
+                None => return Ok(Outcome::Missing),
+            },
+            // A claim from before a reconnect is left alone: its message is in doubt and due again.
+            Command::Unclaim { sequence, in_doubt } => match own_claim(sequence) {
+                Some(found) => self.unclaim(found.claim, in_doubt)?,
+                None => return Ok(Outcome::Missing),
+            },
+            Command::Defer {
+                sequence,
+                record,
+                in_doubt,
+            } => {
+                let taken = own_claim(sequence).map(|found| self.take_claimed(found.claim));
+                let Some((place, status)) = taken.transpose()?.flatten() else {
+                    return Ok(Outcome::Missing);
+                };
+                self.replace(place, record, status.max(Status::of(in_doubt, false)))?;
+            }
+            Command::Set {
+                setting: kind,
+                target,
+                value,
+                if_absent,
+            } => self.set(
+                EncodedSetting {
+                    kind,
+                    target,
+                    value,
+                },
+                if_absent,
+            )?,
+            Command::SetAcked { reader, tag } => self.set_acked(reader, tag)?,
         }
-        if due_ms > pending.due_ms && pending.is_unacked(settings) {
-            return Ok(Outcome::Unacked);
-        }
-        self.shift(pending.place, due_ms)?;
         Ok(Outcome::Applied)
     }
+}
+
+fn schedule<S: Rules + ?Sized>(
+    store: &mut S,
+    record: Record,
+    body: Bytes,
+    keep_existing: bool,
+    receipt: Option<Receipt>,
+) -> Result<Outcome, S::Error> {
+    match id_holder(store, &record)? {
+        Some(holder) if !keep_existing => store.delete(holder.place)?,
+        Some(holder) if holder.may_be_sent() => store.supersede(holder.place)?,
+        Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
+        None => {}
+    }
+    let receipt = store.insert(record, body, receipt, Status::Unsent)?;
+    Ok(Outcome::Stored(receipt))
+}
+
+fn restore<S: Rules + ?Sized>(
+    store: &mut S,
+    record: Record,
+    body: Bytes,
+    receipt: Receipt,
+    in_doubt: bool,
+) -> Result<Outcome, S::Error> {
+    store.reserve(receipt)?;
+    if store.find(&MessageKey::Receipt(receipt))?.is_some() {
+        return Ok(Outcome::Kept(receipt));
+    }
+    let mut status = Status::of(in_doubt, false);
+    match id_holder(store, &record)? {
+        Some(holder) if holder.may_be_sent() => store.supersede(holder.place)?,
+        Some(_) if in_doubt => status = Status::Superseded,
+        Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
+        None => {}
+    }
+    store.insert(record, body, Some(receipt), status)?;
+    Ok(Outcome::Stored(receipt))
+}
+
+/// Carries out a cancel, a purge or a reschedule of the message that has the key.
+fn remove_or_shift<S: Rules + ?Sized>(
+    store: &mut S,
+    key: &MessageKey,
+    command: &Command,
+) -> Result<Outcome, S::Error> {
+    let Some(pending) = store.find(key)? else {
+        return Ok(Outcome::Missing);
+    };
+    let required = command.requirements(pending.due_ms);
+    if pending.claimed || (required.unsent && pending.in_doubt) {
+        return Ok(Outcome::InDoubt);
+    }
+    let (vhost, Receipt { origin, number }) = (pending.target.vhost.clone(), pending.receipt);
+    let reader = IntakeReader { vhost, origin };
+    if required.acked && store.acked(&reader).is_some_and(|tag| tag < number) {
+        return Ok(Outcome::Unacked);
+    }
+    if let Command::Reschedule { due_ms, .. } = command {
+        store.shift(pending.place, *due_ms)?;
+        return Ok(Outcome::Applied);
+    }
+    store.delete(pending.place)?;
+    Ok(Outcome::Removed(pending.receipt, pending.target))
+}
+
+/// Returns the message that holds the record's id.
+fn id_holder<S: Rules + ?Sized>(
+    store: &mut S,
+    record: &Record,
+) -> Result<Option<Pending<S::Place>>, S::Error> {
+    record.key().map_or(Ok(None), |key| store.find(&key))
 }

@@ -10,10 +10,9 @@ use super::lookup::{self, StateGuard};
 use super::{Engine, Error};
 use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
-use crate::store::rules::{Pending, Removal, Rules, Status};
-use crate::store::{
-    Command, Config, Loaded, MessageKey, Outcome, Record, SettingKind, Stored, packed,
-};
+use crate::store::rules::{FoundClaim, Pending, Rules, Status};
+use crate::store::setting::decode_number;
+use crate::store::{EncodedSetting, IntakeReader, Loaded, MessageKey, Record, Stored, packed};
 
 /// Sequences stay below this, whatever receipts are restored.
 const SEQUENCE_MAX: u64 = 1 << 62;
@@ -30,6 +29,8 @@ pub struct Commit<'a, 'b> {
 pub struct FoundMessage {
     location: Location,
     stored: Stored,
+    /// Only [`Rules::take_claimed`] and [`Rules::shift`] read the body.
+    body: Bytes,
     status: Status,
 }
 
@@ -38,85 +39,10 @@ pub struct FoundMessage {
 pub struct Notifications {
     /// The earliest due time that was added or put back, by owner.
     pub due: HashMap<u64, (Target, u64)>,
-    pub settings: Vec<(SettingKind, Target, Option<Bytes>)>,
+    pub settings: Vec<EncodedSetting>,
 }
 
 impl Commit<'_, '_> {
-    pub fn execute(&mut self, command: Command, settings: &Config) -> Result<Outcome, Error> {
-        match command {
-            Command::Schedule {
-                record,
-                body,
-                keep_existing,
-                receipt,
-            } => self.schedule(record, body, keep_existing, receipt),
-            Command::Restore {
-                record,
-                body,
-                receipt,
-                in_doubt,
-            } => {
-                self.reserve_receipt(receipt)?;
-                self.restore(record, body, receipt, in_doubt)
-            }
-            Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
-            Command::CancelFromIntake(key) => self.remove(&key, Removal::CancelInLine),
-            Command::Purge(receipt) => self.remove(&MessageKey::Receipt(receipt), Removal::Purge),
-            Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms, settings),
-            Command::Done { sequence } => match self.state.claims.location(sequence) {
-                Some(place) => self
-                    .change(Change::Remove(place))
-                    .map(|()| Outcome::Applied),
-                None => Ok(Outcome::Missing),
-            },
-            Command::Defer {
-                sequence,
-                record,
-                in_doubt,
-            } => self.defer(sequence, record, in_doubt),
-            Command::Unclaim { sequence, in_doubt } => self.unclaim(sequence, in_doubt),
-            Command::Set {
-                setting,
-                target,
-                value,
-                if_absent,
-            } => {
-                let current = self.state.settings.get(&(setting, target.clone()));
-                if current != value.as_ref() && !(if_absent && current.is_some()) {
-                    self.notifications
-                        .settings
-                        .push((setting, target.clone(), value.clone()));
-                    self.change(Change::Set(setting, target, value))?;
-                }
-                Ok(Outcome::Applied)
-            }
-        }
-    }
-
-    /// An older copy of this store must not hand out a restored receipt again.
-    fn reserve_receipt(&mut self, receipt: Receipt) -> Result<(), Error> {
-        let unused = self.state.restart.next_sequence..SEQUENCE_MAX;
-        if receipt.origin == self.state.id && unused.contains(&receipt.number) {
-            self.change(Change::RestartState(RestartState {
-                next_sequence: receipt.number + 1,
-                ..self.state.restart.clone()
-            }))?;
-        }
-        Ok(())
-    }
-
-    fn defer(&mut self, sequence: u64, record: Record, in_doubt: bool) -> Result<Outcome, Error> {
-        // It stays claimed until it is read, or another claim could take it meanwhile.
-        let Some(row) = self.read(|state| lookup::row(state, sequence))? else {
-            return Ok(Outcome::Missing);
-        };
-        let is_superseded = self.is_superseded(sequence, &record)?;
-        self.state.claims.unclaim(sequence, in_doubt);
-        let (place, Loaded { stored, body }) = self.state.unpack(sequence, &row)?;
-        let status = Status::of(stored.in_doubt, is_superseded);
-        self.replace(place, record, body, stored.receipt, status)
-    }
-
     /// A row does not say so itself. Like any lookup, this lets claims in.
     fn is_superseded(&mut self, sequence: u64, record: &Record) -> Result<bool, Error> {
         let Some(key) = record.key() else {
@@ -124,30 +50,6 @@ impl Commit<'_, '_> {
         };
         let holder = self.read(|state| lookup::find(state, &key))?;
         Ok(holder.is_none_or(|(_, holder)| holder.sequence != sequence))
-    }
-
-    fn unclaim(&mut self, sequence: u64, in_doubt: bool) -> Result<Outcome, Error> {
-        let Some(place) = self.state.claims.location(sequence) else {
-            return Ok(Outcome::Missing);
-        };
-        self.state.claims.unclaim(sequence, in_doubt);
-        let book = self.state.target_mut(place.target_id)?;
-        book.cursor = book.cursor.min(place.entry.position());
-        self.notifications.wake(place, &book.totals.target);
-        Ok(Outcome::Applied)
-    }
-
-    fn replace(
-        &mut self,
-        place: Location,
-        record: Record,
-        body: Bytes,
-        receipt: Receipt,
-        status: Status,
-    ) -> Result<Outcome, Error> {
-        self.change(Change::Remove(place))?;
-        self.add(record, body, Some(receipt), status)?;
-        Ok(Outcome::Applied)
     }
 
     fn add(
@@ -214,6 +116,7 @@ impl Commit<'_, '_> {
 
 impl Rules for Commit<'_, '_> {
     type Place = FoundMessage;
+    type Claim = Location;
     type Error = Error;
 
     fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<FoundMessage>>, Error> {
@@ -233,6 +136,7 @@ impl Rules for Commit<'_, '_> {
                 location: place,
                 status: Status::of(stored.in_doubt, is_superseded),
                 stored,
+                body: Bytes::new(),
             },
         }))
     }
@@ -263,29 +167,109 @@ impl Rules for Commit<'_, '_> {
             .map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
     }
 
-    fn shift(&mut self, found: FoundMessage, due_ms: u64) -> Result<(), Error> {
+    fn shift(&mut self, mut found: FoundMessage, due_ms: u64) -> Result<(), Error> {
         let old = found.stored.sequence;
         let row = self
             .read(|state| lookup::row(state, old))?
             .ok_or(lookup::MISSING_ROW)?;
-        let body = self.state.unpack(old, &row)?.1.body;
+        found.body = self.state.unpack(old, &row)?.1.body;
         let record = Record {
             due_ms,
-            ..found.stored.record
+            ..found.stored.record.clone()
         };
         let sequence = self.state.restart.next_sequence;
         self.state
             .claims
             .first_unsynced_move
             .get_or_insert(sequence);
-        self.replace(
-            found.location,
-            record,
-            body,
-            found.stored.receipt,
-            found.status,
-        )
-        .map(drop)
+        let status = found.status;
+        self.replace(found, record, status)
+    }
+
+    fn find_claim(&self, sequence: u64) -> Option<FoundClaim<Location>> {
+        let claim = self.state.claims.location(sequence)?;
+        Some(FoundClaim {
+            claim,
+            is_own: true,
+        })
+    }
+
+    fn delete_claimed(&mut self, location: Location) -> Result<(), Error> {
+        self.change(Change::Remove(location))
+    }
+
+    fn unclaim(&mut self, location: Location, in_doubt: bool) -> Result<(), Error> {
+        self.state.claims.unclaim(location.entry.sequence, in_doubt);
+        let target = self.state.target_mut(location.target_id)?;
+        target.cursor = target.cursor.min(location.entry.position());
+        self.notifications.wake(location, &target.totals.target);
+        Ok(())
+    }
+
+    fn take_claimed(&mut self, claim: Location) -> Result<Option<(FoundMessage, Status)>, Error> {
+        // The message stays claimed until it is read, or another claim could take it meanwhile.
+        let sequence = claim.entry.sequence;
+        let Some(row) = self.read(|state| lookup::row(state, sequence))? else {
+            return Ok(None);
+        };
+        let record = self.state.unpack(sequence, &row)?.1.stored.record;
+        let is_superseded = self.is_superseded(sequence, &record)?;
+        self.state.claims.unclaim(sequence, false);
+        let (location, Loaded { stored, body }) = self.state.unpack(sequence, &row)?;
+        let status = Status::of(stored.in_doubt, is_superseded);
+        Ok(Some((
+            FoundMessage {
+                location,
+                stored,
+                body,
+                status,
+            },
+            status,
+        )))
+    }
+
+    fn replace(
+        &mut self,
+        found: FoundMessage,
+        record: Record,
+        status: Status,
+    ) -> Result<(), Error> {
+        self.change(Change::Remove(found.location))?;
+        self.add(record, found.body, Some(found.stored.receipt), status)?;
+        Ok(())
+    }
+
+    /// An older copy of this store must not hand out a restored receipt again.
+    fn reserve(&mut self, receipt: Receipt) -> Result<(), Error> {
+        let unused = self.state.restart.next_sequence..SEQUENCE_MAX;
+        if receipt.origin == self.state.id && unused.contains(&receipt.number) {
+            self.change(Change::RestartState(RestartState {
+                next_sequence: receipt.number + 1,
+                ..self.state.restart.clone()
+            }))?;
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, setting: EncodedSetting, if_absent: bool) -> Result<(), Error> {
+        let current = self
+            .state
+            .settings
+            .get(&(setting.kind, setting.target.clone()));
+        if current == setting.value.as_ref() || (if_absent && current.is_some()) {
+            return Ok(());
+        }
+        self.notifications.settings.push(setting.clone());
+        self.change(Change::Set(setting.kind, setting.target, setting.value))
+    }
+
+    fn acked(&self, reader: &IntakeReader) -> Option<u64> {
+        let EncodedSetting { kind, target, .. } = reader.encode(None);
+        decode_number(self.state.settings.get(&(kind, target))?)
+    }
+
+    fn set_acked(&mut self, reader: IntakeReader, tag: Option<u64>) -> Result<(), Error> {
+        self.set(reader.encode(tag), false)
     }
 }
 

@@ -18,7 +18,8 @@ use super::journal::{Journal, JournalFiles};
 use super::seed::Seed;
 use super::state::StoreState;
 use super::tables::Tables;
-use crate::store::{Command, Config, Outcome, WakeQueue};
+use crate::store::rules::Rules;
+use crate::store::{Command, Config, EncodedSetting, Outcome, WakeQueue};
 
 /// A layer is frozen once it takes this much memory, or its journal this much disk. Together they
 /// bound memory and the replay after a crash.
@@ -165,7 +166,7 @@ impl Engine {
                 notifications: &mut news,
             };
             for command in commands {
-                outcomes.push(commit.execute(command, &self.settings)?);
+                outcomes.push(commit.execute(command)?);
             }
             MutexGuard::unlock_fair(state);
         }
@@ -177,8 +178,8 @@ impl Engine {
         drop(state);
         journal.commit()?;
         self.state.lock().claims.first_unsynced_move = None;
-        for (setting, target, value) in news.settings {
-            self.settings.apply(setting, target, value);
+        for setting in news.settings {
+            self.settings.apply(setting);
         }
         for (target, due_ms) in news.due.values() {
             self.agenda.wake_at(target, *due_ms);
@@ -315,9 +316,13 @@ impl Engine {
             }
         })?;
         let state = self.state.lock();
-        for ((setting, target), value) in &state.settings {
-            self.settings
-                .apply(*setting, target.clone(), Some(value.clone()));
+        for ((kind, target), value) in state.settings.clone() {
+            let value = Some(value);
+            self.settings.apply(EncodedSetting {
+                kind,
+                target,
+                value,
+            });
         }
         for target in state.target_ids.keys() {
             self.agenda.wake_at(target, 0);

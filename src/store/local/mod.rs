@@ -55,9 +55,9 @@ pub use folder::MIN_FREE_BYTES;
 pub use salvage::{Salvaged, salvage};
 
 use super::{
-    Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, ListPage, ListQuery,
-    Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats,
-    WakeQueue,
+    Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, IntakeReader,
+    ListPage, ListQuery, Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored,
+    TargetFilter, TargetStats, WakeQueue,
 };
 use crate::message::{Receipt, Target};
 use folder::Folder;
@@ -262,6 +262,14 @@ impl Backend for Local {
 
     fn config(&self) -> &Config {
         &self.inner.engine.settings
+    }
+
+    fn intake_readers(&self, vhost: Arc<str>) -> StoreFuture<Vec<IntakeReader>> {
+        self.read(move |shared| {
+            let state = shared.engine.state.lock();
+            let readers = state.settings.keys().filter_map(IntakeReader::decode);
+            Ok(readers.filter(|reader| reader.vhost == vhost).collect())
+        })
     }
 
     fn health(&self) -> watch::Receiver<Health> {

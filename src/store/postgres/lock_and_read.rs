@@ -10,11 +10,11 @@ use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use tokio_postgres::Row;
 
-use super::PgError;
 use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head};
 use super::connection::{Connection, Step, lock_class, step};
 use super::members::IDLE_TIMEOUT;
 use super::plan::{Plan, TargetRow};
+use super::{PgError, ack_counters};
 use crate::message::{Receipt, Target};
 use crate::store::{ClaimRequest, ClaimedBatch, Command, MessageKey, Position, Record};
 
@@ -85,6 +85,7 @@ pub struct Needs<'a> {
     /// Each is a target, a routing key and an id.
     ids: Vec<(&'a Target, &'a [u8], &'a [u8])>,
     new_sequences: i64,
+    needs_ack_counters: bool,
     claims: &'a [ClaimRequest],
     bytes: usize,
 }
@@ -105,6 +106,7 @@ impl<'a> Needs<'a> {
             needs.target(&claim.target);
         }
         for command in commands {
+            needs.needs_ack_counters |= command.may_need_ack();
             match command {
                 Command::Schedule { record, .. } => needs.record(record),
                 Command::Restore {
@@ -135,7 +137,7 @@ impl<'a> Needs<'a> {
                     needs.deferred.push(*sequence as i64);
                     needs.record(record);
                 }
-                Command::Set { .. } => {}
+                Command::Set { .. } | Command::SetAcked { .. } => {}
             }
         }
         needs
@@ -167,7 +169,14 @@ impl<'a> Needs<'a> {
                 steps
                     .extend(start.map(|(number, from)| first(claim, number, from, plan.member_id)));
             }
+            if self.needs_ack_counters {
+                steps.push(ack_counters::select(self.names().0));
+            }
             let mut named = connection.all(&steps).await?;
+            drop(steps);
+            if let Some(rows) = named.pop_if(|_| self.needs_ack_counters) {
+                plan.ack_counters = rows.iter().map(ack_counters::decode).try_collect()?;
+            }
             let mut firsts = named.split_off(lookups).into_iter();
             let named: Vec<_> = named.iter().flatten().map(Head::read).try_collect()?;
 

@@ -4,6 +4,7 @@
 //! that they name, work out the changes in memory and write them in bulk. A target is released by
 //! whichever instance has claims on it that are not settled, and `members` says who goes next.
 
+mod ack_counters;
 mod address;
 mod columns;
 mod connection;
@@ -38,9 +39,9 @@ pub use error::PgError;
 pub use inspect::inspect;
 
 use super::{
-    Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, ListPage, ListQuery,
-    Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored, TargetFilter, TargetStats,
-    WakeQueue,
+    Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, IntakeReader,
+    ListPage, ListQuery, Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored,
+    TargetFilter, TargetStats, WakeQueue,
 };
 use crate::message::{Receipt, Target};
 use connection::Connection;
@@ -226,6 +227,10 @@ impl Backend for Postgres {
 
     fn config(&self) -> &Config {
         &self.instance.config
+    }
+
+    fn intake_readers(&self, vhost: Arc<str>) -> StoreFuture<Vec<IntakeReader>> {
+        self.read(|connection| ack_counters::readers(connection, vhost).boxed())
     }
 
     fn health(&self) -> watch::Receiver<Health> {

@@ -1,13 +1,15 @@
 //! What a transaction does, worked out in memory from the rows that it has locked and read.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::PgError;
 use super::columns::Head;
 use crate::message::{Receipt, Target};
-use crate::store::rules::{Pending, Removal, Rules, Status};
-use crate::store::{ClaimedBatch, Command, Config, MessageKey, Outcome, Position, Record};
+use crate::store::rules::{FoundClaim, Pending, Rules, Status};
+use crate::store::{ClaimedBatch, EncodedSetting, IntakeReader, MessageKey, Position, Record};
 
 /// A target's row.
 #[derive(Debug)]
@@ -50,6 +52,12 @@ pub struct Plan {
     pub index: Index,
     /// These are the bodies of the deferred messages, by sequence.
     pub bodies: HashMap<u64, Bytes>,
+    /// These ack counters were read for the locked vhosts, if a command can depend on them.
+    pub ack_counters: HashMap<IntakeReader, u64>,
+    /// Every instance writes its counters in this order, so that no two transactions deadlock.
+    pub ack_changes: BTreeMap<IntakeReader, Option<u64>>,
+    /// Each change of a setting comes with its `if_absent` flag.
+    pub setting_changes: Vec<(EncodedSetting, bool)>,
 }
 
 /// Places in `entries`. Some lead to one that was removed.
@@ -122,74 +130,6 @@ impl Plan {
         }
     }
 
-    pub fn execute(&mut self, command: Command, settings: &Config) -> Result<Outcome, PgError> {
-        match command {
-            Command::Schedule {
-                record,
-                body,
-                keep_existing,
-                receipt,
-            } => self.schedule(record, body, keep_existing, receipt),
-            Command::Restore {
-                record,
-                body,
-                receipt,
-                in_doubt,
-            } => self.restore(record, body, receipt, in_doubt),
-            Command::Cancel(key) => self.remove(&key, Removal::Cancel(settings)),
-            Command::CancelFromIntake(key) => self.remove(&key, Removal::CancelInLine),
-            Command::Purge(receipt) => self.remove(&MessageKey::Receipt(receipt), Removal::Purge),
-            Command::Reschedule { receipt, due_ms } => self.reschedule(receipt, due_ms, settings),
-            // The broker has the message, whoever has claimed it since.
-            Command::Done { sequence } => match self.claimed(sequence, |_| true) {
-                Some(place) => self.delete(place).map(|()| Outcome::Applied),
-                None => Ok(Outcome::Missing),
-            },
-            Command::Defer {
-                sequence,
-                record,
-                in_doubt,
-            } => self.put_back(sequence, in_doubt, Some(record)),
-            Command::Unclaim { sequence, in_doubt } => self.put_back(sequence, in_doubt, None),
-            // It has a statement of its own, and needs no row.
-            Command::Set { .. } => Ok(Outcome::Applied),
-        }
-    }
-
-    /// A claim from an earlier session is left as it is: in doubt, and due again.
-    fn put_back(
-        &mut self,
-        sequence: u64,
-        in_doubt: bool,
-        successor: Option<Record>,
-    ) -> Result<Outcome, PgError> {
-        let Some(place) = self.claimed(sequence, |holder| holder == self.member_id) else {
-            return Ok(Outcome::Missing);
-        };
-        let head = &mut self.entries[place].head;
-        head.in_doubt |= in_doubt;
-        let head = head.clone();
-        if let Some(record) = successor {
-            self.delete(place)?;
-            let is_superseded = head.id.is_some() && head.routing_key.is_none();
-            let status = Status::of(head.in_doubt, is_superseded);
-            let body = self.bodies.remove(&sequence).ok_or_else(PgError::damaged)?;
-            self.add(record, body, Some(head.receipt), status)?;
-        } else {
-            self.entries[place].head.holder = None;
-            let account = self.target_mut(head.target);
-            account.claimed -= 1;
-            account.rewind_to(head.position());
-        }
-        Ok(Outcome::Applied)
-    }
-
-    fn claimed(&self, sequence: u64, by: impl FnOnce(i32) -> bool) -> Option<usize> {
-        let place = *self.index.sequences.get(&sequence)?;
-        let Entry { head, removed, .. } = &self.entries[place];
-        (!removed && head.holder.is_some_and(by)).then_some(place)
-    }
-
     fn add(
         &mut self,
         record: Record,
@@ -252,6 +192,7 @@ impl Plan {
 
 impl Rules for Plan {
     type Place = usize;
+    type Claim = usize;
     type Error = PgError;
 
     fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<usize>>, PgError> {
@@ -314,6 +255,57 @@ impl Rules for Plan {
         (head.due_ms, head.sequence) = (due_ms, sequence);
         let (target, position) = (head.target, head.position());
         self.target_mut(target).rewind_to(position);
+        Ok(())
+    }
+
+    fn find_claim(&self, sequence: u64) -> Option<FoundClaim<usize>> {
+        let claim = *self.index.sequences.get(&sequence)?;
+        let Entry { head, removed, .. } = &self.entries[claim];
+        let is_own = head.holder.filter(|_| !removed)? == self.member_id;
+        Some(FoundClaim { claim, is_own })
+    }
+
+    fn delete_claimed(&mut self, place: usize) -> Result<(), PgError> {
+        self.delete(place)
+    }
+
+    fn unclaim(&mut self, place: usize, in_doubt: bool) -> Result<(), PgError> {
+        let head = &mut self.entries[place].head;
+        (head.in_doubt, head.holder) = (head.in_doubt || in_doubt, None);
+        let (number, position) = (head.target, head.position());
+        let target = self.target_mut(number);
+        target.claimed -= 1;
+        target.rewind_to(position);
+        Ok(())
+    }
+
+    fn take_claimed(&mut self, place: usize) -> Result<Option<(usize, Status)>, PgError> {
+        let head = &self.entries[place].head;
+        let is_superseded = head.id.is_some() && head.routing_key.is_none();
+        Ok(Some((place, Status::of(head.in_doubt, is_superseded))))
+    }
+
+    fn replace(&mut self, place: usize, record: Record, status: Status) -> Result<(), PgError> {
+        let Head {
+            sequence, receipt, ..
+        } = self.entries[place].head;
+        self.delete(place)?;
+        let body = self.bodies.remove(&sequence).ok_or_else(PgError::damaged)?;
+        self.add(record, body, Some(receipt), status).map(drop)
+    }
+
+    fn set(&mut self, setting: EncodedSetting, if_absent: bool) -> Result<(), PgError> {
+        self.setting_changes.push((setting, if_absent));
+        Ok(())
+    }
+
+    fn acked(&self, reader: &IntakeReader) -> Option<u64> {
+        let stored = || self.ack_counters.get(reader).copied();
+        self.ack_changes.get(reader).copied().unwrap_or_else(stored)
+    }
+
+    fn set_acked(&mut self, reader: IntakeReader, tag: Option<u64>) -> Result<(), PgError> {
+        self.ack_changes.insert(reader, tag);
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::PgError;
 use super::columns::{self, bigint, unsigned};
 use super::connection::{Connection, Step, step};
-use crate::store::{Command, Config};
+use crate::store::{Config, EncodedSetting};
 
 /// Its lock makes changes commit in the order of their versions.
 const NEXT_VERSION: &str = "
@@ -26,24 +26,15 @@ pub async fn next_version(connection: &mut Connection) -> Result<u64, PgError> {
     unsigned(&connection.one(step!(NEXT_VERSION)).await?, 0)
 }
 
-pub fn set(command: &Command) -> Option<Step<'static>> {
-    let Command::Set {
-        setting,
-        target,
-        value,
-        if_absent,
-    } = command
-    else {
-        return None;
-    };
-    Some(step!(
+pub fn set(setting: &EncodedSetting, if_absent: bool) -> Step<'_> {
+    step!(
         SET,
-        crate::encoding::encode(setting),
-        target.vhost.as_bytes().to_vec(),
-        target.exchange.as_bytes().to_vec(),
-        value.as_deref().map(<[u8]>::to_vec),
-        *if_absent,
-    ))
+        crate::encoding::encode(&setting.kind),
+        setting.target.vhost.as_bytes(),
+        setting.target.exchange.as_bytes(),
+        setting.value.as_deref(),
+        if_absent,
+    )
 }
 
 /// Applies what changed after version `seen`. With none, it replaces everything.
@@ -62,12 +53,16 @@ pub async fn update(
         }
     }
     if seen.is_none() {
-        for key in settings.keys() {
+        for key in settings.encoded_keys() {
             changes.entry(key).or_default();
         }
     }
-    for ((setting, target), value) in changes {
-        settings.apply(setting, target, value);
+    for ((kind, target), value) in changes {
+        settings.apply(EncodedSetting {
+            kind,
+            target,
+            value,
+        });
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::columns::{Head, array, bigint};
 use super::connection::{Step, step};
 use super::plan::{Plan, Source, TargetRow};
+use super::{ack_counters, settings};
 
 const DELETE: &str = "DELETE FROM xdelay.messages WHERE sequence = ANY($1)";
 const MARK: &str = "UPDATE xdelay.messages SET holder = $2, in_doubt = $3 WHERE sequence = ANY($1)";
@@ -77,6 +78,12 @@ pub fn steps(plan: &Plan) -> Vec<Step<'_>> {
     // may rest on another's commit whose wait was broken off.
     if !plan.targets.is_empty() {
         steps.push(accounts(&Vec::from_iter(&plan.targets)));
+    }
+    for (setting, if_absent) in &plan.setting_changes {
+        steps.push(settings::set(setting, *if_absent));
+    }
+    for (reader, tag) in &plan.ack_changes {
+        steps.push(ack_counters::set(reader, *tag));
     }
     steps
 }

@@ -16,6 +16,7 @@ use super::plan::Plan;
 use super::{Instance, PgError, random, schema, settings, write_back};
 use crate::clock;
 use crate::message::Target;
+use crate::store::rules::Rules;
 use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Outcome};
 
 /// A survey is also what keeps the connection from falling silent.
@@ -182,15 +183,13 @@ impl WriterConnection {
         let claimed = needs.gather(&mut self.connection, &mut plan).await?;
         self.track(&commands, &claimed);
 
-        let mut others: Vec<_> = commands.iter().filter_map(settings::set).collect();
-        let mut settings_version = 0;
-        if new_version || !others.is_empty() {
+        let outcomes = commands.into_iter().map(|it| plan.execute(it));
+        let outcomes = outcomes.try_collect()?;
+        let (mut others, mut settings_version) = (Vec::new(), 0);
+        if new_version {
             settings_version = settings::next_version(&mut self.connection).await?;
             others.push(Notification::Poll.send());
         }
-        let settings = &self.instance.config;
-        let outcomes = commands.into_iter().map(|it| plan.execute(it, settings));
-        let outcomes = outcomes.try_collect()?;
 
         let horizon_ms = clock::now_ms() + HORIZON_MS;
         for account in plan.targets.values() {

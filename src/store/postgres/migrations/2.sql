@@ -11,3 +11,17 @@ ALTER TABLE xdelay.messages RENAME id TO delay_id;
 
 -- A table that a publication covers takes no update unless it has a key.
 ALTER TABLE xdelay.store ADD PRIMARY KEY (id);
+
+-- Each reader of a vhost's queues has a row, with the highest delivery tag whose ack the broker is
+-- known to have processed. Version 1 has these counters among the settings, as kind 3.
+CREATE TABLE xdelay.ack_counters (
+    vhost bytea,
+    origin bigint,
+    tag bigint NOT NULL,
+    PRIMARY KEY (vhost, origin)
+) WITH (fillfactor = 30);
+INSERT INTO xdelay.ack_counters
+SELECT vhost, ('x' || convert_from(exchange, 'UTF8'))::bit(64)::bigint,
+    ('x' || encode(value, 'hex'))::bit(64)::bigint
+FROM xdelay.settings WHERE kind = decode('03', 'hex') AND value IS NOT NULL;
+DELETE FROM xdelay.settings WHERE kind = decode('03', 'hex');
