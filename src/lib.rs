@@ -16,6 +16,7 @@ pub mod doctor;
 mod encoding;
 mod eviction;
 pub mod gateway;
+pub mod http;
 pub mod intake;
 pub mod message;
 pub mod migrate;

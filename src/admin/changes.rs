@@ -92,7 +92,7 @@ impl Change {
     }
 }
 
-pub(super) async fn change_page(
+pub async fn change_page(
     context: &Arc<Context>,
     change: Change,
     filter: &Filter,
@@ -201,7 +201,7 @@ async fn commit(
 }
 
 /// Cancels what has the filter's id, as [`cancel`] does. Several messages need `all`.
-pub(super) async fn cancel_by_id(
+pub async fn cancel_by_id(
     context: &Arc<Context>,
     filter: &Filter,
     all: bool,
@@ -230,7 +230,7 @@ pub(super) async fn cancel_by_id(
 }
 
 /// Gives at least one message. None of those was delivered, or ever will be.
-pub(super) async fn cancel(
+pub async fn cancel(
     context: &Arc<Context>,
     keys: Vec<MessageKey>,
 ) -> Result<Vec<(Receipt, Target)>> {
@@ -267,11 +267,7 @@ pub(super) async fn cancel(
 }
 
 /// Gives the new due time.
-pub(super) async fn reschedule(
-    context: &Arc<Context>,
-    receipt: Receipt,
-    how: Move,
-) -> Result<String> {
+pub async fn reschedule(context: &Arc<Context>, receipt: Receipt, how: Move) -> Result<String> {
     let stored = context.store.find(MessageKey::Receipt(receipt)).await?;
     let old_ms = stored.ok_or_else(Error::not_pending)?.record.due_ms;
     how.check(context, old_ms)?;
@@ -279,7 +275,7 @@ pub(super) async fn reschedule(
 }
 
 /// A message that is due already keeps its place.
-pub(super) async fn release(context: &Arc<Context>, receipt: Receipt) -> Result<()> {
+pub async fn release(context: &Arc<Context>, receipt: Receipt) -> Result<()> {
     let stored = context.store.find(MessageKey::Receipt(receipt)).await?;
     let now_ms = clock::now_ms();
     if stored.ok_or_else(Error::not_pending)?.record.due_ms > now_ms {

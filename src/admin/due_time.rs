@@ -20,7 +20,7 @@ pub enum Move {
 
 impl Move {
     /// Reads the API's `due` and `by`, of which a call gives one.
-    pub(super) fn parse(due: Option<&str>, by: Option<&str>) -> Result<Self> {
+    pub fn parse(due: Option<&str>, by: Option<&str>) -> Result<Self> {
         let refuse = |name, cause| Error::invalid(format!("{name} is not usable: {cause}"));
         match (due, by) {
             (Some(due), None) => parse_due(due).map(Self::To).map_err(|it| refuse("due", it)),
@@ -40,7 +40,7 @@ impl Move {
     }
 
     /// Refuses to move a message that is due at `due_ms` into the past, or past the longest delay.
-    pub(super) fn check(self, context: &Context, due_ms: u64) -> Result<()> {
+    pub fn check(self, context: &Context, due_ms: u64) -> Result<()> {
         let (new_ms, now_ms) = (self.apply(due_ms), clock::now_ms());
         let postpones = matches!(self, Self::By(1..));
         let fault =

@@ -1,22 +1,12 @@
-//! The HTTP port: probes for anyone, and behind a token the API and the page.
-//!
-//! What an operator can do is written once, as functions of the [`Context`]. The API and the page
-//! only translate.
+//! Implements what an operator can do to a running sidecar, once for the API and the page.
 
-mod api;
 pub mod changes;
 pub mod dead;
 pub mod due_time;
-mod error;
+pub mod error;
 mod failing;
 pub mod filter;
-mod find_target;
-pub mod health;
-mod listing;
-mod page;
-mod port;
+pub mod find_target;
+pub mod listing;
 pub mod status;
-pub mod token;
 pub mod view;
-
-pub use port::serve;

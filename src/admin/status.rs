@@ -7,12 +7,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
-use super::{failing, health, view};
+use super::{failing, view};
 use crate::clock;
 use crate::context::Context;
 use crate::deleted_vhosts;
 use crate::message::Target;
-use crate::store::{Command, SettingKind};
+use crate::store::{Command, Health, SettingKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -64,7 +64,7 @@ pub struct PauseReport {
     pub status: Status,
 }
 
-pub(super) async fn status(context: &Context) -> Result<Status> {
+pub async fn status(context: &Context) -> Result<Status> {
     let store = &context.store;
     let (tallies, usage) = tokio::try_join!(store.target_stats(), store.disk_usage())?;
     let mut targets = BTreeMap::<Target, TargetStatus>::new();
@@ -101,7 +101,7 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
     let dead = served
         .iter()
         .map(|vhost| dead.with_label_values(&[&**vhost]).get());
-    let (ready, problems) = health::readiness(context);
+    let (ready, problems) = readiness(context);
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").into(),
         ready,
@@ -118,8 +118,26 @@ pub(super) async fn status(context: &Context) -> Result<Status> {
     })
 }
 
+/// Whether the sidecar is ready, and a line for each problem.
+pub fn readiness(context: &Context) -> (bool, Vec<String>) {
+    let (ready, mut problems) = context.readiness.report();
+    let (usable, problem) = match context.store.health().borrow().clone() {
+        _ if context.stop.is_cancelled() => (false, Some("the sidecar is stopping".into())),
+        Health::Ready => (true, None),
+        Health::Full => (
+            true,
+            Some("the store is full, and takes no new messages".into()),
+        ),
+        Health::Unavailable(cause) | Health::Failed(cause) => {
+            (false, Some(format!("store: {cause}")))
+        }
+    };
+    problems.extend(problem);
+    (ready && usable, problems)
+}
+
 /// Holds back releases to one target, or to all.
-pub(super) async fn pause(context: &Context, target: Option<Target>) -> Result<()> {
+pub async fn pause(context: &Context, target: Option<Target>) -> Result<()> {
     let held = target.as_ref().unwrap_or(Target::everything());
     let command = set_pause(held.clone(), Some(Bytes::new()));
     context.store.submit(vec![command]).await?;
@@ -128,7 +146,7 @@ pub(super) async fn pause(context: &Context, target: Option<Target>) -> Result<(
 }
 
 /// Ends the pause of one target, or every pause.
-pub(super) async fn resume(context: &Context, target: Option<Target>) -> Result<()> {
+pub async fn resume(context: &Context, target: Option<Target>) -> Result<()> {
     let pauses = context.store.config().all(SettingKind::Pause).into_iter();
     let mut paused: Vec<_> = pauses.map(|(target, _)| target).collect();
     if let Some(target) = &target {

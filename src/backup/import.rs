@@ -36,7 +36,7 @@ pub struct Import {
     pub max_message_bytes: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Imported {
     /// Read so far.
     pub messages: u64,

@@ -26,7 +26,7 @@ use crate::store::local::Local;
 use crate::store::postgres::Postgres;
 use crate::store::{Health, Store};
 use crate::telemetry::{Metrics, Readiness, log};
-use crate::{admin, deleted_vhosts, gateway, intake, names, release, reloading};
+use crate::{deleted_vhosts, gateway, http, intake, names, release, reloading};
 
 /// Docker kills a container 10 s after SIGTERM.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
@@ -196,7 +196,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     parts.spawn(release::run(context.clone(), options));
     parts.close();
     tokio::spawn(deleted_vhosts::sweep(context.clone()));
-    admin::serve(context.clone(), token, http)?;
+    http::serve(context.clone(), token, http)?;
 
     let mut health = context.store.health();
     tokio::select! {

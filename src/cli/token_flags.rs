@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use crate::admin::token::{self, ADDRESS_FILE, TOKEN_FILE, Token};
+use crate::http::token::{self, ADDRESS_FILE, TOKEN_FILE, Token};
 use crate::reloading::{Reloading, SecretFile};
 
 /// A new token that is shorter than both this and the one before it counts as half written.

@@ -113,7 +113,7 @@ struct Replayer {
 }
 
 impl DeadFilter {
-    pub(super) fn take(parameters: &mut Parameters) -> Result<Self> {
+    pub fn take(parameters: &mut Parameters) -> Result<Self> {
         Ok(Self {
             common: parameters.filter()?,
             reason: parameters.take("reason", parse_reason)?,
@@ -136,11 +136,7 @@ pub fn parse_reason(text: &str) -> std::result::Result<Reason, String> {
 }
 
 /// The first that match, by the time that they were due. They stay in their queue.
-pub(super) async fn list(
-    context: Arc<Context>,
-    filter: DeadFilter,
-    limit: usize,
-) -> Result<DeadListing> {
+pub async fn list(context: Arc<Context>, filter: DeadFilter, limit: usize) -> Result<DeadListing> {
     run_to_completion(async move {
         let in_full = filter.common.receipt.is_some();
         let mut lister = Lister {
@@ -157,7 +153,7 @@ pub(super) async fn list(
 }
 
 /// Puts letters back in the store, and takes each from its queue once that is durable.
-pub(super) async fn replay(
+pub async fn replay(
     context: Arc<Context>,
     mut filter: DeadFilter,
     limit: usize,

@@ -12,9 +12,9 @@ use ureq::{Agent, Body, SendBody};
 
 use super::terminal::{escape_controls, format_table};
 use crate::admin::filter::shown;
-use crate::admin::token::{self, ADDRESS_FILE, TOKEN_FILE};
 use crate::admin::view::Match;
 use crate::cli::token_flags::TokenArgs;
+use crate::http::token::{self, ADDRESS_FILE, TOKEN_FILE};
 use crate::reloading::SecretFile;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

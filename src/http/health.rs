@@ -11,6 +11,7 @@ use axum::routing::get;
 use bytes::Bytes;
 use tokio::sync::Mutex;
 
+use crate::admin::status::readiness;
 use crate::context::Context;
 use crate::store::Health;
 
@@ -26,24 +27,6 @@ pub fn routes() -> Router<Arc<Context>> {
         )
         .route("/healthz", get(health))
         .route("/readyz", get(ready))
-}
-
-/// Whether the sidecar is ready, and a line for each problem.
-pub fn readiness(context: &Context) -> (bool, Vec<String>) {
-    let (ready, mut problems) = context.readiness.report();
-    let (usable, problem) = match context.store.health().borrow().clone() {
-        _ if context.stop.is_cancelled() => (false, Some("the sidecar is stopping".into())),
-        Health::Ready => (true, None),
-        Health::Full => (
-            true,
-            Some("the store is full, and takes no new messages".into()),
-        ),
-        Health::Unavailable(cause) | Health::Failed(cause) => {
-            (false, Some(format!("store: {cause}")))
-        }
-    };
-    problems.extend(problem);
-    (ready && usable, problems)
 }
 
 /// Requests that wait at the same time share one answer, so that many cost no more than one.

@@ -17,10 +17,10 @@ use tokio::time::timeout;
 use super::{Shared, Submitted, render};
 use crate::admin::error::{Error, Result};
 use crate::admin::filter::Parameters;
-use crate::admin::port;
-use crate::admin::token::Token;
 use crate::clock;
 use crate::context::Context;
+use crate::http::port;
+use crate::http::token::Token;
 
 const LIFE_SECONDS: u64 = 12 * 3600;
 const FORM_CLAIM: &str = "form";

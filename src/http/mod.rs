@@ -1,0 +1,10 @@
+//! Serves the HTTP port: the health endpoints for anyone, and behind the admin token the JSON API
+//! and the page. The API and the page only translate between HTTP and the operations in `admin`.
+
+mod api;
+mod health;
+mod page;
+mod port;
+pub mod token;
+
+pub use port::serve;
