@@ -11,7 +11,6 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 
 use super::Gateway;
 use super::session::{InputBuffer, PeerActivity};
-use super::socket::Socket;
 use super::spill::SpillQueue;
 use crate::broker::Stream;
 
@@ -23,7 +22,7 @@ const SPILL_BYTES_MAX: usize = 128 << 20;
 const RELOAD_BYTES: usize = 128 << 10;
 
 pub struct BufferedSocket {
-    pub socket: Socket,
+    pub socket: Stream,
     /// Taken from the session, and written up to `written`.
     writing: Vec<u8>,
     written: usize,
@@ -42,7 +41,7 @@ pub struct BufferedSocket {
 impl BufferedSocket {
     pub fn new(stream: Stream) -> Self {
         Self {
-            socket: Socket::new(stream),
+            socket: stream,
             writing: Vec::new(),
             written: 0,
             spill: None,

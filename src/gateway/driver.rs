@@ -21,7 +21,6 @@ use super::mark_cache::MarkCache;
 use super::memory_budget::{MemoryBudget, MemoryUse};
 use super::methods::ReplyCode;
 use super::session::{Commit, ControlReply, Limits, Now, Session, TaskOutcome};
-use super::socket::Socket;
 use super::upstream::Upstream;
 use super::{Gateway, metered_stream};
 use crate::broker::Stream;
@@ -173,7 +172,7 @@ impl<'a> Driver<'a> {
     }
 
     /// Frees all but the client's socket, and says how long the client may keep that.
-    fn into_client(self: Box<Self>) -> (Socket, Duration) {
+    fn into_client(self: Box<Self>) -> (Stream, Duration) {
         let patience = match self.session.is_closed_by_client() {
             true => HANG_UP_TIMEOUT,
             false => LINGER_TIMEOUT,
@@ -210,9 +209,6 @@ impl<'a> Driver<'a> {
                     .on_memory_budget(room.memory_use(), room.bytes());
             }
             self.session.advance(now());
-            self.broker
-                .socket
-                .count_unhurried(self.session.take_unhurried());
             let mut progressed =
                 self.poll_commits(cx) | self.poll_control_tasks(cx) | self.poll_heartbeat(cx);
             progressed |= self.poll_failover(cx);

@@ -14,7 +14,6 @@ mod memory_budget;
 mod metered_stream;
 mod methods;
 pub mod session;
-mod socket;
 mod spill;
 mod tls;
 mod upstream;

@@ -160,7 +160,6 @@ impl Channel {
             return self.on_broker_content(frame, core);
         }
         let (id, fields) = methods::read_id(frame)?;
-        core.streak.on_broker(id);
         match (id, &mut self.mode, &mut self.state) {
             (methods::DELIVER | methods::GET_OK | methods::RETURN, ..) => {
                 self.delivery = ContentState::AwaitingHeader(frame.clone());
@@ -299,8 +298,7 @@ impl Channel {
     }
 
     fn on_client_method(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
-        let (id, fields) = methods::read_id(frame)?;
-        core.streak.on_client(id, fields);
+        let (id, _) = methods::read_id(frame)?;
         if matches!(self.mode, ChannelMode::Transaction(_))
             && [
                 methods::PUBLISH,

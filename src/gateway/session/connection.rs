@@ -9,7 +9,6 @@ use super::buffers::{BrokerOutput, ClientOutput, PendingCommits};
 use super::control_channel::ControlChannel;
 use super::handshake::{FIRST_FRAME_MAX, HandshakePhase};
 use super::permissions::Permissions;
-use super::streak::Streak;
 use super::{BodyBuffers, ControlTask, Limits, Login, LoginPolicy, Now};
 use crate::amqp::{Close, FrameCodec, Malformed};
 use crate::gateway::PLUGIN_CACHE_TTL;
@@ -58,7 +57,6 @@ pub struct ConnectionState {
     pub control_channel: ControlChannel,
     pub permissions: Permissions,
     pub marks: MarkCache,
-    pub streak: Streak,
     pub health: Health,
     /// Held messages that are not in the ledger: unfinished ones, and open transactions.
     pub buffered_bytes: usize,
@@ -110,7 +108,6 @@ impl ConnectionState {
             control_channel: ControlChannel::default(),
             permissions: Permissions::default(),
             marks,
-            streak: Streak::default(),
             health: Health::Ready,
             buffered_bytes: 0,
             uncommitted_bytes: 0,

@@ -141,12 +141,7 @@ impl Channel {
             Ok(Action::Cancel(_)) => Err(Invalid(
                 "it is a cancel that came round the gateway, and has cancelled nothing: send it through the gateway or to the exchange's front".into(),
             )),
-            Ok(_) => {
-                if table.get_exact(headers::out::RECEIPT).is_some() {
-                    core.streak.on_release();
-                }
-                return Ok(None);
-            }
+            Ok(_) => return Ok(None),
             // A release has an `x-delay` that nobody read if `x-delay-until` was given too.
             Err(_) if table.get(headers::out::RECEIPT).is_some() => return Ok(None),
             Err(invalid) => Err(invalid),

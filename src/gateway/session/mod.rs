@@ -26,7 +26,6 @@ mod permissions;
 mod publish;
 mod reply_to;
 mod shutdown;
-mod streak;
 #[cfg(test)]
 mod tests;
 
@@ -154,11 +153,6 @@ impl Session {
             self.from_client.wants_input(limit),
             self.from_broker.wants_input(0),
         )
-    }
-
-    /// How many deliveries since the last call could have waited for a moment.
-    pub fn take_unhurried(&mut self) -> u32 {
-        self.connection.streak.take_unhurried()
     }
 
     /// What to write to the client, and to the broker. The driver takes away what it writes.
