@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use itertools::{Either, Itertools};
 
-use super::{NOT_FOUND, TaskError, TaskRunner};
+use super::error::{NOT_FOUND, TaskError};
+use super::runner::TaskRunner;
+use super::shared_state::Control;
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, DryRun};
-use crate::gateway::Gateway;
 use crate::gateway::session::{ControlRequest, PermissionCheck, TaskOutcome};
 use crate::message::Target;
 
@@ -46,13 +47,13 @@ impl TaskRunner<'_> {
             (target, &*probe.routing_key)
         });
         let addresses: Vec<_> = addresses.collect();
-        self.gateway
+        self.control
             .check_release(&addresses, vetting.body_bytes)
             .await
     }
 }
 
-impl Gateway {
+impl Control {
     /// Refuses what the sidecar's user could never release, and gives the largest body that it is
     /// known to be able to. Trouble that passes by itself is no reason to refuse.
     /// The addresses are targets in one vhost, each with a routing key.

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{ACCESS_REFUSED, NOT_FOUND, POLL_INTERVAL, TaskError, TaskRunner, own_channel};
+use super::error::{ACCESS_REFUSED, NOT_FOUND, TaskError};
+use super::runner::TaskRunner;
+use super::shared_state::Control;
 use crate::amqp::SHORT_STRING_MAX;
 use crate::amqp::methods::{self, Binding, ExchangeMethod, QueueCounts, ReplyCode};
 use crate::broker::topology;
 use crate::broker::{BrokerError, Channel};
-use crate::gateway::Gateway;
 use crate::gateway::session::TaskOutcome;
 use crate::message::Target;
 use crate::names;
@@ -22,6 +23,7 @@ use crate::store::{Config, SettingKind};
 const NO_BINDING: Bytes = Bytes::from_static(b"\x0fx-delayed.probeV");
 /// How long a front gets to drain. One that does not stays, and is read as before.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl TaskRunner<'_> {
     pub(super) async fn bind(
@@ -29,9 +31,9 @@ impl TaskRunner<'_> {
         target: &Target,
         binding: Binding,
     ) -> Result<TaskOutcome, TaskError> {
-        let gateway = self.gateway;
+        let control = self.control;
         // Clients that have not moved yet make this binding too, and two would deliver twice.
-        if !gateway.has_front(target) && gateway.is_plugin_exchange(target).await {
+        if !control.has_front(target) && control.is_plugin_exchange(target).await {
             return Ok(TaskOutcome::Forward);
         }
         // To unbind takes the same rights as to bind.
@@ -49,14 +51,14 @@ impl TaskRunner<'_> {
             let cause = "the name of this delayed exchange is too long for it to be bound to";
             return Err(ReplyCode::PreconditionFailed.because(cause).into());
         }
-        gateway
+        control
             .check_release(&[(target.clone(), &binding.routing_key)], 0)
             .await?;
-        topology::declare_exchange_and_queue(&mut own_channel(gateway, target).await?, &front)
+        topology::declare_exchange_and_queue(&mut control.own_channel(target).await?, &front)
             .await?;
-        let value = gateway.setting(SettingKind::Front, target);
+        let value = control.setting(SettingKind::Front, target);
         let value = value.unwrap_or(Config::FRONT_FOR_BINDINGS);
-        gateway.set(SettingKind::Front, target, Some(value)).await?;
+        control.set(SettingKind::Front, target, Some(value)).await?;
         self.change_front_binding(target, &binding, ExchangeMethod::Bind)
             .await?;
         // One from before the gateway would deliver a second copy, and at once.
@@ -69,7 +71,7 @@ impl TaskRunner<'_> {
         target: &Target,
         binding: Binding,
     ) -> Result<TaskOutcome, TaskError> {
-        if !self.gateway.has_front(target) {
+        if !self.control.has_front(target) {
             return Ok(TaskOutcome::Forward);
         }
         self.change(ExchangeMethod::Unbind(binding.clone())).await?;
@@ -97,7 +99,7 @@ impl TaskRunner<'_> {
         });
         match self.change(change.clone()).await {
             Err(close) if close.code == ACCESS_REFUSED => {
-                let mut channel = own_channel(self.gateway, target).await?;
+                let mut channel = self.control.own_channel(target).await?;
                 Ok(channel.call(change.encode()).await.map(drop)?)
             }
             reply => Ok(reply?),
@@ -105,7 +107,7 @@ impl TaskRunner<'_> {
     }
 }
 
-impl Gateway {
+impl Control {
     /// Undoes the bindings into a deleted exchange, and takes its front away if that was made only
     /// for them. Queues may dead-letter to any other front. `guard` is dropped at the end.
     pub(super) async fn remove_front(
@@ -117,17 +119,17 @@ impl Gateway {
             return Ok(());
         }
         // It has to finish even if the client goes.
-        let (gateway, target) = (self.clone(), target.clone());
+        let (control, target) = (self.clone(), target.clone());
         let removal = tokio::spawn(async move {
             let _guard = guard;
-            gateway.delete_front(&target).await
+            control.delete_front(&target).await
         });
         removal.await.unwrap_or(Ok(()))
     }
 
     async fn delete_front(&self, target: &Target) -> Result<(), TaskError> {
         let front = names::front(&target.exchange);
-        let channel = &mut own_channel(self, target).await?;
+        let channel = &mut self.own_channel(target).await?;
         channel.call(methods::delete_exchange(&front)).await?;
         let for_bindings = Some(Config::FRONT_FOR_BINDINGS);
         if self.has_configured_front(target)
@@ -154,11 +156,7 @@ impl Gateway {
 
     fn has_configured_front(&self, target: &Target) -> bool {
         self.context.configured_vhosts.contains(&target.vhost)
-            && self
-                .options
-                .fronts
-                .iter()
-                .any(|it| **it == *target.exchange)
+            && self.fronts.iter().any(|it| **it == *target.exchange)
     }
 }
 
@@ -173,7 +171,7 @@ async fn wait_for_depth(
         if wanted(topology::declare_own_queue(channel, queue).await?) {
             return Ok(true);
         }
-        tokio::time::sleep(POLL_INTERVAL / 10).await;
+        tokio::time::sleep(DRAIN_POLL_INTERVAL).await;
     }
     Ok(false)
 }

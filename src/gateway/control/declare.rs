@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::error::TaskError;
 use super::plugin_check::TypeMismatch;
-use super::{TaskError, TaskRunner};
+use super::runner::TaskRunner;
 use crate::amqp::methods::{Declare, Delete, ExchangeMethod, ReplyCode};
 use crate::amqp::{Close, Table, Value};
-use crate::gateway::PLUGIN_TYPE;
 use crate::gateway::mark_cache::may_be_delayed;
+use crate::gateway::plugin::PLUGIN_TYPE;
 use crate::gateway::session::{ControlReply, TaskOutcome};
 use crate::message::Target;
 use crate::store::SettingKind;
@@ -26,22 +27,18 @@ impl TaskRunner<'_> {
         declare: Declare,
     ) -> Result<TaskOutcome, TaskError> {
         // While the store is away, a mark that is known here may have gone with its exchange.
-        if !self.gateway.context.store.config().is_current() && !self.exists(target).await? {
+        if !self.control.context.store.config().is_current() && !self.exists(target).await? {
             self.wait_for_current_marks().await;
         }
-        let is_listed = self
-            .gateway
-            .options
-            .delayed_exchanges
-            .is_match(&*target.exchange);
-        let (marking, exchange) = (self.gateway.mark_protocol(target), self.exchange(target));
-        match self.gateway.setting(SettingKind::Mark, target) {
+        let is_listed = self.control.delayed_exchanges.is_match(&*target.exchange);
+        let (marking, exchange) = (self.control.mark_protocol(target), self.exchange(target));
+        match self.control.setting(SettingKind::Mark, target) {
             _ if declare.kind == PLUGIN_TYPE => {
                 let declare = async {
                     let kind = self.declare_delayed(target, &declare, is_listed).await?;
                     let flag = declare.auto_delete.then(Bytes::new);
-                    if self.gateway.setting(SettingKind::AutoDelete, target) != flag {
-                        self.gateway
+                    if self.control.setting(SettingKind::AutoDelete, target) != flag {
+                        self.control
                             .set(SettingKind::AutoDelete, target, flag)
                             .await?;
                     }
@@ -71,10 +68,10 @@ impl TaskRunner<'_> {
         target: &Target,
         delete: Delete,
     ) -> Result<TaskOutcome, TaskError> {
-        let (marking, exchange) = (self.gateway.mark_protocol(target), self.exchange(target));
+        let (marking, exchange) = (self.control.mark_protocol(target), self.exchange(target));
         let delete = async { Ok(self.change(ExchangeMethod::Delete(delete)).await?) };
         if let Some(no_declares) = marking.delete(&exchange, delete).await? {
-            self.gateway
+            self.control
                 .remove_front(target, (marking, no_declares))
                 .await?;
         }
@@ -96,10 +93,10 @@ impl TaskRunner<'_> {
                 ),
             )));
         }
-        let mark = self.gateway.setting(SettingKind::Mark, target);
+        let mark = self.control.setting(SettingKind::Mark, target);
         let is_delayed = mark.is_some() || is_listed;
         let mark = mark.filter(|kind| !kind.is_empty());
-        let plugins = &self.gateway.caches.plugins;
+        let plugins = &self.control.caches.plugins;
         let wanted = routing_type(&declare.arguments);
         // Only the plugin knows the routing type of its own exchange, and only it needs to.
         let guess = mark

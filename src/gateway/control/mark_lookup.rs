@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{CACHED_MAX, TaskError, TaskRunner};
+use super::error::TaskError;
+use super::mark_protocol::{self, ExchangeAccess, ExchangeKind};
+use super::runner::TaskRunner;
+use super::shared_state::Control;
 use crate::broker::{BrokerError, Connection, DryRun, marks, topology};
-use crate::gateway::Gateway;
 use crate::gateway::mark_cache::{LookupReason, MarkLookup};
-use crate::gateway::mark_protocol::{self, ExchangeAccess, ExchangeKind, MarkProtocol};
 use crate::gateway::session::{ControlRequest, TaskOutcome};
 use crate::message::Target;
 use crate::store::SettingKind;
@@ -50,7 +51,7 @@ impl TaskRunner<'_> {
             publish,
             ..self.exchange(target)
         };
-        let marking = self.gateway.mark_protocol(target);
+        let marking = self.control.mark_protocol(target);
         Ok(match marking.look_up(&exchange).await? {
             ExchangeKind::Delayed | ExchangeKind::Ordinary => TaskOutcome::MarksAreCurrent,
             ExchangeKind::Missing => TaskOutcome::Forward,
@@ -64,7 +65,7 @@ impl LiveExchange<'_> {
         call: impl AsyncFnOnce(&Connection, &str) -> Result<T, BrokerError>,
     ) -> Result<T, BrokerError> {
         let call = async {
-            let controls = &self.runner.gateway.context.controls;
+            let controls = &self.runner.control.context.controls;
             let turn = controls.acquire(&self.target.vhost).await?;
             call(&turn.connection, &self.target.exchange).await
         };
@@ -81,21 +82,21 @@ impl ExchangeAccess for LiveExchange<'_> {
     type Error = TaskError;
 
     fn mark(&self) -> Option<Bytes> {
-        self.runner.gateway.setting(SettingKind::Mark, self.target)
+        self.runner.control.setting(SettingKind::Mark, self.target)
     }
 
     fn unmarked_at(&self) -> Option<Instant> {
-        let store = &self.runner.gateway.context.store;
+        let store = &self.runner.control.context.store;
         store.config().mark_removed_at(self.target)
     }
 
     fn is_store_shared(&self) -> bool {
-        self.runner.gateway.context.store.is_shared()
+        self.runner.control.context.store.is_shared()
     }
 
     async fn set_mark(&self, mark: Option<Bytes>) -> Result<(), TaskError> {
-        let gateway = self.runner.gateway;
-        Ok(gateway.set(SettingKind::Mark, self.target, mark).await?)
+        let control = self.runner.control;
+        Ok(control.set(SettingKind::Mark, self.target, mark).await?)
     }
 
     async fn exists(&self) -> Result<bool, TaskError> {
@@ -110,12 +111,12 @@ impl ExchangeAccess for LiveExchange<'_> {
     }
 
     async fn has_broker_mark(&self) -> Result<bool, TaskError> {
-        let gateway = self.runner.gateway;
-        gateway.serve_vhost(&self.target.vhost).await;
-        if gateway.context.vhost_states.state(&self.target.vhost) == Some(VhostState::Denied) {
+        let control = self.runner.control;
+        control.serve_vhost(&self.target.vhost).await;
+        if control.context.vhost_states.state(&self.target.vhost) == Some(VhostState::Denied) {
             return Ok(false);
         }
-        let context = &gateway.context;
+        let context = &control.context;
         match self.on_broker(marks::exists).await {
             // Where xdelay's user has no rights, it has put no marks.
             Err(BrokerError::ChannelClosed(_)) => Ok(false),
@@ -147,7 +148,7 @@ impl ExchangeAccess for LiveExchange<'_> {
     }
 }
 
-impl MarkLookup for Gateway {
+impl MarkLookup for Control {
     fn is_marked(&self, target: &Target) -> bool {
         self.setting(SettingKind::Mark, target).is_some()
     }
@@ -168,7 +169,7 @@ impl MarkLookup for Gateway {
     }
 }
 
-impl Gateway {
+impl Control {
     /// Waits until a client's vhost has xdelay's queues, and the store has the broker's marks.
     pub(super) async fn serve_vhost(&self, vhost: &Arc<str>) {
         let served = &self.context.vhost_states;
@@ -176,16 +177,5 @@ impl Gateway {
         if !self.context.store.config().has_served(vhost) {
             let _ = tokio::time::timeout(VHOST_START_TIMEOUT, served.await_start(vhost)).await;
         }
-    }
-
-    pub(super) fn mark_protocol(&self, target: &Target) -> Arc<MarkProtocol> {
-        let mut markings = self.caches.mark_protocols.lock();
-        if let Some(marking) = markings.get(target) {
-            return marking.clone();
-        }
-        if markings.len() >= CACHED_MAX {
-            markings.retain(|_, marking| Arc::strong_count(marking) > 1);
-        }
-        markings.entry(target.clone()).or_default().clone()
     }
 }

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::error::TaskError;
 use super::mark_lookup::LiveExchange;
-use super::{TaskError, TaskRunner};
+use super::mark_protocol::ExchangeAccess;
+use super::runner::TaskRunner;
+use super::shared_state::Control;
 use crate::amqp::Close;
 use crate::broker::{BrokerError, Connection, marks, topology};
-use crate::gateway::Gateway;
-use crate::gateway::mark_protocol::ExchangeAccess;
 use crate::message::Target;
 use crate::store::SettingKind;
 use crate::vhosts::VhostState;
@@ -23,8 +24,8 @@ const PERIOD: Duration = Duration::from_secs(10);
 /// The pause after each exchange that is still there, which bounds the cost to the broker.
 const PAUSE: Duration = Duration::from_millis(50);
 
-pub async fn run(gateway: Arc<Gateway>) {
-    let (runner, context) = (TaskRunner::new(&gateway).0, &gateway.context);
+pub async fn run(control: Arc<Control>) {
+    let (runner, context) = (TaskRunner::new(&control).0, &control.context);
     loop {
         sleep(PERIOD).await;
         for (target, _) in context.store.config().all(SettingKind::AutoDelete) {
@@ -43,7 +44,7 @@ impl TaskRunner<'_> {
             has_client: false,
             ..self.exchange(target)
         };
-        let forget = || self.gateway.set(SettingKind::AutoDelete, target, None);
+        let forget = || self.control.set(SettingKind::AutoDelete, target, None);
         match exchange.on_broker(topology::has_exchange).await {
             Ok(false) => {}
             // RabbitMQ answers so in place of 404 for a long name that is not ASCII. That is no proof,
@@ -69,12 +70,12 @@ impl TaskRunner<'_> {
                 })),
             }
         };
-        let marking = self.gateway.mark_protocol(target);
+        let marking = self.control.mark_protocol(target);
         let Some(no_declares) = marking.delete(&exchange, check).await? else {
             return Ok(false);
         };
         forget().await?;
-        self.gateway
+        self.control
             .remove_front(target, (marking, no_declares))
             .await?;
         Ok(true)

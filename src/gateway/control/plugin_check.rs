@@ -4,10 +4,11 @@
 
 use std::time::Duration;
 
-use super::{ACCESS_REFUSED, own_channel};
+use super::error::ACCESS_REFUSED;
+use super::shared_state::Control;
 use crate::amqp::Close;
 use crate::broker::{BrokerError, methods};
-use crate::gateway::{Gateway, PLUGIN_CACHE_TTL, PLUGIN_TYPE};
+use crate::gateway::plugin::{PLUGIN_CACHE_TTL, PLUGIN_TYPE};
 use crate::message::Target;
 
 const ORDINARY_CACHE_TTL: Duration = Duration::from_secs(60);
@@ -37,9 +38,9 @@ impl<'a> TypeMismatch<'a> {
     }
 }
 
-impl Gateway {
+impl Control {
     /// If the broker will not say, the answer is no, which is the one that cannot make a message early.
-    pub(in crate::gateway) async fn is_plugin_exchange(&self, target: &Target) -> bool {
+    pub async fn is_plugin_exchange(&self, target: &Target) -> bool {
         let plugins = &self.caches.plugins;
         let last = plugins.get(target, Duration::MAX).unwrap_or(false);
         let trust = if last {
@@ -57,7 +58,7 @@ impl Gateway {
         let declare = methods::declare_fanout(&target.exchange, |it| {
             it.arguments = methods::table([("alternate-exchange", 0.into())]);
         });
-        let ask = async { own_channel(self, target).await?.call(declare).await };
+        let ask = async { self.own_channel(target).await?.call(declare).await };
         let answer = match tokio::time::timeout(CHECK_TIMEOUT, ask).await {
             Ok(Err(BrokerError::ChannelClosed(close))) => {
                 if last && close.code == ACCESS_REFUSED {

@@ -10,9 +10,9 @@ use super::publish::HeldPublish;
 use super::{ConnectionState, ControlTask, FrameResult, Interrupt};
 use crate::accept::Batch;
 use crate::amqp::{Close, Frame, FrameKind, Method};
-use crate::gateway::PLUGIN_TYPE;
 use crate::gateway::mark_cache::LookupReason;
 use crate::gateway::methods::{self, ExchangeMethod, MethodId, ReplyCode};
+use crate::gateway::plugin::PLUGIN_TYPE;
 
 #[derive(Debug, Default)]
 pub struct Channel {

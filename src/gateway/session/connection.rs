@@ -11,10 +11,10 @@ use super::handshake::{FIRST_FRAME_MAX, HandshakePhase};
 use super::permissions::Permissions;
 use super::{BodyBuffers, ControlTask, Limits, Login, LoginPolicy, Now};
 use crate::amqp::{Close, FrameCodec, Malformed};
-use crate::gateway::PLUGIN_CACHE_TTL;
 use crate::gateway::mark_cache::MarkCache;
 use crate::gateway::memory_budget::MemoryUse;
 use crate::gateway::methods::{self, ReplyCode};
+use crate::gateway::plugin::PLUGIN_CACHE_TTL;
 use crate::message::Target;
 use crate::store::Health;
 

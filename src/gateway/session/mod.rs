@@ -232,7 +232,7 @@ impl Session {
     pub fn on_plugin_checked(&mut self, is_plugins: bool, now: Now) {
         if let Some(target) = self.connection.pending_plugin_check.take() {
             let plugins = &mut self.connection.plugin_checks;
-            plugins.retain(|_, (_, at)| now.instant - *at <= super::PLUGIN_CACHE_TTL);
+            plugins.retain(|_, (_, at)| now.instant - *at <= super::plugin::PLUGIN_CACHE_TTL);
             plugins.insert(target, (is_plugins, now.instant));
         }
     }

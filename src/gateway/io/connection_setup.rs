@@ -9,87 +9,54 @@ use futures_util::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::timeout_at;
 use tokio_util::codec::FramedRead;
 use tokio_util::either::Either;
-use tokio_util::sync::CancellationToken;
 
-use super::Gateway;
 use super::driver::Driver;
 use super::metered_stream::MeteredStream;
-use super::methods::{self, ReplyCode};
-use super::session::FIRST_FRAME_MAX;
+use super::shared_state::{Gateway, PreLogin};
 use super::upstream::Upstream;
 use crate::amqp::{Close, FrameCodec, Malformed, PROTOCOL_HEADER};
 use crate::broker::Stream;
-use crate::eviction::BudgetShare;
+use crate::gateway::methods::{self, ReplyCode};
+use crate::gateway::session::FIRST_FRAME_MAX;
 
 /// What older clients send for the same protocol. RabbitMQ takes it too.
 const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
 
-/// What a connection takes before it has sent anything, and how much more with TLS.
-pub const CONNECTION_BYTES: usize = 8 << 10;
-const TLS_BYTES: usize = 8 << 10;
-
-/// A client's standing until it has logged in.
-pub struct PreLogin {
-    pub share: Arc<BudgetShare>,
-    pub evicted: CancellationToken,
-    pub deadline: Instant,
-}
-
-/// The `permit` is for one of the gateway's seats, or else only for being turned away.
+/// Serves one client. The `permit` is one of the gateway's connection permits, or else allows only
+/// a rejection.
 pub async fn serve(
     gateway: Arc<Gateway>,
     socket: TcpStream,
     peer: SocketAddr,
-    permit: OwnedSemaphorePermit,
-) {
-    let evicted = CancellationToken::new();
-    let bytes = CONNECTION_BYTES + gateway.options.tls.as_ref().map_or(0, |_| TLS_BYTES);
-    let anonymous = PreLogin {
-        share: gateway
-            .pre_login_budget
-            .share(bytes, evicted.clone())
-            .into(),
-        evicted: evicted.clone(),
-        deadline: Instant::now() + gateway.options.handshake_timeout,
-    };
-    set_up_and_drive(&gateway, socket, peer, permit, anonymous).await;
-    if evicted.is_cancelled() {
-        tracing::warn!(%peer, "the gateway hung up on a client that had not logged in: too many such clients take too much memory");
-    }
-}
-
-async fn set_up_and_drive(
-    gateway: &Arc<Gateway>,
-    socket: TcpStream,
-    peer: SocketAddr,
     mut permit: OwnedSemaphorePermit,
-    anonymous: PreLogin,
 ) {
+    let anonymous = gateway.begin_pre_login();
+    let evicted = anonymous.evicted.clone();
     // A task keeps the size of its largest stage for as long as it lasts, unless that is boxed.
     let admitting = Box::pin(async {
-        let client = read_protocol_header(gateway, socket, &anonymous).await?;
-        let is_seat =
-            |it: &OwnedSemaphorePermit| Arc::ptr_eq(it.semaphore(), &gateway.connection_permits);
-        if !is_seat(&permit)
+        let client = read_protocol_header(&gateway, socket, &anonymous).await?;
+        let permits = &gateway.connection_permits;
+        // At the limit, a new client replaces one that has hung up and only waits for the store.
+        if !Arc::ptr_eq(permit.semaphore(), permits)
             && gateway.abandoned_budget.evict_one()
-            && let Ok(seat) = gateway.connection_permits.clone().acquire_owned().await
+            && let Ok(freed) = permits.clone().acquire_owned().await
         {
-            permit = seat;
+            permit = freed;
         }
-        let has_seat = is_seat(&permit);
-        connect_or_reject(gateway, client, peer, has_seat, &anonymous).await
+        let is_admitted = Arc::ptr_eq(permit.semaphore(), permits);
+        connect_or_reject(&gateway, client, peer, is_admitted, &anonymous).await
     });
     let admitting = timeout_at(anonymous.deadline, admitting);
-    let admitting = anonymous.evicted.run_until_cancelled(admitting);
+    let admitting = evicted.run_until_cancelled(admitting);
     let admitted = gateway.context.stop.run_until_cancelled(admitting).await;
     match admitted.flatten() {
         Some(Ok(Ok(Some((client, upstream))))) => {
             let connections = &gateway.context.metrics.gateway_connections;
             connections.inc();
-            let relay = Box::new(Driver::new(gateway, peer, client, upstream, anonymous));
+            let relay = Box::new(Driver::new(&gateway, peer, client, upstream, anonymous));
             relay.run().await;
             connections.dec();
         }
@@ -98,6 +65,9 @@ async fn set_up_and_drive(
         Some(Ok(Err(error))) => tracing::info!(%peer, "the gateway hung up on a client: {error}"),
         Some(Err(_)) => tracing::info!(%peer, "a handshake at the gateway took too long"),
         Some(Ok(Ok(None))) | None => {}
+    }
+    if evicted.is_cancelled() {
+        tracing::warn!(%peer, "the gateway hung up on a client that had not logged in: too many such clients take too much memory");
     }
 }
 
@@ -110,7 +80,9 @@ async fn read_protocol_header(
     socket.set_nodelay(true)?;
     let mut client: Stream = match &gateway.options.tls {
         Some(tls) => {
-            let accepting = tls.current().accept(anonymous.meter(socket));
+            let accepting = tls
+                .current()
+                .accept(MeteredStream::new(socket, &anonymous.share));
             Either::Right(Box::new(accepting.await?))
         }
         None => Either::Left(socket),
@@ -130,11 +102,11 @@ async fn connect_or_reject(
     gateway: &Gateway,
     client: Stream,
     peer: SocketAddr,
-    has_seat: bool,
+    is_admitted: bool,
     anonymous: &PreLogin,
 ) -> io::Result<Option<(Stream, Upstream)>> {
-    let close = if has_seat {
-        match gateway.connect(peer, &[]).await {
+    let close = if is_admitted {
+        match gateway.connector.connect(peer, &[]).await {
             Ok(upstream) => return Ok(Some((client, upstream))),
             Err(faults) => {
                 // The client has not logged in, and does not get to hear of the broker's address.
@@ -151,7 +123,7 @@ async fn connect_or_reject(
         ))
     };
     gateway.report_refusal(peer, &close);
-    reject(anonymous.meter(client), &close).await?;
+    reject(MeteredStream::new(client, &anonymous.share), &close).await?;
     Ok(None)
 }
 
@@ -175,20 +147,4 @@ async fn reject(mut client: MeteredStream<Stream>, close: &Close) -> io::Result<
         methods::put_close(&mut out, 0, close, (0, 0));
     }
     client.shutdown().await
-}
-
-impl PreLogin {
-    fn meter<S>(&self, stream: S) -> MeteredStream<S> {
-        let share = Arc::downgrade(&self.share);
-        MeteredStream { stream, share }
-    }
-}
-
-impl Gateway {
-    /// Logs and counts an error that the gateway gave. A publisher may never look at it.
-    pub(super) fn report_refusal(&self, peer: SocketAddr, close: &Close) {
-        let refusals = &self.context.metrics.gateway_refusals;
-        refusals.with_label_values(&[close.code.to_string()]).inc();
-        tracing::warn!(%peer, error = close.to_string(), "the gateway refused a client");
-    }
 }

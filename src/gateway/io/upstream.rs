@@ -5,6 +5,7 @@
 //! 3.10, and `ranch_connection_max` does the second. In both cases the client gets another node.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -15,15 +16,21 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::lookup_host;
 use tokio::time::timeout;
 
-use super::Gateway;
-use super::session::{FIRST_FRAME_MAX, Login, LoginPolicy};
 use crate::amqp::{FrameCodec, FrameKind, Method, PROTOCOL_HEADER};
-use crate::broker::{BrokerError, Stream, try_node};
+use crate::broker::{BrokerError, Endpoint, Stream, try_node};
+use crate::gateway::session::{FIRST_FRAME_MAX, Login, LoginPolicy};
 
 /// When a node has not answered for this long, the next one is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(500);
 /// For this long, a node that has failed a client is tried after the others.
 const FAILURE_TTL: Duration = Duration::from_secs(5);
+
+/// The connector opens every client's connection to the broker.
+pub struct Connector {
+    endpoint: Arc<Endpoint>,
+    rotation: NodeRotation,
+    local_users: Vec<String>,
+}
 
 /// A connection to a node that has begun its handshake.
 pub struct Upstream {
@@ -36,7 +43,7 @@ pub struct Upstream {
 }
 
 /// The order in which the next client tries the nodes.
-pub struct NodeRotation(Mutex<Vec<Node>>);
+struct NodeRotation(Mutex<Vec<Node>>);
 
 struct Node {
     index: usize,
@@ -44,7 +51,7 @@ struct Node {
 }
 
 impl NodeRotation {
-    pub fn new(nodes: usize) -> Self {
+    fn new(nodes: usize) -> Self {
         let failed_at = None;
         let nodes = (0..nodes).map(|index| Node { index, failed_at });
         Self(Mutex::new(nodes.collect()))
@@ -68,13 +75,17 @@ impl NodeRotation {
     }
 }
 
-impl Gateway {
+impl Connector {
+    pub fn new(endpoint: Arc<Endpoint>, local_users: Vec<String>) -> Self {
+        Self {
+            rotation: NodeRotation::new(endpoint.nodes().len()),
+            endpoint,
+            local_users,
+        }
+    }
+
     /// Connects to the first node that answers, or says what each one did.
-    pub(super) async fn connect(
-        &self,
-        peer: SocketAddr,
-        excluded: &[usize],
-    ) -> Result<Upstream, String> {
+    pub async fn connect(&self, peer: SocketAddr, excluded: &[usize]) -> Result<Upstream, String> {
         let mut nodes = self.rotation.next(excluded).into_iter();
         let (mut attempts, mut faults) = (FuturesUnordered::new(), Vec::new());
         loop {
@@ -96,7 +107,7 @@ impl Gateway {
     }
 
     /// Repeats a login that one node has refused on the others, until one has an answer for the client.
-    pub(super) async fn log_in_elsewhere(
+    pub async fn log_in_elsewhere(
         &self,
         peer: SocketAddr,
         refusing: usize,
@@ -115,7 +126,7 @@ impl Gateway {
             {
                 continue;
             }
-            let node = &self.context.endpoint.nodes()[upstream.node];
+            let node = &self.endpoint.nodes()[upstream.node];
             match try_node(node, upstream.replay_login(&login)).await {
                 Err(BrokerError::Lost(_)) => self.rotation.on_failure(upstream.node),
                 _ => return Some(upstream),
@@ -124,15 +135,16 @@ impl Gateway {
     }
 
     async fn connect_to(&self, index: usize, peer: SocketAddr) -> Result<Upstream, BrokerError> {
-        let endpoint = &self.context.endpoint;
-        let node = &endpoint.nodes()[index];
+        let node = &self.endpoint.nodes()[index];
         let attempt = async {
             let stream = node.dial().await?;
+            // A broker on this host would take a remote client for a local one, so the gateway has
+            // to refuse the local users itself.
             let lends_locality = !is_loopback(peer.ip())
                 && lookup_host((&*node.authority.host, 0))
                     .await?
                     .any(|it| is_loopback(it.ip()));
-            let local_users = lends_locality.then(|| self.options.local_users.clone());
+            let local_users = lends_locality.then(|| self.local_users.clone());
             let local_users = local_users.filter(|users| !users.is_empty());
             let mut upstream = Upstream {
                 node: index,

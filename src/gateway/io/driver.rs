@@ -15,17 +15,17 @@ use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::buffered_socket::BufferedSocket;
-use super::connection_setup::{CONNECTION_BYTES, PreLogin};
-use super::control::{PendingRequest, TaskRunner};
-use super::mark_cache::MarkCache;
-use super::memory_budget::{MemoryBudget, MemoryUse};
-use super::methods::ReplyCode;
-use super::session::{Commit, ControlReply, Limits, Now, Session, TaskOutcome};
+use super::metered_stream;
+use super::shared_state::{CONNECTION_BYTES, Gateway, PreLogin};
 use super::upstream::Upstream;
-use super::{Gateway, metered_stream};
 use crate::broker::Stream;
 use crate::clock;
 use crate::eviction::BudgetShare;
+use crate::gateway::control::{PendingRequest, TaskRunner, store_failed};
+use crate::gateway::mark_cache::MarkCache;
+use crate::gateway::memory_budget::{MemoryBudget, MemoryUse};
+use crate::gateway::methods::ReplyCode;
+use crate::gateway::session::{Commit, ControlReply, Limits, Now, Session, TaskOutcome};
 use crate::store::StoreFuture;
 
 /// How long a peer gets to finish, at each stage of a connection's end.
@@ -40,7 +40,7 @@ const TICK: Duration = Duration::from_millis(500);
 const STUCK_TICKS_MAX: u32 = 60;
 
 pub struct Driver<'a> {
-    gateway: &'a Arc<Gateway>,
+    gateway: &'a Gateway,
     peer: SocketAddr,
     session: Session,
     client: BufferedSocket,
@@ -80,7 +80,7 @@ enum Stage {
 
 impl<'a> Driver<'a> {
     pub fn new(
-        gateway: &'a Arc<Gateway>,
+        gateway: &'a Gateway,
         peer: SocketAddr,
         client: Stream,
         broker: Upstream,
@@ -92,7 +92,7 @@ impl<'a> Driver<'a> {
             max_message_bytes: options.max_message_bytes,
             max_transaction_bytes: options.max_transaction_bytes,
         };
-        let marks = MarkCache::new(options.delayed_exchanges.clone(), gateway.clone());
+        let marks = MarkCache::new(options.delayed_exchanges.clone(), gateway.control.clone());
         let mut session = Session::new(rules, broker.admission, marks, now());
         session.from_broker.bytes = broker.unread;
         Self {
@@ -325,7 +325,7 @@ impl<'a> Driver<'a> {
                 Ok(()) => self.session.on_durable(),
                 Err(error) => {
                     self.commits.clear();
-                    self.session.fail(super::control::store_failed(&error));
+                    self.session.fail(store_failed(&error));
                 }
             }
         }
@@ -335,7 +335,7 @@ impl<'a> Driver<'a> {
     fn poll_control_tasks(&mut self, cx: &mut Context<'_>) -> bool {
         let mut progressed = false;
         if let Some(errand) = self.session.take_task() {
-            let (runner, questions) = TaskRunner::new(self.gateway);
+            let (runner, questions) = TaskRunner::new(&self.gateway.control);
             self.control_task = Some((runner.run(errand).boxed(), questions));
         }
         if let Some(reply) = self.session.take_control_reply()
@@ -354,8 +354,8 @@ impl<'a> Driver<'a> {
             }
         }
         if let Some(target) = self.session.pending_plugin_check() {
-            let (gateway, target) = (self.gateway, target.clone());
-            let inquire = || async move { gateway.is_plugin_exchange(&target).await }.boxed();
+            let (control, target) = (&self.gateway.control, target.clone());
+            let inquire = || async move { control.is_plugin_exchange(&target).await }.boxed();
             if let Poll::Ready(answer) =
                 self.plugin_check.get_or_insert_with(inquire).poll_unpin(cx)
             {
@@ -373,6 +373,7 @@ impl<'a> Driver<'a> {
         };
         let failover = self.failover.get_or_insert_with(|| {
             self.gateway
+                .connector
                 .log_in_elsewhere(self.peer, self.first_node, login.clone())
                 .boxed()
         });

@@ -9,10 +9,10 @@ use std::task::{Context, Poll};
 use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
-use super::Gateway;
-use super::session::{InputBuffer, PeerActivity};
-use super::spill::SpillQueue;
+use super::shared_state::Gateway;
 use crate::broker::Stream;
+use crate::gateway::session::{InputBuffer, PeerActivity};
+use crate::gateway::spill::SpillQueue;
 
 /// Room for one read.
 const READ_BYTES: usize = 64 << 10;

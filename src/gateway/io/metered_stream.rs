@@ -2,7 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -10,14 +10,21 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use crate::eviction::BudgetShare;
 
 pub struct MeteredStream<S> {
-    pub stream: S,
+    stream: S,
     /// The share is gone once the client has logged in.
-    pub share: Weak<BudgetShare>,
+    share: Weak<BudgetShare>,
 }
 
 /// Counts input twice, because a buffer that grows is copied, and so is a login.
 pub fn charge(share: &BudgetShare, input_bytes: usize) {
     share.grow(2 * input_bytes);
+}
+
+impl<S> MeteredStream<S> {
+    pub fn new(stream: S, share: &Arc<BudgetShare>) -> Self {
+        let share = Arc::downgrade(share);
+        Self { stream, share }
+    }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for MeteredStream<S> {

@@ -1,0 +1,121 @@
+//! Holds what the control tasks of all connections share: their caches, and their access to the
+//! store and the broker.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use globset::GlobSet;
+use parking_lot::Mutex;
+
+use super::mark_protocol::MarkProtocol;
+use crate::broker::{BrokerError, Channel};
+use crate::context::Context;
+use crate::message::Target;
+use crate::store::{Command, Health, SettingKind, StoreError};
+
+/// Clients choose the exchange names, so each cache holds at most this many.
+const CACHED_MAX: usize = 16_384;
+
+pub struct Control {
+    pub(super) context: Arc<Context>,
+    /// Exchanges that match these patterns are delayed without a mark.
+    pub(super) delayed_exchanges: Arc<GlobSet>,
+    /// These exchanges have a front in every vhost that a flag names.
+    pub(super) fronts: Vec<String>,
+    pub(super) caches: ControlCaches,
+}
+
+/// What the errands of all connections have learned from the broker.
+#[derive(Default)]
+pub struct ControlCaches {
+    /// The largest body that the sidecar may release to each target.
+    pub releasable: TtlCache<usize>,
+    /// Whether each exchange was the plugin's.
+    pub plugins: TtlCache<bool>,
+    /// When the broker was last asked that, as against a client's declare showing it.
+    pub plugin_checks: TtlCache<()>,
+    mark_protocols: Mutex<HashMap<Target, Arc<MarkProtocol>>>,
+}
+
+#[derive(Default)]
+pub struct TtlCache<T>(Mutex<HashMap<Target, (T, Instant)>>);
+
+impl Control {
+    pub fn new(
+        context: Arc<Context>,
+        delayed_exchanges: Arc<GlobSet>,
+        fronts: Vec<String>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            context,
+            delayed_exchanges,
+            fronts,
+            caches: ControlCaches::default(),
+        })
+    }
+
+    /// Opens a channel as xdelay's own user. The channel may be kept for seconds, so it does not
+    /// keep the vhost's control connection locked.
+    pub(super) async fn own_channel(&self, target: &Target) -> Result<Channel, BrokerError> {
+        let guard = self.context.controls.acquire(&target.vhost).await?;
+        guard.connection.channel().await
+    }
+
+    pub(super) fn mark_protocol(&self, target: &Target) -> Arc<MarkProtocol> {
+        let mut markings = self.caches.mark_protocols.lock();
+        if let Some(marking) = markings.get(target) {
+            return marking.clone();
+        }
+        if markings.len() >= CACHED_MAX {
+            markings.retain(|_, marking| Arc::strong_count(marking) > 1);
+        }
+        markings.entry(target.clone()).or_default().clone()
+    }
+
+    pub(super) fn setting(&self, setting: SettingKind, target: &Target) -> Option<Bytes> {
+        self.context.store.config().get(setting, target)
+    }
+
+    /// Makes a change durable. It waits while the store is away.
+    pub(super) async fn set(
+        &self,
+        setting: SettingKind,
+        target: &Target,
+        value: Option<Bytes>,
+    ) -> Result<(), StoreError> {
+        let store = &self.context.store;
+        if self.setting(setting, target) == value {
+            // Whoever made the change may still be waiting for another instance to have it.
+            store.config().wait_until_propagated().await;
+            return Ok(());
+        }
+        let _ = store
+            .health()
+            .wait_for(|it| !matches!(it, Health::Unavailable(_)))
+            .await;
+        let set = Command::Set {
+            setting,
+            target: target.clone(),
+            value,
+            if_absent: false,
+        };
+        store.submit(vec![set]).await.map(drop)
+    }
+}
+
+impl<T: Copy> TtlCache<T> {
+    pub(super) fn get(&self, target: &Target, trust: Duration) -> Option<T> {
+        let (value, at) = *self.0.lock().get(target)?;
+        (at.elapsed() <= trust).then_some(value)
+    }
+
+    pub(super) fn set(&self, target: &Target, value: T) {
+        let mut known = self.0.lock();
+        if known.len() >= CACHED_MAX {
+            known.clear();
+        }
+        known.insert(target.clone(), (value, Instant::now()));
+    }
+}
