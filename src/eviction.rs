@@ -1,7 +1,8 @@
-//! A memory budget for connections that may be dropped, such as those that have not logged in.
+//! Limits the memory of connections that may be dropped, such as those that have not logged in, by
+//! evicting some of them.
 //!
-//! Nobody waits for this budget, because idle connections could then keep everybody else out.
-//! When it is exceeded, connections are evicted until the rest fit.
+//! No connection waits for this budget, because idle connections could then keep all others out.
+//! When the budget is exceeded, connections are evicted until the rest fit.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -12,7 +13,8 @@ use tokio_util::sync::CancellationToken;
 
 pub struct EvictingBudget {
     limit_bytes: usize,
-    /// Shares are compared in whole steps of this size. Among equal ones the oldest is evicted first.
+    /// Shares are compared in whole steps of this size. Among equal shares, the oldest is evicted
+    /// first.
     step_bytes: usize,
     shares: Mutex<Shares>,
 }
@@ -21,14 +23,14 @@ pub struct EvictingBudget {
 struct Shares {
     total_bytes: usize,
     last_number: u64,
-    /// The first is the next to be evicted.
+    /// The first share in this map is the next to be evicted.
     by_rank: BTreeMap<Rank, (usize, CancellationToken)>,
 }
 
-/// A share's size in steps, and its number.
+/// A rank orders shares for eviction: first by size in steps, and then by age.
 type Rank = (Reverse<usize>, u64);
 
-/// One connection's part of a budget, which it gives back when it is dropped.
+/// A share is one connection's part of a budget. Dropping the share returns its bytes.
 pub struct BudgetShare {
     budget: Arc<EvictingBudget>,
     rank: Mutex<Rank>,
@@ -47,7 +49,8 @@ impl EvictingBudget {
         })
     }
 
-    /// Takes a share. Its eviction cancels `evicted`, and the connection then has to end.
+    /// Takes a share of `bytes`. Evicting the share cancels `evicted`, and the connection then has
+    /// to end.
     pub fn share(self: &Arc<Self>, bytes: usize, evicted: CancellationToken) -> BudgetShare {
         let mut shares = self.shares.lock();
         shares.last_number += 1;
@@ -58,7 +61,7 @@ impl EvictingBudget {
         }
     }
 
-    /// Says whether there was a share to evict.
+    /// Evicts the first share in rank. Returns false if the budget has no shares.
     pub fn evict_one(&self) -> bool {
         self.shares.lock().evict_one()
     }
@@ -73,7 +76,7 @@ impl EvictingBudget {
         let rank = (Reverse(bytes / self.step_bytes), number);
         shares.by_rank.insert(rank, (bytes, evicted));
         shares.total_bytes += bytes;
-        // A share that is larger than the budget has it to itself.
+        // The last share is never evicted, even if it is larger than the whole budget.
         while shares.total_bytes > self.limit_bytes && shares.by_rank.len() > 1 {
             shares.evict_one();
         }

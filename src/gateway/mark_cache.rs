@@ -1,4 +1,4 @@
-//! Which exchanges of a vhost are delayed ones.
+//! Caches, for one connection, which exchanges of its vhost are delayed.
 
 use std::sync::Arc;
 
@@ -8,28 +8,30 @@ use globset::GlobSet;
 use crate::message::Target;
 use crate::names;
 
-/// Clients choose the names, so a connection remembers only so many.
+/// Clients choose the exchange names, so a connection caches at most this many.
 const CACHED_MAX: usize = 1024;
 
-/// What all connections know of marks.
+/// A [`MarkCache`] reads the marks that all connections share through this trait.
 pub trait MarkLookup: Send + Sync {
-    /// Whether the store has a mark for the exchange.
+    /// Returns true if the store has a mark for the exchange.
     fn is_marked(&self, target: &Target) -> bool;
 
-    /// Whether an exchange that has no mark has to be looked up before a frame for it passes.
-    fn needs_lookup(&self, target: &Target, purpose: LookupReason) -> bool;
+    /// Returns true if an exchange that has no mark must be looked up on the broker before a frame
+    /// for it is forwarded.
+    fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool;
 }
 
-/// The frames that would make a message early if they passed to a delayed exchange.
+/// A lookup is made for these kinds of frame, which would deliver a message early if they were
+/// forwarded to a delayed exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LookupReason {
-    /// A publish that asks for a delay.
+    /// The frame is a publish that asks for a delay.
     Publish,
-    /// A binding from another exchange.
+    /// The frame binds the exchange to a source exchange.
     Bind,
 }
 
-/// One connection's view, which costs a publish no lock.
+/// Each connection has its own cache, so that a publish takes no lock.
 pub struct MarkCache {
     pub vhost: Arc<str>,
     patterns: Arc<GlobSet>,
@@ -38,16 +40,16 @@ pub struct MarkCache {
 }
 
 impl MarkCache {
-    pub fn new(patterns: Arc<GlobSet>, source: Arc<dyn MarkLookup>) -> Self {
+    pub fn new(patterns: Arc<GlobSet>, lookup: Arc<dyn MarkLookup>) -> Self {
         Self {
             vhost: "".into(),
             patterns,
-            lookup: source,
+            lookup,
             cached: HashMap::default(),
         }
     }
 
-    /// The exchange as a target, if it is a delayed one.
+    /// Returns the exchange as a target if it is a delayed exchange.
     pub fn delayed_target(&mut self, exchange: &[u8]) -> Option<Target> {
         if let Some(known) = self.cached.get(exchange) {
             return known.clone();
@@ -63,30 +65,30 @@ impl MarkCache {
         target
     }
 
-    /// The exchange as a target, if it may be a delayed one although it has no mark.
-    pub fn target_to_look_up(&self, exchange: &[u8], purpose: LookupReason) -> Option<Target> {
+    /// Returns the exchange as a target if it may be a delayed exchange although it has no mark.
+    pub fn target_to_look_up(&self, exchange: &[u8], reason: LookupReason) -> Option<Target> {
         let target = self.target(exchange).filter(|_| may_be_delayed(exchange))?;
-        self.lookup.needs_lookup(&target, purpose).then_some(target)
+        self.lookup.needs_lookup(&target, reason).then_some(target)
     }
 
-    /// The broker takes no name that is not UTF-8.
+    /// Returns the exchange as a target, or `None` if its name is not UTF-8, which the broker would
+    /// refuse.
     pub fn target(&self, exchange: &[u8]) -> Option<Target> {
         let exchange = str::from_utf8(exchange).ok()?;
         Some(Target::new(self.vhost.clone(), exchange))
     }
 
-    /// Call it when the marks in the store have changed.
+    /// Empties the cache. The session calls this when the store's marks have changed.
     pub fn clear(&mut self) {
         self.cached.clear();
     }
 
-    /// Forgets, and frees the memory too.
     pub fn clear_and_free(&mut self) {
         self.cached = HashMap::default();
     }
 }
 
-/// The broker's exchanges and the sidecar's never are.
+/// Returns false for the broker's built-in exchanges and for xdelay's own, which are never delayed.
 pub fn may_be_delayed(exchange: &[u8]) -> bool {
     !(exchange.is_empty() || exchange.starts_with(b"amq.") || names::is_own(exchange))
 }

@@ -1,7 +1,8 @@
-//! The memory that all connections together spend on whole messages on their way to the store.
+//! Limits the memory that all connections together spend on whole messages on their way to the
+//! store.
 //!
-//! Open transactions have a pool of their own, because their clients decide when they end. What is in
-//! the other pool waits only for the disk.
+//! Open transactions have a pool of their own, because their clients decide when they end. A
+//! message in the other pool waits only for the store.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,41 +14,49 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Sleep, sleep};
 
-/// A round size of bodies, and room for their headers. A larger message has all of it to itself.
+/// Each pool holds 16 MiB of bodies and 1 MiB for their headers. A message that is larger gets the
+/// whole pool to itself.
 const POOL_BYTES: usize = 17 << 20;
-/// What a connection may hold without asking, so that small messages never wait for large ones.
+/// A connection may hold this much without drawing on a pool, so that small messages never wait for
+/// large ones.
 const ALLOWANCE_BYTES: usize = 64 << 10;
-/// The least that is asked for at a time.
+/// A connection draws at least this much from a pool at a time.
 const STEP_BYTES: usize = 256 << 10;
-/// A client that takes longer to finish a transaction stops holding up the others.
+/// A transaction that stays open for longer than this gives its permits back, so that it stops
+/// blocking other clients.
 const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// What a message needs memory for.
+/// A message needs memory either until the store has it, or until its transaction ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryUse {
     Store,
     Transaction,
 }
 
-/// A pool for each [`MemoryUse`].
+/// All connections share these pools, one for each [`MemoryUse`].
 pub struct MemoryPools([Arc<Semaphore>; 2]);
 
-/// One connection's share of a pool.
+/// A budget is the part of one pool that one connection may use.
 pub struct MemoryBudget {
     memory_use: MemoryUse,
     pool: Arc<Semaphore>,
     bytes: usize,
     permit: Option<OwnedSemaphorePermit>,
-    /// How much is being asked for, and the answer.
+    /// While the connection waits for the pool, this holds the number of bytes requested and the
+    /// pending grant.
     request: Option<(usize, BoxFuture<'static, Option<OwnedSemaphorePermit>>)>,
     expiry: Option<Pin<Box<Sleep>>>,
 }
 
-/// What a session has in memory for one purpose, and the size of the message that it has no room for.
+/// A session reports with this type what it holds in memory for one [`MemoryUse`], and what more it
+/// needs.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryNeed {
+    /// These bytes are whole messages in open transactions.
     pub uncommitted_bytes: usize,
+    /// These bytes wait only for the store or for the temporary file.
     pub unstored_bytes: usize,
+    /// This is the size of the message that does not fit in the budget, if there is one.
     pub wanted_bytes: Option<usize>,
 }
 
@@ -58,10 +67,10 @@ impl Default for MemoryPools {
 }
 
 impl MemoryBudget {
-    pub fn new(pools: &MemoryPools, purpose: MemoryUse) -> Self {
+    pub fn new(pools: &MemoryPools, memory_use: MemoryUse) -> Self {
         Self {
-            memory_use: purpose,
-            pool: pools.0[purpose as usize].clone(),
+            memory_use,
+            pool: pools.0[memory_use as usize].clone(),
             bytes: ALLOWANCE_BYTES,
             permit: None,
             request: None,
@@ -73,12 +82,13 @@ impl MemoryBudget {
         self.memory_use
     }
 
-    /// How much the session may hold.
+    /// Returns the number of bytes that the session may hold.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// Gives back what is not used, and asks for what is wanted. Says whether that was granted.
+    /// Returns unused memory to the pool, and requests the memory that the session wants. Returns
+    /// true if a request was granted.
     pub fn adjust(&mut self, cx: &mut Context<'_>, need: MemoryNeed) -> bool {
         self.bytes = ALLOWANCE_BYTES.max(need.uncommitted_bytes + need.unstored_bytes);
         self.keep_permits(self.bytes - ALLOWANCE_BYTES);
@@ -97,27 +107,27 @@ impl MemoryBudget {
             self.request = None;
             return false;
         };
-        self.request.take_if(|(asked, _)| *asked < wanted);
-        let (_, asking) = self.request.get_or_insert_with(|| {
+        self.request.take_if(|(requested, _)| *requested < wanted);
+        let (_, request) = self.request.get_or_insert_with(|| {
             let permits = wanted.min(POOL_BYTES) as u32;
-            let answer = self.pool.clone().acquire_many_owned(permits);
-            (wanted, answer.map(Result::ok).boxed())
+            let grant = self.pool.clone().acquire_many_owned(permits);
+            (wanted, grant.map(Result::ok).boxed())
         });
-        let Poll::Ready(granted) = asking.poll_unpin(cx) else {
+        let Poll::Ready(granted) = request.poll_unpin(cx) else {
             return false;
         };
         self.request = None;
         self.bytes += wanted;
         match (&mut self.permit, granted) {
-            (Some(share), Some(granted)) => share.merge(granted),
-            (share, granted) => *share = granted,
+            (Some(permit), Some(granted)) => permit.merge(granted),
+            (permit, granted) => *permit = granted,
         }
         true
     }
 
     fn keep_permits(&mut self, bytes: usize) {
-        let share = self.permit.take().filter(|_| bytes > 0);
-        self.permit = share.and_then(|mut share| share.split(bytes.min(share.num_permits())));
+        let permit = self.permit.take().filter(|_| bytes > 0);
+        self.permit = permit.and_then(|mut permit| permit.split(bytes.min(permit.num_permits())));
     }
 }
 
@@ -128,7 +138,7 @@ mod tests {
     use super::*;
 
     async fn adjust(
-        room: &mut MemoryBudget,
+        budget: &mut MemoryBudget,
         uncommitted: usize,
         unstored: usize,
         wanted: Option<usize>,
@@ -138,7 +148,7 @@ mod tests {
             unstored_bytes: unstored,
             wanted_bytes: wanted,
         };
-        poll_fn(|cx| Poll::Ready(room.adjust(cx, need))).await
+        poll_fn(|cx| Poll::Ready(budget.adjust(cx, need))).await
     }
 
     #[tokio::test]

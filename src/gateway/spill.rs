@@ -1,10 +1,11 @@
-//! A temporary file for bytes that have arrived and cannot go on yet.
+//! Spills bytes to a temporary file when they have arrived and cannot be forwarded or stored yet.
 //!
 //! A client decides how long such bytes stay: it can stop in the middle of a body, or leave its
-//! deliveries unread. If they waited in shared memory, that client would hold up all others.
-//! All connections share one file, in blocks. It has no name, and nothing in it is confirmed.
+//! deliveries unread. If the bytes waited in shared memory, that client would block all others. All
+//! connections share one file, which is divided into blocks. The file has no name, and no publish
+//! in it has been confirmed.
 //!
-//! One thread does all the work on the file, so a slow disk holds up no other task.
+//! One thread does all I/O on the file, so a slow disk blocks no async task.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
@@ -20,43 +21,46 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 pub const BLOCK_BYTES: usize = 64 << 10;
 const FILE_BYTES_MAX: u64 = 4 << 30;
-/// The file leaves this much of its disk free, which is more than the store needs to go on.
+/// The file leaves this much of its disk free, which is more than the store needs to keep accepting
+/// messages.
 const DISK_FREE_MIN: u64 = 512 << 20;
-/// How soon a block that the file has refused is offered again.
+/// When the file has no space for a block, the write is retried after this long.
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 type FileJob = Box<dyn FnOnce(&mut BlockFile) + Send>;
 
-/// The way to the file's thread.
+/// This handle sends jobs to the thread that owns the temporary file.
 #[derive(Clone)]
 pub struct SpillFile(mpsc::Sender<FileJob>);
 
-/// What that thread has. Each block is known by its offset in the file.
+/// The file's thread owns this state. Each block is identified by its offset in the file.
 struct BlockFile {
-    /// A sidecar with a shared store may have no folder that it can write to.
+    /// The file is `None` if no folder is writable, which can happen to a sidecar with a shared
+    /// store.
     file: Option<File>,
     free: BTreeSet<u64>,
     end: u64,
 }
 
-/// A queue of bytes in the file. It has one job at a time.
+/// A spill queue is a first-in, first-out queue of bytes in the temporary file. It runs one job at
+/// a time on the file's thread.
 pub struct SpillQueue {
     file: SpillFile,
-    /// The memory for blocks that the file refuses.
+    /// Blocks that do not fit in the file stay in memory, within this budget.
     fallback: Option<Arc<Semaphore>>,
-    /// It is with the thread while `job` runs.
+    /// The contents move to the file's thread while `job` runs, and this field is empty meanwhile.
     contents: Contents,
     job: Option<oneshot::Receiver<Contents>>,
     bytes: usize,
     last_write: Instant,
 }
 
-/// The fields are in the order of their bytes.
+/// These fields hold a queue's bytes, from the oldest to the newest.
 #[derive(Default)]
 struct Contents {
     loaded: Option<io::Result<Vec<u8>>>,
     blocks: VecDeque<Block>,
-    /// Less than a block, unless the file has refused it.
+    /// The tail is shorter than a block, unless the file had no space for it.
     tail: Vec<u8>,
 }
 
@@ -66,7 +70,7 @@ enum Block {
 }
 
 impl SpillFile {
-    /// Makes the file in the first of the folders that takes it.
+    /// Creates the file in the first of the `folders` that is writable, and starts its thread.
     pub fn create(folders: &[&Path]) -> Self {
         let mut disk = BlockFile {
             file: folders.iter().find_map(|it| tempfile::tempfile_in(it).ok()),
@@ -79,13 +83,14 @@ impl SpillFile {
     }
 
     fn run(&self, job: impl FnOnce(&mut BlockFile) + Send + 'static) {
-        // The thread lasts for as long as any sender.
+        // The send cannot fail, because the thread runs for as long as any sender exists.
         let _ = self.0.send(Box::new(job));
     }
 }
 
 impl BlockFile {
-    /// Takes the lowest free block, so that the end of the file comes free first.
+    /// Writes a block and returns its offset. The lowest free offset is used, so that the end of
+    /// the file becomes free first.
     fn write(&mut self, block: &[u8]) -> io::Result<u64> {
         let file = self
             .file
@@ -104,6 +109,7 @@ impl BlockFile {
         Ok(offset)
     }
 
+    /// Moves the whole blocks of the tail to the file, or else to the `fallback` memory.
     fn store(&mut self, queue: &mut Contents, fallback: Option<Arc<Semaphore>>) {
         let in_memory = |block: &[u8]| {
             let permit = fallback.clone()?.try_acquire_many_owned(BLOCK_BYTES as u32);
@@ -127,6 +133,7 @@ impl BlockFile {
         queue.tail = queue.tail[(queue.blocks.len() - before) * BLOCK_BYTES..].to_vec();
     }
 
+    /// Reads up to `count` of the oldest blocks into `out`, and leaves the result in `loaded`.
     fn load(&mut self, queue: &mut Contents, count: usize, mut out: Vec<u8>) {
         let mut oldest = std::iter::from_fn(|| queue.blocks.pop_front()).take(count);
         let outcome = oldest.try_for_each(|block| match block {
@@ -189,8 +196,8 @@ impl SpillQueue {
         self.bytes == 0
     }
 
-    /// Takes all of `bytes`, and says so. While the file has no room it takes none, and the caller
-    /// has to ask again later.
+    /// Appends all of `bytes` and returns true. While the file has no space, this appends nothing
+    /// and returns false, and the caller has to try again later without being woken.
     pub fn poll_push(&mut self, cx: &mut Context<'_>, bytes: &mut Vec<u8>) -> Poll<bool> {
         ready!(self.poll_job(cx));
         let is_refused = self.contents.tail.len() >= BLOCK_BYTES;
@@ -209,8 +216,9 @@ impl SpillQueue {
         }
     }
 
-    /// Gives the oldest bytes in a vector of this `capacity`, with as many whole blocks as fit. The
-    /// last block brings the bytes behind it along. After an error the queue has a gap.
+    /// Removes the oldest bytes and returns them in a vector of this `capacity`, with as many whole
+    /// blocks as fit. The last block comes together with the tail. After an error, some of the
+    /// queue's bytes are lost.
     pub fn poll_pop(&mut self, cx: &mut Context<'_>, capacity: usize) -> Poll<io::Result<Vec<u8>>> {
         loop {
             ready!(self.poll_job(cx));

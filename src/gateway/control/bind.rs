@@ -1,6 +1,8 @@
-//! Bindings from another exchange into a delayed one.
+//! Binds a source exchange to a delayed exchange, unbinds it, and removes the front that such
+//! bindings need.
 //!
-//! On the broker such a binding would deliver at once, so it is made to the exchange's front.
+//! On the broker, such a binding would deliver at once. So the gateway binds the source to the
+//! delayed exchange's front instead.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,9 +21,11 @@ use crate::message::Target;
 use crate::names;
 use crate::store::{Config, SettingKind};
 
-/// Arguments that no binding has: a table with one void field.
+/// No real binding has these arguments, so an unbind with them changes nothing. They are a table
+/// with one void field.
 const NO_BINDING: Bytes = Bytes::from_static(b"\x0fx-delayed.probeV");
-/// How long a front gets to drain. One that does not stays, and is read as before.
+/// A front's queue gets this long to drain. A front that does not drain is kept, and the intake
+/// goes on reading it.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -32,11 +36,13 @@ impl TaskRunner<'_> {
         binding: Binding,
     ) -> Result<TaskOutcome, TaskError> {
         let control = self.control;
-        // Clients that have not moved yet make this binding too, and two would deliver twice.
+        // While the exchange is the plugin's, clients that bypass the gateway bind to it directly.
+        // A second binding to the front would deliver each message twice.
         if !control.has_front(target) && control.is_plugin_exchange(target).await {
             return Ok(TaskOutcome::Forward);
         }
-        // To unbind takes the same rights as to bind.
+        // An unbind needs the same permissions as a bind, so this one checks them and changes
+        // nothing.
         let arguments = NO_BINDING;
         self.change(ExchangeMethod::Unbind(Binding {
             arguments,
@@ -61,7 +67,8 @@ impl TaskRunner<'_> {
         control.set(SettingKind::Front, target, Some(value)).await?;
         self.change_front_binding(target, &binding, ExchangeMethod::Bind)
             .await?;
-        // One from before the gateway would deliver a second copy, and at once.
+        // A direct binding that was made without the gateway would deliver a second copy, with no
+        // delay.
         self.change(ExchangeMethod::Unbind(binding)).await?;
         Ok(TaskOutcome::Changed)
     }
@@ -84,8 +91,9 @@ impl TaskRunner<'_> {
         }
     }
 
-    /// The same bind or unbind, with the front as its destination. It takes one user who may both
-    /// read the source and write to the front, and either of the two will do.
+    /// Repeats a bind or unbind with the front as its destination. The broker needs one user who
+    /// may both read the source and write to the front, so the client's user is tried first, and
+    /// then xdelay's.
     async fn change_front_binding(
         &self,
         target: &Target,
@@ -108,8 +116,9 @@ impl TaskRunner<'_> {
 }
 
 impl Control {
-    /// Undoes the bindings into a deleted exchange, and takes its front away if that was made only
-    /// for them. Queues may dead-letter to any other front. `guard` is dropped at the end.
+    /// Removes the bindings into a deleted exchange's front, and the front too if it was made only
+    /// for bindings. Any other front stays, because queues may dead-letter to it. `guard` is
+    /// dropped when the removal ends.
     pub(super) async fn remove_front(
         self: &Arc<Self>,
         target: &Target,
@@ -118,7 +127,7 @@ impl Control {
         if !self.has_front(target) {
             return Ok(());
         }
-        // It has to finish even if the client goes.
+        // The removal gets a task of its own, so that it finishes even if the client hangs up.
         let (control, target) = (self.clone(), target.clone());
         let removal = tokio::spawn(async move {
             let _guard = guard;
@@ -142,7 +151,8 @@ impl Control {
             if !is_idle.await? {
                 self.set(SettingKind::Front, target, for_bindings).await?;
             } else if !self.has_front(target) {
-                // The intake mends its fronts, and may have done so meanwhile.
+                // The intake repairs its fronts, and may have declared the exchange again
+                // meanwhile.
                 channel.call(methods::delete_exchange(&front)).await?;
                 channel.call(methods::delete_queue(&front)).await?;
             }
@@ -160,7 +170,7 @@ impl Control {
     }
 }
 
-/// Whether the queue gets to the wanted state in time.
+/// Returns true if the queue's depth becomes `wanted` within [`DRAIN_TIMEOUT`].
 async fn wait_for_depth(
     channel: &mut Channel,
     queue: &str,

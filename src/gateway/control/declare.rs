@@ -1,4 +1,4 @@
-//! Declaring and deleting delayed exchanges, with the answers that the plugin gives.
+//! Declares and deletes delayed exchanges, with the replies that the plugin would give.
 
 use std::time::Duration;
 
@@ -16,8 +16,9 @@ use crate::message::Target;
 use crate::store::SettingKind;
 
 const ROUTING_TYPE: &str = "x-delayed-type";
-/// For this long, a declare of the plugin's exchange is first tried as that. Each refusal is a line
-/// in the broker's log, and some clients declare for every publish.
+/// For this long after an exchange was found to be the plugin's, a declare first tries the plugin's
+/// type. Each refused declare is a line in the broker's log, and some clients declare before every
+/// publish.
 const TRY_PLUGIN_FIRST_TTL: Duration = Duration::from_secs(10);
 
 impl TaskRunner<'_> {
@@ -26,12 +27,13 @@ impl TaskRunner<'_> {
         target: &Target,
         declare: Declare,
     ) -> Result<TaskOutcome, TaskError> {
-        // While the store is away, a mark that is known here may have gone with its exchange.
+        // While the store is unavailable, this instance may still know a mark that was removed
+        // together with its exchange.
         if !self.control.context.store.config().is_current() && !self.exists(target).await? {
             self.wait_for_current_marks().await;
         }
         let is_listed = self.control.delayed_exchanges.is_match(&*target.exchange);
-        let (marking, exchange) = (self.control.mark_protocol(target), self.exchange(target));
+        let (protocol, exchange) = (self.control.mark_protocol(target), self.exchange(target));
         match self.control.setting(SettingKind::Mark, target) {
             _ if declare.kind == PLUGIN_TYPE => {
                 let declare = async {
@@ -44,19 +46,20 @@ impl TaskRunner<'_> {
                     }
                     Ok(kind)
                 };
-                marking.declare(&exchange, declare).await?;
+                protocol.declare(&exchange, declare).await?;
             }
             Some(mark) if !is_listed => {
                 let declare = async {
                     let existed = self.exists(target).await?;
                     self.declare_as(&declare, &declare.kind).await?;
-                    // With another type, it was made anew behind the gateway's back.
+                    // If the exchange has another type than its mark, it was recreated without the
+                    // gateway.
                     match existed && (declare.kind == mark || mark.is_empty()) {
                         true => Err(still_delayed(target, &declare.kind).into()),
                         false => Ok(()),
                     }
                 };
-                marking.declare_ordinary(&exchange, declare).await?;
+                protocol.declare_ordinary(&exchange, declare).await?;
             }
             _ => return Ok(TaskOutcome::Forward),
         }
@@ -68,17 +71,18 @@ impl TaskRunner<'_> {
         target: &Target,
         delete: Delete,
     ) -> Result<TaskOutcome, TaskError> {
-        let (marking, exchange) = (self.control.mark_protocol(target), self.exchange(target));
+        let (protocol, exchange) = (self.control.mark_protocol(target), self.exchange(target));
         let delete = async { Ok(self.change(ExchangeMethod::Delete(delete)).await?) };
-        if let Some(no_declares) = marking.delete(&exchange, delete).await? {
+        if let Some(no_declares) = protocol.delete(&exchange, delete).await? {
             self.control
-                .remove_front(target, (marking, no_declares))
+                .remove_front(target, (protocol, no_declares))
                 .await?;
         }
         Ok(TaskOutcome::Changed)
     }
 
-    /// Gives the routing type. The first declaration wins: a later one may name any, or none.
+    /// Declares the exchange on the broker, and returns its routing type. The first declare decides
+    /// that type: a later declare may name any type, or none.
     async fn declare_delayed(
         &self,
         target: &Target,
@@ -98,7 +102,8 @@ impl TaskRunner<'_> {
         let mark = mark.filter(|kind| !kind.is_empty());
         let plugins = &self.control.caches.plugins;
         let wanted = routing_type(&declare.arguments);
-        // Only the plugin knows the routing type of its own exchange, and only it needs to.
+        // The routing type of the plugin's exchange can only be guessed. A wrong guess is harmless,
+        // because the plugin does the routing.
         let guess = mark
             .clone()
             .or(wanted.clone().ok())
@@ -129,7 +134,8 @@ impl TaskRunner<'_> {
             Err(close) => close,
         };
         if matches!(TypeMismatch::of(&refusal), TypeMismatch::None) {
-            // The type may be unusable, which matters only to an exchange that is not there yet.
+            // The requested routing type may be invalid, which matters only if the exchange does
+            // not exist yet.
             if refusal.code != ReplyCode::PreconditionFailed as u16 || !self.exists(target).await? {
                 return Err(refusal.into());
             }
@@ -167,7 +173,8 @@ impl TaskRunner<'_> {
     }
 }
 
-/// The refusals are in the plugin's words, which people search for.
+/// Reads the routing type from a declare's arguments. The errors use the plugin's exact text,
+/// because people search for it.
 fn routing_type(arguments: &[u8]) -> Result<Bytes, Close> {
     let arguments = Table::parse(arguments).unwrap_or_default();
     match arguments.get_exact(ROUTING_TYPE).and_then(Value::as_str) {

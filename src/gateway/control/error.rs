@@ -1,18 +1,18 @@
 //! Turns the errors of the broker and the store into the close that a client gets.
 
 use crate::amqp::Close;
+use crate::amqp::methods::ReplyCode;
 use crate::broker::BrokerError;
-use crate::gateway::methods::ReplyCode;
 use crate::store::StoreError;
 
 pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
 
-/// Why an errand did not get to its end.
+/// This error ends a control task early.
 pub enum TaskError {
-    /// The client's channel is closed with this.
+    /// The client's channel is closed with this error.
     Refused(Close),
-    /// The client's connection is.
+    /// The client's whole connection is closed with this error.
     Failed(Close),
 }
 
@@ -28,10 +28,10 @@ impl From<StoreError> for TaskError {
     }
 }
 
-/// For what the sidecar does with its own user.
+/// This conversion is for the requests that xdelay makes as its own user.
 impl From<BrokerError> for TaskError {
-    fn from(fault: BrokerError) -> Self {
-        match fault {
+    fn from(error: BrokerError) -> Self {
+        match error {
             BrokerError::ChannelClosed(close) if close.code != ACCESS_REFUSED => {
                 Self::Refused(close)
             }
@@ -44,15 +44,16 @@ impl From<BrokerError> for TaskError {
                 let cause = format_args!("xdelay's own broker user lacks a right: {}", close.text);
                 Self::Refused(ReplyCode::AccessRefused.because(cause))
             }
-            fault => {
-                tracing::warn!("the gateway cannot change the broker's topology: {fault}");
+            error => {
+                tracing::warn!("the gateway cannot change the broker's topology: {error}");
                 Self::Failed(ReplyCode::ConnectionForced.because("xdelay has lost the broker"))
             }
         }
     }
 }
 
-/// The cause is for the operator, and may name the store's host.
+/// Logs a failure of the store, and returns the close for the client. The close leaves out the
+/// cause, which may name the store's host.
 pub fn store_failed(error: &StoreError) -> Close {
     tracing::warn!("the gateway cannot store: {error}");
     ReplyCode::InternalError.because("xdelay's store failed: send again what was not confirmed")

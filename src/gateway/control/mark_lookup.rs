@@ -1,4 +1,5 @@
-//! Finding out whether an exchange is a delayed one when the store has no mark for it.
+//! Looks up whether an exchange is delayed when the store has no mark for it, and connects the mark
+//! protocol to the real store and broker.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,18 +18,22 @@ use crate::store::SettingKind;
 use crate::vhosts::VhostState;
 
 const LOOKUP_POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// After this long a look-up fails, and a declare goes on without the broker's mark.
+/// After this long without the broker's reply, a lookup fails, and a declare continues without the
+/// broker's mark.
 const BROKER_MARK_TIMEOUT: Duration = Duration::from_secs(5);
-/// A client goes on after this long, even if its vhost's queues are not there yet.
+/// A client's login continues after this long, even if xdelay's queues do not exist in its vhost
+/// yet.
 const VHOST_START_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// An exchange, as one client's connection reaches it.
+/// This type gives the [`MarkProtocol`] access to one exchange in the real store and on the real
+/// broker.
 pub(super) struct LiveExchange<'a> {
     pub runner: &'a TaskRunner<'a>,
     pub target: &'a Target,
-    /// The publish that waits. If the exchange is missing, it gets the broker's own refusal.
+    /// If a publish waits for the lookup, its dry run tests whether the exchange exists, so that
+    /// the client gets the broker's own refusal.
     pub publish: Option<DryRun>,
-    /// Without a client, xdelay's own user asks whether the exchange exists.
+    /// If this is false, xdelay's own user asks whether the exchange exists.
     pub has_client: bool,
 }
 
@@ -51,8 +56,8 @@ impl TaskRunner<'_> {
             publish,
             ..self.exchange(target)
         };
-        let marking = self.control.mark_protocol(target);
-        Ok(match marking.look_up(&exchange).await? {
+        let protocol = self.control.mark_protocol(target);
+        Ok(match protocol.look_up(&exchange).await? {
             ExchangeKind::Delayed | ExchangeKind::Ordinary => TaskOutcome::MarksAreCurrent,
             ExchangeKind::Missing => TaskOutcome::Forward,
         })
@@ -66,11 +71,11 @@ impl LiveExchange<'_> {
     ) -> Result<T, BrokerError> {
         let call = async {
             let controls = &self.runner.control.context.controls;
-            let turn = controls.acquire(&self.target.vhost).await?;
-            call(&turn.connection, &self.target.exchange).await
+            let guard = controls.acquire(&self.target.vhost).await?;
+            call(&guard.connection, &self.target.exchange).await
         };
-        let answer = tokio::time::timeout(BROKER_MARK_TIMEOUT, call).await;
-        answer.unwrap_or_else(|_| {
+        let reply = tokio::time::timeout(BROKER_MARK_TIMEOUT, call).await;
+        reply.unwrap_or_else(|_| {
             Err(BrokerError::Lost(
                 "the broker did not answer in time".into(),
             ))
@@ -101,7 +106,11 @@ impl ExchangeAccess for LiveExchange<'_> {
 
     async fn exists(&self) -> Result<bool, TaskError> {
         match self.publish.clone() {
-            Some(probe) => self.runner.ask(ControlRequest::DryRun(vec![probe])).await?,
+            Some(dry_run) => {
+                self.runner
+                    .ask(ControlRequest::DryRun(vec![dry_run]))
+                    .await?
+            }
             None if !self.has_client => {
                 return Ok(self.on_broker(topology::has_exchange).await != Ok(false));
             }
@@ -118,12 +127,13 @@ impl ExchangeAccess for LiveExchange<'_> {
         }
         let context = &control.context;
         match self.on_broker(marks::exists).await {
-            // Where xdelay's user has no rights, it has put no marks.
+            // xdelay cannot have set a mark where its user has no permissions.
             Err(BrokerError::ChannelClosed(_)) => Ok(false),
             Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_refused() => Ok(false),
-            // A store that has served the vhost has learned the marks that the broker listed.
+            // A store that has served the vhost has already copied the marks that the broker
+            // listed.
             Err(_) if context.store.config().has_served(&self.target.vhost) => Ok(false),
-            Err(fault) => Err(BrokerError::Lost(fault.to_string()).into()),
+            Err(error) => Err(BrokerError::Lost(error.to_string()).into()),
             Ok(exists) => Ok(exists),
         }
     }
@@ -133,12 +143,12 @@ impl ExchangeAccess for LiveExchange<'_> {
             true => self.on_broker(marks::declare).await,
             false => self.on_broker(marks::remove).await,
         };
-        if let Err(fault) = outcome {
+        if let Err(error) = outcome {
             let (vhost, exchange) = (&*self.target.vhost, &*self.target.exchange);
             tracing::warn!(
                 vhost,
                 exchange,
-                "cannot change the broker's mark of a delayed exchange: {fault}"
+                "cannot change the broker's mark of a delayed exchange: {error}"
             );
         }
     }
@@ -161,7 +171,8 @@ impl MarkLookup for Control {
             Some(VhostState::Denied) => true,
             _ => false,
         };
-        // The broker logs an error for each look-up, and ordinary exchanges are bound to often.
+        // A bind skips the lookup when it safely can, because the broker logs an error for each
+        // lookup, and binds to ordinary exchanges are frequent.
         let is_needless = purpose == LookupReason::Bind
             && has_all_marks
             && !(context.store.is_shared() && mark_protocol::is_recent(unmarked_at));
@@ -172,10 +183,10 @@ impl MarkLookup for Control {
 impl Control {
     /// Waits until a client's vhost has xdelay's queues, and the store has the broker's marks.
     pub(super) async fn serve_vhost(&self, vhost: &Arc<str>) {
-        let served = &self.context.vhost_states;
-        served.request(vhost, Some(VhostState::Missing));
+        let vhosts = &self.context.vhost_states;
+        vhosts.request(vhost, Some(VhostState::Missing));
         if !self.context.store.config().has_served(vhost) {
-            let _ = tokio::time::timeout(VHOST_START_TIMEOUT, served.await_start(vhost)).await;
+            let _ = tokio::time::timeout(VHOST_START_TIMEOUT, vhosts.await_start(vhost)).await;
         }
     }
 }

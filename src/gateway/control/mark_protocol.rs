@@ -1,15 +1,19 @@
-//! The order in which an exchange's mark is set, removed and looked up.
+//! Orders the steps that set, remove and look up an exchange's mark.
 //!
-//! The exchange is on the broker and its mark is in the store, so no step changes both. A publish
-//! that passes while a delayed exchange has no mark arrives early. Three rules prevent that:
+//! The exchange is on the broker and its mark is in the store, so no single step changes both. A
+//! publish that is forwarded while a delayed exchange has no mark arrives early. Three rules
+//! prevent that:
 //!
-//! - A delete leaves the mark alone if a declare overlapped it, since the exchange may be back.
-//! - A publish that asks for a delay passes an unmarked exchange only after a look-up has shown
-//!   that it exists, that no declare of it is under way, and that the broker has no mark either.
-//! - Instances on one store cannot see each other's declares. There a delete puts the mark back if
-//!   the exchange is back, and a look-up waits for [`SHARED_STORE_GRACE`] after a mark has gone.
+//! - A delete leaves the mark alone if a declare overlapped it, since the exchange may exist again.
+//! - A publish that asks for a delay is forwarded to an unmarked exchange only after a lookup has
+//!   shown that the exchange exists, that no declare of it is in progress, and that the broker has
+//!   no mark for it either.
+//! - Instances that share a store cannot see each other's declares. On such a store, a delete
+//!   restores the mark if the exchange exists again, and a lookup waits for [`SHARED_STORE_GRACE`]
+//!   after a mark was removed.
 //!
-//! Nothing here does I/O itself, so the simulation can run the steps in any order.
+//! All I/O goes through [`ExchangeAccess`], so the simulation can interleave the steps in any
+//! order.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,19 +24,20 @@ use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
 use crate::store::Config;
 
-/// How long a declare at another instance may take to put a mark back.
+/// A declare at another instance may take this long to restore a mark.
 const SHARED_STORE_GRACE: Duration = Duration::from_secs(2);
-/// A client can stall its own declare or delete, and holds up other clients only this long by that.
+/// A client can stall its own declare or delete. Other clients wait at most this long for it.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One exchange, as the store and the broker have it.
+/// The protocol reads and changes one exchange's state, in the store and on the broker, through
+/// this trait.
 pub trait ExchangeAccess {
     type Error;
 
-    /// The store's mark, whose value is the routing type.
+    /// Returns the store's mark, whose value is the exchange's routing type.
     fn mark(&self) -> Option<Bytes>;
 
-    /// When this instance last saw the store's mark go.
+    /// Returns the time at which this instance last saw the store's mark removed.
     fn unmarked_at(&self) -> Option<Instant>;
 
     fn is_store_shared(&self) -> bool;
@@ -45,16 +50,18 @@ pub trait ExchangeAccess {
 
     fn set_broker_mark(&self, is_marked: bool) -> impl Future<Output = ()>;
 
-    /// Waits a moment before something is looked at again.
+    /// Waits briefly before a condition is polled again.
     fn pause(&self) -> impl Future<Output = ()>;
 }
 
-/// What one instance knows of the work on one exchange.
+/// An instance has one of these for each exchange, to coordinate its clients' declares, deletes and
+/// lookups.
 #[derive(Default)]
 pub struct MarkProtocol {
-    /// Declares share it. Removing the mark needs it alone, and never waits for it.
+    /// Declares hold this lock for reading. Removing the mark needs it for writing, and is skipped
+    /// if the lock is taken.
     declare_lock: Arc<RwLock<()>>,
-    /// Putting the broker's mark holds it, and a delete takes it in order to begin.
+    /// This lock is held while the broker's mark is set, so that no delete begins meanwhile.
     broker_mark_lock: tokio::sync::Mutex<()>,
     progress: Mutex<Progress>,
 }
@@ -63,7 +70,7 @@ pub struct MarkProtocol {
 struct Progress {
     declares: OperationCount,
     deletes: OperationCount,
-    /// When the look-up began that last found an ordinary exchange.
+    /// The latest lookup that found an ordinary exchange began at this time.
     ordinary_at: Option<Instant>,
 }
 
@@ -73,7 +80,8 @@ struct OperationCount {
     ended: u64,
 }
 
-/// Counts a declare or a delete as ended when it is dropped, as it is when its client hangs up.
+/// This guard counts a declare or a delete as ended when it is dropped, which also happens when the
+/// client hangs up.
 struct OperationGuard<'a>(&'a MarkProtocol, fn(&mut Progress) -> &mut OperationCount);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,34 +92,35 @@ pub enum ExchangeKind {
 }
 
 impl MarkProtocol {
-    /// Runs `declare`, which gives the routing type, and marks the exchange.
+    /// Runs `declare`, which returns the routing type, and marks the exchange.
     pub async fn declare<E: ExchangeAccess>(
         &self,
         exchange: &E,
         declare: impl Future<Output = Result<Bytes, E::Error>>,
     ) -> Result<(), E::Error> {
         let _shared = self.declare_lock.read().await;
-        let _under_way = self.begin(|it| &mut it.declares);
+        let _in_progress = self.begin(|it| &mut it.declares);
         let kind = declare.await?;
         let was_marked = exchange.mark().is_some();
         exchange.set_mark(Some(kind)).await?;
-        // The broker logs an error for a look at a missing mark, so a new exchange gets none.
+        // The broker logs an error when it is asked for a missing mark, so it is not asked about a
+        // new exchange.
         if !was_marked || !matches!(exchange.has_broker_mark().await, Ok(true)) {
             self.put_broker_mark(exchange).await;
         }
         Ok(())
     }
 
-    /// Runs `delete` and removes the mark, unless the exchange may be back. If the mark has gone,
-    /// declares wait until the guard is dropped.
+    /// Runs `delete` and removes the mark, unless the exchange may exist again. If the mark was
+    /// removed, this returns a guard, and declares wait until the guard is dropped.
     pub async fn delete<E: ExchangeAccess>(
         &self,
         exchange: &E,
         delete: impl Future<Output = Result<(), E::Error>>,
     ) -> Result<Option<OwnedRwLockWriteGuard<()>>, E::Error> {
-        let turn = self.broker_mark_lock.lock().await;
-        let _under_way = self.begin(|it| &mut it.deletes);
-        drop(turn);
+        let guard = self.broker_mark_lock.lock().await;
+        let _in_progress = self.begin(|it| &mut it.deletes);
+        drop(guard);
         let declares_ended = self.progress.lock().declares.ended;
         delete.await?;
         let is_shared = exchange.is_store_shared();
@@ -119,14 +128,15 @@ impl MarkProtocol {
             return Ok(None);
         }
         let mark = exchange.mark();
-        let Some(alone) = self.unmark(exchange, declares_ended).await? else {
+        let Some(exclusive) = self.unmark(exchange, declares_ended).await? else {
             return Ok(None);
         };
         if !is_shared {
-            return Ok(Some(alone));
+            return Ok(Some(exclusive));
         }
-        // The answer comes by the client's connection, which must not hold up other clients.
-        drop(alone);
+        // The lock is dropped first, because the next reply comes over the client's connection, and
+        // a slow client must not block others.
+        drop(exclusive);
         if exchange.exists().await? {
             exchange.set_mark(mark.or(Some(Bytes::new()))).await?;
             exchange.set_broker_mark(true).await;
@@ -135,8 +145,8 @@ impl MarkProtocol {
         Ok(self.exclude_declares(declares_ended))
     }
 
-    /// Runs `declare`, which shows that the exchange is an ordinary one now, and removes the mark
-    /// that an earlier exchange of its name has left.
+    /// Runs `declare`, whose success shows that the exchange is an ordinary one, and removes the
+    /// mark that an earlier exchange of that name has left.
     pub async fn declare_ordinary<E: ExchangeAccess>(
         &self,
         exchange: &E,
@@ -147,8 +157,8 @@ impl MarkProtocol {
         self.unmark(exchange, declares_ended).await.map(drop)
     }
 
-    /// Finds out what an exchange is. If only the broker has a mark, the store gets one, with an
-    /// empty routing type.
+    /// Finds out whether an exchange is delayed, ordinary or missing. If only the broker has a
+    /// mark, the store gets one too, with an empty routing type.
     pub async fn look_up<E: ExchangeAccess>(&self, exchange: &E) -> Result<ExchangeKind, E::Error> {
         let deadline = Instant::now() + CLIENT_TIMEOUT;
         while exchange.mark().is_none() {
@@ -164,7 +174,7 @@ impl MarkProtocol {
             let deletes = self.progress.lock().deletes;
             let is_unchanged = || exchange.mark().is_none() && exchange.unmarked_at() < Some(began);
             if is_unchanged() && exchange.has_broker_mark().await? {
-                // A mark that came meanwhile has the routing type, and stays.
+                // A mark that was set meanwhile is kept, because it has the routing type.
                 let mark = exchange.mark().unwrap_or_default();
                 exchange.set_mark(Some(mark)).await?;
             } else if is_unchanged() && self.progress.lock().deletes == deletes {
@@ -175,7 +185,8 @@ impl MarkProtocol {
         Ok(ExchangeKind::Delayed)
     }
 
-    /// Whether a recent look-up has found an ordinary exchange, and no mark has gone since.
+    /// Returns true if a recent lookup found an ordinary exchange, and no mark has been removed
+    /// since.
     pub fn is_known_ordinary(&self, unmarked_at: Option<Instant>) -> bool {
         let found_at = self.progress.lock().ordinary_at;
         found_at.is_some_and(|at| {
@@ -183,11 +194,12 @@ impl MarkProtocol {
         })
     }
 
+    /// Sets the broker's mark at a time when no delete is in progress. The mark is a binding, and
     /// RabbitMQ 4.2 can keep a binding that races with the delete of its exchange, and then fails
-    /// the next delete with 541. So the broker's mark is put between the deletes.
+    /// the next delete with 541.
     async fn put_broker_mark(&self, exchange: &impl ExchangeAccess) {
         let deadline = Instant::now() + CLIENT_TIMEOUT;
-        let _turn = self.broker_mark_lock.lock().await;
+        let _guard = self.broker_mark_lock.lock().await;
         while self.progress.lock().deletes.is_in_progress() && Instant::now() < deadline {
             exchange.pause().await;
         }
@@ -199,19 +211,21 @@ impl MarkProtocol {
         exchange: &E,
         declares_ended: u64,
     ) -> Result<Option<OwnedRwLockWriteGuard<()>>, E::Error> {
-        let alone = self.exclude_declares(declares_ended);
-        if alone.is_some() {
-            // In the other order, a look-up would bring the store's mark back from the broker's.
+        let exclusive = self.exclude_declares(declares_ended);
+        if exclusive.is_some() {
+            // The broker's mark is removed first, or a lookup could restore the store's mark from
+            // it.
             exchange.set_broker_mark(false).await;
             exchange.set_mark(None).await?;
         }
-        Ok(alone)
+        Ok(exclusive)
     }
 
-    /// Keeps declares out, if none has been under way since this many had ended.
+    /// Locks declares out, provided that none is in progress and that exactly `declares_ended` have
+    /// ended.
     fn exclude_declares(&self, declares_ended: u64) -> Option<OwnedRwLockWriteGuard<()>> {
-        let alone = self.declare_lock.clone().try_write_owned().ok()?;
-        (self.progress.lock().declares.ended == declares_ended).then_some(alone)
+        let exclusive = self.declare_lock.clone().try_write_owned().ok()?;
+        (self.progress.lock().declares.ended == declares_ended).then_some(exclusive)
     }
 
     fn begin(&self, count: fn(&mut Progress) -> &mut OperationCount) -> OperationGuard<'_> {
@@ -232,11 +246,12 @@ impl Drop for OperationGuard<'_> {
     }
 }
 
-/// Whether a declare at another instance may be about to put back a mark that has gone.
+/// Returns true if a declare at another instance may be about to restore a mark that was removed.
 fn is_in_grace(exchange: &impl ExchangeAccess) -> bool {
     exchange.is_store_shared() && is_recent(exchange.unmarked_at())
 }
 
+/// Returns true if a mark was removed less than [`SHARED_STORE_GRACE`] ago.
 pub fn is_recent(unmarked_at: Option<Instant>) -> bool {
     unmarked_at.is_some_and(|at| at.elapsed() < SHARED_STORE_GRACE)
 }

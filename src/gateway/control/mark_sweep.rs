@@ -1,8 +1,9 @@
-//! Removing the marks of auto-delete exchanges that the broker has deleted.
+//! Periodically removes the marks of auto-delete exchanges that the broker has deleted.
 //!
 //! Clients declare such an exchange whenever they need it, which marks it again. Any other exchange
-//! may come back from a definitions file, so its mark stays until a client deletes it at the gateway.
-//! A sweep takes the steps of a client's delete, with a check in place of the delete itself.
+//! may come back from a definitions file, so its mark stays until a client deletes the exchange
+//! through the gateway. A sweep takes the steps of a client's delete, with a check in place of the
+//! delete itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +22,8 @@ use crate::store::SettingKind;
 use crate::vhosts::VhostState;
 
 const PERIOD: Duration = Duration::from_secs(10);
-/// The pause after each exchange that is still there, which bounds the cost to the broker.
+/// The sweep pauses this long after each exchange that still exists, which bounds the load on the
+/// broker.
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn run(control: Arc<Control>) {
@@ -38,27 +40,29 @@ pub async fn run(control: Arc<Control>) {
 }
 
 impl TaskRunner<'_> {
-    /// Whether the exchange is swept, and needs no further check.
+    /// Removes the exchange's mark if the exchange is gone. Returns true if the exchange needs no
+    /// further sweep.
     async fn sweep(&self, target: &Target) -> Result<bool, TaskError> {
         let exchange = LiveExchange {
             has_client: false,
             ..self.exchange(target)
         };
-        let forget = || self.control.set(SettingKind::AutoDelete, target, None);
+        let stop_sweeping = || self.control.set(SettingKind::AutoDelete, target, None);
         match exchange.on_broker(topology::has_exchange).await {
             Ok(false) => {}
-            // RabbitMQ answers so in place of 404 for a long name that is not ASCII. That is no proof,
-            // so the mark stays, and each further check would cost the connection.
+            // RabbitMQ replies 541 in place of 404 for a long name that is not ASCII. That does not
+            // prove that the exchange is gone, so the mark stays. The sweep gives the exchange up,
+            // because each further check would close the connection.
             Err(BrokerError::ConnectionClosed(Close { code: 541, .. }))
                 if !target.exchange.is_ascii() =>
             {
-                forget().await?;
+                stop_sweeping().await?;
                 return Ok(true);
             }
             _ => return Ok(false),
         }
         if exchange.mark().is_none() {
-            forget().await?;
+            stop_sweeping().await?;
             return Ok(true);
         }
         let check = async {
@@ -70,21 +74,22 @@ impl TaskRunner<'_> {
                 })),
             }
         };
-        let marking = self.control.mark_protocol(target);
-        let Some(no_declares) = marking.delete(&exchange, check).await? else {
+        let protocol = self.control.mark_protocol(target);
+        let Some(no_declares) = protocol.delete(&exchange, check).await? else {
             return Ok(false);
         };
-        forget().await?;
+        stop_sweeping().await?;
         self.control
-            .remove_front(target, (marking, no_declares))
+            .remove_front(target, (protocol, no_declares))
             .await?;
         Ok(true)
     }
 }
 
-/// A node of a cluster reads from its own copy of the metadata, which can lag. A write brings that up
-/// to date, or fails. Putting the broker's mark is one, and leaves nothing if the exchange is missing.
-async fn is_gone(link: &Connection, exchange: &str) -> Result<bool, BrokerError> {
-    marks::declare(link, exchange).await?;
-    Ok(!topology::has_exchange(link, exchange).await?)
+/// Returns true if the exchange is certainly gone. A cluster node reads its own copy of the
+/// metadata, which can lag, but a write either brings that copy up to date or fails. So this first
+/// sets the broker's mark, a write that leaves nothing behind if the exchange is missing.
+async fn is_gone(connection: &Connection, exchange: &str) -> Result<bool, BrokerError> {
+    marks::declare(connection, exchange).await?;
+    Ok(!topology::has_exchange(connection, exchange).await?)
 }

@@ -1,6 +1,6 @@
-//! Telling an exchange that is still the plugin's from an ordinary one.
+//! Checks whether an exchange on the broker still has the plugin's type.
 //!
-//! AMQP has no way to ask for an exchange's type, but the refusal of a declare names it.
+//! AMQP has no way to ask for an exchange's type, but the refusal of a declare names the type.
 
 use std::time::Duration;
 
@@ -14,12 +14,13 @@ use crate::message::Target;
 const ORDINARY_CACHE_TTL: Duration = Duration::from_secs(60);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What a refused declare says of the exchange's type.
+/// This type says what the refusal of a declare reveals about the exchange's type.
 pub enum TypeMismatch<'a> {
-    /// It was refused for something else.
+    /// The declare was refused for a reason other than the type.
     None,
     Current(&'a str),
-    /// The broker cuts its text short when the names in it are long.
+    /// The type differs but is unknown, because the broker truncates its text when the names in it
+    /// are long.
     Unreadable,
 }
 
@@ -39,27 +40,30 @@ impl<'a> TypeMismatch<'a> {
 }
 
 impl Control {
-    /// If the broker will not say, the answer is no, which is the one that cannot make a message early.
+    /// Returns true if the exchange has the plugin's type. If the broker refuses to tell, this
+    /// returns false, which cannot make a message early. If the broker does not reply, the last
+    /// result stands.
     pub async fn is_plugin_exchange(&self, target: &Target) -> bool {
         let plugins = &self.caches.plugins;
         let last = plugins.get(target, Duration::MAX).unwrap_or(false);
-        let trust = if last {
+        let ttl = if last {
             PLUGIN_CACHE_TTL
         } else {
             ORDINARY_CACHE_TTL
         };
-        // A declare may have come just before a swap, and must not let the next message out early.
-        if (!last || self.caches.plugin_checks.get(target, trust).is_some())
-            && let Some(answer) = plugins.get(target, trust)
+        // A cached true counts only if it came from a check. A client's declare may have come just
+        // before a migration replaced the exchange, and must not let the next message out early.
+        if (!last || self.caches.plugin_checks.get(target, ttl).is_some())
+            && let Some(is_plugin) = plugins.get(target, ttl)
         {
-            return answer;
+            return is_plugin;
         }
-        // An alternate exchange that is a number keeps this from creating anything.
+        // A number is not a valid alternate exchange, so this declare can never create an exchange.
         let declare = methods::declare_fanout(&target.exchange, |it| {
             it.arguments = methods::table([("alternate-exchange", 0.into())]);
         });
-        let ask = async { self.own_channel(target).await?.call(declare).await };
-        let answer = match tokio::time::timeout(CHECK_TIMEOUT, ask).await {
+        let check = async { self.own_channel(target).await?.call(declare).await };
+        let is_plugin = match tokio::time::timeout(CHECK_TIMEOUT, check).await {
             Ok(Err(BrokerError::ChannelClosed(close))) => {
                 if last && close.code == ACCESS_REFUSED {
                     tracing::warn!(
@@ -71,8 +75,8 @@ impl Control {
             }
             _ => last,
         };
-        plugins.set(target, answer);
+        plugins.set(target, is_plugin);
         self.caches.plugin_checks.set(target, ());
-        answer
+        is_plugin
     }
 }

@@ -10,13 +10,13 @@ use tokio::sync::{mpsc, oneshot};
 use super::error::{NOT_FOUND, TaskError};
 use super::shared_state::Control;
 use crate::amqp::Close;
-use crate::gateway::methods::{Declare, ExchangeMethod, ReplyCode};
+use crate::amqp::methods::{Declare, ExchangeMethod, ReplyCode};
 use crate::gateway::session::{ControlReply, ControlRequest, ControlTask, TaskOutcome};
 use crate::message::Target;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A question for the spare channel, and where its answer goes.
+/// A pending request waits to be sent on the control channel, and carries the sender for its reply.
 pub type PendingRequest = (ControlRequest, oneshot::Sender<ControlReply>);
 
 pub struct TaskRunner<'a> {
@@ -25,13 +25,14 @@ pub struct TaskRunner<'a> {
 }
 
 impl<'a> TaskRunner<'a> {
+    /// Returns a runner, and the receiver from which the driver takes the runner's requests.
     pub fn new(control: &'a Arc<Control>) -> (Self, mpsc::Receiver<PendingRequest>) {
-        let (requests, asked) = mpsc::channel(1);
-        (Self { control, requests }, asked)
+        let (requests, receiver) = mpsc::channel(1);
+        (Self { control, requests }, receiver)
     }
 
-    pub async fn run(self, errand: ControlTask) -> TaskOutcome {
-        let outcome = match errand {
+    pub async fn run(self, task: ControlTask) -> TaskOutcome {
+        let outcome = match task {
             ControlTask::Authorize(vetting) => self.authorize(vetting).await,
             ControlTask::AwaitMarks => Ok(self.wait_for_current_marks().await),
             ControlTask::ServeVhost(vhost) => {
@@ -46,7 +47,7 @@ impl<'a> TaskRunner<'a> {
                 ExchangeMethod::Unbind(binding) => self.unbind(&target, binding).await,
             },
         };
-        outcome.unwrap_or_else(|stop| match stop {
+        outcome.unwrap_or_else(|error| match error {
             TaskError::Refused(close) => TaskOutcome::Refused(close),
             TaskError::Failed(close) => TaskOutcome::Failed(close),
         })
@@ -59,12 +60,13 @@ impl<'a> TaskRunner<'a> {
         TaskOutcome::MarksAreCurrent
     }
 
-    /// If the connection ends first, the errand is dropped with it.
-    pub(super) async fn ask(&self, question: ControlRequest) -> ControlReply {
-        let (asker, answer) = oneshot::channel();
-        let _ = self.requests.send((question, asker)).await;
+    /// Sends a request on the client's control channel, and waits for the reply. If the connection
+    /// ends first, the task is dropped with it.
+    pub(super) async fn ask(&self, request: ControlRequest) -> ControlReply {
+        let (reply_sender, reply) = oneshot::channel();
+        let _ = self.requests.send((request, reply_sender)).await;
         let ended = |_| Err(ReplyCode::ConnectionForced.because("the connection has ended"));
-        answer.await.unwrap_or_else(ended)
+        reply.await.unwrap_or_else(ended)
     }
 
     pub(super) async fn change(&self, change: ExchangeMethod) -> ControlReply {

@@ -27,14 +27,17 @@ pub struct Control {
     pub(super) caches: ControlCaches,
 }
 
-/// What the errands of all connections have learned from the broker.
+/// These caches hold what the control tasks of all connections have learned from the broker.
 #[derive(Default)]
 pub struct ControlCaches {
-    /// The largest body that the sidecar may release to each target.
+    /// This cache holds the largest body that xdelay's user is known to be able to release to each
+    /// target.
     pub releasable: TtlCache<usize>,
-    /// Whether each exchange was the plugin's.
+    /// This cache says whether each exchange had the plugin's type, as a check or a client's
+    /// declare showed.
     pub plugins: TtlCache<bool>,
-    /// When the broker was last asked that, as against a client's declare showing it.
+    /// This cache records when a check, rather than a client's declare, last showed an exchange's
+    /// type.
     pub plugin_checks: TtlCache<()>,
     mark_protocols: Mutex<HashMap<Target, Arc<MarkProtocol>>>,
 }
@@ -64,21 +67,21 @@ impl Control {
     }
 
     pub(super) fn mark_protocol(&self, target: &Target) -> Arc<MarkProtocol> {
-        let mut markings = self.caches.mark_protocols.lock();
-        if let Some(marking) = markings.get(target) {
-            return marking.clone();
+        let mut protocols = self.caches.mark_protocols.lock();
+        if let Some(protocol) = protocols.get(target) {
+            return protocol.clone();
         }
-        if markings.len() >= CACHED_MAX {
-            markings.retain(|_, marking| Arc::strong_count(marking) > 1);
+        if protocols.len() >= CACHED_MAX {
+            protocols.retain(|_, protocol| Arc::strong_count(protocol) > 1);
         }
-        markings.entry(target.clone()).or_default().clone()
+        protocols.entry(target.clone()).or_default().clone()
     }
 
     pub(super) fn setting(&self, setting: SettingKind, target: &Target) -> Option<Bytes> {
         self.context.store.config().get(setting, target)
     }
 
-    /// Makes a change durable. It waits while the store is away.
+    /// Changes a setting durably, and waits while the store is unavailable.
     pub(super) async fn set(
         &self,
         setting: SettingKind,
@@ -87,7 +90,7 @@ impl Control {
     ) -> Result<(), StoreError> {
         let store = &self.context.store;
         if self.setting(setting, target) == value {
-            // Whoever made the change may still be waiting for another instance to have it.
+            // Another task made this change, which may not have reached every instance yet.
             store.config().wait_until_propagated().await;
             return Ok(());
         }
@@ -106,9 +109,9 @@ impl Control {
 }
 
 impl<T: Copy> TtlCache<T> {
-    pub(super) fn get(&self, target: &Target, trust: Duration) -> Option<T> {
+    pub(super) fn get(&self, target: &Target, ttl: Duration) -> Option<T> {
         let (value, at) = *self.0.lock().get(target)?;
-        (at.elapsed() <= trust).then_some(value)
+        (at.elapsed() <= ttl).then_some(value)
     }
 
     pub(super) fn set(&self, target: &Target, value: T) {

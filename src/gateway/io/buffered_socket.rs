@@ -1,7 +1,9 @@
-//! One peer's socket, read into a session's inbox and written from its output.
+//! Buffers the socket of one peer, the client or the broker: reads it into a session's input, and
+//! writes the session's output to it.
 //!
-//! A peer that takes no more may still have sent something, so the two directions fail apart.
-//! Buffers are freed whenever the connection has to wait, so an idle one has none.
+//! A peer that accepts no more bytes may still have sent some, so reading and writing fail
+//! independently. Buffers are freed whenever the connection has to wait, so an idle connection has
+//! none.
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
@@ -14,25 +16,27 @@ use crate::broker::Stream;
 use crate::gateway::session::{InputBuffer, PeerActivity};
 use crate::gateway::spill::SpillQueue;
 
-/// Room for one read.
+/// The input buffer is allocated in multiples of this size.
 const READ_BYTES: usize = 64 << 10;
-/// The most that may wait in the temporary file for one peer.
+/// At most this much output for one peer may wait in the temporary file.
 const SPILL_BYTES_MAX: usize = 128 << 20;
-/// How much is read back from that file at a time.
+/// Output is read back from the temporary file in pieces of this size.
 const RELOAD_BYTES: usize = 128 << 10;
 
 pub struct BufferedSocket {
     pub socket: Stream,
-    /// Taken from the session, and written up to `written`.
+    /// These bytes were taken from the session's output. The socket has accepted the first
+    /// `written` of them.
     writing: Vec<u8>,
     written: usize,
-    /// What is written after `writing`, and ahead of the session's output.
+    /// This queue holds the output that follows `writing` and precedes what the session still has.
     spill: Option<Box<SpillQueue>>,
-    /// The size of the inbox's allocation. Its `capacity` leaves out what was split off.
+    /// This is the size of the input buffer's allocation. `BytesMut::capacity` would leave out the
+    /// frames that were split off.
     inbox_bytes: usize,
     is_flushed: bool,
     is_closed: bool,
-    /// Output was lost on this side, so the connection has to end.
+    /// The temporary file has lost some of this peer's output, so the connection has to end.
     pub has_lost_output: bool,
     has_progressed: bool,
     activity: PeerActivity,
@@ -54,59 +58,62 @@ impl BufferedSocket {
         }
     }
 
-    /// What the peer did since the last call.
+    /// Returns whether the peer has sent and received anything since the last call.
     pub fn take_activity(&mut self) -> PeerActivity {
         std::mem::take(&mut self.activity)
     }
 
-    /// Whether what is written is thrown away.
+    /// Returns true if the socket is closed for writing, so that further output is discarded.
     pub fn is_closed(&self) -> bool {
         self.is_closed
     }
 
-    /// Reads once, and gives the number of new bytes if that changed the inbox.
-    pub fn read(&mut self, cx: &mut Context<'_>, inbox: &mut InputBuffer) -> Option<usize> {
-        // Starting over at the front keeps the touched pages few.
-        let unread = inbox.bytes.len();
-        let is_short = unread == 0 || inbox.bytes.capacity() - unread < READ_BYTES / 4;
-        if is_short && !inbox.bytes.try_reclaim(READ_BYTES / 2) {
-            // Doubling would give each busy connection several times its largest frame.
+    /// Reads from the socket once. Returns the number of new bytes, which is zero at the end of the
+    /// stream, or `None` if the read would block.
+    pub fn read(&mut self, cx: &mut Context<'_>, input: &mut InputBuffer) -> Option<usize> {
+        // Reusing the start of the buffer keeps the number of resident pages low.
+        let unread = input.bytes.len();
+        let is_short = unread == 0 || input.bytes.capacity() - unread < READ_BYTES / 4;
+        if is_short && !input.bytes.try_reclaim(READ_BYTES / 2) {
+            // Doubling the buffer would give each busy connection several times its largest frame.
             let capacity = (unread + unread / 8 + READ_BYTES / 2).next_multiple_of(READ_BYTES);
-            self.reallocate(inbox, capacity);
+            self.reallocate(input, capacity);
         }
-        match pin!(self.socket.read_buf(&mut inbox.bytes)).poll(cx) {
+        match pin!(self.socket.read_buf(&mut input.bytes)).poll(cx) {
             Poll::Pending => None,
             Poll::Ready(Ok(count @ 1..)) => {
                 self.activity.has_sent = true;
                 Some(count)
             }
             Poll::Ready(_) => {
-                inbox.ended = true;
+                input.ended = true;
                 Some(0)
             }
         }
     }
 
-    /// Frees the buffers that are empty, and shrinks an inbox that is nearly so.
-    pub fn shrink(&mut self, inbox: &mut InputBuffer) {
+    /// Frees the write buffer if it is empty, and shrinks the input buffer if it is under a quarter
+    /// full.
+    pub fn shrink(&mut self, input: &mut InputBuffer) {
         if self.written == self.writing.len() {
             (self.writing, self.written) = (Vec::new(), 0);
         }
-        let unread = inbox.bytes.len();
-        let head_bytes = inbox.waiting_frame.as_ref().map_or(0, |it| it.wire().len());
+        let unread = input.bytes.len();
+        let head_bytes = input.waiting_frame.as_ref().map_or(0, |it| it.wire().len());
         if 4 * (head_bytes + unread) < self.inbox_bytes {
-            self.reallocate(inbox, unread);
-            inbox.detach_waiting_frame();
+            self.reallocate(input, unread);
+            input.detach_waiting_frame();
         }
     }
 
-    fn reallocate(&mut self, inbox: &mut InputBuffer, capacity: usize) {
-        let old = std::mem::replace(&mut inbox.bytes, BytesMut::with_capacity(capacity));
-        inbox.bytes.extend_from_slice(&old);
+    fn reallocate(&mut self, input: &mut InputBuffer, capacity: usize) {
+        let old = std::mem::replace(&mut input.bytes, BytesMut::with_capacity(capacity));
+        input.bytes.extend_from_slice(&old);
         self.inbox_bytes = capacity;
     }
 
-    /// Moves output that the peer has not taken to the temporary file. Says whether any was moved.
+    /// Moves output that the peer has not accepted to the temporary file. Returns true if the
+    /// output was moved.
     pub fn spill(&mut self, cx: &mut Context<'_>, output: &mut Vec<u8>, gateway: &Gateway) -> bool {
         let spill = self.spill.get_or_insert_with(|| {
             let fallback = Some(gateway.read_ahead_fallback.clone());
@@ -115,12 +122,12 @@ impl BufferedSocket {
         spill.len() < SPILL_BYTES_MAX && spill.poll_push(cx, output) == Poll::Ready(true)
     }
 
-    /// Whether the peer has taken anything since the last call.
+    /// Returns true if the socket has accepted any output since the last call.
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.has_progressed)
     }
 
-    /// Writes what the socket takes, and says whether that emptied `output`.
+    /// Writes as much as the socket accepts. Returns true if this call emptied `output`.
     pub fn write(&mut self, cx: &mut Context<'_>, output: &mut Vec<u8>) -> bool {
         let had_output = !output.is_empty();
         while !self.is_closed {
@@ -161,7 +168,8 @@ impl BufferedSocket {
         had_output && output.is_empty()
     }
 
-    /// Whether the socket has taken all that [`Self::write`] has.
+    /// Returns true if every byte that [`Self::write`] took is written and flushed, or can never
+    /// be.
     pub fn is_written(&self) -> bool {
         self.is_closed || (self.has_nothing_to_write() && self.is_flushed)
     }
@@ -170,7 +178,8 @@ impl BufferedSocket {
         self.written == self.writing.len() && self.spill.is_none()
     }
 
-    /// Tells the peer that no more comes, once all is written. Says whether that is done.
+    /// Shuts the socket down for writing, once all output is written. Returns true when it is shut
+    /// down.
     pub fn close(&mut self, cx: &mut Context<'_>) -> bool {
         if !self.is_closed && self.has_nothing_to_write() {
             self.is_closed = Pin::new(&mut self.socket).poll_shutdown(cx).is_ready();

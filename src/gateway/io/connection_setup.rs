@@ -1,4 +1,5 @@
-//! A new client, up to the point where it has a broker to talk to, or has been told why not.
+//! Sets up a new client's connection: TLS, the protocol header, and a connection to the broker. The
+//! client is then handed to a [`Driver`], or is told why it is rejected.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,12 +18,12 @@ use super::driver::Driver;
 use super::metered_stream::MeteredStream;
 use super::shared_state::{Gateway, PreLogin};
 use super::upstream::Upstream;
+use crate::amqp::methods::{self, ReplyCode};
 use crate::amqp::{Close, FrameCodec, Malformed, PROTOCOL_HEADER};
 use crate::broker::Stream;
-use crate::gateway::methods::{self, ReplyCode};
 use crate::gateway::session::FIRST_FRAME_MAX;
 
-/// What older clients send for the same protocol. RabbitMQ takes it too.
+/// Older clients send this header for the same protocol, and RabbitMQ accepts it too.
 const OLD_PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
 
 /// Serves one client. The `permit` is one of the gateway's connection permits, or else allows only
@@ -33,11 +34,12 @@ pub async fn serve(
     peer: SocketAddr,
     mut permit: OwnedSemaphorePermit,
 ) {
-    let anonymous = gateway.begin_pre_login();
-    let evicted = anonymous.evicted.clone();
-    // A task keeps the size of its largest stage for as long as it lasts, unless that is boxed.
-    let admitting = Box::pin(async {
-        let client = read_protocol_header(&gateway, socket, &anonymous).await?;
+    let pre_login = gateway.begin_pre_login();
+    let evicted = pre_login.evicted.clone();
+    // The setup is boxed, because a task keeps the memory of its largest unboxed future for as long
+    // as it runs.
+    let setup = Box::pin(async {
+        let client = read_protocol_header(&gateway, socket, &pre_login).await?;
         let permits = &gateway.connection_permits;
         // At the limit, a new client replaces one that has hung up and only waits for the store.
         if !Arc::ptr_eq(permit.semaphore(), permits)
@@ -47,20 +49,20 @@ pub async fn serve(
             permit = freed;
         }
         let is_admitted = Arc::ptr_eq(permit.semaphore(), permits);
-        connect_or_reject(&gateway, client, peer, is_admitted, &anonymous).await
+        connect_or_reject(&gateway, client, peer, is_admitted, &pre_login).await
     });
-    let admitting = timeout_at(anonymous.deadline, admitting);
-    let admitting = evicted.run_until_cancelled(admitting);
-    let admitted = gateway.context.stop.run_until_cancelled(admitting).await;
-    match admitted.flatten() {
+    let setup = timeout_at(pre_login.deadline, setup);
+    let setup = evicted.run_until_cancelled(setup);
+    let outcome = gateway.context.stop.run_until_cancelled(setup).await;
+    match outcome.flatten() {
         Some(Ok(Ok(Some((client, upstream))))) => {
             let connections = &gateway.context.metrics.gateway_connections;
             connections.inc();
-            let relay = Box::new(Driver::new(&gateway, peer, client, upstream, anonymous));
-            relay.run().await;
+            let driver = Box::new(Driver::new(&gateway, peer, client, upstream, pre_login));
+            driver.run().await;
             connections.dec();
         }
-        // A load balancer's check connects and leaves.
+        // A load balancer's health check connects and hangs up, which is not worth a log line.
         Some(Ok(Err(error))) if error.kind() != io::ErrorKind::InvalidData => {}
         Some(Ok(Err(error))) => tracing::info!(%peer, "the gateway hung up on a client: {error}"),
         Some(Err(_)) => tracing::info!(%peer, "a handshake at the gateway took too long"),
@@ -71,18 +73,18 @@ pub async fn serve(
     }
 }
 
-/// Sets up TLS, and reads the protocol header.
+/// Completes the TLS handshake if TLS is configured, and reads the client's protocol header.
 async fn read_protocol_header(
     gateway: &Gateway,
     socket: TcpStream,
-    anonymous: &PreLogin,
+    pre_login: &PreLogin,
 ) -> io::Result<Stream> {
     socket.set_nodelay(true)?;
     let mut client: Stream = match &gateway.options.tls {
         Some(tls) => {
             let accepting = tls
                 .current()
-                .accept(MeteredStream::new(socket, &anonymous.share));
+                .accept(MeteredStream::new(socket, &pre_login.share));
             Either::Right(Box::new(accepting.await?))
         }
         None => Either::Left(socket),
@@ -103,15 +105,15 @@ async fn connect_or_reject(
     client: Stream,
     peer: SocketAddr,
     is_admitted: bool,
-    anonymous: &PreLogin,
+    pre_login: &PreLogin,
 ) -> io::Result<Option<(Stream, Upstream)>> {
     let close = if is_admitted {
         match gateway.connector.connect(peer, &[]).await {
             Ok(upstream) => return Ok(Some((client, upstream))),
-            Err(faults) => {
-                // The client has not logged in, and does not get to hear of the broker's address.
+            Err(errors) => {
+                // The client has not logged in, so the broker's address goes only to the log.
                 tracing::warn!(
-                    "the gateway has no broker: cannot reach {faults}: start it, or check --amqp-url"
+                    "the gateway has no broker: cannot reach {errors}: start it, or check --amqp-url"
                 );
                 ReplyCode::ConnectionForced.because("the gateway cannot reach the broker")
             }
@@ -123,11 +125,12 @@ async fn connect_or_reject(
         ))
     };
     gateway.report_refusal(peer, &close);
-    reject(MeteredStream::new(client, &anonymous.share), &close).await?;
+    reject(MeteredStream::new(client, &pre_login.share), &close).await?;
     Ok(None)
 }
 
-/// Clients report a close only once they have tried to log in.
+/// Rejects a client with `close`. The gateway sends `connection.start` first, because client
+/// libraries report a close only after they have tried to log in.
 async fn reject(mut client: MeteredStream<Stream>, close: &Close) -> io::Result<()> {
     let mut out = Vec::new();
     methods::put(&mut out, 0, methods::CONNECTION_START, |out| {

@@ -1,4 +1,5 @@
-//! Drives one session: its two sockets, its commits, its errands and its timers, all in one task.
+//! Drives one [`Session`]: does its socket I/O, submits its commits, runs its control tasks and
+//! keeps its timers, all in one tokio task.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -18,25 +19,27 @@ use super::buffered_socket::BufferedSocket;
 use super::metered_stream;
 use super::shared_state::{CONNECTION_BYTES, Gateway, PreLogin};
 use super::upstream::Upstream;
+use crate::amqp::methods::ReplyCode;
 use crate::broker::Stream;
 use crate::clock;
 use crate::eviction::BudgetShare;
 use crate::gateway::control::{PendingRequest, TaskRunner, store_failed};
 use crate::gateway::mark_cache::MarkCache;
 use crate::gateway::memory_budget::{MemoryBudget, MemoryUse};
-use crate::gateway::methods::ReplyCode;
 use crate::gateway::session::{Commit, ControlReply, Limits, Now, Session, TaskOutcome};
 use crate::store::StoreFuture;
 
-/// How long a peer gets to finish, at each stage of a connection's end.
+/// A peer gets this long to finish, at each stage of a connection's end.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(3);
-/// The same for a client that has sent its last, and whose messages the broker is still reading.
+/// After a client has sent its last frame, the broker gets this long to read the client's messages.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a client that has closed the connection gets to hang up, as it does from the broker.
+/// A client that has closed the AMQP connection gets this long to hang up, as it would from the
+/// broker.
 const HANG_UP_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often a connection that is not idle is looked at. See [`Driver::poll_tick`].
+/// A connection that is not idle gets a tick at this interval. See [`Driver::poll_tick`].
 const TICK: Duration = Duration::from_millis(500);
-/// A client that can get on only by reading, and reads nothing for this many ticks, is closed.
+/// A client is closed if it reads nothing for this many ticks while the session can continue only
+/// when the client reads.
 const STUCK_TICKS_MAX: u32 = 60;
 
 pub struct Driver<'a> {
@@ -45,15 +48,18 @@ pub struct Driver<'a> {
     session: Session,
     client: BufferedSocket,
     broker: BufferedSocket,
-    /// The node that the client was given first, and the search for another if that one refuses it.
+    /// The client was connected to this node first. If the node refuses the login, `failover` tries
+    /// the others.
     first_node: usize,
     failover: Option<BoxFuture<'a, Option<Upstream>>>,
     commits: VecDeque<StoreFuture<()>>,
     memory_budgets: [MemoryBudget; 2],
-    /// The connection's share of the budget for clients that have not logged in, and its loss.
+    /// Until its client has logged in, the connection holds this share of the pre-login budget.
+    /// Eviction from that budget cancels `pre_login_evicted`.
     pre_login_share: Option<Arc<BudgetShare>>,
     pre_login_evicted: CancellationToken,
-    /// The same in the budget for clients that have hung up while they waited for the store.
+    /// The connection holds this share while its client has hung up and its publishes wait for the
+    /// store. Eviction from that budget cancels `abandoned_evicted`.
     abandoned_share: Option<BudgetShare>,
     abandoned_evicted: CancellationToken,
     tick: Option<Pin<Box<Sleep>>>,
@@ -68,13 +74,17 @@ pub struct Driver<'a> {
     is_blocked: bool,
 }
 
+/// A connection passes through these stages in this order, and may skip some.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     Handshake,
-    /// The only stage without a deadline.
+    /// The client has logged in. No other stage is without a deadline.
     Running,
+    /// The session has nothing more for the broker, which is still reading.
     Draining,
+    /// The sidecar is stopping, and the session is finishing what the client has sent.
     ShuttingDown,
+    /// The session is closing the connection.
     Closing,
 }
 
@@ -84,7 +94,7 @@ impl<'a> Driver<'a> {
         peer: SocketAddr,
         client: Stream,
         broker: Upstream,
-        anonymous: PreLogin,
+        pre_login: PreLogin,
     ) -> Self {
         let options = &gateway.options;
         let rules = Limits {
@@ -106,8 +116,8 @@ impl<'a> Driver<'a> {
             commits: VecDeque::new(),
             memory_budgets: [MemoryUse::Store, MemoryUse::Transaction]
                 .map(|it| MemoryBudget::new(&gateway.memory_pools, it)),
-            pre_login_share: Some(anonymous.share),
-            pre_login_evicted: anonymous.evicted,
+            pre_login_share: Some(pre_login.share),
+            pre_login_evicted: pre_login.evicted,
             abandoned_share: None,
             abandoned_evicted: CancellationToken::new(),
             tick: None,
@@ -118,7 +128,7 @@ impl<'a> Driver<'a> {
             plugin_check: None,
             heartbeat_timer: None,
             stage: Stage::Handshake,
-            deadline: Box::pin(sleep_until(anonymous.deadline)),
+            deadline: Box::pin(sleep_until(pre_login.deadline)),
             is_blocked: false,
         }
     }
@@ -129,31 +139,32 @@ impl<'a> Driver<'a> {
             .collect_bodies_in(self.gateway.bodies.clone(), waker);
         let context = &self.gateway.context;
         let mut health = context.store.health();
-        // Nothing waits for a change of the marks, so they are looked at and not listened to.
-        let mut settings = context.store.config().subscribe();
+        // No frame waits for a change of the marks, so the driver checks for one after each read,
+        // and is not woken by it.
+        let mut config_changes = context.store.config().subscribe();
         let stop = context.stop.child_token();
-        let (evicted, given_up) = (
+        let (evicted, abandoned_evicted) = (
             self.pre_login_evicted.clone(),
             self.abandoned_evicted.clone(),
         );
-        let mut has_given_up = false;
+        let mut has_aborted = false;
         loop {
             self.session.on_health(health.borrow_and_update().clone());
-            let is_leaving = self.stage >= Stage::ShuttingDown;
+            let is_shutting_down = self.stage >= Stage::ShuttingDown;
             let mut marks_changed = || {
-                let changed = settings.has_changed().unwrap_or(false);
-                changed.then(|| settings.mark_unchanged()).is_some()
+                let changed = config_changes.has_changed().unwrap_or(false);
+                changed.then(|| config_changes.mark_unchanged()).is_some()
             };
             tokio::select! {
                 biased;
                 Ok(()) = health.changed() => {}
-                () = stop.cancelled(), if !is_leaving => {
+                () = stop.cancelled(), if !is_shutting_down => {
                     self.session.stop();
                     self.enter(Stage::ShuttingDown, LINGER_TIMEOUT);
                 }
                 () = evicted.cancelled() => break,
-                () = given_up.cancelled(), if !has_given_up => {
-                    has_given_up = true;
+                () = abandoned_evicted.cancelled(), if !has_aborted => {
+                    has_aborted = true;
                     self.session.abort(ReplyCode::ResourceError.because(
                         "the client hung up while the store took nothing, and others need its place: its unconfirmed publishes are dropped",
                     ));
@@ -162,26 +173,29 @@ impl<'a> Driver<'a> {
             }
         }
         self.report_blocked(false);
-        // Closing a socket that gets more input resets it, and the client's next write then fails.
+        // The rest of the input is discarded, because closing a socket that still receives input
+        // resets it, and the client's next write then fails.
         let _share = self.pre_login_share.take();
-        let (mut client, patience) = self.into_client();
+        let (mut client, time_limit) = self.into_client();
         let mut nowhere = tokio::io::sink();
-        let discard = timeout(patience, tokio::io::copy(&mut client, &mut nowhere));
+        let discard = timeout(time_limit, tokio::io::copy(&mut client, &mut nowhere));
         stop.run_until_cancelled(evicted.run_until_cancelled(discard))
             .await;
     }
 
-    /// Frees all but the client's socket, and says how long the client may keep that.
+    /// Frees everything but the client's socket. Returns the socket, and how long the client may
+    /// keep it open.
     fn into_client(self: Box<Self>) -> (Stream, Duration) {
-        let patience = match self.session.is_closed_by_client() {
+        let time_limit = match self.session.is_closed_by_client() {
             true => HANG_UP_TIMEOUT,
             false => LINGER_TIMEOUT,
         };
-        (self.client.socket, patience)
+        (self.client.socket, time_limit)
     }
 
-    /// Says whether the client has all its output. Like the broker, the gateway leaves it to a client
-    /// that has closed the connection to hang up first: Node.js fails any write after that.
+    /// Returns true when all output is written to the client. Like the broker, the gateway lets a
+    /// client that has closed the connection hang up first, because Node.js fails any write after
+    /// the peer's hang-up.
     fn finish_output(&mut self, cx: &mut Context<'_>) -> bool {
         match self.session.is_closed_by_client() {
             true => self.client.is_written(),
@@ -204,16 +218,16 @@ impl<'a> Driver<'a> {
             if self.client.is_closed() {
                 self.session.on_client_lost();
             }
-            for room in &self.memory_budgets {
+            for budget in &self.memory_budgets {
                 self.session
-                    .on_memory_budget(room.memory_use(), room.bytes());
+                    .on_memory_budget(budget.memory_use(), budget.bytes());
             }
             self.session.advance(now());
             let mut progressed =
                 self.poll_commits(cx) | self.poll_control_tasks(cx) | self.poll_heartbeat(cx);
             progressed |= self.poll_failover(cx);
-            for room in &mut self.memory_budgets {
-                progressed |= room.adjust(cx, self.session.memory_demand(room.memory_use()));
+            for budget in &mut self.memory_budgets {
+                progressed |= budget.adjust(cx, self.session.memory_demand(budget.memory_use()));
             }
             self.report();
 
@@ -228,7 +242,8 @@ impl<'a> Driver<'a> {
                     .abort(ReplyCode::InternalError.because("xdelay lost its temporary file"));
                 progressed = true;
             }
-            // What was read or written just now may not have been handled yet.
+            // After any progress the loop runs again, because the session may not have handled the
+            // new input or the freed buffers yet.
             if !progressed && !has_read && self.session.wants_input() == (from_client, from_broker)
             {
                 if self.session.has_no_more_for_broker() {
@@ -255,7 +270,7 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// Says whether the inbox has changed.
+    /// Reads from the client. Returns true if bytes or the end of the stream arrived.
     fn read_client(&mut self, cx: &mut Context<'_>) -> bool {
         self.pre_login_share.take_if(|_| self.session.is_running());
         let count = self.client.read(cx, &mut self.session.from_client);
@@ -265,7 +280,8 @@ impl<'a> Driver<'a> {
         count.is_some()
     }
 
-    /// Keeps no more than the connection needs while it waits for its next event.
+    /// Frees the memory that the connection does not need while it waits for its next event, and
+    /// updates its shares of the evicting budgets.
     fn free_idle_memory(&mut self) {
         self.client.shrink(&mut self.session.from_client);
         self.broker.shrink(&mut self.session.from_broker);
@@ -281,8 +297,9 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// Does what no event prompts, and says whether a tick has passed. A tick also repeats the
-    /// request of a frame that waits for space. An idle connection gets no ticks.
+    /// Runs the periodic work that no event prompts, and returns true if a tick has passed. A tick
+    /// also retries a frame that waits for space in memory or in the temporary file. An idle
+    /// connection gets no ticks.
     fn poll_tick(&mut self, cx: &mut Context<'_>) -> bool {
         if !self.has_read_since_tick && self.tick.is_none() && !self.session.needs_ticks() {
             return false;
@@ -334,32 +351,34 @@ impl<'a> Driver<'a> {
 
     fn poll_control_tasks(&mut self, cx: &mut Context<'_>) -> bool {
         let mut progressed = false;
-        if let Some(errand) = self.session.take_task() {
-            let (runner, questions) = TaskRunner::new(&self.gateway.control);
-            self.control_task = Some((runner.run(errand).boxed(), questions));
+        if let Some(task) = self.session.take_task() {
+            let (runner, requests) = TaskRunner::new(&self.gateway.control);
+            self.control_task = Some((runner.run(task).boxed(), requests));
         }
         if let Some(reply) = self.session.take_control_reply()
-            && let Some(asker) = self.reply_sender.take()
+            && let Some(reply_sender) = self.reply_sender.take()
         {
-            let _ = asker.send(reply);
+            let _ = reply_sender.send(reply);
         }
-        if let Some((errand, questions)) = &mut self.control_task {
-            if let Poll::Ready(outcome) = errand.poll_unpin(cx) {
+        if let Some((task, requests)) = &mut self.control_task {
+            if let Poll::Ready(outcome) = task.poll_unpin(cx) {
                 self.session.on_task_outcome(outcome, now());
                 self.control_task = None;
                 progressed = true;
-            } else if let Poll::Ready(Some((question, asker))) = questions.poll_recv(cx) {
-                self.session.send_control_request(&question);
-                self.reply_sender = Some(asker);
+            } else if let Poll::Ready(Some((request, reply_sender))) = requests.poll_recv(cx) {
+                self.session.send_control_request(&request);
+                self.reply_sender = Some(reply_sender);
             }
         }
         if let Some(target) = self.session.pending_plugin_check() {
             let (control, target) = (&self.gateway.control, target.clone());
-            let inquire = || async move { control.is_plugin_exchange(&target).await }.boxed();
-            if let Poll::Ready(answer) =
-                self.plugin_check.get_or_insert_with(inquire).poll_unpin(cx)
+            let start_check = || async move { control.is_plugin_exchange(&target).await }.boxed();
+            if let Poll::Ready(reply) = self
+                .plugin_check
+                .get_or_insert_with(start_check)
+                .poll_unpin(cx)
             {
-                self.session.on_plugin_checked(answer, now());
+                self.session.on_plugin_checked(reply, now());
                 self.plugin_check = None;
                 progressed = true;
             }
@@ -381,8 +400,8 @@ impl<'a> Driver<'a> {
             return false;
         };
         self.failover = None;
-        let (stream, answer) = upstream.map(|it| (it.stream, it.unread)).unzip();
-        if self.session.on_other_node(answer)
+        let (stream, reply) = upstream.map(|it| (it.stream, it.unread)).unzip();
+        if self.session.on_other_node(reply)
             && let Some(stream) = stream
         {
             self.broker = BufferedSocket::new(stream);
@@ -394,20 +413,21 @@ impl<'a> Driver<'a> {
         let Some(period) = self.session.heartbeat_interval() else {
             return false;
         };
-        let pulse = self
+        let timer = self
             .heartbeat_timer
             .get_or_insert_with(|| Box::pin(sleep(period)));
-        if pulse.poll_unpin(cx).is_pending() {
+        if timer.poll_unpin(cx).is_pending() {
             return false;
         }
-        pulse.as_mut().reset(Instant::now() + period);
+        timer.as_mut().reset(Instant::now() + period);
         let [client, broker] =
             [&mut self.client, &mut self.broker].map(BufferedSocket::take_activity);
         self.session.send_heartbeats(client, broker);
         true
     }
 
-    /// Ready once the present stage has lasted too long.
+    /// Moves to the stage that the session has reached, and becomes ready when that stage's
+    /// deadline has passed.
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.session.is_closing() {
             self.enter(Stage::Closing, LINGER_TIMEOUT);
@@ -422,20 +442,24 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn enter(&mut self, stage: Stage, patience: Duration) {
+    fn enter(&mut self, stage: Stage, time_limit: Duration) {
         if stage > self.stage {
             self.stage = stage;
-            self.deadline.as_mut().reset(Instant::now() + patience);
+            self.deadline.as_mut().reset(Instant::now() + time_limit);
         }
     }
 
     fn report(&mut self) {
-        let (refusals, passed) = self.session.take_report();
+        let (refusals, forwarded) = self.session.take_report();
         refusals
             .iter()
             .for_each(|close| self.gateway.report_refusal(self.peer, close));
-        if passed > 0 {
-            self.gateway.context.metrics.gateway_passed.inc_by(passed);
+        if forwarded > 0 {
+            self.gateway
+                .context
+                .metrics
+                .gateway_passed
+                .inc_by(forwarded);
         }
         self.report_blocked(self.session.is_blocked());
     }

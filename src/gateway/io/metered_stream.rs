@@ -1,4 +1,5 @@
-//! A stream whose input counts against the budget for clients that have not logged in.
+//! Wraps a client's stream so that its input counts against the memory budget for clients that have
+//! not logged in.
 
 use std::io;
 use std::pin::Pin;
@@ -11,11 +12,12 @@ use crate::eviction::BudgetShare;
 
 pub struct MeteredStream<S> {
     stream: S,
-    /// The share is gone once the client has logged in.
+    /// The share is dropped when the client has logged in, and the counting then stops.
     share: Weak<BudgetShare>,
 }
 
-/// Counts input twice, because a buffer that grows is copied, and so is a login.
+/// Adds input to a connection's share of the budget. Each byte counts twice, because a buffer is
+/// copied when it grows, and the session keeps a copy of the login.
 pub fn charge(share: &BudgetShare, input_bytes: usize) {
     share.grow(2 * input_bytes);
 }

@@ -1,4 +1,5 @@
-//! TLS toward clients, from files that may be replaced while the gateway runs.
+//! Configures TLS for the gateway's clients, from files that may be replaced while the gateway
+//! runs.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,15 +9,15 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
-use crate::broker::{certificates, private_key, tls_provider};
 use crate::reloading::Reloading;
+use crate::tls::{certificates, private_key, tls_provider};
 
-/// PEM files.
+/// These paths name the PEM files that the gateway's TLS is configured from.
 #[derive(Clone, Debug)]
 pub struct TlsPaths {
     pub certificate: PathBuf,
     pub key: PathBuf,
-    /// With it, each client needs a certificate from one of these authorities.
+    /// If this file is given, each client needs a certificate from one of the authorities in it.
     pub client_authority: Option<PathBuf>,
 }
 

@@ -1,8 +1,9 @@
-//! Choosing the broker's node for each client.
+//! Chooses a node of the broker for each client, and connects to it.
 //!
-//! Clients get the nodes in turn. A full node either refuses a client after its login, or leaves the
-//! socket unanswered: `connection_max` does the first on later versions and the second on RabbitMQ
-//! 3.10, and `ranch_connection_max` does the second. In both cases the client gets another node.
+//! Clients get the nodes in turn. A full node either refuses a client after its login, or leaves
+//! the socket unanswered: `connection_max` does the first on later versions and the second on
+//! RabbitMQ 3.10, and `ranch_connection_max` does the second. In both cases the client gets another
+//! node.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -20,9 +21,9 @@ use crate::amqp::{FrameCodec, FrameKind, Method, PROTOCOL_HEADER};
 use crate::broker::{BrokerError, Endpoint, Stream, try_node};
 use crate::gateway::session::{FIRST_FRAME_MAX, Login, LoginPolicy};
 
-/// When a node has not answered for this long, the next one is tried beside it.
+/// When a node has not answered for this long, the next node is tried in parallel.
 const HEAD_START: Duration = Duration::from_millis(500);
-/// For this long, a node that has failed a client is tried after the others.
+/// A node that has failed a client is tried after the other nodes for this long.
 const FAILURE_TTL: Duration = Duration::from_secs(5);
 
 /// The connector opens every client's connection to the broker.
@@ -32,17 +33,18 @@ pub struct Connector {
     local_users: Vec<String>,
 }
 
-/// A connection to a node that has begun its handshake.
+/// An upstream is one client's connection to a node of the broker, with its handshake begun.
 pub struct Upstream {
-    /// The node's place among the URLs.
+    /// This is the node's index among the broker's URLs.
     pub node: usize,
     pub stream: Stream,
-    /// What the node has sent, from its latest answer on.
+    /// These bytes are the node's latest reply in the handshake, and anything that it sent after
+    /// that.
     pub unread: BytesMut,
     pub admission: LoginPolicy,
 }
 
-/// The order in which the next client tries the nodes.
+/// A rotation keeps the nodes in the order in which the next client tries them.
 struct NodeRotation(Mutex<Vec<Node>>);
 
 struct Node {
@@ -57,7 +59,8 @@ impl NodeRotation {
         Self(Mutex::new(nodes.collect()))
     }
 
-    /// Gives all nodes but the `excluded`, and sends the first of them to the back of the line.
+    /// Returns all nodes but the `excluded`, in the order to try them, and moves the first node to
+    /// the back of the rotation.
     fn next(&self, excluded: &[usize]) -> Vec<usize> {
         let mut nodes = self.0.lock();
         let has_failed = |node: &Node| node.failed_at.is_some_and(|at| at.elapsed() < FAILURE_TTL);
@@ -84,21 +87,21 @@ impl Connector {
         }
     }
 
-    /// Connects to the first node that answers, or says what each one did.
+    /// Connects to the first node that answers. The error lists how each node failed.
     pub async fn connect(&self, peer: SocketAddr, excluded: &[usize]) -> Result<Upstream, String> {
         let mut nodes = self.rotation.next(excluded).into_iter();
-        let (mut attempts, mut faults) = (FuturesUnordered::new(), Vec::new());
+        let (mut attempts, mut errors) = (FuturesUnordered::new(), Vec::new());
         loop {
             let latest = nodes.next();
             attempts
                 .extend(latest.map(|node| self.connect_to(node, peer).map(move |it| (node, it))));
             match timeout(HEAD_START, attempts.next()).await {
                 Ok(Some((_, Ok(upstream)))) => return Ok(upstream),
-                Ok(Some((node, Err(fault)))) => {
+                Ok(Some((node, Err(error)))) => {
                     self.rotation.on_failure(node);
-                    faults.push(fault.to_string());
+                    errors.push(error.to_string());
                 }
-                Ok(None) => return Err(faults.join(", ")),
+                Ok(None) => return Err(errors.join(", ")),
                 Err(_) => latest
                     .into_iter()
                     .for_each(|it| self.rotation.on_failure(it)),
@@ -106,7 +109,8 @@ impl Connector {
         }
     }
 
-    /// Repeats a login that one node has refused on the others, until one has an answer for the client.
+    /// Repeats a login that the `refusing` node turned down on the other nodes, until one of them
+    /// gives a reply that the client should get.
     pub async fn log_in_elsewhere(
         &self,
         peer: SocketAddr,
@@ -118,7 +122,8 @@ impl Connector {
         loop {
             let mut upstream = self.connect(peer, &tried).await.ok()?;
             tried.push(upstream.node);
-            // This node may be on the gateway's host although the first was not.
+            // This node may be on the gateway's host although the first node was not, and then the
+            // login may be forbidden here.
             if upstream
                 .admission
                 .check(&login.mechanism, &login.response)
@@ -140,11 +145,11 @@ impl Connector {
             let stream = node.dial().await?;
             // A broker on this host would take a remote client for a local one, so the gateway has
             // to refuse the local users itself.
-            let lends_locality = !is_loopback(peer.ip())
+            let would_seem_local = !is_loopback(peer.ip())
                 && lookup_host((&*node.authority.host, 0))
                     .await?
                     .any(|it| is_loopback(it.ip()));
-            let local_users = lends_locality.then(|| self.local_users.clone());
+            let local_users = would_seem_local.then(|| self.local_users.clone());
             let local_users = local_users.filter(|users| !users.is_empty());
             let mut upstream = Upstream {
                 node: index,
@@ -152,7 +157,8 @@ impl Connector {
                 unread: BytesMut::new(),
                 admission: LoginPolicy { local_users },
             };
-            // A balancer takes the connection even when it has no node to give it to.
+            // A load balancer accepts the connection even when it has no node for it, so only a
+            // reply shows that the node is up.
             upstream.call(PROTOCOL_HEADER).await?;
             Ok(upstream)
         };
@@ -168,12 +174,13 @@ impl Upstream {
         Ok(())
     }
 
-    /// Sends a step of the handshake, and reads until the answer is in `unread`. A close is an error.
+    /// Sends one step of the handshake, and reads until the reply is in `unread`. A
+    /// `connection.close` is returned as an error.
     async fn call(&mut self, request: &[u8]) -> Result<(), BrokerError> {
         self.stream.write_all(request).await?;
         self.stream.flush().await?;
         let (mut bytes, frame_max) = (BytesMut::new(), FIRST_FRAME_MAX);
-        let answer = loop {
+        let reply = loop {
             match (FrameCodec { frame_max }).split(&mut bytes)? {
                 Some(frame) if frame.kind == FrameKind::Heartbeat => {}
                 Some(frame) => break frame,
@@ -185,9 +192,9 @@ impl Upstream {
                 }
             }
         };
-        self.unread = BytesMut::from(&answer.wire()[..]);
+        self.unread = BytesMut::from(&reply.wire()[..]);
         self.unread.extend_from_slice(&bytes);
-        match Method::parse(answer.payload())? {
+        match Method::parse(reply.payload())? {
             Method::ConnectionClose(close) => Err(BrokerError::ConnectionClosed(close)),
             _ => Ok(()),
         }
