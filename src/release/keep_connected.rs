@@ -1,5 +1,5 @@
-//! Keeping each served vhost's connections open, so that readiness is known and no release waits for
-//! a login.
+//! This task keeps the release connections of each served vhost open, so that readiness is known
+//! and no release waits for a login.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -30,27 +30,28 @@ pub async fn run(context: Arc<Context>) {
     context.store.set_can_release(false);
 }
 
-/// Gives the vhost back once it has no connection and is no longer served.
+/// Reconnects for as long as the vhost is served, and then returns the name of the vhost.
 async fn stay_connected(context: Arc<Context>, vhost: Arc<str>) -> Arc<str> {
-    let outlet = context.outlets.for_vhost(&vhost);
-    let report = |verdict| {
-        context.readiness.set(&vhost, Role::Release, verdict);
+    let connections = context.outlets.for_vhost(&vhost);
+    let report = |result| {
+        context.readiness.set(&vhost, Role::Release, result);
         context
             .readiness
             .with_any_working(Role::Release, |any| context.store.set_can_release(any));
     };
     while context.served_vhosts().contains(&vhost) {
-        match outlet.connect().await {
+        match connections.connect().await {
             Ok([checks, releases]) => {
                 report(Ok(()));
-                // One connection that has ended says little, so the next attempt gives the verdict.
-                let fault =
+                // One closed connection does not show that the broker is down, so readiness waits
+                // for the result of the next attempt to connect.
+                let error =
                     tokio::select! { it = checks.closed() => it, it = releases.closed() => it };
-                tracing::info!(vhost = &*vhost, "a connection for releases ended: {fault}");
+                tracing::info!(vhost = &*vhost, "a connection for releases ended: {error}");
             }
-            Err(fault) => report(Err(fault.to_string())),
+            Err(error) => report(Err(error.to_string())),
         }
-        outlet.await_retry().await;
+        connections.await_retry().await;
     }
     context.readiness.forget(&vhost, Role::Release);
     for gauges in [

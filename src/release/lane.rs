@@ -1,4 +1,5 @@
-//! The task that releases to one target. It drives a [`Window`]: it claims, screens and settles.
+//! A lane is the task that releases to one target. It does the I/O for a [`Window`]: it claims
+//! messages, checks and publishes them, and writes their outcomes to the store.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -12,13 +13,13 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use super::context::{BUDGET_BYTES, ReleaseContext};
 use super::lane_queue::TargetHealth;
 use super::outcomes::OutcomeWriter;
 use super::preflight::Preflight;
 use super::rate_limit::RateLimit;
 use super::retry_slots::RetrySlots;
 use super::window::{Outcome, Window};
-use super::{BUDGET_BYTES, ReleaseContext};
 use crate::broker::{
     BrokerError, ChannelEvent, ChannelRequest, Connection, PooledChannel, PreflightConnection,
     VhostConnections,
@@ -28,16 +29,16 @@ use crate::message::Target;
 use crate::store::{ClaimRequest, ClaimedBatch, Loaded};
 use crate::telemetry::Stall;
 
-/// The most in one claim. A larger message is claimed alone.
+/// One claim takes at most this many bytes. A larger message is claimed alone.
 const CLAIM_BYTES: usize = 256 << 10;
-/// A lane's first claim is smaller, so that the broker can start while the next is read.
+/// A lane's first claim is small, so that the broker has work while the store reads the next claim.
 const FIRST_CLAIM_MESSAGES: usize = 32;
 /// A claim from a shared store is a transaction, which costs as much as dozens of messages. So a
-/// lane that has caught up lets the next ones gather for this long.
+/// lane that has caught up waits this long for more messages to fall due.
 const SHARED_CLAIM_GAP_MS: u64 = 4;
-/// How many messages one lane may hold behind a stall, and all lanes together.
-const HELD_MAX: usize = 20_000;
-const HELD_TOTAL_MAX: usize = 5 * HELD_MAX;
+/// These constants limit the messages that one lane, and all lanes together, park behind stalls.
+const PARKED_MAX: usize = 20_000;
+const PARKED_TOTAL_MAX: usize = 5 * PARKED_MAX;
 const TICK: Duration = Duration::from_millis(100);
 /// A lane that has sent something ends when it has had nothing to do for this long.
 const IDLE: Duration = Duration::from_secs(1);
@@ -46,13 +47,13 @@ const ERROR_PAUSE: Duration = Duration::from_millis(200);
 pub struct Lane {
     shared: Arc<ReleaseContext>,
     target: Target,
-    publisher: Arc<VhostConnections>,
+    connections: Arc<VhostConnections>,
     signals: Signals,
-    /// The size of the next message, if one may be due. Zero if it is not known.
+    /// If a message may be due, this is its size, or zero when the size is unknown.
     due: Option<usize>,
     has_sent: bool,
-    /// What this lane has added to the count of all held messages.
-    counted_as_held: usize,
+    /// The lane has added this number to [`ReleaseContext::parked`].
+    counted_as_parked: usize,
     is_stalled: bool,
     window: Window<PooledChannel>,
     preflight: Preflight,
@@ -60,36 +61,36 @@ pub struct Lane {
     outcomes: OutcomeWriter,
 }
 
-/// The lane's side of what connects it with the task that starts lanes.
+/// A lane and its supervisor talk to each other through these signals.
 pub struct Signals {
     pub waker: Arc<Notify>,
-    /// Asks the lane to end, and so to make room for another.
+    /// The supervisor cancels this token to ask the lane to end, so that another lane can start.
     pub end_request: CancellationToken,
-    /// The lane drops this once it has dealt with its first claim.
+    /// The lane drops this sender once it has published its first claim.
     pub starting: Option<oneshot::Sender<()>>,
 }
 
-/// How a lane ended.
+/// A lane returns this state to the supervisor when it ends.
 pub struct LaneExit {
     pub target: Target,
     pub health: TargetHealth,
-    /// Whether a message may be due.
+    /// This is true if a message may still be due.
     pub has_more: bool,
-    /// `--release-rate` allows no release before this.
+    /// `--release-rate` allows no release before this instant.
     pub next_at: Instant,
     pub retry_slots: RetrySlots,
 }
 
-/// What a lane needs before it claims.
+/// A lane acquires these resources before each claim.
 struct ClaimResources {
-    checker: Arc<PreflightConnection>,
-    /// Unless the window has a current flight.
+    preflight_connection: Arc<PreflightConnection>,
+    /// The channel is `None` if the window already has a current channel.
     channel: Option<UnusedChannel>,
     memory: Option<OwnedSemaphorePermit>,
     max_bytes: usize,
 }
 
-/// Gives the channel back to the pool if the lane does not come to use it.
+/// This wrapper returns its channel to the pool unless the lane takes the channel out.
 struct UnusedChannel(Option<PooledChannel>);
 
 impl Lane {
@@ -103,78 +104,80 @@ impl Lane {
         let retry_slots = retry_slots.unwrap_or_else(|| RetrySlots::new(rate));
         Self {
             outcomes: OutcomeWriter::new(shared.clone(), &target, retry_slots),
-            publisher: shared.context.outlets.for_vhost(&target.vhost),
+            connections: shared.context.outlets.for_vhost(&target.vhost),
             shared,
             target,
             signals,
             due: Some(0),
             has_sent: false,
-            counted_as_held: 0,
+            counted_as_parked: 0,
             is_stalled: false,
-            window: Window::new(HELD_MAX),
+            window: Window::new(PARKED_MAX),
             preflight: Preflight::default(),
             rate_limit: RateLimit::new(rate, Instant::now()),
         }
     }
 
     pub async fn run(mut self) -> LaneExit {
-        let (stop, dismissal) = (
+        let (stop, end_request) = (
             self.shared.context.stop.clone(),
             self.signals.end_request.clone(),
         );
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        // The wait for a clearance outlives a turn of the loop, so that it keeps its place in the
-        // queues that it is in. It is dropped when what it was asked for no longer fits the window.
-        let mut clearance = None;
+        // The future that acquires resources outlives a turn of the loop, so that it keeps its
+        // place among the waiters for memory and channels. The lane drops the future when the
+        // window needs another kind of channel.
+        let mut resources = None;
         let mut asked_for = None;
         let mut ping = None;
         loop {
-            // A lane with a stall cannot end, so it might as well go on for its other addresses.
+            // A lane with a stalled channel cannot end, so it keeps releasing to its other routing
+            // keys.
             let is_ending =
-                stop.is_cancelled() || (dismissal.is_cancelled() && !self.window.has_aside());
+                stop.is_cancelled() || (end_request.is_cancelled() && !self.window.has_aside());
             if is_ending && self.window.is_empty() {
                 break;
             }
             let need = self.window.current().is_none().then(|| self.window.need());
             let size = self.due.filter(|_| !is_ending && self.claim_limit() > 0);
             if size.is_none() || asked_for != need {
-                clearance = None;
+                resources = None;
             }
-            if let (Some(size), None) = (size, &clearance) {
-                (clearance, asked_for) = (Some(Box::pin(self.acquire_resources(size))), need);
+            if let (Some(size), None) = (size, &resources) {
+                (resources, asked_for) = (Some(Box::pin(self.acquire_resources(size))), need);
             }
             if ping.is_none() && self.window.wants_ping() {
-                ping = Some(Box::pin(await_answer(self.publisher.clone())));
+                ping = Some(Box::pin(ping_broker(self.connections.clone())));
             }
             let is_idle = self.window.is_empty() && self.outcomes.is_idle() && self.due.is_none();
             let idle_max = if self.has_sent { IDLE } else { Duration::ZERO };
-            let is_flying = !self.window.is_empty();
+            let has_unconfirmed = !self.window.is_empty();
             tokio::select! {
                 biased;
-                _ = ticks.tick(), if is_flying => self.tick(),
+                _ = ticks.tick(), if has_unconfirmed => self.tick(),
                 (index, event) = next_event(&mut self.window) => self.on_event(index, event),
                 Some(()) = OptionFuture::from(ping.as_mut()) => {
                     ping = None;
                     self.window.on_ping();
                 }
                 () = self.outcomes.progress(), if !self.outcomes.is_idle() => {}
-                cleared = async { clearance.as_mut()?.await }, if clearance.is_some() => {
-                    clearance = None;
-                    if let Some(cleared) = cleared {
-                        self.release(cleared).await;
+                acquired = async { resources.as_mut()?.await }, if resources.is_some() => {
+                    resources = None;
+                    if let Some(acquired) = acquired {
+                        self.release(acquired).await;
                         self.signals.starting = None;
                     }
                 }
                 () = self.signals.waker.notified(), if self.due.is_none() => self.due = Some(0),
                 () = stop.cancelled(), if !is_ending => {}
-                () = dismissal.cancelled(), if !dismissal.is_cancelled() => {}
+                () = end_request.cancelled(), if !end_request.is_cancelled() => {}
                 () = async { sleep(idle_max).await }, if is_idle => break,
             }
             self.window.close_if_done();
             self.forward_outcomes();
         }
-        drop(clearance);
+        drop(resources);
         self.outcomes.flush().await;
         LaneExit {
             health: self.outcomes.health,
@@ -185,34 +188,36 @@ impl Lane {
         }
     }
 
-    /// How many messages may be claimed now.
+    /// Returns the number of messages that the next claim may take.
     fn claim_limit(&self) -> usize {
         if self.outcomes.is_behind() {
             return 0;
         }
-        let room = self.window.claim_limit(self.due < Some(BUDGET_BYTES));
-        let most = if self.has_sent {
+        let limit = self.window.claim_limit(self.due < Some(BUDGET_BYTES));
+        let first_limit = if self.has_sent {
             usize::MAX
         } else {
             FIRST_CLAIM_MESSAGES
         };
-        room.min(most).min(self.rate_limit.burst())
+        limit.min(first_limit).min(self.rate_limit.burst())
     }
 
     fn tick(&mut self) {
         self.window.tick();
         let context = &self.shared.context;
-        // An operator can purge only what is not claimed.
+        // The lane unclaims parked messages during a pause, because an operator can purge only
+        // unclaimed messages.
         if context.stop.is_cancelled() || context.store.config().is_paused(&self.target) {
-            self.window.put_back_held();
+            self.window.put_back_parked();
         }
         let by_others = self
             .shared
-            .held
+            .parked
             .load(Ordering::Relaxed)
-            .saturating_sub(self.counted_as_held);
-        self.window.held_max = HELD_TOTAL_MAX.saturating_sub(by_others).min(HELD_MAX);
-        // A shared store may wake another instance for a target that this one keeps.
+            .saturating_sub(self.counted_as_parked);
+        self.window.parked_max = PARKED_TOTAL_MAX.saturating_sub(by_others).min(PARKED_MAX);
+        // A shared store may wake another instance for a target that is pinned to this instance, so
+        // a stalled lane polls.
         if self.is_stalled && context.store.is_shared() {
             self.due.get_or_insert(0);
         }
@@ -231,15 +236,16 @@ impl Lane {
         }
     }
 
-    /// Passes the window's outcomes on.
+    /// Moves the window's outcomes to the writer, and updates the shared count of parked messages.
     fn forward_outcomes(&mut self) {
         for outcome in self.window.outcomes.drain(..) {
             self.outcomes.add(outcome);
         }
-        let held = self.window.held();
-        if held != self.counted_as_held {
-            let change = held.wrapping_sub(std::mem::replace(&mut self.counted_as_held, held));
-            self.shared.held.fetch_add(change, Ordering::Relaxed);
+        let parked = self.window.parked();
+        if parked != self.counted_as_parked {
+            let change =
+                parked.wrapping_sub(std::mem::replace(&mut self.counted_as_parked, parked));
+            self.shared.parked.fetch_add(change, Ordering::Relaxed);
         }
     }
 
@@ -269,22 +275,23 @@ impl Lane {
         metrics.failures.set_stall(&self.target, stall);
     }
 
-    async fn release(&mut self, cleared: ClaimResources) {
-        if let Some(lease) = cleared.channel.and_then(|mut it| it.0.take()) {
-            self.window.open(lease);
+    async fn release(&mut self, acquired: ClaimResources) {
+        if let Some(channel) = acquired.channel.and_then(|mut it| it.0.take()) {
+            self.window.open(channel);
         }
         let store = self.shared.context.store.clone();
         if store.config().is_paused(&self.target) {
             self.due = None;
             return store.wake_queue().wake_at(&self.target, 0);
         }
-        // What was put back has to be in its place before the next claim, to keep the order.
+        // The store must have every unclaimed message back before the next claim, or later messages
+        // would overtake it.
         self.outcomes.flush_put_backs().await;
         let claim = ClaimRequest {
             target: self.target.clone(),
             now_ms: clock::now_ms(),
             max_messages: self.claim_limit(),
-            max_bytes: cleared.max_bytes,
+            max_bytes: acquired.max_bytes,
         };
         let now_ms = claim.now_ms;
         let Ok(ClaimedBatch { messages, next }) = store.claim(claim).await else {
@@ -294,28 +301,28 @@ impl Lane {
             .filter(|&(due_ms, _)| due_ms <= now_ms)
             .map(|(_, size)| size);
         if let (None, Some((due_ms, _))) = (self.due, next) {
-            let rests = store.is_shared() && !messages.is_empty();
-            let rested_ms = now_ms + if rests { SHARED_CLAIM_GAP_MS } else { 0 };
+            let waits = store.is_shared() && !messages.is_empty();
+            let not_before_ms = now_ms + if waits { SHARED_CLAIM_GAP_MS } else { 0 };
             store
                 .wake_queue()
-                .wake_at(&self.target, due_ms.max(rested_ms));
+                .wake_at(&self.target, due_ms.max(not_before_ms));
         }
-        self.publish(&cleared.checker, messages, cleared.memory)
+        self.publish(&acquired.preflight_connection, messages, acquired.memory)
             .await;
     }
 
     async fn publish(
         &mut self,
-        checker: &PreflightConnection,
+        preflight_connection: &PreflightConnection,
         messages: Vec<Loaded>,
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let context = &self.shared.context;
-        let screened = context
+        let checked = context
             .stop
-            .run_until_cancelled(self.preflight.check(checker, &messages));
-        let verdicts = match screened.await {
-            Some(Ok(verdicts)) => verdicts,
+            .run_until_cancelled(self.preflight.check(preflight_connection, &messages));
+        let prepared = match checked.await {
+            Some(Ok(prepared)) => prepared,
             failed => {
                 let error = failed.and_then(Result::err).map(|it| it.to_string());
                 context
@@ -330,7 +337,7 @@ impl Lane {
             }
         };
         let sent = self.window.dispatch(
-            messages.into_iter().map(|it| it.stored).zip(verdicts),
+            messages.into_iter().map(|it| it.stored).zip(prepared),
             memory,
         );
         self.window.channels().for_each(|it| it.channel.flush());
@@ -342,12 +349,13 @@ impl Lane {
         self.rate_limit.next_at = self.rate_limit.next_at.max(Instant::now() + ERROR_PAUSE);
     }
 
-    /// Waits for the pace, usable connections and memory. `None` if a connection failed first.
+    /// Waits for the rate limit, for usable connections and for memory. Returns `None` if a
+    /// connection fails first.
     fn acquire_resources(
         &mut self,
         size: usize,
     ) -> impl Future<Output = Option<ClaimResources>> + use<> {
-        let link = self
+        let connection = self
             .window
             .current()
             .map(|it| it.channel.connection.clone());
@@ -358,23 +366,23 @@ impl Lane {
             _ => &self.shared.large_budget,
         });
         let metrics = self.shared.context.metrics.clone();
-        let (outlet, vhost) = (self.publisher.clone(), self.target.vhost.clone());
+        let (connections, vhost) = (self.connections.clone(), self.target.vhost.clone());
         async move {
             if not_before > Instant::now() {
                 sleep_until(not_before).await;
             }
-            let connected = connect(&outlet, link, need).await;
+            let connected = connect(&connections, connection, need).await;
             let error = connected.as_ref().err().map(BrokerError::to_string);
             metrics.failures.set_connection_error(&vhost, error);
-            let Ok((checker, lease)) = connected else {
-                outlet.await_retry().await;
+            let Ok((preflight_connection, channel)) = connected else {
+                connections.await_retry().await;
                 return None;
             };
             let max_bytes = size.max(CLAIM_BYTES);
             let memory = budget.acquire_many_owned(max_bytes.min(BUDGET_BYTES) as u32);
             Some(ClaimResources {
-                checker,
-                channel: lease,
+                preflight_connection,
+                channel,
                 memory: memory.await.ok(),
                 max_bytes,
             })
@@ -384,38 +392,40 @@ impl Lane {
 
 impl Drop for UnusedChannel {
     fn drop(&mut self) {
-        if let Some(lease) = self.0.take() {
-            lease.check_in();
+        if let Some(channel) = self.0.take() {
+            channel.check_in();
         }
     }
 }
 
-/// Waits until no alarm blocks the connections. It leases a channel unless the lane has a `link`.
+/// Waits until no broker alarm blocks the connections. Checks a channel out of the pool if the lane
+/// has no `connection` yet.
 async fn connect(
-    outlet: &VhostConnections,
-    link: Option<Connection>,
+    connections: &VhostConnections,
+    connection: Option<Connection>,
     need: ChannelRequest,
 ) -> Result<(Arc<PreflightConnection>, Option<UnusedChannel>), BrokerError> {
-    let checker = outlet.preflight_connection().await?;
-    checker.connection.await_blocked(false).await?;
-    let (link, lease) = match link {
-        Some(link) => (link, None),
+    let preflight_connection = connections.preflight_connection().await?;
+    preflight_connection.connection.await_blocked(false).await?;
+    let (connection, channel) = match connection {
+        Some(connection) => (connection, None),
         None => {
-            let lease = outlet.pool.check_out(need).await?;
+            let channel = connections.pool.check_out(need).await?;
             (
-                lease.channel.connection.clone(),
-                Some(UnusedChannel(Some(lease))),
+                channel.channel.connection.clone(),
+                Some(UnusedChannel(Some(channel))),
             )
         }
     };
-    link.await_blocked(false).await?;
-    Ok((checker, lease))
+    connection.await_blocked(false).await?;
+    Ok((preflight_connection, channel))
 }
 
-/// Completes when the broker has answered on the connection for checks, or has failed to.
-async fn await_answer(outlet: Arc<VhostConnections>) {
-    if let Ok(checker) = outlet.preflight_connection().await {
-        let _ = checker.dry_run(&[], 0).await;
+/// Completes when the broker has answered on the preflight connection, or that connection has
+/// failed.
+async fn ping_broker(connections: Arc<VhostConnections>) {
+    if let Ok(preflight_connection) = connections.preflight_connection().await {
+        let _ = preflight_connection.dry_run(&[], 0).await;
     }
 }
 
@@ -424,8 +434,8 @@ async fn next_event(
     window: &mut Window<PooledChannel>,
 ) -> (usize, Result<ChannelEvent, BrokerError>) {
     poll_fn(|context| {
-        for (index, lease) in window.channels().enumerate() {
-            if let Poll::Ready(event) = pin!(lease.channel.next()).poll(context) {
+        for (index, channel) in window.channels().enumerate() {
+            if let Poll::Ready(event) = pin!(channel.channel.next()).poll(context) {
                 return Poll::Ready((index, event));
             }
         }

@@ -1,4 +1,4 @@
-//! Telling the store how a lane's releases ended.
+//! The outcome writer tells the store, in batches, how the releases of one lane ended.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::ReleaseContext;
+use super::context::ReleaseContext;
 use super::lane_queue::TargetHealth;
 use super::retry::{self, ReleaseError};
 use super::retry_slots::RetrySlots;
@@ -17,18 +17,19 @@ use crate::message::{Reason, Target};
 use crate::store::{Command, Stored};
 use crate::telemetry::TargetMetrics;
 
-/// Outcomes wait this long for company, which saves the store an fsync for each confirm.
+/// Outcomes are collected for this long, which saves the store an fsync for each confirm.
 const LINGER: Duration = Duration::from_millis(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const POSTPONE_MS: u64 = 30_000;
-/// Past either, the lane claims no more until the store has caught up.
+/// When unwritten outcomes pass either limit, the lane stops claiming until the store has caught
+/// up.
 const BACKLOG_COMMANDS: usize = 8192;
 const BACKLOG_BYTES: usize = 1 << 20;
 
 pub struct OutcomeWriter {
     pub health: TargetHealth,
     pub retry_slots: RetrySlots,
-    /// Whether the store may not have heard yet of a message that was put back.
+    /// This is true while the store may lack an `Unclaim` command.
     has_put_back: bool,
     shared: Arc<ReleaseContext>,
     metrics: Arc<TargetMetrics>,
@@ -71,9 +72,9 @@ impl OutcomeWriter {
             }
             Outcome::Failed {
                 stored,
-                error: setback,
+                error: release_error,
                 in_doubt,
-            } => self.failed(stored, setback, in_doubt),
+            } => self.failed(stored, release_error, in_doubt),
             Outcome::PutBack { sequence, in_doubt } => {
                 self.has_put_back = true;
                 self.push(Command::Unclaim { sequence, in_doubt });
@@ -90,17 +91,17 @@ impl OutcomeWriter {
         }
     }
 
-    fn failed(&mut self, stored: Stored, setback: ReleaseError, in_doubt: bool) {
+    fn failed(&mut self, stored: Stored, release_error: ReleaseError, in_doubt: bool) {
         let Stored {
             sequence,
             receipt,
             record,
             ..
         } = stored;
-        let (target, reason) = (record.target.clone(), setback.reason);
-        let error = setback.error.clone();
+        let (target, reason) = (record.target.clone(), release_error.reason);
+        let error = release_error.error.clone();
         let (attempts, now_ms) = (self.shared.options.attempts, clock::now_ms());
-        let Some(mut record) = retry::after_failure(record, setback, attempts, now_ms) else {
+        let Some(mut record) = retry::after_failure(record, release_error, attempts, now_ms) else {
             return self.push(Command::Done { sequence });
         };
         let (vhost, exchange) = (&*target.vhost, &*target.exchange);
@@ -108,7 +109,8 @@ impl OutcomeWriter {
         metrics.release_failed(&target, reason);
         if record.target == target {
             record.due_ms = self.retry_slots.reserve(record.due_ms, now_ms);
-            // A return or a nack concerns one routing key, and others may work.
+            // A return or a nack concerns one routing key, and the other routing keys of the target
+            // may work.
             let is_whole_target = matches!(reason, Reason::NoExchange | Reason::Refused);
             if is_whole_target && self.health == TargetHealth::Unknown {
                 self.health = TargetHealth::Failing;
@@ -118,7 +120,7 @@ impl OutcomeWriter {
             metrics.dead_lettered(&target, reason);
             tracing::warn!(vhost, exchange, %receipt, error, "a message goes to the dead letters");
         }
-        // A message that is too late says nothing of its target.
+        // A message that is too late does not show that its target is failing.
         if reason != Reason::TooLate {
             let released = (record.target != target).then(|| self.metrics.released.get());
             metrics.failures.record(&target, receipt, error, released);
@@ -138,7 +140,8 @@ impl OutcomeWriter {
         self.commands.len() >= BACKLOG_COMMANDS || self.bytes >= BACKLOG_BYTES
     }
 
-    /// Completes when a batch has been stored. Cancel safe. Not to be called when idle.
+    /// Completes when a batch has been stored. This method is cancel safe, and must not be called
+    /// while the writer is idle.
     pub async fn progress(&mut self) {
         if self.submitted.is_none() {
             if !self.is_behind() && self.submit_at > Instant::now() {
@@ -161,7 +164,7 @@ impl OutcomeWriter {
         self.submitted = None;
     }
 
-    /// Waits until the store has everything.
+    /// Waits until the store has every outcome.
     pub async fn flush(&mut self) {
         while !self.is_idle() {
             self.submit_at = Instant::now();
@@ -169,7 +172,7 @@ impl OutcomeWriter {
         }
     }
 
-    /// Waits until every message that was put back is in its place.
+    /// Waits until the store has taken back every message that the lane has put back.
     pub async fn flush_put_backs(&mut self) {
         if std::mem::take(&mut self.has_put_back) {
             self.flush().await;

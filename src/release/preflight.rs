@@ -1,4 +1,5 @@
-//! Turning claimed messages into publishes, and keeping back those that the broker would refuse.
+//! Preflight turns claimed messages into publishes, and keeps back the messages that the broker
+//! would refuse.
 
 use std::time::Duration;
 
@@ -8,26 +9,28 @@ use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::retry::{self, ReleaseError};
-use super::unconfirmed::Address;
 use crate::amqp::{Properties, Property, header_fits};
 use crate::broker::{BrokerError, Connection, DryRun, PreflightConnection, methods};
 use crate::message::{Envelope, Outgoing, Reason, Route, death_history};
 use crate::store::Loaded;
 use crate::{clock, names};
 
-/// What the broker said is trusted for this long, and for this many different publishes.
+/// The broker's answers are cached for this long, and for this many different publishes.
 const CACHE_TTL: Duration = Duration::from_secs(5);
 const ACCEPTED_MAX: usize = 4096;
 
-/// A message that is ready to be sent.
+/// An address is the exchange and the routing key that a message is published with.
+pub type Address = (Bytes, Bytes);
+
+/// A prepared publish is a message that is encoded and ready to be sent.
 pub struct PreparedPublish {
-    /// Has its exchange and routing key.
+    /// The dry run also holds the exchange and the routing key of the publish.
     pub dry_run: DryRun,
     pub properties: Vec<u8>,
     pub body: Bytes,
     pub first_due_ms: u64,
     pub is_reply: bool,
-    /// Whether an earlier attempt may have made the broker end a connection.
+    /// This is true if an earlier attempt may have made the broker close a connection.
     pub has_ended_a_connection: bool,
 }
 
@@ -42,21 +45,23 @@ impl PreparedPublish {
 
 pub type Prepared = Result<PreparedPublish, ReleaseError>;
 
-/// What a lane has learned from the broker.
+/// A lane's preflight caches what the broker has answered.
 #[derive(Default)]
 pub struct Preflight {
     since: Option<Instant>,
     accepted: HashSet<DryRun>,
-    /// By queue, the exchange that leads to it alone, or `None` for the default exchange.
+    /// Each queue maps to the exchange that leads to that queue alone, or to `None` for the default
+    /// exchange.
     return_exchanges: HashMap<String, Result<Option<String>, ReleaseError>>,
     dead_letters: Option<Result<(), ReleaseError>>,
 }
 
 impl Preflight {
-    /// One verdict for each message. Nothing has been delivered, whatever the result.
+    /// Returns a publish or an error for each message. This method delivers no message, whatever it
+    /// returns.
     pub async fn check(
         &mut self,
-        checker: &PreflightConnection,
+        preflight: &PreflightConnection,
         messages: &[Loaded],
     ) -> Result<Vec<Prepared>, BrokerError> {
         if self.since.is_some_and(|since| since.elapsed() > CACHE_TTL)
@@ -65,33 +70,33 @@ impl Preflight {
             *self = Self::default();
         }
         self.since.get_or_insert_with(Instant::now);
-        let mut verdicts = Vec::with_capacity(messages.len());
+        let mut results = Vec::with_capacity(messages.len());
         for message in messages {
-            verdicts.push(match Envelope::decode(&message.stored.record.envelope) {
-                Ok(envelope) => self.prepare(checker, message, envelope).await?,
+            results.push(match Envelope::decode(&message.stored.record.envelope) {
+                Ok(envelope) => self.prepare(preflight, message, envelope).await?,
                 Err(error) => Err(ReleaseError::new(Reason::Invalid, error)),
             });
         }
-        self.dry_run(checker, &mut verdicts).await?;
+        self.dry_run(preflight, &mut results).await?;
         // A queue that is missing now may be there for the next message.
-        self.return_exchanges.retain(|_, way| way.is_ok());
+        self.return_exchanges.retain(|_, found| found.is_ok());
         self.dead_letters.take_if(|declared| declared.is_err());
-        Ok(verdicts)
+        Ok(results)
     }
 
     async fn prepare(
         &mut self,
-        checker: &PreflightConnection,
+        preflight: &PreflightConnection,
         Loaded { stored, body }: &Loaded,
         envelope: Envelope,
     ) -> Result<Prepared, BrokerError> {
         let record = &stored.record;
-        if let Some(setback) = retry::too_late(record, &envelope, clock::now_ms()) {
-            return Ok(Err(setback));
+        if let Some(error) = retry::too_late(record, &envelope, clock::now_ms()) {
+            return Ok(Err(error));
         }
         let (exchange, key) = (record.target.exchange.as_bytes(), &*envelope.routing_key);
         let only_user = match Properties::has(&envelope.properties, Property::UserId) {
-            true => checker.required_user_id().await?,
+            true => preflight.required_user_id().await?,
             false => None,
         };
         let outgoing = Outgoing {
@@ -106,19 +111,19 @@ impl Preflight {
             (Some(failure), _)
                 if record.target.is_dead_letters() && !outgoing.is_returning_dead_letter() =>
             {
-                let declared = self.declare_dead_letters(checker).await?;
+                let declared = self.declare_dead_letters(preflight).await?;
                 (
                     declared.map(|()| (exchange, key)),
                     outgoing.dead_letter(failure),
                 )
             }
-            (_, Route::Queue { name, .. }) => match self.return_exchange(checker, name).await? {
+            (_, Route::Queue { name, .. }) => match self.return_exchange(preflight, name).await? {
                 Ok(Some(exchange)) => (Ok((exchange.as_bytes(), key)), outgoing.delivery()),
                 Ok(None) => (
                     Ok((&b""[..], name.as_bytes())),
                     outgoing.delivery_by_default_exchange(),
                 ),
-                Err(setback) => return Ok(Err(setback.clone())),
+                Err(error) => return Ok(Err(error.clone())),
             },
             _ => (Ok((exchange, key)), outgoing.delivery()),
         };
@@ -126,7 +131,7 @@ impl Preflight {
             let mut properties = properties.map_err(|it| ReleaseError::new(Reason::Invalid, it))?;
             death_history::attach_copy(&mut properties.headers, exchange, key);
             let encoded = properties.encode();
-            let frame_max = checker.connection.negotiated.frame_max;
+            let frame_max = preflight.connection.negotiated.frame_max;
             if !header_fits(encoded.len(), frame_max) {
                 let error = format!("its headers do not fit the broker's frame_max of {frame_max}");
                 return Err(ReleaseError::new(Reason::Refused, error));
@@ -142,42 +147,43 @@ impl Preflight {
         }))
     }
 
-    /// Probes all that is unproven at once, and halves a group that is refused.
+    /// Tries all publishes that are not cached in one dry run, and halves a group that the broker
+    /// refuses until the refused publishes are found.
     async fn dry_run(
         &mut self,
-        checker: &PreflightConnection,
-        verdicts: &mut [Prepared],
+        preflight: &PreflightConnection,
+        results: &mut [Prepared],
     ) -> Result<(), BrokerError> {
-        let question = |parcel: &PreparedPublish| {
-            let size = Some(parcel.body.len()).filter(|&size| !checker.accepts_body_size(size));
-            (size.is_some() || !self.accepted.contains(&parcel.dry_run))
-                .then(|| (parcel.dry_run.clone(), size.unwrap_or(0)))
+        let question = |publish: &PreparedPublish| {
+            let size = Some(publish.body.len()).filter(|&size| !preflight.accepts_body_size(size));
+            (size.is_some() || !self.accepted.contains(&publish.dry_run))
+                .then(|| (publish.dry_run.clone(), size.unwrap_or(0)))
         };
-        let questions: Vec<_> = verdicts
+        let questions: Vec<_> = results
             .iter()
-            .map(|verdict| question(verdict.as_ref().ok()?))
+            .map(|result| question(result.as_ref().ok()?))
             .collect();
         let distinct: Vec<_> = questions.iter().flatten().unique().collect();
         let mut refusals = HashMap::default();
         let mut groups = Vec::from_iter(Some(&distinct[..]).filter(|all| !all.is_empty()));
         while let Some(group) = groups.pop() {
-            let probes: Vec<_> = group.iter().map(|(probe, _)| probe).unique().collect();
+            let dry_runs: Vec<_> = group.iter().map(|(dry_run, _)| dry_run).unique().collect();
             let size = group.iter().map(|(_, size)| *size).max().unwrap_or(0);
-            match checker.dry_run(&probes, size).await? {
-                Ok(()) => self.accepted.extend(probes.into_iter().cloned()),
+            match preflight.dry_run(&dry_runs, size).await? {
+                Ok(()) => self.accepted.extend(dry_runs.into_iter().cloned()),
                 Err(close)
                     if group.len() == 1
                         || (close.code == 404
-                            && probes.iter().map(|it| &it.exchange).all_equal()) =>
+                            && dry_runs.iter().map(|it| &it.exchange).all_equal()) =>
                 {
                     refusals.extend(group.iter().map(|it| (*it, ReleaseError::refusal(&close))));
                 }
                 Err(_) => groups.extend(group.chunks(group.len().div_ceil(2))),
             }
         }
-        for (verdict, question) in verdicts.iter_mut().zip(&questions) {
-            if let Some(setback) = question.as_ref().and_then(|it| refusals.get(it)) {
-                *verdict = Err(setback.clone());
+        for (result, question) in results.iter_mut().zip(&questions) {
+            if let Some(error) = question.as_ref().and_then(|it| refusals.get(it)) {
+                *result = Err(error.clone());
             }
         }
         Ok(())
@@ -185,25 +191,29 @@ impl Preflight {
 
     async fn declare_dead_letters(
         &mut self,
-        checker: &PreflightConnection,
+        preflight: &PreflightConnection,
     ) -> Result<Result<(), ReleaseError>, BrokerError> {
         if let Some(declared) = &self.dead_letters {
             return Ok(declared.clone());
         }
-        let declared = checker.declare_dead_letters().await?;
+        let declared = preflight.declare_dead_letters().await?;
         let declared = declared.map_err(|close| ReleaseError::refusal(&close));
         Ok(self.dead_letters.insert(declared).clone())
     }
 
-    /// The default exchange would reach the queue too, but in place of the routing key.
+    /// Returns the exchange that leads to `queue` alone. The default exchange would reach the queue
+    /// too, but would replace the routing key with the name of the queue.
     async fn return_exchange(
         &mut self,
-        checker: &PreflightConnection,
+        preflight: &PreflightConnection,
         queue: &str,
     ) -> Result<&Result<Option<String>, ReleaseError>, BrokerError> {
         if !self.return_exchanges.contains_key(queue) {
             let exchange = names::back(queue);
-            let way = match checker.declare(|link| bind(link, queue, &exchange)).await? {
+            let found = match preflight
+                .declare(|connection| bind(connection, queue, &exchange))
+                .await?
+            {
                 Ok(()) => Ok(Some(exchange)),
                 // Another connection's exclusive queue cannot be bound.
                 Err(close) if close.code == 405 => Ok(None),
@@ -212,15 +222,15 @@ impl Preflight {
                 }
                 Err(close) => Err(ReleaseError::refusal(&close)),
             };
-            self.return_exchanges.insert(queue.into(), way);
+            self.return_exchanges.insert(queue.into(), found);
         }
         Ok(&self.return_exchanges[queue])
     }
 }
 
-/// Declares an exchange that leads to one queue, and goes when that does.
-async fn bind(link: Connection, queue: &str, exchange: &str) -> Result<(), BrokerError> {
-    let mut channel = link.channel().await?;
+/// Declares an exchange that leads to one queue, and that the broker deletes with the queue.
+async fn bind(connection: Connection, queue: &str, exchange: &str) -> Result<(), BrokerError> {
+    let mut channel = connection.channel().await?;
     let bound = async {
         let declare = methods::declare_fanout(exchange, |it| it.auto_delete = true);
         channel.call(declare).await?;
@@ -231,7 +241,7 @@ async fn bind(link: Connection, queue: &str, exchange: &str) -> Result<(), Broke
         // An exchange that was never bound does not delete itself.
         drop(channel);
         let delete = methods::delete_exchange(exchange);
-        let _ = link.channel().await?.call(delete).await;
+        let _ = connection.channel().await?.call(delete).await;
     }
     bound
 }

@@ -1,16 +1,16 @@
-//! Spreading a target's releases out to `--release-rate`.
+//! The rate limit spreads a target's releases out to `--release-rate`.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Timers are coarse, so messages go in bursts of this much time.
+/// Timers are coarse, so each burst carries the messages that the rate allows in this much time.
 const BURST: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub struct RateLimit {
     rate: Option<f64>,
-    /// Nothing goes out before this.
+    /// No message may be sent before this instant.
     pub next_at: Instant,
 }
 
@@ -19,7 +19,7 @@ impl RateLimit {
         Self { rate, next_at: now }
     }
 
-    /// The most messages in one go.
+    /// Returns the largest number of messages in one burst.
     pub fn burst(&self) -> usize {
         self.rate.map_or(usize::MAX, |rate| {
             (rate * BURST.as_secs_f64()).ceil() as usize

@@ -1,8 +1,9 @@
-//! What becomes of a message whose release failed.
+//! These functions decide whether a message whose release failed is retried or dead-lettered.
 //!
-//! A release that no queue took is tried again at pauses that double. A nack is different where an
-//! exchange may have routed to several queues: the others have taken the message, and each attempt
-//! gives them another copy. Such a message is sent only [`COPIES_MAX`] times, over the same span.
+//! A release that no queue took is tried again after pauses that double. A nack is different where
+//! an exchange may have routed to several queues: the other queues have taken the message, and each
+//! attempt gives them another copy. Such a message is sent only [`COPIES_MAX`] times, over the same
+//! span of time.
 
 use crate::amqp::{Close, Properties};
 use crate::message::{Envelope, Failure, Reason, Route, Target};
@@ -41,7 +42,7 @@ impl ReleaseError {
     }
 }
 
-/// The setback of a message that is later than its publisher allows.
+/// Returns an error if the message is later than its publisher allows.
 pub fn too_late(record: &Record, envelope: &Envelope, now_ms: u64) -> Option<ReleaseError> {
     let limit_ms = envelope
         .max_lateness_ms
@@ -53,8 +54,9 @@ pub fn too_late(record: &Record, envelope: &Envelope, now_ms: u64) -> Option<Rel
     })
 }
 
-/// Whether the last attempt may have made the broker end a connection. Only that leaves a refused
-/// message in doubt. A dead letter keeps its first reason, so any failure of one counts.
+/// Returns true if the last attempt may have made the broker close a connection. A refused message
+/// is in doubt only in that case. A dead letter keeps its first reason, so any failed attempt of a
+/// dead letter counts.
 pub fn has_ended_a_connection(stored: &Stored, envelope: &Envelope) -> bool {
     let was_refused = |failure: &Failure| {
         failure.attempts > 0
@@ -63,7 +65,8 @@ pub fn has_ended_a_connection(stored: &Stored, envelope: &Envelope) -> bool {
     stored.in_doubt && envelope.failure.as_deref().is_some_and(was_refused)
 }
 
-/// The same message under a later time. It keeps the time that its publisher asked for.
+/// Returns the record with a later due time. The envelope keeps the time that the publisher asked
+/// for.
 pub fn postponed(record: Record, due_ms: u64) -> Record {
     let envelope = Envelope::decode(&record.envelope).map(|mut envelope| {
         envelope
@@ -78,11 +81,11 @@ pub fn postponed(record: Record, due_ms: u64) -> Record {
     }
 }
 
-/// The record that takes the failed one's place: the same for another attempt, or a dead letter.
-/// `None` for a reply to a cancel, which is sent once.
+/// Returns the record that replaces a failed record: either a retry or a dead letter. Returns
+/// `None` for the reply to a cancel, which is sent only once.
 pub fn after_failure(
     record: Record,
-    setback: ReleaseError,
+    error: ReleaseError,
     attempts_max: u32,
     now_ms: u64,
 ) -> Option<Record> {
@@ -101,24 +104,25 @@ pub fn after_failure(
         .failure
         .as_ref()
         .is_some_and(|it| it.reason == Reason::Nacked);
-    let makes_copies = (was_nacked || setback.reason == Reason::Nacked)
+    let makes_copies = (was_nacked || error.reason == Reason::Nacked)
         && may_reach_several_queues(&record.target, &envelope);
     let failure = envelope
         .failure
-        .get_or_insert_with(|| first_failure(&record, setback.reason));
+        .get_or_insert_with(|| first_failure(&record, error.reason));
     let earlier = failure.attempts;
     failure.attempts = earlier.saturating_add(1);
     let pause_ms = if record.target.is_dead_letters() {
         Some(1000 << earlier.min(DEAD_DOUBLINGS_MAX))
     } else {
-        (failure.reason, failure.error) = (setback.reason, setback.error);
+        (failure.reason, failure.error) = (error.reason, error.error);
         if makes_copies {
             failure.error += OTHERS_MAY_HAVE_IT;
         }
-        if failure.attempts >= attempts_max || setback.reason == Reason::TooLate {
+        if failure.attempts >= attempts_max || error.reason == Reason::TooLate {
             None
         } else if makes_copies {
-            // From the first nack on, the attempts count copies, and the reason says that they do.
+            // From the first nack on, `attempts` counts copies. The reason stays `Nacked` to record
+            // that.
             failure.attempts = if was_nacked { failure.attempts } else { 1 };
             failure.reason = Reason::Nacked;
             pause_after_copy_ms(failure.attempts, attempts_max)
@@ -130,7 +134,7 @@ pub fn after_failure(
         Some(_) if !record.target.is_dead_letters() => (record.target, record.id),
         Some(_) => (record.target, None),
         None => {
-            (failure.reason, failure.attempts) = (setback.reason, 0);
+            (failure.reason, failure.attempts) = (error.reason, 0);
             (record.target.dead_letters(), None)
         }
     };
@@ -156,8 +160,9 @@ fn doubling_pause_ms(earlier_attempts: u32) -> u64 {
     1000 << earlier_attempts.min(DOUBLINGS_MAX)
 }
 
-/// The last copy goes out when the last of `attempts_max` ordinary attempts would, or after the
-/// longest pause if that is sooner. `None` once it has gone out.
+/// Returns the pause before the next copy, or `None` after the last copy. The last copy is sent
+/// when the last of `attempts_max` ordinary attempts would be, or after the longest pause if that
+/// is sooner.
 fn pause_after_copy_ms(copies: u32, attempts_max: u32) -> Option<u64> {
     let pauses = 0..attempts_max.saturating_sub(1).min(DOUBLINGS_MAX + 1);
     let span_ms: u64 = pauses.map(doubling_pause_ms).sum();
@@ -169,7 +174,8 @@ fn pause_after_copy_ms(copies: u32, attempts_max: u32) -> Option<u64> {
     }
 }
 
-/// AMQP cannot ask for an exchange's bindings, so only the default exchange is known to reach one.
+/// AMQP cannot list an exchange's bindings, so only the default exchange is known to reach a single
+/// queue.
 fn may_reach_several_queues(target: &Target, envelope: &Envelope) -> bool {
     let has_more_keys = || {
         let headers = Properties::parse(&envelope.properties).map(|it| it.headers);
@@ -183,8 +189,9 @@ fn may_reach_several_queues(target: &Target, envelope: &Envelope) -> bool {
 mod tests {
     use super::*;
 
-    /// Fails a message for these reasons in turn, and then for the last, until it is a dead letter.
-    /// Gives the second of each attempt, and the letter's failure.
+    /// Fails a message for each of `reasons` in turn, repeating the last reason, until the message
+    /// is a dead letter. Returns the time of each attempt in seconds, and the failure of the dead
+    /// letter.
     fn attempts(exchange: &str, reasons: &[Reason], attempts_max: u32) -> (Vec<u64>, Failure) {
         let mut record = Record {
             target: Target::new("/", exchange),
@@ -234,11 +241,11 @@ mod tests {
         };
         let mut times = Vec::new();
         while !record.target.is_dead_letters() {
-            let (setback, now_ms) = (
+            let (error, now_ms) = (
                 ReleaseError::new(Reason::Unroutable, "no route"),
                 record.due_ms,
             );
-            record = after_failure(record, setback, 4, now_ms).unwrap();
+            record = after_failure(record, error, 4, now_ms).unwrap();
             times.push(record.due_ms);
         }
         assert_eq!(times, [1500, 3500, 7500, 7500]);

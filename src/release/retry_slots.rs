@@ -1,18 +1,19 @@
-//! Spreading a target's retries out, so that they never form a backlog ahead of first attempts.
+//! Retry slots spread a target's retries over time, so that they never form a backlog ahead of
+//! first attempts.
 //!
 //! Time is cut into slots that each take a fixed number of retries. A retry whose slot is full goes
-//! into the next one that is not.
+//! into the next slot that is not full.
 
 use std::collections::BTreeMap;
 
-/// The most retries a second for one target, or half of `--release-rate` if that is less.
+/// One target gets at most this many retries a second, or half of `--release-rate` if that is less.
 const RATE_MAX: f64 = 2000.0;
 const SLOT_MIN_MS: f64 = 50.0;
 
 pub struct RetrySlots {
     slot_ms: u64,
     capacity: u32,
-    /// By slot, how many retries it has, and a slot before which all from there on are full.
+    /// Each slot maps to its number of retries, and to the next slot that may not be full.
     slots: BTreeMap<u64, (u32, u64)>,
 }
 
@@ -27,13 +28,14 @@ impl RetrySlots {
         }
     }
 
-    /// Whether a slot that is still to come is full.
+    /// Returns true if a future slot is full.
     pub fn is_crowded(&self, now_ms: u64) -> bool {
         let mut ahead = self.slots.range(now_ms / self.slot_ms + 1..);
         ahead.any(|(_, &(count, _))| count >= self.capacity)
     }
 
-    /// The time for a retry that is not wanted before `wanted_ms`.
+    /// Reserves a place in the first free slot at or after `wanted_ms`, and returns the due time of
+    /// the retry.
     pub fn reserve(&mut self, wanted_ms: u64, now_ms: u64) -> u64 {
         while let Some(past) = self
             .slots
@@ -68,13 +70,13 @@ mod tests {
             [1007, 512_003, 1007]
         );
 
-        let book = |number: u64| {
+        let reserve = |number: u64| {
             let (now_ms, pause_ms) = (number / 20, 1000 << (number % 9));
             let due_ms = slots.reserve(now_ms + pause_ms, now_ms);
             assert!(due_ms >= now_ms + pause_ms);
             due_ms / 1000
         };
-        let by_second = (0..400_000).map(book).counts();
+        let by_second = (0..400_000).map(reserve).counts();
         assert_eq!(by_second.values().max(), Some(&2000));
     }
 

@@ -1,4 +1,5 @@
-//! Starting a lane for each target that has something due, within a bound on their number.
+//! The supervisor starts a lane for each target that has something due, and limits the number of
+//! lanes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,36 +14,40 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::ReleaseContext;
+use super::context::ReleaseContext;
 use super::lane::{Lane, LaneExit, Signals};
 use super::lane_queue::{LaneQueue, TargetHealth};
 use super::retry_slots::RetrySlots;
 use crate::clock;
 use crate::message::Target;
 
-/// Past this many lanes in a vhost, the oldest is asked to end, and waits for a new turn.
+/// When a vhost has this many lanes, the oldest lane is asked to end, and its target queues for a
+/// new lane.
 const LANES_MAX: usize = 1024;
-/// A lane that is still waiting to make its first claim no longer keeps another from starting.
+/// A lane that has not made its first claim after this long stops counting against the limit on
+/// starting lanes.
 const STARTING_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Supervisor {
     shared: Arc<ReleaseContext>,
     tasks: JoinSet<LaneExit>,
-    /// Each running lane's number and waker.
+    /// This map has the number and the waker of each running lane.
     running: HashMap<Target, (u64, Arc<Notify>)>,
     last_number: u64,
     vhosts: HashMap<Arc<str>, VhostLanes>,
     starting: FuturesUnordered<BoxFuture<'static, (Arc<str>, TargetHealth)>>,
-    /// For targets with no lane, when `--release-rate` allows the next release.
+    /// For each target without a lane, this map says when `--release-rate` allows the next release.
     rate_limited: HashMap<Target, Instant>,
-    /// For targets with no lane and many retries ahead, which the next lane must not add to.
+    /// A target with many pending retries keeps its slots here between lanes, so that its next lane
+    /// does not overfill them.
     retry_slots: HashMap<Target, RetrySlots>,
 }
 
 #[derive(Default)]
 struct VhostLanes {
     queue: LaneQueue,
-    /// By the number of the lane, for those that have not been asked to end.
+    /// This map has a token for each lane that has not been asked to end, keyed by the number of
+    /// the lane.
     end_requests: BTreeMap<u64, CancellationToken>,
 }
 
@@ -60,7 +65,7 @@ impl Supervisor {
         }
     }
 
-    /// Sees to it that a lane claims from the target.
+    /// Wakes the lane of the target, or queues the target for a new lane.
     pub fn wake(&mut self, target: Target) {
         if let Some((_, waker)) = self.running.get(&target) {
             return waker.notify_one();
@@ -79,15 +84,15 @@ impl Supervisor {
         self.start_lanes(&vhost);
     }
 
-    /// Completes when a lane has started or ended. Cancel safe.
+    /// Completes when a lane has started or ended. This method is cancel safe.
     pub async fn progress(&mut self) {
         tokio::select! {
-            Some((vhost, standing)) = self.starting.next() => {
-                self.vhosts.entry(vhost.clone()).or_default().queue.started(standing);
+            Some((vhost, health)) = self.starting.next() => {
+                self.vhosts.entry(vhost.clone()).or_default().queue.started(health);
                 self.start_lanes(&vhost);
             }
-            Some(ending) = self.tasks.join_next() => match ending {
-                Ok(ending) => self.on_exit(ending),
+            Some(exit) = self.tasks.join_next() => match exit {
+                Ok(exit) => self.on_exit(exit),
                 Err(error) => std::panic::resume_unwind(error.into_panic()),
             },
             else => std::future::pending().await,
@@ -100,7 +105,7 @@ impl Supervisor {
 
     fn start_lanes(&mut self, name: &Arc<str>) {
         let vhost = self.vhosts.entry(name.clone()).or_default();
-        while let Some((target, standing)) = vhost.queue.pop() {
+        while let Some((target, health)) = vhost.queue.pop() {
             self.shared.context.vhost_states.request(name, None);
             if vhost.end_requests.len() >= LANES_MAX
                 && let Some((_, oldest)) = vhost.end_requests.pop_first()
@@ -122,31 +127,32 @@ impl Supervisor {
             let retry_slots = self.retry_slots.remove(&target);
             self.tasks
                 .spawn(Lane::new(self.shared.clone(), target, signals, retry_slots).run());
-            let admitted = (name.clone(), standing);
+            let admitted = (name.clone(), health);
             self.starting
                 .push(timeout(STARTING_TIMEOUT, started).map(|_| admitted).boxed());
         }
     }
 
-    fn on_exit(&mut self, ending: LaneExit) {
-        let target = ending.target;
+    fn on_exit(&mut self, exit: LaneExit) {
+        let target = exit.target;
         let Some((number, waker)) = self.running.remove(&target) else {
             return;
         };
         let vhost = self.vhosts.entry(target.vhost.clone()).or_default();
         vhost.end_requests.remove(&number);
-        vhost.queue.ended(target.clone(), ending.health);
-        if ending.retry_slots.is_crowded(clock::now_ms()) {
-            self.retry_slots.insert(target.clone(), ending.retry_slots);
+        vhost.queue.ended(target.clone(), exit.health);
+        if exit.retry_slots.is_crowded(clock::now_ms()) {
+            self.retry_slots.insert(target.clone(), exit.retry_slots);
         }
-        // A call that came as the lane was ending goes to the next one.
-        let was_called = std::pin::pin!(waker.notified()).enable();
-        if !self.wait_for_rate_limit(&target, ending.next_at) && (ending.has_more || was_called) {
+        // A wake-up that came while the lane was ending is passed on to the next lane.
+        let was_woken = std::pin::pin!(waker.notified()).enable();
+        if !self.wait_for_rate_limit(&target, exit.next_at) && (exit.has_more || was_woken) {
             self.shared.context.store.wake_queue().wake_at(&target, 0);
         }
     }
 
-    /// If `next_at` is still to come, has the target woken then, and says so.
+    /// If `next_at` is in the future, schedules a wake-up of the target for that time and returns
+    /// true.
     fn wait_for_rate_limit(&mut self, target: &Target, next_at: Instant) -> bool {
         let wait = next_at.saturating_duration_since(Instant::now());
         if !wait.is_zero() {

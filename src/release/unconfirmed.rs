@@ -1,12 +1,12 @@
-//! The messages on one channel that the broker has not confirmed yet.
+//! This file tracks the messages on one channel that the broker has not confirmed yet, and notices
+//! when the channel stalls.
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use foldhash::HashMap;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::preflight::PreparedPublish;
+use super::preflight::{Address, PreparedPublish};
 use crate::amqp::methods;
 use crate::amqp::{Acknowledgement, Content, Properties, Publish};
 use crate::broker::PooledChannel;
@@ -14,45 +14,45 @@ use crate::message::Receipt;
 use crate::message::headers::out;
 use crate::store::Stored;
 
-/// When its oldest message has stayed so for this many ticks, a flight gives its memory back.
+/// When the oldest message has been unconfirmed for this many ticks, the messages give up their
+/// share of the memory budget.
 pub const SLOW_TICKS: u32 = 3;
-/// Then it sends no more, and asks whether the broker has routed what it has sent.
+/// After this many ticks the channel sends no more messages, and pings the broker to learn whether
+/// it has routed them.
 pub const PING_TICKS: u32 = 10;
-/// Then the answer is overdue, and the flight counts as stalled. Ticks past [`PING_TICKS`] count only
-/// once the broker has answered elsewhere, so that a pause of the whole broker stalls nothing.
+/// After this many ticks the reply to the ping is overdue, and the channel counts as stalled. Ticks
+/// past [`PING_TICKS`] count only once the broker has answered on another connection, so that a
+/// pause of the whole broker stalls nothing.
 pub const STALLED_TICKS: u32 = 13;
 
-/// The exchange and the routing key that a message is published with.
-pub type Address = (Bytes, Bytes);
-
-/// What a flight needs of a channel. Tests put a model of the broker behind it.
+/// This trait is what the window needs of a channel. Tests implement it with a model of the broker.
 pub trait PublishChannel {
-    /// Gives the number that the broker will confirm it by.
-    fn publish(&mut self, parcel: PreparedPublish) -> u64;
+    /// Publishes a message, and returns the number that the broker will confirm it by.
+    fn publish(&mut self, prepared: PreparedPublish) -> u64;
     /// Sends a method that the broker answers once it has routed all that was published before.
     fn ping(&mut self);
-    /// Whether the connection has no other channel.
+    /// Returns true if the connection has no other channel.
     fn is_exclusive(&self) -> bool;
-    /// Whether a broker alarm blocks the connection.
+    /// Returns true if a broker alarm blocks the connection.
     fn is_blocked(&self) -> bool;
-    /// Whether all that was published has left the sidecar's memory.
+    /// Returns true if every published byte has been written to the socket.
     fn is_written(&self) -> bool;
     fn give_back(self);
 }
 
 pub struct Unconfirmed<W> {
     pub channel: W,
-    /// How many messages it has sent, confirmed or not.
+    /// The channel has sent this many messages, confirmed or not.
     pub sent: usize,
-    /// The stored size of the unconfirmed messages.
+    /// The unconfirmed messages take this many bytes in the store.
     pub bytes: usize,
-    /// How many ticks the oldest unconfirmed message has been the oldest.
+    /// The oldest unconfirmed message has been the oldest for this many ticks.
     pub ticks: u32,
-    /// How often [`PublishChannel::ping`] is still to be answered.
+    /// The broker has not answered this many pings yet.
     pub pending_pings: u32,
-    /// By confirm number.
+    /// The unconfirmed messages are keyed by their confirm number.
     by_number: BTreeMap<u64, Sent>,
-    /// How many unconfirmed messages each address has, once the flight is set aside.
+    /// Once the channel is set aside, this map counts the unconfirmed messages of each address.
     addresses: HashMap<Address, usize>,
 }
 
@@ -60,19 +60,20 @@ pub struct Sent {
     pub sequence: u64,
     pub address: Address,
     pub first_due_ms: u64,
-    /// Whether it counts as a release, which a dead letter or a reply does not.
+    /// This is false for a dead letter or a reply, which the metrics do not count as releases.
     pub is_release: bool,
     pub returned: bool,
-    /// The message and its share of the memory budget, until the flight is slow.
+    /// The record and its share of the memory budget are kept for a possible retry, until
+    /// [`SLOW_TICKS`] have passed.
     pub retained: Option<(Stored, Option<OwnedSemaphorePermit>)>,
     receipt: Receipt,
     bytes: usize,
 }
 
 impl<W: PublishChannel> Unconfirmed<W> {
-    pub fn new(wire: W) -> Self {
+    pub fn new(channel: W) -> Self {
         Self {
-            channel: wire,
+            channel,
             sent: 0,
             bytes: 0,
             ticks: 0,
@@ -86,7 +87,7 @@ impl<W: PublishChannel> Unconfirmed<W> {
         self.by_number.len()
     }
 
-    /// Whether the broker owes nothing on its channel.
+    /// Returns true if no confirm or reply is outstanding.
     pub fn is_done(&self) -> bool {
         self.by_number.is_empty() && self.pending_pings == 0
     }
@@ -98,14 +99,14 @@ impl<W: PublishChannel> Unconfirmed<W> {
     pub fn send(
         &mut self,
         stored: Stored,
-        parcel: PreparedPublish,
+        prepared: PreparedPublish,
         share: Option<OwnedSemaphorePermit>,
     ) {
         let sent = Sent {
             sequence: stored.sequence,
-            address: parcel.address(),
-            first_due_ms: parcel.first_due_ms,
-            is_release: !parcel.is_reply && !stored.record.target.is_dead_letters(),
+            address: prepared.address(),
+            first_due_ms: prepared.first_due_ms,
+            is_release: !prepared.is_reply && !stored.record.target.is_dead_letters(),
             returned: false,
             receipt: stored.receipt,
             bytes: stored.size(),
@@ -113,10 +114,10 @@ impl<W: PublishChannel> Unconfirmed<W> {
         };
         self.sent += 1;
         self.bytes += sent.bytes;
-        self.by_number.insert(self.channel.publish(parcel), sent);
+        self.by_number.insert(self.channel.publish(prepared), sent);
     }
 
-    /// A return has no number, so the message's own header says which it is.
+    /// A returned message has no confirm number, so its receipt header identifies it.
     pub fn on_return(&mut self, content: &Content) {
         let receipt = Properties::parse(&content.properties).ok().and_then(|it| {
             let text = it.headers.get(out::RECEIPT)?.as_str()?;
@@ -128,7 +129,7 @@ impl<W: PublishChannel> Unconfirmed<W> {
         }
     }
 
-    /// Takes out the messages that an ack or a nack is for.
+    /// Removes and returns the messages that an ack or a nack covers.
     pub fn settle(&mut self, settle: Acknowledgement) -> Vec<Sent> {
         let first = if settle.multiple { 0 } else { settle.tag };
         let oldest = self.by_number.keys().next();
@@ -148,7 +149,8 @@ impl<W: PublishChannel> Unconfirmed<W> {
         settled.map(count_out).collect()
     }
 
-    /// An alarm blocks every publisher, and says nothing of this flight's queues.
+    /// Ticks do not count during a broker alarm, which blocks every publisher and so does not show
+    /// that a queue is stuck.
     pub fn tick(&mut self) {
         if self.by_number.is_empty() || self.channel.is_blocked() || self.ticks == PING_TICKS {
             return;
@@ -158,7 +160,8 @@ impl<W: PublishChannel> Unconfirmed<W> {
             self.pending_pings += 1;
             self.channel.ping();
         }
-        // What waits unwritten on an exclusive connection is bounded by the number of those.
+        // Unwritten bytes on an exclusive connection need no budget, because the number of
+        // exclusive connections bounds them.
         let holds_memory = self
             .by_number
             .values()
@@ -174,7 +177,8 @@ impl<W: PublishChannel> Unconfirmed<W> {
         }
     }
 
-    /// Prepares [`Self::holds`]. Nothing more may be sent.
+    /// Counts the messages of each address for [`Self::blocks`]. The channel must not send
+    /// afterwards.
     pub fn set_aside(&mut self) {
         for sent in self.by_number.values() {
             *self.addresses.entry(sent.address.clone()).or_default() += 1;
@@ -189,11 +193,12 @@ impl<W: PublishChannel> Unconfirmed<W> {
         self.by_number.values().next()
     }
 
-    /// Whether later messages for this address have to wait, to keep their order.
+    /// Returns true if later messages for this address must wait, to keep their order.
     ///
-    /// A channel that does not answer is itself waiting for a queue, and then has unconfirmed
-    /// messages for healthy queues too. It holds no address, unless it has only one.
-    pub fn holds(&self, address: &Address) -> bool {
+    /// A channel that does not answer a ping is itself waiting for a queue, and then has
+    /// unconfirmed messages for healthy queues too. Such a channel blocks no address, unless it has
+    /// only one address.
+    pub fn blocks(&self, address: &Address) -> bool {
         self.addresses.contains_key(address)
             && (!self.is_stalled() || self.pending_pings == 0 || self.addresses.len() == 1)
     }
@@ -204,13 +209,13 @@ impl<W: PublishChannel> Unconfirmed<W> {
 }
 
 impl PublishChannel for PooledChannel {
-    fn publish(&mut self, parcel: PreparedPublish) -> u64 {
+    fn publish(&mut self, prepared: PreparedPublish) -> u64 {
         let publish = Publish {
-            mandatory: !parcel.is_reply,
-            ..parcel.dry_run.publish_method()
+            mandatory: !prepared.is_reply,
+            ..prepared.dry_run.publish_method()
         };
         self.channel
-            .publish_without_copy(publish, &parcel.properties, parcel.body);
+            .publish_without_copy(publish, &prepared.properties, prepared.body);
         self.channel.published
     }
 

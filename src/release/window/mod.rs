@@ -1,13 +1,22 @@
-//! What one lane may send next, and what becomes of what it has sent. It does no I/O.
+//! The window decides what one lane may send next, and what becomes of each sent message. It does
+//! no I/O.
 //!
-//! The lane asks for [`Window::claim_limit`], gives the window a channel for its [`Window::need`] if it has
-//! none, claims that many messages, and hands them to [`Window::dispatch`]. It passes on the broker's
-//! events and the ticks of a timer. After each step it takes the [`Outcome`]s to the store, which
-//! must have those that put a message back before the next claim.
+//! The lane makes its calls in this order:
 //!
-//! Messages go out on the *current* flight, in order. A flight that stalls is set *aside*, and
-//! later messages for its addresses are *held*: they stay claimed, so that claims get past them, and
-//! are put back when the broker confirms. Messages for other addresses go on, on a new flight.
+//! 1. It asks for [`Window::claim_limit`].
+//! 2. If the window has no current channel, the lane checks one out for [`Window::need`] and passes
+//!    it to [`Window::open`].
+//! 3. It claims messages and hands them to [`Window::dispatch`].
+//! 4. It passes the broker's events to [`Window::on_event`], and calls [`Window::tick`] every 100
+//!    ms.
+//!
+//! After each call the lane takes the [`Outcome`]s to the store. The store must have every
+//! [`Outcome::PutBack`] before the next claim.
+//!
+//! Messages go out on the *current* channel, in order. A channel that stalls is *set aside*, and
+//! later messages for the same addresses are *parked*: they stay claimed, so that claims get past
+//! them, and they are put back when the broker confirms. Messages for other addresses continue on a
+//! new channel.
 
 #[cfg(test)]
 mod tests;
@@ -17,27 +26,30 @@ use std::collections::BTreeSet;
 use foldhash::{HashMap, HashSet};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::preflight::Prepared;
+use super::preflight::{Address, Prepared};
 use super::retry::ReleaseError;
-use super::unconfirmed::{Address, PING_TICKS, PublishChannel, STALLED_TICKS, Sent, Unconfirmed};
+use super::unconfirmed::{PING_TICKS, PublishChannel, STALLED_TICKS, Sent, Unconfirmed};
 use crate::broker::{BrokerError, ChannelEvent, ChannelRequest};
 use crate::message::Reason;
 use crate::store::Stored;
 
-/// The most that a flight sends on a shared connection. A queue that does not confirm makes the
-/// broker stop reading the whole connection, but never before 200 more publishes on that channel.
+/// A channel on a shared connection sends at most this many messages. A queue that does not confirm
+/// makes the broker stop reading the whole connection, but never before 200 more publishes on that
+/// channel.
 const SHARED_MESSAGES: usize = 192;
-/// The most that a flight has unconfirmed on an exclusive connection.
+/// A channel on an exclusive connection has at most this many unconfirmed messages.
 const EXCLUSIVE_MESSAGES: usize = 2048;
-/// Behind one message that is larger, the next may be read and sent while the broker takes it.
+/// A channel sends no more while this many bytes are unconfirmed. If a single message is larger,
+/// one more message may follow it.
 const UNCONFIRMED_BYTES: usize = 2 << 20;
 const CLAIM_MESSAGES: usize = 256;
 const ASIDE_MAX: usize = 32;
-/// Once no more may be held, the lane waits until its stall is this old, and then postpones them.
+/// When no more messages may be parked, the lane waits until its stall is this many ticks old, and
+/// then postpones further messages.
 const POSTPONE_TICKS: u32 = 300;
 const SUSPECTS_MAX: usize = 4096;
 
-/// What the store has to hear of a claimed message.
+/// An outcome is what the store must be told about a claimed message.
 #[derive(Debug)]
 pub enum Outcome {
     Confirmed {
@@ -50,50 +62,52 @@ pub enum Outcome {
         error: ReleaseError,
         in_doubt: bool,
     },
-    /// The message keeps its place, and uses up no attempt.
+    /// The message keeps its due time, and uses up no attempt.
     PutBack { sequence: u64, in_doubt: bool },
-    /// The message gets a later place, and uses up no attempt.
+    /// The message gets a later due time, and uses up no attempt.
     Postponed(Stored),
 }
 
-/// What the broker has left unconfirmed for too long.
+/// A stall describes the messages that the broker has left unconfirmed for too long.
 pub struct Stall<'a> {
     pub messages: usize,
-    /// Of the message that has waited longest.
+    /// The oldest unconfirmed message has waited this many ticks.
     pub ticks: u32,
     pub address: &'a Address,
 }
 
 pub struct Window<W> {
     pub outcomes: Vec<Outcome>,
-    /// How many messages may be held.
-    pub held_max: usize,
+    /// At most this many messages may be parked.
+    pub parked_max: usize,
     current: Option<Unconfirmed<W>>,
     aside: Vec<Unconfirmed<W>>,
-    /// The sequences of the held messages.
-    held: HashMap<Address, BTreeSet<u64>>,
-    held_count: usize,
-    /// Addresses that were in a stalled flight. The next message for one gets a flight of its own,
-    /// so that it cannot stall other addresses again.
+    /// This map has the sequences of the parked messages for each address.
+    parked: HashMap<Address, BTreeSet<u64>>,
+    parked_count: usize,
+    /// These addresses were on a stalled channel. The next message for such an address gets a
+    /// channel of its own, so that it cannot stall other addresses again.
     suspects: HashSet<Address>,
-    /// By sequence, failures of messages that were no longer in memory. They act at the next claim.
+    /// These errors, keyed by sequence, belong to messages that failed after their records were
+    /// dropped from memory. Each error is applied when its message is claimed again.
     late_failures: HashMap<u64, (ReleaseError, bool)>,
-    /// How many of the next messages go one at a time, and what channel they need.
+    /// This pair says how many of the next messages are sent one at a time, and what kind of
+    /// channel they need.
     singles: (usize, ChannelRequest),
-    /// Whether the current flight carries such a single message.
+    /// This is true if the current channel carries a message that is sent on its own.
     is_single: bool,
     has_backlog: bool,
 }
 
 impl<W: PublishChannel> Window<W> {
-    pub fn new(held_max: usize) -> Self {
+    pub fn new(parked_max: usize) -> Self {
         Self {
             outcomes: Vec::new(),
-            held_max,
+            parked_max,
             current: None,
             aside: Vec::new(),
-            held: HashMap::default(),
-            held_count: 0,
+            parked: HashMap::default(),
+            parked_count: 0,
             suspects: HashSet::default(),
             late_failures: HashMap::default(),
             singles: (0, ChannelRequest::Shared),
@@ -102,23 +116,23 @@ impl<W: PublishChannel> Window<W> {
         }
     }
 
-    /// How many messages may be claimed now. With `may_overlap`, the next one is small enough to
-    /// follow one large message.
+    /// Returns the number of messages that may be claimed now. `may_overlap` says that the next
+    /// message is small enough to follow one large message.
     pub fn claim_limit(&self, may_overlap: bool) -> usize {
-        let is_full = self.held_count > 0 && self.held_count >= self.held_max;
+        let is_full = self.parked_count > 0 && self.parked_count >= self.parked_max;
         if self.aside.len() >= ASIDE_MAX || (is_full && !self.may_postpone()) {
             return 0;
         }
-        let Some(flight) = &self.current else {
+        let Some(unconfirmed) = &self.current else {
             return 1;
         };
-        let messages = flight.messages();
+        let messages = unconfirmed.messages();
         if self.singles.0 > 0 || self.is_single {
-            usize::from(flight.sent == 0)
-        } else if flight.bytes >= UNCONFIRMED_BYTES && !(may_overlap && messages == 1) {
+            usize::from(unconfirmed.sent == 0)
+        } else if unconfirmed.bytes >= UNCONFIRMED_BYTES && !(may_overlap && messages == 1) {
             0
-        } else if !flight.channel.is_exclusive() {
-            SHARED_MESSAGES - flight.sent
+        } else if !unconfirmed.channel.is_exclusive() {
+            SHARED_MESSAGES - unconfirmed.sent
         } else if messages + CLAIM_MESSAGES <= EXCLUSIVE_MESSAGES {
             CLAIM_MESSAGES
         } else {
@@ -126,14 +140,15 @@ impl<W: PublishChannel> Window<W> {
         }
     }
 
-    /// Whether the next message would follow one that fills the flight by itself.
+    /// Returns true if the next message would follow a message that alone exceeds
+    /// [`UNCONFIRMED_BYTES`].
     pub fn overlaps(&self) -> bool {
         self.current
             .as_ref()
             .is_some_and(|it| it.bytes >= UNCONFIRMED_BYTES)
     }
 
-    /// What channel the next flight needs.
+    /// Returns the kind of channel that the lane should check out next.
     pub fn need(&self) -> ChannelRequest {
         match self.singles {
             (1.., ChannelRequest::Exclusive) => ChannelRequest::Exclusive,
@@ -147,13 +162,13 @@ impl<W: PublishChannel> Window<W> {
         self.current.as_mut().map(|it| &mut it.channel)
     }
 
-    /// Starts the current flight. There must be none.
-    pub fn open(&mut self, wire: W) {
+    /// Makes `channel` the current channel. The window must not have a current channel.
+    pub fn open(&mut self, channel: W) {
         debug_assert!(self.current.is_none());
-        (self.current, self.is_single) = (Some(Unconfirmed::new(wire)), false);
+        (self.current, self.is_single) = (Some(Unconfirmed::new(channel)), false);
     }
 
-    /// The channels of all flights, in the order that [`Self::on_event`] counts them.
+    /// Returns all channels, in the order of the indexes that [`Self::on_event`] takes.
     pub fn channels(&mut self) -> impl Iterator<Item = &mut W> {
         self.aside
             .iter_mut()
@@ -169,8 +184,8 @@ impl<W: PublishChannel> Window<W> {
         !self.aside.is_empty()
     }
 
-    pub fn held(&self) -> usize {
-        self.held_count
+    pub fn parked(&self) -> usize {
+        self.parked_count
     }
 
     pub fn stall(&self) -> Option<Stall<'_>> {
@@ -183,8 +198,8 @@ impl<W: PublishChannel> Window<W> {
         })
     }
 
-    /// Sends, holds or fails each message of a claim, and gives how many it sent. Those that it
-    /// sends take their share of `memory`.
+    /// Sends, parks or fails each message of a claim, and returns the number of messages sent. Each
+    /// sent message takes its share of `memory`.
     pub fn dispatch(
         &mut self,
         claimed: impl IntoIterator<Item = (Stored, Prepared)>,
@@ -192,36 +207,37 @@ impl<W: PublishChannel> Window<W> {
     ) -> usize {
         let (mut sent, mut goes_aside, mut is_cut_short) = (0, false, false);
         let goes_singly = self.singles.0 > 0;
-        for (stored, verdict) in claimed {
+        for (stored, prepared) in claimed {
             self.singles.0 -= usize::from(goes_singly);
             if is_cut_short {
                 self.put_back(stored.sequence, false);
                 continue;
             }
-            let parcel = match (self.late_failures.remove(&stored.sequence), verdict) {
-                (None, Ok(parcel)) => parcel,
-                (Some((setback, in_doubt)), _) => {
-                    self.fail(stored, setback, in_doubt);
+            let publish = match (self.late_failures.remove(&stored.sequence), prepared) {
+                (None, Ok(publish)) => publish,
+                (Some((error, in_doubt)), _) => {
+                    self.fail(stored, error, in_doubt);
                     continue;
                 }
-                (None, Err(setback)) => {
-                    self.fail(stored, setback, false);
+                (None, Err(error)) => {
+                    self.fail(stored, error, false);
                     continue;
                 }
             };
-            let mut need = parcel
+            let mut need = publish
                 .has_ended_a_connection
                 .then_some(ChannelRequest::Exclusive);
             if !(self.aside.is_empty() && self.suspects.is_empty()) {
-                let address = parcel.address();
-                if self.aside.iter().any(|it| it.holds(&address)) {
-                    self.hold(address, stored);
+                let address = publish.address();
+                if self.aside.iter().any(|it| it.blocks(&address)) {
+                    self.park(address, stored);
                     continue;
                 }
                 goes_aside = self.suspects.contains(&address);
                 need = need.or(goes_aside.then_some(ChannelRequest::Shared));
             }
-            // A single message on its way to any channel has not had the connection that it needs.
+            // A message that needs an exclusive connection is put back, even if messages are
+            // already being sent one at a time on a shared connection.
             let lacks = |need| {
                 !goes_singly || (need == ChannelRequest::Exclusive && self.singles.1 != need)
             };
@@ -230,41 +246,43 @@ impl<W: PublishChannel> Window<W> {
                 self.put_back(stored.sequence, false);
                 continue;
             }
-            let Some(flight) = &mut self.current else {
+            let Some(unconfirmed) = &mut self.current else {
                 self.put_back(stored.sequence, false);
                 continue;
             };
             let share = memory
                 .as_mut()
                 .and_then(|it| it.split(stored.size().min(it.num_permits())));
-            flight.send(stored, parcel, share);
-            self.has_backlog |= flight.sent >= SHARED_MESSAGES;
+            unconfirmed.send(stored, publish, share);
+            self.has_backlog |= unconfirmed.sent >= SHARED_MESSAGES;
             (self.is_single, sent) = (goes_singly, sent + 1);
         }
         if self.is_single && goes_aside {
             self.set_current_aside();
-            // Suspects come in runs, and a larger claim would only be put back.
+            // Suspect addresses tend to follow each other, so the next claim takes one message. A
+            // larger claim would only be put back.
             self.singles.0 = self.singles.0.max(1);
         }
         sent
     }
 
-    /// Takes what the broker said on the channel that has this index in [`Self::channels`].
+    /// Handles an event of the channel that has this index in [`Self::channels`].
     pub fn on_event(&mut self, index: usize, event: Result<ChannelEvent, BrokerError>) {
         let is_aside = index < self.aside.len();
-        let Some(flight) = self.aside.get_mut(index).or(self.current.as_mut()) else {
+        let Some(unconfirmed) = self.aside.get_mut(index).or(self.current.as_mut()) else {
             return;
         };
         match event {
-            Ok(ChannelEvent::Return(content)) => flight.on_return(&content),
+            Ok(ChannelEvent::Return(content)) => unconfirmed.on_return(&content),
             Ok(ChannelEvent::Reply(_)) => {
-                flight.pending_pings = flight.pending_pings.saturating_sub(1)
+                unconfirmed.pending_pings = unconfirmed.pending_pings.saturating_sub(1)
             }
             Ok(ChannelEvent::Ack(settle) | ChannelEvent::Nack(settle)) => {
                 let is_ack = matches!(event, Ok(ChannelEvent::Ack(_)));
-                // A nack that took this long is the broker giving up on a queue.
-                let clears = is_ack || !flight.is_stalled();
-                for sent in flight.settle(settle) {
+                // A nack on a stalled channel means that the broker gave up on a queue, so the
+                // address stays a suspect.
+                let clears = is_ack || !unconfirmed.is_stalled();
+                for sent in unconfirmed.settle(settle) {
                     if clears && !self.suspects.is_empty() {
                         self.suspects.remove(&sent.address);
                     }
@@ -272,22 +290,22 @@ impl<W: PublishChannel> Window<W> {
                 }
             }
             Ok(ChannelEvent::Delivered(_) | ChannelEvent::Closed(_)) => {}
-            Err(fault) if is_aside => {
-                let flight = self.aside.remove(index);
-                self.abandon(flight, &fault, false);
+            Err(error) if is_aside => {
+                let unconfirmed = self.aside.remove(index);
+                self.abandon(unconfirmed, &error, false);
             }
-            Err(fault) => {
-                if let Some(flight) = self.current.take() {
-                    self.abandon(flight, &fault, self.is_single);
+            Err(error) => {
+                if let Some(unconfirmed) = self.current.take() {
+                    self.abandon(unconfirmed, &error, self.is_single);
                 }
             }
         }
         if is_aside {
-            self.free_held();
+            self.unpark();
         }
     }
 
-    /// To be called every 100 ms while there is a flight.
+    /// The lane calls this every 100 ms while the window has a channel.
     pub fn tick(&mut self) {
         self.aside
             .iter_mut()
@@ -303,69 +321,76 @@ impl<W: PublishChannel> Window<W> {
         if self.suspects.len() > SUSPECTS_MAX {
             self.suspects.clear();
         }
-        for flight in self.aside.iter().filter(|it| it.ticks == STALLED_TICKS) {
-            self.suspects.extend(flight.addresses().cloned());
+        for unconfirmed in self.aside.iter().filter(|it| it.ticks == STALLED_TICKS) {
+            self.suspects.extend(unconfirmed.addresses().cloned());
         }
-        self.free_held();
+        self.unpark();
     }
 
-    /// Whether the lane should find out if the broker answers on another connection.
+    /// Returns true if the lane should check that the broker still answers on another connection.
     pub fn wants_ping(&self) -> bool {
         self.aside.iter().any(|it| it.ticks == PING_TICKS)
     }
 
-    /// The broker has answered on another connection.
+    /// Records that the broker has answered on another connection.
     pub fn on_ping(&mut self) {
         let waiting = self.aside.iter_mut().filter(|it| it.ticks == PING_TICKS);
         waiting.for_each(|it| it.ticks += 1);
     }
 
-    /// Gives back the current flight's channel if the broker owes nothing there.
+    /// Returns the current channel to the pool if no confirm or reply is outstanding on it.
     pub fn close_if_done(&mut self) {
-        if let Some(flight) = self.current.take_if(|it| it.is_done()) {
-            flight.channel.give_back();
+        if let Some(unconfirmed) = self.current.take_if(|it| it.is_done()) {
+            unconfirmed.channel.give_back();
         }
     }
 
-    /// Puts every held message back, for when the lane is not going to claim.
-    pub fn put_back_held(&mut self) {
-        for sequence in std::mem::take(&mut self.held).into_values().flatten() {
+    /// Puts every parked message back. The lane calls this when it is paused or stopping.
+    pub fn put_back_parked(&mut self) {
+        for sequence in std::mem::take(&mut self.parked).into_values().flatten() {
             self.put_back(sequence, false);
         }
-        self.held_count = 0;
+        self.parked_count = 0;
     }
 
     fn set_current_aside(&mut self) {
-        if let Some(mut flight) = self.current.take() {
-            flight.set_aside();
-            self.aside.push(flight);
+        if let Some(mut unconfirmed) = self.current.take() {
+            unconfirmed.set_aside();
+            self.aside.push(unconfirmed);
         }
     }
 
-    /// Ends the flights aside that are done, and puts back the messages that no flight holds.
-    fn free_held(&mut self) {
-        for flight in self.aside.extract_if(.., |it| it.is_done()) {
-            flight.channel.give_back();
+    /// Returns finished channels to the pool, and puts back the parked messages that no channel
+    /// blocks any more.
+    fn unpark(&mut self) {
+        for unconfirmed in self.aside.extract_if(.., |it| it.is_done()) {
+            unconfirmed.channel.give_back();
         }
-        let is_free = |address: &Address, _: &mut _| !self.aside.iter().any(|it| it.holds(address));
-        let freed: Vec<_> = self.held.extract_if(is_free).flat_map(|it| it.1).collect();
-        self.held_count -= freed.len();
+        let is_free =
+            |address: &Address, _: &mut _| !self.aside.iter().any(|it| it.blocks(address));
+        let freed: Vec<_> = self
+            .parked
+            .extract_if(is_free)
+            .flat_map(|it| it.1)
+            .collect();
+        self.parked_count -= freed.len();
         for sequence in freed {
             self.put_back(sequence, false);
         }
     }
 
-    fn hold(&mut self, address: Address, stored: Stored) {
-        if self.held_count >= self.held_max && self.may_postpone() {
+    fn park(&mut self, address: Address, stored: Stored) {
+        if self.parked_count >= self.parked_max && self.may_postpone() {
             return self.outcomes.push(Outcome::Postponed(stored));
         }
-        // A shared store hands a message out again when its connection was lost.
+        // A shared store hands a message out again after it has lost its connection, so the message
+        // may be parked already.
         let is_new = self
-            .held
+            .parked
             .entry(address)
             .or_default()
             .insert(stored.sequence);
-        self.held_count += usize::from(is_new);
+        self.parked_count += usize::from(is_new);
     }
 
     fn may_postpone(&self) -> bool {
@@ -375,7 +400,8 @@ impl<W: PublishChannel> Window<W> {
     fn settle(&mut self, sent: Sent, is_ack: bool) {
         if !is_ack {
             let error = "the broker nacked it, as a full or unavailable queue does";
-            // Of several queues, the others have taken it.
+            // The message is in doubt: if it was routed to several queues, the other queues have
+            // taken it.
             self.fail_sent(sent, ReleaseError::new(Reason::Nacked, error), true);
         } else if sent.returned {
             self.fail_sent(sent, unroutable(), false);
@@ -388,15 +414,15 @@ impl<W: PublishChannel> Window<W> {
         }
     }
 
-    /// Settles what was unconfirmed when a channel ended. If the broker refused something, one
-    /// message is at fault, and sending them one at a time tells which.
-    fn abandon(&mut self, flight: Unconfirmed<W>, fault: &BrokerError, was_single: bool) {
-        let ended_connection = matches!(fault, BrokerError::ConnectionClosed(_));
+    /// Decides the outcome of the messages that were unconfirmed when a channel closed. If the
+    /// broker refused a publish, the messages are sent again one at a time to find the refused one.
+    fn abandon(&mut self, unconfirmed: Unconfirmed<W>, error: &BrokerError, was_single: bool) {
+        let ended_connection = matches!(error, BrokerError::ConnectionClosed(_));
         // On a shared connection, the cause may be another lane's message.
-        let is_own = !ended_connection || flight.channel.is_exclusive() || was_single;
-        let is_traced = is_own && flight.messages() == 1;
-        for sent in flight.into_unconfirmed() {
-            match fault.refusal() {
+        let is_own = !ended_connection || unconfirmed.channel.is_exclusive() || was_single;
+        let is_traced = is_own && unconfirmed.messages() == 1;
+        for sent in unconfirmed.into_unconfirmed() {
+            match error.refusal() {
                 _ if sent.returned => self.fail_sent(sent, unroutable(), false),
                 Some(close) if is_traced => {
                     self.fail_sent(sent, ReleaseError::refusal(close), ended_connection);
@@ -415,21 +441,20 @@ impl<W: PublishChannel> Window<W> {
         }
     }
 
-    fn fail_sent(&mut self, sent: Sent, setback: ReleaseError, in_doubt: bool) {
+    fn fail_sent(&mut self, sent: Sent, error: ReleaseError, in_doubt: bool) {
         match sent.retained {
-            Some((stored, _)) => self.fail(stored, setback, in_doubt),
+            Some((stored, _)) => self.fail(stored, error, in_doubt),
             None => {
-                self.late_failures
-                    .insert(sent.sequence, (setback, in_doubt));
+                self.late_failures.insert(sent.sequence, (error, in_doubt));
                 self.put_back(sent.sequence, in_doubt);
             }
         }
     }
 
-    fn fail(&mut self, stored: Stored, setback: ReleaseError, in_doubt: bool) {
+    fn fail(&mut self, stored: Stored, error: ReleaseError, in_doubt: bool) {
         self.outcomes.push(Outcome::Failed {
             stored,
-            error: setback,
+            error,
             in_doubt,
         });
     }

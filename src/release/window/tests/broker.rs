@@ -1,7 +1,8 @@
-//! A model of RabbitMQ's channels and queues, with the behaviour that a lane has to defend against.
+//! This file models RabbitMQ's channels and queues, with the behaviour that a lane has to defend
+//! against.
 //!
-//! Each routing key leads to a queue of its own. A queue that is stuck takes messages from a
-//! channel that has used it before, and confirms none. Any other channel waits for it, and does
+//! Each routing key leads to a queue of its own. A stuck queue takes messages from a channel that
+//! has used it before, and confirms none. Any other channel waits for the stuck queue, and does
 //! nothing else meanwhile.
 
 use std::cell::RefCell;
@@ -16,7 +17,7 @@ use crate::message::headers::out;
 use crate::release::preflight::PreparedPublish;
 use crate::release::unconfirmed::PublishChannel;
 
-/// The fewest publishes that the broker reads on a channel after it has stopped giving credit.
+/// The broker reads at least this many publishes on a channel after it has stopped giving credit.
 const CREDIT: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,15 +31,16 @@ pub enum Fate {
 
 #[derive(Default)]
 pub struct Broker {
-    /// By the number of the message, which is its body. Others are delivered.
+    /// This map says what happens to a message, keyed by its number, which is also its body. Any
+    /// other message is delivered.
     pub fates: BTreeMap<u64, Fate>,
     pub stuck: BTreeSet<u8>,
-    /// The numbers of the messages that each queue has taken.
+    /// This map has the numbers of the messages that each queue has taken.
     pub queues: BTreeMap<u8, Vec<u64>>,
     pub channels: Vec<Channel>,
     pub has_alarm: bool,
     pub is_paused: bool,
-    /// How often a message has ended a connection that other lanes use.
+    /// This counts the shared connections that a message has made the broker close.
     pub shared_connections_ended: usize,
 }
 
@@ -48,9 +50,10 @@ pub struct Channel {
     pub is_exclusive: bool,
     pub is_leased: bool,
     pub is_closed: bool,
-    /// Publishes with their confirm number, key and message number. `None` is a question.
+    /// Each entry is a publish with its confirm number, routing key and message number, or `None`
+    /// for a ping.
     mailbox: VecDeque<Option<(u64, u8, u64)>>,
-    /// Those that a queue has been given, and has not confirmed.
+    /// A queue has been given these publishes, and has not confirmed them.
     pending: Vec<(u64, u8, u64)>,
     known_queues: BTreeSet<u8>,
     published: u64,
@@ -106,14 +109,14 @@ impl Broker {
         }
     }
 
-    /// What the channel has routed stays in the queues, unconfirmed.
-    pub fn close(&mut self, index: usize, fault: BrokerError) {
+    /// Messages that a closed channel has routed stay in the queues, and are never confirmed.
+    pub fn close(&mut self, index: usize, error: BrokerError) {
         let channel = &mut self.channels[index];
         for (_, key, number) in channel.pending.drain(..) {
             self.queues.entry(key).or_default().push(number);
         }
         channel.mailbox.clear();
-        channel.events.push_back(Err(fault));
+        channel.events.push_back(Err(error));
         channel.is_closed = true;
     }
 
@@ -144,7 +147,7 @@ impl Broker {
 }
 
 impl PublishChannel for ModelChannel {
-    fn publish(&mut self, parcel: PreparedPublish) -> u64 {
+    fn publish(&mut self, prepared: PreparedPublish) -> u64 {
         let channel = &mut self.broker.borrow_mut().channels[self.index];
         channel.published += 1;
         channel.published_in_lease += 1;
@@ -152,8 +155,8 @@ impl PublishChannel for ModelChannel {
             channel.is_exclusive || channel.published_in_lease < CREDIT,
             "a stuck queue could block the shared connection"
         );
-        let number = u64::from_le_bytes(parcel.body[..].try_into().unwrap());
-        let publish = (channel.published, parcel.dry_run.routing_key[0], number);
+        let number = u64::from_le_bytes(prepared.body[..].try_into().unwrap());
+        let publish = (channel.published, prepared.dry_run.routing_key[0], number);
         if !channel.is_closed {
             channel.mailbox.push_back(Some(publish));
         }

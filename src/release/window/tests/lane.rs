@@ -1,4 +1,4 @@
-//! Drives a window as a lane does, between the model of the broker and a store in memory.
+//! This model of a lane drives a window, between the model of the broker and a store in memory.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ pub struct Lane {
     pub window: Window<ModelChannel>,
     pub broker: Rc<RefCell<Broker>>,
     pub memory: Arc<Semaphore>,
-    /// The routing key of each message, by its number.
+    /// This list has the routing key of each message, at the number of the message.
     pub keys: Vec<u8>,
     pub due: BTreeSet<u64>,
     pub claimed: BTreeSet<u64>,
@@ -31,9 +31,9 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(held_max: usize) -> Self {
+    pub fn new(parked_max: usize) -> Self {
         Self {
-            window: Window::new(held_max),
+            window: Window::new(parked_max),
             broker: Rc::default(),
             memory: Semaphore::new(MEMORY).into(),
             keys: Vec::new(),
@@ -54,7 +54,7 @@ impl Lane {
         }
     }
 
-    /// Claims and dispatches up to `most` messages. Says whether there were any.
+    /// Claims and dispatches up to `most` messages. Returns true if there was a message.
     pub fn claim(&mut self, most: usize) -> bool {
         if self.due.is_empty() || self.window.claim_limit(true) == 0 {
             return false;
@@ -78,17 +78,18 @@ impl Lane {
         true
     }
 
-    /// Passes on up to `most` of the broker's events. Says whether there were any.
+    /// Passes up to `most` of the broker's events to the window. Returns true if there was an
+    /// event.
     pub fn hear(&mut self, most: usize) -> bool {
         for heard in 0..most {
             let next = self
                 .window
                 .channels()
                 .enumerate()
-                .find_map(|(index, wire)| {
+                .find_map(|(index, channel)| {
                     Some((
                         index,
-                        wire.broker.borrow_mut().channels[wire.index]
+                        channel.broker.borrow_mut().channels[channel.index]
                             .events
                             .pop_front()?,
                     ))
@@ -102,7 +103,8 @@ impl Lane {
         true
     }
 
-    /// Lets this many ticks pass, with all done in between that can be done.
+    /// Lets this many ticks pass, and runs the lane and the broker until they are idle between
+    /// ticks.
     pub fn run(&mut self, ticks: usize) {
         for tick in 0..=ticks {
             if tick > 0 {
@@ -155,10 +157,10 @@ impl Lane {
                 }
                 Outcome::Failed {
                     stored,
-                    error: setback,
+                    error,
                     in_doubt,
                 } => {
-                    self.failed.insert(stored.sequence, setback.reason);
+                    self.failed.insert(stored.sequence, error.reason);
                     (stored.sequence, in_doubt)
                 }
                 Outcome::PutBack { sequence, in_doubt } => {
@@ -177,7 +179,7 @@ impl Lane {
 
     fn message(&self, number: u64) -> (Stored, Prepared) {
         let body = bytes::Bytes::from(number.to_le_bytes().to_vec());
-        let parcel = PreparedPublish {
+        let publish = PreparedPublish {
             dry_run: DryRun::new(b"", &[self.keys[number as usize]], &Default::default()),
             properties: Vec::new(),
             body: body.clone(),
@@ -198,6 +200,6 @@ impl Lane {
             },
             body_bytes: body.len(),
         };
-        (stored, Ok(parcel))
+        (stored, Ok(publish))
     }
 }

@@ -1,4 +1,5 @@
-//! The window against a model of the broker, in fixed cases and in seeded orders of events.
+//! These tests run the window against a model of the broker, in fixed cases and in seeded orders of
+//! events.
 
 mod broker;
 mod lane;
@@ -14,9 +15,9 @@ const STUCK: u8 = 0;
 const HEALTHY: u8 = 1;
 const STALL: usize = STALLED_TICKS as usize;
 
-/// A lane whose channel has used both queues before one gets stuck.
-fn after_a_lost_majority(held_max: usize) -> Lane {
-    let mut lane = Lane::new(held_max);
+/// Returns a lane whose channel has used both queues before one queue gets stuck.
+fn after_a_lost_majority(parked_max: usize) -> Lane {
+    let mut lane = Lane::new(parked_max);
     lane.add([STUCK, HEALTHY]);
     lane.run(0);
     lane.broker.borrow_mut().stuck.insert(STUCK);
@@ -72,7 +73,7 @@ fn past_the_bound_on_held_messages_the_lane_waits_and_then_postpones() {
     lane.add([STUCK].repeat(3000));
     lane.add([HEALTHY]);
     lane.run(POSTPONE_TICKS as usize - STALL);
-    assert!(lane.postponed.is_empty() && lane.window.held() < 500 + CLAIM_MESSAGES);
+    assert!(lane.postponed.is_empty() && lane.window.parked() < 500 + CLAIM_MESSAGES);
     lane.run(STALL);
     assert_eq!(lane.queue(HEALTHY), lane.numbers_of(HEALTHY));
 
@@ -97,7 +98,7 @@ fn a_pause_of_the_whole_broker_lets_no_message_pass_one_with_its_key() {
     lane.add([STUCK, HEALTHY].repeat(500));
     lane.run(10 * STALL);
     assert!(lane.window.stall().is_none());
-    assert_eq!(lane.window.held(), 1000 - SHARED_MESSAGES);
+    assert_eq!(lane.window.parked(), 1000 - SHARED_MESSAGES);
 }
 
 #[test]
@@ -112,7 +113,7 @@ fn a_failure_that_comes_after_the_memory_was_given_back_still_counts() {
     lane.run(STALL);
     lane.broker.borrow_mut().stuck.clear();
     lane.broker.borrow_mut().work(0, usize::MAX);
-    // If they were sent again, they would arrive.
+    // The failed messages would arrive if the window sent them again.
     lane.broker.borrow_mut().fates.clear();
     recover(&mut lane);
     assert_eq!(
@@ -185,7 +186,7 @@ fn no_order_of_events_loses_repeats_or_wrongly_fails_a_message() {
                 (17, _) if random.bool() => drop(broker.borrow_mut().stuck.pop_first()),
                 (17, _) => drop(broker.borrow_mut().stuck.insert(random.u8(..keys))),
                 (18, _) if size < 30 => {
-                    lane.window.put_back_held();
+                    lane.window.put_back_parked();
                     lane.settle();
                 }
                 (19, Some(channel)) if cuts && size < 100 => {
@@ -199,7 +200,7 @@ fn no_order_of_events_loses_repeats_or_wrongly_fails_a_message() {
                 .window
                 .aside
                 .iter()
-                .any(|flight| flight.addresses().any(|it| !flight.holds(it)));
+                .any(|unconfirmed| unconfirmed.addresses().any(|it| !unconfirmed.blocks(it)));
             let arrived = |number: &u64| lane.queue(lane.keys[*number as usize]).contains(number);
             let first = lane.due.first();
             assert!(
