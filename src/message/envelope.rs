@@ -52,22 +52,23 @@ enum Field {
     Failure(Box<Failure>),
 }
 
-/// How a message reaches its destination.
+/// A route says how a message reaches its destination.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Route {
-    /// Published to the target exchange.
+    /// The message is published to the target exchange.
     #[default]
     Exchange,
-    /// Sent to one queue alone. The target is the exchange that it first came through.
+    /// The message is sent to one queue alone. Its target is the exchange that it first came
+    /// through.
     Queue {
         name: String,
-        /// Which retry this is, on the retry road.
+        /// The attempt numbers the retries of a message that came through the retry exchange.
         attempt: Option<u32>,
     },
-    /// The sidecar's answer to a cancel: sent once, as it is.
+    /// The message is the sidecar's reply to a cancel. It is sent once, with its headers unchanged.
     Reply,
-    /// Published to the target exchange. It has an id, and a binding brought it from `source` to the
-    /// target's front.
+    /// The message is published to the target exchange. It has an id, and a binding led it from the
+    /// exchange `source` to the target's front.
     Bound { source: String },
 }
 
@@ -75,9 +76,10 @@ pub enum Route {
 pub struct Failure {
     pub reason: Reason,
     pub error: String,
-    /// Releases that have failed, at the current target.
+    /// This many releases to the current target have failed.
     pub attempts: u32,
-    /// The exchange and the time that the publisher asked for. The store's have moved on.
+    /// These fields keep the exchange and the due time that the publisher asked for, because a
+    /// retry or a dead letter changes the ones in the record.
     pub exchange: String,
     pub due_ms: u64,
 }
@@ -242,10 +244,66 @@ impl Envelope {
         }
     }
 
-    /// The due time that the publisher asked for, given the one in the store.
+    /// Returns the due time that the publisher asked for, given the due time in the record.
     pub fn first_due_ms(&self, stored_due_ms: u64) -> u64 {
         self.failure
             .as_ref()
             .map_or(stored_due_ms, |failure| failure.due_ms)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bound_envelope() -> Envelope {
+        Envelope {
+            route: Route::Bound {
+                source: "in".into(),
+            },
+            routing_key: "key".into(),
+            max_lateness_ms: Some(5),
+            properties: "\0\0".into(),
+            ..Envelope::default()
+        }
+    }
+
+    #[test]
+    fn a_message_of_any_size_comes_back_as_its_envelope_and_its_body() {
+        for size in [0, 1, UNCOPIED_BODY_BYTES] {
+            let (envelope, body) = (bound_envelope(), vec![7; size].into());
+            let (encoded, body) = Message { envelope, body }.encode();
+            assert_eq!(encoded, b"\x81\0\x03\x02in\x03key\x01\0\x05\x02\0\0"[..]);
+            assert_eq!(Envelope::decode(&encoded), Ok(bound_envelope()));
+            assert!(body == vec![7; size]);
+        }
+    }
+
+    #[test]
+    fn an_unknown_version_protocol_or_field_is_unreadable() {
+        for index in [0, 1, 11] {
+            let mut encoded = bound_envelope().encode().to_vec();
+            encoded[index] = 0x7f;
+            assert_eq!(Envelope::decode(&encoded.into()), Err(UNREADABLE));
+        }
+    }
+
+    #[test]
+    fn a_released_payload_keeps_its_fields_its_body_and_the_scope_of_its_id() {
+        let payload = Bytes::from_static(b"\x03\x02in\x03key\x01\x05\0\x02\0\0\x04body");
+        let (encoded, body) = Envelope::split_released(&payload);
+        assert_eq!(Envelope::decode(&encoded), Ok(bound_envelope()));
+        assert_eq!(body, "body");
+        let scope = bound_envelope().id_scope();
+        assert_eq!(
+            [&payload, &encoded].map(|it| Envelope::id_scope_in(it)),
+            [&scope; 2]
+        );
+
+        let cut_short = payload.slice(..9);
+        assert_eq!(
+            Envelope::split_released(&cut_short),
+            (cut_short, Bytes::new())
+        );
     }
 }
