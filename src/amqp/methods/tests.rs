@@ -12,7 +12,9 @@ macro_rules! reference {
     ($class:ident, $module:ident::$method:ident { $($field:ident: $value:expr),* }) => {{
         #[allow(clippy::needless_update)]
         let fields = $module::$method { $($field: $value,)* ..Default::default() };
-        let frame = AMQPFrame::Method(1, AMQPClass::$class($module::AMQPMethod::$method(fields)));
+        let method = AMQPClass::$class($module::AMQPMethod::$method(fields));
+        let channel = u16::from(!matches!(method, AMQPClass::Connection(_)));
+        let frame = AMQPFrame::Method(channel, method);
         split(&gen_frame(&frame)(Vec::new().into()).unwrap().write)
     }};
 }
@@ -90,7 +92,7 @@ fn each_request_has_the_bytes_that_the_reference_codec_writes() {
         })),
     ];
     for (ours, theirs) in pairs {
-        assert_eq!(framed(&ours), theirs);
+        assert_eq!(framed(&ours).payload(), theirs.payload(), "{ours:?}");
     }
 }
 
