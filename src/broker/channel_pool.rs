@@ -15,8 +15,9 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection_monitor::ConnectionMonitor;
+use super::reconnect::RetryPause;
 use super::{BrokerError, Channel, Connection, Endpoint};
-use crate::amqp::methods;
+use crate::amqp::methods::{self, ReplyCode};
 
 /// The channels of all shared connections together.
 const CHANNELS_MAX: usize = 256;
@@ -35,7 +36,6 @@ const IDLE_MAX: Duration = Duration::from_secs(30);
 /// The pause after the broker has refused a connection that releases can do without.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(10);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
-const NOT_ALLOWED: u16 = 530;
 
 /// What a lease is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,8 +94,7 @@ struct PoolEntry {
 #[derive(Default)]
 struct Growth {
     is_opening: bool,
-    /// The last failure, and when to try again.
-    failure: Option<(BrokerError, Instant)>,
+    pause: RetryPause,
 }
 
 impl ChannelPool {
@@ -238,15 +237,12 @@ impl ChannelPool {
             }
         };
         let growth = &mut state.growth[usize::from(is_exclusive)];
-        match &growth.failure {
-            Some((fault, next_at)) if Instant::now() < *next_at => return Err(fault.clone()),
-            _ if growth.is_opening || channels == 0 => return Ok(()),
-            _ => growth.is_opening = true,
+        growth.pause.check()?;
+        if !growth.is_opening && channels > 0 {
+            growth.is_opening = true;
+            let pool = self.clone();
+            tokio::spawn(pool.run_connection(is_exclusive, channels, headroom));
         }
-        tokio::spawn(
-            self.clone()
-                .run_connection(is_exclusive, channels, headroom),
-        );
         Ok(())
     }
 
@@ -276,7 +272,7 @@ impl ChannelPool {
             state.connections.retain(|it| it.id != id);
             // What the broker refused beside this connection, it may allow without it.
             state.batch_max = None;
-            state.growth[0].failure = None;
+            state.growth[0].pause = RetryPause::default();
         }
         self.changed.notify_waiters();
     }
@@ -320,20 +316,14 @@ impl PoolState {
         asked: usize,
     ) -> Result<(u64, Connection), BrokerError> {
         let is_only = !is_exclusive && self.open_entries(false).next().is_none();
-        let growth = &mut self.growth[usize::from(is_exclusive)];
-        *growth = Growth::default();
+        let kind = usize::from(is_exclusive);
+        self.growth[kind] = Growth::default();
         let (link, idle) = opened.inspect_err(|fault| {
-            let is_limit =
-                matches!(fault, BrokerError::ConnectionClosed(it) if it.code == NOT_ALLOWED);
-            let may_ask_for_fewer = is_limit && !is_only && asked > 1;
-            if may_ask_for_fewer {
-                self.batch_max = Some(asked / 2);
-            }
-            let pause = match is_limit && !is_only && !may_ask_for_fewer {
-                true => REFUSAL_PAUSE,
-                false => RECONNECT_PAUSE,
+            let pause = match is_only {
+                true => RECONNECT_PAUSE,
+                false => self.on_growth_failure(fault, asked),
             };
-            growth.failure = Some((fault.clone(), Instant::now() + pause));
+            self.growth[kind].pause = RetryPause::after(fault, pause);
         })?;
         self.last_id += 1;
         self.connections.push(PoolEntry {
@@ -345,6 +335,21 @@ impl PoolState {
             used_at: Instant::now(),
         });
         Ok((self.last_id, link))
+    }
+
+    /// Returns the pause after a failure to open a connection that releases can do without. At one
+    /// of the broker's limits, the next attempt asks for half as many channels.
+    fn on_growth_failure(&mut self, error: &BrokerError, asked: usize) -> Duration {
+        match error {
+            BrokerError::ConnectionClosed(close) if close.limit().is_some() && asked > 1 => {
+                self.batch_max = Some(asked / 2);
+                RECONNECT_PAUSE
+            }
+            BrokerError::ConnectionClosed(close) if close.code == ReplyCode::NotAllowed as u16 => {
+                REFUSAL_PAUSE
+            }
+            _ => RECONNECT_PAUSE,
+        }
     }
 
     /// Whether the connection is out of the pool now.
@@ -382,5 +387,26 @@ impl Drop for CheckOutGuard {
             !is_spent
         });
         self.pool.changed.notify_waiters();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_limit_halves_the_channels_and_every_other_530_gets_the_long_pause() {
+        let limit = "number of channels opened for user 'u' has reached the maximum";
+        let refused = |text| BrokerError::ConnectionClosed(ReplyCode::NotAllowed.because(text));
+        for (error, asked, expected) in [
+            (refused(limit), 6, (RECONNECT_PAUSE, Some(3))),
+            (refused(limit), 1, (REFUSAL_PAUSE, None)),
+            (refused("vhost v not found"), 6, (REFUSAL_PAUSE, None)),
+            (BrokerError::Lost("".into()), 6, (RECONNECT_PAUSE, None)),
+        ] {
+            let mut state = PoolState::default();
+            let pause = state.on_growth_failure(&error, asked);
+            assert_eq!((pause, state.batch_max), expected, "{error}");
+        }
     }
 }

@@ -6,19 +6,22 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::reconnect::LazyConnection;
 use super::{BrokerError, Connection, Endpoint};
 
 /// Users of one connection at a time.
-const PERMITS_MAX: u16 = 8;
+const PERMITS_MAX: usize = 8;
 
-type ConnectionSlot = tokio::sync::Mutex<Option<(Connection, Arc<Semaphore>)>>;
+/// The semaphore counts the users of the connection.
+type ControlConnection = LazyConnection<Arc<Semaphore>>;
 
 pub struct ControlConnections {
     endpoint: Arc<Endpoint>,
-    by_vhost: Mutex<HashMap<Arc<str>, Arc<ConnectionSlot>>>,
+    by_vhost: Mutex<HashMap<Arc<str>, Arc<ControlConnection>>>,
 }
 
 /// The right to use a channel or two of a connection.
@@ -36,41 +39,21 @@ impl ControlConnections {
     }
 
     pub async fn acquire(&self, vhost: &Arc<str>) -> Result<ControlPermit, BrokerError> {
-        let connection = self
-            .by_vhost
-            .lock()
-            .entry(vhost.clone())
-            .or_default()
-            .clone();
-        let mut connection = connection.lock().await;
-        let (link, turns) = match connection.clone() {
-            Some(open) if open.0.close_reason().is_none() => open,
-            _ => {
-                let link = Connection::open(&self.endpoint, vhost, "control").await?;
-                // Closed channels keep their numbers until the broker answers.
-                let turns = Semaphore::new(
-                    (link.negotiated.channel_max / 4)
-                        .clamp(1, PERMITS_MAX)
-                        .into(),
-                );
-                connection.insert((link, turns.into())).clone()
-            }
+        let open = async {
+            let connection = Connection::open(&self.endpoint, vhost, "control").await?;
+            let permits = Semaphore::new(connection.negotiated.concurrent_users(PERMITS_MAX));
+            Ok((connection, permits.into()))
         };
-        drop(connection);
-        let _permit = turns.acquire_owned().await.ok();
+        let lazy = Arc::clone(self.by_vhost.lock().entry(vhost.clone()).or_default());
+        let (connection, permits) = lazy.get_or_open(open).await?;
         Ok(ControlPermit {
-            connection: link,
-            _permit,
+            connection,
+            _permit: permits.acquire_owned().await.ok(),
         })
     }
 
     pub async fn close(&self) {
-        let connections = std::mem::take(&mut *self.by_vhost.lock());
-        let close = async |connection: Arc<ConnectionSlot>| {
-            if let Some((link, _)) = connection.lock().await.take() {
-                link.close().await;
-            }
-        };
-        futures_util::future::join_all(connections.into_values().map(close)).await;
+        let by_vhost = std::mem::take(&mut *self.by_vhost.lock());
+        join_all(by_vhost.values().map(|it| it.close())).await;
     }
 }

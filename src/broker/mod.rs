@@ -15,13 +15,10 @@ pub mod marks;
 mod preflight_connection;
 mod publish_connections;
 mod queue_health;
+mod reconnect;
 mod token_renewal;
 pub mod topology;
 mod url;
-
-use std::time::Duration;
-
-use backon::{BackoffBuilder, ExponentialBuilder};
 
 pub use crate::amqp::methods;
 pub use crate::tls::{certificates, private_key, tls_provider};
@@ -37,6 +34,7 @@ pub use handshake::Negotiated;
 pub use preflight_connection::PreflightConnection;
 pub use publish_connections::{PublishConnections, VhostConnections};
 pub use queue_health::QueueHealthCheck;
+pub use reconnect::backoff;
 pub use url::Url;
 
 use crate::amqp::{Close, Malformed};
@@ -76,13 +74,6 @@ impl From<std::io::Error> for BrokerError {
     fn from(error: std::io::Error) -> Self {
         Self::Lost(error.to_string())
     }
-}
-
-/// The pauses between attempts to connect. It never ends.
-pub fn backoff() -> impl Iterator<Item = Duration> + Send {
-    let pauses = ExponentialBuilder::new().with_jitter().without_max_times();
-    let pauses = pauses.with_min_delay(Duration::from_millis(50));
-    pauses.with_max_delay(Duration::from_secs(2)).build()
 }
 
 fn advice(close: &Close) -> String {

@@ -2,12 +2,14 @@
 //! connection of its own for the checks ahead of them. Both are opened when first needed.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use foldhash::HashMap;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::connection_monitor::ConnectionMonitor;
+use super::reconnect::{LazyConnection, RetryPause};
 use super::{BrokerError, ChannelPool, Connection, Endpoint, PreflightConnection, backoff};
 use crate::telemetry::Metrics;
 
@@ -21,13 +23,23 @@ pub struct VhostConnections {
     pub pool: Arc<ChannelPool>,
     endpoint: Arc<Endpoint>,
     monitor: Arc<ConnectionMonitor>,
-    attempts: tokio::sync::Mutex<Attempts>,
+    preflight: LazyConnection<Arc<PreflightConnection>>,
+    /// The lock is held during an attempt to open the preflight connection.
+    retry: tokio::sync::Mutex<Retry>,
 }
 
-struct Attempts {
-    last: Option<Result<Arc<PreflightConnection>, BrokerError>>,
-    next_at: Instant,
-    pauses: Box<dyn Iterator<Item = std::time::Duration> + Send>,
+struct Retry {
+    pause: RetryPause,
+    backoff: Box<dyn Iterator<Item = Duration> + Send>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            pause: RetryPause::default(),
+            backoff: Box::new(backoff()),
+        }
+    }
 }
 
 impl PublishConnections {
@@ -40,84 +52,71 @@ impl PublishConnections {
     }
 
     pub fn for_vhost(&self, vhost: &Arc<str>) -> Arc<VhostConnections> {
-        let outlet = || {
+        let new = || {
             let monitor = Arc::new(ConnectionMonitor::new(vhost.clone(), self.metrics.clone()));
-            VhostConnections {
+            Arc::new(VhostConnections {
                 pool: ChannelPool::new(self.endpoint.clone(), monitor.clone()),
                 endpoint: self.endpoint.clone(),
                 monitor,
-                attempts: tokio::sync::Mutex::new(Attempts {
-                    last: None,
-                    next_at: Instant::now(),
-                    pauses: Box::new(backoff()),
-                }),
-            }
+                preflight: LazyConnection::default(),
+                retry: Default::default(),
+            })
         };
-        let mut outlets = self.by_vhost.lock();
-        let entry = outlets.entry(vhost.clone());
-        entry.or_insert_with(|| outlet().into()).clone()
+        let mut by_vhost = self.by_vhost.lock();
+        by_vhost.entry(vhost.clone()).or_insert_with(new).clone()
     }
 
     pub async fn close(&self) {
-        let outlets = std::mem::take(&mut *self.by_vhost.lock());
-        let close = |outlet: Arc<VhostConnections>| async move {
-            outlet.pool.close().await;
-            if let Some(Ok(checker)) = outlet.attempts.lock().await.last.take() {
-                checker.connection.close().await;
-            }
+        let by_vhost = std::mem::take(&mut *self.by_vhost.lock());
+        let close = |connections: Arc<VhostConnections>| async move {
+            connections.pool.close().await;
+            connections.preflight.close().await;
         };
-        futures_util::future::join_all(outlets.into_values().map(close)).await;
+        join_all(by_vhost.into_values().map(close)).await;
     }
 }
 
 impl VhostConnections {
-    /// Opens what a release needs, and gives the connections whose end calls for that again.
+    /// Opens the preflight connection and a connection of the pool, and returns both. The caller
+    /// calls this again when either has ended.
     pub async fn connect(&self) -> Result<[Connection; 2], BrokerError> {
-        let links = async {
-            Ok([
-                self.preflight_connection().await?.connection.clone(),
-                self.pool.shared_connection().await?,
-            ])
+        let both = async {
+            let preflight = self.preflight_connection().await?.connection.clone();
+            Ok([preflight, self.pool.shared_connection().await?])
         };
-        let links = links.await;
-        self.monitor.set_connected(links.is_ok());
-        links
+        let both = both.await;
+        self.monitor.set_connected(both.is_ok());
+        both
     }
 
-    /// The connection for checks, or why there is none. A failure stands until it is time to try
-    /// again.
+    /// Returns the preflight connection, and opens it if need be. After a failure, this returns the
+    /// same error until the pause before the next attempt is over.
     pub async fn preflight_connection(&self) -> Result<Arc<PreflightConnection>, BrokerError> {
-        let mut attempts = self.attempts.lock().await;
-        match attempts.last.clone() {
-            Some(Ok(checker)) if checker.connection.close_reason().is_none() => return Ok(checker),
-            Some(Err(fault)) if Instant::now() < attempts.next_at => return Err(fault),
-            _ => {}
-        }
-        let vhost = &*self.monitor.vhost;
-        // The future is boxed, or each waiting lane would hold the memory for a handshake.
-        let opened = Box::pin(Connection::open(&self.endpoint, vhost, "checks")).await;
-        match &opened {
-            Ok(link) => {
-                attempts.pauses = Box::new(backoff());
-                let broker = &link.negotiated.broker_version;
-                tracing::info!(vhost, broker, "ready to release");
-                let (monitor, link) = (self.monitor.clone(), link.clone());
-                tokio::spawn(async move { monitor.watch_alarms(&link).await });
-            }
-            Err(fault) => {
-                attempts.next_at = Instant::now() + attempts.pauses.next().unwrap_or_default();
-                tracing::warn!(vhost, "cannot release: {fault}");
-            }
-        }
-        let opened =
-            opened.map(|link| PreflightConnection::new(link, self.endpoint.clone()).into());
-        attempts.last.insert(opened).clone()
+        Ok(self.preflight.get_or_open(self.open_preflight()).await?.1)
     }
 
     /// Waits until a failed connection may be tried again.
     pub async fn await_retry(&self) {
-        let next_at = self.attempts.lock().await.next_at;
-        let soonest = Instant::now() + std::time::Duration::from_millis(50);
-        tokio::time::sleep_until(next_at.max(soonest).into()).await;
+        let pause = self.retry.lock().await.pause.remaining();
+        tokio::time::sleep(pause.max(Duration::from_millis(50))).await;
+    }
+
+    async fn open_preflight(&self) -> Result<(Connection, Arc<PreflightConnection>), BrokerError> {
+        let mut retry = self.retry.lock().await;
+        retry.pause.check()?;
+        let vhost = &*self.monitor.vhost;
+        // Without the box, each waiting lane would hold the memory for a handshake.
+        let opened = Box::pin(Connection::open(&self.endpoint, vhost, "checks")).await;
+        let connection = opened.inspect_err(|error| {
+            retry.pause = RetryPause::after(error, retry.backoff.next().unwrap_or_default());
+            tracing::warn!(vhost, "cannot release: {error}");
+        })?;
+        *retry = Retry::default();
+        let broker = &connection.negotiated.broker_version;
+        tracing::info!(vhost, broker, "ready to release");
+        let (monitor, watched) = (self.monitor.clone(), connection.clone());
+        tokio::spawn(async move { monitor.watch_alarms(&watched).await });
+        let preflight = PreflightConnection::new(connection.clone(), self.endpoint.clone());
+        Ok((connection, preflight.into()))
     }
 }
