@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 
-use super::connection::{ChannelSlot, Outbound};
+use super::connection_io::{ChannelEvent, ChannelSlot, Outbound};
 use super::{BrokerError, Connection};
 use crate::amqp::methods::{self, OwnedMethod};
-use crate::amqp::{Acknowledgement, Close, Content, Publish, put_content, put_header};
+use crate::amqp::{Acknowledgement, Close, Publish, put_content, put_header};
 
 const LARGE_BODY_BYTES: usize = 256 << 10;
 
@@ -25,47 +25,39 @@ pub struct Channel {
     unsent: Vec<u8>,
 }
 
-#[derive(Debug)]
-pub enum ChannelEvent {
-    Delivered(Delivered),
-    /// Comes ahead of the ack for the same message.
-    Return(Content),
-    Ack(Acknowledgement),
-    Nack(Acknowledgement),
-    Reply(OwnedMethod),
-    /// [`Channel`] gives this as a [`BrokerError`].
-    Closed(Close),
-}
+impl Connection {
+    pub async fn channel(&self) -> Result<Channel, BrokerError> {
+        let mut channel = self.channel_without_waiting()?;
+        channel.next().await.map(|_| channel)
+    }
 
-#[derive(Debug)]
-pub struct Delivered {
-    pub consumer_tag: Bytes,
-    pub tag: u64,
-    pub redelivered: bool,
-    pub exchange: Bytes,
-    pub routing_key: Bytes,
-    pub content: Content,
-    /// Its share of the memory for deliveries. Keep it for as long as any copy of the message.
-    pub memory_permit: Option<OwnedSemaphorePermit>,
-}
-
-impl Channel {
-    pub(super) fn new(
-        link: Connection,
-        number: u16,
-        events: mpsc::UnboundedReceiver<ChannelEvent>,
-    ) -> Self {
-        Self {
-            connection: link,
+    /// The channel's first event is the broker's answer to its opening.
+    pub fn channel_without_waiting(&self) -> Result<Channel, BrokerError> {
+        let (sender, events) = mpsc::unbounded_channel();
+        let number = {
+            let mut slots = self.shared.channels.lock();
+            self.close_reason().map_or(Ok(()), Err)?;
+            let free = (1..=self.negotiated.channel_max).find(|number| !slots.contains_key(number));
+            let number =
+                free.ok_or_else(|| BrokerError::Lost("no channel number is free".into()))?;
+            slots.insert(number, ChannelSlot::Open(sender));
+            number
+        };
+        let mut channel = Channel {
+            connection: self.clone(),
             published: 0,
             number,
             events,
             deferred_events: VecDeque::new(),
             refusal: None,
             unsent: Vec::new(),
-        }
+        };
+        channel.send(methods::open_channel());
+        Ok(channel)
     }
+}
 
+impl Channel {
     /// Sends a method and waits for its reply. Not for a channel with a backlog of deliveries,
     /// which could fill their memory ahead of the reply. Not cancel safe: drop the channel too.
     pub async fn call(&mut self, method: OwnedMethod) -> Result<OwnedMethod, BrokerError> {

@@ -1,7 +1,6 @@
 //! Where the broker is: its nodes, and how to open a socket to one.
 
 use std::ops::Deref;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -16,7 +15,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::either::Either;
 
-use super::{BrokerError, Url};
+use super::{BrokerError, TlsFiles, Url};
 use crate::amqp::{Close, methods};
 use crate::reloading::{Reloading, SecretFile};
 use crate::tls::{self, certificates, private_key};
@@ -28,15 +27,6 @@ pub type Stream = Either<TcpStream, Box<dyn TlsStream>>;
 pub trait TlsStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> TlsStream for T {}
-
-/// PEM files.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct TlsFiles {
-    /// In place of the system's authorities.
-    pub authority: Option<PathBuf>,
-    /// A client certificate and its key.
-    pub identity: Option<(PathBuf, PathBuf)>,
-}
 
 pub struct Endpoint {
     /// Never empty.

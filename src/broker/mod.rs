@@ -6,10 +6,12 @@ pub mod canary;
 mod channel;
 mod channel_pool;
 mod connection;
+mod connection_io;
 mod connection_monitor;
 mod control_connections;
 mod dry_run;
 mod endpoint;
+mod error;
 mod handshake;
 pub mod marks;
 mod preflight_connection;
@@ -24,70 +26,17 @@ pub use crate::amqp::methods;
 pub use crate::tls::{certificates, private_key, tls_provider};
 pub use amqp1_receiver::Amqp1Receiver;
 pub use amqp1_session::Amqp1Session;
-pub use channel::{Channel, ChannelEvent, Delivered};
+pub use channel::Channel;
 pub use channel_pool::{ChannelPool, ChannelRequest, PooledChannel};
 pub use connection::Connection;
+pub use connection_io::{ChannelEvent, Delivered};
 pub use control_connections::ControlConnections;
 pub use dry_run::DryRun;
-pub use endpoint::{Endpoint, Node, Stream, TlsFiles, is_node_specific, try_node};
+pub use endpoint::{Endpoint, Node, Stream, is_node_specific, try_node};
+pub use error::BrokerError;
 pub use handshake::Negotiated;
 pub use preflight_connection::PreflightConnection;
 pub use publish_connections::{PublishConnections, VhostConnections};
 pub use queue_health::QueueHealthCheck;
 pub use reconnect::backoff;
-pub use url::Url;
-
-use crate::amqp::{Close, Malformed};
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BrokerError {
-    /// The broker refused something, and closed that channel alone.
-    #[error("the broker refused: {}{}", .0.text.escape_debug().to_string().replace("\\'", "'"), advice(.0))]
-    ChannelClosed(Close),
-    /// The broker closed the connection.
-    #[error("the broker closed the connection: {}{}", .0.text, advice(.0))]
-    ConnectionClosed(Close),
-    /// No connection, and no word from the broker.
-    #[error("{0}")]
-    Lost(String),
-}
-
-impl BrokerError {
-    /// The broker's words, if something that was sent may be the cause. A shutdown or an operator
-    /// gives 320, and a limit or a missing vhost gives 530.
-    pub fn refusal(&self) -> Option<&Close> {
-        match self {
-            Self::ChannelClosed(close) => Some(close),
-            Self::ConnectionClosed(close) => Some(close).filter(|it| !matches!(it.code, 320 | 530)),
-            Self::Lost(_) => None,
-        }
-    }
-}
-
-impl From<Malformed> for BrokerError {
-    fn from(error: Malformed) -> Self {
-        Self::Lost(error.to_string())
-    }
-}
-
-impl From<std::io::Error> for BrokerError {
-    fn from(error: std::io::Error) -> Self {
-        Self::Lost(error.to_string())
-    }
-}
-
-fn advice(close: &Close) -> String {
-    if let Some(limit) = close.limit() {
-        return format!(". {}", limit.advice());
-    }
-    let advice = match close.code {
-        403 if close.text.contains("Login") => " Check the user name and password in --amqp-url",
-        403 => ". Give the user of --amqp-url that permission",
-        530 if close.is_vhost_refused() => {
-            ". Create the vhost, and give the user of --amqp-url permissions in it"
-        }
-        406 if close.text.contains("inequivalent") => ". Delete it, and xdelay declares its own",
-        _ => "",
-    };
-    advice.into()
-}
+pub use url::{TlsFiles, Url};

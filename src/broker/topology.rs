@@ -68,10 +68,11 @@ pub async fn declare_with_version(
     name: &str,
 ) -> Result<(QueueCounts, QueueVersion), BrokerError> {
     let link = channel.connection.clone();
-    let known = link.shared.queue_versions.lock().remove(name);
+    let is_outdated = &link.shared.is_queue_outdated;
+    let known = is_outdated.lock().remove(name);
     let (depth, age) = match known {
-        Some(age @ QueueVersion::Current) => (declare_current(channel, name).await?, age),
-        Some(age @ QueueVersion::Outdated) => (queue_counts(channel, name).await?, age),
+        Some(false) => (declare_current(channel, name).await?, QueueVersion::Current),
+        Some(true) => (queue_counts(channel, name).await?, QueueVersion::Outdated),
         // The refusal closes the channel that asks, and the caller's may have consumers.
         None => match declare_current(&mut link.channel().await?, name).await {
             Err(BrokerError::ChannelClosed(Close { code: 406, .. })) => {
@@ -81,7 +82,9 @@ pub async fn declare_with_version(
             depth => (depth?, QueueVersion::Current),
         },
     };
-    link.shared.queue_versions.lock().insert(name.into(), age);
+    is_outdated
+        .lock()
+        .insert(name.into(), age == QueueVersion::Outdated);
     Ok((depth, age))
 }
 
@@ -108,7 +111,12 @@ pub async fn replace_if_outdated(link: &Connection, name: &str) -> Result<(), Br
 /// Deletes one of the sidecar's queues, whatever it holds.
 pub async fn delete_own_queue(channel: &mut Channel, name: &str) -> Result<(), BrokerError> {
     channel.call(methods::delete_queue(name)).await?;
-    channel.connection.shared.queue_versions.lock().remove(name);
+    channel
+        .connection
+        .shared
+        .is_queue_outdated
+        .lock()
+        .remove(name);
     Ok(())
 }
 

@@ -8,8 +8,6 @@ use anyhow::{Context, anyhow};
 use percent_encoding::percent_decode_str;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::TlsFiles;
-
 const FORMAT_ADVICE: &str = "write amqp://user:password@host:5672/vhost, with / ? # and @ in a name or password percent-encoded";
 /// [`AMQPUri`] reads these parameters.
 const URI_PARAMETERS: [&str; 5] = [
@@ -19,6 +17,15 @@ const URI_PARAMETERS: [&str; 5] = [
     "frame_max",
     "auth_mechanism",
 ];
+
+/// PEM files.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TlsFiles {
+    /// In place of the system's authorities.
+    pub authority: Option<PathBuf>,
+    /// A client certificate and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
 
 #[derive(Clone, PartialEq)]
 pub struct Url {
