@@ -6,7 +6,6 @@
 use super::checksum;
 use super::redb_layout::{Layout, PAGE_BYTES, Page};
 
-const CRC_POLYNOMIAL: u32 = 0xedb8_8320;
 /// The widths of the keys of rows, pieces and runs, whose values fill the large pages.
 const KEY_WIDTHS: [usize; 3] = [8, 10, 26];
 /// A large page has few values. This covers their keys, and where the values end.
@@ -23,15 +22,6 @@ pub fn correct(
         let found = is_sound(bytes);
         bytes[bit / 8] ^= u8::from(!found) << (bit % 8);
         found
-    })
-}
-
-/// The bit among the last `length` bytes under a CRC-32 that would change it by `difference`.
-pub fn locate_flipped_bit(difference: u32, length: usize) -> Option<usize> {
-    let mut change = 1;
-    (0..8 * length).rev().find(|_| {
-        change = (change >> 1) ^ ((change & 1) * CRC_POLYNOMIAL);
-        change == difference
     })
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::Error;
+use super::error::Error;
 use super::format::{self, Header, TargetTotals};
 use super::raw_reader::{Directory, RawReader};
 use super::redb_layout::{Layout, PageRef};

@@ -2,9 +2,8 @@
 
 use redb::StorageError;
 
-use super::bit_correction::locate_flipped_bit;
-
 pub const CHECKSUM_BYTES: usize = 4;
+const CRC_POLYNOMIAL: u32 = 0xedb8_8320;
 
 pub fn with_checksum(key: &[u8], value: &[u8]) -> Vec<u8> {
     [value, &checksum(key, value)].concat()
@@ -34,6 +33,15 @@ pub fn suspect_bit(key: &[u8], sealed: &[u8]) -> Option<usize> {
         }
         difference => locate_flipped_bit(difference, value.len()),
     }
+}
+
+/// The bit among the last `length` bytes under a CRC-32 that would change it by `difference`.
+pub fn locate_flipped_bit(difference: u32, length: usize) -> Option<usize> {
+    let mut change = 1;
+    (0..8 * length).rev().find(|_| {
+        change = (change >> 1) ^ ((change & 1) * CRC_POLYNOMIAL);
+        change == difference
+    })
 }
 
 fn checksum(key: &[u8], value: &[u8]) -> [u8; 4] {

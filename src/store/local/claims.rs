@@ -7,8 +7,8 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 
+use super::entry::Entry;
 use super::format::Location;
-use super::wheel::Entry;
 use crate::store::Position;
 
 /// How far ahead of the clock a lease reaches. It is renewed halfway.

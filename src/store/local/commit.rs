@@ -4,10 +4,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::MutexGuard;
 
+use super::error::Error;
 use super::format::{Change, Location, RestartState, Row};
 use super::journal::Journal;
 use super::lookup::{self, StateGuard};
-use super::{Engine, Error};
 use crate::encoding::encode_with_tail;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{FoundClaim, Pending, Rules, Status};
@@ -19,10 +19,22 @@ const SEQUENCE_MAX: u64 = 1 << 62;
 
 /// Part of a commit. Each change takes effect in memory at once, so that the next command sees it.
 pub struct Commit<'a, 'b> {
-    pub engine: &'a Engine,
+    pub repairer: &'a dyn Repairer,
     pub state: &'a mut StateGuard<'b>,
     pub journal: &'a mut Journal,
     pub notifications: &'a mut Notifications,
+}
+
+/// A commit asks the engine for a repair when one of its lookups meets damage.
+pub trait Repairer {
+    /// Returns how often the tables have moved to another file.
+    fn file_number(&self) -> u64;
+
+    /// Repairs the tables so that failed work can be tried again, or else returns the error.
+    ///
+    /// `file` is [`Self::file_number`] from before the work, because another thread may have met the
+    /// same damage and repaired it already. The caller must not hold the state's lock.
+    fn repair(&self, error: Error, file: u64, tries: &mut usize) -> Result<(), Error>;
 }
 
 /// A message that a command has looked up.
@@ -96,12 +108,12 @@ impl Commit<'_, '_> {
         &mut self,
         read: impl Fn(&mut StateGuard<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let (engine, mut tries) = (self.engine, 0);
+        let (repairer, mut tries) = (self.repairer, 0);
         loop {
-            let file = engine.file_number();
+            let file = repairer.file_number();
             match read(self.state) {
                 Err(fault) => {
-                    MutexGuard::unlocked(self.state, || engine.repair(fault, file, &mut tries))?
+                    MutexGuard::unlocked(self.state, || repairer.repair(fault, file, &mut tries))?
                 }
                 found => return found,
             }

@@ -13,8 +13,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Serialize;
 
-use super::Error;
-use super::folder::private_file;
+use super::error::Error;
+use super::files::private_file;
 use super::format::{self, Location, Row};
 use super::raw_reader::RawReader;
 use crate::clock;

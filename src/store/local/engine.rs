@@ -5,21 +5,20 @@ use std::sync::{Arc, OnceLock};
 
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
-use redb::StorageBackend;
 
-use super::Error;
 use super::bloom::BloomFilter;
 use super::claims::LEASE_MS;
-use super::commit::{Commit, Notifications};
-use super::deferred_writes::DeferredWrites;
+use super::commit::{Commit, Notifications, Repairer};
+use super::error::Error;
 use super::folder::Folder;
-use super::format::{Change, Location, RestartState};
-use super::journal::{Journal, JournalFiles};
+use super::format::{Change, Location, RestartState, TargetTotals};
+use super::journal::Journal;
+use super::repair;
 use super::seed::Seed;
 use super::state::StoreState;
 use super::tables::Tables;
 use crate::store::rules::Rules;
-use crate::store::{Command, Config, EncodedSetting, Outcome, WakeQueue};
+use crate::store::{Command, Config, Outcome, WakeQueue};
 
 /// A layer is frozen once it takes this much memory, or its journal this much disk. Together they
 /// bound memory and the replay after a crash.
@@ -29,14 +28,10 @@ const JOURNAL_BYTES: u64 = 16 << 20;
 /// later. So it plans on one part in this many of the disk's room, or a full store could not drain.
 const FREE_SPACE_SHARE: u64 = 8;
 const FREE_SPACE_MIN: u64 = 8 << 20;
-/// A message can be released before its commit is on the disk. If that commit is lost, its
-/// sequence is skipped, and so its receipt is not given to another.
-const SEQUENCE_GAP: u64 = 1 << 20;
-/// Each start skips up to this many more, at random, so that a copy of the folder does not give out
-/// the receipts that the original has since.
-const SEQUENCE_SCATTER: u64 = 1 << 36;
 /// Commands carried out before a claim gets its turn.
 const COMMANDS_PER_LOCK: usize = 32;
+/// Work that still meets damage after this many repairs fails.
+const REPAIRS_MAX: usize = 3;
 
 pub struct Engine {
     pub id: u64,
@@ -45,8 +40,8 @@ pub struct Engine {
     pub settings: Config,
     /// Taken after `journal`, and never held across a read or a write of the disk.
     pub(super) state: Mutex<StoreState>,
-    journal: Mutex<Journal>,
-    tables: Mutex<Tables>,
+    pub(super) journal: Mutex<Journal>,
+    pub(super) tables: Mutex<Tables>,
     /// How often the tables have moved to another file.
     file_number: AtomicU64,
     /// Where a repair puts its files. It comes last, so that the folder's lock outlasts the rest.
@@ -57,57 +52,10 @@ pub struct Engine {
 type Replacement = (Tables, Option<Vec<Location>>);
 
 impl Engine {
-    /// Opens a store, or starts one if its files are empty. Both random numbers are new for each
-    /// call. Receipts give `random` away, and nothing does `secret`.
-    pub fn open(
-        tables: impl StorageBackend,
-        journals: JournalFiles,
-        random: u64,
-        secret: u128,
-    ) -> Result<Self, Error> {
-        Self::open_with(tables, Journal::new(journals, None), random, secret)
-    }
-
-    pub(super) fn open_with(
-        tables: impl StorageBackend,
-        mut journal: Journal,
-        random: u64,
-        secret: u128,
-    ) -> Result<Self, Error> {
-        let journal_bytes = journal.file_bytes()?;
-        let file = DeferredWrites::new(tables);
-        if journal_bytes == 0 {
-            Tables::clear_if_half_made(&file)?;
-        }
-        let (tables, header, stored_seed) = Tables::open(file.clone(), || match journal_bytes {
-            0 => Ok((random, Seed::new(secret))),
-            _ => Err(Error::Damaged("there is a journal, but no tables")),
-        })?;
-        let generation = header.generation + 1;
-        let seed = stored_seed.unwrap_or(Seed::new(secret));
-        journal.follow(&header, stored_seed);
-        let mut state = StoreState::new(header, seed, tables.snapshot()?)?;
-
-        journal.replay(generation, |change| state.apply(change))?;
-        let length = journal.length;
-        if generation > 1 && length == 0 {
-            return Err(Error::Damaged("a journal file is missing or out of date"));
-        }
-        journal.replay(generation + 1, |change| match change {
-            Change::Follows(expected) if expected != length => {
-                Err(Error::Damaged("a journal file is cut short"))
-            }
-            Change::Follows(_) => {
-                state.freeze(generation);
-                Ok(())
-            }
-            change => state.apply(change),
-        })?;
-
-        file.apply()?;
-        let engine = Self {
+    pub(super) fn new(state: StoreState, journal: Journal, tables: Tables) -> Self {
+        Self {
             id: state.id,
-            seed,
+            seed: state.seed,
             agenda: WakeQueue::default(),
             settings: Config::default(),
             state: state.into(),
@@ -115,17 +63,7 @@ impl Engine {
             tables: tables.into(),
             file_number: AtomicU64::new(0),
             folder: OnceLock::new(),
-        };
-        if stored_seed.is_none() {
-            engine.upgrade()?;
         }
-        engine.resume(SEQUENCE_GAP + random % SEQUENCE_SCATTER)?;
-        // From the first checkpoint on, the tables can tell that a journal is missing.
-        if generation == 1 {
-            engine.freeze()?;
-            engine.checkpoint()?;
-        }
-        Ok(engine)
     }
 
     /// Carries out the commands, and returns once they are durable. After an error the engine is
@@ -160,7 +98,7 @@ impl Engine {
         for commands in &commands.into_iter().chunks(COMMANDS_PER_LOCK) {
             let mut state = self.state.lock();
             let mut commit = Commit {
-                engine: self,
+                repairer: self,
                 state: &mut state,
                 journal,
                 notifications: &mut news,
@@ -256,8 +194,52 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn file_number(&self) -> u64 {
-        self.file_number.load(Ordering::Acquire)
+    /// Does `work`. If the work meets damage, this repairs the tables and does the work again.
+    pub(super) fn with_repair<T>(
+        &self,
+        mut work: impl FnMut() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut tries = 0;
+        loop {
+            let file = self.file_number();
+            match work() {
+                Err(error) => self.repair(error, file, &mut tries)?,
+                done => return done,
+            }
+            self.remove_lost()?;
+        }
+    }
+
+    /// Gives space back to the disk if the tables are mostly empty, by copying them to a new file.
+    /// Returns false if the copy lacked space, failed, or was stopped by `go_on`.
+    pub(super) fn shrink(
+        &self,
+        folder: &Folder,
+        go_on: impl Fn(u64) -> bool,
+    ) -> Result<bool, Error> {
+        if !folder.is_mostly_empty(self.totals())? {
+            return Ok(true);
+        }
+        if !folder.has_space_to_copy(self.totals())? {
+            return Ok(false);
+        }
+        self.replace_tables(|tables| {
+            let copy = folder.replace_tables(|file| match tables.copy(file, go_on) {
+                Err(error) if !matches!(error, Error::Damaged(_)) => {
+                    tracing::warn!("cannot shrink the store: {error}");
+                    Ok(None)
+                }
+                copy => copy,
+            });
+            Ok(copy?.map(|copy| (copy, None)))
+        })
+    }
+
+    /// Returns the number of messages and their bytes, over all targets.
+    pub fn totals(&self) -> (u64, u64) {
+        let state = self.state.lock();
+        let totals = state.targets.values().map(|it| &it.totals);
+        totals.fold((0, 0), TargetTotals::add_to)
     }
 
     /// Moves on to the tables that `make` makes of the current ones, and says whether it made any.
@@ -288,49 +270,10 @@ impl Engine {
         Ok(true)
     }
 
-    /// Takes the steps that [`super::upgrade`] describes.
-    fn upgrade(&self) -> Result<(), Error> {
-        tracing::info!("upgrading the data folder, which reads every message once");
-        self.checkpoint()?;
-        self.freeze()?;
-        self.checkpoint()?;
-        self.journal.lock().use_seed(self.seed);
-        self.freeze()?;
-        let (tables, mut state) = (self.tables.lock(), self.state.lock());
-        if let Some((_, header)) = state.frozen.take().as_deref() {
-            tables.write_seed(self.seed, header)?;
-        }
-        state.bloom = BloomFilter::default();
-        state.replace_snapshot(tables.snapshot()?);
-        Ok(())
-    }
-
-    /// Turns what the last run left of its lease into doubt, and says what the store holds.
-    fn resume(&self, skipped: u64) -> Result<(), Error> {
-        self.state.lock().claims.resume();
-        self.update_restart_state(|ledger| {
-            ledger.next_sequence += skipped;
-            if let Some(lease_ms) = ledger.lease_ms.take() {
-                ledger.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
-                ledger.doubts.push((lease_ms, ledger.next_sequence));
-            }
-        })?;
-        let state = self.state.lock();
-        for ((kind, target), value) in state.settings.clone() {
-            let value = Some(value);
-            self.settings.apply(EncodedSetting {
-                kind,
-                target,
-                value,
-            });
-        }
-        for target in state.target_ids.keys() {
-            self.agenda.wake_at(target, 0);
-        }
-        Ok(())
-    }
-
-    fn update_restart_state(&self, amend: impl FnOnce(&mut RestartState)) -> Result<(), Error> {
+    pub(super) fn update_restart_state(
+        &self,
+        amend: impl FnOnce(&mut RestartState),
+    ) -> Result<(), Error> {
         self.with_journal(|journal| {
             let mut state = self.state.lock();
             amend(&mut state.restart);
@@ -349,5 +292,27 @@ impl Engine {
             self.state.lock().claims.lease_ms = ledger.lease_ms;
             Ok(())
         })
+    }
+}
+
+impl Repairer for Engine {
+    fn file_number(&self) -> u64 {
+        self.file_number.load(Ordering::Acquire)
+    }
+
+    fn repair(&self, error: Error, file: u64, tries: &mut usize) -> Result<(), Error> {
+        *tries += 1;
+        let may_repair = error.is_damage() && *tries <= REPAIRS_MAX;
+        let Some(folder) = self.folder.get().filter(|_| may_repair) else {
+            return Err(error);
+        };
+        self.replace_tables(|tables| {
+            if self.file_number() != file {
+                return Ok(None);
+            }
+            let (tables, lost) = repair::while_running(folder, tables, &self.state)?;
+            Ok(Some((tables, Some(lost))))
+        })
+        .map(drop)
     }
 }

@@ -2,24 +2,18 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::damage_report;
+use super::error::Error;
+use super::files::{FORMAT, JOURNAL_END, JOURNALS, RESERVE, TABLES, TABLES_COPY, private_file};
 use super::format::{FIRST_VERSION, VERSION};
 use super::journal::Journal;
 use super::reserve::{RESERVE_FILE_BYTES, Reserve, ReserveBackedFile};
 use super::tables::Tables;
-use super::{Engine, Error, damage_report, repair};
 use crate::store::DiskUsage;
-
-/// Holds the format's number, as text. It is also the lock.
-pub const FORMAT: &str = "format";
-pub const TABLES: &str = "store.redb";
-const TABLES_COPY: &str = "store.redb.new";
-pub const JOURNALS: [&str; 2] = ["journal.0", "journal.1"];
-pub const JOURNAL_END: &str = "journal.end";
-const RESERVE: &str = "reserve";
 
 /// Left for the messages in flight and for checkpoints. The ballast is part of it.
 pub const MIN_FREE_BYTES: u64 = 2 * RESERVE_FILE_BYTES;
@@ -33,10 +27,12 @@ pub struct Folder {
     max_bytes: Option<u64>,
     reserve: Arc<Reserve>,
     lock: File,
+    /// This is false until the format file names the current format.
+    is_format_current: bool,
 }
 
 impl Folder {
-    pub fn open(path: &Path, max_bytes: Option<u64>) -> Result<(Arc<Self>, Engine), Error> {
+    pub fn open(path: &Path, max_bytes: Option<u64>) -> Result<Self, Error> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let lock = private_file(&path.join(FORMAT))?;
         lock.try_lock()?;
@@ -44,12 +40,13 @@ impl Folder {
         for name in [TABLES, JOURNALS[0], JOURNALS[1], JOURNAL_END] {
             private_file(&path.join(name))?;
         }
-        let folder = Arc::new(Self {
+        let folder = Self {
             path: path.into(),
             max_bytes,
             reserve: Reserve::new(private_file(&path.join(RESERVE))?).into(),
             lock,
-        });
+            is_format_current: format == Some(VERSION),
+        };
         // A new file's name is durable only once its folder is, and likewise the folder's.
         File::open(path)?.sync_all()?;
         match File::open(path.join("..")) {
@@ -58,20 +55,15 @@ impl Folder {
             parent => parent?.sync_all()?,
         }
         let _ = fs::remove_file(path.join(TABLES_COPY));
-        let engine = match folder.open_engine() {
-            Err(fault) if fault.is_damage() => {
-                let lost = repair::before_start(&folder, folder.journal()?)?;
-                let engine = folder.open_engine()?;
-                engine.state.lock().set_aside(lost);
-                engine.remove_lost().map(|()| engine)?
-            }
-            engine => engine?,
-        };
-        if format != Some(VERSION) {
-            write_format(&folder.lock)?;
+        Ok(folder)
+    }
+
+    /// Writes the current format's number to the format file, once the store has opened in it.
+    pub fn update_format(&self) -> io::Result<()> {
+        match self.is_format_current {
+            true => Ok(()),
+            false => write_format(&self.lock),
         }
-        engine.folder.get_or_init(|| folder.clone());
-        Ok((folder, engine))
     }
 
     pub fn path(&self) -> &Path {
@@ -98,12 +90,12 @@ impl Folder {
     }
 
     /// Takes the ballast back if there is room for it, and says whether there is too little left.
-    pub fn is_full(&self, engine: &Engine) -> io::Result<bool> {
+    pub fn is_full(&self, totals: (u64, u64)) -> io::Result<bool> {
         let (free, ballast) = (self.free_bytes()?, self.reserve.bytes()?);
         if ballast < RESERVE_FILE_BYTES && free + ballast >= MIN_FREE_BYTES {
             self.reserve.refill();
         }
-        let used = used_bytes(engine.totals());
+        let used = used_bytes(totals);
         // The file keeps its size when messages leave, and its pages may be half empty.
         let inside = self.size_of(TABLES)?.saturating_sub(2 * used);
         Ok(
@@ -112,26 +104,9 @@ impl Folder {
         )
     }
 
-    /// Gives room back to the disk if the tables are mostly empty, by copying them to a new file.
-    /// Says false if a copy was given up.
-    pub fn shrink(&self, engine: &Engine, go_on: impl Fn(u64) -> bool) -> Result<bool, Error> {
-        let used = used_bytes(engine.totals());
-        if self.size_of(TABLES)? < 4 * used + SLACK_BYTES {
-            return Ok(true);
-        }
-        if !self.has_space_to_copy(engine.totals())? {
-            return Ok(false);
-        }
-        engine.replace_tables(|tables| {
-            let copy = self.replace_tables(|file| match tables.copy(file, go_on) {
-                Err(fault) if !matches!(fault, Error::Damaged(_)) => {
-                    tracing::warn!("cannot shrink the store: {fault}");
-                    Ok(None)
-                }
-                copy => copy,
-            });
-            Ok(copy?.map(|copy| (copy, None)))
-        })
+    /// Returns true if the tables' file is so much larger than its content that a copy is worthwhile.
+    pub fn is_mostly_empty(&self, totals: (u64, u64)) -> io::Result<bool> {
+        Ok(self.size_of(TABLES)? >= 4 * used_bytes(totals) + SLACK_BYTES)
     }
 
     /// A copy may borrow half of the ballast, and leaves the rest to the journals.
@@ -161,13 +136,7 @@ impl Folder {
         filled
     }
 
-    fn open_engine(&self) -> Result<Engine, Error> {
-        let random = || getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
-        let secret = u128::from(random()?) << 64 | u128::from(random()?);
-        Engine::open_with(self.file(TABLES)?, self.journal()?, random()?, secret)
-    }
-
-    fn journal(&self) -> io::Result<Journal> {
+    pub fn journal(&self) -> io::Result<Journal> {
         let [first, second] = JOURNALS.map(|name| self.file(name));
         let end = private_file(&self.path.join(JOURNAL_END))?;
         Ok(Journal::new(
@@ -176,7 +145,7 @@ impl Folder {
         ))
     }
 
-    fn file(&self, name: &str) -> io::Result<ReserveBackedFile> {
+    pub fn file(&self, name: &str) -> io::Result<ReserveBackedFile> {
         Ok(self.reserve.back(private_file(&self.path.join(name))?))
     }
 
@@ -218,10 +187,4 @@ fn check_format(file: &File, folder: &Path) -> Result<Option<u32>, Error> {
 fn write_format(file: &File) -> io::Result<()> {
     file.write_all_at(format!("{VERSION}\n").as_bytes(), 0)?;
     file.sync_all()
-}
-
-pub fn private_file(path: &Path) -> io::Result<File> {
-    let mut options = File::options();
-    options.read(true).write(true).create(true).truncate(false);
-    options.mode(0o600).open(path)
 }

@@ -6,20 +6,15 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::entry::{Entry, HASH_INDEX};
+use super::error::Error;
 use super::seed::Seed;
-use super::wheel::Entry;
 use crate::message::{Receipt, Target};
 use crate::store::{Position, SettingKind};
 
 pub const VERSION: u32 = 3;
 /// The oldest format that opens.
 pub const FIRST_VERSION: u32 = 2;
-
-/// The owner of the wheel that finds messages by id or receipt. Its times are hashes.
-pub const HASH_INDEX: u64 = 0;
-/// As many as fill the wheel's first level.
-pub const HASH_BITS: u32 = 40;
 
 /// A message. It never changes: to move one is to remove it and add another.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

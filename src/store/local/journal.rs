@@ -14,10 +14,11 @@ use itertools::{Itertools, chain};
 use redb::StorageBackend;
 
 use super::checksum::{CHECKSUM_BYTES, verify, with_checksum};
+use super::damage_report;
+use super::error::Error;
 use super::format::{self, Change, Header};
 use super::journal_frames::{self, Generation, HEAD_BYTES, Tag};
 use super::seed::Seed;
-use super::{Error, damage_report};
 use crate::encoding;
 
 /// A file grows in steps of this many bytes.

@@ -17,8 +17,9 @@ use std::ops::Range;
 use itertools::chain;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::Error;
-use super::bit_correction::{correct, locate_flipped_bit};
+use super::bit_correction::correct;
+use super::checksum::locate_flipped_bit;
+use super::error::Error;
 use super::format::Change;
 use crate::encoding::encode;
 

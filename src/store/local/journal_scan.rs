@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::Error;
 use super::catalog::Catalog;
+use super::error::Error;
 use super::format::{Change, Location, RestartState};
 use super::journal::Journal;
 use super::tombstones::SequenceSet;

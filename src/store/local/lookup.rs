@@ -8,11 +8,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::MutexGuard;
 
-use super::Error;
-use super::format::{HASH_INDEX, Location};
+use super::entry::{Entry, HASH_INDEX};
+use super::error::Error;
+use super::format::Location;
 use super::state::StoreState;
 use super::tables::Snapshot;
-use super::wheel::Entry;
 use crate::store::{MessageKey, Position, Stored};
 
 /// The most entries that a long scan looks at under one hold of the lock.

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
-use super::format::{HASH_INDEX, Location, TargetTotals};
+use super::entry::{Entry, HASH_INDEX};
+use super::format::{Location, TargetTotals};
 use super::tombstones::Tombstones;
-use super::wheel::Entry;
 use crate::message::Target;
 use crate::store::SettingKind;
 

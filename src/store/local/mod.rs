@@ -13,6 +13,9 @@ mod commit;
 mod damage_report;
 mod deferred_writes;
 mod engine;
+mod entry;
+mod error;
+mod files;
 mod folder;
 mod format;
 mod journal;
@@ -30,6 +33,7 @@ mod row_recovery;
 mod rows;
 mod salvage;
 mod seed;
+mod startup;
 mod state;
 mod tables;
 mod tombstones;
@@ -38,8 +42,6 @@ mod wheel;
 mod wheel_slot;
 mod writer;
 
-use std::fs::TryLockError;
-use std::io;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
@@ -51,6 +53,7 @@ use tokio::sync::{Semaphore, oneshot, watch};
 
 pub use damage_report::Loss;
 pub use engine::Engine;
+pub use error::Error;
 pub use folder::MIN_FREE_BYTES;
 pub use salvage::{Salvaged, salvage};
 
@@ -60,8 +63,7 @@ use super::{
     TargetFilter, TargetStats, WakeQueue,
 };
 use crate::message::{Receipt, Target};
-use folder::Folder;
-use writer::WriterRequest;
+use writer::{Inner, WriterRequest};
 
 /// Each takes a thread, and that its own memory, while thousands of targets may be due.
 const CLAIMS_AT_ONCE: usize = 4;
@@ -72,59 +74,13 @@ pub struct Local {
     requests: mpsc::Sender<WriterRequest>,
 }
 
-struct Inner {
-    engine: Engine,
-    folder: Arc<Folder>,
-    health: watch::Sender<Health>,
-    claim_permits: Semaphore,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("another xdelay is using it: stop that one, or give this one its own --data-dir")]
-    Locked,
-    #[error(
-        "it has format {0}, from a later xdelay: run that version or a newer one. If none has run here, the folder is damaged: use `xdelay salvage`"
-    )]
-    Newer(u32),
-    #[error(
-        "it is damaged ({0}): `xdelay salvage` writes what can be read to an export, for an empty folder to import"
-    )]
-    Damaged(&'static str),
-    #[error(
-        "{0}: check --data-dir, its owner and permissions, and the room on its disk. If the disk has bad blocks, use `xdelay salvage`"
-    )]
-    Io(io::Error),
-    #[error("{0}: if the folder is damaged, use `xdelay salvage`")]
-    Redb(Box<redb::Error>),
-    /// A commit is refused because an earlier one failed with this error.
-    #[error("{0}")]
-    Earlier(String),
-}
-
-impl Error {
-    /// Once redb has been refused a page, it fails in ways of its own.
-    fn is_damage(&self) -> bool {
-        matches!(self, Self::Damaged(_) | Self::Redb(_))
-    }
-}
-
-impl From<TryLockError> for Error {
-    fn from(error: TryLockError) -> Self {
-        match error {
-            TryLockError::WouldBlock => Self::Locked,
-            TryLockError::Error(error) => error.into(),
-        }
-    }
-}
-
 impl Local {
     pub fn open(
         path: &Path,
         max_bytes: Option<u64>,
         commit_seconds: Histogram,
     ) -> Result<Self, Error> {
-        let (folder, engine) = Folder::open(path, max_bytes)?;
+        let (folder, engine) = startup::open_folder(path, max_bytes)?;
         let shared = Arc::new(Inner {
             engine,
             folder,
@@ -278,59 +234,5 @@ impl Backend for Local {
 
     fn close(&self) -> StoreFuture<()> {
         self.request(WriterRequest::Close)
-    }
-}
-
-impl Inner {
-    /// Memory may now be ahead of the disk, so only a fresh start can be trusted.
-    fn fail(&self, fault: Error) -> StoreError {
-        self.health.send_if_modified(|health| {
-            let first = !matches!(health, Health::Failed(_));
-            if first {
-                *health = Health::Failed(fault.to_string());
-            }
-            first
-        });
-        StoreError(fault.to_string())
-    }
-}
-
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
-                Self::Damaged("a file is cut short, or fails a checksum")
-            }
-            _ => Self::Io(error),
-        }
-    }
-}
-
-macro_rules! from_redb {
-    ($($error:ident),*) => {$(
-        impl From<redb::$error> for Error {
-            fn from(error: redb::$error) -> Self {
-                match redb::Error::from(error) {
-                    redb::Error::Io(error) => error.into(),
-                    redb::Error::Corrupted(_) => Self::Damaged("its tables fail a check"),
-                    error => Self::Redb(error.into()),
-                }
-            }
-        }
-    )*};
-}
-
-from_redb!(
-    CommitError,
-    CursorError,
-    DatabaseError,
-    StorageError,
-    TableError,
-    TransactionError
-);
-
-impl From<redb::BackendError> for Error {
-    fn from(error: redb::BackendError) -> Self {
-        redb::StorageError::from(error).into()
     }
 }

@@ -7,9 +7,9 @@ use std::ops::Range;
 use bytes::Bytes;
 use redb::StorageBackend;
 
-use super::Error;
 use super::bit_correction::correct_page;
 use super::checksum::{CHECKSUM_BYTES, verify};
+use super::error::Error;
 use super::redb_layout::{HEADER_BYTES, Layout, PAGE_BYTES, Page, PageRef, Roots};
 
 /// A search takes no page to be larger. Rows are cut into pieces of half this size.

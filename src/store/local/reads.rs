@@ -6,12 +6,13 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::format::{self, HASH_INDEX, Location, Row, TargetTotals};
+use super::engine::Engine;
+use super::entry::{Entry, HASH_INDEX};
+use super::error::Error;
+use super::format::{self, Location, Row};
 use super::lookup::{self, MISSING_ROW, SCAN_BATCH};
 use super::state::{MISSING_TARGET, StoreState, unpack};
 use super::tables::{EntryRange, Snapshot};
-use super::wheel::Entry;
-use super::{Engine, Error};
 use crate::message::Target;
 use crate::store::{
     ClaimRequest, ClaimedBatch, ListPage, ListQuery, Loaded, MessageKey, Position, Stored,
@@ -270,13 +271,6 @@ impl Engine {
         }
         send(batch);
         Ok(())
-    }
-
-    /// The messages and their bytes, over all targets.
-    pub fn totals(&self) -> (u64, u64) {
-        let state = self.state.lock();
-        let accounts = state.targets.values().map(|book| &book.totals);
-        accounts.fold((0, 0), TargetTotals::add_to)
     }
 
     /// Adds the doubt that is not written in the rows.

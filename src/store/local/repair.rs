@@ -11,30 +11,30 @@
 
 use std::fs::File;
 
+use parking_lot::Mutex;
 use redb::backends::FileBackend;
 
 use super::catalog::Catalog;
 use super::damage_report::{DamageReport, Loss};
+use super::error::Error;
 use super::folder::Folder;
 use super::format::{self, Header, Location, Row, TargetTotals};
-use super::journal::Journal;
 use super::journal_scan::JournalScan;
 use super::memtable::Memtable;
 use super::raw_reader::RawReader;
 use super::row_recovery::{Recovered, RowRecovery};
 use super::seed::Seed;
+use super::state::StoreState;
 use super::tables::Tables;
-use super::{Engine, Error};
 
 /// The rows are written in layers of this size.
 const MEMTABLE_BYTES: usize = 8 << 20;
-/// Work that still meets damage after this many repairs fails.
-const REPAIRS_MAX: usize = 3;
 
 /// Repairs the tables of a store that has not opened. Gives the messages that are lost.
-pub fn before_start(folder: &Folder, mut journal: Journal) -> Result<Vec<Location>, Error> {
+pub fn before_start(folder: &Folder) -> Result<Vec<Location>, Error> {
     let file = FileBackend::new(File::open(folder.tables_path())?);
     let reader = RawReader::new(&file)?;
+    let mut journal = folder.journal()?;
     let catalog = Catalog::find(&reader, |header, seed| journal.continues(header, seed))?;
     let recent = JournalScan::read(&mut journal, &catalog)?;
     if !recent.is_complete {
@@ -44,52 +44,24 @@ pub fn before_start(folder: &Folder, mut journal: Journal) -> Result<Vec<Locatio
     rebuild(folder, &reader, &catalog, has_left).map(|(_, lost)| lost)
 }
 
-impl Engine {
-    /// Does `work`. If that meets damage, it repairs the tables and does the work again.
-    pub(super) fn with_repair<T>(
-        &self,
-        mut work: impl FnMut() -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut repairs = 0;
-        loop {
-            let file = self.file_number();
-            match work() {
-                Err(fault) => self.repair(fault, file, &mut repairs)?,
-                done => return done,
-            }
-            self.remove_lost()?;
-        }
-    }
-
-    /// Gives the fault back unless work may be tried again. `file` is [`Self::file_number`] from
-    /// before the work, since other threads meet the same damage. The caller must not hold the state.
-    pub(super) fn repair(&self, fault: Error, file: u64, tries: &mut usize) -> Result<(), Error> {
-        *tries += 1;
-        let may_repair = fault.is_damage() && *tries <= REPAIRS_MAX;
-        let Some(folder) = self.folder.get().filter(|_| may_repair) else {
-            return Err(fault);
-        };
-        self.replace_tables(|tables| {
-            if self.file_number() != file {
-                return Ok(None);
-            }
-            let file = FileBackend::new(File::open(folder.tables_path())?);
-            let reader = RawReader::new(&file)?;
-            // redb may fail a checkpoint that it has committed, if a reader meets damage meanwhile.
-            let frozen = self.state.lock().frozen.as_ref().map(|it| it.1.generation);
-            let committed =
-                Catalog::committed_generation(&reader)?.filter(|it| Some(*it) == frozen);
-            let is_current = |header: &Header| {
-                header.generation == tables.generation() || Some(header.generation) == committed
-            };
-            let mut catalog = Catalog::find(&reader, |header, _| Ok(is_current(header)))?;
-            catalog.header.take_if(|header| !is_current(header));
-            let has_left = |sequence| self.state.lock().is_removed(sequence);
-            let (tables, lost) = rebuild(folder, &reader, &catalog, has_left)?;
-            Ok(Some((tables, Some(lost))))
-        })
-        .map(drop)
-    }
+/// Repairs the tables of a running store. The caller keeps checkpoints from running meanwhile.
+pub fn while_running(
+    folder: &Folder,
+    tables: &Tables,
+    state: &Mutex<StoreState>,
+) -> Result<(Tables, Vec<Location>), Error> {
+    let file = FileBackend::new(File::open(folder.tables_path())?);
+    let reader = RawReader::new(&file)?;
+    // redb may fail a checkpoint that it has committed, if a reader meets damage meanwhile.
+    let frozen = state.lock().frozen.as_ref().map(|it| it.1.generation);
+    let committed = Catalog::committed_generation(&reader)?.filter(|it| Some(*it) == frozen);
+    let is_current = |header: &Header| {
+        header.generation == tables.generation() || Some(header.generation) == committed
+    };
+    let mut catalog = Catalog::find(&reader, |header, _| Ok(is_current(header)))?;
+    catalog.header.take_if(|header| !is_current(header));
+    let has_left = |sequence| state.lock().is_removed(sequence);
+    rebuild(folder, &reader, &catalog, has_left)
 }
 
 /// Takes the first three steps. `has_left` says whether a journal has removed a message. A crash may

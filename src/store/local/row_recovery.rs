@@ -11,9 +11,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::Error;
 use super::catalog::Catalog;
-use super::format::{self, HASH_INDEX, Location, Row, TargetTotals};
+use super::entry::HASH_INDEX;
+use super::error::Error;
+use super::format::{self, Location, Row, TargetTotals};
 use super::raw_reader::{KeyValue, RawReader};
 use super::redb_layout::Layout;
 use super::rows::piece_lengths;

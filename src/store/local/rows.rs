@@ -9,10 +9,11 @@ use std::ops::Bound;
 use bytes::Bytes;
 use redb::{ReadOnlyTable, ReadTransaction, TableDefinition, WriteTransaction};
 
-use super::Error;
 use super::checksum::{append_checksum, verify};
-use super::format::HASH_INDEX;
+use super::entry::HASH_INDEX;
+use super::error::Error;
 use super::memtable::Memtable;
+use super::redb_layout::PAGE_BYTES;
 
 type Sequence = &'static [u8; 8];
 /// The sequence and the piece's index.
@@ -23,7 +24,6 @@ type Read = Result<(u64, Bytes), Error>;
 pub const ROWS: TableDefinition<Sequence, Blob> = TableDefinition::new("rows");
 pub const PIECES: TableDefinition<PieceKey, Blob> = TableDefinition::new("pieces");
 
-pub const SMALLEST_PAGE: usize = 4 << 10;
 const LARGEST_PAGE: usize = 256 << 10;
 /// Left in a piece's page for its key, its checksum and redb's own fields.
 const MARGIN: usize = 32;
@@ -125,7 +125,7 @@ pub fn write(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Err
 pub fn piece_lengths(mut row_bytes: usize) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let page = LARGEST_PAGE.min(1 << (row_bytes + MARGIN).ilog2());
-        (page >= SMALLEST_PAGE).then(|| {
+        (page >= PAGE_BYTES).then(|| {
             row_bytes -= page - MARGIN;
             page - MARGIN
         })
@@ -145,8 +145,8 @@ mod tests {
     use redb::backends::InMemoryBackend;
     use redb::{Database, ReadableDatabase, ReadableTableMetadata};
 
+    use super::super::entry::Entry;
     use super::super::format::Location;
-    use super::super::wheel::Entry;
     use super::*;
 
     fn place(sequence: u64, size: usize) -> Location {

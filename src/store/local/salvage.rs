@@ -8,10 +8,11 @@ use std::path::Path;
 use bytes::Bytes;
 use redb::{BackendError, StorageBackend};
 
-use super::Error;
 use super::catalog::Catalog;
 use super::damage_report::Loss;
-use super::folder::{self, FORMAT, JOURNAL_END, JOURNALS, TABLES};
+use super::error::Error;
+use super::files::{FORMAT, JOURNAL_END, JOURNALS, TABLES};
+use super::folder;
 use super::format::{self, Row};
 use super::journal::Journal;
 use super::journal_scan::JournalScan;

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
-use super::format::{HASH_BITS, HASH_INDEX};
+use super::entry::{HASH_BITS, HASH_INDEX};
 use crate::message::Receipt;
 
 /// The low bits of an id's name, which also depend on its routing key. The others depend on the id

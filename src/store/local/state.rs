@@ -7,15 +7,15 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::Error;
 use super::bloom::BloomFilter;
 use super::claims::Claims;
-use super::format::{self, Change, HASH_INDEX, Header, Location, RestartState, Row, TargetTotals};
+use super::entry::{Entry, HASH_INDEX};
+use super::error::Error;
+use super::format::{self, Change, Header, Location, RestartState, Row, TargetTotals};
 use super::memtable::Memtable;
 use super::read_ahead::ReadAhead;
 use super::seed::Seed;
 use super::tables::{EntryRange, Snapshot};
-use super::wheel::Entry;
 use crate::message::{Receipt, Target};
 use crate::store::{Loaded, Position, Record, SettingKind, Stored, packed};
 

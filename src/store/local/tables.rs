@@ -12,16 +12,17 @@ use redb::{
     WriteTransaction,
 };
 
-use super::Error;
 use super::checked_file::CheckedFile;
 use super::checksum::{verify, with_checksum};
 use super::deferred_writes::DeferredWrites;
-use super::format::{self, HASH_INDEX, Header, RestartState, TargetTotals};
+use super::entry::{Entry, HASH_INDEX};
+use super::error::Error;
+use super::format::{self, Header, RestartState, TargetTotals};
 use super::memtable::Memtable;
 use super::rows::{self, PIECES, ROWS, Rows};
 use super::seed::Seed;
 use super::upgrade;
-use super::wheel::{self, Entry};
+use super::wheel;
 use super::wheel_slot::{Run, RunKey, Runs};
 use crate::encoding::encode;
 use crate::message::Target;

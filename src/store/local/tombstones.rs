@@ -9,9 +9,9 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::entry::Entry;
 use super::format::Location;
-use super::rows::SMALLEST_PAGE;
-use super::wheel::Entry;
+use super::redb_layout::PAGE_BYTES;
 use super::wheel_slot::run_page_bytes;
 
 const GROUP: u64 = u64::BITS as u64;
@@ -53,11 +53,11 @@ impl Tombstones {
             sequence % GROUP,
         );
         // Its neighbours are taken to be of its own size.
-        let in_page = (SMALLEST_PAGE as u64 / (u64::from(size) + 1)).clamp(1, GROUP);
+        let in_page = (PAGE_BYTES as u64 / (u64::from(size) + 1)).clamp(1, GROUP);
         let page = u64::MAX >> (GROUP - in_page) << (bit - bit % in_page);
         let new_pages = usize::from(*bits & page == 0);
         *bits |= 1 << bit;
-        self.rewritten_bytes += (new_pages * SMALLEST_PAGE) as u64;
+        self.rewritten_bytes += (new_pages * PAGE_BYTES) as u64;
         let entries = place
             .entries()
             .map(|(owner, entry)| self.add_entry(owner, entry));

@@ -10,8 +10,9 @@
 
 use itertools::Itertools;
 
-use super::Error;
-use super::format::{self, HASH_INDEX, Row};
+use super::entry::HASH_INDEX;
+use super::error::Error;
+use super::format::{self, Row};
 use super::rows::Rows;
 use super::seed::Seed;
 use super::wheel;

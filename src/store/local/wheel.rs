@@ -13,44 +13,9 @@ use std::iter::Peekable;
 
 use itertools::{Itertools, KMerge};
 use redb::{ReadOnlyTable, ReadableTable, StorageError};
-use serde::{Deserialize, Serialize};
 
+use super::entry::Entry;
 use super::wheel_slot::{self, Key, LAST_LEVEL, Run, RunKey, Runs, Slot};
-use crate::store::Position;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Entry {
-    pub time: u64,
-    pub sequence: u64,
-    pub size: u32,
-}
-
-impl Entry {
-    pub fn position(self) -> Position {
-        Position {
-            due_ms: self.time,
-            sequence: self.sequence,
-        }
-    }
-
-    /// Sorts ahead of any real entry at `position`.
-    pub fn before(position: Position) -> Self {
-        Self {
-            time: position.due_ms,
-            sequence: position.sequence,
-            size: 0,
-        }
-    }
-
-    /// Sorts behind any real entry at `time`.
-    pub fn after(time: u64) -> Self {
-        Self {
-            time,
-            sequence: u64::MAX,
-            size: u32::MAX,
-        }
-    }
-}
 
 /// The entries are sorted, and have higher sequences than all that were added before.
 pub fn add(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
@@ -154,9 +119,10 @@ mod tests {
     use redb::backends::InMemoryBackend;
     use redb::{Database, ReadableDatabase, ReadableTableMetadata};
 
-    use super::super::format::HASH_INDEX;
+    use super::super::entry::HASH_INDEX;
     use super::super::tables::WHEEL;
     use super::*;
+    use crate::store::Position;
 
     /// A boundary that the slots of all levels share.
     const EDGE: u64 = 53 << 35;

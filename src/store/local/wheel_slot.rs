@@ -7,8 +7,7 @@ use itertools::Itertools;
 use redb::{OwnedAccessGuard, ReadableTable, StorageError, Table};
 
 use super::checksum::{verify, with_checksum};
-use super::format::HASH_INDEX;
-use super::wheel::Entry;
+use super::entry::{Entry, HASH_INDEX};
 
 /// The slot's owner, level and prefix, then the run's first sequence and its place in the row.
 /// Big-endian.

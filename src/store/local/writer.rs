@@ -7,12 +7,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use prometheus::Histogram;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::claims::LEASE_MS;
-use super::{Error, Inner};
+use super::engine::Engine;
+use super::error::Error;
+use super::folder::Folder;
 use crate::clock;
-use crate::store::{Command, Health, Outcome};
+use crate::store::{Command, Health, Outcome, StoreError};
 use crate::thread_priority::Priority;
 
 /// How often the room on the disk is looked at, while the store is in use or full.
@@ -39,6 +41,28 @@ pub enum WriterRequest {
     /// Brings the tables up to date.
     Flush(oneshot::Sender<()>),
     Close(oneshot::Sender<()>),
+}
+
+/// The store's handle, its two threads and its reads share this.
+pub struct Inner {
+    pub engine: Engine,
+    pub folder: Arc<Folder>,
+    pub health: watch::Sender<Health>,
+    pub claim_permits: Semaphore,
+}
+
+impl Inner {
+    /// Fails the store for good. Memory may be ahead of the disk, so only a restart can recover.
+    pub fn fail(&self, error: Error) -> StoreError {
+        self.health.send_if_modified(|health| {
+            let is_first = !matches!(health, Health::Failed(_));
+            if is_first {
+                *health = Health::Failed(error.to_string());
+            }
+            is_first
+        });
+        StoreError(error.to_string())
+    }
 }
 
 struct Writer {
@@ -225,7 +249,7 @@ impl Writer {
             let go_on = |copied| copied < SHRINK_BYTES || !flag.load(Ordering::Relaxed);
             let gave_up = engine.with_repair(|| {
                 engine.checkpoint()?;
-                Ok(may_shrink && !folder.shrink(engine, go_on)?)
+                Ok(may_shrink && !engine.shrink(folder, go_on)?)
             });
             gave_up.map_err(|fault| shared.fail(fault)) == Ok(true)
         };
@@ -255,7 +279,7 @@ impl Writer {
     fn check_space(&mut self) -> Result<(), Error> {
         self.space_checked = Instant::now();
         self.writable_bytes = self.inner.folder.writable_bytes()?;
-        let full = self.inner.folder.is_full(&self.inner.engine)?;
+        let full = self.inner.folder.is_full(self.inner.engine.totals())?;
         self.inner.health.send_if_modified(|health| {
             match (&*health, full) {
                 (Health::Ready, true) => tracing::warn!(
