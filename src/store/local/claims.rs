@@ -31,15 +31,15 @@ pub struct Claims {
 }
 
 impl Claims {
-    pub fn insert(&mut self, owner: u64, entry: Entry) {
+    pub fn insert(&mut self, target_id: u64, entry: Entry) {
         self.claimed
-            .insert(entry.sequence, Location::without_hashes(owner, entry));
+            .insert(entry.sequence, Location::without_hashes(target_id, entry));
     }
 
     /// Saves [`super::Engine`] from reading the row again to remove it.
-    pub fn set_location(&mut self, place: Location) {
-        if let Some(known) = self.claimed.get_mut(&place.entry.sequence) {
-            *known = place;
+    pub fn set_location(&mut self, location: Location) {
+        if let Some(known) = self.claimed.get_mut(&location.entry.sequence) {
+            *known = location;
         }
     }
 
@@ -51,12 +51,10 @@ impl Claims {
     pub fn first_positions(&self) -> HashMap<u64, Position> {
         let mut firsts = HashMap::default();
         for Location {
-            target_id: owner,
-            entry,
-            ..
+            target_id, entry, ..
         } in self.claimed.values()
         {
-            let first = firsts.entry(*owner).or_insert(entry.position());
+            let first = firsts.entry(*target_id).or_insert(entry.position());
             *first = entry.position().min(*first);
         }
         firsts
@@ -72,8 +70,8 @@ impl Claims {
 
     /// Leaves a claimed message in doubt, however it is put back.
     pub fn put_in_doubt(&mut self, sequence: u64) {
-        if let Some(place) = self.claimed.get(&sequence) {
-            self.in_doubt.insert(sequence, place.entry.time);
+        if let Some(location) = self.claimed.get(&sequence) {
+            self.in_doubt.insert(sequence, location.entry.time);
         }
     }
 
@@ -100,7 +98,7 @@ impl Claims {
         let held = self
             .claimed
             .iter()
-            .map(|(sequence, place)| (sequence, &place.entry.time));
+            .map(|(sequence, location)| (sequence, &location.entry.time));
         let all = held
             .chain(&self.in_doubt)
             .map(|(it, due_ms)| (*it, *due_ms));

@@ -68,36 +68,36 @@ impl Commit<'_, '_> {
         &mut self,
         record: Record,
         body: Bytes,
-        alias: Option<Receipt>,
+        explicit_receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Error> {
         let sequence = self.state.restart.next_sequence;
-        let owner = match self.state.target_ids.get(&record.target) {
-            Some(&owner) => owner,
+        let target_id = match self.state.target_ids.get(&record.target) {
+            Some(&target_id) => target_id,
             None => {
                 self.change(Change::AddTarget(sequence, record.target.clone()))?;
                 sequence
             }
         };
         let row = Row {
-            target_id: owner,
+            target_id,
             due_ms: record.due_ms,
             id: record.id.as_deref(),
-            explicit_receipt: alias,
+            explicit_receipt,
             in_doubt: status != Status::Unsent,
             payload: &[],
         };
         let packed = packed::pack(&record.envelope, body);
         let payload = &packed;
-        let mut place = Row { payload, ..row }.location(self.state.seed, sequence, 0);
+        let mut location = Row { payload, ..row }.location(self.state.seed, sequence, 0);
         let bytes = encode_with_tail(&row, packed);
-        place.entry.size = bytes.len() as u32;
+        location.entry.size = bytes.len() as u32;
         if status == Status::Superseded {
-            place.hashes[0] = None;
+            location.hashes[0] = None;
         }
-        self.notifications.wake(place, &record.target);
-        self.change(Change::Add(place, bytes))?;
-        Ok(alias.unwrap_or(Receipt {
+        self.notifications.wake(location, &record.target);
+        self.change(Change::Add(location, bytes))?;
+        Ok(explicit_receipt.unwrap_or(Receipt {
             origin: self.state.id,
             number: sequence,
         }))
@@ -112,8 +112,8 @@ impl Commit<'_, '_> {
         loop {
             let file = repairer.file_number();
             match read(self.state) {
-                Err(fault) => {
-                    MutexGuard::unlocked(self.state, || repairer.repair(fault, file, &mut tries))?
+                Err(error) => {
+                    MutexGuard::unlocked(self.state, || repairer.repair(error, file, &mut tries))?
                 }
                 found => return found,
             }
@@ -132,7 +132,7 @@ impl Rules for Commit<'_, '_> {
     type Error = Error;
 
     fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<FoundMessage>>, Error> {
-        let Some((place, stored)) = self.read(|state| lookup::find(state, key))? else {
+        let Some((location, stored)) = self.read(|state| lookup::find(state, key))? else {
             return Ok(None);
         };
         let is_superseded = matches!(key, MessageKey::Receipt(_))
@@ -145,7 +145,7 @@ impl Rules for Commit<'_, '_> {
             claimed: self.state.claims.is_claimed(stored.sequence),
             in_doubt: stored.in_doubt,
             place: FoundMessage {
-                location: place,
+                location,
                 status: Status::of(stored.in_doubt, is_superseded),
                 stored,
                 body: Bytes::new(),
@@ -167,14 +167,9 @@ impl Rules for Commit<'_, '_> {
         self.change(Change::Remove(found.location))
     }
 
-    fn supersede(
-        &mut self,
-        FoundMessage {
-            location: place, ..
-        }: FoundMessage,
-    ) -> Result<(), Error> {
-        self.state.claims.put_in_doubt(place.entry.sequence);
-        place
+    fn supersede(&mut self, FoundMessage { location, .. }: FoundMessage) -> Result<(), Error> {
+        self.state.claims.put_in_doubt(location.entry.sequence);
+        location
             .id_entry()
             .map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
     }
@@ -286,9 +281,9 @@ impl Rules for Commit<'_, '_> {
 }
 
 impl Notifications {
-    fn wake(&mut self, place: Location, target: &Target) {
-        let earliest = self.due.entry(place.target_id);
+    fn wake(&mut self, location: Location, target: &Target) {
+        let earliest = self.due.entry(location.target_id);
         let (_, due_ms) = earliest.or_insert_with(|| (target.clone(), u64::MAX));
-        *due_ms = place.entry.time.min(*due_ms);
+        *due_ms = location.entry.time.min(*due_ms);
     }
 }

@@ -60,21 +60,21 @@ impl Loss {
 
     /// `origin` is the store's id, unless the message is known to have another receipt.
     pub fn of(
-        place: Location,
+        location: Location,
         target: Option<&Target>,
         origin: Option<u64>,
         remains: &[u8],
     ) -> Self {
         let row = format::decode::<Row<'_>>(remains).ok();
-        let row = row.filter(|row| row.is_at(&place, remains.len()));
-        let number = place.entry.sequence;
+        let row = row.filter(|row| row.is_at(&location, remains.len()));
+        let number = location.entry.sequence;
         let own = origin.map(|origin| Receipt { origin, number });
         Self {
             receipt: row
                 .and_then(|it| it.explicit_receipt)
                 .or(own)
                 .map(|it| it.to_string()),
-            due: Some(clock::format(place.entry.time)),
+            due: Some(clock::format(location.entry.time)),
             id: row
                 .and_then(|it| it.id)
                 .map(|id| String::from_utf8_lossy(id).into()),

@@ -36,8 +36,8 @@ const REPAIRS_MAX: usize = 3;
 pub struct Engine {
     pub id: u64,
     pub(super) seed: Seed,
-    pub agenda: WakeQueue,
-    pub settings: Config,
+    pub wake_queue: WakeQueue,
+    pub config: Config,
     /// Taken after `journal`, and never held across a read or a write of the disk.
     pub(super) state: Mutex<StoreState>,
     pub(super) journal: Mutex<Journal>,
@@ -56,8 +56,8 @@ impl Engine {
         Self {
             id: state.id,
             seed: state.seed,
-            agenda: WakeQueue::default(),
-            settings: Config::default(),
+            wake_queue: WakeQueue::default(),
+            config: Config::default(),
             state: state.into(),
             journal: journal.into(),
             tables: tables.into(),
@@ -85,7 +85,7 @@ impl Engine {
         if let Some(failure) = &journal.failure {
             return Err(Error::Earlier(failure.clone()));
         }
-        write(&mut journal).inspect_err(|fault| journal.failure = Some(fault.to_string()))
+        write(&mut journal).inspect_err(|error| journal.failure = Some(error.to_string()))
     }
 
     fn commit_to(
@@ -93,7 +93,7 @@ impl Engine {
         journal: &mut Journal,
         commands: impl IntoIterator<Item = Command>,
     ) -> Result<Vec<Outcome>, Error> {
-        let mut news = Notifications::default();
+        let mut notifications = Notifications::default();
         let mut outcomes = Vec::new();
         for commands in &commands.into_iter().chunks(COMMANDS_PER_LOCK) {
             let mut state = self.state.lock();
@@ -101,7 +101,7 @@ impl Engine {
                 repairer: self,
                 state: &mut state,
                 journal,
-                notifications: &mut news,
+                notifications: &mut notifications,
             };
             for command in commands {
                 outcomes.push(commit.execute(command)?);
@@ -109,18 +109,18 @@ impl Engine {
             MutexGuard::unlock_fair(state);
         }
         let mut state = self.state.lock();
-        while let Some((_, &place)) = state.lost.first_key_value() {
-            journal.push(&Change::Remove(place));
-            state.apply(Change::Remove(place))?;
+        while let Some((_, &location)) = state.lost.first_key_value() {
+            journal.push(&Change::Remove(location));
+            state.apply(Change::Remove(location))?;
         }
         drop(state);
         journal.commit()?;
         self.state.lock().claims.first_unsynced_move = None;
-        for setting in news.settings {
-            self.settings.apply(setting);
+        for setting in notifications.settings {
+            self.config.apply(setting);
         }
-        for (target, due_ms) in news.due.values() {
-            self.agenda.wake_at(target, *due_ms);
+        for (target, due_ms) in notifications.due.values() {
+            self.wake_queue.wake_at(target, *due_ms);
         }
         Ok(outcomes)
     }
@@ -132,12 +132,12 @@ impl Engine {
 
     /// Lets messages that are due by `now_ms`, and a little after, be claimed.
     pub fn renew_lease(&self, now_ms: u64) -> Result<(), Error> {
-        self.update_restart_state(|ledger| ledger.lease_ms = Some(now_ms + LEASE_MS))
+        self.update_restart_state(|restart| restart.lease_ms = Some(now_ms + LEASE_MS))
     }
 
     /// Ends the lease, so that a crash leaves in doubt only the messages that really are.
     pub fn end_lease(&self) -> Result<(), Error> {
-        self.update_restart_state(|ledger| ledger.lease_ms = None)
+        self.update_restart_state(|restart| restart.lease_ms = None)
     }
 
     pub fn lease_ms(&self) -> Option<u64> {
@@ -145,12 +145,13 @@ impl Engine {
     }
 
     /// Whether the active layer is large enough to be frozen, with this much left on the disk.
-    pub fn needs_checkpoint(&self, room_bytes: u64) -> bool {
+    pub fn needs_checkpoint(&self, writable_bytes: u64) -> bool {
         let length = self.journal.lock().length;
-        let layer = &self.state.lock().active;
+        let memtable = &self.state.lock().active;
         length >= JOURNAL_BYTES
-            || layer.memory_bytes >= MEMTABLE_BYTES
-            || layer.tombstones.rewritten_bytes > room_bytes.max(FREE_SPACE_MIN) / FREE_SPACE_SHARE
+            || memtable.memory_bytes >= MEMTABLE_BYTES
+            || memtable.tombstones.rewritten_bytes
+                > writable_bytes.max(FREE_SPACE_MIN) / FREE_SPACE_SHARE
     }
 
     /// Whether the active layer has any changes.
@@ -180,13 +181,13 @@ impl Engine {
         let Some(frozen) = self.state.lock().frozen.clone() else {
             return Ok(());
         };
-        let (layer, header) = &*frozen;
-        tables.write(layer, header)?;
+        let (memtable, header) = &*frozen;
+        tables.write(memtable, header)?;
         let snapshot = tables.snapshot()?;
-        let sieve = self.state.lock().bloom.clone();
-        let mut sieve = sieve.after(layer, &snapshot)?;
+        let bloom = self.state.lock().bloom.clone();
+        let mut bloom = bloom.after(memtable, &snapshot)?;
         let mut state = self.state.lock();
-        std::mem::swap(&mut state.bloom, &mut sieve);
+        std::mem::swap(&mut state.bloom, &mut bloom);
         let _old = state.replace_snapshot(snapshot);
         state.frozen = None;
         // The old layer and snapshot are dropped after the lock, since that takes a while.
@@ -272,16 +273,16 @@ impl Engine {
 
     pub(super) fn update_restart_state(
         &self,
-        amend: impl FnOnce(&mut RestartState),
+        update: impl FnOnce(&mut RestartState),
     ) -> Result<(), Error> {
         self.with_journal(|journal| {
             let mut state = self.state.lock();
-            amend(&mut state.restart);
-            let ledger = state.restart.clone();
-            journal.push(&Change::RestartState(ledger.clone()));
+            update(&mut state.restart);
+            let restart = state.restart.clone();
+            journal.push(&Change::RestartState(restart.clone()));
             // A shorter lease binds at once, and a longer one when it is durable.
-            state.claims.lease_ms = state.claims.lease_ms.min(ledger.lease_ms);
-            let listed = state.claims.beyond_lease(ledger.lease_ms);
+            state.claims.lease_ms = state.claims.lease_ms.min(restart.lease_ms);
+            let listed = state.claims.beyond_lease(restart.lease_ms);
             if !(listed.is_empty() && state.claims.listed.is_empty()) {
                 let change = Change::LeaseList(listed);
                 journal.push(&change);
@@ -289,7 +290,7 @@ impl Engine {
             }
             drop(state);
             journal.commit()?;
-            self.state.lock().claims.lease_ms = ledger.lease_ms;
+            self.state.lock().claims.lease_ms = restart.lease_ms;
             Ok(())
         })
     }

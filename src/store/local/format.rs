@@ -88,20 +88,24 @@ pub struct TargetTotals {
 
 impl TargetTotals {
     /// Adds its messages and bytes to a total.
-    pub fn add_to((messages, bytes): (u64, u64), account: &Self) -> (u64, u64) {
-        (messages + account.messages, bytes + account.bytes)
+    pub fn add_to((messages, bytes): (u64, u64), totals: &Self) -> (u64, u64) {
+        (messages + totals.messages, bytes + totals.bytes)
     }
 }
 
 impl Row<'_> {
     /// Whether a row of this size is the one that a wheel has at `place`.
-    pub fn is_at(&self, place: &Location, size: usize) -> bool {
+    pub fn is_at(&self, location: &Location, size: usize) -> bool {
         (self.target_id, self.due_ms, size)
-            == (place.target_id, place.entry.time, place.entry.size as usize)
+            == (
+                location.target_id,
+                location.entry.time,
+                location.entry.size as usize,
+            )
     }
 
     pub fn location(&self, seed: Seed, sequence: u64, size: usize) -> Location {
-        let id_name = |id| {
+        let id_hash = |id| {
             seed.id_hash(
                 self.target_id,
                 crate::store::packed::id_scope_in(self.payload),
@@ -116,8 +120,9 @@ impl Row<'_> {
                 size: size as u32,
             },
             hashes: [
-                self.id.map(id_name),
-                self.explicit_receipt.map(|alias| seed.receipt_hash(alias)),
+                self.id.map(id_hash),
+                self.explicit_receipt
+                    .map(|explicit_receipt| seed.receipt_hash(explicit_receipt)),
             ],
         }
     }
@@ -125,12 +130,12 @@ impl Row<'_> {
 
 impl Location {
     /// The place of a row that has not been read.
-    pub fn without_hashes(owner: u64, entry: Entry) -> Self {
-        let names = [None; 2];
+    pub fn without_hashes(target_id: u64, entry: Entry) -> Self {
+        let hashes = [None; 2];
         Self {
-            target_id: owner,
+            target_id,
             entry,
-            hashes: names,
+            hashes,
         }
     }
 
@@ -141,9 +146,9 @@ impl Location {
 
     /// Its entries, each with the owner of the wheel.
     pub fn entries(self) -> impl Iterator<Item = (u64, Entry)> {
-        let names = self.hashes.into_iter().flatten();
-        let names = names.map(move |time| (HASH_INDEX, Entry { time, ..self.entry }));
-        names.chain([(self.target_id, self.entry)])
+        let hashes = self.hashes.into_iter().flatten();
+        let hashes = hashes.map(move |time| (HASH_INDEX, Entry { time, ..self.entry }));
+        hashes.chain([(self.target_id, self.entry)])
     }
 }
 

@@ -34,15 +34,15 @@ pub struct JournalScan {
 
 impl JournalScan {
     pub fn read(journal: &mut Journal, catalog: &Catalog) -> Result<Self, Error> {
-        let mut recent = Self::default();
+        let mut scan = Self::default();
         let mut generations = Vec::new();
         if let Some(header) = &catalog.header {
-            recent.restart = header.restart.clone();
-            recent.lease_list.extend(header.lease_list.iter().copied());
-            recent.is_complete = journal.continues(header, catalog.seed)?;
+            scan.restart = header.restart.clone();
+            scan.lease_list.extend(header.lease_list.iter().copied());
+            scan.is_complete = journal.continues(header, catalog.seed)?;
             generations.extend([1, 2].map(|ahead| header.generation + ahead));
         }
-        if !recent.is_complete {
+        if !scan.is_complete {
             // Whatever the files hold is better than nothing.
             generations.extend(journal.generations()?);
             generations.sort_unstable();
@@ -53,22 +53,22 @@ impl JournalScan {
             let contents = journal.read(generation)?;
             let mut end = 0;
             for frame in &contents.frames {
-                recent.note_gap(frame.start - end);
+                scan.note_gap(frame.start - end);
                 end = frame.end;
                 for change in contents.changes(frame) {
                     match change? {
                         Change::Follows(expected) if length > 0 => {
-                            recent.note_gap((expected as usize).saturating_sub(length));
+                            scan.note_gap((expected as usize).saturating_sub(length));
                         }
-                        change => recent.apply(change),
+                        change => scan.apply(change),
                     }
                 }
             }
-            recent.note_gap(contents.synced.saturating_sub(end));
-            recent.unfinished_bytes += contents.unfinished_bytes;
+            scan.note_gap(contents.synced.saturating_sub(end));
+            scan.unfinished_bytes += contents.unfinished_bytes;
             length = end;
         }
-        Ok(recent)
+        Ok(scan)
     }
 
     /// Whether a message may have been released, by what a start would make of the lease.
@@ -85,20 +85,20 @@ impl JournalScan {
 
     fn apply(&mut self, change: Change) {
         match change {
-            Change::RestartState(ledger) => {
-                self.note_sequence(ledger.next_sequence);
-                self.restart = ledger;
+            Change::RestartState(restart) => {
+                self.note_sequence(restart.next_sequence);
+                self.restart = restart;
             }
             Change::LeaseList(listed) => self.lease_list = listed.into_iter().collect(),
-            Change::AddTarget(owner, target) => drop(self.targets.insert(owner, target)),
-            Change::Add(place, row) => {
-                self.note_sequence(place.entry.sequence);
-                self.restart.next_sequence = place.entry.sequence + 1;
-                self.added.insert(place.entry.sequence, (place, row));
+            Change::AddTarget(target_id, target) => drop(self.targets.insert(target_id, target)),
+            Change::Add(location, row) => {
+                self.note_sequence(location.entry.sequence);
+                self.restart.next_sequence = location.entry.sequence + 1;
+                self.added.insert(location.entry.sequence, (location, row));
             }
-            Change::Remove(place) => {
-                self.added.remove(&place.entry.sequence);
-                self.removed.insert(place.entry.sequence);
+            Change::Remove(location) => {
+                self.added.remove(&location.entry.sequence);
+                self.removed.insert(location.entry.sequence);
             }
             Change::Set(setting, target, value) => {
                 self.settings.insert((setting, target), value);

@@ -57,11 +57,11 @@ pub fn find(
     }
     // A target whose only message is replaced gets a new number, and so its ids new names.
     let mut tried = None;
-    while let Some(name) = hash_of(state, key).filter(|name| tried != Some(*name)) {
-        if let Some(found) = find_by_hash(state, key, name)? {
+    while let Some(hash) = hash_of(state, key).filter(|hash| tried != Some(*hash)) {
+        if let Some(found) = find_by_hash(state, key, hash)? {
             return Ok(Some(found));
         }
-        tried = Some(name);
+        tried = Some(hash);
     }
     Ok(None)
 }
@@ -80,22 +80,22 @@ fn hash_of(state: &StoreState, key: &MessageKey) -> Option<u64> {
 fn find_by_hash(
     state: &mut StateGuard<'_>,
     key: &MessageKey,
-    name: u64,
+    hash: u64,
 ) -> Result<Option<(Location, Stored)>, Error> {
-    let recent = |state: &StoreState| with_key(state, key, state.memtable_rows_with_hash(name));
+    let recent = |state: &StoreState| with_key(state, key, state.memtable_rows_with_hash(hash));
     let found = recent(state)?;
-    if found.is_some() || !state.bloom.may_contain(name) {
+    if found.is_some() || !state.bloom.may_contain(hash) {
         return Ok(found);
     }
     let rows = from_tables(state, |tables| {
-        let named = tables.read_range(HASH_INDEX, Position::at(name), name, |_, _| false)?;
+        let range = tables.read_range(HASH_INDEX, Position::at(hash), hash, |_, _| false)?;
         let read = |it: &Entry| {
             Ok((
                 it.sequence,
                 tables.rows.get(it.sequence)?.ok_or(MISSING_ROW)?,
             ))
         };
-        named
+        range
             .entries
             .iter()
             .map(read)
@@ -108,28 +108,26 @@ fn find_by_hash(
 /// Up to `count` of an owner's entries, from `from` up to and including `until_ms`.
 pub fn entries(
     state: &mut StateGuard<'_>,
-    owner: u64,
+    target_id: u64,
     mut from: Position,
     until_ms: u64,
     count: usize,
 ) -> Result<Vec<Entry>, Error> {
-    let (mut found, mut stride) = (Vec::new(), count.min(SCAN_BATCH));
+    let (mut found, mut batch) = (Vec::new(), count.min(SCAN_BATCH));
     loop {
-        let enough = |read, _| read >= stride;
-        let stretch = from_tables(state, |it| it.read_range(owner, from, until_ms, enough))?;
+        let enough = |read, _| read >= batch;
+        let range = from_tables(state, |it| it.read_range(target_id, from, until_ms, enough))?;
         let before = found.len();
-        found.extend(state.scan(owner, &stretch, from).take(count - before));
+        found.extend(state.scan(target_id, &range, from).take(count - before));
         // Later scans need not walk past the same cancelled messages again.
-        if let Some(first) = found.get(before).map(|it| it.position()).or(stretch.rest())
-            && let Some(book) = state.targets.get_mut(&owner)
-            && book.cursor >= from
+        if let Some(first) = found.get(before).map(|it| it.position()).or(range.rest())
+            && let Some(target) = state.targets.get_mut(&target_id)
+            && target.cursor >= from
         {
-            book.cursor = book.cursor.max(first);
+            target.cursor = target.cursor.max(first);
         }
-        match stretch.rest() {
-            Some(rest) if found.len() < count => {
-                (from, stride) = (rest, SCAN_BATCH.min(8 * stride))
-            }
+        match range.rest() {
+            Some(rest) if found.len() < count => (from, batch) = (rest, SCAN_BATCH.min(8 * batch)),
             _ => return Ok(found),
         }
     }
@@ -145,7 +143,7 @@ fn with_key(
     let mut found: Option<(Location, Stored)> = None;
     let rank = |it: &Stored| (!it.in_doubt, it.sequence);
     for (sequence, row) in rows.into_iter().filter(|it| !state.is_removed(it.0)) {
-        let (place, crate::store::Loaded { stored, .. }) = state.unpack(sequence, &row)?;
+        let (location, crate::store::Loaded { stored, .. }) = state.unpack(sequence, &row)?;
         let fits = match key {
             MessageKey::Receipt(receipt) => stored.receipt == *receipt,
             MessageKey::Id(..) => {
@@ -157,7 +155,7 @@ fn with_key(
                 .as_ref()
                 .is_none_or(|(_, it)| rank(it) < rank(&stored))
         {
-            found = Some((place, stored));
+            found = Some((location, stored));
         }
     }
     Ok(found)

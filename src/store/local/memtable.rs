@@ -34,23 +34,23 @@ pub struct Memtable {
 }
 
 impl Memtable {
-    pub fn add(&mut self, place: Location, row: Bytes) {
+    pub fn add(&mut self, location: Location, row: Bytes) {
         self.memory_bytes += row.len() + OVERHEAD_BYTES;
-        self.rows.insert(place.entry.sequence, row);
-        self.entries.extend(place.entries());
-        self.hashes.extend(place.hashes.into_iter().flatten());
-        self.totals.insert(place.target_id, None);
+        self.rows.insert(location.entry.sequence, row);
+        self.entries.extend(location.entries());
+        self.hashes.extend(location.hashes.into_iter().flatten());
+        self.totals.insert(location.target_id, None);
     }
 
-    pub fn remove(&mut self, place: Location) {
-        self.totals.insert(place.target_id, None);
-        if let Some(row) = self.rows.remove(&place.entry.sequence) {
+    pub fn remove(&mut self, location: Location) {
+        self.totals.insert(location.target_id, None);
+        if let Some(row) = self.rows.remove(&location.entry.sequence) {
             self.memory_bytes -= row.len() + OVERHEAD_BYTES;
-            for entry in place.entries() {
+            for entry in location.entries() {
                 self.entries.remove(&entry);
             }
         } else {
-            self.memory_bytes += self.tombstones.add(place);
+            self.memory_bytes += self.tombstones.add(location);
         }
     }
 
@@ -61,8 +61,10 @@ impl Memtable {
         }
     }
 
-    pub fn scan(&self, owner: u64, from: Entry, to: Entry) -> impl Iterator<Item = Entry> {
-        let entries = self.entries.range((owner, from.min(to))..=(owner, to));
+    pub fn scan(&self, target_id: u64, from: Entry, to: Entry) -> impl Iterator<Item = Entry> {
+        let entries = self
+            .entries
+            .range((target_id, from.min(to))..=(target_id, to));
         entries.map(|&(_, entry)| entry)
     }
 

@@ -81,27 +81,24 @@ impl Local {
         commit_seconds: Histogram,
     ) -> Result<Self, Error> {
         let (folder, engine) = startup::open_folder(path, max_bytes)?;
-        let shared = Arc::new(Inner {
+        let inner = Arc::new(Inner {
             engine,
             folder,
             health: watch::Sender::new(Health::Ready),
             claim_permits: Semaphore::new(CLAIMS_AT_ONCE),
         });
-        let jobs = writer::spawn(shared.clone(), commit_seconds)?;
-        Ok(Self {
-            inner: shared,
-            requests: jobs,
-        })
+        let requests = writer::spawn(inner.clone(), commit_seconds)?;
+        Ok(Self { inner, requests })
     }
 
     fn request<T: Send + 'static>(
         &self,
-        job: impl FnOnce(oneshot::Sender<T>) -> WriterRequest,
+        request: impl FnOnce(oneshot::Sender<T>) -> WriterRequest,
     ) -> StoreFuture<T> {
-        let (sender, answer) = oneshot::channel();
-        let _ = self.requests.send(job(sender));
+        let (sender, reply) = oneshot::channel();
+        let _ = self.requests.send(request(sender));
         let stopped = |_| StoreError("the store has stopped".into());
-        answer.map(move |answer| answer.map_err(stopped)).boxed()
+        reply.map(move |reply| reply.map_err(stopped)).boxed()
     }
 
     /// A read that meets damage is made again, after a repair.
@@ -109,23 +106,23 @@ impl Local {
         &self,
         read: impl Fn(&Inner) -> Result<T, Error> + Send + 'static,
     ) -> StoreFuture<T> {
-        self.read_once(move |shared| shared.engine.with_repair(|| read(shared)))
+        self.read_once(move |inner| inner.engine.with_repair(|| read(inner)))
     }
 
     fn read_once<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Inner) -> Result<T, Error> + Send + 'static,
     ) -> StoreFuture<T> {
-        let shared = self.inner.clone();
-        tokio::task::spawn_blocking(move || read(&shared).map_err(|fault| shared.fail(fault)))
-            .map(|answer| answer.map_err(|error| StoreError(error.to_string()))?)
+        let inner = self.inner.clone();
+        tokio::task::spawn_blocking(move || read(&inner).map_err(|error| inner.fail(error)))
+            .map(|reply| reply.map_err(|error| StoreError(error.to_string()))?)
             .boxed()
     }
 }
 
 impl Backend for Local {
     fn submit(&self, commands: Vec<Command>) -> StoreFuture<Vec<Outcome>> {
-        self.request(|answer| WriterRequest::Commit(commands, answer))
+        self.request(|reply| WriterRequest::Commit(commands, reply))
     }
 
     fn claim(&self, claim: ClaimRequest) -> StoreFuture<ClaimedBatch> {
@@ -134,16 +131,16 @@ impl Backend for Local {
         let lease = move |done| WriterRequest::Lease(now_ms, done);
         async move {
             loop {
-                let turn = store.inner.claim_permits.acquire().await;
+                let permit = store.inner.claim_permits.acquire().await;
                 let claim = claim.clone();
                 let attempt = store.read(move |Inner { engine, .. }| {
                     Ok((engine.claim(&claim)?, engine.needs_lease(now_ms)))
                 });
                 let attempt = attempt.await?;
-                drop(turn);
+                drop(permit);
                 match attempt {
-                    (Some(claimed), wants_lease) => {
-                        if wants_lease && !claimed.messages.is_empty() {
+                    (Some(claimed), needs_lease) => {
+                        if needs_lease && !claimed.messages.is_empty() {
                             drop(store.request(lease));
                         }
                         return Ok(claimed);
@@ -156,7 +153,7 @@ impl Backend for Local {
     }
 
     fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>> {
-        self.read(move |shared| shared.engine.find(&key))
+        self.read(move |inner| inner.engine.find(&key))
     }
 
     fn load(&self, receipt: Receipt) -> StoreFuture<Option<Loaded>> {
@@ -164,27 +161,27 @@ impl Backend for Local {
     }
 
     fn find_by_id(&self, target: Target, id: Bytes) -> StoreFuture<Vec<Stored>> {
-        self.read(move |shared| shared.engine.find_by_id(&target, &id))
+        self.read(move |inner| inner.engine.find_by_id(&target, &id))
     }
 
     fn list(&self, query: ListQuery) -> StoreFuture<ListPage> {
-        self.read(move |shared| shared.engine.list(&query))
+        self.read(move |inner| inner.engine.list(&query))
     }
 
-    fn timeline(&self, selection: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>> {
-        self.read(move |shared| shared.engine.timeline(&selection, &edges_ms))
+    fn timeline(&self, filter: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>> {
+        self.read(move |inner| inner.engine.timeline(&filter, &edges_ms))
     }
 
     fn target_stats(&self) -> StoreFuture<Vec<TargetStats>> {
-        self.read(|shared| shared.engine.tallies())
+        self.read(|inner| inner.engine.target_stats())
     }
 
     fn targets(&self) -> StoreFuture<Vec<Target>> {
-        self.read(|shared| Ok(shared.engine.targets()))
+        self.read(|inner| Ok(inner.engine.targets()))
     }
 
     fn disk_usage(&self) -> StoreFuture<DiskUsage> {
-        self.read(|shared| Ok(shared.folder.usage()?))
+        self.read(|inner| Ok(inner.folder.usage()?))
     }
 
     fn export(&self) -> BoxStream<'static, Result<Vec<Loaded>, StoreError>> {
@@ -195,7 +192,7 @@ impl Backend for Local {
             let send = move |batch| batches.blocking_send(Ok(batch)).is_ok();
             let export = async {
                 store.request(WriterRequest::Flush).await?;
-                store.read_once(|shared| shared.engine.export(send)).await
+                store.read_once(|inner| inner.engine.export(send)).await
             };
             if let Err(error) = export.await {
                 let _ = sender.send(Err(error)).await;
@@ -213,16 +210,16 @@ impl Backend for Local {
     }
 
     fn wake_queue(&self) -> &WakeQueue {
-        &self.inner.engine.agenda
+        &self.inner.engine.wake_queue
     }
 
     fn config(&self) -> &Config {
-        &self.inner.engine.settings
+        &self.inner.engine.config
     }
 
     fn intake_readers(&self, vhost: Arc<str>) -> StoreFuture<Vec<IntakeReader>> {
-        self.read(move |shared| {
-            let state = shared.engine.state.lock();
+        self.read(move |inner| {
+            let state = inner.engine.state.lock();
             let readers = state.settings.keys().filter_map(IntakeReader::decode);
             Ok(readers.filter(|reader| reader.vhost == vhost).collect())
         })

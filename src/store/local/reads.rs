@@ -44,62 +44,64 @@ impl Engine {
     pub fn claim(&self, claim: &ClaimRequest) -> Result<Option<ClaimedBatch>, Error> {
         let mut state = self.state.lock();
         let (mut fresh, mut least) = (None, 0);
-        let (owner, choice) = loop {
-            let Some(&owner) = state.target_ids.get(&claim.target) else {
+        let (target_id, plan) = loop {
+            let Some(&target_id) = state.target_ids.get(&claim.target) else {
                 return Ok(Some(ClaimedBatch::default()));
             };
-            let cursor = state.target_mut(owner)?.cursor;
-            let stretch = match fresh.take() {
-                Some((read_for, stretch)) if read_for == owner => Some(stretch),
-                _ => state.read_ahead.take(owner),
+            let cursor = state.target_mut(target_id)?.cursor;
+            let range = match fresh.take() {
+                Some((read_for, range)) if read_for == target_id => Some(range),
+                _ => state.read_ahead.take(target_id),
             };
-            if let Some(stretch) = stretch.filter(|it| it.from <= cursor) {
-                if let Some(choice) = ClaimPlan::of(&state, owner, &stretch, cursor, claim) {
-                    state.read_ahead.keep(owner, stretch);
-                    break (owner, choice);
+            if let Some(range) = range.filter(|it| it.from <= cursor) {
+                if let Some(plan) = ClaimPlan::of(&state, target_id, &range, cursor, claim) {
+                    state.read_ahead.keep(target_id, range);
+                    break (target_id, plan);
                 }
-                least = 2 * stretch.entries_from(cursor).len();
+                least = 2 * range.entries_from(cursor).len();
             }
-            let room = state.read_ahead.capacity();
+            let capacity = state.read_ahead.capacity();
             let enough = |count, last: Entry| {
                 let is_far = last.time.saturating_sub(claim.now_ms) > READ_AHEAD_MS;
-                count > least && (is_far || (count > claim.max_messages && count >= room))
+                count > least && (is_far || (count > claim.max_messages && count >= capacity))
             };
-            let read = |tables: &Snapshot| tables.read_range(owner, cursor, u64::MAX, enough);
-            fresh = Some((owner, lookup::from_tables(&mut state, read)?));
+            let read = |tables: &Snapshot| tables.read_range(target_id, cursor, u64::MAX, enough);
+            fresh = Some((target_id, lookup::from_tables(&mut state, read)?));
         };
-        if choice
+        if plan
             .taken
             .last()
             .is_some_and(|last| !state.claims.covers(last.time))
         {
             return Ok(None);
         }
-        let picks = Vec::from_iter(choice.taken.iter().map(|entry| RowRead::of(&state, *entry)));
-        state.target_mut(owner)?.cursor =
-            choice.next.map_or(Position::at(u64::MAX), Entry::position);
-        for entry in &choice.taken {
-            state.claims.insert(owner, *entry);
+        let row_reads = Vec::from_iter(plan.taken.iter().map(|entry| RowRead::of(&state, *entry)));
+        state.target_mut(target_id)?.cursor =
+            plan.next.map_or(Position::at(u64::MAX), Entry::position);
+        for entry in &plan.taken {
+            state.claims.insert(target_id, *entry);
         }
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
-        let read = |pick: RowRead| {
-            pick.read(self, &claim.target, &snapshot)?
+        let read = |row_read: RowRead| {
+            row_read
+                .read(self, &claim.target, &snapshot)?
                 .ok_or(MISSING_ROW)
         };
-        let read: Result<(Vec<_>, Vec<_>), Error> = picks.into_iter().map(read).collect();
+        let read: Result<(Vec<_>, Vec<_>), Error> = row_reads.into_iter().map(read).collect();
         let mut state = self.state.lock();
-        let (places, messages) = read.inspect_err(|_| state.undo_claim(owner, &choice.taken))?;
-        places
+        let (locations, messages) =
+            read.inspect_err(|_| state.undo_claim(target_id, &plan.taken))?;
+        locations
             .into_iter()
-            .for_each(|place| state.claims.set_location(place));
+            .for_each(|location| state.claims.set_location(location));
         Ok(Some(ClaimedBatch {
             messages,
             // The commit that is under way posts to the agenda when it is done.
-            next: choice
+            next: plan
                 .next
-                .filter(|_| !choice.awaits_sync)
+                .filter(|_| !plan.awaits_sync)
                 .map(|entry| (entry.time, entry.size as usize)),
         }))
     }
@@ -125,32 +127,32 @@ impl Engine {
 
     pub fn find_by_id(&self, target: &Target, id: &[u8]) -> Result<Vec<Stored>, Error> {
         let mut state = self.state.lock();
-        let (owner, stretch) = loop {
-            let Some(&owner) = state.target_ids.get(target) else {
+        let (target_id, range) = loop {
+            let Some(&target_id) = state.target_ids.get(target) else {
                 return Ok(Vec::new());
             };
-            let (first, last) = self.seed.id_hashes(owner, id).into_inner();
+            let (first, last) = self.seed.id_hashes(target_id, id).into_inner();
             let read =
                 |it: &Snapshot| it.read_range(HASH_INDEX, Position::at(first), last, |_, _| false);
-            let stretch = lookup::from_tables(&mut state, read)?;
+            let range = lookup::from_tables(&mut state, read)?;
             // A target that was empty meanwhile has a new number, and so its ids have new names.
-            if state.target_ids.get(target) == Some(&owner) {
-                break (owner, stretch);
+            if state.target_ids.get(target) == Some(&target_id) {
+                break (target_id, range);
             }
         };
-        let entries = state.scan(HASH_INDEX, &stretch, stretch.from);
-        let held = entries.filter(|entry| !state.is_superseded(entry.sequence));
-        let picks =
-            Vec::from_iter(held.map(|it| (it, RowRead::without_doubt(&state, it.sequence))));
+        let entries = state.scan(HASH_INDEX, &range, range.from);
+        let holders = entries.filter(|entry| !state.is_superseded(entry.sequence));
+        let row_reads =
+            Vec::from_iter(holders.map(|it| (it, RowRead::without_doubt(&state, it.sequence))));
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
         let mut found = Vec::new();
-        for (entry, pick) in picks {
-            let (place, Loaded { stored, .. }) =
-                pick.read(self, target, &snapshot)?.ok_or(MISSING_ROW)?;
-            let is_named = place.target_id == owner && place.id_entry() == Some(entry);
-            if is_named && stored.record.id.as_deref() == Some(id) {
+        for (entry, row_read) in row_reads {
+            let (location, Loaded { stored, .. }) =
+                row_read.read(self, target, &snapshot)?.ok_or(MISSING_ROW)?;
+            let is_indexed = location.target_id == target_id && location.id_entry() == Some(entry);
+            if is_indexed && stored.record.id.as_deref() == Some(id) {
                 found.push(stored);
             }
         }
@@ -161,7 +163,7 @@ impl Engine {
     pub fn list(&self, query: &ListQuery) -> Result<ListPage, Error> {
         let wanted = query.max_messages.saturating_add(1);
         let mut first: Vec<(Entry, u64)> = Vec::new();
-        for (floor, owner) in self.selected(&query.targets) {
+        for (floor, target_id) in self.selected(&query.targets) {
             // Once the page is full, a target matters only if it has something earlier.
             let until_ms = first
                 .get(wanted - 1)
@@ -169,40 +171,43 @@ impl Engine {
             if floor.due_ms > until_ms {
                 break;
             }
-            let more = self.entries(owner, query.from.max(floor), until_ms, wanted)?;
-            let more = more.into_iter().map(|entry| (entry, owner));
+            let more = self.entries(target_id, query.from.max(floor), until_ms, wanted)?;
+            let more = more.into_iter().map(|entry| (entry, target_id));
             first = first.into_iter().merge(more).take(wanted).collect();
         }
-        let (mut page, mut picks, mut bytes) = (ListPage::default(), Vec::new(), 0);
+        let (mut page, mut row_reads, mut bytes) = (ListPage::default(), Vec::new(), 0);
         let state = self.state.lock();
-        for (index, (entry, owner)) in first.into_iter().enumerate() {
+        for (index, (entry, target_id)) in first.into_iter().enumerate() {
             if index == query.max_messages || bytes > query.max_bytes {
                 page.next = Some(entry.position());
                 break;
             }
             bytes += entry.size as usize;
-            if let (Some(book), false) =
-                (state.targets.get(&owner), state.is_removed(entry.sequence))
-            {
-                picks.push((RowRead::of(&state, entry), book.totals.target.clone()));
+            if let (Some(target), false) = (
+                state.targets.get(&target_id),
+                state.is_removed(entry.sequence),
+            ) {
+                row_reads.push((RowRead::of(&state, entry), target.totals.target.clone()));
             }
         }
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
-        for (pick, target) in picks {
-            let found = pick.read(self, &target, &snapshot)?;
+        for (row_read, target) in row_reads {
+            let found = row_read.read(self, &target, &snapshot)?;
             page.messages.extend(found.map(|(_, it)| it.stored));
         }
         Ok(page)
     }
 
-    pub fn timeline(&self, selection: &TargetFilter, edges_ms: &[u64]) -> Result<Vec<u64>, Error> {
+    pub fn timeline(&self, filter: &TargetFilter, edges_ms: &[u64]) -> Result<Vec<u64>, Error> {
         let mut counts = vec![0; edges_ms.len()];
         let Some(until_ms) = edges_ms.last().and_then(|last| last.checked_sub(1)) else {
             return Ok(counts);
         };
-        for (mut from, owner) in self.selected(selection) {
-            while let entries @ [.., last] = &self.entries(owner, from, until_ms, SCAN_BATCH)?[..] {
+        for (mut from, target_id) in self.selected(filter) {
+            while let entries @ [.., last] =
+                &self.entries(target_id, from, until_ms, SCAN_BATCH)?[..]
+            {
                 let mut counted = 0;
                 for (count, edge) in counts.iter_mut().zip(edges_ms) {
                     let before = entries.partition_point(|entry| entry.time < *edge);
@@ -219,22 +224,22 @@ impl Engine {
         self.state.lock().target_ids.keys().cloned().collect()
     }
 
-    pub fn tallies(&self) -> Result<Vec<TargetStats>, Error> {
-        let mut tallies = Vec::new();
-        for (floor, owner) in self.selected(&TargetFilter::default()) {
+    pub fn target_stats(&self) -> Result<Vec<TargetStats>, Error> {
+        let mut target_stats = Vec::new();
+        for (floor, target_id) in self.selected(&TargetFilter::default()) {
             let mut state = self.state.lock();
-            let first = lookup::entries(&mut state, owner, floor, u64::MAX, 1)?;
-            let (Some(first), Some(book)) = (first.first(), state.targets.get(&owner)) else {
+            let first = lookup::entries(&mut state, target_id, floor, u64::MAX, 1)?;
+            let (Some(first), Some(target)) = (first.first(), state.targets.get(&target_id)) else {
                 continue;
             };
-            tallies.push(TargetStats {
-                target: book.totals.target.clone(),
-                messages: book.totals.messages,
-                bytes: book.totals.bytes,
+            target_stats.push(TargetStats {
+                target: target.totals.target.clone(),
+                messages: target.totals.messages,
+                bytes: target.totals.bytes,
                 first_due_ms: first.time,
             });
         }
-        Ok(tallies)
+        Ok(target_stats)
     }
 
     /// Gives `send` everything as of the last checkpoint, until it returns false. After a repair it
@@ -250,7 +255,7 @@ impl Engine {
         send: &mut impl FnMut(Vec<Loaded>) -> bool,
     ) -> Result<(), Error> {
         let snapshot = Arc::clone(&self.state.lock().snapshot);
-        let accounts: HashMap<_, _> = snapshot.totals()?.into_iter().collect();
+        let totals: HashMap<_, _> = snapshot.totals()?.into_iter().collect();
         let mut send = |mut batch: Vec<Loaded>| {
             self.add_doubts(batch.iter_mut().map(|it| &mut it.stored));
             send(batch)
@@ -258,8 +263,8 @@ impl Engine {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for row in snapshot.rows.starting_at(*next)? {
             let (sequence, row) = row?;
-            let account = accounts.get(&format::decode::<Row<'_>>(&row)?.target_id);
-            let target = &account.ok_or(MISSING_TARGET)?.target;
+            let totals = totals.get(&format::decode::<Row<'_>>(&row)?.target_id);
+            let target = &totals.ok_or(MISSING_TARGET)?.target;
             batch.push(unpack(self.id, self.seed, target, sequence, &row)?.1);
             bytes += row.len();
             if bytes >= EXPORT_BATCH_BYTES {
@@ -281,16 +286,17 @@ impl Engine {
 
     /// For each selected target, a position that none of its messages is ahead of, and its number.
     /// The earliest comes first.
-    fn selected(&self, selection: &TargetFilter) -> Vec<(Position, u64)> {
+    fn selected(&self, filter: &TargetFilter) -> Vec<(Position, u64)> {
         let state = self.state.lock();
         let claimed = state.claims.first_positions();
-        let floor =
-            |owner, cursor: Position| claimed.get(owner).map_or(cursor, |it| cursor.min(*it));
+        let floor = |target_id, cursor: Position| {
+            claimed.get(target_id).map_or(cursor, |it| cursor.min(*it))
+        };
         let mut selected: Vec<_> = state
             .targets
             .iter()
-            .filter(|(_, book)| selection.matches(&book.totals.target))
-            .map(|(owner, book)| (floor(owner, book.cursor), *owner))
+            .filter(|(_, target)| filter.matches(&target.totals.target))
+            .map(|(target_id, target)| (floor(target_id, target.cursor), *target_id))
             .collect();
         drop(state);
         selected.sort_unstable();
@@ -299,12 +305,12 @@ impl Engine {
 
     fn entries(
         &self,
-        owner: u64,
+        target_id: u64,
         from: Position,
         until_ms: u64,
         count: usize,
     ) -> Result<Vec<Entry>, Error> {
-        lookup::entries(&mut self.state.lock(), owner, from, until_ms, count)
+        lookup::entries(&mut self.state.lock(), target_id, from, until_ms, count)
     }
 }
 
@@ -312,30 +318,30 @@ impl ClaimPlan {
     /// `None` if the stretch is too short to tell.
     fn of(
         state: &StoreState,
-        owner: u64,
-        stretch: &EntryRange,
+        target_id: u64,
+        range: &EntryRange,
         cursor: Position,
         claim: &ClaimRequest,
     ) -> Option<Self> {
-        let (mut choice, mut bytes) = (Self::default(), 0);
-        let entries = state.scan(owner, stretch, cursor);
+        let (mut plan, mut bytes) = (Self::default(), 0);
+        let entries = state.scan(target_id, range, cursor);
         for entry in entries.filter(|entry| !state.claims.is_claimed(entry.sequence)) {
             bytes += entry.size as usize;
-            choice.awaits_sync = state
+            plan.awaits_sync = state
                 .claims
                 .first_unsynced_move
                 .is_some_and(|it| entry.sequence >= it);
-            if choice.awaits_sync
+            if plan.awaits_sync
                 || entry.time > claim.now_ms
-                || choice.taken.len() == claim.max_messages
+                || plan.taken.len() == claim.max_messages
                 || bytes > claim.max_bytes
             {
-                choice.next = Some(entry);
-                return Some(choice);
+                plan.next = Some(entry);
+                return Some(plan);
             }
-            choice.taken.push(entry);
+            plan.taken.push(entry);
         }
-        stretch.rest().is_none().then_some(choice)
+        range.rest().is_none().then_some(plan)
     }
 }
 
@@ -366,8 +372,8 @@ impl RowRead {
         let Some(row) = self.memtable_row.map(Ok).or_else(stored) else {
             return Ok(None);
         };
-        let (place, mut stored) = unpack(engine.id, engine.seed, target, self.sequence, &row?)?;
+        let (location, mut stored) = unpack(engine.id, engine.seed, target, self.sequence, &row?)?;
         stored.stored.in_doubt |= self.in_doubt;
-        Ok(Some((place, stored)))
+        Ok(Some((location, stored)))
     }
 }

@@ -36,11 +36,11 @@ pub fn before_start(folder: &Folder) -> Result<Vec<Location>, Error> {
     let reader = RawReader::new(&file)?;
     let mut journal = folder.journal()?;
     let catalog = Catalog::find(&reader, |header, seed| journal.continues(header, seed))?;
-    let recent = JournalScan::read(&mut journal, &catalog)?;
-    if !recent.is_complete {
+    let scan = JournalScan::read(&mut journal, &catalog)?;
+    if !scan.is_complete {
         return Err(Error::Damaged("a part of its journal is missing"));
     }
-    let has_left = |sequence| recent.removed.contains(sequence);
+    let has_left = |sequence| scan.removed.contains(sequence);
     rebuild(folder, &reader, &catalog, has_left).map(|(_, lost)| lost)
 }
 
@@ -75,8 +75,8 @@ fn rebuild(
     let Some(header) = catalog.header.as_ref().filter(|_| catalog.is_exact) else {
         return Err(Error::Damaged("its list of tables or targets is lost"));
     };
-    let accounts = catalog.totals.values();
-    if !folder.has_space_to_copy(accounts.fold((0, 0), TargetTotals::add_to))? {
+    let totals = catalog.totals.values();
+    if !folder.has_space_to_copy(totals.fold((0, 0), TargetTotals::add_to))? {
         return Err(Error::Damaged(
             "its disk needs room for a second copy to repair it",
         ));
@@ -92,7 +92,7 @@ fn rebuild(
         let mut report = DamageReport::begin(folder.path())?;
         // The upgrade of a store of format 2 makes its names again.
         let seed = catalog.seed.unwrap_or(Seed::new(0));
-        let mut layer = Memtable::default();
+        let mut memtable = Memtable::default();
         recovery.for_each(|recovered| {
             match recovered {
                 Recovered::Pending {
@@ -101,41 +101,43 @@ fn rebuild(
                     is_superseded,
                 } => {
                     let head: Row<'_> = format::decode(&row)?;
-                    let mut place = head.location(seed, sequence, row.len());
-                    place.hashes[0].take_if(|_| is_superseded);
-                    layer.add(place, row);
+                    let mut location = head.location(seed, sequence, row.len());
+                    location.hashes[0].take_if(|_| is_superseded);
+                    memtable.add(location, row);
                 }
                 Recovered::Lost {
-                    place,
+                    location,
                     remains,
-                    has_alias,
+                    has_explicit_receipt,
                 } => {
-                    layer.entries.insert((place.target_id, place.entry));
-                    if !has_left(place.entry.sequence) {
-                        let target = catalog.totals.get(&place.target_id).map(|it| &it.target);
-                        let origin = Some(header.id).filter(|_| !has_alias);
-                        report.add(&Loss::of(place, target, origin, &remains))?;
-                        lost.push(place);
+                    memtable
+                        .entries
+                        .insert((location.target_id, location.entry));
+                    if !has_left(location.entry.sequence) {
+                        let target = catalog.totals.get(&location.target_id).map(|it| &it.target);
+                        let origin = Some(header.id).filter(|_| !has_explicit_receipt);
+                        report.add(&Loss::of(location, target, origin, &remains))?;
+                        lost.push(location);
                     }
                 }
                 Recovered::Uncertain { .. } => {}
             }
-            match layer.memory_bytes < MEMTABLE_BYTES {
+            match memtable.memory_bytes < MEMTABLE_BYTES {
                 true => Ok(()),
-                false => tables.add(&std::mem::take(&mut layer)),
+                false => tables.add(&std::mem::take(&mut memtable)),
             }
         })?;
-        layer
+        memtable
             .totals
             .extend(catalog.totals.iter().map(|(k, v)| (*k, Some(v.clone()))));
-        layer.settings.extend(
+        memtable.settings.extend(
             catalog
                 .settings
                 .clone()
                 .into_iter()
                 .map(|(k, v)| (k, Some(v))),
         );
-        tables.add(&layer)?;
+        tables.add(&memtable)?;
         tables.finish(header, catalog.seed)?;
         report.finish(reader).map(|()| Some(tables))
     })?;

@@ -50,11 +50,11 @@ pub enum Recovered {
     /// This is a sound row of a message that may have been released or cancelled.
     Uncertain { sequence: u64, row: Bytes },
     Lost {
-        place: Location,
+        location: Location,
         /// What is left of the row, unchecked, with zeros for the pieces that are gone.
         remains: Bytes,
         /// Whether the index shows that its receipt is not the one of its sequence.
-        has_alias: bool,
+        has_explicit_receipt: bool,
     },
 }
 
@@ -91,12 +91,12 @@ impl<'a> RowRecovery<'a> {
             return Ok(recovery);
         }
         if !recovery.are_wheels_complete {
-            for place in recovery.missing.values() {
-                *counts.entry(place.target_id).or_default() += 1;
+            for location in recovery.missing.values() {
+                *counts.entry(location.target_id).or_default() += 1;
             }
-            let short = catalog.totals.iter().map(|(owner, account)| {
-                let found = counts.get(owner).copied().unwrap_or(0);
-                (*owner, account.messages.saturating_sub(found))
+            let short = catalog.totals.iter().map(|(target_id, totals)| {
+                let found = counts.get(target_id).copied().unwrap_or(0);
+                (*target_id, totals.messages.saturating_sub(found))
             });
             recovery.unaccounted = short.filter(|(_, count)| *count > 0).collect();
         }
@@ -110,10 +110,10 @@ impl<'a> RowRecovery<'a> {
         mut visit: impl FnMut(Recovered) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut seen = SequenceSet::default();
-        let lost = |place: Location, parts: &[Part]| Recovered::Lost {
-            place,
-            remains: remains(parts, place.entry.size as usize),
-            has_alias: self.indexed[1].contains(place.entry.sequence),
+        let lost = |location: Location, parts: &[Part]| Recovered::Lost {
+            location,
+            remains: remains(parts, location.entry.size as usize),
+            has_explicit_receipt: self.indexed[1].contains(location.entry.sequence),
         };
         self.for_each_row(|sequence, parts| {
             let missing = self.missing.get(&sequence);
@@ -122,7 +122,9 @@ impl<'a> RowRecovery<'a> {
             }
             let row = join(parts).filter(|row| {
                 let head = format::decode::<Row<'_>>(row);
-                head.is_ok_and(|head| missing.is_none_or(|place| head.is_at(place, row.len())))
+                head.is_ok_and(|head| {
+                    missing.is_none_or(|location| head.is_at(location, row.len()))
+                })
             });
             match (row, missing) {
                 (Some(row), _) if missing.is_some() || self.reachable.contains(sequence) => {
@@ -138,7 +140,7 @@ impl<'a> RowRecovery<'a> {
                 (Some(row), _) if self.may_lack(format::decode::<Row<'_>>(&row)?.target_id) => {
                     visit(Recovered::Uncertain { sequence, row })
                 }
-                (None, Some(place)) => visit(lost(*place, parts)),
+                (None, Some(location)) => visit(lost(*location, parts)),
                 _ => Ok(()),
             }
         })?;
@@ -146,12 +148,12 @@ impl<'a> RowRecovery<'a> {
             .missing
             .values()
             .filter(|it| !seen.contains(it.entry.sequence));
-        gone.try_for_each(|place| visit(lost(*place, &[])))
+        gone.try_for_each(|location| visit(lost(*location, &[])))
     }
 
     /// Whether an owner may have messages that neither the rows nor the wheels lead to.
-    fn may_lack(&self, owner: u64) -> bool {
-        self.unaccounted.contains_key(&owner) || !self.catalog.is_exact
+    fn may_lack(&self, target_id: u64) -> bool {
+        self.unaccounted.contains_key(&target_id) || !self.catalog.is_exact
     }
 
     /// Gives the number of rows of each owner.
@@ -171,16 +173,16 @@ impl<'a> RowRecovery<'a> {
     fn read_wheels(&mut self) -> Result<(), Error> {
         for run in self.reader.walk(self.catalog.root("runs")) {
             let KeyValue { key, value, .. } = run?;
-            let owner = key
+            let target_id = key
                 .first_chunk()
                 .map_or(HASH_INDEX, |it| u64::from_be_bytes(*it));
             for entry in wheel_slot::entries_in(&value) {
-                if owner == HASH_INDEX {
+                if target_id == HASH_INDEX {
                     let is_second = self.indexed[0].contains(entry.sequence);
                     self.indexed[usize::from(is_second)].insert(entry.sequence);
                 } else if !self.reachable.contains(entry.sequence) {
                     self.missing
-                        .insert(entry.sequence, Location::without_hashes(owner, entry));
+                        .insert(entry.sequence, Location::without_hashes(target_id, entry));
                 }
             }
         }
@@ -193,9 +195,9 @@ impl<'a> RowRecovery<'a> {
             self.reader.search(layout, |pair| {
                 let key @ (sequence, _) = part_key(&pair.key);
                 let is_wanted = match self.missing.get(&sequence) {
-                    Some(place) => {
+                    Some(location) => {
                         let is_of_use = pair.is_sound || pair.is_in_damaged_page;
-                        is_of_use && is_part_of(place.entry.size as usize, key.1, &pair)
+                        is_of_use && is_part_of(location.entry.size as usize, key.1, &pair)
                     }
                     None => {
                         let is_unlinked = wants_any && !self.reachable.contains(sequence);

@@ -80,19 +80,20 @@ impl Rows {
 }
 
 /// Removes the rows that a layer has removed, and adds those that it has added.
-pub fn write(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Error> {
+pub fn write(transaction: &WriteTransaction, memtable: &Memtable) -> Result<(), Error> {
     let mut rows = transaction.open_table(ROWS)?;
     let mut pieces = transaction.open_table(PIECES)?;
-    for stretch in layer.tombstones.ranges() {
-        let [first, last] = [stretch.start(), stretch.end()].map(|it| it.to_be_bytes());
-        let stays = |key: &[u8; 8], _: &[u8]| !layer.tombstones.contains(u64::from_be_bytes(*key));
+    for range in memtable.tombstones.ranges() {
+        let [first, last] = [range.start(), range.end()].map(|it| it.to_be_bytes());
+        let stays =
+            |key: &[u8; 8], _: &[u8]| !memtable.tombstones.contains(u64::from_be_bytes(*key));
         rows.retain_in(&first..=&last, stays)?;
     }
-    for (_, entry) in layer
+    for (_, entry) in memtable
         .tombstones
         .sorted_entries()
         .iter()
-        .filter(|(owner, _)| *owner != HASH_INDEX)
+        .filter(|(target_id, _)| *target_id != HASH_INDEX)
     {
         for (index, _) in (0..).zip(piece_lengths(entry.size as usize)) {
             pieces.remove(&piece_key(entry.sequence, index))?;
@@ -115,7 +116,7 @@ pub fn write(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Err
         value.extend(count.to_be_bytes());
         Ok::<_, Error>(rows_end.insert_before(&key, append_checksum(&key, &mut value))?)
     };
-    for (sequence, row) in &layer.rows {
+    for (sequence, row) in &memtable.rows {
         insert(*sequence, row)?;
     }
     Ok(rows_end.close()?)
@@ -149,7 +150,7 @@ mod tests {
     use super::super::format::Location;
     use super::*;
 
-    fn place(sequence: u64, size: usize) -> Location {
+    fn location(sequence: u64, size: usize) -> Location {
         let entry = Entry {
             time: 0,
             sequence,
@@ -167,21 +168,21 @@ mod tests {
         Database::builder().create_with_backend(backend).unwrap()
     }
 
-    fn apply(database: &Database, layer: &Memtable) -> Rows {
+    fn apply(database: &Database, memtable: &Memtable) -> Rows {
         let transaction = database.begin_write().unwrap();
-        write(&transaction, layer).unwrap();
+        write(&transaction, memtable).unwrap();
         transaction.commit().unwrap();
         Rows::open(&database.begin_read().unwrap()).unwrap()
     }
 
     fn adding(sizes: impl IntoIterator<Item = usize>) -> Memtable {
-        let mut layer = Memtable::default();
+        let mut memtable = Memtable::default();
         for (sequence, size) in (0..).zip(sizes) {
             let mut row = vec![0; size];
             fastrand::Rng::with_seed(sequence).fill(&mut row);
-            layer.add(place(sequence, size), row.into());
+            memtable.add(location(sequence, size), row.into());
         }
-        layer
+        memtable
     }
 
     #[test]
@@ -194,15 +195,15 @@ mod tests {
             let stored: std::collections::BTreeMap<_, _> =
                 rows.starting_at(0).unwrap().try_collect().unwrap();
             assert!(stored == left.rows);
-            let mut layer = Memtable::default();
+            let mut memtable = Memtable::default();
             for (sequence, row) in left
                 .rows
                 .extract_if(.., |sequence, _| sequence % every == 0)
             {
                 assert!(rows.get(sequence).unwrap().as_ref() == Some(&row));
-                layer.remove(place(sequence, row.len()));
+                memtable.remove(location(sequence, row.len()));
             }
-            rows = apply(&database, &layer);
+            rows = apply(&database, &memtable);
         }
         assert!(rows.rows.is_empty().unwrap() && rows.pieces.is_empty().unwrap());
     }

@@ -66,20 +66,20 @@ pub fn salvage(
     if !catalog.is_exact {
         catalog.add_from_unused_pages(&reader)?;
     }
-    let recent = JournalScan::read(&mut journal, &catalog)?;
+    let scan = JournalScan::read(&mut journal, &catalog)?;
     let recovery = RowRecovery::new(&reader, &catalog)?;
 
     let origin = catalog.header.as_ref().map(|header| header.id);
-    let target_of = |owner| {
-        let stored = catalog.totals.get(&owner).map(|it| &it.target);
-        stored.or(recent.targets.get(&owner))
+    let target_of = |target_id| {
+        let stored = catalog.totals.get(&target_id).map(|it| &it.target);
+        stored.or(scan.targets.get(&target_id))
     };
     let stored = catalog
         .settings
         .clone()
         .into_iter()
         .map(|(key, value)| (key, Some(value)));
-    let settings = std::collections::BTreeMap::from_iter(stored.chain(recent.settings.clone()));
+    let settings = std::collections::BTreeMap::from_iter(stored.chain(scan.settings.clone()));
     for ((setting, target), value) in settings {
         value.map_or(Ok(()), |it| visit(Salvaged::Setting(setting, target, it)))?;
     }
@@ -88,12 +88,9 @@ pub fn salvage(
         .is_some_and(|it| matches!(folder::read_format(&it), Ok(Some(_))));
     let notes = [
         (!is_known, OTHER_FORMAT),
-        (!recent.is_complete, JOURNAL_GAP),
+        (!scan.is_complete, JOURNAL_GAP),
         (!catalog.is_exact, CATALOG_GAP),
-        (
-            recent.is_complete && recent.unfinished_bytes > 0,
-            UNFINISHED,
-        ),
+        (scan.is_complete && scan.unfinished_bytes > 0, UNFINISHED),
     ];
     for (_, cause) in notes.into_iter().filter(|(applies, _)| *applies) {
         visit(Salvaged::Loss(Loss::new(cause, 0, None)))?;
@@ -110,11 +107,11 @@ pub fn salvage(
             }));
         };
         let (_, Loaded { mut stored, body }) = unpack(id, seed, target, sequence, row)?;
-        let is_certain = recent.is_complete && catalog.is_exact && !is_uncertain;
-        stored.in_doubt |= !is_certain || recent.is_in_doubt(stored.position());
+        let is_certain = scan.is_complete && catalog.is_exact && !is_uncertain;
+        stored.in_doubt |= !is_certain || scan.is_in_doubt(stored.position());
         Ok::<_, Error>(Salvaged::Message(Loaded { stored, body }))
     };
-    let is_settled = |it| recent.removed.contains(it) || recent.added.contains_key(&it);
+    let is_settled = |it| scan.removed.contains(it) || scan.added.contains_key(&it);
     recovery.for_each(|recovered| {
         Ok(visit(match recovered {
             Recovered::Pending {
@@ -126,14 +123,14 @@ pub fn salvage(
                 message(sequence, &row, true)?
             }
             Recovered::Lost {
-                place,
+                location,
                 remains,
-                has_alias,
-            } if !is_settled(place.entry.sequence) => {
-                let origin = origin.filter(|_| !has_alias);
+                has_explicit_receipt,
+            } if !is_settled(location.entry.sequence) => {
+                let origin = origin.filter(|_| !has_explicit_receipt);
                 Salvaged::Loss(Loss::of(
-                    place,
-                    target_of(place.target_id),
+                    location,
+                    target_of(location.target_id),
                     origin,
                     &remains,
                 ))
@@ -141,17 +138,17 @@ pub fn salvage(
             _ => return Ok(()),
         })?)
     })?;
-    for (sequence, (_, row)) in &recent.added {
+    for (sequence, (_, row)) in &scan.added {
         visit(message(*sequence, row, false)?)?;
     }
-    for (owner, count) in &recovery.unaccounted {
+    for (target_id, count) in &recovery.unaccounted {
         visit(Salvaged::Loss(Loss::new(
             UNACCOUNTED,
             *count,
-            target_of(*owner),
+            target_of(*target_id),
         )))?;
     }
-    for &number in recent.skipped.iter().filter(|it| !is_settled(**it)) {
+    for &number in scan.skipped.iter().filter(|it| !is_settled(**it)) {
         visit(Salvaged::Loss(Loss {
             receipt: origin.map(|origin| Receipt { origin, number }.to_string()),
             ..Loss::new(

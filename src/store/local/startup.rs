@@ -131,24 +131,24 @@ impl Engine {
     /// Turns what the last run left of its lease into doubt, and says what the store holds.
     fn resume(&self, skipped: u64) -> Result<(), Error> {
         self.state.lock().claims.resume();
-        self.update_restart_state(|ledger| {
-            ledger.next_sequence += skipped;
-            if let Some(lease_ms) = ledger.lease_ms.take() {
-                ledger.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
-                ledger.doubts.push((lease_ms, ledger.next_sequence));
+        self.update_restart_state(|restart| {
+            restart.next_sequence += skipped;
+            if let Some(lease_ms) = restart.lease_ms.take() {
+                restart.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
+                restart.doubts.push((lease_ms, restart.next_sequence));
             }
         })?;
         let state = self.state.lock();
         for ((kind, target), value) in state.settings.clone() {
             let value = Some(value);
-            self.settings.apply(EncodedSetting {
+            self.config.apply(EncodedSetting {
                 kind,
                 target,
                 value,
             });
         }
         for target in state.target_ids.keys() {
-            self.agenda.wake_at(target, 0);
+            self.wake_queue.wake_at(target, 0);
         }
         Ok(())
     }

@@ -48,7 +48,7 @@ pub struct TargetState {
 
 impl StoreState {
     pub fn new(header: Header, seed: Seed, snapshot: Snapshot) -> Result<Self, Error> {
-        let accounts = snapshot.totals()?;
+        let totals = snapshot.totals()?;
         let settings = snapshot.settings()?.into_iter();
         let mut state = Self {
             id: header.id,
@@ -68,8 +68,8 @@ impl StoreState {
             lost: BTreeMap::new(),
         };
         state.claims.listed.extend(header.lease_list);
-        for (owner, account) in accounts {
-            state.add_target(owner, account);
+        for (target_id, totals) in totals {
+            state.add_target(target_id, totals);
         }
         Ok(state)
     }
@@ -78,36 +78,36 @@ impl StoreState {
     pub fn apply(&mut self, change: Change) -> Result<(), Error> {
         match change {
             Change::Follows(_) | Change::Check(_) => {}
-            Change::RestartState(ledger) => self.restart = ledger,
-            Change::AddTarget(owner, target) => {
-                let account = TargetTotals {
+            Change::RestartState(restart) => self.restart = restart,
+            Change::AddTarget(target_id, target) => {
+                let totals = TargetTotals {
                     target,
                     messages: 0,
                     bytes: 0,
                 };
-                self.add_target(owner, account);
+                self.add_target(target_id, totals);
             }
-            Change::Add(place, row) => {
-                let book = self.target_mut(place.target_id)?;
-                book.totals.messages += 1;
-                book.totals.bytes += u64::from(place.entry.size);
-                book.cursor = book.cursor.min(place.entry.position());
-                self.restart.next_sequence = place.entry.sequence + 1;
-                self.active.add(place, row);
+            Change::Add(location, row) => {
+                let target = self.target_mut(location.target_id)?;
+                target.totals.messages += 1;
+                target.totals.bytes += u64::from(location.entry.size);
+                target.cursor = target.cursor.min(location.entry.position());
+                self.restart.next_sequence = location.entry.sequence + 1;
+                self.active.add(location, row);
             }
-            Change::Remove(place) => {
-                let account = &mut self.target_mut(place.target_id)?.totals;
-                account.messages -= 1;
-                account.bytes -= u64::from(place.entry.size);
-                if account.messages == 0
-                    && let Some(book) = self.targets.remove(&place.target_id)
+            Change::Remove(location) => {
+                let totals = &mut self.target_mut(location.target_id)?.totals;
+                totals.messages -= 1;
+                totals.bytes -= u64::from(location.entry.size);
+                if totals.messages == 0
+                    && let Some(target) = self.targets.remove(&location.target_id)
                 {
-                    self.target_ids.remove(&book.totals.target);
-                    self.read_ahead.take(place.target_id);
+                    self.target_ids.remove(&target.totals.target);
+                    self.read_ahead.take(location.target_id);
                 }
-                self.claims.remove(place.entry.sequence);
-                self.lost.remove(&place.entry.sequence);
-                self.active.remove(place);
+                self.claims.remove(location.entry.sequence);
+                self.lost.remove(&location.entry.sequence);
+                self.active.remove(location);
             }
             Change::Set(setting, target, value) => {
                 let key = (setting, target);
@@ -125,9 +125,12 @@ impl StoreState {
 
     /// Sets the active layer aside for a checkpoint, as the end of `generation`.
     pub fn freeze(&mut self, generation: u64) {
-        let mut layer = std::mem::take(&mut self.active);
-        for (owner, account) in &mut layer.totals {
-            *account = self.targets.get(owner).map(|book| book.totals.clone());
+        let mut memtable = std::mem::take(&mut self.active);
+        for (target_id, totals) in &mut memtable.totals {
+            *totals = self
+                .targets
+                .get(target_id)
+                .map(|target| target.totals.clone());
         }
         let header = Header {
             id: self.id,
@@ -135,7 +138,7 @@ impl StoreState {
             restart: self.restart.clone(),
             lease_list: self.claims.listed.clone().into_iter().sorted().collect(),
         };
-        self.frozen = Some(Arc::new((layer, header)));
+        self.frozen = Some(Arc::new((memtable, header)));
     }
 
     /// Moves on to the tables of a later checkpoint, or another file. Gives the old ones.
@@ -145,18 +148,18 @@ impl StoreState {
     }
 
     /// Puts back what a claim has taken and could not read.
-    pub fn undo_claim(&mut self, owner: u64, taken: &[Entry]) {
+    pub fn undo_claim(&mut self, target_id: u64, taken: &[Entry]) {
         taken
             .iter()
             .for_each(|entry| self.claims.unclaim(entry.sequence, false));
-        if let (Some(book), Some(first)) = (self.targets.get_mut(&owner), taken.first()) {
-            book.cursor = book.cursor.min(first.position());
+        if let (Some(target), Some(first)) = (self.targets.get_mut(&target_id), taken.first()) {
+            target.cursor = target.cursor.min(first.position());
         }
     }
 
     /// Hides messages that a repair could not read, unless they have left meanwhile.
     pub fn set_aside(&mut self, mut lost: Vec<Location>) {
-        lost.retain(|place| !self.is_removed(place.entry.sequence));
+        lost.retain(|location| !self.is_removed(location.entry.sequence));
         self.lost
             .extend(lost.into_iter().map(|it| (it.entry.sequence, it)));
     }
@@ -164,13 +167,14 @@ impl StoreState {
     /// An owner's entries in order, from `from` to the end of a stretch of the current tables.
     pub fn scan(
         &self,
-        owner: u64,
-        stretch: &EntryRange,
+        target_id: u64,
+        range: &EntryRange,
         from: Position,
     ) -> impl Iterator<Item = Entry> {
-        let recent = move |layer| Memtable::scan(layer, owner, Entry::before(from), stretch.to);
+        let recent =
+            move |memtable| Memtable::scan(memtable, target_id, Entry::before(from), range.to);
         let frozen = self.memtables().skip(1).flat_map(recent);
-        let stored = stretch.entries_from(from).iter().copied();
+        let stored = range.entries_from(from).iter().copied();
         let entries = recent(&self.active).merge(frozen).merge(stored);
         entries.filter(|entry| !self.is_removed(entry.sequence))
     }
@@ -178,33 +182,33 @@ impl StoreState {
     /// The row, unless only the tables have it.
     pub fn memtable_row(&self, sequence: u64) -> Option<Bytes> {
         self.memtables()
-            .find_map(|layer| layer.rows.get(&sequence).cloned())
+            .find_map(|memtable| memtable.rows.get(&sequence).cloned())
     }
 
-    pub fn memtable_rows_with_hash(&self, name: u64) -> impl Iterator<Item = (u64, Bytes)> {
-        let (from, to) = (Entry::before(Position::at(name)), Entry::after(name));
-        let layers = self.memtables().filter(move |it| it.hashes.contains(&name));
-        let entries = layers.flat_map(move |layer| layer.scan(HASH_INDEX, from, to));
+    pub fn memtable_rows_with_hash(&self, hash: u64) -> impl Iterator<Item = (u64, Bytes)> {
+        let (from, to) = (Entry::before(Position::at(hash)), Entry::after(hash));
+        let memtables = self.memtables().filter(move |it| it.hashes.contains(&hash));
+        let entries = memtables.flat_map(move |memtable| memtable.scan(HASH_INDEX, from, to));
         entries.filter_map(|it| Some((it.sequence, self.memtable_row(it.sequence)?)))
     }
 
     /// For a row that has not been removed.
     pub fn unpack(&self, sequence: u64, row: &Bytes) -> Result<(Location, Loaded), Error> {
-        let owner = format::decode::<Row<'_>>(row)?.target_id;
+        let target_id = format::decode::<Row<'_>>(row)?.target_id;
         let target = &self
             .targets
-            .get(&owner)
+            .get(&target_id)
             .ok_or(MISSING_TARGET)?
             .totals
             .target;
-        let (place, mut loaded) = unpack(self.id, self.seed, target, sequence, row)?;
+        let (location, mut loaded) = unpack(self.id, self.seed, target, sequence, row)?;
         loaded.stored.in_doubt |= self.is_in_doubt(loaded.stored.position());
-        Ok((place, loaded))
+        Ok((location, loaded))
     }
 
     pub fn is_removed(&self, sequence: u64) -> bool {
         self.memtables()
-            .any(|layer| layer.tombstones.contains(sequence))
+            .any(|memtable| memtable.tombstones.contains(sequence))
             || self.lost.contains_key(&sequence)
     }
 
@@ -218,21 +222,21 @@ impl StoreState {
         self.claims.is_in_doubt(position.sequence) || self.restart.doubts(position)
     }
 
-    pub fn target_mut(&mut self, owner: u64) -> Result<&mut TargetState, Error> {
-        self.targets.get_mut(&owner).ok_or(MISSING_TARGET)
+    pub fn target_mut(&mut self, target_id: u64) -> Result<&mut TargetState, Error> {
+        self.targets.get_mut(&target_id).ok_or(MISSING_TARGET)
     }
 
-    fn add_target(&mut self, owner: u64, account: TargetTotals) {
-        self.target_ids.insert(account.target.clone(), owner);
-        let book = TargetState {
-            totals: account,
+    fn add_target(&mut self, target_id: u64, totals: TargetTotals) {
+        self.target_ids.insert(totals.target.clone(), target_id);
+        let target = TargetState {
+            totals,
             cursor: Position::default(),
         };
-        self.targets.insert(owner, book);
+        self.targets.insert(target_id, target);
     }
 
     fn memtables(&self) -> impl Iterator<Item = &Memtable> {
-        let frozen = self.frozen.as_deref().map(|(layer, _)| layer);
+        let frozen = self.frozen.as_deref().map(|(memtable, _)| memtable);
         [&self.active].into_iter().chain(frozen)
     }
 }

@@ -129,9 +129,9 @@ impl Tables {
     }
 
     /// A checkpoint: adds a layer in one durable commit.
-    pub fn write(&self, layer: &Memtable, header: &Header) -> Result<(), Error> {
+    pub fn write(&self, memtable: &Memtable, header: &Header) -> Result<(), Error> {
         let transaction = self.begin_write()?;
-        write_memtable(&transaction, layer)?;
+        write_memtable(&transaction, memtable)?;
         self.commit(transaction, header, None)
     }
 
@@ -152,9 +152,9 @@ impl Tables {
 
     /// Adds a layer to tables that are being rebuilt. They have no header until [`Self::finish`], so
     /// that no later repair takes a part of them for the whole.
-    pub fn add(&self, layer: &Memtable) -> Result<(), Error> {
+    pub fn add(&self, memtable: &Memtable) -> Result<(), Error> {
         let transaction = self.begin_write()?;
-        write_memtable(&transaction, layer)?;
+        write_memtable(&transaction, memtable)?;
         Ok(transaction.commit()?)
     }
 
@@ -231,27 +231,27 @@ impl Tables {
 impl Snapshot {
     pub fn scan(
         &self,
-        owner: u64,
+        target_id: u64,
         from: Entry,
         to: Entry,
     ) -> Result<impl Iterator<Item = Result<Entry, Error>> + use<>, Error> {
-        let depth = match owner {
+        let depth = match target_id {
             HASH_INDEX => self.hash_index_depth,
-            _ => wheel::depth(&self.wheel, owner)?,
+            _ => wheel::depth(&self.wheel, target_id)?,
         };
-        Ok(wheel::scan(&self.wheel, owner, depth, from, to)?.map(|entry| Ok(entry?)))
+        Ok(wheel::scan(&self.wheel, target_id, depth, from, to)?.map(|entry| Ok(entry?)))
     }
 
     /// Reads up to and including `until`, or until there are `enough`, by their count and the last.
     pub fn read_range(
         &self,
-        owner: u64,
+        target_id: u64,
         from: Position,
         until: u64,
         enough: impl Fn(usize, Entry) -> bool,
     ) -> Result<EntryRange, Error> {
         let (mut entries, mut to) = (Vec::new(), Entry::after(until));
-        for entry in self.scan(owner, Entry::before(from).min(to), to)? {
+        for entry in self.scan(target_id, Entry::before(from).min(to), to)? {
             let entry = entry?;
             entries.push(entry);
             if enough(entries.len(), entry) {
@@ -263,15 +263,15 @@ impl Snapshot {
     }
 
     pub fn totals(&self) -> Result<Vec<(u64, TargetTotals)>, Error> {
-        let accounts = self.transaction.open_table(TOTALS)?;
-        let accounts = accounts.range_owned(..)?.map(|pair| {
-            let (owner, account) = pair?;
+        let totals = self.transaction.open_table(TOTALS)?;
+        let totals = totals.range_owned(..)?.map(|pair| {
+            let (target_id, totals) = pair?;
             Ok((
-                u64::from_be_bytes(*owner.value()),
-                format::decode(verify(owner.value(), account.value())?)?,
+                u64::from_be_bytes(*target_id.value()),
+                format::decode(verify(target_id.value(), totals.value())?)?,
             ))
         });
-        accounts.collect()
+        totals.collect()
     }
 
     pub fn settings(&self) -> Result<Vec<(SettingKind, Target, Bytes)>, Error> {
@@ -329,14 +329,17 @@ pub fn copy_name(table: &str) -> String {
     format!("{table} copy")
 }
 
-fn write_memtable(transaction: &WriteTransaction, layer: &Memtable) -> Result<(), Error> {
-    rows::write(transaction, layer)?;
-    write_wheels(&mut transaction.open_table(WHEEL)?, layer)?;
-    let accounts = layer.totals.iter().sorted_by_key(|(owner, _)| **owner);
-    let accounts =
-        accounts.map(|(owner, it)| (owner.to_be_bytes().into(), it.as_ref().map(encode)));
-    write_duplicated(transaction, TOTALS, accounts)?;
-    let settings = layer.settings.iter();
+fn write_memtable(transaction: &WriteTransaction, memtable: &Memtable) -> Result<(), Error> {
+    rows::write(transaction, memtable)?;
+    write_wheels(&mut transaction.open_table(WHEEL)?, memtable)?;
+    let totals = memtable
+        .totals
+        .iter()
+        .sorted_by_key(|(target_id, _)| **target_id);
+    let totals =
+        totals.map(|(target_id, it)| (target_id.to_be_bytes().into(), it.as_ref().map(encode)));
+    write_duplicated(transaction, TOTALS, totals)?;
+    let settings = memtable.settings.iter();
     let settings = settings.map(|(key, value)| (encode(key), value.as_deref().map(Vec::from)));
     write_duplicated(transaction, SETTINGS, settings)
 }
@@ -367,15 +370,19 @@ fn write_duplicated<K: redb::Key>(
     Ok(())
 }
 
-fn write_wheels(table: &mut Runs<'_>, layer: &Memtable) -> Result<(), Error> {
+fn write_wheels(table: &mut Runs<'_>, memtable: &Memtable) -> Result<(), Error> {
     let bare = |(_, entry): &(u64, Entry)| *entry;
-    let removed = layer.tombstones.sorted_entries();
-    let by_owner = removed.chunk_by(|one, next| one.0 == next.0);
-    for part in by_owner.flat_map(|entries| entries.chunks(REMOVALS_AT_ONCE)) {
+    let removed = memtable.tombstones.sorted_entries();
+    let by_target = removed.chunk_by(|one, next| one.0 == next.0);
+    for part in by_target.flat_map(|entries| entries.chunks(REMOVALS_AT_ONCE)) {
         wheel::remove(table, part[0].0, part.iter().map(bare).collect())?;
     }
-    for (owner, added) in &layer.entries.iter().chunk_by(|(owner, _)| *owner) {
-        wheel::add(table, owner, added.map(bare).collect())?;
+    for (target_id, added) in &memtable
+        .entries
+        .iter()
+        .chunk_by(|(target_id, _)| *target_id)
+    {
+        wheel::add(table, target_id, added.map(bare).collect())?;
     }
     Ok(())
 }

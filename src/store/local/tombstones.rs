@@ -46,8 +46,8 @@ impl SequenceSet {
 
 impl Tombstones {
     /// Gives the memory that it takes.
-    pub fn add(&mut self, place: Location) -> usize {
-        let Entry { sequence, size, .. } = place.entry;
+    pub fn add(&mut self, location: Location) -> usize {
+        let Entry { sequence, size, .. } = location.entry;
         let (bits, bit) = (
             self.sequences.0.entry(sequence / GROUP).or_default(),
             sequence % GROUP,
@@ -58,17 +58,17 @@ impl Tombstones {
         let new_pages = usize::from(*bits & page == 0);
         *bits |= 1 << bit;
         self.rewritten_bytes += (new_pages * PAGE_BYTES) as u64;
-        let entries = place
+        let entries = location
             .entries()
-            .map(|(owner, entry)| self.add_entry(owner, entry));
+            .map(|(target_id, entry)| self.add_entry(target_id, entry));
         entries.sum::<usize>() + new_pages * PAGE_CHARGE_BYTES
     }
 
     /// Removes an entry from a wheel, and leaves its row. Gives the memory that it takes.
-    pub fn add_entry(&mut self, owner: u64, entry: Entry) -> usize {
+    pub fn add_entry(&mut self, target_id: u64, entry: Entry) -> usize {
         // Neighbouring rows may have their entries anywhere in the wheels.
-        self.rewritten_bytes += run_page_bytes(owner) as u64;
-        self.entries.get_mut().push((owner, entry));
+        self.rewritten_bytes += run_page_bytes(target_id) as u64;
+        self.entries.get_mut().push((target_id, entry));
         size_of::<(u64, Entry)>()
     }
 

@@ -27,15 +27,17 @@ pub fn rebuild_hash_index(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Resul
         return Ok(());
     }
     for rows in &rows.starting_at(0)?.chunks(HASHES_AT_ONCE / 2) {
-        let mut names = Vec::new();
+        let mut hashes = Vec::new();
         for pair in rows {
             let (sequence, bytes) = pair?;
-            let place = format::decode::<Row<'_>>(&bytes)?.location(seed, sequence, bytes.len());
-            let entries = place.entries().filter(|(owner, _)| *owner == HASH_INDEX);
-            names.extend(entries.map(|(_, entry)| entry));
+            let location = format::decode::<Row<'_>>(&bytes)?.location(seed, sequence, bytes.len());
+            let entries = location
+                .entries()
+                .filter(|(target_id, _)| *target_id == HASH_INDEX);
+            hashes.extend(entries.map(|(_, entry)| entry));
         }
-        names.sort_unstable();
-        wheel::add(runs, HASH_INDEX, names)?;
+        hashes.sort_unstable();
+        wheel::add(runs, HASH_INDEX, hashes)?;
     }
     Ok(())
 }

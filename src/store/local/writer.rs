@@ -82,10 +82,10 @@ struct Writer {
 
 /// Starts the writer. A job that it drops unanswered means that the store has failed or closed.
 pub fn spawn(
-    shared: Arc<Inner>,
+    inner: Arc<Inner>,
     commit_seconds: Histogram,
 ) -> Result<mpsc::Sender<WriterRequest>, Error> {
-    let (jobs, queue) = mpsc::channel();
+    let (requests, queue) = mpsc::channel();
     let (checkpoints, to_run) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
     thread::Builder::new()
         .name("checkpoint".into())
@@ -94,7 +94,7 @@ pub fn spawn(
             to_run.into_iter().for_each(|checkpoint| checkpoint());
         })?;
     let mut writer = Writer {
-        inner: shared,
+        inner,
         commit_seconds,
         checkpoints,
         checkpoint: None,
@@ -109,15 +109,15 @@ pub fn spawn(
         .name("journal".into())
         .spawn(move || {
             Priority::Commits.apply_to_this_thread();
-            let closed = writer.run(&queue).unwrap_or_else(|fault| {
-                writer.inner.fail(fault);
+            let closed = writer.run(&queue).unwrap_or_else(|error| {
+                writer.inner.fail(error);
                 None
             });
             writer.await_checkpoint();
             drop(writer);
             closed.map(|done| done.send(()))
         })?;
-    Ok(jobs)
+    Ok(requests)
 }
 
 impl Writer {
@@ -130,7 +130,7 @@ impl Writer {
         }
         let (mut held_over, mut worked) = (None, Instant::now());
         loop {
-            let patience = match *self.inner.health.borrow() {
+            let timeout = match *self.inner.health.borrow() {
                 Health::Ready if self.leased.is_some() => LEASE_PERIOD,
                 Health::Ready if self.inner.engine.is_dirty() => {
                     IDLE_TIMEOUT.saturating_sub(worked.elapsed())
@@ -139,17 +139,17 @@ impl Writer {
                 Health::Full => SPACE_PERIOD,
                 Health::Unavailable(_) | Health::Failed(_) => return Ok(None),
             };
-            let job = held_over
+            let request = held_over
                 .take()
-                .map_or_else(|| queue.recv_timeout(patience), Ok);
-            if job.is_ok() {
+                .map_or_else(|| queue.recv_timeout(timeout), Ok);
+            if request.is_ok() {
                 worked = Instant::now();
             }
             self.end_stale_lease()?;
             // A full store does not wait, since a checkpoint may give it room.
-            let is_quiet =
+            let is_idle =
                 worked.elapsed() >= IDLE_TIMEOUT || *self.inner.health.borrow() == Health::Full;
-            match job {
+            match request {
                 Ok(first @ WriterRequest::Commit(..)) => held_over = self.commit(first, queue)?,
                 Ok(WriterRequest::Lease(now_ms, done)) => {
                     if self.inner.engine.needs_lease(now_ms) {
@@ -168,7 +168,7 @@ impl Writer {
                 Ok(WriterRequest::Close(done)) => {
                     return self.inner.engine.end_lease().map(|()| Some(done));
                 }
-                Err(RecvTimeoutError::Timeout) if is_quiet && self.inner.engine.is_dirty() => {
+                Err(RecvTimeoutError::Timeout) if is_idle && self.inner.engine.is_dirty() => {
                     self.await_checkpoint();
                     self.shrink_after = Instant::now();
                     self.rotate()?;
@@ -206,13 +206,13 @@ impl Writer {
         first: WriterRequest,
         queue: &Receiver<WriterRequest>,
     ) -> Result<Option<WriterRequest>, Error> {
-        let (mut batches, mut answers, mut bytes) = (Vec::new(), Vec::new(), 0);
-        let mut jobs = [first].into_iter().chain(queue.try_iter());
+        let (mut batches, mut replies, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut requests = [first].into_iter().chain(queue.try_iter());
         let next = loop {
-            match jobs.next() {
-                Some(WriterRequest::Commit(commands, answer)) if bytes < COMMIT_BYTES => {
+            match requests.next() {
+                Some(WriterRequest::Commit(commands, reply)) if bytes < COMMIT_BYTES => {
                     bytes += commands.iter().map(Command::bytes).sum::<usize>();
-                    answers.push((commands.len(), answer));
+                    replies.push((commands.len(), reply));
                     batches.push(commands);
                 }
                 other => break other,
@@ -222,8 +222,8 @@ impl Writer {
         let outcomes = self.inner.engine.commit(batches.into_iter().flatten())?;
         drop(timer);
         let mut outcomes = outcomes.into_iter();
-        for (count, answer) in answers {
-            let _ = answer.send(outcomes.by_ref().take(count).collect());
+        for (count, reply) in replies {
+            let _ = reply.send(outcomes.by_ref().take(count).collect());
         }
         Ok(next)
     }
@@ -240,25 +240,25 @@ impl Writer {
     }
 
     fn start_checkpoint(&mut self) -> Result<(), Error> {
-        let shared = self.inner.clone();
+        let inner = self.inner.clone();
         let may_shrink = Instant::now() >= self.shrink_after;
         let awaited = Arc::new(AtomicBool::new(false));
         let flag = awaited.clone();
-        let checkpoint = move |shared: &Inner| {
-            let Inner { engine, folder, .. } = shared;
+        let checkpoint = move |inner: &Inner| {
+            let Inner { engine, folder, .. } = inner;
             let go_on = |copied| copied < SHRINK_BYTES || !flag.load(Ordering::Relaxed);
             let gave_up = engine.with_repair(|| {
                 engine.checkpoint()?;
                 Ok(may_shrink && !engine.shrink(folder, go_on)?)
             });
-            gave_up.map_err(|fault| shared.fail(fault)) == Ok(true)
+            gave_up.map_err(|error| inner.fail(error)) == Ok(true)
         };
         let (sender, outcome) = mpsc::channel();
         self.checkpoint = Some((outcome, awaited));
         let run = Box::new(move || {
-            let gave_up = checkpoint(&shared);
+            let gave_up = checkpoint(&inner);
             // Once the outcome is in, nothing here may keep the folder locked.
-            drop(shared);
+            drop(inner);
             let _ = sender.send(gave_up);
         });
         self.checkpoints.send(run).map_err(|_| CHECKPOINT_ABORTED)
