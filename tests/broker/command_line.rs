@@ -1,4 +1,5 @@
-//! `xdelay publish`, mistakes on the command line, and what the sidecar says about itself.
+//! These tests cover `xdelay publish`, mistakes on the command line, and the sidecar's logs and
+//! health.
 
 use std::fs::{self, File};
 
@@ -11,7 +12,7 @@ fn publish(vhost: &Vhost, args: &[&str]) -> tokio::process::Command {
     command
 }
 
-/// Runs a command that must fail by itself, and returns its complaint.
+/// Runs a command that must fail by itself, and returns its error message.
 async fn complaint(command: &mut tokio::process::Command) -> String {
     let output = within("a refusal", command.output()).await.unwrap();
     let text = String::from_utf8(output.stderr).unwrap();

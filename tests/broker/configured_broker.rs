@@ -1,4 +1,4 @@
-//! A broker that stamps arrivals, and asks for client certificates.
+//! These tests use a broker that stamps arrivals, and asks for client certificates.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ use crate::support::*;
 
 struct Configured {
     broker: Broker,
-    /// Older brokers cannot.
+    /// Older brokers cannot stamp arrivals.
     stamps: bool,
     tls_port: u16,
     keys: TempDir,
@@ -140,7 +140,7 @@ async fn tls_fails_for_another_authority_another_name_or_no_client_certificate()
     assert!(vhost.client().await.inspect(INTAKE).await.is_none());
 }
 
-/// Publishes while the sidecar is stopped. Gives the arrival, and the time of the new start.
+/// Publishes while the sidecar is stopped. Returns the arrival, and the time of the restart.
 async fn published_during_a_stop(rig: &mut Rig, message: Message) -> (Arrival, i64) {
     assert!(rig.sidecar.terminate().await.success());
     rig.client.send(message).await;
@@ -250,7 +250,8 @@ async fn requests_for_an_id_act_in_the_order_sent_whatever_their_priorities() {
     let vhost = configured().await.broker.vhost().await;
     let mut rig = Rig::start(&vhost, Sidecar::on(&vhost)).await;
     assert!(rig.sidecar.terminate().await.success());
-    // Before RabbitMQ 4.3 a low priority gets every third turn, which these use up.
+    // Before RabbitMQ 4.3 a low priority gets every third delivery, and these messages use those
+    // turns up.
     let ahead = (0..8).map(|_| cancel("none", 0));
     rig.client.send_all(ahead).await;
     let keep = |message: Message| message.header("x-delay-if-exists", text("keep"));

@@ -1,10 +1,10 @@
-//! The broker is away, blocked, or loses what the sidecar declared.
+//! In these tests the broker is down, is blocked, or loses what the sidecar declared.
 
 use crate::support::*;
 
 const CONNECTED: &str = "xdelay_broker_connected";
 
-/// One test, since each boot of a broker takes seconds.
+/// These steps share one test, since each boot of a broker takes seconds.
 #[tokio::test]
 async fn the_sidecar_outlasts_a_broker_that_starts_late_is_blocked_and_is_killed() {
     let mut broker = Broker::private().stopped();
@@ -18,14 +18,16 @@ async fn the_sidecar_outlasts_a_broker_that_starts_late_is_blocked_and_is_killed
     sidecar.ready().await;
 
     let client = Client::connect(&broker.url()).await;
-    // Long before the kill: RabbitMQ cannot recover a quorum queue that it has only just made.
+    // The queues are declared long before the kill, because RabbitMQ cannot recover a quorum queue
+    // that it has only just made.
     let quorum = table([("x-queue-type", text("quorum"))]);
     client.queue("durable", quorum).await;
     let mut inbox = client.inbox("q").await;
     client.send(Message::to("q").delay(100)).await;
     inbox.next().await.assert_not_early();
 
-    // An alarm blocks the test's publishes too, so these go into the intake ahead of it.
+    // An alarm blocks the test's publishes too, so these messages go into the intake before the
+    // alarm.
     assert!(sidecar.terminate().await.success());
     let message = |n| Message::to("q").delay(100).number(n);
     client.send_all((0..100).map(message)).await;

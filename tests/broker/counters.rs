@@ -1,4 +1,4 @@
-//! No event is missing from the counters.
+//! These tests check that the metrics count every event.
 
 use crate::gateway::*;
 use crate::support::*;
@@ -24,7 +24,7 @@ async fn every_counter_reads_zero_before_its_first_event() {
         assert_eq!(metrics.find(series), Some(0.0), "{series}");
     }
 
-    // Nothing tells of this target before its first message.
+    // The sidecar does not know this target before its first message.
     scrape_as_prometheus(&gated.sidecar).await;
     gated.direct.send(Message::to("q")).await;
     let series = [

@@ -1,4 +1,5 @@
-//! What cannot be delivered, and that it harms nothing else.
+//! These tests check that an undeliverable message becomes a dead letter, and harms no other
+//! message.
 
 use lapin::types::{AMQPValue, FieldArray, FieldTable};
 
@@ -185,7 +186,8 @@ async fn broken_targets_neither_delay_nor_duplicate_the_others() {
     rig.client.bind("q", "amq.topic", "#").await;
     let good = |n| Message::to("open").target("amq.topic").number(n);
 
-    // The default ten attempts outlast the test, so nothing may wait for these to be given up.
+    // The default ten attempts outlast the test, so no other message may wait for these messages to
+    // be dead-lettered.
     let due = now_ms() + 1_000;
     let messages = (0..ROUNDS).flat_map(|n| {
         let broken = [
@@ -217,7 +219,8 @@ async fn a_deleted_dead_letter_queue_is_declared_again() {
 #[tokio::test]
 async fn headers_that_fill_a_frame_hold_up_nothing_and_are_not_lost() {
     let mut rig = Rig::with(ONE_ATTEMPT).await;
-    // Within the broker's 131,072 bytes as published, and past them with the headers out.
+    // The headers fit the broker's frame of 131,072 bytes as published, and exceed it once release
+    // adds its own.
     let padding = text(&"p".repeat(130_980));
     rig.schedule([Message::to("q").header("padding", padding)])
         .await;

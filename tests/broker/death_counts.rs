@@ -10,7 +10,7 @@ use crate::support::*;
 
 const FRONT: &str = "x-delayed.to.later";
 
-/// A sidecar with a front, whose exchange `later` leads to `work` by the key `work`.
+/// Starts a sidecar with a front, whose exchange `later` leads to `work` by the key `work`.
 async fn with_work_queue(arguments: FieldTable) -> Gated {
     let gated = Gated::with(&["--front", "later", "--retry-backoff", "1ms,1ms,1ms"]).await;
     gated.direct.queue("work", arguments).await;
@@ -40,7 +40,7 @@ async fn next(consumer: &mut Consumer) -> Delivery {
     delivery.unwrap().unwrap()
 }
 
-/// Each entry of `x-death` as its queue and count, sorted.
+/// Returns the queue and the count of each entry of `x-death`, sorted.
 fn counts(properties: &BasicProperties) -> String {
     let headers = properties.headers().clone().unwrap_or_default();
     let Some(AMQPValue::FieldArray(deaths)) = headers.inner().get("x-death") else {
@@ -84,7 +84,7 @@ async fn rejects_count_up_through_a_front_the_intake_and_retries() {
 }
 
 #[tokio::test]
-async fn rejects_count_up_after_a_catch() {
+async fn rejects_count_up_after_an_interception() {
     let gated = with_work_queue(dead_lettering("later", "work", None)).await;
     assert_eq!(counts_while_rejecting(&gated, &gated.client).await, COUNTED);
 }
@@ -109,7 +109,7 @@ async fn an_expiry_cycle_ends_in_the_dead_letters() {
     let mut dead = gated.direct.dead_letters().await;
     let message = Message::to("work").through("later").body("round");
     gated.direct.send(message.delay(20)).await;
-    // One copy is of the publish, and one of the delay that the first expiry asks for.
+    // One copy comes from the publish, and one from the delay that the first expiry asks for.
     copies.take(2).await;
     let letter = tokio::select! {
         letter = dead.next() => letter,

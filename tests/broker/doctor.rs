@@ -135,7 +135,7 @@ async fn its_commands_cure_permissions_and_topology() {
     let url = vhost.url_as(&user);
     let examine = async || Report::of(doctor(&url, dir.path()).args(["--exchange", target])).await;
 
-    // Each of these misses the intake's own name in one way.
+    // Each of these patterns fails to match the intake's own name in one way.
     let most = "^x-delayed[.]";
     for [configure, write, read] in [[most, ".*", ".*"], [".*", most, ".*"], [".*", ".*", most]] {
         vhost.permit(&user, configure, write, read).await;
@@ -413,7 +413,7 @@ async fn health_follows_the_process_and_with_ready_the_broker() {
         let mut command = xdelay();
         let address = format!("127.0.0.1:{}", sidecar.setup.http_port);
         command.env("XDELAY_HTTP_LISTEN", address);
-        // A proxy that a container is given for the outside is not asked.
+        // The doctor must not send its request through an HTTP proxy that the environment names.
         command.env("ALL_PROXY", format!("http://127.0.0.1:{}", free_port()));
         let output = command.arg("health").args(args).output().await.unwrap();
         let said = String::from_utf8([output.stdout, output.stderr].concat());

@@ -1,4 +1,5 @@
-//! Targets whose releases fail: how many copies that costs, and what the operator sees.
+//! These tests cover targets whose releases fail: how many copies arrive, and what the operator
+//! sees.
 
 use serde_json::Value;
 

@@ -23,7 +23,7 @@ fn death(queue: &str, reason: &str, exchange: &str) -> AMQPValue {
     ]))
 }
 
-/// A message whose `x-death` would take it from the sidecar's queue `own` to `q`.
+/// Returns a message whose forged `x-death` would take it from the sidecar's queue `own` to `q`.
 fn forged(own: &str, key: &str) -> Message {
     let (queue, reason) = match own {
         RETRY => ("q", "rejected"),

@@ -27,7 +27,7 @@ async fn the_proxy_holds_and_cuts_connections() {
 
 #[tokio::test]
 #[should_panic(expected = "ms early")]
-async fn an_early_message_is_caught_whatever_due_time_it_claims() {
+async fn an_early_message_is_intercepted_whatever_due_time_it_claims() {
     let client = Vhost::new().await.client().await;
     let mut inbox = client.inbox("q").await;
     let message = Message::to("q").through("");

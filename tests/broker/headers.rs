@@ -1,4 +1,4 @@
-//! What arrives, and where.
+//! These tests check the headers that a released message has, and the queue that it reaches.
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, DecimalValue, FieldArray, FieldTable};
@@ -49,7 +49,7 @@ async fn body_properties_and_header_types_arrive_as_sent() {
     let body: Vec<u8> = (0..1_000_000).map(|n| (n % 251) as u8).collect();
     let message = Message::to("q").with(|_| sent.clone()).body(body.clone());
     let message = message.delay(100);
-    // Twice, since `message_id` never deduplicates.
+    // The message is sent twice, to show that `message_id` never deduplicates.
     rig.client.send_all([message.clone(), message]).await;
 
     for arrival in rig.inbox.take(2).await {

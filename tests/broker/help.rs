@@ -1,4 +1,4 @@
-//! Help, version and completions.
+//! These tests cover the help text, the version and the shell completions.
 
 use itertools::Itertools;
 use tokio::process::Command;

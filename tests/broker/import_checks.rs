@@ -1,4 +1,4 @@
-//! What an import refuses, so that it costs neither a connection nor the sidecar's memory.
+//! These tests check that an import refuses lines that would close a connection or exhaust memory.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

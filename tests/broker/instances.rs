@@ -1,4 +1,4 @@
-//! Several sidecars on one PostgreSQL database.
+//! These tests run several sidecars on one PostgreSQL database.
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
@@ -11,14 +11,14 @@ fn instance(vhost: &Vhost, database: &Database) -> SidecarSetup {
     Sidecar::on(vhost).env("XDELAY_POSTGRES_URL", database.url())
 }
 
-/// The rig's sidecar has the intake. It is joined by another.
+/// Starts a second sidecar beside the rig's, which reads the intake.
 async fn pair() -> (Rig, Sidecar) {
     let (vhost, database) = tokio::join!(Vhost::new(), Database::new());
     let rig = Rig::start(&vhost, instance(&vhost, &database)).await;
     (rig, instance(&vhost, &database).start().await)
 }
 
-/// Enough targets that each of two instances has some, but for one time in 2^23.
+/// With this many targets each of two instances gets some, except one time in 2^23.
 async fn spread(rig: &Rig) -> Vec<String> {
     let exchanges = Vec::from_iter((0..24).map(|n| format!("target-{n}")));
     for exchange in &exchanges {

@@ -29,13 +29,13 @@ async fn a_queue_with_no_majority_is_named_and_holds_up_no_other_target() {
     let (mut rig, broker) = (Rig::new().await, Broker::shared().await);
     quorum_queue(&rig.client, "stuck").await;
     broker.take_majority(&rig.vhost.name, "stuck").await;
-    // These use up the targets that have series of their own.
+    // These messages use up the number of targets that get metric series of their own.
     let others = (0..200).map(|it| Message::to("").target(&it.to_string()).delay(HOUR_MS));
     rig.schedule(others).await;
     let stuck = |number| Message::to("key").target("stuck").number(number);
     release_together(&rig, (0..3000).map(stuck)).await;
 
-    // More than the broker reads on a connection whose channel has no credit.
+    // This is more messages than the broker reads on a connection whose channel has no credit.
     rig.schedule((0..1000).map(|it| Message::to("q").number(it)))
         .await;
     assert_eq!(rig.inbox.numbers(1000).await, Vec::from_iter(0..1000));

@@ -1,11 +1,12 @@
-//! The sidecar's node of a cluster is killed.
+//! In these tests the cluster node that the sidecar is connected to is killed.
 
 use lapin::types::FieldTable;
 
 use crate::queue_policies::outdated;
 use crate::support::*;
 
-/// From RabbitMQ 4.3, a sidecar that waits for the broker's own timeout hangs with this.
+/// From RabbitMQ 4.3, this setting makes the test hang if the sidecar waits for the broker's own
+/// timeout.
 const LONG_TIMEOUT: &str = "-rabbit consumer_disconnected_timeout 3600000";
 
 fn lock_of_last_release() -> FieldTable {
@@ -52,7 +53,7 @@ async fn await_held(rig: &mut Rig, arrived: &[Arrival]) {
     rig.await_pending(0).await;
 }
 
-/// One test, since each boot of a broker takes seconds.
+/// These steps share one test, since each boot of a broker takes seconds.
 #[tokio::test]
 async fn the_intake_moves_to_another_node_while_its_own_stays_down() {
     let node = || Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", LONG_TIMEOUT);
@@ -81,7 +82,8 @@ async fn the_intake_moves_to_another_node_while_its_own_stays_down() {
         assert!(!rival.logs().contains("reading the intake"));
     }
 
-    // From RabbitMQ 4.3, the last release's intake keeps the two until its timeout or the node's return.
+    // From RabbitMQ 4.3, an intake queue that 0.2.0 declared keeps the two messages until its
+    // timeout, or until the node returns.
     first.restart().await;
     await_held(&mut old, &at_old).await;
     if second.version().await >= (4, 3) {

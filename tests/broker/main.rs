@@ -4,6 +4,7 @@
 mod support;
 
 mod admin;
+mod bypasses;
 mod clients;
 mod command_line;
 mod configured_broker;
@@ -37,7 +38,6 @@ mod postgres_setups;
 mod queue_policies;
 mod restarts;
 mod rotation;
-mod side_roads;
 #[cfg(any())] // PORT
 mod stores;
 mod sweeps;

@@ -9,7 +9,7 @@ use crate::support::*;
 const FRONT: &str = "x-delayed.to.later";
 const REPLACED: &str = "xdelay_store_replaced";
 
-/// RabbitMQ ends the connection in place of a 404 for this name with a prefix.
+/// For this name with a prefix, RabbitMQ closes the connection instead of answering 404.
 fn long_name() -> String {
     "单".repeat(76)
 }
@@ -127,7 +127,7 @@ async fn a_new_store_reads_the_fronts_of_every_vhost_and_says_that_it_is_new() {
 }
 
 #[tokio::test]
-async fn a_new_store_catches_what_waits_for_its_first_consumer() {
+async fn a_new_store_intercepts_what_waits_for_its_first_consumer() {
     let mut gated = Gated::new().await;
     if gated.direct.inspect("x-delayed.settings").await.is_some() {
         await_copy(&gated.vhost, "later").await;

@@ -1,4 +1,4 @@
-//! The dashboard and the alert rules, against a real Prometheus and Grafana's SDK.
+//! These tests check the dashboard and the alert rules against a real Prometheus and Grafana's SDK.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -161,7 +161,7 @@ fn dashboard() -> Value {
     serde_json::from_str(&fs::read_to_string(DASHBOARD).unwrap()).unwrap()
 }
 
-/// A query as Grafana sends it.
+/// Returns a query in the form that Grafana sends it.
 fn filled(query: &Value, vhost: &str) -> String {
     let variables = [
         ("$instance", ".*"),

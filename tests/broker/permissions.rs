@@ -8,7 +8,8 @@ use crate::support::*;
 
 const PAGE: &str = include_str!("../../docs/operations.md");
 
-/// The page's patterns for configure, write and read: for any target, then for an allow-list.
+/// Returns the patterns for configure, write and read from docs/operations.md: first for any
+/// target, then for an allow-list.
 fn documented() -> [[&'static str; 3]; 2] {
     let lines = PAGE.lines();
     let commands =
@@ -36,8 +37,8 @@ fn compose_gives_the_documented_permissions() {
 }
 
 #[tokio::test]
-async fn every_road_works_with_the_documented_permissions() {
-    let mut rig = travel_every_road(documented()[0]).await;
+async fn every_way_in_works_with_the_documented_permissions() {
+    let mut rig = travel_every_way_in(documented()[0]).await;
     rig.fanout("payroll").await;
     rig.client.send(Message::to("q").target("payroll")).await;
     assert_eq!(rig.inbox.next().await.exchange, "payroll");
@@ -45,7 +46,7 @@ async fn every_road_works_with_the_documented_permissions() {
 
 #[tokio::test]
 async fn the_documented_allow_list_keeps_other_exchanges_out_of_reach() {
-    let mut rig = travel_every_road(documented()[1]).await;
+    let mut rig = travel_every_way_in(documented()[1]).await;
     rig.fanout("payroll").await;
     rig.client.send(Message::to("q").target("payroll")).await;
     let dead = rig.client.dead_letters().await.next().await;
@@ -53,7 +54,7 @@ async fn the_documented_allow_list_keeps_other_exchanges_out_of_reach() {
     rig.assert_idle().await;
 }
 
-async fn travel_every_road([configure, write, read]: [&str; 3]) -> Rig {
+async fn travel_every_way_in([configure, write, read]: [&str; 3]) -> Rig {
     let vhost = Vhost::new().await;
     let user = vhost.user(documented_tag()).await;
     vhost.permit(&user, configure, write, read).await;

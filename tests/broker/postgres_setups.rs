@@ -1,4 +1,5 @@
-//! PostgreSQL as others have set it up, and as others keep it busy.
+//! These tests use PostgreSQL servers with unusual settings, and servers that other work keeps
+//! busy.
 
 use std::fs;
 

@@ -14,7 +14,7 @@ const EXPIRED: &str = "x-delayed.expired";
 const OWN: &str = "^x-delayed";
 const CANARY_LOST: &str = "xdelay_canary_lost_timestamp_seconds";
 
-/// The arguments that xdelay 0.2 gave a queue.
+/// xdelay 0.2 declared its queues with these arguments.
 pub fn outdated(name: &str) -> FieldTable {
     let mut arguments = vec![
         ("x-queue-type", text("quorum")),
@@ -75,7 +75,7 @@ async fn messages_outlast_an_outage_of_many_times_the_ttl() {
     rig.sidecar.await_metric(counted, 1).await;
     rig.sidecar.kill();
 
-    // More than the broker's dead-lettering has under way at once.
+    // This is more messages than the broker dead-letters at once.
     let messages = (0..80).map(|n| match n % 2 {
         0 => Message::to("q").delay(200).number(n),
         _ => Message::to("q")
@@ -93,7 +93,8 @@ async fn messages_outlast_an_outage_of_many_times_the_ttl() {
     // A change of policy makes the broker try again at once, and not after three minutes.
     set(3_600_000).await;
     if Broker::shared().await.version().await < (3, 13) {
-        // Their history could be made up there, so they are kept as dead letters.
+        // A publisher could forge the `x-death` of these messages on such a broker, so they are
+        // kept as dead letters.
         return await_depth(&client, DEAD_LETTERS, 81).await;
     }
     let mut missing = BTreeSet::from_iter(0..80);

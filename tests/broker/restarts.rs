@@ -1,4 +1,4 @@
-//! The sidecar is killed, stopped, doubled, and has its clock stepped.
+//! In these tests the sidecar is killed, stopped, started twice, and has its clock stepped.
 
 use std::collections::HashMap;
 use std::fs;
@@ -56,7 +56,7 @@ async fn sigterm_under_load_duplicates_nothing() {
         let message = |n: usize| Message::to("q").delay(n as i64 % 100).number(n);
         let messages = (round * ROUND..).take(ROUND).map(message);
         let stop = async {
-            // Some of this round is out, so the rest is at every stage.
+            // Some messages of this round have arrived, so the rest are at every stage of release.
             while numbers.last().is_none_or(|&n| n < round * ROUND) {
                 numbers.push(rig.inbox.next().await.number());
             }
@@ -137,8 +137,8 @@ async fn a_data_folder_serves_one_process_at_a_time() {
     rig.assert_idle().await;
 }
 
-/// A sidecar whose wall clock is `step`ped by libfaketime. Its monotonic clock is left alone.
-/// On PostgreSQL it would follow the database's.
+/// This sidecar's wall clock is `step`ped by libfaketime, and its monotonic clock is left alone. It
+/// uses the local store, because on PostgreSQL it would follow the database's clock.
 async fn rig_with_clock(clock: &Path) -> Rig {
     step(clock, 0);
     let vhost = Vhost::new().await;
@@ -170,7 +170,7 @@ async fn steps_of_the_clock_make_nothing_early_and_stall_nothing() {
     assert_eq!(rig.inbox.numbers(3).await, [1, 2, 3]);
     rig.assert_idle().await;
 
-    // Due before times that the store has already been through.
+    // This message is due before times that the store has already passed.
     step(&clock, -48);
     rig.schedule([6, 5].map(in_hours)).await;
     rig.assert_idle().await;

@@ -1,4 +1,4 @@
-//! Secrets and certificates that are replaced while the sidecar runs.
+//! These tests replace secrets and certificates while the sidecar runs.
 
 use std::fs;
 

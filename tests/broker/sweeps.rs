@@ -1,4 +1,5 @@
-//! The marks of exchanges and vhosts that the broker has deleted.
+//! These tests check that xdelay removes the marks of exchanges and vhosts that the broker has
+//! deleted.
 
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
@@ -24,7 +25,7 @@ async fn declare_auto_delete(client: &Client, name: &str) {
     client.bind(name, name, "").await;
 }
 
-/// The vhost and exchange of each mark in the store.
+/// Returns the vhost and the exchange of each mark in the store.
 async fn marks(sidecar: &Sidecar) -> Vec<String> {
     let export = sidecar.ask(&["export"]).await;
     let lines = export

@@ -1,4 +1,4 @@
-//! When messages come, and in which order.
+//! These tests check when messages arrive, and in which order.
 
 use lapin::types::{AMQPValue, DecimalValue};
 

@@ -1,4 +1,5 @@
-//! Headers that would send a message out early if they were ignored or guessed at.
+//! These tests cover headers that would send a message out early if they were ignored or guessed
+//! at.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,7 +12,7 @@ use crate::support::*;
 
 const DELIVERY_TIME: &str = "x-opt-delivery-time";
 
-/// A header, its value, and a part of the error.
+/// Each case is a header, its value, and a part of the expected error.
 fn unclear() -> [(&'static str, AMQPValue, &'static str); 6] {
     [
         ("x-delay-untill", now_ms().into(), "one is x-delay-until"),
@@ -23,8 +24,9 @@ fn unclear() -> [(&'static str, AMQPValue, &'static str); 6] {
     ]
 }
 
-/// A message for `q` by the intake, by a front, and round the gateway, where it is caught.
-fn roads_past_the_gateway() -> [Message; 3] {
+/// Returns a message for `q` by the intake, one by a front, and one that bypasses the gateway and
+/// is intercepted.
+fn bypasses_of_the_gateway() -> [Message; 3] {
     let front = Message::to("q").through("x-delayed.to.later");
     [Message::to("q"), front, later()]
 }
@@ -35,7 +37,7 @@ async fn an_unclear_header_is_invalid_on_every_way_in() {
     let mut inbox = gated.client.consume("q").await;
     let mut dead = gated.direct.dead_letters().await;
     for (name, value, told) in unclear() {
-        for message in roads_past_the_gateway() {
+        for message in bypasses_of_the_gateway() {
             gated.direct.send(message.header(name, value.clone())).await;
             let letter = tokio::select! {
                 letter = dead.next() => letter,
@@ -63,7 +65,7 @@ async fn a_delivery_time_delays_on_every_way_in_and_reaches_no_target() {
     let gated = Gated::with(&["--front", "later"]).await;
     let mut inbox = gated.client.consume("q").await;
     let due = now_ms() + 1_500;
-    let messages = roads_past_the_gateway().map(|it| it.header(DELIVERY_TIME, due));
+    let messages = bypasses_of_the_gateway().map(|it| it.header(DELIVERY_TIME, due));
     gated.direct.send_all(messages).await;
     gated.client.send(later().header(DELIVERY_TIME, due)).await;
     for arrival in inbox.take(4).await {

@@ -7,7 +7,7 @@ fn in_vhost(metric: &str, vhost: &Vhost) -> String {
     format!("{metric}{{vhost=\"{}\"}}", vhost.name)
 }
 
-/// A sidecar on `home`, and the port of its gateway.
+/// Starts a sidecar on `home`, and returns it with the port of its gateway.
 async fn gateway_on(url: &str, args: &[&str]) -> (Sidecar, u16) {
     let port = free_port();
     let address = format!("127.0.0.1:{port}");

@@ -1,4 +1,4 @@
-//! One test's connection to whatever plays the plugin, and its own names there.
+//! A case is one test's connection to the gateway or the plugin, with names of its own there.
 
 use std::env;
 
@@ -16,12 +16,12 @@ pub const KEY: &str = "key";
 pub struct Case {
     pub url: String,
     pub client: Client,
-    /// Unique, also among earlier runs against the same broker.
+    /// This name is unique, also among earlier runs against the same broker.
     pub exchange: String,
     pub on_plugin: bool,
 }
 
-/// An `exchange.declare`.
+/// This type holds the fields of an `exchange.declare`.
 #[derive(Clone, Debug)]
 pub struct Declare {
     pub kind: &'static str,
@@ -29,7 +29,7 @@ pub struct Declare {
     pub arguments: FieldTable,
 }
 
-/// What became of a publish, a moment later.
+/// This type says what became of a publish, a moment after it was sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {
     Delivered,
@@ -56,7 +56,8 @@ impl Case {
         }
     }
 
-    /// A case with a delayed exchange of this routing type, and a queue bound to it by `KEY`.
+    /// Returns a case with a delayed exchange of this routing type, and a queue bound to it by
+    /// `KEY`.
     pub async fn routed(routing: &str) -> (Self, Inbox) {
         let case = Self::new().await;
         case.declare(Declare::delayed(routing)).await.unwrap();
@@ -76,7 +77,7 @@ impl Case {
         format!("{}.{suffix}", self.exchange)
     }
 
-    /// On a channel of its own, since a refusal closes it.
+    /// Declares the exchange on a channel of its own, since a refusal closes the channel.
     pub async fn declare(&self, declare: Declare) -> Result<(), u16> {
         let channel = self.client.connection.create_channel().await.unwrap();
         declare.on(&channel, &self.exchange).await.map_err(code)
@@ -105,7 +106,8 @@ impl Case {
         binding.await.unwrap();
     }
 
-    /// Not mandatory, since the plugin returns each such message that it holds.
+    /// Publishes without the mandatory flag, since the plugin returns each mandatory message that
+    /// it delays.
     pub fn message(&self, delay: impl Into<AMQPValue>) -> Message {
         let mut message = Message::to(KEY).through(&self.exchange);
         message.mandatory = false;
@@ -119,7 +121,7 @@ impl Case {
         assert_waited(inbox.next().await, sent_ms)
     }
 
-    /// Everything that comes before a marker with a short delay.
+    /// Sends a last message with a short delay, and returns everything that arrives before it.
     pub async fn drain(&self, inbox: &mut Inbox, delay_ms: i64) -> Vec<Arrival> {
         let marker = self.message(delay_ms).body("marker");
         self.client.send(marker).await;
@@ -196,7 +198,7 @@ pub fn delay_header(arrival: &Arrival) -> i64 {
     }
 }
 
-/// A gateway in front of the vhost's broker, and its address.
+/// Starts a gateway in front of the vhost's broker, and returns it with its address.
 pub async fn start_gateway(vhost: &Vhost, args: &[&str]) -> (Sidecar, String) {
     let port = free_port();
     let listen = ["--gateway-listen".into(), format!("127.0.0.1:{port}")];

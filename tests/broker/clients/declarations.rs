@@ -1,4 +1,4 @@
-//! Declarations that the gateway answers as the plugin does.
+//! These tests check that the gateway answers declarations as the plugin does.
 
 use super::case::*;
 use crate::support::*;
@@ -20,7 +20,7 @@ async fn a_first_declaration_needs_a_routing_type() {
         let case = Case::new().await;
         let refusal = case.declare(declare.clone()).await;
         if refusal == Err(503) {
-            // It closes the connection over a type that it does not know.
+            // The broker closes the connection when it does not know an exchange type.
             assert_eq!(Broker::shared().await.version().await, (3, 10));
             continue;
         }
@@ -85,7 +85,7 @@ async fn a_publish_straight_after_a_no_wait_declaration_is_delayed() {
     let declare = Declare::delayed("direct").with(|options| options.nowait = true);
     let channel = &case.client.channel;
     declare.on(channel, &case.exchange).await.unwrap();
-    // Unless it is held, it is dropped: nothing is bound yet.
+    // A message that is not delayed would be dropped here, because nothing is bound yet.
     let sent_ms = now_ms();
     case.client.send(case.message(2000)).await;
     let arrival = case.inbox(KEY).await.next().await;

@@ -1,4 +1,5 @@
-//! Where the gateway and the plugin part: the rows of docs/compatibility.md.
+//! These tests pin the differences between the gateway and the plugin that docs/compatibility.md
+//! lists.
 
 use std::time::Duration;
 
@@ -178,7 +179,7 @@ async fn a_delayed_exchange_as_an_alternate_does_not_delay() {
     assert_eq!(fate, case.expect(Delivered, Held));
 }
 
-/// For a message with a delay of 1 ms.
+/// The result is for a message with a delay of 1 ms.
 async fn assert_only_the_gateway_delivers(case: &Case, inbox: &mut Inbox) {
     if case.on_plugin {
         inbox.assert_silent(Duration::from_secs(2)).await;

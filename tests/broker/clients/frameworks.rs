@@ -1,4 +1,4 @@
-//! What frameworks send, replayed with lapin.
+//! These tests use lapin to replay what messaging frameworks send.
 
 use futures_util::StreamExt;
 use lapin::Confirmation;
@@ -86,7 +86,7 @@ async fn masstransit_delays_in_a_fanout_that_feeds_the_endpoint() {
     case.declare(declare).await.unwrap();
     case.bind_exchange(&case.exchange, &endpoint).await;
 
-    // Shorter than the delay, so it must count from the release.
+    // The expiration is shorter than the delay, so it must count from the release.
     let expiring = case.message(LONG);
     let expiring = expiring.with(|properties| properties.with_expiration("250".into()));
     let arrival = case.assert_delays(&mut inbox, expiring).await;
@@ -186,7 +186,7 @@ async fn watermill_gets_no_header_but_text() {
     assert_eq!(not_text, case.expect(vec![], vec!["x-delay"]));
 }
 
-/// It needs a flag, so this case always runs against a gateway of its own.
+/// This behaviour needs a flag, so the case always runs against a gateway of its own.
 #[tokio::test]
 async fn terraform_makes_the_exchange_over_http_and_no_client_declares_it() {
     let vhost = Vhost::new().await;

@@ -1,7 +1,8 @@
-//! Programs written for the delayed message plugin, run through the gateway.
+//! These tests run programs that were written for the delayed message plugin through the gateway.
 //!
-//! They share one gateway that the tests start, unless `XDELAY_TEST_GATEWAY_URL` names another, or
-//! `XDELAY_TEST_PLUGIN_URL` a broker with the plugin. Where the two differ, a test holds both sides.
+//! The tests share one gateway that they start, unless `XDELAY_TEST_GATEWAY_URL` names another, or
+//! `XDELAY_TEST_PLUGIN_URL` names a broker with the plugin. Where the gateway and the plugin
+//! differ, a test asserts the behaviour of each.
 
 mod case;
 mod declarations;

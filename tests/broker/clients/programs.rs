@@ -1,5 +1,5 @@
-//! Real client libraries. Each program sends delays of 1500 and 500 ms, and prints a line for each
-//! arrival: `due in 500 ms, came after 503 ms with x-delay -500`.
+//! These tests run real client libraries. Each program sends delays of 1500 and 500 ms, and prints
+//! a line for each arrival: `due in 500 ms, came after 503 ms with x-delay -500`.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use tokio::process::Command;
 use super::case::Case;
 use crate::support::*;
 
-/// Where Debian's packages put the Java client.
+/// Debian's packages put the Java client at these paths.
 const CLASS_PATH: &str =
     "/usr/share/java/amqp-client.jar:/usr/share/java/slf4j-api.jar:/usr/share/java/slf4j-nop.jar";
 

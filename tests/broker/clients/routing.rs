@@ -1,4 +1,4 @@
-//! Routes into and out of a delayed exchange that work as with the plugin.
+//! These tests cover the routes into and out of a delayed exchange that work as with the plugin.
 
 use lapin::types::{AMQPValue, FieldArray};
 use lapin::uri::AMQPUri;

@@ -1,4 +1,4 @@
-//! A client that sends any frame at any time, and shows each one that comes back.
+//! This test client sends any frame at any time, and shows each frame that comes back.
 
 use amq_protocol::frame::{AMQPContentHeader, AMQPFrame, gen_frame};
 use amq_protocol::protocol::{AMQPClass, basic, channel, connection, exchange};
@@ -14,11 +14,11 @@ use xdelay::amqp::{
 
 use crate::support::*;
 
-/// Its methods act on channel 1.
+/// The client's methods act on channel 1.
 pub struct Bare {
     frames: FramedRead<TcpStream, FrameCodec>,
     frame_max: usize,
-    /// Goes out at the next read, or [`Bare::flush`].
+    /// Queues a method, which is sent at the next read or [`Bare::flush`].
     pub unsent: Vec<u8>,
 }
 
@@ -140,7 +140,7 @@ impl Bare {
         self.reply().await
     }
 
-    /// The next method. After a close of the channel it is opened again.
+    /// Returns the next method. If the peer closes the channel, the client opens it again.
     pub async fn reply(&mut self) -> Result<AMQPClass, Close> {
         let frame = self.frame().await;
         match Method::parse(frame.payload()).unwrap() {
@@ -166,7 +166,7 @@ impl Bare {
         self.reply().await.unwrap_err()
     }
 
-    /// The tag and the body of the next delivery.
+    /// Returns the tag and the body of the next delivery.
     pub async fn delivery(&mut self) -> (u64, String) {
         let tag = match self.reply().await.unwrap() {
             AMQPClass::Basic(basic::AMQPMethod::Deliver(it)) => it.delivery_tag,
@@ -185,7 +185,7 @@ impl Bare {
         }
     }
 
-    /// The next frame that is no heartbeat.
+    /// Returns the next frame that is not a heartbeat.
     pub async fn frame(&mut self) -> Frame {
         loop {
             let frame = self.any_frame().await.expect("the connection has ended");
@@ -201,7 +201,7 @@ impl Bare {
     }
 }
 
-/// A durable exchange, with whatever `adjust` changes.
+/// Returns the declaration of a durable exchange, with whatever `adjust` changes.
 pub fn declare(
     name: &str,
     kind: &str,

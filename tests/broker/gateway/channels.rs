@@ -1,4 +1,4 @@
-//! The numbers and the count of a client's channels.
+//! These tests cover the numbers and the count of a client's channels.
 
 use amq_protocol::protocol::{AMQPClass, basic, channel};
 
@@ -24,7 +24,7 @@ async fn any_number_works_and_only_the_count_is_limited() {
     assert_eq!(numbers.len() + 1, usize::from(TUNING.channel_max));
     for number in numbers {
         open(&mut bare, number).await;
-        // A new key makes the gateway use its own channel.
+        // A new routing key makes the gateway use its control channel.
         let key = number.to_string();
         bare.publish(Message::to(&key).through("later").delay(HOUR_MS));
         let ack = bare.reply().await.unwrap();

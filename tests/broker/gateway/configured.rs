@@ -1,4 +1,5 @@
-//! The gateway in front of a broker with no limit on channels, and with recent-history exchanges.
+//! These tests put the gateway in front of a broker with no limit on channels, and with
+//! recent-history exchanges.
 
 use amq_protocol::protocol::{AMQPClass, basic, connection};
 use tokio::sync::OnceCell;

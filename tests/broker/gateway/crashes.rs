@@ -1,4 +1,4 @@
-//! The sidecar is killed or stopped while clients work.
+//! In these tests the sidecar is killed or stopped while clients work.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! Gateways of several sidecars on one PostgreSQL database.
+//! These tests cover the gateways of several sidecars on one PostgreSQL database.
 
 use amq_protocol::protocol::connection::AMQPMethod::{Blocked, Unblocked};
 use amq_protocol::protocol::{AMQPClass, basic};
@@ -74,7 +74,7 @@ async fn while_the_store_is_away_a_delay_waits_and_all_else_works() {
     client.send(later().body("marker")).await;
     assert!(inbox.before("marker").await.is_empty());
 
-    // The mark that the cut-off instance still has must not stand for the one that has gone.
+    // The instance that was cut off still has the deleted mark in memory, and must not act on it.
     other.client.delete_exchange("brief").await;
     let mut declarer = cut_off.bare().await;
     declarer.send(declare("brief", PLUGIN_TYPE, routing("fanout"), |_| ()));

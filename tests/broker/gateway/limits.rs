@@ -92,7 +92,7 @@ async fn a_client_that_cannot_be_served_hears_why() {
     eventually("word of the broker", unreachable).await;
 }
 
-/// Cancelling the id `ballast` makes room.
+/// Fills the store. Cancelling the id `ballast` frees the space again.
 async fn with_a_full_store() -> Gated {
     let gated = Gated::with(&["--max-store-bytes=1MB", "--gateway-max-connections=4"]).await;
     let ballast = later().delay(HOUR_MS).header("x-delay-id", text("ballast"));
@@ -123,13 +123,13 @@ async fn a_client_that_dies_while_it_waits_for_the_store_consumes_no_more() {
     };
     eventually("the consumer to be cancelled", stays).await;
 
-    let make_room = later().header("x-delay-cancel", text("ballast"));
-    gated.client.send(make_room).await;
+    let free_space = later().header("x-delay-cancel", text("ballast"));
+    gated.client.send(free_space).await;
     gated.sidecar.await_metric("xdelay_accepted_total", 2).await;
 }
 
 #[tokio::test]
-async fn a_full_store_blocks_publishers_until_there_is_room_and_lets_others_work() {
+async fn a_full_store_blocks_publishers_until_there_is_space_and_lets_others_work() {
     let gated = with_a_full_store().await;
     let mut tuning = TUNING;
     tuning.heartbeat = 1;
@@ -147,7 +147,7 @@ async fn a_full_store_blocks_publishers_until_there_is_room_and_lets_others_work
     let mut inbox = gated.client.consume("q").await;
     gated.client.send(later()).await;
     inbox.next().await;
-    // Longer than the broker bears a silent client.
+    // The wait is longer than the broker's heartbeat timeout.
     sleep_until_ms(now_ms() + 3_500).await;
 
     gated
@@ -217,9 +217,9 @@ async fn clients_that_hung_up_at_a_full_store_give_their_seats_to_new_ones() {
     let dropped = r#"xdelay_gateway_refusals_total{code="506"}"#;
     gated.sidecar.await_metric(dropped, 7).await;
 
-    // Two have kept their seats, and lose nothing.
-    let make_room = later().header("x-delay-cancel", text("ballast"));
-    gated.client.send(make_room).await;
+    // Two clients have kept their connection slots, and lose nothing.
+    let free_space = later().header("x-delay-cancel", text("ballast"));
+    gated.client.send(free_space).await;
     gated.sidecar.await_metric("xdelay_accepted_total", 3).await;
 }
 

@@ -1,4 +1,4 @@
-//! The gateway, as a program that was written for the plugin sees it.
+//! These tests use the gateway as a program that was written for the plugin does.
 
 pub mod bare;
 mod channels;
@@ -23,16 +23,16 @@ use bare::Bare;
 pub const PLUGIN_TYPE: &str = "x-delayed-message";
 pub const PENDING: &str = "xdelay_pending_messages";
 
-/// A sidecar with a gateway, and a client of that. The delayed direct exchange `later` leads to the
-/// queue `q` by the key `q`.
+/// This fixture has a sidecar with a gateway, and a client of that gateway. The delayed direct
+/// exchange `later` leads to the queue `q` by the key `q`.
 pub struct Gated {
     pub sidecar: Sidecar,
-    /// With the broker's own port.
+    /// This vhost uses the broker's own port.
     pub vhost: Vhost,
-    /// With the gateway's port.
+    /// This vhost uses the gateway's port.
     pub gateway: Vhost,
     pub client: Client,
-    /// On the broker's own port, so that it gets whatever is early.
+    /// The consumer uses the broker's own port, so that it gets any message that is early.
     pub direct: Client,
 }
 
@@ -84,7 +84,7 @@ pub fn routing(kind: &str) -> FieldTable {
     table([("x-delayed-type", text(kind))])
 }
 
-/// A message for `q`, through `later`.
+/// Returns a message for `q`, through `later`.
 pub fn later() -> Message {
     Message::to("q").through("later")
 }

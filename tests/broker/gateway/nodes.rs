@@ -1,4 +1,5 @@
-//! Several `--amqp-url`. A proxy in front of the shared broker stands for a node with room.
+//! These tests give several `--amqp-url`. A proxy in front of the shared broker stands for a node
+//! that takes more connections.
 
 use super::*;
 
@@ -38,7 +39,7 @@ async fn nodes_that_leave_a_socket_unanswered_or_hang_up_are_skipped() {
         nodes.push(Proxy::to(vhost.port).await);
     }
     let gated = gated(&vhost, &Vec::from_iter(nodes.iter().map(|it| it.port))).await;
-    // Waiting for each of these in turn would outlast the handshake's timeout.
+    // Waiting for each of these nodes in turn would outlast the handshake's timeout.
     nodes[..3].iter().for_each(Proxy::black_hole);
     nodes[3].refuse();
     for mut client in connect(&gated, 5).await {

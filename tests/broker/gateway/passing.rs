@@ -1,4 +1,4 @@
-//! What is not a delayed message passes as if the gateway were not there.
+//! These tests check that all but delayed messages pass as if the gateway were not there.
 
 use amq_protocol::protocol::{AMQPClass, channel, connection};
 use futures_util::FutureExt;
@@ -91,7 +91,7 @@ async fn frames_out_of_order_get_the_brokers_code() {
         };
         publish.put(out, 1);
     }
-    /// The encoded properties of a message with an `x-delay` of 100.
+    /// Returns the encoded properties of a message with an `x-delay` of 100.
     const DELAYED: &[u8] = b"\x20\0\0\0\0\x0a\x07x-delayb\x64";
     let breaches: [fn(&mut Vec<u8>); 8] = [
         |out| put_header(out, 1, DELAYED, 0),

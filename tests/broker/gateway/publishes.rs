@@ -1,4 +1,5 @@
-//! Held publishes: their confirms, transactions, ids and refusals.
+//! These tests cover the confirms, transactions, ids and refusals of publishes that the gateway
+//! holds.
 
 use std::collections::BTreeMap;
 
@@ -78,7 +79,7 @@ async fn a_transaction_stores_at_commit_and_discards_at_rollback() {
     gated.assert_pending(1).await;
     assert_eq!(gated.direct.depth("q").await, 1);
 
-    // The broker refuses its part, so the transaction never commits.
+    // The broker refuses its part of the transaction, so the transaction never commits.
     bare.publish(later().delay(HOUR_MS));
     bare.publish(Message::to("q").through("missing"));
     assert_eq!(bare.call(commit()).await.unwrap_err().code, 404);

@@ -1,4 +1,4 @@
-//! Delayed requests with direct reply-to.
+//! These tests cover delayed requests with direct reply-to.
 
 use amq_protocol::protocol::basic::AMQPMethod::{Ack, Consume, Return};
 use amq_protocol::protocol::tx::AMQPMethod::CommitOk;

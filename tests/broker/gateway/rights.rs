@@ -5,7 +5,7 @@ use lapin::types::AMQPValue;
 use super::bare::{TUNING, declare};
 use super::*;
 
-/// The gateway's error is the one that the broker gives on its own port.
+/// Asserts that the gateway gives the same error as the broker does on its own port.
 async fn assert_refused_as_by_the_broker(gated: &Gated, user: &User, message: Message) {
     let mut errors = Vec::new();
     for vhost in [&gated.vhost, &gated.gateway] {
@@ -40,13 +40,13 @@ async fn a_publish_that_the_broker_would_refuse_gets_its_error_and_is_not_stored
     }
     gated.assert_pending(1).await;
 
-    // An answer would be a publish to the default exchange.
+    // The reply to a cancel would be a publish to the default exchange.
     let cancel = topic("mine").header("x-delay-cancel", text("a"));
     let mut bare = Bare::connect_as(&gated.gateway, &user, TUNING).await;
     let close = bare.refusal_of(cancel.with(|it| it.with_reply_to("q".into())));
     assert!(close.await.text.contains("amq.default"));
 
-    // A refusal in a stream of publishes falls on the one that earned it.
+    // In a stream of publishes, the gateway refuses exactly the publish that is not allowed.
     for number in 0..100 {
         let key = format!("{}.{number}", if number == 70 { "theirs" } else { "mine" });
         bare.publish(Message::to(&key).through("topics").delay(HOUR_MS));

@@ -1,4 +1,5 @@
-//! A caught message goes back to the queue that it came from, whatever its consumer sends next.
+//! An intercepted message goes back to the queue that it came from, whatever its consumer sends
+//! next.
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, queue};
 
@@ -11,7 +12,7 @@ fn get(queue: &str) -> AMQPClass {
     }))
 }
 
-/// With no-wait.
+/// Returns the method with no-wait set.
 fn consume(queue: &str, tag: &str) -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Consume(basic::Consume {
         queue: queue.into(),
@@ -22,7 +23,7 @@ fn consume(queue: &str, tag: &str) -> AMQPClass {
     }))
 }
 
-/// With no-wait.
+/// Returns the method with no-wait set.
 fn cancel() -> AMQPClass {
     AMQPClass::Basic(basic::AMQPMethod::Cancel(basic::Cancel {
         consumer_tag: "tag".into(),
@@ -30,7 +31,7 @@ fn cancel() -> AMQPClass {
     }))
 }
 
-/// With no-wait.
+/// Returns the method with no-wait set.
 fn look_up(queue: &str) -> AMQPClass {
     AMQPClass::Queue(queue::AMQPMethod::Declare(queue::Declare {
         queue: queue.into(),
@@ -40,7 +41,7 @@ fn look_up(queue: &str) -> AMQPClass {
     }))
 }
 
-/// Sends the methods in one write, while a message that came round the gateway waits in `q`.
+/// Sends the methods in one write, while a message that bypassed the gateway waits in `q`.
 async fn assert_it_stays_in_its_queue(sequence: Vec<AMQPClass>) {
     let gated = Gated::new().await;
     gated.direct.queue("other", FieldTable::default()).await;

@@ -1,4 +1,4 @@
-//! The intake while the store takes no new messages.
+//! These tests cover the intake while the store takes no new messages.
 
 use crate::support::{HOUR_MS, Message, Rig, text};
 
@@ -27,7 +27,7 @@ async fn cancels_go_on_behind_waiting_messages_and_do_not_overtake_their_own() {
     rig.sidecar.await_metric("xdelay_cancelled_total", 1).await;
     assert_eq!(rig.sidecar.metric("xdelay_accepted_total").await, 2.0);
 
-    // This cancel makes room.
+    // This cancel frees space in the store.
     rig.client.send(cancel("large")).await;
     assert_eq!(rig.inbox.numbers(100).await, Vec::from_iter(0..100));
     rig.assert_idle().await;

@@ -1,4 +1,4 @@
-//! The broker's limits.
+//! These tests run the intake under the broker's limits.
 
 use serde_json::json;
 
@@ -23,7 +23,7 @@ async fn more_fronts_are_read_than_a_channel_may_have_consumers() {
     let mut numbers = rig.inbox.numbers(400).await;
     numbers.sort();
     assert_eq!(numbers, Vec::from_iter(0..400));
-    // What was not acked on its own channel would come again.
+    // A message that was not acked on its own channel would be delivered again.
     assert!(rig.sidecar.terminate().await.success());
     rig.sidecar.restart().await;
     rig.assert_idle().await;

@@ -7,7 +7,7 @@ mod poison;
 
 use crate::support::{Sidecar, Vhost, xdelay};
 
-/// All that the doctor prints, for a sidecar with a front for `orders`.
+/// Returns all that the doctor prints, for a sidecar with a front for `orders`.
 async fn doctor(vhost: &Vhost, sidecar: &Sidecar) -> String {
     let mut command = xdelay();
     command.args(["doctor", "--amqp-url", &vhost.url()]);

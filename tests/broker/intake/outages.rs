@@ -1,4 +1,4 @@
-//! One of xdelay's own queues has crashed, or has no majority.
+//! In these tests one of xdelay's own queues has crashed, or has no majority.
 
 use crate::support::{Broker, INTAKE, Message, Rig, Vhost};
 
@@ -34,7 +34,7 @@ async fn is_named_and_stops_nothing_else(fault: &str, cure: &str) {
         "{findings}"
     );
 
-    // A start finds the queue like that too.
+    // A sidecar that starts while the queue is down reports it too.
     rig.sidecar.respawn();
     rig.assert_idle().await;
     assert!(rig.sidecar.unready().await.contains(&named));
@@ -54,7 +54,7 @@ async fn a_crashed_queue_is_named_and_stops_nothing_else() {
     is_named_and_stops_nothing_else(&stop, &start).await;
 }
 
-/// The leader lives on, and goes on answering declares.
+/// The queue's leader stays up without a majority, and goes on answering declares.
 #[tokio::test]
 async fn a_queue_with_no_majority_is_named_and_stops_nothing_else() {
     let add_absent = "ra:add_member(Member, {absent, node()}, 100)";

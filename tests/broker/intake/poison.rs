@@ -1,4 +1,4 @@
-//! Messages that end the connection of whoever reads them over AMQP 0-9-1.
+//! These tests cover messages that make the broker close the connection of any AMQP 0-9-1 consumer.
 
 use lapin::types::{AMQPValue, DecimalValue};
 

@@ -1,4 +1,5 @@
-//! The loads at full size. `scripts/faults memory` gives the sidecar 256 MiB for each test.
+//! These tests run the memory loads at full size. `scripts/faults memory` gives the sidecar 256 MiB
+//! for each test.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};

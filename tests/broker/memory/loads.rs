@@ -1,4 +1,4 @@
-//! Clients that cost memory, in any number.
+//! These loads are clients that make the sidecar use memory, in any number.
 
 use amq_protocol::protocol::{AMQPClass, basic, connection};
 use futures_util::future::join_all;
@@ -13,7 +13,7 @@ use crate::support::*;
 const CARRIED_BYTES: usize = 200_000;
 const JOB_BYTES: usize = 50_000;
 
-/// With the frame size that most clients use.
+/// Connects with the frame size that most clients use.
 pub async fn connect(gateway: &Vhost) -> Bare {
     let tuning = connection::TuneOk {
         frame_max: 128 << 10,
@@ -22,7 +22,7 @@ pub async fn connect(gateway: &Vhost) -> Bare {
     Bare::connect_as(gateway, &User::guest(), tuning).await
 }
 
-/// Text that differs for each seed and at each place, so that a misplaced block shows.
+/// Returns text that differs for each seed and at each offset, so that a misplaced block shows.
 pub fn pattern(seed: usize, bytes: usize) -> String {
     let line = |number| format!("{seed:5}{number:10}").repeat(67);
     let mut text: String = (0..=bytes / 1000).map(line).collect();
@@ -30,7 +30,7 @@ pub fn pattern(seed: usize, bytes: usize) -> String {
     text
 }
 
-/// Connections that have each sent a delayed message of 200 KB and got one, `at_once` at a time.
+/// Opens connections, `at_once` at a time, that each send and receive a delayed message of 200 KB.
 pub async fn idle_connections(gateway: &Vhost, count: usize, at_once: usize) -> Vec<Bare> {
     let body = pattern(0, CARRIED_BYTES);
     let carry = async |_| {
@@ -64,10 +64,10 @@ pub async fn fan_out(gated: &Gated, name: &str, count: usize) -> Vec<String> {
     queues
 }
 
-/// Workers with no prefetch limit and `jobs` of 50 KB each, which they retry by `x-delay`. Like a
-/// client with one thread, each reads nothing while it writes. Each also reads no second job until
-/// every worker's first retry is stored, so all need the gateway to read ahead at the same time.
-/// `at_that_time` is called then.
+/// Runs workers with no prefetch limit and `jobs` of 50 KB each, which they retry by `x-delay`.
+/// Like a client with one thread, each worker reads nothing while it writes. No worker reads a
+/// second job until every worker's first retry is stored, so all need the gateway to read ahead at
+/// the same time. `at_that_time` is called then.
 pub async fn workers(gated: &Gated, count: usize, jobs: usize, at_that_time: impl Fn()) {
     let queues = fan_out(gated, "jobs", count).await;
     fan_out(gated, "retries", 0).await;
@@ -104,7 +104,7 @@ pub async fn workers(gated: &Gated, count: usize, jobs: usize, at_that_time: imp
     }
 }
 
-/// Connections that have each sent `request`, or as much of it as the sidecar took.
+/// Returns connections that have each sent `request`, or as much of it as the sidecar took.
 pub async fn send_and_stall(port: u16, count: usize, request: &[u8]) -> Vec<TcpStream> {
     let mut sockets = Vec::new();
     for _ in 0..count {
@@ -115,7 +115,7 @@ pub async fn send_and_stall(port: u16, count: usize, request: &[u8]) -> Vec<TcpS
     sockets
 }
 
-/// A post to `/sign-in` that lacks the last byte of its body.
+/// Returns a post to `/sign-in` that lacks the last byte of its body.
 pub fn unfinished_post(body_bytes: usize) -> Vec<u8> {
     let head = format!(
         "POST /sign-in HTTP/1.1\r\nhost: xdelay\r\ncontent-length: {body_bytes}\r\n\

@@ -100,7 +100,7 @@ async fn workers_with_no_prefetch_limit_all_get_on_within_a_budget() {
 }
 
 #[tokio::test]
-async fn many_large_catches_at_once_keep_to_a_budget() {
+async fn many_large_interceptions_at_once_keep_to_a_budget() {
     const COUNT: usize = 30;
     let (gated, growth) = gated().await;
     let mut consumers = Vec::new();
@@ -132,7 +132,7 @@ async fn stalled_uploads_hold_up_nobody_and_can_still_finish() {
     for number in 0..10 {
         stalled.push(stall(number, 15 * MIB).await);
     }
-    // If each of these had its turn first, the test would run out of patience.
+    // If the gateway served each of these clients first, the test would time out.
     let header = async |_| {
         let mut bare = loads::connect(&gated.gateway).await;
         bare.publish(later().delay(1).body(vec![0; 16 * MIB]));
@@ -149,7 +149,7 @@ async fn stalled_uploads_hold_up_nobody_and_can_still_finish() {
         gated.client.send(later().delay(1).body(body.clone())).await;
         assert!(inbox.next().await.text() == body);
     }
-    // The first is in memory, and the last in the temporary file.
+    // The first body is in memory, and the last is in the temporary file.
     for number in [9, 0] {
         let confirm = stalled[number].reply().await;
         assert!(matches!(

@@ -1,10 +1,10 @@
-//! `report` and `convert`.
+//! These tests cover `xdelay migrate report` and `convert`.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{SHOP, assert_side_roads_delay, broker_with_shovels, migrate};
+use super::{SHOP, assert_bypasses_delay, broker_with_shovels, migrate};
 use crate::support::{Client, Sidecar, Vhost, scratch_dir, table, text};
 
 fn shop_with(change: impl FnOnce(&mut Value)) -> String {
@@ -40,7 +40,7 @@ Exchanges that need the plugin: 2.
 }
 
 #[tokio::test]
-async fn the_binding_of_a_mark_is_no_side_road() {
+async fn the_binding_of_a_mark_is_no_bypass() {
     let mark = json!({
         "vhost": "/", "source": "x-delayed.mark.reminders", "destination": "reminders",
         "destination_type": "exchange", "routing_key": "", "arguments": {},
@@ -129,7 +129,7 @@ async fn converted_definitions_boot_a_broker_that_has_no_plugin() {
     let setup = Sidecar::at(&broker.url()).args(flags.split_whitespace());
     let _sidecar = setup.start().await;
     let client = Client::connect(&broker.url()).await;
-    assert_side_roads_delay(&client, &mut client.consume("q").await).await;
+    assert_bypasses_delay(&client, &mut client.consume("q").await).await;
 }
 
 #[tokio::test]

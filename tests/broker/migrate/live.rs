@@ -1,10 +1,11 @@
-//! `swap`, `pending`, `export` and `check`, on a real broker with a stand-in for the plugin.
+//! These tests run `swap`, `pending`, `export` and `check` on a real broker with a stand-in for the
+//! plugin.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Outcome, SHOP, assert_side_roads_delay, broker_with_shovels};
+use super::{Outcome, SHOP, assert_bypasses_delay, broker_with_shovels};
 use crate::support::*;
 
 struct Shop {
@@ -13,11 +14,11 @@ struct Shop {
     gateway_port: u16,
     client: Client,
     inbox: Inbox,
-    /// When the stand-in took its messages.
+    /// The stand-in for the plugin took its messages at this time.
     held_ms: i64,
 }
 
-/// One test, since each step needs the one before and a broker takes long to boot.
+/// These steps share one test, since each needs the step before and a broker takes long to boot.
 #[tokio::test]
 async fn a_live_broker_leaves_the_plugin_step_by_step() {
     let boot_folder = scratch_dir();
@@ -57,7 +58,7 @@ async fn a_live_broker_leaves_the_plugin_step_by_step() {
     swap.printed();
     assert_eq!(shop.type_of("orders").await, "direct");
     assert_eq!(shop.type_of("reminders").await, "x-delayed-message");
-    assert_side_roads_delay(&shop.client, &mut shop.inbox).await;
+    assert_bypasses_delay(&shop.client, &mut shop.inbox).await;
 
     shop.migrate("swap --undo").await.printed();
     assert_eq!(shop.topology().await, before);
@@ -88,7 +89,7 @@ async fn a_rabbitmqctl_that_does_not_answer_is_named_as_the_cause() {
     }
 }
 
-/// A command that can reach the broker's `rabbitmqctl`.
+/// Returns an xdelay command that can reach the broker's `rabbitmqctl`.
 fn on_broker(broker: &Broker, words: &str) -> tokio::process::Command {
     let ctl = broker.command("rabbitmqctl");
     let mut command = xdelay();
@@ -120,7 +121,8 @@ impl Shop {
         }
     }
 
-    /// The declare tells the gateway that the plugin delays for this exchange, which then stops being so.
+    /// The declare tells the gateway that the plugin delays for this exchange. A swap then makes
+    /// that untrue.
     async fn swap_right_after_a_declare(&self) {
         let url = format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.gateway_port);
         let (direct, moved) = (&self.client, Client::connect(&url).await);
@@ -131,7 +133,7 @@ impl Shop {
                 .exchange("hasty", "x-delayed-message", arguments)
                 .await;
         }
-        // Faster than `swap` could be started.
+        // The test changes the exchange's type itself, because starting `swap` would take too long.
         direct.delete_exchange("hasty").await;
         direct.exchange("hasty", "fanout", Default::default()).await;
         direct.bind("hasty", "hasty", "").await;
@@ -170,7 +172,8 @@ impl Shop {
     }
 
     async fn move_pending(&mut self) {
-        // As after a move that stopped between storing a batch and deleting it from the plugin.
+        // This recreates a move that stopped between storing a batch and deleting it from the
+        // plugin.
         let export = self.migrate("export").await.printed();
         let first_two = export.lines().filter(|line| !line.contains(r#""Mg==""#));
         let first_two = first_two.collect::<Vec<_>>().join("\n");
@@ -193,7 +196,7 @@ impl Shop {
             assert!((0..10).contains(&late_ms), "{late_ms} ms after its time");
         }
 
-        // Only their BCC header leads to the queue.
+        // Only the BCC header of these messages leads to the queue.
         let release = self.run("release --exchange orders", "").await;
         release.printed();
         for arrival in self.inbox.take(3).await {
@@ -218,7 +221,7 @@ impl Shop {
         self.broker.management.get(&path).await["type"].take()
     }
 
-    /// The broker's definitions, sorted, without xdelay's own.
+    /// Returns the broker's definitions, sorted, without xdelay's own.
     async fn topology(&self) -> Value {
         let definitions = self.broker.management.get("definitions").await;
         let sections = ["exchanges", "bindings", "policies", "parameters"].map(|section| {

@@ -1,4 +1,4 @@
-//! `xdelay migrate`, as far as it can be shown without the plugin.
+//! These tests cover `xdelay migrate`, as far as that is possible without the plugin.
 
 mod definitions;
 mod importing;
@@ -13,7 +13,8 @@ use tokio::process::Command;
 
 use crate::support::{Broker, BrokerSetup, Client, Inbox, Message, now_ms, within, xdelay};
 
-/// Two of the plugin's exchanges, with a binding, a policy, a shovel and a queue that lead to them.
+/// These definitions have two of the plugin's exchanges, with a binding, a policy, a shovel and a
+/// queue that lead to them.
 const SHOP: &str = include_str!("shop.json");
 
 #[derive(Debug)]
@@ -62,7 +63,7 @@ async fn convert(definitions: &Value) -> Value {
     serde_json::from_str(&outcome.printed()).unwrap()
 }
 
-/// A delayed exchange that a binding leads into, so that it needs a front.
+/// Returns a delayed exchange that a binding leads into, so that it needs a front.
 fn billing(vhost: &str) -> Value {
     json!({
         "exchanges": [{
@@ -81,7 +82,7 @@ fn broker_with_shovels() -> BrokerSetup {
 }
 
 /// Sends a delayed message down the shop's binding, its dead-letter policy and its shovel.
-async fn assert_side_roads_delay(client: &Client, inbox: &mut Inbox) {
+async fn assert_bypasses_delay(client: &Client, inbox: &mut Inbox) {
     const DELAY_MS: i64 = 500;
     let roads = [("events", "timeout"), ("", "overflowing"), ("", "outbox")];
     let sent_ms = now_ms();

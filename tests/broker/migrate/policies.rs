@@ -1,4 +1,5 @@
-//! The policy with which `convert` exempts xdelay's queues from the user's.
+//! These tests cover the policy with which `convert` exempts xdelay's queues from the user's
+//! policies.
 
 use serde_json::{Value, json};
 
@@ -12,7 +13,7 @@ fn policy(name: &str, pattern: &str, priority: i32, definition: Value) -> Value 
     })
 }
 
-/// The policies that `convert` adds to these.
+/// Returns the policies that `convert` adds to the given policies.
 async fn added(policies: &[Value]) -> Vec<Value> {
     let mut definitions = billing("/");
     definitions["policies"] = policies.into();

@@ -1,4 +1,5 @@
-//! Messages that reach a delayed exchange without a publish through the gateway.
+//! These tests cover bypasses: messages that reach a delayed exchange without a publish through the
+//! gateway.
 
 use amq_protocol::protocol::{AMQPClass, basic, exchange, queue};
 use serde_json::json;
@@ -11,7 +12,7 @@ use crate::support::*;
 
 const FRONT: &str = "x-delayed.to.later";
 const BYPASSED: &str = "xdelay_bypassed_total";
-/// Long enough that the kill usually comes first. Either order has to work.
+/// This delay is long enough that the kill usually comes first. Either order has to work.
 const DELAY_MS: i32 = 2_000;
 
 fn bind(destination: &str, source: &str) -> AMQPClass {
@@ -49,8 +50,8 @@ async fn dead_letter_to(gated: &Gated, exchange: &str) {
     gated.client.queue("brief", arguments).await;
 }
 
-/// Sends one message by each road that leads to `exchange`, and gives their names.
-async fn send_by_every_road(gated: &Gated, exchange: &str) -> Vec<&'static str> {
+/// Sends one message by each bypass that leads to `exchange`, and returns their names.
+async fn send_by_every_way_in(gated: &Gated, exchange: &str) -> Vec<&'static str> {
     dead_letter_to(gated, exchange).await;
     let delayed = |message: Message, road| message.delay(DELAY_MS.into()).body(road);
     let messages = [
@@ -84,10 +85,10 @@ async fn assert_delayed_across_a_kill(gated: &mut Gated, sent: i64, mut missing:
 }
 
 #[tokio::test]
-async fn a_front_delays_what_comes_by_any_road() {
+async fn a_front_delays_what_comes_by_any_way_in() {
     let mut gated = Gated::with(&["--front", "later"]).await;
     let sent = now_ms();
-    let roads = send_by_every_road(&gated, FRONT).await;
+    let roads = send_by_every_way_in(&gated, FRONT).await;
     assert_delayed_across_a_kill(&mut gated, sent, roads).await;
     assert_eq!(gated.sidecar.metric(BYPASSED).await, 0.0);
 }
@@ -98,7 +99,7 @@ async fn a_gateway_consumer_gets_nothing_early_that_came_round_the_gateway() {
     let mut bare = gated.bare().await;
     bare.call(methods::consume("q")).await.unwrap();
     let sent = now_ms();
-    let roads = send_by_every_road(&gated, "later").await;
+    let roads = send_by_every_way_in(&gated, "later").await;
     gated.sidecar.await_metric(BYPASSED, roads.len()).await;
     assert_delayed_across_a_kill(&mut gated, sent, roads).await;
 }
@@ -111,7 +112,7 @@ async fn a_binding_into_a_delayed_exchange_delays_until_it_is_undone() {
         .exchange("events", "direct", Default::default())
         .await;
     let event = || Message::to("q").through("events").delay(DELAY_MS.into());
-    // One from the time of the plugin makes way.
+    // A direct binding from the time of the plugin is replaced.
     let old = bind("later", "events");
     Bare::connect(&gated.vhost).await.call(old).await.unwrap();
     gated
@@ -204,7 +205,8 @@ async fn fill_round_the_gateway(gated: &Gated) {
     gated.direct.send_all(messages).await;
 }
 
-/// Nothing goes back to the queue when the channel closes, so everything was acked once.
+/// Asserts that nothing goes back to the queue when the channel closes, which shows that everything
+/// was acked once.
 async fn assert_all_settled(gated: &Gated, mut bare: Bare, held: usize) {
     bare.call(methods::close_channel()).await.unwrap();
     gated.assert_pending(held).await;
@@ -214,7 +216,7 @@ async fn assert_all_settled(gated: &Gated, mut bare: Bare, held: usize) {
 }
 
 #[tokio::test]
-async fn prefetch_and_multiple_acks_work_round_caught_messages() {
+async fn prefetch_and_multiple_acks_work_around_intercepted_messages() {
     for (prefetch, multiple) in [(1, false), (10, true)] {
         let gated = Gated::new().await;
         fill_round_the_gateway(&gated).await;
@@ -231,7 +233,7 @@ async fn prefetch_and_multiple_acks_work_round_caught_messages() {
 }
 
 #[tokio::test]
-async fn get_skips_caught_messages() {
+async fn get_skips_intercepted_messages() {
     let gated = Gated::new().await;
     fill_round_the_gateway(&gated).await;
     gated.direct.send(later().delay(HOUR_MS)).await;
@@ -264,7 +266,7 @@ async fn a_consumers_transactions_stay_its_own() {
     bare.ack(last, true);
     bare.call(commit()).await.unwrap();
 
-    // One is caught while the consumer has work that it then takes back.
+    // One message is intercepted while the consumer has work that it then rolls back.
     bare.publish(Message::to("results").through(""));
     bare.call(methods::prefetch(2)).await.unwrap();
     gated.direct.send(later().delay(HOUR_MS)).await;
@@ -375,7 +377,7 @@ async fn a_queue_that_the_broker_named_gets_its_message_back_and_a_stream_is_lef
     assert_eq!(gated.sidecar.metric(BYPASSED).await, 1.0);
 }
 
-/// One test, since each boot of a broker takes seconds.
+/// These steps share one test, since each boot of a broker takes seconds.
 #[tokio::test]
 async fn shovels_and_stomp_are_delayed_by_either_means_and_an_alarm_reaches_the_client() {
     let stomp_port = free_port();
@@ -436,7 +438,7 @@ async fn shovels_and_stomp_are_delayed_by_either_means_and_an_alarm_reaches_the_
 }
 
 #[tokio::test]
-async fn a_caught_message_names_its_exchange_so_that_republishing_it_delays_again() {
+async fn an_intercepted_message_names_its_exchange_so_that_republishing_it_delays_again() {
     let gated = Gated::new().await;
     let mut inbox = gated.client.consume("q").await;
     gated.direct.send(later().delay(50)).await;
