@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use globset::{Glob, GlobSet};
@@ -94,7 +95,7 @@ pub struct GatewayArgs {
 
 impl GatewayArgs {
     /// An empty one turns off the gateway that an image has on.
-    pub fn address(&self) -> Option<&str> {
+    fn address(&self) -> Option<&str> {
         self.gateway_listen
             .as_deref()
             .filter(|it| !it.trim().is_empty())
@@ -106,8 +107,8 @@ impl GatewayArgs {
     }
 
     /// The broker sees xdelay's certificate for every client, so the gateway has to ask for theirs.
-    pub fn check_client_certificates(&self, broker: &Endpoint) -> anyhow::Result<()> {
-        anyhow::ensure!(
+    pub fn check_client_certificates(&self, broker: &Endpoint) -> Result<()> {
+        ensure!(
             self.address().is_none()
                 || !broker.has_client_certificate()
                 || self.gateway_client_ca_file.is_some()
@@ -117,7 +118,11 @@ impl GatewayArgs {
         Ok(())
     }
 
-    pub fn options(&self, fronts: &[String], data_dir: &Path) -> anyhow::Result<Options> {
+    /// Returns the gateway's address and options, or `None` if the gateway is off.
+    pub fn options(&self, fronts: &[String], data_dir: &Path) -> Result<Option<(String, Options)>> {
+        let Some(address) = self.address() else {
+            return Ok(None);
+        };
         let identity = self
             .gateway_cert_file
             .clone()
@@ -128,7 +133,7 @@ impl GatewayArgs {
             client_authority: self.gateway_client_ca_file.clone(),
         });
         let local_users = self.gateway_local_user.iter().filter(|it| !it.is_empty());
-        Ok(Options {
+        let options = Options {
             delayed_exchanges: GlobSet::new(&self.delayed_exchange)?.into(),
             fronts: fronts.into(),
             data_dir: data_dir.into(),
@@ -138,7 +143,8 @@ impl GatewayArgs {
             handshake_timeout: Duration::from_millis(self.gateway_handshake_timeout),
             max_message_bytes: self.gateway_max_message_bytes.as_u64() as usize,
             max_transaction_bytes: self.gateway_max_transaction_bytes.as_u64() as usize,
-        })
+        };
+        Ok(Some((address.into(), options)))
     }
 }
 

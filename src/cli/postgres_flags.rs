@@ -7,10 +7,6 @@ use anyhow::Context;
 use crate::reloading::SecretFile;
 use crate::store::postgres::Address;
 
-/// With the broker, in seconds. An instance that is cut off from it keeps its targets for two
-/// heartbeats, and the intake for three.
-pub const HEARTBEAT_SECONDS: u16 = 2;
-
 #[derive(clap::Args)]
 #[command(next_help_heading = "Several instances")]
 pub struct PostgresArgs {

@@ -1,37 +1,27 @@
-//! `xdelay run`: the sidecar's settings, its start and its stop.
+//! `xdelay run` turns its flags into a sidecar's options, and handles the process's signals.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, bail};
 use bytesize::ByteSize;
 use itertools::Itertools;
-use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::broker_flags::BrokerArgs;
 use super::gateway_flags::GatewayArgs;
-use super::postgres_flags::{HEARTBEAT_SECONDS, PostgresArgs};
+use super::postgres_flags::PostgresArgs;
 use super::token_flags::TokenArgs;
 use crate::amqp::SHORT_STRING_MAX;
-use crate::broker::{ControlConnections, Endpoint, PublishConnections};
-use crate::context::Context;
+use crate::broker::Endpoint;
 use crate::message::time::parse_duration_flag;
-use crate::store::local::Local;
-use crate::store::postgres::Postgres;
-use crate::store::{Health, Store};
-use crate::telemetry::{Metrics, Readiness, log};
-use crate::{deleted_vhosts, gateway, http, intake, names, release, reloading};
+use crate::sidecar::{self, Sidecar};
+use crate::telemetry::log;
+use crate::{intake, names, release, reloading};
 
-/// Docker kills a container 10 s after SIGTERM.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
-/// How often the files of secrets and certificates are looked at, beside each use.
+/// The files of secrets and certificates are checked for changes this often, and also at each use.
 const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
@@ -128,6 +118,34 @@ impl Args {
             .map_into()
             .collect()
     }
+
+    fn into_options(self) -> anyhow::Result<sidecar::Options> {
+        let endpoint = self.broker.endpoint()?;
+        for text in endpoint.warnings() {
+            tracing::warn!("{text}");
+        }
+        self.gateway.check_client_certificates(&endpoint)?;
+        Ok(sidecar::Options {
+            vhosts: self.vhosts(&endpoint),
+            endpoint,
+            postgres: self.postgres.address()?,
+            gateway: self.gateway.options(&self.front, &self.data_dir)?,
+            data_dir: self.data_dir,
+            max_store_bytes: self.max_store_bytes.map(|size| size.as_u64()),
+            max_delay_ms: self.max_delay,
+            http_listen: self.http_listen,
+            token: self.token.source(),
+            intake: intake::Options {
+                has_intake: !self.no_intake,
+                fronts: self.front,
+                retry_backoff_ms: self.retry_backoff,
+            },
+            release: release::Options {
+                attempts: self.release_attempts,
+                rate: self.release_rate,
+            },
+        })
+    }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -135,125 +153,27 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     tokio::spawn(keep_reloading(signal(SignalKind::hangup())?));
-    let mut endpoint = args.broker.endpoint()?;
-    endpoint
-        .warnings()
-        .for_each(|text| tracing::warn!("{text}"));
-    args.gateway.check_client_certificates(&endpoint)?;
-    let metrics = Arc::new(Metrics::default());
-    let store = tokio::select! {
-        store = open_store(&args, &metrics) => store?,
+    let sidecar = tokio::select! {
+        sidecar = Sidecar::start(args.into_options()?) => sidecar?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
-    if store.is_shared() {
-        endpoint.set_default_heartbeat(HEARTBEAT_SECONDS);
-    }
-    let endpoint = Arc::new(endpoint);
-    let http = listen(&args.http_listen, "--http-listen").await?;
-    let token = args
-        .token
-        .load_or_create(&args.data_dir, http.local_addr()?)?;
-    let gateway = match args.gateway.address() {
-        Some(address) => Some((
-            listen(address, "--gateway-listen").await?,
-            args.gateway.options(&args.front, &args.data_dir)?,
-        )),
-        None => None,
-    };
-
-    let vhosts = args.vhosts(&endpoint);
-    let context = Arc::new(Context {
-        store,
-        outlets: PublishConnections::new(endpoint.clone(), metrics.clone()),
-        controls: ControlConnections::new(endpoint.clone()),
-        endpoint,
-        metrics,
-        readiness: Readiness::new(&vhosts),
-        configured_vhosts: vhosts,
-        vhost_states: Default::default(),
-        max_delay_ms: args.max_delay,
-        stop: CancellationToken::new(),
-    });
-    let version = env!("CARGO_PKG_VERSION");
-    tracing::info!(version, http = %http.local_addr()?, "xdelay started");
-
-    let parts = TaskTracker::new();
-    if let Some((listener, options)) = gateway {
-        tracing::info!(address = %listener.local_addr()?, "the gateway listens");
-        parts.spawn(gateway::run(context.clone(), listener, options));
-    }
-    let options = intake::Options {
-        has_intake: !args.no_intake,
-        fronts: args.front,
-        retry_backoff_ms: args.retry_backoff,
-    };
-    parts.spawn(intake::run(context.clone(), options));
-    let options = release::Options {
-        attempts: args.release_attempts,
-        rate: args.release_rate,
-    };
-    parts.spawn(release::run(context.clone(), options));
-    parts.close();
-    tokio::spawn(deleted_vhosts::sweep(context.clone()));
-    http::serve(context.clone(), token, http)?;
-
-    let mut health = context.store.health();
     tokio::select! {
+        error = sidecar.failure() => return Err(error),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
-        Ok(Health::Failed(cause)) = async {
-            health.wait_for(|it| matches!(it, Health::Failed(_))).await.map(|it| it.clone())
-        } => bail!("the store failed, and has what was accepted before: {cause}"),
     }
-    stop(&context, &parts).await
+    sidecar.stop().await
 }
 
 async fn keep_reloading(mut hangups: Signal) {
     loop {
-        let is_asked = timeout(RELOAD_PERIOD, hangups.recv()).await.is_ok();
-        if is_asked {
+        let is_hangup = timeout(RELOAD_PERIOD, hangups.recv()).await.is_ok();
+        if is_hangup {
             tracing::info!("SIGHUP: reading the files of secrets and certificates again");
         }
-        let _ = tokio::task::spawn_blocking(move || reloading::refresh_all(is_asked)).await;
+        let _ = tokio::task::spawn_blocking(move || reloading::refresh_all(is_hangup)).await;
     }
-}
-
-async fn open_store(args: &Args, metrics: &Metrics) -> anyhow::Result<Store> {
-    let max_bytes = args.max_store_bytes.map(|size| size.as_u64());
-    if let Some(address) = args.postgres.address()? {
-        let store = Postgres::open(address, max_bytes, metrics.commit_seconds.clone()).await;
-        return Ok(Arc::new(
-            store.context("cannot use the database of --postgres-url")?,
-        ));
-    }
-    let store = Local::open(&args.data_dir, max_bytes, metrics.commit_seconds.clone());
-    let folder = args.data_dir.display();
-    Ok(Arc::new(store.with_context(|| {
-        format!("cannot use the data folder {folder}")
-    })?))
-}
-
-async fn listen(address: &str, flag: &str) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address.trim()).await.map_err(|error| {
-        anyhow::anyhow!("cannot listen on {address:?} ({error}): give {flag} a free host:port")
-    })
-}
-
-async fn stop(context: &Context, parts: &TaskTracker) -> anyhow::Result<()> {
-    tracing::info!("stopping");
-    context.stop.cancel();
-    if timeout(DRAIN_TIMEOUT, parts.wait()).await.is_err() {
-        tracing::warn!("stopping with messages unconfirmed, which may arrive twice");
-    }
-    let (_, _, closed) = tokio::join!(
-        timeout(CLOSE_TIMEOUT, context.outlets.close()),
-        timeout(CLOSE_TIMEOUT, context.controls.close()),
-        timeout(2 * CLOSE_TIMEOUT, context.store.close()),
-    );
-    closed.context("the store did not close in time")??;
-    tracing::info!("stopped");
-    Ok(())
 }
 
 fn parse_front(text: &str) -> Result<String, &'static str> {

@@ -6,5 +6,6 @@ mod health;
 mod page;
 mod port;
 pub mod token;
+pub mod token_source;
 
 pub use port::serve;

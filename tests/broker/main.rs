@@ -16,6 +16,7 @@ mod data_folder;
 mod dead_letters;
 mod death_counts;
 mod doctor;
+mod embedded;
 mod failing_targets;
 mod forged_history;
 #[cfg(any())] // PORT

@@ -66,12 +66,17 @@ pub struct ApiClient {
 impl ClientArgs {
     pub fn connect(&self) -> anyhow::Result<ApiClient> {
         let SidecarArgs { data_dir, .. } = &self.sidecar;
-        let token = self.sidecar.token.find(data_dir)?.with_context(|| {
-            format!(
-                "there is no {}: give the sidecar's --data-dir, or set XDELAY_ADMIN_TOKEN",
-                data_dir.join(TOKEN_FILE).display()
-            )
-        })?;
+        let token = self
+            .sidecar
+            .token
+            .source()
+            .find(data_dir)?
+            .with_context(|| {
+                format!(
+                    "there is no {}: give the sidecar's --data-dir, or set XDELAY_ADMIN_TOKEN",
+                    data_dir.join(TOKEN_FILE).display()
+                )
+            })?;
         // Neither a proxy from the environment nor a redirect gets to see the token.
         let agent = Agent::config_builder()
             .http_status_as_error(false)
