@@ -1,7 +1,8 @@
 //! `xdelay completions`.
 
-use clap::CommandFactory;
 use clap_complete::Shell;
+
+use super::terminal;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -15,14 +16,9 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: Args, mut cli: clap::Command) -> anyhow::Result<()> {
     // The generator panics when it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(
-        args.shell,
-        &mut super::Cli::command(),
-        "xdelay",
-        &mut script,
-    );
-    Ok(super::print(String::from_utf8(script)?)?)
+    clap_complete::generate(args.shell, &mut cli, "xdelay", &mut script);
+    terminal::ignore_broken_pipe(terminal::write(String::from_utf8(script)?))
 }

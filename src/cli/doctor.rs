@@ -3,7 +3,8 @@
 use anyhow::ensure;
 use itertools::Itertools;
 
-use super::run;
+use super::common_flags::{FormatArgs, parse_name};
+use super::{run, terminal};
 use crate::doctor::{Level, Report, Requirements};
 use crate::migrate::definitions::Definitions;
 
@@ -18,7 +19,7 @@ Examples:
 #[group(skip)]
 pub struct Args {
     /// A target exchange that the sidecar must be able to release to, or amq.default. Repeatable
-    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_delimiter = ',', value_parser = super::parse_name)]
+    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_delimiter = ',', value_parser = parse_name)]
     exchange: Vec<String>,
 
     /// The broker's definitions, in which to check its policies: a file, a folder, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
@@ -30,9 +31,8 @@ pub struct Args {
     )]
     definitions: Option<String>,
 
-    /// Print JSON
-    #[arg(long, env = "XDELAY_JSON", value_parser = clap::builder::FalseyValueParser::new())]
-    json: bool,
+    #[command(flatten)]
+    format: FormatArgs,
 
     #[command(flatten)]
     run: run::Args,
@@ -67,12 +67,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     report.check_exposure(&args.run.http_listen, gateway, database.as_ref());
     match database {
         Some(address) => report.check_database(&address).await,
-        None => report.check_disk(&args.run.data_dir),
+        None => report.check_disk(&args.run.data_dir.path),
     }
-    match args.json {
-        true => super::print(format_args!("{}\n", serde_json::to_string(&report)?))?,
-        false => super::print(&report)?,
-    }
+    terminal::ignore_broken_pipe(terminal::report(args.format.json, &report))?;
     let failed = report.count(Level::Fail);
     ensure!(failed == 0, "{failed} of the checks failed");
     Ok(())

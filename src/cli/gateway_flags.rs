@@ -9,6 +9,7 @@ use clap::builder::BoolishValueParser;
 use globset::{Glob, GlobSet};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+use super::common_flags::parse_name;
 use crate::broker::Endpoint;
 use crate::gateway::{Options, TlsPaths};
 use crate::message::time::parse_duration_flag;
@@ -63,7 +64,7 @@ pub struct GatewayArgs {
     gateway_allow_no_client_cert: bool,
 
     /// The broker's loopback_users, whom the gateway keeps local too. Repeatable; '' for none
-    #[arg(long, env = "XDELAY_GATEWAY_LOCAL_USER", value_name = "NAME", value_delimiter = ',', default_value = "guest", value_parser = super::parse_name)]
+    #[arg(long, env = "XDELAY_GATEWAY_LOCAL_USER", value_name = "NAME", value_delimiter = ',', default_value = "guest", value_parser = parse_name)]
     gateway_local_user: Vec<String>,
 
     /// The most clients at a time

@@ -1,14 +1,13 @@
 //! `xdelay migrate`.
 
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 
 use anyhow::{Result, ensure};
 use clap::builder::FalseyValueParser;
-use serde::Serialize;
 
-use super::admin::api_client::{ApiClient, ClientArgs};
-use super::admin::terminal;
+use super::api_client::{ApiClient, ClientArgs};
+use super::common_flags::{FormatArgs, parse_name};
+use super::terminal;
 use crate::backup::Imported;
 use crate::message::time::parse_duration_flag;
 use crate::migrate::convert::{convert, run_flags};
@@ -62,13 +61,6 @@ pub struct DefinitionsArgs {
 }
 
 #[derive(clap::Args)]
-pub struct FormatArgs {
-    /// Print JSON
-    #[arg(long, env = "XDELAY_JSON", value_parser = FalseyValueParser::new())]
-    json: bool,
-}
-
-#[derive(clap::Args)]
 pub struct RabbitmqctlArgs {
     /// How to run rabbitmqctl for any one node, such as 'docker exec -i rabbit rabbitmqctl'
     #[arg(
@@ -95,11 +87,11 @@ pub struct Swap {
     undo: bool,
 
     /// Only the exchanges in this vhost
-    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_VHOST", value_parser = super::parse_name)]
+    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_VHOST", value_parser = parse_name)]
     only_vhost: Option<String>,
 
     /// Only the exchanges of this name
-    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_EXCHANGE", value_parser = super::parse_name)]
+    #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_EXCHANGE", value_parser = parse_name)]
     only_exchange: Option<String>,
 
     /// How long the plugin must take no message before its exchanges are swapped
@@ -131,14 +123,13 @@ pub fn run(step: Command) -> Result<()> {
     match step {
         Command::Report { source, format } => {
             let exchanges = delayed_exchanges(&Definitions::load(&source.definitions)?)?;
-            print(format.json, &Report { exchanges })
+            terminal::report(format.json, &Report { exchanges })
         }
         Command::Convert { source, mirroring } => {
             let mut definitions = Definitions::load(&source.definitions)?;
             let notes = convert(&mut definitions, mirroring)?;
             let exchanges = delayed_exchanges(&definitions)?;
-            let text = serde_json::to_string_pretty(&definitions)?;
-            writeln!(io::stdout(), "{text}")?;
+            terminal::write(serde_json::to_string_pretty(&definitions)? + "\n")?;
             let flags = run_flags(&exchanges);
             eprint!("{}", Report { exchanges });
             notes.iter().for_each(|note| eprintln!("{note}"));
@@ -152,7 +143,7 @@ pub fn run(step: Command) -> Result<()> {
         Command::Export(broker) => pending_messages::export(&broker.rabbitmqctl, &mut io::stdout()),
         Command::Check { broker, format } => {
             let verdict = DisableCheck::new(PluginStatus::read(&broker.rabbitmqctl)?)?;
-            print(format.json, &verdict)?;
+            terminal::report(format.json, &verdict)?;
             ensure!(verdict.safe, "it is not safe to disable the plugin");
             Ok(())
         }
@@ -186,7 +177,7 @@ impl Swap {
                 Plan::forward(&exchanges, exempt, self.consumers_on_gateway)
             }
         };
-        print(self.client.json, &plan)?;
+        terminal::report(self.client.format.json, &plan)?;
         ensure!(plan.obstacles.is_empty(), "nothing was changed");
 
         if self.dry_run {
@@ -211,15 +202,14 @@ impl Pending {
         let broker = &self.broker.rabbitmqctl;
         let client = self.client.connect()?;
         let survey = PluginStatus::read(broker)?;
-        let template = "{wide_bar} {human_pos} messages, {eta} left";
-        let progress = terminal::progress(template, Some(survey.pending()));
+        let progress = terminal::message_progress(survey.pending());
         let moved = pending_messages::move_to_sidecar(broker, &survey, self.margin, |export| {
             let imported = import(&client, export)?;
             progress.inc(imported.messages);
             Ok(imported)
         })?;
         drop(progress);
-        print(self.client.json, &moved)
+        terminal::report(self.client.format.json, &moved)
     }
 }
 
@@ -228,11 +218,4 @@ fn import(client: &ApiClient, mut export: &[u8]) -> Result<Imported> {
     let imported: Imported = client.upload("import", &[("pause", "false".into())], &mut export)?;
     terminal::warn(&imported.warnings);
     Ok(imported)
-}
-
-fn print(json: bool, outcome: &(impl Display + Serialize)) -> Result<()> {
-    match json {
-        true => terminal::json(outcome),
-        false => Ok(write!(io::stdout(), "{outcome}")?),
-    }
 }

@@ -1,24 +1,25 @@
 //! The command line.
 
 mod admin;
-pub mod broker_flags;
+mod api_client;
+mod broker_flags;
+mod common_flags;
 mod completions;
 mod doctor;
 mod gateway_flags;
 mod health;
 mod help_examples;
 mod migrate;
-pub mod postgres_flags;
+mod postgres_flags;
 mod publish;
 mod run;
 mod salvage;
+mod terminal;
 mod token_flags;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Delayed and scheduled messages for RabbitMQ
 #[derive(Parser)]
@@ -51,7 +52,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     // For the libraries that make their own TLS connections.
-    let _ = crate::broker::tls_provider().install_default();
+    let _ = crate::tls::tls_provider().install_default();
     let outcome = match Cli::parse().command {
         Command::Run(args) => block_on(run::run(*args)),
         Command::Publish(args) => block_on(publish::run(*args)),
@@ -59,7 +60,7 @@ pub fn main() -> ExitCode {
         Command::Salvage(args) => salvage::run(args),
         Command::Doctor(args) => block_on(doctor::run(*args)),
         Command::Health(args) => health::run(args),
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args, Cli::command()),
         Command::Migrate(step) => migrate::run(*step),
     };
     match outcome {
@@ -76,17 +77,4 @@ fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result
     let outcome = runtime.block_on(command);
     runtime.shutdown_background();
     outcome
-}
-
-/// Writes to standard output. A reader that has seen enough, such as `head`, is no error.
-fn print(text: impl Display) -> io::Result<()> {
-    match write!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome,
-    }
-}
-
-/// Parses the name of a vhost, an exchange or a queue.
-pub fn parse_name(text: &str) -> Result<String, &'static str> {
-    crate::admin::filter::parse_name(text.trim())
 }

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use anyhow::{Context, bail};
 
 use super::broker_flags::BrokerArgs;
+use super::common_flags::{FormatArgs, parse_name};
 use crate::amqp::methods;
 use crate::amqp::{Properties, Property, Publish, Table, Value};
 use crate::broker::{ChannelEvent, Connection};
@@ -22,11 +23,11 @@ pub struct Args {
     body: Option<OsString>,
 
     /// The target exchange [default: the default exchange, where the key is a queue's name]
-    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_parser = super::parse_name)]
+    #[arg(long, env = "XDELAY_EXCHANGE", value_name = "NAME", value_parser = parse_name)]
     exchange: Option<String>,
 
     /// The routing key
-    #[arg(long, env = "XDELAY_ROUTING_KEY", value_name = "KEY", visible_alias = "queue", value_parser = super::parse_name, required_unless_present = "exchange")]
+    #[arg(long, env = "XDELAY_ROUTING_KEY", value_name = "KEY", visible_alias = "queue", value_parser = parse_name, required_unless_present = "exchange")]
     routing_key: Option<String>,
 
     /// How long to hold it: milliseconds, or such as 30m, 1h 30m or 2d
@@ -38,16 +39,15 @@ pub struct Args {
     until: Option<u64>,
 
     /// A name to cancel or replace it by
-    #[arg(long, env = "XDELAY_ID", value_parser = super::parse_name)]
+    #[arg(long, env = "XDELAY_ID", value_parser = parse_name)]
     id: Option<String>,
 
     /// The vhost [default: the URL's]
-    #[arg(long, value_name = "NAME", value_parser = super::parse_name)]
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
     vhost: Option<String>,
 
-    /// Print JSON
-    #[arg(long, env = "XDELAY_JSON")]
-    json: bool,
+    #[command(flatten)]
+    format: FormatArgs,
 
     #[command(flatten)]
     broker: BrokerArgs,
@@ -115,7 +115,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     connection.close().await;
 
     let due = clock::format(due_ms);
-    match args.json {
+    match args.format.json {
         true => println!("{}", serde_json::json!({ "due": due })),
         false => println!("published, due at {due}"),
     }

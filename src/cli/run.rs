@@ -1,6 +1,5 @@
 //! `xdelay run` turns its flags into a sidecar's options, and handles the process's signals.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use tokio::time::timeout;
 use tracing_subscriber::filter::LevelFilter;
 
 use super::broker_flags::BrokerArgs;
+use super::common_flags::{DataDirArgs, parse_name};
 use super::gateway_flags::GatewayArgs;
 use super::postgres_flags::PostgresArgs;
 use super::token_flags::TokenArgs;
@@ -25,15 +25,10 @@ use crate::{intake, names, release, reloading};
 const RELOAD_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
+#[command(mut_arg("data_dir", |it| it.help("The folder for the store")))]
 pub struct Args {
-    /// The folder for the store
-    #[arg(
-        long,
-        env = "XDELAY_DATA_DIR",
-        value_name = "DIR",
-        default_value = "./xdelay-data"
-    )]
-    pub data_dir: PathBuf,
+    #[command(flatten)]
+    pub data_dir: DataDirArgs,
 
     /// Where to serve metrics, health and the API
     #[arg(
@@ -48,7 +43,7 @@ pub struct Args {
     token: TokenArgs,
 
     /// A vhost to serve from the start, beside the URL's. Repeatable
-    #[arg(long, env = "XDELAY_VHOST", value_name = "NAME", value_delimiter = ',', value_parser = super::parse_name)]
+    #[arg(long, env = "XDELAY_VHOST", value_name = "NAME", value_delimiter = ',', value_parser = parse_name)]
     vhost: Vec<String>,
 
     /// An exchange that gets a front, x-delayed.to.NAME. Repeatable
@@ -129,8 +124,8 @@ impl Args {
             vhosts: self.vhosts(&endpoint),
             endpoint,
             postgres: self.postgres.address()?,
-            gateway: self.gateway.options(&self.front, &self.data_dir)?,
-            data_dir: self.data_dir,
+            gateway: self.gateway.options(&self.front, &self.data_dir.path)?,
+            data_dir: self.data_dir.path,
             max_store_bytes: self.max_store_bytes.map(|size| size.as_u64()),
             max_delay_ms: self.max_delay,
             http_listen: self.http_listen,

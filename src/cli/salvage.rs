@@ -5,26 +5,22 @@ use std::io::{BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::admin::terminal::{self, line, messages};
+use super::common_flags::DataDirArgs;
+use super::terminal::{self, line, messages};
 use crate::backup::line::{Line, VERSION, put_message};
 use crate::store::SettingKind;
 use crate::store::local::{self, Salvaged};
 
 #[derive(clap::Args)]
+#[command(mut_arg("data_dir", |it| it.help("The folder to read. Nothing in it is changed")))]
 pub struct Args {
     /// The export to write, outside the folder. What cannot be read is listed in FILE.damaged
     file: PathBuf,
 
-    /// The folder to read. Nothing in it is changed
-    #[arg(
-        long,
-        env = "XDELAY_DATA_DIR",
-        value_name = "DIR",
-        default_value = "./xdelay-data"
-    )]
-    data_dir: PathBuf,
+    #[command(flatten)]
+    data_dir: DataDirArgs,
 }
 
 #[derive(Default)]
@@ -36,9 +32,9 @@ struct Totals {
     warnings: Vec<String>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let failed = || format!("cannot salvage {}", args.data_dir.display());
-    let folder = args.data_dir.canonicalize().with_context(failed)?;
+pub fn run(args: Args) -> Result<()> {
+    let failed = || format!("cannot salvage {}", args.data_dir.path.display());
+    let folder = args.data_dir.path.canonicalize().with_context(failed)?;
     let parent = path::absolute(&args.file)?.parent().map(Path::canonicalize);
     let is_inside = matches!(parent, Some(Ok(parent)) if parent.starts_with(&folder));
     ensure!(!is_inside, "name a file outside the data folder");
@@ -62,18 +58,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         (0, false) => format!("{} lists what could not be read.", list.display()),
         (count, _) => format!("Left out {}: see {}.", messages(count), list.display()),
     })?;
-    Ok(line(
-        "Start xdelay on an empty folder, and give the export to `xdelay import`.",
-    )?)
+    line("Start xdelay on an empty folder, and give the export to `xdelay import`.")
 }
 
-fn create(path: &Path) -> anyhow::Result<File> {
+fn create(path: &Path) -> Result<File> {
     let mut options = File::options();
     let file = options.write(true).create_new(true).mode(0o600).open(path);
     file.with_context(|| format!("cannot create {}", path.display()))
 }
 
-fn write_export(folder: &Path, export_file: &File, list_file: &File) -> anyhow::Result<Totals> {
+fn write_export(folder: &Path, export_file: &File, list_file: &File) -> Result<Totals> {
     let (mut export, mut list) = (BufWriter::new(export_file), BufWriter::new(list_file));
     let (mut totals, mut text) = (Totals::default(), Vec::new());
     Line::Version(VERSION).put(&mut text);

@@ -5,15 +5,15 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::OFlags;
 use serde_json::json;
 
-use super::api_client::{ApiClient, ClientArgs};
-use super::terminal::{self, line, messages};
 use crate::admin::status::Status;
 use crate::backup::Imported;
 use crate::backup::line::{Line, damage_warning};
+use crate::cli::api_client::{ApiClient, ClientArgs};
+use crate::cli::terminal::{self, line, messages};
 use crate::thread_priority::Priority;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -57,7 +57,7 @@ pub struct ImportArgs {
     client: ClientArgs,
 }
 
-pub fn export(args: ExportArgs) -> anyhow::Result<()> {
+pub fn export(args: ExportArgs) -> Result<()> {
     Priority::Bulk.apply_to_this_thread();
     let client = args.client.connect()?;
     let Some(path) = file_unless_dash(args.file) else {
@@ -65,17 +65,17 @@ pub fn export(args: ExportArgs) -> anyhow::Result<()> {
     };
     let count =
         save(&client, &path).map_err(|it| anyhow!("{} is not written: {it:#}", path.display()))?;
-    match args.client.json {
+    match args.client.format.json {
         true => terminal::json(&json!({ "messages": count })),
-        false => Ok(line(format!(
+        false => line(format!(
             "Exported {} to {}.",
             messages(count),
             path.display()
-        ))?),
+        )),
     }
 }
 
-pub fn import(args: ImportArgs) -> anyhow::Result<()> {
+pub fn import(args: ImportArgs) -> Result<()> {
     Priority::Bulk.apply_to_this_thread();
     let (input, length): (Box<dyn Read>, _) = match file_unless_dash(args.file) {
         Some(path) => {
@@ -102,17 +102,14 @@ pub fn import(args: ImportArgs) -> anyhow::Result<()> {
     let imported: Imported = client.upload("import", &query, &mut progress.wrap_read(input))?;
     drop(progress);
     terminal::warn(&imported.warnings);
-    if args.client.json {
+    if args.client.format.json {
         return terminal::json(&imported);
     } else if args.dry_run {
         let verdict = match imported.warnings.is_empty() {
             true => "Every line is good",
             false => "Would import, despite the warnings",
         };
-        return Ok(line(format!(
-            "{verdict}: {}.",
-            messages(imported.messages)
-        ))?);
+        return line(format!("{verdict}: {}.", messages(imported.messages)));
     }
     let (added, skipped) = (messages(imported.added), messages(imported.skipped));
     line(format!(
@@ -131,7 +128,7 @@ fn file_unless_dash(file: Option<PathBuf>) -> Option<PathBuf> {
 }
 
 /// A failed export leaves the last backup as it was.
-fn save(client: &ApiClient, path: &Path) -> anyhow::Result<u64> {
+fn save(client: &ApiClient, path: &Path) -> Result<u64> {
     // A pipe or a device cannot be replaced.
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
         return download(client, &mut File::options().write(true).open(path)?);
@@ -154,10 +151,9 @@ fn save(client: &ApiClient, path: &Path) -> anyhow::Result<u64> {
 }
 
 /// Gives the number of messages.
-fn download(client: &ApiClient, out: &mut impl Write) -> anyhow::Result<u64> {
+fn download(client: &ApiClient, out: &mut impl Write) -> Result<u64> {
     let status: Status = client.get("status", &[])?;
-    let template = "{wide_bar} {human_pos} messages, {eta} left";
-    let progress = terminal::progress(template, Some(status.pending_messages));
+    let progress = terminal::message_progress(status.pending_messages);
     let mut lines = BufReader::with_capacity(BUFFER_BYTES, client.download("export", &[])?);
     let (mut text, mut count) = (Vec::new(), 0);
     loop {

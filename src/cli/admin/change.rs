@@ -1,17 +1,17 @@
 //! `cancel`, `reschedule`, `release`, `purge`, `pause` and `resume`.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::api_client::{ApiClient, ClientArgs, Parameters};
 use super::filter_flags::{FilterArgs, ScopeArgs};
-use super::terminal::{self, line, messages};
 use crate::admin::changes::{Change, ChangeReport};
 use crate::admin::due_time::{Move, parse_delay, parse_due, parse_shift};
 use crate::admin::filter::{Filter, shown};
 use crate::admin::status::{PauseReport, Status};
 use crate::admin::view::{Listing, format_duration};
-use crate::cli::parse_name;
+use crate::cli::api_client::{ApiClient, ClientArgs, Parameters};
+use crate::cli::common_flags::parse_name;
+use crate::cli::terminal::{self, line, messages};
 use crate::clock;
 
 #[derive(clap::Args)]
@@ -63,7 +63,7 @@ pub struct PauseArgs {
     client: ClientArgs,
 }
 
-pub fn reschedule(args: RescheduleArgs) -> anyhow::Result<()> {
+pub fn reschedule(args: RescheduleArgs) -> Result<()> {
     apply(args.rest, || {
         Ok(Change::Reschedule(match (args.by, &args.until) {
             (Some(shift_ms), _) => Move::By(shift_ms),
@@ -73,12 +73,12 @@ pub fn reschedule(args: RescheduleArgs) -> anyhow::Result<()> {
     })
 }
 
-pub fn run(args: Args, change: Change) -> anyhow::Result<()> {
+pub fn run(args: Args, change: Change) -> Result<()> {
     apply(args, || Ok(change))
 }
 
 /// `change_now` gives the change anew after a question, so that a delay counts from the answer.
-fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow::Result<()> {
+fn apply(args: Args, change_now: impl Fn() -> Result<Change>) -> Result<()> {
     let (filter, scope) = (Filter::from(args.filter), args.scope);
     let mut change = change_now()?;
     scope.check(&filter, &format!("{} every pending message", change.name()))?;
@@ -98,7 +98,7 @@ fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow:
     let ChangeReport {
         changed, in_doubt, ..
     } = total;
-    if args.client.json {
+    if args.client.format.json {
         let dry_run = scope.dry_run;
         terminal::json(&json!({ "changed": changed, "in_doubt": in_doubt, "dry_run": dry_run }))?;
     } else {
@@ -126,11 +126,7 @@ fn apply(args: Args, change_now: impl Fn() -> anyhow::Result<Change>) -> anyhow:
 }
 
 /// Calls the API until the change is complete, and adds up the steps.
-fn apply_in_steps(
-    client: &ApiClient,
-    change: Change,
-    query: &Parameters,
-) -> anyhow::Result<ChangeReport> {
+fn apply_in_steps(client: &ApiClient, change: Change, query: &Parameters) -> Result<ChangeReport> {
     let time = match change {
         Change::Reschedule(Move::To(due_ms)) => Some(("due", clock::format(due_ms))),
         Change::Reschedule(Move::By(shift_ms)) => Some(("by", format!("{shift_ms}ms"))),
@@ -159,7 +155,7 @@ fn apply_in_steps(
     }
 }
 
-pub fn set_pause(args: PauseArgs, call: &str) -> anyhow::Result<()> {
+pub fn set_pause(args: PauseArgs, call: &str) -> Result<()> {
     let query = [("vhost", &args.vhost), ("exchange", &args.exchange)].into_iter();
     let query: Vec<_> = query
         .filter_map(|(name, it)| Some((name, it.clone()?)))
@@ -170,12 +166,10 @@ pub fn set_pause(args: PauseArgs, call: &str) -> anyhow::Result<()> {
         (Some(exchange), None) => shown(exchange),
         _ => "any exchange".into(),
     };
-    match (args.client.json, call) {
+    match (args.client.format.json, call) {
         (true, _) => terminal::json(&answer),
-        (false, "pause") => Ok(line(format!("Paused: nothing is released to {scope}."))?),
-        (false, _) => Ok(line(format!(
-            "Resumed: nothing is held back from {scope}."
-        ))?),
+        (false, "pause") => line(format!("Paused: nothing is released to {scope}.")),
+        (false, _) => line(format!("Resumed: nothing is held back from {scope}.")),
     }
 }
 

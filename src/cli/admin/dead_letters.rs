@@ -1,15 +1,15 @@
 //! `dead list` and `dead replay`.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::api_client::ClientArgs;
 use super::filter_flags::{FilterArgs, ScopeArgs};
 use super::inspect::print_content;
-use super::terminal::{self, line, messages, table};
 use crate::admin::dead::{
     DeadFilter, DeadLetter, DeadListing, ReplayReport, ScanReport, parse_reason,
 };
 use crate::admin::filter::shown;
+use crate::cli::api_client::ClientArgs;
+use crate::cli::terminal::{self, line, messages, table, with_head};
 use crate::message::Reason;
 
 #[derive(clap::Subcommand)]
@@ -46,7 +46,7 @@ pub struct DeadLetterArgs {
     reason: Option<Reason>,
 }
 
-pub fn run(command: Command) -> anyhow::Result<()> {
+pub fn run(command: Command) -> Result<()> {
     let survey = match command {
         Command::List { limit, choice } => list(choice, limit)?,
         Command::Replay { scope, choice } => replay(choice, &scope)?,
@@ -66,14 +66,14 @@ impl DeadLetterArgs {
     }
 }
 
-fn list(choice: DeadLetterArgs, limit: u32) -> anyhow::Result<ScanReport> {
+fn list(choice: DeadLetterArgs, limit: u32) -> Result<ScanReport> {
     let (args, filter) = choice.split();
     let mut query = filter.parameters();
     query.push(("limit", limit.to_string()));
     let progress = terminal::progress("{spinner} reading the dead letters, {elapsed}", None);
     let listing: DeadListing = args.connect()?.get("dead", &query)?;
     drop(progress);
-    if args.json {
+    if args.format.json {
         terminal::json(&listing)?;
     } else if listing.messages.is_empty() {
         line("No dead letter matches.")?;
@@ -88,11 +88,7 @@ fn list(choice: DeadLetterArgs, limit: u32) -> anyhow::Result<ScanReport> {
             "RECEIPT",
             "ERROR",
         ];
-        table(
-            [head.map(String::from)]
-                .into_iter()
-                .chain(listing.messages.iter().map(row)),
-        )?;
+        table(with_head(head, listing.messages.iter().map(row)))?;
         let count = listing.messages.len();
         match listing.messages.into_iter().find_map(|it| it.content) {
             Some(content) => print_content(content)?,
@@ -119,7 +115,7 @@ fn row(letter: &DeadLetter) -> [String; 8] {
     ]
 }
 
-fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> anyhow::Result<ScanReport> {
+fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> Result<ScanReport> {
     let (args, filter) = choice.split();
     scope.check(&filter.common, "replay every dead letter")?;
     let client = args.connect()?;
@@ -147,7 +143,7 @@ fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> anyhow::Result<ScanRepor
     }
     drop(progress);
     (report.survey.total, report.survey.more) = (total, false);
-    if args.json {
+    if args.format.json {
         terminal::json(&report)?;
     } else {
         let verb = if scope.dry_run {

@@ -4,10 +4,10 @@ use anyhow::ensure;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
-use super::terminal;
+use crate::cli::terminal;
 
 use crate::admin::filter::{DEFAULT_EXCHANGE, Filter, parse_time};
-use crate::cli::parse_name;
+use crate::cli::common_flags::parse_name;
 use crate::message::Receipt;
 use crate::store::TargetFilter;
 

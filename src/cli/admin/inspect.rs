@@ -2,16 +2,16 @@
 
 use std::io::{self, Write};
 
-use anyhow::{bail, ensure};
+use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use indicatif::HumanCount;
 
-use super::api_client::{ApiClient, ClientArgs};
 use super::filter_flags::FilterArgs;
-use super::terminal::{self, line, table};
 use crate::admin::filter::{Filter, shown};
 use crate::admin::status::Status;
 use crate::admin::view::{Content, Detail, Listing, Summary, format_duration, relative};
+use crate::cli::api_client::{ApiClient, ClientArgs};
+use crate::cli::terminal::{self, line, table, with_head};
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -40,9 +40,9 @@ pub struct ShowArgs {
     filter: FilterArgs,
 }
 
-pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
+pub fn status(args: &ClientArgs) -> Result<()> {
     let status: Status = args.connect()?.get("status", &[])?;
-    if args.json {
+    if args.format.json {
         return terminal::json(&status);
     }
     let readiness = if status.ready { "ready" } else { "not ready" };
@@ -86,7 +86,7 @@ pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
             },
         ]
     });
-    table([head.map(String::from)].into_iter().chain(rows))?;
+    table(with_head(head, rows))?;
     for target in &status.targets {
         if let Some(error) = &target.error {
             let (exchange, vhost) = (shown(&target.exchange), &target.vhost);
@@ -98,13 +98,13 @@ pub fn status(args: &ClientArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn list(args: ListArgs) -> anyhow::Result<()> {
+pub fn list(args: ListArgs) -> Result<()> {
     let (client, filter) = (args.client.connect()?, args.filter.into());
     let listing = fetch_pages(&client, &filter, args.cursor, args.limit as usize)?;
-    if args.client.json {
+    if args.client.format.json {
         return terminal::json(&listing);
     } else if listing.messages.is_empty() {
-        return Ok(line("No pending message matches.")?);
+        return line("No pending message matches.");
     }
     let head = [
         "DUE",
@@ -126,7 +126,7 @@ pub fn list(args: ListArgs) -> anyhow::Result<()> {
             message.receipt,
         ]
     });
-    table([head.map(String::from)].into_iter().chain(rows))?;
+    table(with_head(head, rows))?;
     if let Some(cursor) = listing.next {
         writeln!(
             io::stderr(),
@@ -136,7 +136,7 @@ pub fn list(args: ListArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn show(args: ShowArgs) -> anyhow::Result<()> {
+pub fn show(args: ShowArgs) -> Result<()> {
     let filter = Filter::from(args.filter);
     ensure!(filter != Filter::default(), "give a receipt, or --id");
     let client = args.client.connect()?;
@@ -145,11 +145,11 @@ pub fn show(args: ShowArgs) -> anyhow::Result<()> {
         [only] => client.get(&format!("messages/{}", only.receipt), &[])?,
         _ => bail!("several messages match: `xdelay list` with these filters gives their receipts"),
     };
-    if args.client.json {
+    if args.client.format.json {
         return terminal::json(&detail);
     }
     print_summary(detail.summary)?;
-    Ok(print_content(detail.content)?)
+    print_content(detail.content)
 }
 
 /// Follows the pages until there are `limit` messages, or no more.
@@ -158,7 +158,7 @@ fn fetch_pages(
     filter: &Filter,
     mut next: Option<String>,
     limit: usize,
-) -> anyhow::Result<Listing> {
+) -> Result<Listing> {
     let progress = terminal::progress("{spinner} {human_pos} found", None);
     let mut messages = Vec::new();
     loop {
@@ -175,7 +175,7 @@ fn fetch_pages(
     }
 }
 
-fn print_summary(message: Summary) -> io::Result<()> {
+fn print_summary(message: Summary) -> Result<()> {
     let due = format!("{} ({})", message.due, relative(&message.due));
     let failure = message
         .reason
@@ -199,7 +199,7 @@ fn print_summary(message: Summary) -> io::Result<()> {
     )
 }
 
-pub fn print_content(content: Content) -> io::Result<()> {
+pub fn print_content(content: Content) -> Result<()> {
     for (title, fields) in [
         ("Properties", content.properties),
         ("Headers", content.headers),

@@ -1,24 +1,19 @@
 //! The commands that act on a running sidecar, through its API.
 
-pub mod api_client;
 mod backup;
 mod change;
 mod dead_letters;
 mod filter_flags;
 mod inspect;
-pub mod terminal;
 
-use std::io;
-
-pub use api_client::SidecarArgs;
-pub use terminal::escape_controls;
-
+use super::api_client::ClientArgs;
+use super::terminal;
 use crate::admin::changes::Change;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show what is pending for each exchange, and whether it is on time
-    Status(api_client::ClientArgs),
+    Status(ClientArgs),
     /// List pending messages by due time
     List(inspect::ListArgs),
     /// Show one pending message in full
@@ -59,17 +54,5 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Export(args) => backup::export(args),
         Command::Import(args) => backup::import(args),
     };
-    // As in `xdelay list | head`.
-    let reader_left = |error: &anyhow::Error| {
-        error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
-    };
-    outcome.or_else(|error| {
-        if reader_left(&error) {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    terminal::ignore_broken_pipe(outcome)
 }

@@ -1,28 +1,46 @@
 //! Printing for people. Publishers' text never reaches the terminal as a control sequence.
 
+use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 /// Text on one line, with control characters and changes of direction spelt out.
 pub fn escape_controls(text: &str) -> String {
-    let mut plain = String::with_capacity(text.len());
+    let mut escaped = String::with_capacity(text.len());
     for letter in text.chars() {
-        match letter {
-            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                plain.extend(letter.escape_default())
-            }
-            _ if letter.is_control() => plain.extend(letter.escape_default()),
-            _ => plain.push(letter),
+        let changes_direction = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        match letter.is_control() || changes_direction {
+            true => escaped.extend(letter.escape_default()),
+            false => escaped.push(letter),
         }
     }
-    plain
+    escaped
 }
 
-pub fn line(text: impl AsRef<str>) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", escape_controls(text.as_ref()))
+pub fn line(text: impl AsRef<str>) -> Result<()> {
+    write(escape_controls(text.as_ref()) + "\n")
+}
+
+/// Writes text that is known to be safe to standard output, without escaping it.
+pub fn write(text: impl Display) -> Result<()> {
+    Ok(write!(io::stdout(), "{text}")?)
+}
+
+/// Writes a command's result to standard output, as JSON or as text.
+pub fn report(as_json: bool, result: &(impl Display + Serialize)) -> Result<()> {
+    if as_json { json(result) } else { write(result) }
+}
+
+/// Treats it as a success when the reader of standard output has left, as `head` does.
+pub fn ignore_broken_pipe(outcome: Result<()>) -> Result<()> {
+    outcome.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::BrokenPipe) => Ok(()),
+        _ => Err(error),
+    })
 }
 
 pub fn warn(warnings: &[String]) {
@@ -37,21 +55,28 @@ pub fn is_interactive() -> bool {
 }
 
 /// Asks, and fails unless the answer is yes.
-pub fn confirm(question: &str) -> anyhow::Result<()> {
+pub fn confirm(question: &str) -> Result<()> {
     write!(io::stderr(), "{} [y/N] ", escape_controls(question))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     let is_yes = matches!(&*answer.trim().to_ascii_lowercase(), "y" | "yes");
-    anyhow::ensure!(is_yes, "nothing was changed");
+    ensure!(is_yes, "nothing was changed");
     Ok(())
 }
 
-pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?)
+pub fn json(value: &impl Serialize) -> Result<()> {
+    write(serde_json::to_string(value)? + "\n")
 }
 
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
-    io::stdout().write_all(format_table(rows).as_bytes())
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    write(format_table(rows))
+}
+
+pub fn with_head<const N: usize>(
+    head: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> impl Iterator<Item = [String; N]> {
+    std::iter::once(head.map(String::from)).chain(rows)
 }
 
 /// Rows with their columns lined up.
@@ -78,6 +103,10 @@ pub fn format_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
 pub fn messages(count: u64) -> String {
     let ending = if count == 1 { "" } else { "s" };
     format!("{} message{ending}", HumanCount(count))
+}
+
+pub fn message_progress(total: u64) -> ProgressBar {
+    progress("{wide_bar} {human_pos} messages, {eta} left", Some(total))
 }
 
 /// Shows on standard error, if that is a terminal, until it is dropped.

@@ -1,19 +1,20 @@
 //! Finding the sidecar, and calling its API.
 
+use std::fmt::Display;
 use std::io::{BufReader, Read};
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use ureq::{Agent, Body, SendBody};
 
-use super::terminal::{escape_controls, format_table};
+use super::common_flags::{DataDirArgs, FormatArgs};
+use super::terminal::{escape_controls, format_table, with_head};
+use super::token_flags::TokenArgs;
 use crate::admin::filter::shown;
 use crate::admin::view::Match;
-use crate::cli::token_flags::TokenArgs;
 use crate::http::token::{self, ADDRESS_FILE, TOKEN_FILE};
 use crate::reloading::SecretFile;
 
@@ -25,9 +26,8 @@ pub type Parameters = [(&'static str, String)];
 
 #[derive(clap::Args)]
 pub struct ClientArgs {
-    /// Print JSON
-    #[arg(long, env = "XDELAY_JSON", value_parser = clap::builder::FalseyValueParser::new())]
-    pub json: bool,
+    #[command(flatten)]
+    pub format: FormatArgs,
 
     #[command(flatten)]
     sidecar: SidecarArgs,
@@ -35,19 +35,14 @@ pub struct ClientArgs {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sidecar")]
+#[command(mut_arg("data_dir", |it| it.help("The sidecar's data folder, where it leaves its address and token")))]
 pub struct SidecarArgs {
     /// The sidecar's HTTP port [default: as noted in its data folder, or http://127.0.0.1:15680]
     #[arg(long, env = "XDELAY_URL")]
     url: Option<String>,
 
-    /// The sidecar's data folder, where it leaves its address and token
-    #[arg(
-        long,
-        env = "XDELAY_DATA_DIR",
-        value_name = "DIR",
-        default_value = "./xdelay-data"
-    )]
-    data_dir: PathBuf,
+    #[command(flatten)]
+    data_dir: DataDirArgs,
 
     /// Lets the sidecar's own setting serve here too.
     #[arg(long, env = "XDELAY_HTTP_LISTEN", hide = true)]
@@ -64,8 +59,8 @@ pub struct ApiClient {
 }
 
 impl ClientArgs {
-    pub fn connect(&self) -> anyhow::Result<ApiClient> {
-        let SidecarArgs { data_dir, .. } = &self.sidecar;
+    pub fn connect(&self) -> Result<ApiClient> {
+        let data_dir = &self.sidecar.data_dir.path;
         let token = self
             .sidecar
             .token
@@ -77,15 +72,8 @@ impl ClientArgs {
                     data_dir.join(TOKEN_FILE).display()
                 )
             })?;
-        // Neither a proxy from the environment nor a redirect gets to see the token.
-        let agent = Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .max_redirects(0)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_recv_response(Some(RESPONSE_TIMEOUT));
         Ok(ApiClient {
-            agent: agent.build().new_agent(),
+            agent: http_client(),
             url: self.sidecar.url(),
             authorization: format!("Bearer {token}"),
         })
@@ -107,7 +95,7 @@ impl SidecarArgs {
         let address = given(&self.url)
             .or(listener)
             .or_else(|| {
-                let file = SecretFile::read(&self.data_dir.join(ADDRESS_FILE)).ok()?;
+                let file = SecretFile::read(&self.data_dir.path.join(ADDRESS_FILE)).ok()?;
                 given(&Some(file.text().into()))
             })
             .unwrap_or("127.0.0.1:15680".into());
@@ -119,15 +107,15 @@ impl SidecarArgs {
 }
 
 impl ApiClient {
-    pub fn get<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> anyhow::Result<T> {
+    pub fn get<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> Result<T> {
         parse(self.download(call, query)?)
     }
 
-    pub fn post<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> anyhow::Result<T> {
+    pub fn post<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> Result<T> {
         self.upload(call, query, &mut std::io::empty())
     }
 
-    pub fn download(&self, call: &str, query: &Parameters) -> anyhow::Result<impl Read + use<>> {
+    pub fn download(&self, call: &str, query: &Parameters) -> Result<impl Read + use<>> {
         let request = self.agent.get(self.url_of(call));
         let request = request.query_pairs(query.iter().cloned());
         self.check(request.header("authorization", &self.authorization).call())
@@ -138,7 +126,7 @@ impl ApiClient {
         call: &str,
         query: &Parameters,
         body: &mut dyn Read,
-    ) -> anyhow::Result<T> {
+    ) -> Result<T> {
         let request = self.agent.post(self.url_of(call));
         let request = request.query_pairs(query.iter().cloned());
         let request = request.header("authorization", &self.authorization);
@@ -149,14 +137,9 @@ impl ApiClient {
         format!("{}/api/v1/{call}", self.url)
     }
 
-    fn check(
-        &self,
-        response: Result<Response<Body>, ureq::Error>,
-    ) -> anyhow::Result<impl Read + use<>> {
+    fn check(&self, response: Result<Response<Body>, ureq::Error>) -> Result<impl Read + use<>> {
         let url = &self.url;
-        let mut response = response.map_err(|error| {
-            anyhow!("no answer from {url} ({error}): start the sidecar with `xdelay run`, or give its --url")
-        })?;
+        let mut response = response.map_err(|error| anyhow!(no_answer(url, error)))?;
         if response.status().is_success() {
             return Ok(response.into_body().into_reader());
         }
@@ -174,16 +157,34 @@ impl ApiClient {
     }
 }
 
+/// The client follows neither a redirect nor the environment's proxy, which would get to see the token.
+pub fn http_client() -> Agent {
+    Agent::config_builder()
+        .http_status_as_error(false)
+        .proxy(None)
+        .max_redirects(0)
+        .timeout_connect(Some(CONNECT_TIMEOUT))
+        .timeout_recv_response(Some(RESPONSE_TIMEOUT))
+        .build()
+        .new_agent()
+}
+
+pub fn no_answer(url: &str, error: impl Display) -> String {
+    format!(
+        "no answer from {url} ({error}): start the sidecar with `xdelay run`, or give its --url"
+    )
+}
+
 fn format_matches(matches: Vec<Match>) -> String {
-    let head = ["DUE", "VHOST", "EXCHANGE", "ROUTING KEY", "RECEIPT"].map(String::from);
+    let head = ["DUE", "VHOST", "EXCHANGE", "ROUTING KEY", "RECEIPT"];
     let rows = matches.into_iter().map(|it| {
         let [due, receipt] = [it.due, it.receipt].map(|field| field.unwrap_or("-".into()));
         [due, it.vhost, shown(&it.exchange), it.routing_key, receipt]
     });
-    format_table([head].into_iter().chain(rows))
+    format_table(with_head(head, rows))
 }
 
-fn parse<T: DeserializeOwned>(answer: impl Read) -> anyhow::Result<T> {
+fn parse<T: DeserializeOwned>(answer: impl Read) -> Result<T> {
     serde_json::from_reader(BufReader::new(answer))
         .context("the answer is unreadable: are the command and the sidecar the same version?")
 }

@@ -1,0 +1,28 @@
+//! Declares the flags and value parsers that several commands have in common.
+
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct DataDirArgs {
+    // Each command supplies its own help for this flag, with `mut_arg`.
+    #[arg(
+        id = "data_dir",
+        long = "data-dir",
+        env = "XDELAY_DATA_DIR",
+        value_name = "DIR",
+        default_value = "./xdelay-data"
+    )]
+    pub path: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct FormatArgs {
+    /// Print JSON
+    #[arg(long, env = "XDELAY_JSON", value_parser = clap::builder::FalseyValueParser::new())]
+    pub json: bool,
+}
+
+/// Parses the name of a vhost, an exchange or a queue.
+pub fn parse_name(text: &str) -> Result<String, &'static str> {
+    crate::admin::filter::parse_name(text.trim())
+}
