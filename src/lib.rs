@@ -23,6 +23,7 @@ pub mod migrate;
 pub mod names;
 pub mod release;
 pub mod reloading;
+mod shell;
 pub mod sidecar;
 pub mod store;
 pub mod telemetry;

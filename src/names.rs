@@ -30,6 +30,12 @@ pub const BACK_PREFIX: &str = "x-delayed.back.";
 pub const FRONT_PREFIX: &str = "x-delayed.to.";
 /// With an exchange's name appended, the broker's record that it is a delayed exchange.
 pub const MARK_PREFIX: &str = "x-delayed.mark.";
+pub const TEMPORARY_PREFIX: &str = "x-delayed.probe.";
+
+/// Each of these names is a fanout exchange that leads to a quorum queue of the same name, as each front is.
+pub const FIXED_QUEUES: [&str; 5] = [INTAKE, EXPIRED, HELD, RETRY, DEAD];
+/// This regular expression matches the names for which [`is_own`] is true.
+pub const OWN_PATTERN: &str = "x-delayed([.].*)?";
 
 pub fn is_own(name: &[u8]) -> bool {
     name.strip_prefix(INTAKE.as_bytes())
@@ -38,6 +44,11 @@ pub fn is_own(name: &[u8]) -> bool {
 
 pub fn front(exchange: &str) -> String {
     format!("{FRONT_PREFIX}{exchange}")
+}
+
+/// Returns the exchange that a front leads to. Any other name is returned unchanged.
+pub fn behind_front(name: &str) -> &str {
+    name.strip_prefix(FRONT_PREFIX).unwrap_or(name)
 }
 
 pub fn back(queue: &str) -> String {
@@ -66,5 +77,5 @@ fn prefixed(prefix: &str, name: &str, limit: usize) -> String {
 
 /// A new name for a queue or an exchange that is needed for a short time.
 pub fn temporary() -> String {
-    format!("{INTAKE}.probe.{:016x}", getrandom::u64().unwrap_or(0))
+    format!("{TEMPORARY_PREFIX}{:016x}", getrandom::u64().unwrap_or(0))
 }

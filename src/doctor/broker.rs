@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::Report;
-use super::fix_commands::{self, quote};
+use super::fix_commands;
 use crate::amqp::Close;
 use crate::amqp::methods::OwnedMethod;
 use crate::broker::{BrokerError, Connection, Endpoint};
 use crate::intake::arrival_stamps;
-use crate::migrate::own_topology::FIXED_QUEUES;
 use crate::names;
+use crate::shell::quote;
 
 /// The first with at-least-once dead-lettering, which the intake relies on.
 const VERSION_MIN: (u32, u32) = (3, 10);
@@ -218,7 +218,7 @@ impl VhostConnection<'_> {
     pub fn fanout_queue_names(&self) -> Vec<String> {
         let fronts = self.requirements.fronts.iter().map(|it| names::front(it));
         let is_wanted = |name: &&str| self.requirements.has_intake || *name != names::INTAKE;
-        let fixed = FIXED_QUEUES.into_iter().filter(is_wanted);
+        let fixed = names::FIXED_QUEUES.into_iter().filter(is_wanted);
         fixed.map(String::from).chain(fronts).collect()
     }
 

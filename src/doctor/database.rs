@@ -1,7 +1,7 @@
 //! Whether PostgreSQL can keep messages.
 
 use super::Report;
-use super::fix_commands::quote;
+use crate::shell::quote;
 use crate::store::postgres::{self, Address};
 
 const CHECK: &str = "database";

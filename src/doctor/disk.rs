@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use rustix::fs::Access;
 
 use super::Report;
-use super::fix_commands::quote;
+use crate::shell::quote;
 use crate::store::local::MIN_FREE_BYTES;
 
 const CHECK: &str = "disk";

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 
-/// Matches the sidecar's own exchanges and queues.
-pub const OWN_NAMES_PATTERN: &str = "x-delayed([.].*)?";
+use crate::names::OWN_PATTERN;
+use crate::shell::quote;
 
 /// Lets `user` write to the `exchanges`, or to all if none is named.
 pub fn set_permissions(vhost: &str, user: &str, exchanges: &[String]) -> Vec<String> {
@@ -14,10 +14,10 @@ pub fn set_permissions(vhost: &str, user: &str, exchanges: &[String]) -> Vec<Str
                 "" => "amq[.]default".into(),
                 name => literal_pattern(name),
             });
-            format!("^({OWN_NAMES_PATTERN}|{})$", targets.format("|"))
+            format!("^({OWN_PATTERN}|{})$", targets.format("|"))
         }
     };
-    let own = format!("^{OWN_NAMES_PATTERN}$");
+    let own = format!("^{OWN_PATTERN}$");
     let [vhost, user, own, write] = [vhost, user, &own, &write].map(quote);
     vec![
         "# This replaces the user's patterns: see docs/operations.md#permissions".into(),
@@ -35,14 +35,6 @@ pub fn delete_exchange(vhost: &str, name: &str) -> String {
     let exchange = format!("rabbit_misc:r(<<{vhost:?}/utf8>>, exchange, <<{name:?}/utf8>>)");
     let call = format!(r#"rabbit_exchange:delete({exchange}, false, <<"xdelay doctor">>)."#);
     format!("rabbitmqctl eval {}", quote(&call))
-}
-
-pub fn quote(word: &str) -> String {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-".contains(c);
-    match !word.is_empty() && word.chars().all(plain) {
-        true => word.into(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
-    }
 }
 
 fn literal_pattern(name: &str) -> String {

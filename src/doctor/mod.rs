@@ -5,7 +5,7 @@
 mod broker;
 mod database;
 mod disk;
-pub(crate) mod fix_commands;
+mod fix_commands;
 mod network_exposure;
 mod permissions;
 mod policies;

@@ -20,7 +20,7 @@ impl Report {
         visit: &VhostConnection<'_>,
     ) -> Result<bool, BrokerError> {
         let (vhost, user) = (visit.vhost, &visit.link.negotiated.user);
-        let made_up = [names::BACK_PREFIX, "x-delayed.probe."].map(|it| format!("{it}doctor"));
+        let made_up = [names::BACK_PREFIX, names::TEMPORARY_PREFIX].map(|it| format!("{it}doctor"));
         let fixed = visit
             .fanout_queue_names()
             .into_iter()

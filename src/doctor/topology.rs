@@ -4,11 +4,12 @@
 
 use super::Report;
 use super::broker::{VhostConnection, split_refusal};
-use super::fix_commands::{self, quote};
+use super::fix_commands;
 use crate::amqp::methods::QueueCounts;
 use crate::broker::topology::{self, QueueVersion};
 use crate::broker::{BrokerError, QueueHealthCheck};
 use crate::names;
+use crate::shell::quote;
 
 const CHECK: &str = "topology";
 

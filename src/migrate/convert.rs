@@ -6,7 +6,7 @@ use itertools::Itertools;
 use super::definitions::{Definitions, vhost_suffix};
 use super::harmful_policies::{missing_exemptions, served_vhosts};
 use super::import_checks::{self, Mirroring};
-use super::inventory::{DelayedExchange, Remedy, delayed_exchanges};
+use super::inventory::{DelayedExchange, delayed_exchanges};
 use super::own_topology;
 
 /// Gives notes for the user on what else it changed, and on what the broker must have.
@@ -19,10 +19,7 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
             bail!("cannot convert {exchange}: {obstacle}");
         }
         definitions.set(&exchange.type_pointer, &*exchange.routing);
-        for road in exchange
-            .direct_bypasses()
-            .filter(|road| road.kind.remedy() != Remedy::Gateway)
-        {
+        for road in exchange.bypasses_to_repoint() {
             definitions.set(&road.pointer, exchange.front());
         }
         if exchange.needs_front() {

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::definitions::Definitions;
-use super::inventory::behind_front;
+use crate::names::behind_front;
 
 #[derive(Default)]
 pub struct ExchangeGraph<'a>(HashMap<(&'a str, &'a str), Vec<&'a str>>);

@@ -14,8 +14,8 @@ use super::inventory::DelayedExchange;
 use super::own_topology;
 use super::policy_pattern::Pattern;
 use crate::broker::topology::DELIVERY_LIMIT;
-use crate::doctor::fix_commands::{OWN_NAMES_PATTERN, quote};
-use crate::names;
+use crate::names::{self, OWN_PATTERN};
+use crate::shell::quote;
 
 /// The least priority of an exemption, which leaves room below it for the user's later policies.
 pub const PRIORITY_MIN: i64 = 100;
@@ -98,7 +98,7 @@ fn queues_in(
         .iter()
         .filter(|it| it.vhost == vhost)
         .map(DelayedExchange::front);
-    let fixed = own_topology::FIXED_QUEUES.into_iter();
+    let fixed = names::FIXED_QUEUES.into_iter();
     let future = fixed
         .chain([names::CANARY, names::SETTINGS])
         .map(String::from);
@@ -308,5 +308,5 @@ fn in_force<'p, 'a>(
 }
 
 fn own_pattern() -> String {
-    format!("^{OWN_NAMES_PATTERN}$")
+    format!("^{OWN_PATTERN}$")
 }

@@ -12,7 +12,7 @@ use super::definitions::{Definitions, Entry, vhost_suffix};
 use super::exchange_graph::ExchangeGraph;
 use super::import_checks::exchange_type_error;
 use crate::amqp::SHORT_STRING_MAX;
-use crate::names;
+use crate::names::{self, behind_front};
 
 /// An exchange of the plugin, or one that was: `x-delayed-type` stays among its arguments.
 #[derive(Debug, Default, Serialize)]
@@ -92,19 +92,13 @@ pub fn delayed_exchanges(definitions: &Definitions) -> Result<Vec<DelayedExchang
         found.add_binding(binding);
     }
     for queue in definitions.section("queues") {
-        found.add_bypass(
-            BypassKind::DeadLetterArgument,
-            queue,
-            "arguments/x-dead-letter-exchange",
-        );
+        let path = "arguments/x-dead-letter-exchange";
+        found.add_bypass(BypassKind::DeadLetterArgument, queue, path);
     }
     for exchange in definitions.section("exchanges") {
         if found.named_by(exchange, "name").is_none() {
-            found.add_bypass(
-                BypassKind::AlternateArgument,
-                exchange,
-                "arguments/alternate-exchange",
-            );
+            let path = "arguments/alternate-exchange";
+            found.add_bypass(BypassKind::AlternateArgument, exchange, path);
         }
     }
     for policy in definitions.section("policies") {
@@ -116,14 +110,11 @@ pub fn delayed_exchanges(definitions: &Definitions) -> Result<Vec<DelayedExchang
         }
     }
     let graph = ExchangeGraph::new(definitions);
-    for exchange in found
-        .0
-        .values_mut()
-        .filter(|exchange| exchange.needs_front())
-    {
+    let mut exchanges = Vec::from_iter(found.0.into_values());
+    for exchange in exchanges.iter_mut().filter(|it| it.needs_front()) {
         exchange.check_front(&graph);
     }
-    Ok(found.0.into_values().collect())
+    Ok(exchanges)
 }
 
 impl DelayedExchange {
@@ -140,6 +131,12 @@ impl DelayedExchange {
     /// The side roads that still lead straight to it.
     pub fn direct_bypasses(&self) -> impl Iterator<Item = &Bypass> {
         self.side_roads.iter().filter(|road| !road.by_front)
+    }
+
+    /// Returns the direct bypasses that lose their delay unless they are pointed at the front.
+    pub fn bypasses_to_repoint(&self) -> impl Iterator<Item = &Bypass> {
+        self.direct_bypasses()
+            .filter(|it| it.kind.remedy() != Remedy::Gateway)
     }
 
     fn check_front(&mut self, graph: &ExchangeGraph) {
@@ -262,25 +259,22 @@ impl<'a> Inventory<'a> {
     }
 
     fn add_bypass(&mut self, kind: BypassKind, entry: Entry<'a>, path: &str) {
-        if let Some(target) = self
-            .0
-            .get_mut(&(entry.text("vhost"), behind_front(entry.text(path))))
-        {
+        let key = (entry.text("vhost"), behind_front(entry.text(path)));
+        if let Some(target) = self.0.get_mut(&key) {
             target.side_roads.push(Bypass::new(kind, entry, path));
         }
     }
 
     fn add_policy(&mut self, entry: Entry<'a>) {
-        self.add_bypass(
-            BypassKind::DeadLetterPolicy,
-            entry,
-            "definition/dead-letter-exchange",
-        );
-        self.add_bypass(
-            BypassKind::AlternatePolicy,
-            entry,
-            "definition/alternate-exchange",
-        );
+        for (kind, path) in [
+            (
+                BypassKind::DeadLetterPolicy,
+                "definition/dead-letter-exchange",
+            ),
+            (BypassKind::AlternatePolicy, "definition/alternate-exchange"),
+        ] {
+            self.add_bypass(kind, entry, path);
+        }
         let federation = [
             "definition/federation-upstream",
             "definition/federation-upstream-set",
@@ -332,25 +326,18 @@ impl<'a> Inventory<'a> {
 
 impl Bypass {
     fn new(kind: BypassKind, entry: Entry, path: &str) -> Self {
+        let name_key = match kind {
+            BypassKind::Binding => "source",
+            _ => "name",
+        };
         Self {
             kind,
-            name: entry
-                .text(if kind == BypassKind::Binding {
-                    "source"
-                } else {
-                    "name"
-                })
-                .into(),
+            name: entry.text(name_key).into(),
             vhost: entry.text("vhost").into(),
             by_front: entry.text(path).starts_with(names::FRONT_PREFIX),
             pointer: entry.pointer(path),
         }
     }
-}
-
-/// The exchange that `name` leads to: itself, unless it is a front.
-pub fn behind_front(name: &str) -> &str {
-    name.strip_prefix(names::FRONT_PREFIX).unwrap_or(name)
 }
 
 struct ShovelEnd {
@@ -366,11 +353,7 @@ impl ShovelEnd {
         let rest = rest.split('?').next().unwrap_or(rest);
         let (authority, vhost) = rest.split_once('/').unwrap_or((rest, ""));
         Self {
-            vhost: if vhost.is_empty() {
-                "/".into()
-            } else {
-                decode(vhost)
-            },
+            vhost: decode(if vhost.is_empty() { "/" } else { vhost }),
             is_local: authority.is_empty() || authority.ends_with('@'),
         }
     }

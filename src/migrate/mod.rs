@@ -11,7 +11,7 @@ mod exchange_graph;
 pub mod harmful_policies;
 pub mod import_checks;
 pub mod inventory;
-pub mod own_topology;
+mod own_topology;
 pub mod pending_messages;
 pub mod plugin_status;
 mod policy_pattern;

@@ -6,27 +6,18 @@ use super::definitions::{Definitions, Entry};
 use crate::broker::topology;
 use crate::names;
 
-/// With the fronts, these are the queues that have [`topology::queue_arguments`].
-pub const FIXED_QUEUES: [&str; 5] = [
-    names::INTAKE,
-    names::EXPIRED,
-    names::HELD,
-    names::RETRY,
-    names::DEAD,
-];
-
 /// xdelay's lasting queues.
 pub(super) fn queues(definitions: &Definitions) -> impl Iterator<Item = Entry<'_>> {
     definitions.section("queues").filter(|queue| {
         let name = queue.text("name");
-        names::is_own(name.as_bytes()) && !is_temporary(name)
+        names::is_own(name.as_bytes()) && !name.starts_with(names::TEMPORARY_PREFIX)
     })
 }
 
 /// Whether xdelay 0.2 declared the queue, or converted the definitions that did.
 pub(super) fn is_outdated(queue: Entry) -> bool {
     let (name, present) = (queue.text("name"), &queue.value["arguments"]);
-    (FIXED_QUEUES.contains(&name) || name.starts_with(names::FRONT_PREFIX))
+    (names::FIXED_QUEUES.contains(&name) || name.starts_with(names::FRONT_PREFIX))
         && present["x-delivery-limit"] == topology::DELIVERY_LIMIT
         && topology::queue_arguments(name)
             .iter()
@@ -58,7 +49,8 @@ pub fn refresh(definitions: &mut Definitions) {
     }
 
     // These last only as long as a connection of the sidecar.
-    let is_transient = |name: &str| is_temporary(name) || name == names::HELD_ROUTE;
+    let is_transient =
+        |name: &str| name.starts_with(names::TEMPORARY_PREFIX) || name == names::HELD_ROUTE;
     for section in ["exchanges", "queues", "bindings"] {
         definitions.remove(section, |entry| {
             let ends = ["name", "source", "destination"].into_iter();
@@ -82,11 +74,6 @@ pub fn refresh(definitions: &mut Definitions) {
         exchange["auto_delete"] = name.starts_with(names::MARK_PREFIX).into();
         definitions.add("exchanges", &vhost, &["name"], exchange);
     }
-}
-
-fn is_temporary(name: &str) -> bool {
-    name.strip_prefix(names::INTAKE)
-        .is_some_and(|rest| rest.starts_with(".probe."))
 }
 
 fn fanout(name: &str) -> Value {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::definitions::Definitions;
 use super::harmful_policies::{missing_exemptions, served_vhosts};
-use super::inventory::{Remedy, delayed_exchanges};
+use super::inventory::delayed_exchanges;
 use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
 
 pub struct PluginStatus {
@@ -82,9 +82,7 @@ impl DisableCheck {
                 ));
                 continue;
             }
-            let roads = exchange
-                .direct_bypasses()
-                .filter(|road| road.kind.remedy() != Remedy::Gateway);
+            let roads = exchange.bypasses_to_repoint();
             reasons.extend(roads.map(|road| {
                 format!("{road} leads to {exchange} with no delay; run `xdelay migrate swap`")
             }));
