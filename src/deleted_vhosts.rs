@@ -6,26 +6,17 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-
 use crate::broker::{BrokerError, Connection};
 use crate::clock;
 use crate::context::Context;
-use crate::message::Target;
-use crate::store::{Command, SettingKind, StoreError};
+use crate::store::{AutoDelete, Command, Front, Mark, MissingVhost, Setting, StoreError};
 use crate::vhosts::VhostState;
 
 const GRACE_MS: u64 = 24 * 3_600_000;
-const REMOVED_SETTINGS: [SettingKind; 4] = [
-    SettingKind::Mark,
-    SettingKind::AutoDelete,
-    SettingKind::Front,
-    SettingKind::MissingVhost,
-];
 
 /// Whether the store only keeps the vhost's settings in case it comes back.
 pub fn is_missing(context: &Context, vhost: &Arc<str>) -> bool {
-    missing_since_ms(context, vhost).is_some()
+    context.store.config().has::<MissingVhost>(vhost)
 }
 
 /// Runs until the process ends.
@@ -40,34 +31,30 @@ pub async fn sweep(context: Arc<Context>) {
 }
 
 async fn sweep_once(context: &Context) -> Result<(), StoreError> {
-    let (store, served) = (&context.store, &context.vhost_states);
-    for (key, _) in store.config().all(SettingKind::MissingVhost) {
-        let state = served.state(&key.vhost);
+    let (store, states) = (&context.store, &context.vhost_states);
+    let config = store.config();
+    for vhost in config.keys::<MissingVhost>() {
+        let state = states.state(&vhost);
         if state.is_some_and(|it| !matches!(it, VhostState::Missing | VhostState::Starting)) {
-            store
-                .submit(vec![set(SettingKind::MissingVhost, key, None)])
-                .await?;
+            let clear = Command::clear::<MissingVhost>(&vhost);
+            store.submit(vec![clear]).await?;
         }
     }
-    for vhost in served.matching(|state| state == VhostState::Missing) {
-        let commands = match missing_since_ms(context, &vhost) {
+    for vhost in states.matching(|state| state == VhostState::Missing) {
+        let now_ms = clock::now_ms();
+        let commands = match config.setting::<MissingVhost>(&vhost) {
             None if removals(context, &vhost).is_empty() => continue,
-            None => {
-                let now = clock::now_ms().to_be_bytes().to_vec().into();
-                vec![set(
-                    SettingKind::MissingVhost,
-                    Target::new(vhost, ""),
-                    Some(now),
-                )]
-            }
-            Some(since_ms) if clock::now_ms().saturating_sub(since_ms) < GRACE_MS => continue,
+            None => vec![Command::set(&vhost, MissingVhost { since_ms: now_ms })],
+            Some(missing) if now_ms.saturating_sub(missing.since_ms) < GRACE_MS => continue,
             Some(_) if !is_empty_and_gone(context, &vhost).await? => continue,
             Some(_) => {
                 tracing::info!(
                     vhost = &*vhost,
                     "removing the marks and fronts of a deleted vhost"
                 );
-                removals(context, &vhost)
+                let mut commands = removals(context, &vhost);
+                commands.push(Command::clear::<MissingVhost>(&vhost));
+                commands
             }
         };
         store.submit(commands).await?;
@@ -75,44 +62,25 @@ async fn sweep_once(context: &Context) -> Result<(), StoreError> {
     Ok(())
 }
 
-/// The broker is asked again, because the state of a missing vhost can be half a minute old.
+/// Asks the broker again, because the recorded state of a missing vhost can be half a minute old.
 async fn is_empty_and_gone(context: &Context, vhost: &Arc<str>) -> Result<bool, StoreError> {
-    if context
-        .store
-        .targets()
-        .await?
-        .iter()
-        .any(|it| it.vhost == *vhost)
-    {
+    let targets = context.store.targets().await?;
+    if targets.iter().any(|it| it.vhost == *vhost) {
         return Ok(false);
     }
     let opened = Connection::open(&context.endpoint, vhost, "probe").await;
     Ok(matches!(opened, Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_missing()))
 }
 
-fn missing_since_ms(context: &Context, vhost: &Arc<str>) -> Option<u64> {
-    let key = Target::new(vhost.clone(), "");
-    let value = context
-        .store
-        .config()
-        .get(SettingKind::MissingVhost, &key)?;
-    Some(u64::from_be_bytes(*value.first_chunk()?))
-}
-
+/// Returns the commands that clear the settings of the vhost's exchanges, except for pauses.
 fn removals(context: &Context, vhost: &Arc<str>) -> Vec<Command> {
-    let of = |setting| {
-        let all = context.store.config().in_vhost(setting, vhost);
-        all.into_iter()
-            .map(move |(target, _)| set(setting, target, None))
-    };
-    REMOVED_SETTINGS.into_iter().flat_map(of).collect()
+    let mut commands = clear_all::<Mark>(context, vhost);
+    commands.extend(clear_all::<AutoDelete>(context, vhost));
+    commands.extend(clear_all::<Front>(context, vhost));
+    commands
 }
 
-fn set(setting: SettingKind, target: Target, value: Option<Bytes>) -> Command {
-    Command::Set {
-        setting,
-        target,
-        value,
-        if_absent: false,
-    }
+fn clear_all<S: Setting>(context: &Context, vhost: &Arc<str>) -> Vec<Command> {
+    let all = context.store.config().settings_in::<S>(vhost);
+    all.iter().map(|it| Command::clear::<S>(&it.0)).collect()
 }

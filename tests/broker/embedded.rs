@@ -9,7 +9,7 @@ use xdelay::{intake, release};
 use crate::support::{Vhost, scratch_dir};
 
 fn options(vhost: &Vhost, data_dir: &Path) -> Options {
-    let urls = Url::list(&vhost.url()).unwrap();
+    let urls = Url::parse_list(&vhost.url()).unwrap();
     let endpoint = Endpoint::new(urls, Default::default()).unwrap();
     Options {
         vhosts: vec![endpoint.vhost().into()],
