@@ -47,12 +47,7 @@ pub async fn declare_and_fill(
         channel.call(method).await?;
     }
     for _ in 0..MESSAGES {
-        let publish = Publish {
-            exchange: name.as_bytes(),
-            routing_key: b"",
-            mandatory: false,
-            immediate: false,
-        };
+        let publish = Publish::to(name.as_bytes(), b"");
         channel.publish(publish, &Properties::default().encode(), b"");
         channel.flush();
         while !matches!(

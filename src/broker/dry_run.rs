@@ -67,12 +67,7 @@ impl DryRun {
 
     /// The method to send the real message with.
     pub fn publish_method(&self) -> Publish<'_> {
-        Publish {
-            exchange: &self.exchange,
-            routing_key: &self.routing_key,
-            mandatory: false,
-            immediate: false,
-        }
+        Publish::to(&self.exchange, &self.routing_key)
     }
 }
 

@@ -65,7 +65,7 @@ pub async fn handshake(
     );
 
     out.clear();
-    tuning.encode(methods::CONNECTION_TUNE_OK).put(&mut out, 0);
+    tuning.put(&mut out, methods::CONNECTION_TUNE_OK);
     methods::open_vhost(vhost).put(&mut out, 0);
     send_and_receive(&mut frames, &out).await?;
 

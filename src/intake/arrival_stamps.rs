@@ -6,8 +6,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::amqp::methods;
 use crate::amqp::{Properties, Publish, Table, Value};
-use crate::broker::{BrokerError, ChannelEvent, Connection, methods};
+use crate::broker::{BrokerError, ChannelEvent, Connection};
 use crate::context::Context;
 use crate::{clock, names};
 
@@ -68,12 +69,7 @@ pub async fn sample(link: &Connection) -> Result<Option<StampSample>, BrokerErro
     }
     let mut properties = Properties::default();
     properties.headers.set(HEADER, Value::integer(0));
-    let publish = Publish {
-        exchange: name.as_bytes(),
-        routing_key: b"",
-        mandatory: false,
-        immediate: false,
-    };
+    let publish = Publish::to(name.as_bytes(), b"");
     channel.publish(publish, &properties.encode(), b"");
     channel.flush();
     let ChannelEvent::Delivered(delivered) = channel.next().await? else {

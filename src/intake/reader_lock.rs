@@ -8,8 +8,9 @@
 //! - [`names::OWNER`] counts every consumer, also those of a broker node that has died. So only a
 //!   change of its count means anything.
 
+use crate::amqp::methods;
 use crate::broker::topology::{self, QueueVersion};
-use crate::broker::{BrokerError, Channel, methods};
+use crate::broker::{BrokerError, Channel};
 use crate::names;
 use crate::store::Store;
 

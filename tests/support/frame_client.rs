@@ -59,12 +59,7 @@ impl FrameClient {
         body: &[u8],
     ) {
         let mut out = Vec::new();
-        let publish = Publish {
-            exchange: exchange.as_bytes(),
-            routing_key: routing_key.as_bytes(),
-            mandatory: false,
-            immediate: false,
-        };
+        let publish = Publish::to(exchange.as_bytes(), routing_key.as_bytes());
         publish.put(&mut out, CHANNEL);
         put_content(&mut out, CHANNEL, &properties.encode(), body, FRAME_MAX);
         self.0.get_mut().write_all(&out).await.unwrap();

@@ -26,12 +26,13 @@ impl<'a> ConnectionStart<'a> {
         })
     }
 
-    pub fn encode(&self) -> OwnedMethod {
+    pub fn put(&self, out: &mut Vec<u8>) {
         OwnedMethod::new(id::CONNECTION_START)
             .number(self.version)
             .long_string(self.server_properties)
             .long_string(self.mechanisms)
             .long_string(self.locales)
+            .put(out, 0);
     }
 }
 
@@ -54,11 +55,12 @@ impl Tuning {
     }
 
     /// `id` says whether the method is a `tune` or a `tune-ok`.
-    pub fn encode(self, id: MethodId) -> OwnedMethod {
+    pub fn put(self, out: &mut Vec<u8>, id: MethodId) {
         OwnedMethod::new(id)
             .number(self.channel_max.to_be_bytes())
             .number(self.frame_max.to_be_bytes())
             .number(self.heartbeat.to_be_bytes())
+            .put(out, 0);
     }
 }
 

@@ -70,6 +70,16 @@ impl<'a> Method<'a> {
 }
 
 impl<'a> Publish<'a> {
+    /// Returns a publish that is neither mandatory nor immediate.
+    pub fn to(exchange: &'a [u8], routing_key: &'a [u8]) -> Self {
+        Self {
+            exchange,
+            routing_key,
+            mandatory: false,
+            immediate: false,
+        }
+    }
+
     /// Writes the method frame. The caller writes the content frames after it.
     pub fn put(&self, out: &mut Vec<u8>, channel: u16) {
         put(out, channel, id::PUBLISH, |out| {

@@ -12,17 +12,15 @@ mod exchange;
 mod handshake;
 mod id;
 mod message;
-mod queue;
 mod requests;
 #[cfg(test)]
 mod tests;
 
-pub use super::reader::{put_long_string, put_short_string};
+pub use super::reader::put_short_string;
 pub use close::*;
 pub use encoding::*;
 pub use exchange::*;
 pub use handshake::*;
 pub use id::*;
 pub use message::*;
-pub use queue::*;
 pub use requests::*;

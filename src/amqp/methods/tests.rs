@@ -47,14 +47,10 @@ fn tables() -> (bytes::Bytes, FieldTable) {
 #[rustfmt::skip]
 fn each_request_has_the_bytes_that_the_reference_codec_writes() {
     let (ours, theirs) = tables();
-    let tuning = Tuning { channel_max: 1, frame_max: 2, heartbeat: 3 };
     let pairs = [
         (start_ok(&ours, "PLAIN", b"r"), reference!(Connection, connection::StartOk {
             client_properties: theirs.clone(), mechanism: "PLAIN".into(), response: "r".into(),
             locale: "en_US".into()
-        })),
-        (tuning.encode(CONNECTION_TUNE_OK), reference!(Connection, connection::TuneOk {
-            channel_max: 1, frame_max: 2, heartbeat: 3
         })),
         (open_vhost("v"), reference!(Connection, connection::Open { virtual_host: "v".into() })),
         (update_secret("s", "r"), reference!(Connection, connection::UpdateSecret {
@@ -94,6 +90,35 @@ fn each_request_has_the_bytes_that_the_reference_codec_writes() {
     for (ours, theirs) in pairs {
         assert_eq!(framed(&ours).payload(), theirs.payload(), "{ours:?}");
     }
+}
+
+#[test]
+fn the_handshake_methods_are_written_back_as_they_were_read() {
+    let start = reference!(
+        Connection,
+        connection::Start {
+            version_minor: 9,
+            server_properties: tables().1,
+            mechanisms: "PLAIN".into()
+        }
+    );
+    let tune = reference!(
+        Connection,
+        connection::Tune {
+            channel_max: 1,
+            frame_max: 2,
+            heartbeat: 3
+        }
+    );
+    let mut out = Vec::new();
+    let fields = |frame| read_id(frame).unwrap().1;
+    ConnectionStart::parse(fields(&start))
+        .unwrap()
+        .put(&mut out);
+    let tuning = Tuning::parse(fields(&tune)).unwrap();
+    tuning.put(&mut out, CONNECTION_TUNE);
+    assert_eq!(out, [&start.wire()[..], tune.wire()].concat());
+    assert_eq!((tuning.channel_max, tuning.frame_max), (1, 2));
 }
 
 #[test]

@@ -7,7 +7,8 @@ use std::time::Duration;
 use super::error::ACCESS_REFUSED;
 use super::shared_state::Control;
 use crate::amqp::Close;
-use crate::broker::{BrokerError, methods};
+use crate::amqp::methods;
+use crate::broker::BrokerError;
 use crate::gateway::plugin::{PLUGIN_CACHE_TTL, PLUGIN_TYPE};
 use crate::message::Target;
 

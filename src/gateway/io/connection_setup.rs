@@ -5,7 +5,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use bytes::BufMut;
 use futures_util::StreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -133,13 +132,13 @@ async fn connect_or_reject(
 /// libraries report a close only after they have tried to log in.
 async fn reject(mut client: MeteredStream<Stream>, close: &Close) -> io::Result<()> {
     let mut out = Vec::new();
-    methods::put(&mut out, 0, methods::CONNECTION_START, |out| {
-        out.put_slice(&[0, 9]);
-        let properties = b"\x07productS\0\0\0\x06xdelay\x0ccapabilitiesF\0\0\0\0";
-        for field in [&properties[..], b"PLAIN AMQPLAIN", b"en_US"] {
-            methods::put_long_string(out, field);
-        }
-    });
+    let start = methods::ConnectionStart {
+        version: [0, 9],
+        server_properties: b"\x07productS\0\0\0\x06xdelay\x0ccapabilitiesF\0\0\0\0",
+        mechanisms: b"PLAIN AMQPLAIN",
+        locales: b"en_US",
+    };
+    start.put(&mut out);
     let frame_max = FIRST_FRAME_MAX;
     let mut frames = FramedRead::new(&mut client, FrameCodec { frame_max });
     for _ in 0..2 {

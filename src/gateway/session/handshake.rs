@@ -3,12 +3,12 @@
 //! The gateway changes two things: it hides some mechanisms, and it keeps one of the channels
 //! that the broker allows for itself.
 
-use bytes::{BufMut, BytesMut};
+use bytes::BytesMut;
 
 use super::{ConnectionState, FrameResult, InputBuffer, Interrupt, Login, Session, bunny, login};
-use crate::amqp::{Frame, Method, Reader, Table, Value};
+use crate::amqp::methods::{self, ConnectionStart, ReplyCode, Tuning};
+use crate::amqp::{Frame, Method, Table, Value};
 use crate::broker::is_node_specific;
-use crate::gateway::methods::{self, MethodId, ReplyCode};
 
 /// The frame size until one is agreed. A login token can be large.
 pub const FIRST_FRAME_MAX: usize = 128 << 10;
@@ -24,14 +24,6 @@ pub enum HandshakePhase {
     Open,
     OpenOk,
     Running,
-}
-
-/// The fields of `tune` and `tune-ok`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tuning {
-    channel_max: u16,
-    frame_max: u32,
-    heartbeat: u16,
 }
 
 impl ConnectionState {
@@ -76,21 +68,15 @@ impl ConnectionState {
     }
 
     pub(super) fn on_broker_handshake(&mut self, frame: &Frame) -> FrameResult {
-        let (id, mut fields) = methods::read_id(frame)?;
+        let (id, fields) = methods::read_id(frame)?;
         match (self.phase, id) {
             (_, methods::CONNECTION_START) => {
-                let (version, properties) = (fields.u16()?, fields.long_string()?);
-                let offered = fields.long_string()?.split(|&byte| byte == b' ');
+                let mut start = ConnectionStart::parse(fields)?;
+                let offered = start.mechanisms.split(|&byte| byte == b' ');
                 let allowed = offered.filter(|it| self.login_policy.allows_mechanism(it));
                 let mechanisms = allowed.collect::<Vec<_>>().join(&b' ');
-                self.to_client.send(|out| {
-                    methods::put(out, 0, methods::CONNECTION_START, |out| {
-                        out.put_u16(version);
-                        methods::put_long_string(out, properties);
-                        methods::put_long_string(out, &mechanisms);
-                        out.put_slice(fields.0);
-                    });
-                });
+                start.mechanisms = &mechanisms;
+                self.to_client.send(|out| start.put(out));
             }
             (HandshakePhase::Tune, methods::CONNECTION_TUNE) => {
                 let mut offer = Tuning::parse(fields)?;
@@ -180,23 +166,5 @@ impl Session {
             ..InputBuffer::default()
         };
         true
-    }
-}
-
-impl Tuning {
-    fn parse(mut fields: Reader<'_>) -> Result<Self, Interrupt> {
-        Ok(Self {
-            channel_max: fields.u16()?,
-            frame_max: fields.u32()?,
-            heartbeat: fields.u16()?,
-        })
-    }
-
-    fn put(self, out: &mut Vec<u8>, id: MethodId) {
-        methods::put(out, 0, id, |out| {
-            out.put_u16(self.channel_max);
-            out.put_u32(self.frame_max);
-            out.put_u16(self.heartbeat);
-        });
     }
 }

@@ -24,7 +24,7 @@ pub async fn connect(
 ) -> std::io::Result<tokio_rustls::client::TlsStream<TcpStream>> {
     let mut roots = RootCertStore::empty();
     roots.add(server.cert.der().clone()).unwrap();
-    let provider = xdelay::broker::tls_provider().into();
+    let provider = xdelay::tls::tls_provider().into();
     let config =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = config.unwrap().with_root_certificates(roots);
