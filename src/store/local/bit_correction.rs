@@ -1,17 +1,19 @@
-//! Finding one flipped bit, and flipping it back.
+//! Finds a single flipped bit in a page or a journal frame, and flips it back.
 //!
-//! A CRC-32 says where the bit would be. Heavier damage can point to a bit by chance, so a
-//! correction counts only if a second and longer checksum then holds.
+//! A CRC-32 shows where the bit would be. Heavier damage can point to a bit by chance, so a
+//! correction counts only if a second, longer checksum then matches.
 
 use super::checksum;
 use super::redb_layout::{Layout, PAGE_BYTES, Page};
 
-/// The widths of the keys of rows, pieces and runs, whose values fill the large pages.
+/// These are the key widths of rows, pieces and runs, the three kinds of value that fill large
+/// pages.
 const KEY_WIDTHS: [usize; 3] = [8, 10, 26];
-/// A large page has few values. This covers their keys, and where the values end.
+/// A large page has few values, so this many bytes at its start cover their keys and end offsets.
 const LARGE_HEAD_BYTES: usize = 64;
 
-/// Flips each of these bits in turn, and keeps the first that makes the bytes sound.
+/// Flips each of the `bits` in turn, and keeps the first flip that makes the bytes pass the check.
+/// Returns false, with the bytes unchanged, if no flip does.
 pub fn correct(
     bytes: &mut [u8],
     bits: impl IntoIterator<Item = usize>,
@@ -25,6 +27,9 @@ pub fn correct(
     })
 }
 
+/// Corrects one flipped bit in a redb page, and returns true on success. The bits that the values'
+/// own checksums point to are tried first, then every bit of a small page or of a large page's
+/// start.
 pub fn correct_page(page: &mut [u8], is_sound: impl Fn(&[u8]) -> bool) -> bool {
     let mut suspects = Vec::new();
     for layout in KEY_WIDTHS.map(|width| Layout::keyed(Some(width))) {

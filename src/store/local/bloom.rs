@@ -1,8 +1,9 @@
-//! A Bloom filter over the names in the tables. Most ids that are looked up are new, and this says
-//! so without reading a slot.
+//! Keeps a Bloom filter over the hash index in the tables. Most ids that are looked up are new, and
+//! the filter shows that without reading a slot.
 //!
-//! It lives in memory only, at one to two bytes a name. Checkpoints build it a few parts at a time,
-//! so a start does not wait for it, and a store without names has none.
+//! The filter lives only in memory, at one to two bytes for each hash. Checkpoints build it a few
+//! partitions at a time, so a start does not wait for it, and a store with an empty hash index has
+//! none.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,21 +16,25 @@ use crate::store::Position;
 
 const PARTITIONS: usize = 64;
 const PARTITION_SHIFT: u32 = HASH_BITS - PARTITIONS.ilog2();
-/// A checkpoint starts on no further part once it has read this many names.
+/// A checkpoint builds no further partition once it has read this many hashes.
 const BUILD_HASHES_MAX: usize = 400_000;
-/// When full. It then lets about one absent name in thirty through.
+/// A full partition has this many hashes for each word, and then gives a false positive for about
+/// one absent hash in thirty.
 const HASHES_PER_WORD: usize = 8;
 const WORDS_MIN: usize = 64;
 
-/// Each part covers a range of names. One that is not built lets every name through.
+/// Each partition covers a range of hashes. A partition that is not built yet reports every hash as
+/// possibly present.
 #[derive(Clone)]
 pub struct BloomFilter([Option<Partition>; PARTITIONS]);
 
 #[derive(Clone)]
 struct Partition {
-    /// Shared with the sieve that is in use, which more bits do not harm.
+    /// A checkpoint shares these words with the filter that is in use. Setting more bits does that
+    /// filter no harm.
     words: Arc<[AtomicU64]>,
-    /// Names that can be added before it is built anew, which also drops those that have gone.
+    /// This many more hashes can be added before the partition is rebuilt. A rebuild also drops the
+    /// hashes that have left the tables.
     capacity_left: usize,
 }
 
@@ -40,42 +45,42 @@ impl Default for BloomFilter {
 }
 
 impl BloomFilter {
-    /// If not, the tables are certain to lack the name.
-    pub fn may_contain(&self, name: u64) -> bool {
-        self.0[partition_of(name)].as_ref().is_none_or(|part| {
-            let (word, bits) = part.word_and_bits(name);
+    /// Returns false only if the tables certainly lack the hash.
+    pub fn may_contain(&self, hash: u64) -> bool {
+        self.0[partition_of(hash)].as_ref().is_none_or(|partition| {
+            let (word, bits) = partition.word_and_bits(hash);
             word.load(Relaxed) & bits == bits
         })
     }
 
-    /// The sieve for `snapshot`, which is the tables of this one with `layer` added.
-    pub fn after(mut self, layer: &Memtable, snapshot: &Snapshot) -> Result<Self, Error> {
+    /// Returns the filter for `snapshot`, which must be this filter's tables with `memtable` added.
+    pub fn after(mut self, memtable: &Memtable, snapshot: &Snapshot) -> Result<Self, Error> {
         let mut touched = [false; PARTITIONS];
         let (first, last) = (Entry::before(Position::at(0)), Entry::after(u64::MAX));
-        for Entry { time: name, .. } in layer.scan(HASH_INDEX, first, last) {
-            touched[partition_of(name)] = true;
-            if let Some(part) = &mut self.0[partition_of(name)] {
-                part.add(name);
+        for Entry { time: hash, .. } in memtable.scan(HASH_INDEX, first, last) {
+            touched[partition_of(hash)] = true;
+            if let Some(partition) = &mut self.0[partition_of(hash)] {
+                partition.add(hash);
             }
         }
         let mut read = 0;
-        for (index, part) in self.0.iter_mut().enumerate() {
+        for (index, partition) in self.0.iter_mut().enumerate() {
             if touched[index]
                 && read < BUILD_HASHES_MAX
-                && part.as_ref().is_none_or(|it| it.capacity_left == 0)
+                && partition.as_ref().is_none_or(|it| it.capacity_left == 0)
             {
                 let first = (index as u64) << PARTITION_SHIFT;
                 let last = first + (1 << PARTITION_SHIFT) - 1;
-                let names = snapshot.scan(
+                let hashes = snapshot.scan(
                     HASH_INDEX,
                     Entry::before(Position::at(first)),
                     Entry::after(last),
                 )?;
-                let names: Vec<u64> = names
+                let hashes: Vec<u64> = hashes
                     .map(|entry| Ok(entry?.time))
                     .collect::<Result<_, Error>>()?;
-                read += names.len();
-                *part = Some(Partition::new(&names));
+                read += hashes.len();
+                *partition = Some(Partition::new(&hashes));
             }
         }
         Ok(self)
@@ -83,28 +88,30 @@ impl BloomFilter {
 }
 
 impl Partition {
-    fn new(names: &[u64]) -> Self {
-        let words = (2 * names.len() / HASHES_PER_WORD).max(WORDS_MIN);
-        let mut part = Self {
+    fn new(hashes: &[u64]) -> Self {
+        let words = (2 * hashes.len() / HASHES_PER_WORD).max(WORDS_MIN);
+        let mut partition = Self {
             words: (0..words).map(|_| AtomicU64::new(0)).collect(),
             capacity_left: words * HASHES_PER_WORD,
         };
-        names.iter().for_each(|&name| part.add(name));
-        part
+        hashes.iter().for_each(|&hash| partition.add(hash));
+        partition
     }
 
-    /// Only the checkpoint writes, and the store's lock publishes what it wrote.
-    fn add(&mut self, name: u64) {
-        let (word, bits) = self.word_and_bits(name);
+    /// Adds a hash. Relaxed ordering is enough, because only the checkpoint writes, and the store's
+    /// lock publishes its writes.
+    fn add(&mut self, hash: u64) {
+        let (word, bits) = self.word_and_bits(hash);
         word.store(word.load(Relaxed) | bits, Relaxed);
         self.capacity_left = self.capacity_left.saturating_sub(1);
     }
 
-    /// Names in order have their words in order, so that adding a layer is one sweep.
-    fn word_and_bits(&self, name: u64) -> (&AtomicU64, u64) {
-        let within = name & ((1 << PARTITION_SHIFT) - 1);
+    /// Returns the word and the bits that stand for a hash. Ascending hashes map to ascending
+    /// words, so adding a memtable is one pass over the memory.
+    fn word_and_bits(&self, hash: u64) -> (&AtomicU64, u64) {
+        let within = hash & ((1 << PARTITION_SHIFT) - 1);
         let word = (within * self.words.len() as u64) >> PARTITION_SHIFT;
-        let mixed = name.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mixed = hash.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let bits = [58, 52, 46, 40].map(|shift| 1 << (mixed >> shift & 63));
         (
             &self.words[word as usize],
@@ -113,8 +120,8 @@ impl Partition {
     }
 }
 
-fn partition_of(name: u64) -> usize {
-    (name >> PARTITION_SHIFT) as usize
+fn partition_of(hash: u64) -> usize {
+    (hash >> PARTITION_SHIFT) as usize
 }
 
 #[cfg(test)]
@@ -127,7 +134,7 @@ mod tests {
     use crate::store::{Command, Outcome, Record};
 
     #[test]
-    fn every_id_is_found_while_parts_are_built_added_to_and_built_again() {
+    fn every_id_is_found_while_partitions_are_built_added_to_and_built_again() {
         const ROUND: usize = PARTITIONS * WORDS_MIN * HASHES_PER_WORD * 2 / 5;
         let file = InMemoryBackend::new;
         let engine = Engine::open(file(), [Box::new(file()), Box::new(file())], 1, 1).unwrap();
@@ -149,35 +156,35 @@ mod tests {
             let again = engine.commit((0..end).step_by(7).map(schedule)).unwrap();
             assert!(again.iter().all(|it| matches!(it, Outcome::Kept(_))));
         }
-        let parts = engine.state.lock().bloom.0.clone();
+        let partitions = engine.state.lock().bloom.0.clone();
         assert!(
-            parts
+            partitions
                 .into_iter()
                 .all(|it| it.unwrap().words.len() > WORDS_MIN)
         );
     }
 
     #[test]
-    fn a_full_part_has_every_name_and_lets_few_others_through() {
+    fn a_full_partition_has_every_hash_and_lets_few_others_through() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut draw =
             |count| Vec::from_iter((0..count).map(|_| random.u64(..1 << PARTITION_SHIFT)));
         let (first, later, absent) = (draw(20_000), draw(20_000), draw(20_000));
-        let mut part = Partition::new(&first);
-        later.iter().for_each(|&name| part.add(name));
-        assert_eq!(part.capacity_left, 0);
+        let mut partition = Partition::new(&first);
+        later.iter().for_each(|&hash| partition.add(hash));
+        assert_eq!(partition.capacity_left, 0);
 
-        let mut sieve = BloomFilter::default();
-        sieve.0[0] = Some(part);
+        let mut filter = BloomFilter::default();
+        filter.0[0] = Some(partition);
         assert!(
             first
                 .iter()
                 .chain(&later)
-                .all(|&name| sieve.may_contain(name))
+                .all(|&hash| filter.may_contain(hash))
         );
         let passed = absent
             .iter()
-            .filter(|&&name| sieve.may_contain(name))
+            .filter(|&&hash| filter.may_contain(hash))
             .count();
         assert!(passed < absent.len() / 20, "{passed}");
     }

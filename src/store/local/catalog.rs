@@ -1,4 +1,5 @@
-//! What a damaged file says of itself: where its tables are, its header, targets and settings.
+//! Reads the catalog of a damaged redb file: the roots of its tables, and the store's header, seed,
+//! targets and settings.
 
 use std::collections::BTreeMap;
 
@@ -17,19 +18,19 @@ use crate::store::SettingKind;
 
 #[derive(Default)]
 pub struct Catalog {
-    /// `None` if the file has no sound directory.
+    /// The directory is `None` if the file has no intact one.
     pub directory: Option<Directory>,
     pub header: Option<Header>,
     pub seed: Option<Seed>,
     pub totals: HashMap<u64, TargetTotals>,
     pub settings: BTreeMap<(SettingKind, Target), Bytes>,
-    /// Whether all of the above was read whole, from one commit.
+    /// This is true if the other fields were all read completely, and from one commit.
     pub is_exact: bool,
 }
 
 impl Catalog {
-    /// Finds the newest catalog, or an older one that is whole. `is_continued` says whether the
-    /// journals go on from a header.
+    /// Finds the newest catalog, or an older one that is intact. `is_continued` returns true if the
+    /// journals hold the generation that follows a header.
     pub fn find(
         reader: &RawReader<'_>,
         mut is_continued: impl FnMut(&Header, Option<Seed>) -> Result<bool, Error>,
@@ -50,16 +51,20 @@ impl Catalog {
             all.push(read(directory)?);
         }
         all.sort_by_key(|(it, _)| std::cmp::Reverse(it.header.as_ref().map(|it| it.generation)));
-        // Without the journal of the newest, an older one would lack those changes and not show it.
+        // An older catalog is usable only if the newest one's journal exists. Otherwise it would
+        // lack the latest changes, and nothing would show that.
         let exact = match all.first() {
-            Some((_, true)) => all.iter().position(|(it, goes_on)| it.is_exact && *goes_on),
+            Some((_, true)) => all
+                .iter()
+                .position(|(it, is_continued)| it.is_exact && *is_continued),
             _ => None,
         };
         let chosen = all.into_iter().nth(exact.unwrap_or(0));
         Ok(chosen.map(|(it, _)| it).unwrap_or_default())
     }
 
-    /// The generation of the commit that the file's own header names, if that can be read.
+    /// Returns the generation of the commit that redb's file header points to, if that commit can
+    /// be read.
     pub fn committed_generation(reader: &RawReader<'_>) -> Result<Option<u64>, Error> {
         let Some(directory) = reader.directory()? else {
             return Ok(None);
@@ -73,7 +78,8 @@ impl Catalog {
         self.directory.as_ref()?.get(table.as_bytes()).copied()
     }
 
-    /// Adds what it lacks from anywhere in the file. That may be out of date.
+    /// Adds what the catalog lacks from any page in the file, including unused pages. What is added
+    /// may be out of date.
     pub fn add_from_unused_pages(&mut self, reader: &RawReader<'_>) -> Result<(), Error> {
         let (mut found, lacks_header) = (Self::default(), self.header.is_none());
         for layout in [None, Some(8)].map(Layout::keyed) {
@@ -101,13 +107,13 @@ impl Catalog {
         };
         for name in tables::DUPLICATED {
             let walk = |root| reader.track_gaps(|| reader.walk(root).try_collect::<_, Vec<_>, _>());
-            let (mut pairs, mut is_whole) = walk(catalog.root(name))?;
-            if let (false, Some(copy)) = (is_whole, catalog.root(&tables::copy_name(name))) {
+            let (mut pairs, mut is_complete) = walk(catalog.root(name))?;
+            if let (false, Some(copy)) = (is_complete, catalog.root(&tables::copy_name(name))) {
                 let more;
-                (more, is_whole) = walk(Some(copy))?;
+                (more, is_complete) = walk(Some(copy))?;
                 pairs.extend(more);
             }
-            catalog.is_exact &= is_whole;
+            catalog.is_exact &= is_complete;
             for pair in pairs {
                 catalog.add_pair(Some(name), &pair.key, pair.value);
             }
@@ -116,7 +122,8 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Without a `table`, it guesses one from the pair's form, and ignores pairs that fit none.
+    /// Adds a key and its value to the catalog. If no `table` is given, this guesses the table from
+    /// their form, and ignores a pair that fits no table.
     fn add_pair(&mut self, table: Option<&str>, key: &[u8], value: Bytes) {
         let [in_meta, in_accounts, in_settings] =
             tables::DUPLICATED.map(|name| table.is_none_or(|table| table == name));
@@ -126,10 +133,10 @@ impl Catalog {
         } else if in_meta && key == SEED_KEY {
             self.seed = format::decode(&value).ok();
         } else if in_accounts
-            && let (Ok(owner), Ok((account, []))) =
+            && let (Ok(target_id), Ok((totals, []))) =
                 (key.try_into(), postcard::take_from_bytes(&value))
         {
-            self.totals.insert(u64::from_be_bytes(owner), account);
+            self.totals.insert(u64::from_be_bytes(target_id), totals);
         } else if in_settings && let Ok((setting, [])) = postcard::take_from_bytes(key) {
             self.settings
                 .insert(setting, Bytes::copy_from_slice(&value));

@@ -1,11 +1,12 @@
-//! The tables' file, with each page checked as redb reads it.
+//! Wraps the redb file, and verifies each page's checksum as redb reads the page.
 //!
-//! redb stores a checksum for each page, but tests them only when it repairs a file. Given a damaged
-//! page it may panic, miss a key, follow a link to an old page, or copy the damage under a new
-//! checksum. So it is never given one.
+//! redb stores a checksum for each page, but tests it only when it repairs a file. Given a damaged
+//! page, redb may panic, miss a key, follow a reference to an old page, or copy the damage under a
+//! new checksum. So this wrapper never gives it a damaged page.
 //!
-//! redb reaches a page only through its parent. So whatever it reads, it has either written in this
-//! run, or read the link to. Both say what the page's checksum has to be.
+//! redb reaches a page only through its parent. So every page that redb reads was either written
+//! since the file was opened, or is referenced by a page that redb has read. In both cases the
+//! wrapper has seen what the checksum must be.
 
 use std::io;
 
@@ -17,8 +18,8 @@ use super::bit_correction::correct_page;
 use super::damage_report;
 use super::redb_layout::{HEADER_BYTES, Layout, PAGE_BYTES, Page, PageRef, Roots};
 
-/// The low byte of an entry says that nothing is known, or that the page was written in this run.
-/// Any higher value stands for the layout of the page's tree.
+/// The low byte of an entry is `UNKNOWN`, or `WRITTEN` for a page that was written since the file
+/// was opened, or else `FIRST_LAYOUT` plus the index of the page's layout.
 const UNKNOWN: u8 = 0;
 const WRITTEN: u8 = 1;
 const FIRST_LAYOUT: u8 = 2;
@@ -27,13 +28,15 @@ const FIRST_LAYOUT: u8 = 2;
 pub struct CheckedFile<F> {
     file: F,
     expected: Mutex<ExpectedChecksums>,
-    /// The page that lists the tables. Nothing in the file could stand in for it during a checkpoint.
+    /// This is a copy of the page that lists the tables. During a checkpoint, nothing in the file
+    /// could replace that page.
     directory: Mutex<Vec<u8>>,
 }
 
 #[derive(Debug, Default)]
 struct ExpectedChecksums {
-    /// For each 4 KiB of the file, 56 bits of the checksum of the page that starts there.
+    /// Each 4 KiB of the file has an entry, whose upper 56 bits come from the checksum of the page
+    /// that starts there.
     entries: Vec<u64>,
     layouts: Vec<Layout>,
 }
@@ -47,20 +50,22 @@ impl<F: StorageBackend> CheckedFile<F> {
         }
     }
 
-    /// Takes a copy of the list of tables that this header names.
+    /// Keeps a copy of the list of tables that redb's file `header` points to.
     fn keep_directory(&self, header: &[u8]) -> Result<(), BackendError> {
         if let Some([Some(current), _]) = Roots::of(header)
-            && let Some(link) = current.tables
+            && let Some(reference) = current.tables
         {
-            let mut page = vec![0; link.length];
-            self.file.read(link.offset, &mut page)?;
-            if Page::new(&page, link.layout).checksum() == Some(link.checksum) {
+            let mut page = vec![0; reference.length];
+            self.file.read(reference.offset, &mut page)?;
+            if Page::new(&page, reference.layout).checksum() == Some(reference.checksum) {
                 *self.directory.lock() = page;
             }
         }
         Ok(())
     }
 
+    /// Repairs a damaged page from the copy of the directory, or by correcting one bit. Returns
+    /// true if the page is then intact.
     fn restore(&self, page: &mut [u8], is_sound: impl Fn(&[u8]) -> bool) -> bool {
         let directory = self.directory.lock().clone();
         if directory.len() == page.len() && is_sound(&directory) {
@@ -80,21 +85,22 @@ impl ExpectedChecksums {
         &mut self.entries[index]
     }
 
-    fn add_links(&mut self, links: impl IntoIterator<Item = PageRef>) {
-        for link in links {
-            let known = self.layouts.iter().position(|it| *it == link.layout);
+    fn add_references(&mut self, references: impl IntoIterator<Item = PageRef>) {
+        for reference in references {
+            let known = self.layouts.iter().position(|it| *it == reference.layout);
             let index = known.unwrap_or_else(|| {
-                self.layouts.push(link.layout);
+                self.layouts.push(reference.layout);
                 self.layouts.len() - 1
             });
-            let entry = self.entry(link.offset);
+            let entry = self.entry(reference.offset);
             if *entry as u8 != WRITTEN {
-                *entry = pack(link.checksum, FIRST_LAYOUT + index as u8);
+                *entry = pack(reference.checksum, FIRST_LAYOUT + index as u8);
             }
         }
     }
 
-    /// The entry of a page, and its layout unless it was written in this run.
+    /// Returns a page's entry if its checksum is known, with the page's layout unless it was
+    /// written since the file was opened.
     fn get(&self, offset: u64) -> Option<(u64, Option<Layout>)> {
         let entry = *self.entries.get(offset as usize / PAGE_BYTES)?;
         let index = (entry as u8).checked_sub(FIRST_LAYOUT);
@@ -109,10 +115,11 @@ impl<F: StorageBackend> StorageBackend for CheckedFile<F> {
         self.file.read(offset, out)?;
         if offset < PAGE_BYTES as u64 {
             if offset == 0 && out.len() >= HEADER_BYTES {
-                // The current commit comes last, so that its word counts.
+                // The current commit comes last, so that its checksums replace those of the older
+                // commit.
                 let commits = Roots::of(out).ok_or_else(damaged)?.into_iter().rev();
-                let links = commits.flatten().flat_map(|it| [it.tables, it.system]);
-                self.expected.lock().add_links(links.flatten());
+                let references = commits.flatten().flat_map(|it| [it.tables, it.system]);
+                self.expected.lock().add_references(references.flatten());
                 self.keep_directory(out)?;
             }
             return Ok(());
@@ -135,7 +142,7 @@ impl<F: StorageBackend> StorageBackend for CheckedFile<F> {
         if let Some(layout) = layout {
             self.expected
                 .lock()
-                .add_links(Page::new(out, layout).references());
+                .add_references(Page::new(out, layout).references());
         }
         Ok(())
     }

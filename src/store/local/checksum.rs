@@ -1,4 +1,5 @@
-//! A checksum behind every value in the tables. It still tells a sound value when its page is damaged.
+//! Appends a checksum to every value in the tables, and verifies it. The checksum also covers the
+//! key, and identifies an intact value even in a damaged page.
 
 use redb::StorageError;
 
@@ -9,22 +10,23 @@ pub fn with_checksum(key: &[u8], value: &[u8]) -> Vec<u8> {
     [value, &checksum(key, value)].concat()
 }
 
-/// The same, for a buffer that is used again.
+/// Appends the checksum in place, so that the caller can reuse its buffer.
 pub fn append_checksum<'a>(key: &[u8], value: &'a mut Vec<u8>) -> &'a [u8] {
     value.extend(checksum(key, value));
     value
 }
 
-pub fn verify<'a>(key: &[u8], sealed: &'a [u8]) -> Result<&'a [u8], StorageError> {
-    match sealed.split_last_chunk() {
+/// Returns the value without its checksum, or an error if the checksum does not match.
+pub fn verify<'a>(key: &[u8], checksummed: &'a [u8]) -> Result<&'a [u8], StorageError> {
+    match checksummed.split_last_chunk() {
         Some((value, stored)) if *stored == checksum(key, value) => Ok(value),
         _ => Err(StorageError::Corrupted("a checksum is wrong".into())),
     }
 }
 
-/// The one bit of a sealed value that could be what makes its checksum wrong.
-pub fn suspect_bit(key: &[u8], sealed: &[u8]) -> Option<usize> {
-    let (value, stored) = sealed.split_last_chunk()?;
+/// Returns the one bit of a stored value, or of its checksum, whose flip would explain a mismatch.
+pub fn suspect_bit(key: &[u8], checksummed: &[u8]) -> Option<usize> {
+    let (value, stored) = checksummed.split_last_chunk()?;
     let [stored, actual] = [*stored, checksum(key, value)].map(u32::from_be_bytes);
     match stored ^ actual {
         0 => None,
@@ -35,7 +37,8 @@ pub fn suspect_bit(key: &[u8], sealed: &[u8]) -> Option<usize> {
     }
 }
 
-/// The bit among the last `length` bytes under a CRC-32 that would change it by `difference`.
+/// Returns the index of the bit, within the last `length` bytes of a CRC-32's input, whose flip
+/// would change the CRC by `difference`.
 pub fn locate_flipped_bit(difference: u32, length: usize) -> Option<usize> {
     let mut change = 1;
     (0..8 * length).rev().find(|_| {

@@ -1,7 +1,7 @@
-//! Opening a file without changing it, until the store has proved sound.
+//! Defers all writes to the redb file, in memory, until the store is known to be intact.
 //!
-//! redb writes as it opens, and repairs what it can by going back a commit. On a damaged store
-//! that would destroy what an operator may need.
+//! redb writes to a file as it opens it, and repairs what it can by going back one commit. In a
+//! damaged store, that would destroy data that an operator may need.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use redb::{BackendError, StorageBackend};
 #[derive(Clone, Debug)]
 pub struct DeferredWrites {
     file: Arc<dyn StorageBackend>,
-    /// What has been held back, in order. `None` once the file has passed.
+    /// This list holds the deferred operations in order, and is `None` once they have been applied.
     deferred: Arc<RwLock<Option<Vec<FileOperation>>>>,
 }
 
@@ -30,33 +30,41 @@ impl DeferredWrites {
         }
     }
 
-    /// Carries out what was held back, and from now on everything at once.
+    /// Applies the deferred operations to the file. Later operations go to the file directly.
     pub fn apply(&self) -> Result<(), BackendError> {
-        let mut held = self.deferred.write();
-        for step in held.iter().flatten() {
-            match step {
+        let mut deferred = self.deferred.write();
+        for operation in deferred.iter().flatten() {
+            match operation {
                 FileOperation::Write(offset, data) => self.file.write(*offset, data)?,
                 FileOperation::SetLen(len) => self.file.set_len(*len)?,
                 FileOperation::Sync => self.file.sync_data()?,
             }
         }
-        *held = None;
+        *deferred = None;
         Ok(())
     }
 
-    fn defer(&self, step: impl FnOnce() -> FileOperation) -> bool {
-        let mut held = self.deferred.write();
-        held.as_mut().map(|held| held.push(step())).is_some()
+    /// Defers an operation and returns true, or returns false if operations are no longer deferred.
+    fn defer(&self, operation: impl FnOnce() -> FileOperation) -> bool {
+        let mut deferred = self.deferred.write();
+        deferred
+            .as_mut()
+            .map(|deferred| deferred.push(operation()))
+            .is_some()
     }
 }
 
 impl StorageBackend for DeferredWrites {
     fn len(&self) -> Result<u64, BackendError> {
-        let held = self.deferred.read();
-        let set = held.iter().flatten().rev().find_map(|step| match step {
-            FileOperation::SetLen(len) => Some(*len),
-            _ => None,
-        });
+        let deferred = self.deferred.read();
+        let set = deferred
+            .iter()
+            .flatten()
+            .rev()
+            .find_map(|operation| match operation {
+                FileOperation::SetLen(len) => Some(*len),
+                _ => None,
+            });
         set.map_or_else(|| self.file.len(), Ok)
     }
 
@@ -74,8 +82,8 @@ impl StorageBackend for DeferredWrites {
             self.file.read(offset, on_disk)?;
         }
         beyond.fill(0);
-        for step in self.deferred.read().iter().flatten() {
-            match step {
+        for operation in self.deferred.read().iter().flatten() {
+            match operation {
                 FileOperation::Write(start, data) => {
                     let overlap = &mut out[index(*start)..index(start + data.len() as u64)];
                     let skipped = (offset.saturating_sub(*start) as usize).min(data.len());

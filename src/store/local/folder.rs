@@ -1,4 +1,5 @@
-//! The data folder: its files, its lock, and the room that is left.
+//! Manages the data folder: creates and locks its files, tracks the free space, and replaces the
+//! redb file with a smaller copy.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
@@ -15,11 +16,13 @@ use super::reserve::{RESERVE_FILE_BYTES, Reserve, ReserveBackedFile};
 use super::tables::Tables;
 use crate::store::DiskUsage;
 
-/// Left for the messages in flight and for checkpoints. The ballast is part of it.
+/// The store stops accepting messages below this much free space, which leaves enough for the
+/// messages in flight and for checkpoints. The reserve counts as free space.
 pub const MIN_FREE_BYTES: u64 = 2 * RESERVE_FILE_BYTES;
-/// About what the tables spend on a message, beside its row.
+/// The tables spend about this many bytes on a message, in addition to its row.
 const OVERHEAD_BYTES: u64 = 64;
-/// The tables are copied to a new file once they take this much more than four times their content.
+/// The tables are copied to a new file once their size exceeds four times their content by this
+/// much.
 const SLACK_BYTES: u64 = 32 << 20;
 
 pub struct Folder {
@@ -47,10 +50,12 @@ impl Folder {
             lock,
             is_format_current: format == Some(VERSION),
         };
-        // A new file's name is durable only once its folder is, and likewise the folder's.
+        // A new file's name is durable only once its folder is synced, and the folder's name only
+        // once its parent is.
         File::open(path)?.sync_all()?;
         match File::open(path.join("..")) {
-            // A parent that hides its names was set up by someone else, with the folder in it.
+            // If the parent is unreadable, someone else set it up, and created the data folder in
+            // it.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
             parent => parent?.sync_all()?,
         }
@@ -84,22 +89,25 @@ impl Folder {
         })
     }
 
-    /// What writes can still take: the disk's free room, and the ballast.
+    /// Returns the number of bytes that can still be written: the disk's free space plus the
+    /// reserve.
     pub fn writable_bytes(&self) -> io::Result<u64> {
         Ok(self.free_bytes()? + self.reserve.bytes()?)
     }
 
-    /// Takes the ballast back if there is room for it, and says whether there is too little left.
+    /// Refills the reserve if the disk has space for it. Returns true if the disk is nearly full,
+    /// or the store has reached its size limit.
     pub fn is_full(&self, totals: (u64, u64)) -> io::Result<bool> {
-        let (free, ballast) = (self.free_bytes()?, self.reserve.bytes()?);
-        if ballast < RESERVE_FILE_BYTES && free + ballast >= MIN_FREE_BYTES {
+        let (free, reserve) = (self.free_bytes()?, self.reserve.bytes()?);
+        if reserve < RESERVE_FILE_BYTES && free + reserve >= MIN_FREE_BYTES {
             self.reserve.refill();
         }
         let used = used_bytes(totals);
-        // The file keeps its size when messages leave, and its pages may be half empty.
-        let inside = self.size_of(TABLES)?.saturating_sub(2 * used);
+        // The redb file keeps its size when messages leave, so some space inside it is reusable.
+        // The estimate allows for pages that are half empty.
+        let reusable = self.size_of(TABLES)?.saturating_sub(2 * used);
         Ok(
-            free + ballast + inside.min(RESERVE_FILE_BYTES) < MIN_FREE_BYTES
+            free + reserve + reusable.min(RESERVE_FILE_BYTES) < MIN_FREE_BYTES
                 || self.max_bytes.is_some_and(|max| used >= max),
         )
     }
@@ -109,12 +117,14 @@ impl Folder {
         Ok(self.size_of(TABLES)? >= 4 * used_bytes(totals) + SLACK_BYTES)
     }
 
-    /// A copy may borrow half of the ballast, and leaves the rest to the journals.
+    /// Returns true if the disk has space for a copy of the tables. The copy may use half of the
+    /// reserve, and leaves the rest to the journals.
     pub fn has_space_to_copy(&self, totals: (u64, u64)) -> io::Result<bool> {
         Ok(self.writable_bytes()? >= 2 * used_bytes(totals) + RESERVE_FILE_BYTES / 2)
     }
 
-    /// Puts the tables that `fill` writes to a new file, if it gives any, in the place of the old.
+    /// Lets `fill` write tables to a new file. If `fill` returns tables, the new file replaces the
+    /// old one.
     pub fn replace_tables(
         &self,
         fill: impl FnOnce(ReserveBackedFile) -> Result<Option<Tables>, Error>,
@@ -163,7 +173,8 @@ fn used_bytes((messages, bytes): (u64, u64)) -> u64 {
     bytes + messages * OVERHEAD_BYTES
 }
 
-/// `None` if the file names no format.
+/// Reads the format's number. Returns `None` if the file holds no known number, and an error if the
+/// format is newer than this version.
 pub fn read_format(mut file: &File) -> Result<Option<u32>, Error> {
     let mut text = Vec::new();
     file.read_to_end(&mut text)?;
@@ -174,7 +185,8 @@ pub fn read_format(mut file: &File) -> Result<Option<u32>, Error> {
     }
 }
 
-/// `None` if the file is damaged. The tables then tell the format themselves.
+/// Reads the format's number, or writes it if the file is empty. Returns `None` if the number is
+/// damaged, and the tables then show the format themselves.
 fn check_format(file: &File, folder: &Path) -> Result<Option<u32>, Error> {
     match (read_format(file)?, file.metadata()?.len()) {
         (None, 0) => Ok(write_format(file).map(|()| Some(VERSION))?),

@@ -1,4 +1,6 @@
-//! The frames of a journal. A commit is one frame:
+//! Defines the format of the journal's frames, and parses the frames of one generation.
+//!
+//! Each commit is one frame, which consists of this head followed by the commit's changes:
 //!
 //! | Bytes | Field |
 //! |---|---|
@@ -6,11 +8,11 @@
 //! | 8 | length of the changes |
 //! | 4 | CRC-32 of the frame's offset, the fields above and the changes |
 //!
-//! From format 3 on, the last change is a [`Change::Check`] of the others.
+//! From format 3 on, the last change is a [`Change::Check`] of the other changes.
 //!
-//! Each frame is synced before the next is written. So a bad frame is a commit that never finished,
-//! unless a good one follows it or it is known to have been synced. Old bodies lie beyond the last
-//! frame, and only the secret keeps one of them from passing for a frame.
+//! Each frame is synced before the next is written. So an invalid frame is a commit that never
+//! finished, unless an intact frame follows it or it is known to have been synced. Old message bodies
+//! lie beyond the last frame, and only the secret seed keeps such a body from passing for a frame.
 
 use std::ops::Range;
 
@@ -24,36 +26,36 @@ use super::format::Change;
 use crate::encoding::encode;
 
 pub const HEAD_BYTES: usize = 20;
-/// The size of an encoded [`Change::Check`].
+/// An encoded [`Change::Check`] has this size.
 const CHECK_BYTES: usize = 9;
 
 pub type Tag = [u8; 8];
 
-/// One generation, as it was read from its file.
+/// This type holds one generation of the journal, as it was read from its file.
 #[derive(Default)]
 pub struct Generation {
     pub bytes: Vec<u8>,
-    /// The good frames, each with its head.
+    /// These ranges of `bytes` are the intact frames, including their heads.
     pub frames: Vec<Range<usize>>,
-    /// The frames in which a flipped bit was corrected.
+    /// A flipped bit was corrected in each of these frames.
     pub corrected: Vec<Range<usize>>,
     /// The generation is known to have been at least this long.
     pub synced: usize,
-    /// The size of a bad frame behind the last good one.
+    /// This is the size of the invalid frame that follows the last intact frame, or zero.
     pub unfinished_bytes: usize,
 }
 
 impl Generation {
     pub fn parse(bytes: Vec<u8>, tag: Tag, synced: usize) -> Self {
-        let mut contents = Self {
+        let mut generation = Self {
             bytes,
             synced,
             ..Self::default()
         };
-        let (bytes, mut start) = (&mut contents.bytes, 0);
+        let (bytes, mut start) = (&mut generation.bytes, 0);
         loop {
             if frame_at(bytes, start, tag).is_none() && correct_frame(bytes, start, tag) {
-                contents.corrected.extend(frame_at(bytes, start, tag));
+                generation.corrected.extend(frame_at(bytes, start, tag));
             }
             let later = memchr::memmem::find_iter(&bytes[start..], &tag);
             let mut starts = chain([start], later.map(|offset| start + offset));
@@ -61,19 +63,19 @@ impl Generation {
                 break;
             };
             start = frame.end;
-            contents.frames.push(frame);
+            generation.frames.push(frame);
         }
         if bytes[start..].starts_with(&tag) {
-            contents.unfinished_bytes = claimed_end(bytes, start).unwrap_or(bytes.len()) - start;
+            generation.unfinished_bytes = claimed_end(bytes, start).unwrap_or(bytes.len()) - start;
         }
-        contents
+        generation
     }
 
     pub fn end(&self) -> usize {
         self.frames.last().map_or(0, |frame| frame.end)
     }
 
-    /// Whether it has every commit that finished.
+    /// Returns true if the intact frames include every commit that finished.
     pub fn is_complete(&self) -> bool {
         let length: usize = self.frames.iter().map(Range::len).sum();
         length == self.end() && length >= self.synced
@@ -98,6 +100,7 @@ pub fn checksum<'a>(offset: u64, head: &[u8], changes: impl IntoIterator<Item = 
     hasher.finalize()
 }
 
+/// Returns the second checksum of a frame's changes, which confirms a bit correction.
 pub fn check<'a>(changes: impl IntoIterator<Item = &'a [u8]>) -> Change {
     let mut hasher = Xxh3Default::new();
     changes.into_iter().for_each(|part| hasher.update(part));
@@ -109,20 +112,21 @@ fn frame_at(bytes: &[u8], start: usize, tag: Tag) -> Option<Range<usize>> {
     (difference(bytes, start..end) == 0).then_some(start..end)
 }
 
-/// Where a frame ends by its head, if the file is that long.
+/// Returns the end that the frame's head states, unless that lies beyond the file.
 fn claimed_end(bytes: &[u8], start: usize) -> Option<usize> {
     let length = u64::from_be_bytes(*bytes.get(start + 8..)?.first_chunk()?);
     let end = (start + HEAD_BYTES).checked_add(length.try_into().ok()?)?;
     (end <= bytes.len()).then_some(end)
 }
 
-/// The bits in which a frame's checksum is wrong.
+/// Returns the exclusive-or of a frame's stored and computed checksums.
 fn difference(bytes: &[u8], frame: Range<usize>) -> u32 {
     let (offset, (head, changes)) = (frame.start as u64, bytes[frame].split_at(HEAD_BYTES));
     let stored = head.last_chunk().map_or(0, |it| u32::from_be_bytes(*it));
     stored ^ checksum(offset, head, [changes])
 }
 
+/// Corrects one flipped bit in the frame at `start`. Returns true if the frame is then intact.
 fn correct_frame(bytes: &mut [u8], start: usize, tag: Tag) -> bool {
     let Some(&found) = bytes
         .get(start..start + HEAD_BYTES)

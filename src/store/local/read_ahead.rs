@@ -1,11 +1,12 @@
-//! What claims have read of the wheels and may need next. Opening a wheel reads a whole slot on
-//! each level, which is too dear to do every millisecond.
+//! Caches the wheel entries that a claim has read and the next claim may need. Starting a scan
+//! reads a whole slot on each level, which is too slow to do every millisecond.
 
 use foldhash::HashMap;
 
 use super::tables::EntryRange;
 
-/// The most entries for one owner, and for all. Beyond that, each may keep one.
+/// The cache holds at most this many entries for one target, and `TOTAL_MAX` for all targets. When
+/// the cache is full, each target may still keep one entry.
 const TARGET_MAX: usize = 4096;
 const TOTAL_MAX: usize = 32 * TARGET_MAX;
 
@@ -16,22 +17,24 @@ pub struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// How many entries the next stretch may have.
+    /// Returns the number of entries that the next cached range may have.
     pub fn capacity(&self) -> usize {
         TOTAL_MAX.saturating_sub(self.entries).clamp(1, TARGET_MAX)
     }
 
-    pub fn take(&mut self, owner: u64) -> Option<EntryRange> {
-        let stretch = self.by_target.remove(&owner)?;
-        self.entries -= stretch.entries.len();
-        Some(stretch)
+    pub fn take(&mut self, target_id: u64) -> Option<EntryRange> {
+        let range = self.by_target.remove(&target_id)?;
+        self.entries -= range.entries.len();
+        Some(range)
     }
 
-    pub fn keep(&mut self, owner: u64, stretch: EntryRange) {
-        self.take(owner);
-        if stretch.entries.len() <= self.capacity() {
-            self.entries += stretch.entries.len();
-            self.by_target.insert(owner, stretch);
+    /// Replaces the target's cached range, or only removes the old range if the new one does not
+    /// fit.
+    pub fn keep(&mut self, target_id: u64, range: EntryRange) {
+        self.take(target_id);
+        if range.entries.len() <= self.capacity() {
+            self.entries += range.entries.len();
+            self.by_target.insert(target_id, range);
         }
     }
 }

@@ -1,6 +1,8 @@
-//! Room on the disk that is set aside for when something else fills it.
+//! Reserves disk space in a file, and gives the space to the store's writes when something else
+//! fills the disk.
 //!
-//! A store needs room even to delete. With this in hand it goes on releasing on a full disk.
+//! The store needs free space even to delete a message. With the reserve, it keeps releasing on a
+//! full disk.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -11,15 +13,15 @@ use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
 use rustix::fs::{FallocateFlags, fallocate};
 
-/// Enough for both journals at their largest, and for two checkpoints.
+/// The reserve is large enough for both journals at their largest, and for two checkpoints.
 pub const RESERVE_FILE_BYTES: u64 = 128 << 20;
 const STEP_BYTES: u64 = 4 << 20;
 
-/// A file with no content.
+/// The reserve is a file that has allocated blocks and no content.
 #[derive(Debug)]
 pub struct Reserve(Mutex<File>);
 
-/// A file whose writes take room from the ballast when the disk has none.
+/// When the disk is full, a write to this file shrinks the [`Reserve`] and tries again.
 #[derive(Debug)]
 pub struct ReserveBackedFile {
     file: FileBackend,
@@ -35,7 +37,8 @@ impl Reserve {
         Ok(self.0.lock().metadata()?.len())
     }
 
-    /// Some file systems cannot set room aside. There, a full disk ends the process.
+    /// Grows the reserve to its full size. Some file systems cannot allocate space in advance, and
+    /// on those a full disk ends the process.
     pub fn refill(&self) {
         let _ = fallocate(
             &*self.0.lock(),
@@ -52,7 +55,7 @@ impl Reserve {
         }
     }
 
-    /// Says whether there was anything left to give up.
+    /// Frees one step of the reserve. Returns false if the reserve was already empty.
     fn shrink(&self) -> io::Result<bool> {
         let file = self.0.lock();
         let bytes = file.metadata()?.len();
@@ -74,7 +77,7 @@ impl StorageBackend for ReserveBackedFile {
         self.file.set_len(len)
     }
 
-    /// Never tried again: after a failed sync, the system may have dropped the data.
+    /// A failed sync is never retried, because the operating system may have dropped the data.
     fn sync_data(&self) -> Result<(), BackendError> {
         self.file.sync_data()
     }

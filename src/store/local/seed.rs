@@ -1,7 +1,9 @@
-//! The store's secret, which keys its hashes and the tags of its journal.
+//! Holds the store's secret seed, which keys the hashes in the hash index and the tags of the
+//! journal's frames.
 //!
-//! The store's id is in every receipt. If a publisher could work out either from it, a body could
-//! pass for a frame of the journal, and ids could be chosen to crowd one slot of the index.
+//! The store's id cannot serve as the key, because every receipt shows it. A publisher who knew the
+//! key could send a body that passes for a frame of the journal, or choose ids that crowd one slot
+//! of the index.
 
 use std::hash::Hasher;
 use std::ops::RangeInclusive;
@@ -12,11 +14,11 @@ use siphasher::sip::SipHasher13;
 use super::entry::{HASH_BITS, HASH_INDEX};
 use crate::message::Receipt;
 
-/// The low bits of an id's name, which also depend on its routing key. The others depend on the id
-/// alone. So one id's messages are neighbours in the index, and still have names of their own.
+/// These low bits of an id's hash also depend on the routing key, and the other bits do not. So the
+/// messages with one id are neighbours in the index, and still have different hashes.
 const ROUTING_KEY_MASK: u64 = (1 << (HASH_BITS / 2)) - 1;
 
-/// It has no `Debug`, so that it cannot reach a log.
+/// A seed does not implement `Debug`, so that it cannot reach a log.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Seed {
     pub journal: u64,
@@ -31,27 +33,29 @@ impl Seed {
         }
     }
 
-    pub fn id_hash(self, owner: u64, routing_key: &[u8], id: &[u8]) -> u64 {
-        let mut hasher = self.hasher(owner, id);
+    pub fn id_hash(self, target_id: u64, routing_key: &[u8], id: &[u8]) -> u64 {
+        let mut hasher = self.hasher(target_id, id);
         let first = finish(&hasher) & !ROUTING_KEY_MASK;
         hasher.write(routing_key);
         first | finish(&hasher) & ROUTING_KEY_MASK
     }
 
-    /// The names that an id has with any routing key. Other ids have some of them too.
-    pub fn id_hashes(self, owner: u64, id: &[u8]) -> RangeInclusive<u64> {
-        let name = finish(&self.hasher(owner, id));
-        name & !ROUTING_KEY_MASK..=name | ROUTING_KEY_MASK
+    /// Returns the range of hashes that an id can have, with any routing key. Other ids can hash
+    /// into the same range.
+    pub fn id_hashes(self, target_id: u64, id: &[u8]) -> RangeInclusive<u64> {
+        let hash = finish(&self.hasher(target_id, id));
+        hash & !ROUTING_KEY_MASK..=hash | ROUTING_KEY_MASK
     }
 
-    pub fn receipt_hash(self, alias: Receipt) -> u64 {
-        let bytes = [alias.origin, alias.number].map(u64::to_be_bytes);
+    pub fn receipt_hash(self, receipt: Receipt) -> u64 {
+        let bytes = [receipt.origin, receipt.number].map(u64::to_be_bytes);
         finish(&self.hasher(HASH_INDEX, bytes.as_flattened()))
     }
 
-    /// The length comes first, so that no byte can move between an id and its routing key.
-    fn hasher(self, owner: u64, bytes: &[u8]) -> SipHasher13 {
-        let mut hasher = SipHasher13::new_with_keys(self.hashes, owner);
+    /// Starts a hash of `bytes`. Their length is hashed first, so that moving a byte between an id
+    /// and its routing key changes the hash.
+    fn hasher(self, target_id: u64, bytes: &[u8]) -> SipHasher13 {
+        let mut hasher = SipHasher13::new_with_keys(self.hashes, target_id);
         hasher.write(&(bytes.len() as u64).to_be_bytes());
         hasher.write(bytes);
         hasher
@@ -70,14 +74,15 @@ mod tests {
 
     const COUNT: usize = 100_000;
 
-    /// A lookup reads every row that has its name.
-    fn most_with_one_hash(name: impl Fn(&[u8]) -> u64) -> usize {
-        let names = (0..COUNT).map(|number| name(number.to_string().as_bytes()));
-        names.counts().into_values().max().unwrap()
+    /// Returns the size of the largest group of equal hashes. A lookup reads every row in such a
+    /// group.
+    fn most_with_one_hash(hash: impl Fn(&[u8]) -> u64) -> usize {
+        let hashes = (0..COUNT).map(|number| hash(number.to_string().as_bytes()));
+        hashes.counts().into_values().max().unwrap()
     }
 
     #[test]
-    fn few_messages_share_a_name_whether_they_share_an_id_or_a_routing_key() {
+    fn few_messages_share_a_hash_whether_they_share_an_id_or_a_routing_key() {
         let seed = Seed::new(u128::MAX / 7);
         assert_eq!(most_with_one_hash(|id| seed.id_hash(1, b"key", id)), 1);
         assert!(most_with_one_hash(|key| seed.id_hash(1, key, b"id")) <= 6);

@@ -1,13 +1,35 @@
-//! The hierarchical timing wheel: an index of [`Entry`] that is cheap to write in any order.
+//! Implements the hierarchical timing wheel, an index of [`Entry`] by time that is cheap to write in
+//! any order.
 //!
-//! Each owner has a wheel of its own. The first level cuts time into slots of about a year, and
-//! each next level cuts a slot into 32, down to the millisecond.
+//! Each target has a wheel of its own. A slot on level 0 spans about a year, and each level below
+//! cuts a slot into 32, down to one millisecond. New entries go into level 0. A slot that overflows
+//! *cascades*: all its entries move to the level below. So a write touches few slots.
 //!
-//! - An entry is in exactly one of the slots that cover it, on any level.
-//! - New entries go into the first level. A slot that is full cascades, whole, into the level
-//!   below. So a write touches few slots, and what a slot gets is newer than what it has.
-//! - Slots cascade when they fill, and not when their time comes. A scan merges the levels, so
-//!   nothing has to move before it is read, and the clock plays no part.
+//! Unlike in the usual timing wheel, a slot does not cascade when its time nears. A scan merges all
+//! levels, so no entry has to move before it is read, and the clock plays no part.
+//!
+//! # Invariants
+//!
+//! - An entry is in exactly one slot, on any level, and that slot's span includes the entry's time.
+//! - The entries that a slot receives have higher sequences than those that it holds. This is true
+//!   below level 0 because a cascade leaves no older entry behind.
+//! - A slot on the last level never cascades.
+//!
+//! # Example
+//!
+//! Take a small wheel whose slots span 100, 10 and 1 ms, and hold three entries each.
+//!
+//! ```text
+//!                     level 0                   level 1
+//! add 125, 172, 121   100..200: 121 125 172
+//! add 128                                       120..130: 121 125 128    170..180: 172
+//! add 123             100..200: 123             120..130: 121 125 128    170..180: 172
+//! remove 125          100..200: 123             120..130: 121 128        170..180: 172
+//! ```
+//!
+//! Adding 128 overflows the slot on level 0, so all four entries cascade. 123 then goes into the
+//! emptied slot, and the full slot below is not touched. The removal looks for 125 on level 0, and
+//! then finds it on level 1. A scan from 120 merges both levels, and returns 121, 123, 128 and 172.
 
 use std::iter::Peekable;
 
@@ -17,19 +39,25 @@ use redb::{ReadOnlyTable, ReadableTable, StorageError};
 use super::entry::Entry;
 use super::wheel_slot::{self, Key, LAST_LEVEL, Run, RunKey, Runs, Slot};
 
-/// The entries are sorted, and have higher sequences than all that were added before.
-pub fn add(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
-    descend(table, owner, 0, entries, Slot::add)
+/// Adds entries to a target's wheel. The entries must be sorted, and must have higher sequences
+/// than all that were added before.
+pub fn add(table: &mut Runs<'_>, target_id: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
+    descend(table, target_id, 0, entries, Slot::add)
 }
 
-/// The entries are sorted. Those that the wheel lacks are passed over.
-pub fn remove(table: &mut Runs<'_>, owner: u64, entries: Vec<Entry>) -> Result<(), StorageError> {
-    descend(table, owner, 0, entries, Slot::remove)
+/// Removes entries from a target's wheel, and ignores those that the wheel lacks. The entries must
+/// be sorted.
+pub fn remove(
+    table: &mut Runs<'_>,
+    target_id: u64,
+    entries: Vec<Entry>,
+) -> Result<(), StorageError> {
+    descend(table, target_id, 0, entries, Slot::remove)
 }
 
-/// Removes the owner's whole wheel. Says whether it had any entries.
-pub fn clear(table: &mut Runs<'_>, owner: u64) -> Result<bool, StorageError> {
-    let ([first, last], mut had_any) = (ends(owner), false);
+/// Removes a target's whole wheel. Returns true if the wheel had any entries.
+pub fn clear(table: &mut Runs<'_>, target_id: u64) -> Result<bool, StorageError> {
+    let ([first, last], mut had_any) = (ends(target_id), false);
     table.retain_in(&first..=&last, |_, _| {
         had_any = true;
         false
@@ -37,23 +65,24 @@ pub fn clear(table: &mut Runs<'_>, owner: u64) -> Result<bool, StorageError> {
     Ok(had_any)
 }
 
-/// How many levels of the owner's wheel may have entries.
-pub fn depth(table: &ReadOnlyTable<RunKey, Run>, owner: u64) -> Result<u8, StorageError> {
-    let [first, last] = ends(owner);
+/// Returns the number of levels, counted from level 0, on which a target's wheel may have entries.
+pub fn depth(table: &ReadOnlyTable<RunKey, Run>, target_id: u64) -> Result<u8, StorageError> {
+    let [first, last] = ends(target_id);
     let last = table.range(&first..=&last)?.next_back().transpose()?;
     Ok(last.map_or(0, |(key, _)| wheel_slot::level_of(key.value()) + 1))
 }
 
-/// The entries from `from` to `to`, in order. An error comes ahead of anything that it hides.
+/// Returns the entries from `from` to `to` inclusive, in order. If a run is unreadable, its error
+/// comes before any entry that might sort behind that run's entries.
 pub fn scan(
     table: &ReadOnlyTable<RunKey, Run>,
-    owner: u64,
+    target_id: u64,
     depth: u8,
     from: Entry,
     to: Entry,
 ) -> Result<impl Iterator<Item = Result<Entry, StorageError>> + use<>, StorageError> {
     let level = |level| {
-        let [first, last] = [from, to].map(|entry| Slot::of(owner, level, entry.time));
+        let [first, last] = [from, to].map(|entry| Slot::of(target_id, level, entry.time));
         let start = match level {
             LAST_LEVEL => first.run_of(table, from.sequence)?.map(|(key, _)| key),
             _ => None,
@@ -70,17 +99,22 @@ pub fn scan(
     Ok(merged.take_while(move |entry| !entry.as_ref().is_ok_and(|entry| *entry > to)))
 }
 
-/// The first and the last key that a run of the owner's can have.
-fn ends(owner: u64) -> [Key; 2] {
-    let (first, last) = (Slot::of(owner, 0, 0), Slot::of(owner, LAST_LEVEL, u64::MAX));
+/// Returns the first and the last key that a run in a target's wheel can have.
+fn ends(target_id: u64) -> [Key; 2] {
+    let (first, last) = (
+        Slot::of(target_id, 0, 0),
+        Slot::of(target_id, LAST_LEVEL, u64::MAX),
+    );
     [first.first_key(), last.last_key()]
 }
 
+/// Orders the items of a merge, with errors first.
 fn comes_first<E>(one: &Result<Entry, E>, other: &Result<Entry, E>) -> bool {
     one.as_ref().ok() < other.as_ref().ok()
 }
 
-/// Merges the next run with those that interleave with it. One that cannot be read may be such.
+/// Merges the next run with the runs that interleave with it. An unreadable run might be one of
+/// those, so it fails the merge.
 fn merge_slot<R: Iterator<Item = Entry>, I: Iterator<Item = Result<(Key, R), StorageError>>>(
     runs: &mut Peekable<I>,
 ) -> Option<Result<KMerge<R>, StorageError>> {
@@ -88,24 +122,26 @@ fn merge_slot<R: Iterator<Item = Entry>, I: Iterator<Item = Result<(Key, R), Sto
         let more = runs.peeking_take_while(
             |next| !matches!(next, Ok((key, _)) if !wheel_slot::interleave(&first, key)),
         );
-        let row = [Ok(run)].into_iter().chain(more.map_ok(|(_, run)| run));
-        row.process_results(|row| row.kmerge())
+        let slot_runs = [Ok(run)].into_iter().chain(more.map_ok(|(_, run)| run));
+        slot_runs.process_results(|slot_runs| slot_runs.kmerge())
     }))
 }
 
-/// Gives each slot its part of the entries, and the level below whatever the slot gives back.
+/// Calls `step` on each slot of `level` with the entries that the slot covers. The entries that
+/// `step` returns go to the level below.
 fn descend(
     table: &mut Runs<'_>,
-    owner: u64,
+    target_id: u64,
     level: u8,
     entries: Vec<Entry>,
     step: impl Fn(Slot, &mut Runs<'_>, &[Entry]) -> Result<Vec<Entry>, StorageError> + Copy,
 ) -> Result<(), StorageError> {
-    let slot = |entry: &Entry| Slot::of(owner, level, entry.time);
+    debug_assert!(entries.is_sorted(), "a wheel was given unsorted entries");
+    let slot = |entry: &Entry| Slot::of(target_id, level, entry.time);
     for part in entries.chunk_by(|one, next| slot(one) == slot(next)) {
         let onward = step(slot(&part[0]), table, part)?;
         if level < LAST_LEVEL {
-            descend(table, owner, level + 1, onward, step)?;
+            descend(table, target_id, level + 1, onward, step)?;
         }
     }
     Ok(())
@@ -124,31 +160,31 @@ mod tests {
     use super::*;
     use crate::store::Position;
 
-    /// A boundary that the slots of all levels share.
+    /// This time is a slot boundary on every level.
     const EDGE: u64 = 53 << 35;
 
-    /// A wheel, and the entries that it should have.
+    /// This model pairs a wheel with the entries that the wheel should have.
     struct ModelledWheel {
         database: Database,
-        owner: u64,
+        target_id: u64,
         entries: BTreeSet<Entry>,
         sequence: u64,
         random: Rng,
     }
 
     impl ModelledWheel {
-        fn new(owner: u64, seed: u64) -> Self {
+        fn new(target_id: u64, seed: u64) -> Self {
             let database = Database::builder().create_with_backend(InMemoryBackend::new());
             Self {
                 database: database.unwrap(),
-                owner,
+                target_id,
                 entries: BTreeSet::new(),
                 sequence: 0,
                 random: Rng::with_seed(seed),
             }
         }
 
-        /// New entries around the edge, which the wheel is then expected to have.
+        /// Returns new entries around [`EDGE`], and adds them to the expected entries.
         fn draw(&mut self, count: usize, width: u64) -> Vec<Entry> {
             let mut draw = |_| {
                 self.sequence += self.random.u64(1..3);
