@@ -1,4 +1,4 @@
-//! What the parts of a running sidecar share.
+//! Defines the state that all parts of a running sidecar share.
 
 use std::sync::Arc;
 
@@ -17,16 +17,19 @@ pub struct Context {
     pub controls: ControlConnections,
     pub metrics: Arc<Metrics>,
     pub readiness: Readiness,
-    /// The vhosts that flags name. Never empty; the first is the default.
+    /// This list holds the vhosts that flags name. It is never empty, and its first vhost is the
+    /// default.
     pub configured_vhosts: Vec<Arc<str>>,
     pub vhost_states: VhostStates,
     pub max_delay_ms: u64,
-    /// Once it is cancelled, each part finishes what it has in flight and returns.
+    /// When this token is cancelled, each part finishes the messages that it has in flight and
+    /// returns.
     pub stop: CancellationToken,
 }
 
 impl Context {
-    /// Every vhost that has xdelay's queues and gauges. The first is the default.
+    /// Returns every vhost in which xdelay has its queues and gauges, starting with the default
+    /// vhost.
     pub fn served_vhosts(&self) -> Vec<Arc<str>> {
         let others = self.vhost_states.matching(VhostState::is_served);
         self.configured_vhosts

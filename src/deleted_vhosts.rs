@@ -1,8 +1,9 @@
-//! Removing the marks and fronts of a vhost that the broker no longer has.
+//! Removes the marks and fronts of a vhost that the broker no longer has.
 //!
 //! A broker that is being rebuilt lacks its vhosts too, and their exchanges may come back without
-//! the broker's marks. So a vhost has to be missing for [`GRACE_MS`], and have no pending message.
-//! Only the broker's own answer counts: a vhost that is out of reach or closed to xdelay is kept.
+//! the broker's copy of the marks. So a vhost has to be missing for [`GRACE_MS`], and have no
+//! pending message. Only the broker's own reply counts: a vhost that is unreachable or closed to
+//! xdelay is kept.
 
 use std::sync::Arc;
 
@@ -14,12 +15,13 @@ use crate::vhosts::VhostState;
 
 const GRACE_MS: u64 = 24 * 3_600_000;
 
-/// Whether the store only keeps the vhost's settings in case it comes back.
+/// Returns true if the broker lacks the vhost, and the store keeps its settings only in case it
+/// comes back.
 pub fn is_missing(context: &Context, vhost: &Arc<str>) -> bool {
     context.store.config().has::<MissingVhost>(vhost)
 }
 
-/// Runs until the process ends.
+/// Checks for deleted vhosts whenever the state of a vhost changes, until the process ends.
 pub async fn sweep(context: Arc<Context>) {
     let mut changes = context.vhost_states.changes();
     loop {

@@ -1,7 +1,8 @@
-//! Delayed and scheduled messages for RabbitMQ, as a sidecar.
+//! xdelay is a sidecar that gives RabbitMQ delayed and scheduled messages.
 //!
-//! The product is the `xdelay` binary. This library exists for its tests and benchmarks, and
-//! changes without notice. `docs/design.md` says how the parts fit.
+//! The product is the `xdelay` binary. This library exists for the binary's tests and benchmarks,
+//! and changes without notice. `docs/design.md` says how the parts fit, and [`sidecar`] assembles
+//! them.
 
 pub mod accept;
 pub mod admin;

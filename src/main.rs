@@ -1,3 +1,5 @@
+//! The `xdelay` binary sets up the allocator and runs the command line.
+
 use std::process::ExitCode;
 
 use mimalloc::sys::{mi_option_arena_purge_immediate_size, mi_option_purge_delay};
@@ -9,8 +11,9 @@ const LARGE_BLOCK_KIB: std::ffi::c_long = 2048;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    // Freed memory otherwise counts against a container's limit for seconds, in which checkpoints
-    // and large messages free hundreds of megabytes. Small blocks keep a short delay, which is quicker.
+    // By default, freed memory counts against a container's limit for seconds, and in that time
+    // checkpoints and large messages free hundreds of megabytes. So large blocks go back to the
+    // system at once. Small blocks go back after a short delay, which is quicker.
     mimalloc::option_set(mi_option_purge_delay, PURGE_DELAY_MS);
     mimalloc::option_set(mi_option_arena_purge_immediate_size, LARGE_BLOCK_KIB);
     xdelay::cli::main()

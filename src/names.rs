@@ -1,34 +1,42 @@
-//! The sidecar's own exchanges and queues.
+//! Names the exchanges and queues that xdelay declares on the broker.
 
 use siphasher::sip128::SipHasher13;
 
 use crate::amqp::SHORT_STRING_MAX;
 
-/// The fanout exchange and the queue that publishers schedule through.
+/// Publishers schedule messages through the intake, which is a fanout exchange and a queue of this
+/// name.
 pub const INTAKE: &str = "x-delayed";
-/// Catches what reaches its `expiration` while it waits in one of the sidecar's queues.
+/// This queue gets the messages that reach their `expiration` while they wait in one of xdelay's
+/// queues.
 pub const EXPIRED: &str = "x-delayed.expired";
-/// Gets what has expired in [`EXPIRED`] too, by way of [`HELD_ROUTE`].
+/// This queue gets the messages that have expired in [`EXPIRED`] too, by way of [`HELD_ROUTE`].
 pub const HELD: &str = "x-delayed.held";
-/// An exchange that exists only while a sidecar reads [`HELD`].
+/// This exchange leads to [`HELD`], and exists only while a sidecar reads that queue.
 pub const HELD_ROUTE: &str = "x-delayed.held.route";
-/// Holds two messages, which only a policy would remove.
+/// This queue holds two messages that only a policy would remove, so their loss reveals such a
+/// policy.
 pub const CANARY: &str = "x-delayed.canary";
-/// An exchange that is never declared.
+/// No exchange of this name is ever declared.
 pub const NOWHERE: &str = "x-delayed.nowhere";
-/// The dead-letter exchange that users give their queues to have rejects come back later.
+/// Users make this the dead-letter exchange of their queues, so that rejected messages come back
+/// later.
 pub const RETRY: &str = "x-delayed.retry";
 pub const DEAD: &str = "x-delayed.dead";
-/// These two stay empty. Their consumer is the sidecar that reads this vhost's queues.
+/// The two owner queues stay empty and serve as a lock: the sidecar that consumes from both is the
+/// one that reads the vhost's queues.
 pub const OWNER: &str = "x-delayed.owner";
 pub const OWNER_ALIVE: &str = "x-delayed.owner.alive";
-/// Holds the names of a vhost's marks and fronts, for a sidecar that starts with a new store.
+/// This queue holds the names of a vhost's marks and fronts, for a sidecar that starts with a new
+/// store.
 pub const SETTINGS: &str = "x-delayed.settings";
-/// With a queue's name appended, a fanout exchange that leads to that queue alone.
+/// This prefix and a queue's name make the name of a fanout exchange that leads to that queue
+/// alone.
 pub const BACK_PREFIX: &str = "x-delayed.back.";
-/// With an exchange's name appended, the front for that exchange.
+/// This prefix and an exchange's name make the name of that exchange's front.
 pub const FRONT_PREFIX: &str = "x-delayed.to.";
-/// With an exchange's name appended, the broker's record that it is a delayed exchange.
+/// This prefix and an exchange's name make the name of its mark on the broker, which records that
+/// the exchange is a delayed one.
 pub const MARK_PREFIX: &str = "x-delayed.mark.";
 pub const TEMPORARY_PREFIX: &str = "x-delayed.probe.";
 
@@ -56,8 +64,8 @@ pub fn back(queue: &str) -> String {
 }
 
 pub fn mark(exchange: &str) -> String {
-    // RabbitMQ cuts the text of a 404 to 255 characters, and ends the connection if those take more
-    // than 255 bytes.
+    // RabbitMQ cuts the text of a 404, which contains this name, to 255 characters, and ends the
+    // connection if those characters take more than 255 bytes.
     let limit = if exchange.is_ascii() {
         SHORT_STRING_MAX
     } else {
@@ -66,7 +74,8 @@ pub fn mark(exchange: &str) -> String {
     prefixed(MARK_PREFIX, exchange, limit)
 }
 
-/// A hash stands for a name that would make the result longer than `limit` bytes.
+/// Joins the prefix and the name. If the result would exceed `limit` bytes, a hash replaces the
+/// name.
 fn prefixed(prefix: &str, name: &str, limit: usize) -> String {
     if prefix.len() + name.len() <= limit {
         return format!("{prefix}{name}");
@@ -75,7 +84,7 @@ fn prefixed(prefix: &str, name: &str, limit: usize) -> String {
     format!("{prefix}{hash:032x}")
 }
 
-/// A new name for a queue or an exchange that is needed for a short time.
+/// Returns a new random name for a queue or an exchange that is needed only for a short time.
 pub fn temporary() -> String {
     format!("{TEMPORARY_PREFIX}{:016x}", getrandom::u64().unwrap_or(0))
 }

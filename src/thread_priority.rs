@@ -1,11 +1,14 @@
-//! Which threads give way on a busy machine, so that bulk work does not make messages late.
+//! Lowers the priority of threads that do bulk work, so that they do not make messages late on a
+//! busy machine.
 
-/// Steps of niceness. On Linux that belongs to a thread, and to those that it starts.
+/// Each value is added to a thread's niceness. On Linux, niceness belongs to a single thread, and
+/// the threads that it starts inherit it.
 #[derive(Clone, Copy)]
 pub enum Priority {
-    /// Publishers wait for commits, and releases do not.
+    /// Commits rank just below releases: a slow commit delays publishers, but makes no message
+    /// late.
     Commits = 5,
-    /// Checkpoints, and what an operator asks for. Any lower, and they could starve.
+    /// Checkpoints and operators' requests run at this priority. At a lower one they could starve.
     Bulk = 15,
 }
 

@@ -1,4 +1,4 @@
-//! The vhosts that the sidecar serves.
+//! Tracks which vhosts the sidecar serves, and why it cannot serve the others.
 //!
 //! A served vhost has all of xdelay's queues and gauges. A vhost is served if a flag names it, or
 //! if xdelay's broker user has rights there and a gateway client, a mark or a message leads to it.
@@ -11,13 +11,15 @@ use tokio::sync::watch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VhostState {
-    /// The first attempt to serve it has not ended.
+    /// The first attempt to serve the vhost has not ended.
     Starting,
-    /// Its queues exist, and the store has the marks and fronts that the broker knows of.
+    /// xdelay's queues exist in the vhost, and the store has the marks and fronts that the broker
+    /// knows of.
     Ready,
-    /// It has to be served, but the broker refuses something, or another store serves it.
+    /// The vhost has to be served, but the broker refuses a request, or another store serves the
+    /// vhost.
     Impaired,
-    /// xdelay's user has no rights there, and the store has no mark or front in it.
+    /// xdelay's user has no rights in the vhost, and the store has no mark or front in it.
     Denied,
     /// The broker has no such vhost.
     Missing,
@@ -26,7 +28,7 @@ pub enum VhostState {
 #[derive(Debug, Default)]
 pub struct VhostStates {
     states: watch::Sender<BTreeMap<Arc<str>, VhostState>>,
-    /// The denied vhosts that have been asked for again.
+    /// This set holds the vhosts that have been requested again since they were denied.
     requested_again: Mutex<BTreeSet<Arc<str>>>,
 }
 
@@ -47,7 +49,8 @@ impl VhostStates {
         matching.map(|(vhost, _)| vhost.clone()).collect()
     }
 
-    /// Asks for a vhost to be served, if it is new or its last attempt ended in `again_after`.
+    /// Requests that a vhost be served, if the vhost is new or its last attempt ended in
+    /// `again_after`.
     pub fn request(&self, vhost: &Arc<str>, again_after: Option<VhostState>) {
         self.states.send_if_modified(|states| {
             let state = states.get(vhost).copied();
@@ -66,13 +69,14 @@ impl VhostStates {
             .send_if_modified(|states| states.insert(vhost.clone(), state) != Some(state));
     }
 
-    /// Forgets the attempts that ended in `failure`, so that the next request starts another. That
-    /// is at once for a vhost that has been asked for since.
+    /// Forgets the vhosts whose attempt ended in `failure`, so that the next request starts a new
+    /// attempt. A denied vhost that was requested again in the meantime gets its new attempt at
+    /// once.
     pub fn forget(&self, failure: VhostState) {
         self.states
             .send_modify(|states| states.retain(|_, state| *state != failure));
-        let wanted = std::mem::take(&mut *self.requested_again.lock());
-        wanted.iter().for_each(|vhost| self.request(vhost, None));
+        let requested = std::mem::take(&mut *self.requested_again.lock());
+        requested.iter().for_each(|vhost| self.request(vhost, None));
     }
 
     /// Waits for the end of the first attempt to serve a vhost.
@@ -83,7 +87,7 @@ impl VhostStates {
             .await;
     }
 
-    /// Wakes at every change from now on.
+    /// Returns a receiver that is notified of every later change to any vhost's state.
     pub fn changes(&self) -> watch::Receiver<impl Send + Sync + use<>> {
         self.states.subscribe()
     }

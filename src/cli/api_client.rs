@@ -1,4 +1,4 @@
-//! Finding the sidecar, and calling its API.
+//! Finds a running sidecar's address and token, and calls its HTTP API.
 
 use std::fmt::Display;
 use std::io::{BufReader, Read};
@@ -19,7 +19,7 @@ use crate::http::token::{self, ADDRESS_FILE, TOKEN_FILE};
 use crate::reloading::SecretFile;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// From the end of a request to the start of its answer.
+/// This timeout runs from the end of a request to the start of its response.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub type Parameters = [(&'static str, String)];
@@ -44,7 +44,7 @@ pub struct SidecarArgs {
     #[command(flatten)]
     data_dir: DataDirArgs,
 
-    /// Lets the sidecar's own setting serve here too.
+    /// This hidden flag lets a command find the sidecar by the sidecar's own XDELAY_HTTP_LISTEN.
     #[arg(long, env = "XDELAY_HTTP_LISTEN", hide = true)]
     http_listen: Option<String>,
 

@@ -1,4 +1,4 @@
-//! The flags that say where the broker is.
+//! Declares the flags that say where the broker is and how to connect to it.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::reloading::SecretFile;
 #[command(next_help_heading = "Broker")]
 pub struct BrokerArgs {
     /// The broker. Repeat it, or separate URLs by commas, for the nodes of a cluster
-    // Text, because clap would print a value that it cannot parse, password and all.
+    // The URL is parsed later, because clap would print an invalid value, including its password.
     #[arg(
         long,
         env = "XDELAY_AMQP_URL",

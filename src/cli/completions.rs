@@ -1,4 +1,4 @@
-//! `xdelay completions`.
+//! `xdelay completions` prints a shell's completion script.
 
 use clap_complete::Shell;
 
@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, mut cli: clap::Command) -> anyhow::Result<()> {
-    // The generator panics when it cannot write.
+    // The script goes into a buffer first, because the generator panics when it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut cli, "xdelay", &mut script);
     terminal::ignore_broken_pipe(terminal::write(String::from_utf8(script)?))

@@ -1,4 +1,4 @@
-//! `xdelay doctor`: what would stop `xdelay run` with these flags, and the cure.
+//! `xdelay doctor` reports what would stop `xdelay run` with the same flags, and how to fix it.
 
 use anyhow::ensure;
 use itertools::Itertools;
@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         "amq.default" => String::new(),
         _ => name,
     });
-    let wanted = Requirements {
+    let requirements = Requirements {
         vhosts: vhosts.iter().map(|it| it.to_string()).collect(),
         exchanges: exchanges.unique().collect(),
         fronts: args.run.front,
@@ -56,9 +56,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         uses_canary: definitions.is_none(),
     };
     let mut report = Report::default();
-    report.check_broker(&endpoint, &wanted).await;
+    report.check_broker(&endpoint, &requirements).await;
     if let Some(definitions) = &definitions {
-        report.check_policies(definitions, &wanted)?;
+        report.check_policies(definitions, &requirements)?;
     }
     let (database, gateway) = (
         args.run.postgres.address()?,

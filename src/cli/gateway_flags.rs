@@ -1,4 +1,4 @@
-//! The flags of the gateway.
+//! Declares the gateway's flags, and turns them into its options.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,7 +14,8 @@ use crate::broker::Endpoint;
 use crate::gateway::{Options, TlsPaths};
 use crate::message::time::parse_duration_flag;
 
-/// For the store, the broker, HTTP, and clients that are being turned away.
+/// These file descriptors are kept for the store, the broker connections, the HTTP port, and
+/// clients that are being refused.
 const RESERVED_FILE_DESCRIPTORS: u64 = 512;
 
 #[derive(clap::Args)]
@@ -95,19 +96,22 @@ pub struct GatewayArgs {
 }
 
 impl GatewayArgs {
-    /// An empty one turns off the gateway that an image has on.
+    /// Returns the gateway's address. An empty address counts as none, so that a user can turn off
+    /// the gateway that a container image turns on.
     fn address(&self) -> Option<&str> {
         self.gateway_listen
             .as_deref()
             .filter(|it| !it.trim().is_empty())
     }
 
-    /// Its address, if it serves no TLS.
+    /// Returns the gateway's address if the gateway is on and serves no TLS.
     pub fn address_without_tls(&self) -> Option<&str> {
         self.address().filter(|_| self.gateway_cert_file.is_none())
     }
 
-    /// The broker sees xdelay's certificate for every client, so the gateway has to ask for theirs.
+    /// Fails if clients without a certificate would gain from xdelay's. The broker sees xdelay's
+    /// certificate for every gateway client, so the gateway has to check the clients' certificates
+    /// itself.
     pub fn check_client_certificates(&self, broker: &Endpoint) -> Result<()> {
         ensure!(
             self.address().is_none()
@@ -149,7 +153,8 @@ impl GatewayArgs {
     }
 }
 
-/// Each client takes two sockets, and the store must never be the one that finds none left.
+/// Raises the limit on open files, and returns how many clients fit within it. Each client takes
+/// two sockets, and the store must never run out of file descriptors.
 fn connections_within_file_limit(wanted: u32) -> usize {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;

@@ -1,4 +1,5 @@
-//! `xdelay health`: a health check for images that have no HTTP client.
+//! `xdelay health` asks a running sidecar whether it works, for container images that have no HTTP
+//! client.
 
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use super::api_client::{SidecarArgs, http_client, no_answer};
 use super::common_flags::FormatArgs;
 use super::terminal::{self, escape_controls};
 
-/// Less than the image's health check allows, so that its log says what happened.
+/// This timeout is shorter than that of the image's health check, so that the check's log says what
+/// happened.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]

@@ -1,4 +1,4 @@
-//! The examples at the end of `--help`, for the commands whose flags do not bring their own.
+//! Adds the examples at the end of `--help` to the commands that do not declare their own.
 
 use clap::Command;
 

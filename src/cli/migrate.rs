@@ -1,4 +1,4 @@
-//! `xdelay migrate`.
+//! Declares and runs the subcommands of `xdelay migrate`, whose logic is in [`crate::migrate`].
 
 use std::io;
 
@@ -98,7 +98,7 @@ pub struct Swap {
     #[arg(long, value_name = "DURATION", env = "XDELAY_WATCH", default_value = "10s", value_parser = parse_duration_flag)]
     watch: u64,
 
-    /// Swap although messages still come round the gateway: every consumer connects through it, and it holds them back
+    /// Swap although messages still bypass the gateway: every consumer connects through it, and it holds them back
     #[arg(long)]
     consumers_on_gateway: bool,
 
@@ -119,8 +119,8 @@ pub struct Pending {
     client: ClientArgs,
 }
 
-pub fn run(step: Command) -> Result<()> {
-    match step {
+pub fn run(command: Command) -> Result<()> {
+    match command {
         Command::Report { source, format } => {
             let exchanges = delayed_exchanges(&Definitions::load(&source.definitions)?)?;
             terminal::report(format.json, &Report { exchanges })
@@ -142,9 +142,9 @@ pub fn run(step: Command) -> Result<()> {
         Command::Pending(pending) => pending.run(),
         Command::Export(broker) => pending_messages::export(&broker.rabbitmqctl, &mut io::stdout()),
         Command::Check { broker, format } => {
-            let verdict = DisableCheck::new(PluginStatus::read(&broker.rabbitmqctl)?)?;
-            terminal::report(format.json, &verdict)?;
-            ensure!(verdict.safe, "it is not safe to disable the plugin");
+            let check = DisableCheck::new(PluginStatus::read(&broker.rabbitmqctl)?)?;
+            terminal::report(format.json, &check)?;
+            ensure!(check.safe, "it is not safe to disable the plugin");
             Ok(())
         }
     }
@@ -152,14 +152,15 @@ pub fn run(step: Command) -> Result<()> {
 
 impl Swap {
     fn run(self) -> Result<()> {
-        // An older version read this variable, and ignoring it would swap the other way.
+        // XDELAY_UNDO is refused and not ignored, because a script that sets it means to swap the
+        // other way.
         ensure!(
             self.undo || std::env::var_os("XDELAY_UNDO").is_none_or(|it| it.is_empty()),
             "XDELAY_UNDO is not read: give --undo, or unset it"
         );
         let broker = &self.broker.rabbitmqctl;
-        let survey = PluginStatus::read(broker)?;
-        let mut exchanges = delayed_exchanges(&survey.definitions)?;
+        let status = PluginStatus::read(broker)?;
+        let mut exchanges = delayed_exchanges(&status.definitions)?;
         let allows = |only: &Option<String>, name: &str| only.as_ref().is_none_or(|it| it == name);
         exchanges.retain(|exchange| {
             allows(&self.only_vhost, &exchange.vhost) && allows(&self.only_exchange, &exchange.name)
@@ -167,13 +168,13 @@ impl Swap {
         ensure!(!exchanges.is_empty(), "found no delayed exchange to swap");
 
         let plan = match self.undo {
-            true => Plan::undo(&exchanges, &survey.nodes),
+            true => Plan::undo(&exchanges, &status.nodes),
             false => {
-                let mut vhosts = served_vhosts(&survey.definitions, &exchanges);
+                let mut vhosts = served_vhosts(&status.definitions, &exchanges);
                 if self.only_vhost.is_some() || self.only_exchange.is_some() {
                     vhosts.retain(|vhost| exchanges.iter().any(|it| it.vhost == *vhost));
                 }
-                let exempt = missing_exemptions(&survey.definitions, &exchanges, vhosts);
+                let exempt = missing_exemptions(&status.definitions, &exchanges, vhosts);
                 Plan::forward(&exchanges, exempt, self.consumers_on_gateway)
             }
         };
@@ -201,9 +202,9 @@ impl Pending {
     fn run(self) -> Result<()> {
         let broker = &self.broker.rabbitmqctl;
         let client = self.client.connect()?;
-        let survey = PluginStatus::read(broker)?;
-        let progress = terminal::message_progress(survey.pending());
-        let moved = pending_messages::move_to_sidecar(broker, &survey, self.margin, |export| {
+        let status = PluginStatus::read(broker)?;
+        let progress = terminal::message_progress(status.pending());
+        let moved = pending_messages::move_to_sidecar(broker, &status, self.margin, |export| {
             let imported = import(&client, export)?;
             progress.inc(imported.messages);
             Ok(imported)
@@ -213,7 +214,8 @@ impl Pending {
     }
 }
 
-/// Releases go on: unlike a backup, the plugin holds nothing that was delivered.
+/// Imports without pausing releases. Unlike a backup, the plugin holds no message that was already
+/// delivered.
 fn import(client: &ApiClient, mut export: &[u8]) -> Result<Imported> {
     let imported: Imported = client.upload("import", &[("pause", "false".into())], &mut export)?;
     terminal::warn(&imported.warnings);

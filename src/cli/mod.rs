@@ -1,4 +1,4 @@
-//! The command line.
+//! Parses the command line, and runs the command that it names.
 
 mod admin;
 mod api_client;
@@ -51,7 +51,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    // For the libraries that make their own TLS connections.
+    // Libraries that make their own TLS connections use the process-wide provider.
     let _ = crate::tls::tls_provider().install_default();
     let outcome = match Cli::parse().command {
         Command::Run(args) => block_on(run::run(*args)),
@@ -61,7 +61,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => block_on(doctor::run(*args)),
         Command::Health(args) => health::run(args),
         Command::Completions(args) => completions::run(args, Cli::command()),
-        Command::Migrate(step) => migrate::run(*step),
+        Command::Migrate(command) => migrate::run(*command),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,4 +1,4 @@
-//! The flags that name a shared store.
+//! Declares the flags that name the PostgreSQL database for a shared store.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,7 @@ use crate::store::postgres::Address;
 #[command(next_help_heading = "Several instances")]
 pub struct PostgresArgs {
     /// Keep the store in this database, which other instances may share, and not in --data-dir
-    // Text, because clap would print a value that it cannot parse, password and all.
+    // The URL is parsed later, because clap would print an invalid value, including its password.
     #[arg(
         long,
         env = "XDELAY_POSTGRES_URL",
@@ -26,7 +26,8 @@ pub struct PostgresArgs {
 }
 
 impl PostgresArgs {
-    /// An empty URL is an error, so that a variable left unset cannot split the instances' store.
+    /// Returns the database's address, if one is given. An empty URL is an error, so that an unset
+    /// shell variable cannot silently give one instance a store of its own.
     pub fn address(&self) -> anyhow::Result<Option<Address>> {
         let address = match &self.postgres_url_file {
             Some(path) => Address::from_file(&SecretFile::read(path)?).map(Some),

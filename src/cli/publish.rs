@@ -1,4 +1,4 @@
-//! `xdelay publish`: one message to the intake, to try things from a shell.
+//! `xdelay publish` sends one message to the intake, so that a user can try xdelay from a shell.
 
 use std::ffi::OsString;
 use std::io::{self, Read};

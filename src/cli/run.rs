@@ -104,7 +104,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Those that flags name, starting with the URL's.
+    /// Returns the vhosts that flags name, starting with the vhost of the broker URL.
     pub fn vhosts(&self, endpoint: &Endpoint) -> Vec<Arc<str>> {
         let more = self.vhost.iter().map(String::as_str);
         let all = [endpoint.vhost()].into_iter().chain(more);

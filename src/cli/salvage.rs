@@ -1,4 +1,4 @@
-//! `xdelay salvage`: an export from a data folder that will not open.
+//! `xdelay salvage` writes an export from a data folder that will not open.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -28,7 +28,7 @@ struct Totals {
     messages: u64,
     in_doubt: u64,
     damaged: u64,
-    /// The damage that is not that of one message.
+    /// The warnings describe damage that cannot be attributed to a single message.
     warnings: Vec<String>,
 }
 

@@ -1,4 +1,5 @@
-//! Printing for people. Publishers' text never reaches the terminal as a control sequence.
+//! Prints lines, tables, questions and progress bars. Text from publishers is escaped, so that it
+//! never reaches the terminal as a control sequence.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -8,7 +9,8 @@ use anyhow::{Result, ensure};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-/// Text on one line, with control characters and changes of direction spelt out.
+/// Escapes control characters, including line breaks, and the characters that change the direction
+/// of text.
 pub fn escape_controls(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for letter in text.chars() {
@@ -49,12 +51,12 @@ pub fn warn(warnings: &[String]) {
     }
 }
 
-/// Whether a person is there to see a question and to answer it.
+/// Returns true if a person is at a terminal to see a question and to answer it.
 pub fn is_interactive() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
-/// Asks, and fails unless the answer is yes.
+/// Asks the user a question, and fails unless the answer is yes.
 pub fn confirm(question: &str) -> Result<()> {
     write!(io::stderr(), "{} [y/N] ", escape_controls(question))?;
     let mut answer = String::new();
@@ -79,14 +81,14 @@ pub fn with_head<const N: usize>(
     std::iter::once(head.map(String::from)).chain(rows)
 }
 
-/// Rows with their columns lined up.
+/// Formats the rows with their columns lined up.
 pub fn format_table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows
         .into_iter()
         .map(|row| row.map(|cell| escape_controls(&cell)))
         .collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    // One long cell must not pad every row.
+    // The width is capped, so that one long cell does not pad every row.
     let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0).min(64));
     let mut text = String::new();
     for row in &rows {
@@ -109,7 +111,7 @@ pub fn message_progress(total: u64) -> ProgressBar {
     progress("{wide_bar} {human_pos} messages, {eta} left", Some(total))
 }
 
-/// Shows on standard error, if that is a terminal, until it is dropped.
+/// Returns a progress bar that is shown until it is dropped, if standard error is a terminal.
 pub fn progress(template: &str, length: Option<u64>) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("templates are constants");
     let bar = length.map_or_else(ProgressBar::no_length, ProgressBar::new);

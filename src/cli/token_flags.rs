@@ -1,4 +1,4 @@
-//! The flags that give the admin token, to the sidecar and to the commands.
+//! Declares the flags that give the admin token to the sidecar and to the commands that call it.
 
 use std::path::PathBuf;
 

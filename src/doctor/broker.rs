@@ -1,4 +1,4 @@
-//! The broker's nodes, and the visit to each vhost.
+//! Checks the login and version of each broker node, and then runs the checks for each vhost.
 
 use std::time::Duration;
 
@@ -11,34 +11,38 @@ use crate::intake::arrival_stamps;
 use crate::names;
 use crate::shell::quote;
 
-/// The first with at-least-once dead-lettering, which the intake relies on.
+/// This RabbitMQ version is the first with at-least-once dead-lettering, which the intake relies
+/// on.
 const VERSION_MIN: (u32, u32) = (3, 10);
-/// The first that can overwrite arrival stamps.
+/// This RabbitMQ version is the first that can overwrite a message's arrival timestamp.
 const VERSION_WITH_STAMPS: (u32, u32) = (3, 12);
 const STAMPS_SETTING: &str = "message_interceptors.incoming.set_header_timestamp.overwrite = true";
 const SKEW_MAX_MS: u64 = 1000;
 const CHECKS_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What the sidecar is meant to use.
+/// The requirements say which parts of the broker the sidecar is meant to use.
 pub struct Requirements {
     pub vhosts: Vec<String>,
     pub fronts: Vec<String>,
     pub has_intake: bool,
-    /// The targets, as far as the operator names them.
+    /// This list holds the target exchanges that the operator has named, which may not be all of
+    /// them.
     pub exchanges: Vec<String>,
-    /// Whether to look for harmful policies by their effect, for want of definitions.
+    /// Without the broker's definitions, the doctor looks for harmful policies by their effect on a
+    /// canary queue.
     pub uses_canary: bool,
 }
 
-pub(super) struct VhostConnection<'a> {
+/// The checks of one vhost share this context.
+pub(super) struct VhostContext<'a> {
     pub endpoint: &'a Endpoint,
-    pub link: &'a Connection,
+    pub connection: &'a Connection,
     pub vhost: &'a str,
     pub requirements: &'a Requirements,
 }
 
 impl Report {
-    pub async fn check_broker(&mut self, endpoint: &Endpoint, wanted: &Requirements) {
+    pub async fn check_broker(&mut self, endpoint: &Endpoint, requirements: &Requirements) {
         for text in endpoint.warnings() {
             self.warn("broker", text.clone(), []);
         }
@@ -48,17 +52,18 @@ impl Report {
             let address = format!("{}:{}", node.authority.host, node.authority.port);
             let user = &node.authority.userinfo.username;
             match Connection::open(&only, endpoint.vhost(), "doctor").await {
-                Ok(link) => {
+                Ok(connection) => {
                     self.ok("broker", format!("{address} lets {user:?} in"));
-                    self.check_version(&address, &link.negotiated.broker_version);
-                    link.close().await;
+                    self.check_version(&address, &connection.negotiated.broker_version);
+                    connection.close().await;
                 }
-                // The login worked. The vhost's own visit reports the rest.
+                // Code 530 means that the login worked and the vhost was refused, which the vhost's
+                // own checks report.
                 Err(BrokerError::ConnectionClosed(Close { code: 530, .. })) => {
                     self.ok("broker", format!("{address} lets {user:?} in"));
                 }
-                Err(fault) => {
-                    self.report_failed_login(&address, user, fault);
+                Err(error) => {
+                    self.report_failed_login(&address, user, error);
                     continue;
                 }
             }
@@ -67,10 +72,13 @@ impl Report {
         let Some((endpoint, user)) = working else {
             return;
         };
-        for vhost in &wanted.vhosts {
+        for vhost in &requirements.vhosts {
             let outcome = match Connection::open(&endpoint, vhost, "doctor").await {
-                Ok(link) => self.check_vhost(&endpoint, &link, vhost, wanted).await,
-                Err(fault) => Err(fault),
+                Ok(connection) => {
+                    self.check_vhost(&endpoint, &connection, vhost, requirements)
+                        .await
+                }
+                Err(error) => Err(error),
             };
             match outcome {
                 Ok(()) => {}
@@ -85,25 +93,25 @@ impl Report {
                     fix.extend(fix_commands::set_permissions(
                         vhost,
                         user,
-                        &wanted.exchanges,
+                        &requirements.exchanges,
                     ));
                     self.fail("permissions", format!("vhost {vhost:?}: {text}"), fix);
                 }
-                Err(fault) => {
+                Err(error) => {
                     let fix = ["rabbitmq-diagnostics cluster_status".into()];
-                    self.fail("broker", format!("vhost {vhost:?}: {fault}"), fix);
+                    self.fail("broker", format!("vhost {vhost:?}: {error}"), fix);
                 }
             }
         }
     }
 
-    fn report_failed_login(&mut self, address: &str, user: &str, fault: BrokerError) {
-        let BrokerError::ConnectionClosed(Close { code: 403, .. }) = fault else {
+    fn report_failed_login(&mut self, address: &str, user: &str, error: BrokerError) {
+        let BrokerError::ConnectionClosed(Close { code: 403, .. }) = error else {
             let fix = [
                 "# On the broker's host, this shows whether it runs, and on which ports:".into(),
                 "rabbitmq-diagnostics listeners".into(),
             ];
-            return self.fail("broker", fault.to_string(), fix);
+            return self.fail("broker", error.to_string(), fix);
         };
         let fix = match user {
             "guest" => vec![
@@ -133,34 +141,34 @@ impl Report {
     async fn check_vhost(
         &mut self,
         endpoint: &Endpoint,
-        link: &Connection,
+        connection: &Connection,
         vhost: &str,
-        wanted: &Requirements,
+        requirements: &Requirements,
     ) -> Result<(), BrokerError> {
-        let visit = VhostConnection {
+        let context = VhostContext {
             endpoint,
-            link,
+            connection,
             vhost,
-            requirements: wanted,
+            requirements,
         };
-        // Those that publish come last, since an alarm stops them.
+        // The checks that publish come last, because a broker alarm blocks them.
         let checks = async {
-            if self.check_own_permissions(&visit).await? {
-                self.check_topology(&visit).await?;
-                self.check_stamps(&visit).await?;
-                self.check_release_permissions(&visit).await?;
-                if wanted.uses_canary {
-                    self.check_canaries(&visit).await?;
+            if self.check_own_permissions(&context).await? {
+                self.check_topology(&context).await?;
+                self.check_stamps(&context).await?;
+                self.check_release_permissions(&context).await?;
+                if requirements.uses_canary {
+                    self.check_canaries(&context).await?;
                 }
             }
-            link.close().await;
+            connection.close().await;
             Ok(())
         };
         let alarm = tokio::select! {
             outcome = tokio::time::timeout(CHECKS_TIMEOUT, checks) => {
                 return outcome.unwrap_or_else(|_| Err(BrokerError::Lost("no answer in time".into())));
             }
-            Ok(()) = link.await_blocked(true) => "a memory or disk alarm holds releases back",
+            Ok(()) = connection.await_blocked(true) => "a memory or disk alarm holds releases back",
         };
         let fix = [
             "# Free what this names, and releases go on by themselves:".into(),
@@ -170,14 +178,14 @@ impl Report {
         Ok(())
     }
 
-    async fn check_stamps(&mut self, visit: &VhostConnection<'_>) -> Result<(), BrokerError> {
-        let vhost = visit.vhost;
-        let Some(reading) = arrival_stamps::sample(visit.link).await? else {
+    async fn check_stamps(&mut self, context: &VhostContext<'_>) -> Result<(), BrokerError> {
+        let vhost = context.vhost;
+        let Some(reading) = arrival_stamps::sample(context.connection).await? else {
             let text = format!(
                 "vhost {vhost:?}: arrivals get no stamp, so a cancel with another priority can miss its message"
             );
-            let able =
-                major_and_minor(&visit.link.negotiated.broker_version) >= Some(VERSION_WITH_STAMPS);
+            let able = major_and_minor(&context.connection.negotiated.broker_version)
+                >= Some(VERSION_WITH_STAMPS);
             let fix = match able {
                 true => vec![
                     "# On each node, then restart it. It also overwrites every message's timestamp:"
@@ -213,8 +221,8 @@ impl Report {
     }
 }
 
-impl VhostConnection<'_> {
-    /// The names that are both an exchange and a queue.
+impl VhostContext<'_> {
+    /// Returns the names under which xdelay needs both a fanout exchange and a queue.
     pub fn fanout_queue_names(&self) -> Vec<String> {
         let fronts = self.requirements.fronts.iter().map(|it| names::front(it));
         let is_wanted = |name: &&str| self.requirements.has_intake || *name != names::INTAKE;
@@ -222,23 +230,24 @@ impl VhostConnection<'_> {
         fixed.map(String::from).chain(fronts).collect()
     }
 
-    /// The broker's answer, on a channel that it may close.
+    /// Calls a method on a new channel. The inner error is the broker's refusal, which closes that
+    /// channel.
     pub async fn try_call(
         &self,
         method: OwnedMethod,
     ) -> Result<Result<OwnedMethod, Close>, BrokerError> {
-        split_refusal(self.link.channel().await?.call(method).await)
+        split_refusal(self.connection.channel().await?.call(method).await)
     }
 }
 
-/// Tells the broker's no from a connection that failed.
+/// Separates the broker's refusal, which becomes the inner error, from a failure of the connection.
 pub(super) fn split_refusal<T>(
     outcome: Result<T, BrokerError>,
 ) -> Result<Result<T, Close>, BrokerError> {
     match outcome {
         Ok(answer) => Ok(Ok(answer)),
         Err(BrokerError::ChannelClosed(close)) => Ok(Err(close)),
-        Err(fault) => Err(fault),
+        Err(error) => Err(error),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Whether PostgreSQL can keep messages.
+//! Checks that PostgreSQL is reachable, writable and configured to keep messages durably.
 
 use super::Report;
 use crate::shell::quote;
@@ -10,9 +10,9 @@ impl Report {
     pub async fn check_database(&mut self, address: &Address) {
         let found = match postgres::inspect(address).await {
             Ok(found) => found,
-            Err(fault) => {
+            Err(error) => {
                 let fix = ["# Start PostgreSQL, or correct --postgres-url".into()];
-                return self.fail(CHECK, fault.to_string(), fix);
+                return self.fail(CHECK, error.to_string(), fix);
             }
         };
         let psql = |statement: &str| {

@@ -1,11 +1,13 @@
-//! The commands that mend a broker, with every name quoted for a shell.
+//! Builds the `rabbitmqctl` commands that the doctor suggests as fixes, with every name quoted for
+//! a shell.
 
 use itertools::Itertools;
 
 use crate::names::OWN_PATTERN;
 use crate::shell::quote;
 
-/// Lets `user` write to the `exchanges`, or to all if none is named.
+/// Returns the lines that give `user` all rights to xdelay's names, and the right to write to
+/// `exchanges`, or to every exchange if that list is empty.
 pub fn set_permissions(vhost: &str, user: &str, exchanges: &[String]) -> Vec<String> {
     let write = match exchanges {
         [] => ".*".into(),
@@ -30,7 +32,7 @@ pub fn delete_queue(vhost: &str, name: &str) -> String {
     format!("rabbitmqctl delete_queue -p {vhost} {name}")
 }
 
-/// `rabbitmqctl` has no command of its own for this.
+/// Returns an `eval` command, because `rabbitmqctl` has no command that deletes an exchange.
 pub fn delete_exchange(vhost: &str, name: &str) -> String {
     let exchange = format!("rabbit_misc:r(<<{vhost:?}/utf8>>, exchange, <<{name:?}/utf8>>)");
     let call = format!(r#"rabbit_exchange:delete({exchange}, false, <<"xdelay doctor">>)."#);

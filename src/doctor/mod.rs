@@ -1,6 +1,7 @@
-//! Examining what a sidecar depends on, and saying how to mend it.
+//! The doctor checks what a sidecar depends on, and suggests a fix for each problem. This file
+//! defines the report, to which the other files add their findings.
 //!
-//! It is safe beside a running sidecar: it reads no message, and leaves nothing behind.
+//! The checks are safe beside a running sidecar: they read no message, and leave nothing behind.
 
 mod broker;
 mod database;
@@ -27,7 +28,8 @@ pub struct Finding {
     pub check: &'static str,
     pub level: Level,
     pub text: String,
-    /// Lines for a shell. What only a person can do is a comment.
+    /// The fix consists of lines for a shell. A step that only a person can take is written as a
+    /// shell comment.
     pub fix: Vec<String>,
 }
 
@@ -35,7 +37,7 @@ pub struct Finding {
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Ok,
-    /// The sidecar works, but not at its best.
+    /// With a warning the sidecar works, but not as well as it could.
     Warn,
     Fail,
 }
@@ -58,7 +60,8 @@ impl Report {
     }
 
     fn add(&mut self, check: &'static str, level: Level, text: String, fix: Vec<String>) {
-        // The broker's words are among them, and must not steer the terminal.
+        // The text may quote the broker, which must not be able to send control sequences to the
+        // terminal.
         let text = text.replace(char::is_control, " ");
         self.findings.push(Finding {
             check,

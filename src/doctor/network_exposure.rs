@@ -1,5 +1,5 @@
-//! Where passwords and messages cross a network unprotected. Only the operator knows whether that
-//! network can be trusted, so these are warnings.
+//! Checks where passwords and messages cross a network unprotected. Only the operator knows whether
+//! that network can be trusted, so the findings are warnings.
 
 use std::net::SocketAddr;
 
@@ -9,7 +9,7 @@ use crate::store::postgres::Address;
 const CHECK: &str = "exposure";
 
 impl Report {
-    /// `plain_gateway` is the gateway's address, if it serves no TLS.
+    /// `plain_gateway` is the gateway's address, and is `None` if the gateway is off or serves TLS.
     pub fn check_exposure(
         &mut self,
         http: &str,
@@ -38,7 +38,8 @@ impl Report {
     }
 }
 
-/// The address is a host, with or without a port.
+/// Returns true if the address, which is a host with or without a port, is on the loopback
+/// interface.
 fn is_loopback(address: &str) -> bool {
     let address = address.trim().to_lowercase();
     let ip = address

@@ -1,10 +1,11 @@
-//! Whether a RabbitMQ policy harms the sidecar's queues.
+//! Checks whether a RabbitMQ policy harms xdelay's queues.
 //!
-//! Only the broker's definitions name the policies. Without them, a canary shows what a policy does.
+//! Only the broker's definitions name the policies. Without definitions, the doctor fills a canary
+//! queue and watches whether its messages disappear.
 
 use std::time::Duration;
 
-use super::broker::{VhostConnection, split_refusal};
+use super::broker::{VhostContext, split_refusal};
 use super::{Report, Requirements};
 use crate::broker::canary::{self, CanaryState};
 use crate::broker::{BrokerError, Connection, methods};
@@ -16,9 +17,9 @@ use crate::migrate::inventory::{DelayedExchange, delayed_exchanges};
 use crate::names;
 
 const CHECK: &str = "policies";
-/// How long the doctor's own canary has to last.
+/// The messages in the doctor's own canary queue have to last this long.
 const CANARY_WAIT: Duration = Duration::from_secs(3);
-/// The broker deletes the canary of a doctor that was interrupted after this long.
+/// If the doctor is interrupted, the broker deletes its canary queue after this long.
 const CANARY_EXPIRES_MS: i32 = 60_000;
 const WITH_DEFINITIONS: &str =
     "`xdelay doctor --definitions FILE` with the file of `rabbitmqctl export_definitions FILE`";
@@ -27,13 +28,14 @@ impl Report {
     pub fn check_policies(
         &mut self,
         definitions: &Definitions,
-        wanted: &Requirements,
+        requirements: &Requirements,
     ) -> anyhow::Result<()> {
         let mut exchanges = delayed_exchanges(definitions)?;
         let listed = definitions.vhosts();
         let mut vhosts = Vec::new();
-        for (position, vhost) in wanted.vhosts.iter().enumerate() {
-            // The definitions of a single vhost name none, and are taken for those of the first.
+        for (position, vhost) in requirements.vhosts.iter().enumerate() {
+            // The definitions of a single vhost do not name it, so they are taken to describe the
+            // default vhost.
             if position == 0 && listed.iter().all(|it| it.is_empty()) {
                 vhosts.push((vhost.clone(), String::new()));
             } else if listed.contains(vhost.as_str()) {
@@ -45,12 +47,12 @@ impl Report {
         }
         // The gateway and the fronts also serve vhosts that no flag names.
         for vhost in served_vhosts(definitions, &exchanges) {
-            if !vhost.is_empty() && !wanted.vhosts.iter().any(|it| it == vhost) {
+            if !vhost.is_empty() && !requirements.vhosts.iter().any(|it| it == vhost) {
                 vhosts.push((vhost.into(), vhost.into()));
             }
         }
         for (vhost, listed_as) in vhosts {
-            exchanges.extend(wanted.fronts.iter().map(|name| DelayedExchange {
+            exchanges.extend(requirements.fronts.iter().map(|name| DelayedExchange {
                 vhost: listed_as.clone(),
                 name: name.clone(),
                 ..Default::default()
@@ -71,24 +73,26 @@ impl Report {
 
     pub(super) async fn check_canaries(
         &mut self,
-        visit: &VhostConnection<'_>,
+        context: &VhostContext<'_>,
     ) -> Result<(), BrokerError> {
-        let vhost = visit.vhost;
+        let vhost = context.vhost;
         let mut fix = vec![
             format!("# To name the policy, run {WITH_DEFINITIONS}."),
             format!("# This outranks a priority below {PRIORITY_MIN}, but no operator policy:"),
             Exemption::new(PolicyKind::Policy, vhost).command(),
         ];
-        let loss = match split_refusal(does_new_canary_last(visit.link).await)? {
+        let loss = match split_refusal(does_new_canary_last(context.connection).await)? {
             Err(close) => {
                 let text = format!("vhost {vhost:?}: cannot try a queue: {}", close.text);
                 self.warn(CHECK, text, [format!("# Run {WITH_DEFINITIONS}")]);
                 return Ok(());
             }
             Ok(false) => "a policy removes messages from xdelay's queues".into(),
-            // The sidecar's canary has had longer to expire, above all while no sidecar ran.
+            // The sidecar's own canary can reveal a longer TTL, because its messages are older,
+            // especially if no sidecar has run for a while.
             Ok(true)
-                if canary::state(visit.link, names::CANARY).await? == CanaryState::Depleted =>
+                if canary::state(context.connection, names::CANARY).await?
+                    == CanaryState::Depleted =>
             {
                 fix.push("# Once that is done, `xdelay run` refills the queue".into());
                 format!("a policy has removed the messages of {}", names::CANARY)
@@ -107,12 +111,17 @@ impl Report {
     }
 }
 
-async fn does_new_canary_last(link: &Connection) -> Result<bool, BrokerError> {
+async fn does_new_canary_last(connection: &Connection) -> Result<bool, BrokerError> {
     let name = names::temporary();
-    canary::declare_and_fill(link, &name, vec![("x-expires", CANARY_EXPIRES_MS.into())]).await?;
+    canary::declare_and_fill(
+        connection,
+        &name,
+        vec![("x-expires", CANARY_EXPIRES_MS.into())],
+    )
+    .await?;
     tokio::time::sleep(CANARY_WAIT).await;
-    let state = canary::state(link, &name).await?;
-    let mut channel = link.channel().await?;
+    let state = canary::state(connection, &name).await?;
+    let mut channel = connection.channel().await?;
     channel.call(methods::delete_queue(&name)).await?;
     Ok(state == CanaryState::Intact)
 }

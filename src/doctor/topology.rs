@@ -1,9 +1,10 @@
-//! Whether the sidecar's exchanges and queues are as it declares them.
+//! Checks that xdelay's exchanges and queues exist, work, and have the arguments that xdelay
+//! declares.
 //!
-//! Only what exists is declared again, so nothing is created.
+//! The checks declare only what already exists, so they create nothing.
 
 use super::Report;
-use super::broker::{VhostConnection, split_refusal};
+use super::broker::{VhostContext, split_refusal};
 use super::fix_commands;
 use crate::amqp::methods::QueueCounts;
 use crate::broker::topology::{self, QueueVersion};
@@ -16,27 +17,27 @@ const CHECK: &str = "topology";
 impl Report {
     pub(super) async fn check_topology(
         &mut self,
-        visit: &VhostConnection<'_>,
+        context: &VhostContext<'_>,
     ) -> Result<(), BrokerError> {
-        let vhost = visit.vhost;
+        let vhost = context.vhost;
         let before = self.findings.len();
         let mut missing = Vec::new();
-        for name in visit.fanout_queue_names() {
+        for name in context.fanout_queue_names() {
             let exists = [
-                self.check_queue(visit, &name).await?,
-                self.check_exchange(visit, &name).await?,
+                self.check_queue(context, &name).await?,
+                self.check_exchange(context, &name).await?,
             ];
             missing.extend(exists.contains(&false).then_some(name));
         }
-        self.check_queue_liveness(visit).await;
-        let read = match visit.requirements.has_intake {
+        self.check_queue_liveness(context).await;
+        let read = match context.requirements.has_intake {
             true => "the intake",
             false => {
-                self.check_leftover_intake(visit).await?;
+                self.check_leftover_intake(context).await?;
                 "its queues"
             }
         };
-        let is_read = queue_counts(visit, names::OWNER_ALIVE)
+        let is_read = queue_counts(context, names::OWNER_ALIVE)
             .await?
             .is_some_and(|it| it.consumers > 0);
         let start = || ["xdelay run".into()];
@@ -50,7 +51,7 @@ impl Report {
             let text = format!("vhost {vhost:?}: complete, and a sidecar reads {read}");
             self.ok(CHECK, text);
         }
-        let dead = queue_counts(visit, names::DEAD)
+        let dead = queue_counts(context, names::DEAD)
             .await?
             .map_or(0, |it| it.messages);
         if dead > 0 {
@@ -61,10 +62,11 @@ impl Report {
         Ok(())
     }
 
-    async fn check_queue_liveness(&mut self, visit: &VhostConnection<'_>) {
-        let vhost = visit.vhost;
-        let mut liveness = QueueHealthCheck::new(visit.endpoint, vhost, &visit.link.negotiated);
-        for name in visit
+    async fn check_queue_liveness(&mut self, context: &VhostContext<'_>) {
+        let vhost = context.vhost;
+        let mut liveness =
+            QueueHealthCheck::new(context.endpoint, vhost, &context.connection.negotiated);
+        for name in context
             .fanout_queue_names()
             .into_iter()
             .chain([names::SETTINGS.into()])
@@ -84,17 +86,18 @@ impl Report {
         liveness.close().await;
     }
 
-    /// The broker confirms what is published to an intake that nobody reads.
+    /// Reports an intake that remains although `--no-intake` is given, because the broker confirms
+    /// publishes to it that nobody will read.
     async fn check_leftover_intake(
         &mut self,
-        visit: &VhostConnection<'_>,
+        context: &VhostContext<'_>,
     ) -> Result<(), BrokerError> {
-        let (vhost, name) = (visit.vhost, names::INTAKE);
+        let (vhost, name) = (context.vhost, names::INTAKE);
         let mut fix = Vec::new();
-        if has_exchange(visit, name).await? {
+        if has_exchange(context, name).await? {
             fix.push(fix_commands::delete_exchange(vhost, name));
         }
-        match queue_counts(visit, name).await? {
+        match queue_counts(context, name).await? {
             None if fix.is_empty() => return Ok(()),
             None => {}
             Some(QueueCounts {
@@ -117,22 +120,24 @@ impl Report {
         Ok(())
     }
 
-    /// Whether it exists.
+    /// Checks the queue's arguments, and returns true if the queue exists.
     async fn check_queue(
         &mut self,
-        visit: &VhostConnection<'_>,
+        context: &VhostContext<'_>,
         name: &str,
     ) -> Result<bool, BrokerError> {
-        let Some(found) = queue_counts(visit, name).await? else {
+        let Some(found) = queue_counts(context, name).await? else {
             return Ok(false);
         };
-        let mut channel = visit.link.channel().await?;
+        let mut channel = context.connection.channel().await?;
         match split_refusal(topology::declare_with_version(&mut channel, name).await)? {
             Ok((_, QueueVersion::Current)) => {}
-            Ok((_, QueueVersion::Outdated)) => self.report_outdated_queue(visit.vhost, name, found),
+            Ok((_, QueueVersion::Outdated)) => {
+                self.report_outdated_queue(context.vhost, name, found)
+            }
             Err(close) => {
                 let fix = match found.messages {
-                    0 => fix_commands::delete_queue(visit.vhost, name),
+                    0 => fix_commands::delete_queue(context.vhost, name),
                     messages => {
                         format!(
                             "# Move its messages ({messages}) elsewhere, and run the doctor again"
@@ -171,19 +176,22 @@ impl Report {
         self.warn(CHECK, text, fix);
     }
 
-    /// Whether it exists.
+    /// Checks the exchange's arguments, and returns true if the exchange exists.
     async fn check_exchange(
         &mut self,
-        visit: &VhostConnection<'_>,
+        context: &VhostContext<'_>,
         name: &str,
     ) -> Result<bool, BrokerError> {
-        if !has_exchange(visit, name).await? {
+        if !has_exchange(context, name).await? {
             return Ok(false);
         }
-        if let Err(close) = visit.try_call(topology::declare_own_exchange(name)).await? {
+        if let Err(close) = context
+            .try_call(topology::declare_own_exchange(name))
+            .await?
+        {
             let fix = [
                 "# If an application uses this name, move it to another exchange first".into(),
-                fix_commands::delete_exchange(visit.vhost, name),
+                fix_commands::delete_exchange(context.vhost, name),
             ];
             self.fail(CHECK, close.text, fix);
         }
@@ -191,14 +199,14 @@ impl Report {
     }
 }
 
-async fn has_exchange(visit: &VhostConnection<'_>, name: &str) -> Result<bool, BrokerError> {
-    Ok(split_refusal(topology::has_exchange(visit.link, name).await)?.unwrap_or(false))
+async fn has_exchange(context: &VhostContext<'_>, name: &str) -> Result<bool, BrokerError> {
+    Ok(split_refusal(topology::has_exchange(context.connection, name).await)?.unwrap_or(false))
 }
 
 async fn queue_counts(
-    visit: &VhostConnection<'_>,
+    context: &VhostContext<'_>,
     name: &str,
 ) -> Result<Option<QueueCounts>, BrokerError> {
-    let channel = &mut visit.link.channel().await?;
+    let channel = &mut context.connection.channel().await?;
     Ok(split_refusal(topology::queue_counts(channel, name).await)?.ok())
 }

@@ -9,9 +9,11 @@ use super::import_checks::{self, Mirroring};
 use super::inventory::{DelayedExchange, delayed_exchanges};
 use super::own_topology;
 
-/// Gives notes for the user on what else it changed, and on what the broker must have.
+/// Converts the definitions in place. Returns notes for the user on any further changes, and on
+/// what the importing broker must have.
 ///
-/// The arguments of the user's queues stay: clients declare them again, and a difference is an error.
+/// The arguments of the user's queues stay as they are, because clients declare those queues again,
+/// and the broker refuses a declare that differs.
 pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> Result<Vec<String>> {
     let exchanges = delayed_exchanges(definitions)?;
     for exchange in &exchanges {
@@ -19,15 +21,16 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
             bail!("cannot convert {exchange}: {obstacle}");
         }
         definitions.set(&exchange.type_pointer, &*exchange.routing);
-        for road in exchange.bypasses_to_repoint() {
-            definitions.set(&road.pointer, exchange.front());
+        for bypass in exchange.bypasses_to_repoint() {
+            definitions.set(&bypass.pointer, exchange.front());
         }
         if exchange.needs_front() {
             own_topology::add_front(definitions, &exchange.vhost, &exchange.front());
         }
     }
     own_topology::refresh(definitions);
-    // This comes first, since a policy that loses its mirroring starts to cover quorum queues.
+    // Mirroring is dropped before the exemptions are worked out, because a policy that loses its
+    // mirroring keys starts to cover quorum queues.
     let mut notes = match mirroring {
         Some(Mirroring::Drop) => import_checks::drop_mirroring(definitions),
         _ => Vec::new(),
@@ -44,7 +47,8 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
     Ok(notes)
 }
 
-/// What `xdelay run` needs in order to serve these exchanges, quoted for a POSIX shell.
+/// Returns the flags that `xdelay run` needs in order to serve these exchanges, quoted for a POSIX
+/// shell.
 pub fn run_flags(exchanges: &[DelayedExchange]) -> String {
     let mut flags = Vec::new();
     for exchange in exchanges {

@@ -1,4 +1,5 @@
-//! A broker's definitions, from a file, a folder or the management API.
+//! Loads a broker's definitions from a file, a folder or the management API, and reads and edits
+//! their entries.
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -30,7 +31,8 @@ const SECTIONS: [&str; 10] = [
     "global_parameters",
 ];
 
-/// Kept as plain JSON, so that whatever xdelay does not know is written back as it came.
+/// The definitions are kept as untyped JSON, so that fields unknown to xdelay are written back
+/// unchanged.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Definitions(Value);
 
@@ -115,7 +117,8 @@ impl Definitions {
             .filter(|it| it.text("component") == "operator_policy")
     }
 
-    /// The vhosts that the definitions speak of. Those of a single vhost give it an empty name.
+    /// Returns the vhosts that the definitions mention. In the definitions of a single vhost, its
+    /// name is empty.
     pub fn vhosts(&self) -> BTreeSet<&str> {
         let declared = self.section("vhosts").map(|it| it.text("name"));
         let used = ["exchanges", "queues", "policies", "parameters"].map(|it| self.section(it));
@@ -129,7 +132,8 @@ impl Definitions {
         }
     }
 
-    /// Adds `entry` to a section, unless one there agrees with it in all of `identity`.
+    /// Adds `entry` to a section, unless an entry there has the same vhost and the same values for
+    /// the keys in `identity`.
     pub(super) fn add(&mut self, section: &str, vhost: &str, identity: &[&str], entry: Value) {
         let entry = in_vhost(entry, vhost);
         match &mut self.0[section] {
@@ -142,7 +146,8 @@ impl Definitions {
         }
     }
 
-    /// Adds `entry` to a section, in place of any there that agrees with it in all of `identity`.
+    /// Adds `entry` to a section, replacing any entry that has the same vhost and the same values
+    /// for the keys in `identity`.
     pub(super) fn replace(&mut self, section: &str, vhost: &str, identity: &[&str], entry: Value) {
         let entry = in_vhost(entry, vhost);
         self.remove(section, |it| has_same_identity(it, &entry, identity));
@@ -157,7 +162,7 @@ impl Definitions {
 }
 
 fn in_vhost(mut entry: Value, vhost: &str) -> Value {
-    // The definitions of a single vhost name none.
+    // Entries in the definitions of a single vhost have no `vhost` key.
     if !vhost.is_empty() {
         entry["vhost"] = vhost.into();
     }
@@ -171,7 +176,7 @@ fn has_same_identity(one: &Value, other: &Value, identity: &[&str]) -> bool {
         .all(|key| one[key] == other[key])
 }
 
-/// One exchange, queue, binding, policy or parameter.
+/// An entry is one exchange, queue, binding, policy or parameter in the definitions.
 #[derive(Clone, Copy)]
 pub(super) struct Entry<'a> {
     section: &'static str,
@@ -180,12 +185,13 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// The text at a path such as `arguments/x-delayed-type`, or `""`.
+    /// Returns the string at a path such as `arguments/x-delayed-type`, or `""` if there is none.
     pub fn text(&self, path: &str) -> &'a str {
         self.at(path).as_str().unwrap_or_default()
     }
 
-    /// The keys and values at a path. Some brokers export a nested object as a list of pairs.
+    /// Returns the keys and values of the object at a path. Some brokers export a nested object as
+    /// a list of pairs.
     pub fn fields(&self, path: &str) -> Vec<(&'a str, &'a Value)> {
         match self.at(path) {
             Value::Object(fields) => fields.iter().map(|(key, value)| (&**key, value)).collect(),
@@ -211,8 +217,9 @@ impl<'a> Entry<'a> {
         vhost_suffix(self.text("vhost"))
     }
 
-    /// Whether this is a policy for that exchange. A pattern that only the broker's richer regular
-    /// expressions can read is taken to match.
+    /// Returns a function that takes a vhost and an exchange, and says whether this policy applies
+    /// to them. A pattern that only the broker's richer regular expressions can read is assumed to
+    /// match.
     pub fn policy_matcher(self) -> impl Fn(&str, &str) -> bool + 'a {
         let for_exchanges = matches!(self.text("apply-to"), "" | "all" | "exchanges");
         let pattern = Pattern::new(self.text("pattern"));
@@ -223,13 +230,13 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// The JSON pointer to `path`, from the root of the definitions.
+    /// Returns the JSON pointer from the root of the definitions to `path` within this entry.
     pub fn pointer(&self, path: &str) -> String {
         format!("/{}/{}/{path}", self.section, self.position)
     }
 }
 
-/// The words that follow a name in a message, to say which vhost it is in.
+/// Returns the text that follows a name in an error message, to say which vhost the name is in.
 pub(super) fn vhost_suffix(vhost: &str) -> String {
     match vhost {
         "" => String::new(),

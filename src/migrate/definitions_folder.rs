@@ -1,4 +1,4 @@
-//! A folder of definitions files, read as a broker reads it at boot: in the order of their names.
+//! Merges a folder of definitions files as a broker does at boot, in the order of the file names.
 
 use std::collections::HashMap;
 use std::fs;
@@ -8,10 +8,11 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde_json::{Map, Value};
 
-/// Entries of a section that agree in these keys define the same thing.
+/// Two entries of a section define the same thing if they have the same values for these keys.
 const IDENTITY: [&str; 5] = ["vhost", "name", "component", "user", "exchange"];
 
-/// Leaves out folders, such as those in which Kubernetes keeps the versions of a mounted volume.
+/// Lists the folder's files by name. Subfolders are left out, such as those in which Kubernetes
+/// keeps the versions of a mounted volume.
 pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let paths: Vec<_> = fs::read_dir(folder)
         .and_then(|entries| entries.map_ok(|it| it.path()).try_collect())
@@ -22,7 +23,8 @@ pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// The first definition of an exchange or a queue counts, and the last one of anything else.
+/// Merges the files. The first definition of an exchange or a queue wins, and the last definition
+/// of anything else.
 pub fn merge(files: Vec<Value>) -> Value {
     let (mut merged, mut positions) = (Map::new(), HashMap::new());
     let objects = files.into_iter().filter_map(|file| match file {
@@ -49,7 +51,8 @@ pub fn merge(files: Vec<Value>) -> Value {
     merged.into()
 }
 
-/// An entry that has no name and no user, such as a binding, is known by all that it holds.
+/// Returns the key that identifies an entry. An entry without a name or a user, such as a binding,
+/// is identified by its whole content.
 fn identity(entry: &Value) -> String {
     match entry["name"].is_null() && entry["user"].is_null() {
         true => entry.to_string(),

@@ -1,7 +1,8 @@
-//! Which exchange routes to which.
+//! Finds cycles among the exchanges that route to each other, by bindings or as alternate
+//! exchanges.
 //!
-//! The broker takes a message through each exchange once, so a circle of them is harmless. A front
-//! publishes anew, and would keep a message going round.
+//! The broker takes a message through each exchange only once, so a cycle is normally harmless. But
+//! xdelay publishes a message from a front anew, so a cycle through a front would never end.
 
 use std::collections::{HashMap, HashSet};
 
@@ -42,7 +43,8 @@ impl<'a> ExchangeGraph<'a> {
         graph
     }
 
-    /// The last exchange on a way from `start` back to itself.
+    /// If a path leads from `start` back to `start`, returns the last exchange before it gets
+    /// there.
     pub fn last_in_cycle(&self, vhost: &'a str, start: &'a str) -> Option<&'a str> {
         let (mut seen, mut unvisited) = (HashSet::new(), vec![start]);
         while let Some(from) = unvisited.pop() {

@@ -17,7 +17,8 @@ use crate::broker::topology::DELIVERY_LIMIT;
 use crate::names::{self, OWN_PATTERN};
 use crate::shell::quote;
 
-/// The least priority of an exemption, which leaves room below it for the user's later policies.
+/// An exemption has at least this priority, so that policies which the user adds later are likely
+/// to rank below it.
 pub const PRIORITY_MIN: i64 = 100;
 /// These keys say where a queue's replicas live, so an exemption keeps them.
 const KEPT_KEYS: [&str; 2] = ["queue-leader-locator", "target-group-size"];
@@ -36,7 +37,7 @@ const KEYS_OF_OTHER_QUEUES: [&str; 11] = [
     "stream-max-segment-size-bytes",
 ];
 
-/// The names are those of the broker's runtime parameters.
+/// The serialized names are those of the broker's runtime parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PolicyKind {
@@ -44,21 +45,23 @@ pub enum PolicyKind {
     OperatorPolicy,
 }
 
-/// A policy for xdelay's queues alone.
+/// An exemption is a policy that covers only xdelay's queues, and outranks the policies that would
+/// harm them.
 #[derive(Debug, Serialize)]
 pub struct Exemption {
     pub kind: PolicyKind,
-    /// Empty in the definitions of a single vhost.
+    /// The vhost is empty in the definitions of a single vhost.
     pub vhost: String,
     name: String,
     priority: i64,
     pattern: String,
     definition: Map<String, Value>,
-    /// Says which policies the exemption outranks, and what each does without it.
+    /// Each cause names a policy that the exemption outranks, and the harm that this policy would
+    /// do.
     pub causes: Vec<String>,
 }
 
-/// The vhosts in which the definitions show that xdelay has queues, or will have.
+/// Returns the vhosts in which, according to the definitions, xdelay has queues or will have them.
 pub fn served_vhosts<'a>(
     definitions: &'a Definitions,
     exchanges: &'a [DelayedExchange],
@@ -71,7 +74,7 @@ pub fn served_vhosts<'a>(
         .collect()
 }
 
-/// The exemptions that these vhosts lack.
+/// Returns the exemptions that these vhosts need and do not have.
 pub fn missing_exemptions<'a>(
     definitions: &Definitions,
     exchanges: &[DelayedExchange],
@@ -88,7 +91,8 @@ pub fn missing_exemptions<'a>(
     missing
 }
 
-/// The names of xdelay's present and future queues, and whether each has outdated arguments.
+/// Maps the name of each of xdelay's present and future queues to whether the queue has outdated
+/// arguments.
 fn queues_in(
     definitions: &Definitions,
     exchanges: &[DelayedExchange],
@@ -120,13 +124,14 @@ impl Exemption {
             name: names::INTAKE.into(),
             priority: PRIORITY_MIN,
             pattern: own_pattern(),
-            // The broker refuses an empty policy, so this repeats what the queues have as an argument.
+            // The broker refuses an empty policy, so the definition repeats a limit that the queues
+            // already have as an argument.
             definition: Map::from_iter([("delivery-limit".into(), DELIVERY_LIMIT.into())]),
             causes: Vec::new(),
         }
     }
 
-    /// Gives `None` if the policies do no harm.
+    /// Returns the exemption that outranks the harmful policies, or `None` if no policy does harm.
     fn against(
         policies: &[Policy],
         queues: &BTreeMap<String, bool>,
@@ -173,7 +178,7 @@ impl Exemption {
         Some(exemption)
     }
 
-    /// The line for a shell that sets the exemption.
+    /// Returns the shell command that sets the exemption.
     pub fn command(&self) -> String {
         let verb = match self.kind {
             PolicyKind::Policy => "set_policy",
@@ -224,9 +229,9 @@ impl fmt::Display for PolicyKind {
 
 struct Policy<'a> {
     name: &'a str,
-    /// `None` if only the broker can read it.
+    /// The pattern is `None` if only the broker can read it.
     pattern: Option<Pattern>,
-    /// Whether it has the pattern of an exemption.
+    /// This field is true if the policy has the pattern of an exemption.
     is_own: bool,
     priority: f64,
     fits_quorum_queues: bool,
@@ -267,7 +272,8 @@ impl<'a> Policy<'a> {
         }
     }
 
-    /// What each harmful key does. The queues' arguments override the other keys, `dead-letter-*` too.
+    /// Describes what each harmful key of the policy does. The queues' arguments override the other
+    /// keys, including `dead-letter-*`.
     fn harms(&self, is_outdated: bool) -> Vec<String> {
         let harm = |(&key, &value): (&&str, &&Value)| {
             let is_lower = |limit| (0..i64::from(DELIVERY_LIMIT)).contains(&limit);
@@ -290,8 +296,8 @@ impl<'a> Policy<'a> {
     }
 }
 
-/// The policies that a queue may obey. There are several if they share a priority, or if a pattern
-/// cannot be read.
+/// Returns the policies that a queue may obey. There are several if they share the highest
+/// priority, or if a pattern cannot be read.
 fn in_force<'p, 'a>(
     policies: &'p [Policy<'a>],
     queue: &'p str,

@@ -1,7 +1,8 @@
-//! What would stop a broker from importing definitions, apart from the plugin's exchange type.
+//! Finds what would stop a broker from importing definitions, apart from the plugin's exchange
+//! type.
 //!
-//! A plugin can add exchange types and policy keys. So what no broker accepts is an error, and what
-//! depends on a plugin is a note.
+//! Other plugins can add exchange types and policy keys. So an entry that no broker accepts is an
+//! error, and an entry that depends on a plugin gets only a note.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -12,7 +13,8 @@ use serde_json::Value;
 use super::definitions::{Definitions, Entry};
 
 const CORE_TYPES: [&str; 4] = ["direct", "fanout", "topic", "headers"];
-/// With [`NUMBER_KEYS`], the policy keys of RabbitMQ without plugins, apart from those of mirroring.
+/// RabbitMQ without plugins knows these policy keys, those in [`NUMBER_KEYS`], and the mirroring
+/// keys.
 const TEXT_KEYS: &str = "alternate-exchange dead-letter-exchange dead-letter-routing-key \
     dead-letter-strategy delayed-retry-type max-age overflow queue-leader-locator \
     queue-master-locator queue-mode";
@@ -21,7 +23,7 @@ const NUMBER_KEYS: &str = "consumer-disconnected-timeout consumer-timeout delaye
     max-in-memory-length max-length max-length-bytes message-ttl queue-version \
     stream-filter-size-bytes stream-max-segment-size-bytes target-group-size";
 
-/// What to do with the policy keys that mirror classic queues.
+/// The user chooses whether the policy keys that mirror classic queues are kept or dropped.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mirroring {
     /// For RabbitMQ 3
@@ -30,7 +32,8 @@ pub enum Mirroring {
     Drop,
 }
 
-/// Says what is wrong with an exchange type that no broker has. A plugin's types start with `x-`.
+/// Returns an error message if no broker could have this exchange type. The types that plugins add
+/// start with `x-`.
 pub fn exchange_type_error(kind: &str) -> Option<String> {
     if CORE_TYPES.contains(&kind) || kind.starts_with("x-") {
         return None;
@@ -43,7 +46,8 @@ pub fn exchange_type_error(kind: &str) -> Option<String> {
     Some(format!("RabbitMQ has no exchange type {kind:?}; {advice}"))
 }
 
-/// Removes the keys of mirroring, and the policies that have no other key. Gives a note for each policy.
+/// Removes the mirroring keys, and the policies that have no other key. Returns a note for each
+/// changed policy.
 pub fn drop_mirroring(definitions: &mut Definitions) -> Vec<String> {
     let (mut notes, mut changes) = (Vec::new(), Vec::new());
     for (policy, path, keys) in policies(definitions) {
@@ -71,13 +75,14 @@ pub fn drop_mirroring(definitions: &mut Definitions) -> Vec<String> {
     notes
 }
 
-/// Fails with every fault that it finds, or gives notes on what the importing broker must have.
+/// Fails with a list of all the errors in the definitions, or returns notes on what the importing
+/// broker must have.
 pub fn check(definitions: &Definitions, mirroring: Option<Mirroring>) -> Result<Vec<String>> {
-    let (mut faults, mut of_plugins) = (Vec::new(), BTreeSet::new());
+    let (mut errors, mut of_plugins) = (Vec::new(), BTreeSet::new());
     for exchange in definitions.section("exchanges") {
         let kind = exchange.text("type");
         match exchange_type_error(kind) {
-            Some(fault) => faults.push(format!("{}: {fault}", exchange.describe("exchange"))),
+            Some(error) => errors.push(format!("{}: {error}", exchange.describe("exchange"))),
             None if CORE_TYPES.contains(&kind) => {}
             None => _ = of_plugins.insert(format!("the exchange type {kind:?}")),
         }
@@ -90,16 +95,16 @@ pub fn check(definitions: &Definitions, mirroring: Option<Mirroring>) -> Result<
             .get("priority");
         let policy = policy.describe("policy");
         if priority.is_some_and(|it| !it.is_number()) {
-            faults.push(format!("{policy} needs a number for its priority"));
+            errors.push(format!("{policy} needs a number for its priority"));
         }
         if keys.is_empty() {
-            faults.push(format!(
+            errors.push(format!(
                 "{policy} has an empty definition; remove the policy"
             ));
         }
         let mirror = keys.iter().find(|(key, _)| is_mirroring(key));
         if let (Some((key, _)), None) = (mirror, mirroring) {
-            faults.push(format!(
+            errors.push(format!(
                 "{policy} mirrors classic queues with {key:?}, which RabbitMQ 4 refuses; add \
                  --mirroring drop for RabbitMQ 4, or --mirroring keep for RabbitMQ 3"
             ));
@@ -108,7 +113,7 @@ pub fn check(definitions: &Definitions, mirroring: Option<Mirroring>) -> Result<
             let is_among = |known: &str| known.split(' ').contains(&key);
             if is_among(NUMBER_KEYS) {
                 if !value.is_i64() && !value.is_u64() {
-                    faults.push(format!(
+                    errors.push(format!(
                         "{policy} needs a whole number for {key:?}, with no quotes and no point"
                     ));
                 }
@@ -118,16 +123,17 @@ pub fn check(definitions: &Definitions, mirroring: Option<Mirroring>) -> Result<
         }
     }
     ensure!(
-        faults.is_empty(),
+        errors.is_empty(),
         "a broker would refuse these definitions:\n  {}",
-        faults.join("\n  ")
+        errors.join("\n  ")
     );
     let note = |what| format!("The broker needs the plugin that adds {what}.");
     let notes = of_plugins.into_iter().map(note);
     Ok(notes.chain(dangling_bindings(definitions)).collect())
 }
 
-/// A binding's ends may exist on the broker already, so one that the definitions lack is only a note.
+/// Returns a note for each source or destination of a binding that the definitions lack. This is no
+/// error, because the broker may have that exchange or queue already.
 fn dangling_bindings(definitions: &Definitions) -> Vec<String> {
     let mut known = HashSet::new();
     for (kind, section) in [("exchange", "exchanges"), ("queue", "queues")] {
@@ -154,7 +160,8 @@ fn dangling_bindings(definitions: &Definitions) -> Vec<String> {
     notes
 }
 
-/// Each policy and operator policy, with the path to its definition and the keys there.
+/// Returns each policy and operator policy, with the path to its definition and the keys and values
+/// there.
 fn policies(
     definitions: &Definitions,
 ) -> impl Iterator<Item = (Entry<'_>, &'static str, Vec<(&str, &Value)>)> {

@@ -14,23 +14,25 @@ use super::import_checks::exchange_type_error;
 use crate::amqp::SHORT_STRING_MAX;
 use crate::names::{self, behind_front};
 
-/// An exchange of the plugin, or one that was: `x-delayed-type` stays among its arguments.
+/// A delayed exchange either has the plugin's type, or has been swapped and still has
+/// `x-delayed-type` among its arguments.
 #[derive(Debug, Default, Serialize)]
 pub struct DelayedExchange {
-    /// Empty in the definitions of a single vhost.
+    /// The vhost is empty in the definitions of a single vhost.
     pub vhost: String,
     pub name: String,
-    /// How it routes.
+    /// The exchange routes as an exchange of this type does, such as `topic`.
     #[serde(rename = "type")]
     pub routing: String,
     pub needs_plugin: bool,
-    /// Where it routes to.
+    /// These bindings have the exchange as their source.
     pub bindings: Vec<Binding>,
     pub policies: Vec<String>,
-    /// Shovels that read from it.
+    /// These shovels read from the exchange.
     pub shovels_out: Vec<String>,
-    pub side_roads: Vec<Bypass>,
-    /// What must change before xdelay can serve it.
+    #[serde(rename = "side_roads")]
+    pub bypasses: Vec<Bypass>,
+    /// Each obstacle says what must change before xdelay can serve the exchange.
     pub obstacles: Vec<String>,
     #[serde(skip)]
     pub type_pointer: String,
@@ -43,16 +45,16 @@ pub struct Binding {
     pub routing_key: String,
 }
 
-/// A way into a delayed exchange that does not pass the gateway.
+/// A bypass is a way into a delayed exchange that does not pass through the gateway.
 #[derive(Debug, Serialize)]
 pub struct Bypass {
     pub kind: BypassKind,
-    /// The exchange, queue, policy or shovel that the road starts from.
+    /// The bypass starts from the exchange, queue, policy or shovel of this name.
     pub name: String,
     pub vhost: String,
-    /// Whether it leads to the exchange's front already.
+    /// This field is true if the bypass already leads to the exchange's front.
     pub by_front: bool,
-    /// Where the definitions name the delayed exchange.
+    /// This JSON pointer locates the place where the bypass names the delayed exchange.
     #[serde(skip)]
     pub pointer: String,
 }
@@ -66,23 +68,25 @@ pub enum BypassKind {
     AlternateArgument,
     AlternatePolicy,
     Shovel,
-    /// One that gives a host or an AMQP 1.0 address, and so may mean another broker's exchange.
+    /// A shovel that gives a host or an AMQP 1.0 address may mean an exchange on another broker.
     RemoteShovel,
     Federation,
 }
 
-/// How a side road keeps its delay without the plugin.
+/// A remedy says how the messages of a bypass keep their delay without the plugin.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Remedy {
-    /// It is pointed at the front.
+    /// The bypass is pointed at the front.
     Front,
-    /// Likewise, but a live broker cannot change an argument.
+    /// The bypass has to be pointed at the front by a new declare, because a live broker cannot
+    /// change an argument.
     FrontByRedeclaring,
-    /// It stays. Its deliveries name the delayed exchange, so the gateway holds them back.
+    /// The bypass stays. Its deliveries name the delayed exchange, so the gateway can hold them
+    /// back.
     Gateway,
 }
 
-/// The delayed exchanges, by vhost and name.
+/// Returns the delayed exchanges in the definitions, sorted by vhost and name.
 pub fn delayed_exchanges(definitions: &Definitions) -> Result<Vec<DelayedExchange>> {
     let mut found = Inventory::default();
     for exchange in definitions.section("exchanges") {
@@ -123,14 +127,14 @@ impl DelayedExchange {
     }
 
     pub fn needs_front(&self) -> bool {
-        self.side_roads
+        self.bypasses
             .iter()
-            .any(|road| road.by_front || road.kind.remedy() != Remedy::Gateway)
+            .any(|bypass| bypass.by_front || bypass.kind.remedy() != Remedy::Gateway)
     }
 
-    /// The side roads that still lead straight to it.
+    /// Returns the bypasses that still lead straight to the exchange, and not to its front.
     pub fn direct_bypasses(&self) -> impl Iterator<Item = &Bypass> {
-        self.side_roads.iter().filter(|road| !road.by_front)
+        self.bypasses.iter().filter(|bypass| !bypass.by_front)
     }
 
     /// Returns the direct bypasses that lose their delay unless they are pointed at the front.
@@ -173,7 +177,7 @@ impl fmt::Display for DelayedExchange {
 
 impl fmt::Display for Bypass {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let road = match self.kind {
+        let bypass = match self.kind {
             BypassKind::Binding => "the binding from exchange",
             BypassKind::DeadLetterArgument => "the dead-letter argument of queue",
             BypassKind::DeadLetterPolicy => "the dead-letter exchange of policy",
@@ -183,7 +187,7 @@ impl fmt::Display for Bypass {
             BypassKind::RemoteShovel => "the possibly remote shovel",
             BypassKind::Federation => "the federation of policy",
         };
-        write!(f, "{road} {:?}", self.name)
+        write!(f, "{bypass} {:?}", self.name)
     }
 }
 
@@ -246,7 +250,8 @@ impl<'a> Inventory<'a> {
         if entry.text("source").starts_with(names::MARK_PREFIX) {
             return;
         }
-        // What leaves a delayed exchange has had its delay, so that is no side road into the next.
+        // A message that leaves a delayed exchange has had its delay, so a binding from there is no
+        // bypass of the next exchange.
         if let Some(source) = self.named_by(entry, "source") {
             source.bindings.push(Binding {
                 destination_type: entry.text("destination_type").into(),
@@ -261,7 +266,7 @@ impl<'a> Inventory<'a> {
     fn add_bypass(&mut self, kind: BypassKind, entry: Entry<'a>, path: &str) {
         let key = (entry.text("vhost"), behind_front(entry.text(path)));
         if let Some(target) = self.0.get_mut(&key) {
-            target.side_roads.push(Bypass::new(kind, entry, path));
+            target.bypasses.push(Bypass::new(kind, entry, path));
         }
     }
 
@@ -289,12 +294,13 @@ impl<'a> Inventory<'a> {
         {
             exchange.policies.push(entry.text("name").into());
             exchange
-                .side_roads
+                .bypasses
                 .extend(federation.map(|path| Bypass::new(BypassKind::Federation, entry, path)));
         }
     }
 
-    /// A shovel's vhosts are those in its URIs, whichever one it is defined in.
+    /// Adds a shovel to the exchanges that it touches. The shovel's URIs give the vhosts,
+    /// regardless of the vhost in which the shovel is defined.
     fn add_shovel(&mut self, entry: Entry<'a>) {
         let source = ShovelEnd::new(entry, "src-uri");
         let destination = ShovelEnd::new(entry, "dest-uri");
@@ -318,7 +324,7 @@ impl<'a> Inventory<'a> {
                 false => continue,
             };
             exchange
-                .side_roads
+                .bypasses
                 .push(Bypass::new(kind, entry, "value/dest-exchange"));
         }
     }

@@ -1,8 +1,9 @@
-//! Leaving the `rabbitmq_delayed_message_exchange` plugin.
+//! Moves a broker off the `rabbitmq_delayed_message_exchange` plugin.
 //!
-//! [`definitions`], [`inventory`], [`harmful_policies`] and [`convert`] work on definitions and touch no broker.
-//! [`swap`] and [`pending_messages`] change a live one through [`rabbitmqctl`], since neither AMQP nor the
-//! management API can change an exchange's type or see inside the plugin.
+//! [`definitions`], [`inventory`], [`harmful_policies`] and [`convert`] work on the broker's
+//! exported definitions, and touch no broker. [`swap`] and [`pending_messages`] change a live
+//! broker through [`rabbitmqctl`], because neither AMQP nor the management API can change an
+//! exchange's type or see inside the plugin.
 
 pub mod convert;
 pub mod definitions;
@@ -19,5 +20,5 @@ pub mod rabbitmqctl;
 pub mod report;
 pub mod swap;
 
-/// The exchange type that the plugin adds.
+/// The plugin adds this exchange type.
 const PLUGIN_TYPE: &str = "x-delayed-message";

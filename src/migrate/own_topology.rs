@@ -1,4 +1,4 @@
-//! xdelay's own exchanges and queues, as definitions list them.
+//! Adds and repairs the entries for xdelay's own exchanges and queues in a broker's definitions.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use super::definitions::{Definitions, Entry};
 use crate::broker::topology;
 use crate::names;
 
-/// xdelay's lasting queues.
+/// Returns xdelay's queues in the definitions, except for the temporary ones.
 pub(super) fn queues(definitions: &Definitions) -> impl Iterator<Item = Entry<'_>> {
     definitions.section("queues").filter(|queue| {
         let name = queue.text("name");
@@ -14,7 +14,8 @@ pub(super) fn queues(definitions: &Definitions) -> impl Iterator<Item = Entry<'_
     })
 }
 
-/// Whether xdelay 0.2 declared the queue, or converted the definitions that did.
+/// Returns true if the queue has the arguments of xdelay 0.2, which declared it or converted its
+/// definition.
 pub(super) fn is_outdated(queue: Entry) -> bool {
     let (name, present) = (queue.text("name"), &queue.value["arguments"]);
     (names::FIXED_QUEUES.contains(&name) || name.starts_with(names::FRONT_PREFIX))
@@ -38,7 +39,8 @@ pub fn add_front(definitions: &mut Definitions, vhost: &str, front: &str) {
     definitions.add("bindings", vhost, &["source", "destination"], binding);
 }
 
-/// Mends what an export holds of a sidecar that ran on the exporting broker.
+/// Repairs the entries that a running sidecar has left in exported definitions, so that they can be
+/// imported.
 pub fn refresh(definitions: &mut Definitions) {
     let outdated: Vec<_> = queues(definitions)
         .filter(|queue| is_outdated(*queue))
@@ -48,7 +50,7 @@ pub fn refresh(definitions: &mut Definitions) {
         definitions.set(&pointer, arguments);
     }
 
-    // These last only as long as a connection of the sidecar.
+    // These exchanges and queues last only as long as one of the sidecar's connections.
     let is_transient =
         |name: &str| name.starts_with(names::TEMPORARY_PREFIX) || name == names::HELD_ROUTE;
     for section in ["exchanges", "queues", "bindings"] {

@@ -1,9 +1,9 @@
-//! Brings the messages that wait inside the plugin over to xdelay.
+//! Moves the messages that wait inside the plugin to xdelay.
 //!
-//! The plugin keeps running meanwhile. A batch is read, stored by xdelay, and only then deleted from
-//! the plugin, so a stop at any point loses nothing; and a message's receipt is the same on every
-//! run, so the next run stores nothing twice. Messages due within a margin are left for the plugin
-//! to deliver, which keeps its timers away from those that are in both places.
+//! The plugin keeps running meanwhile. A batch is read, stored by xdelay, and only then deleted
+//! from the plugin, so a stop at any point loses nothing. A message's receipt is the same on every
+//! run, so the next run stores nothing twice. Messages that are due within a margin are left for
+//! the plugin to deliver, so that its timers do not fire for a message while it is in both places.
 
 use std::fmt;
 use std::io::Write;
@@ -23,20 +23,22 @@ use crate::backup::line::{self, Line};
 use crate::message::{Envelope, Target};
 use crate::store::{Loaded, Record, Stored};
 
-/// Each batch starts `rabbitmqctl` twice, which takes about a second.
+/// Batches are large because each one starts `rabbitmqctl` twice, which takes about a second.
 const BATCH_MESSAGES: usize = 10_000;
 const BATCH_BYTES: usize = 16 << 20;
 
 #[derive(Default, Serialize)]
 pub struct Moved {
     pub moved: usize,
-    /// Stored by xdelay, but delivered by the plugin before they could be deleted from it.
+    /// These messages arrive twice: xdelay stored them, but the plugin delivered them before they
+    /// could be deleted from it.
     pub doubled: usize,
-    /// Still in the plugin, which will deliver them within the margin.
+    /// These messages are still in the plugin, which will deliver them within the margin.
     pub left: u64,
 }
 
-/// The start of an export. Imported, it makes xdelay delay for these exchanges, and open their fronts.
+/// Returns the first lines of an export. Importing those lines makes xdelay record the exchanges as
+/// delayed, and create their fronts.
 pub fn export_head(exchanges: &[DelayedExchange]) -> Vec<u8> {
     let mut export = Vec::new();
     Line::Version(line::VERSION).put(&mut export);
@@ -50,34 +52,36 @@ pub fn export_head(exchanges: &[DelayedExchange]) -> Vec<u8> {
     export
 }
 
-/// Writes an export of every pending message, and leaves it in the plugin.
+/// Writes an export of every pending message, and leaves the messages in the plugin.
 pub fn export(broker: &Rabbitmqctl, out: &mut impl Write) -> Result<()> {
-    let survey = PluginStatus::read(broker)?;
-    out.write_all(&export_head(&delayed_exchanges(&survey.definitions)?))?;
-    for_each_batch(broker, &survey, None, |_, batch| {
+    let status = PluginStatus::read(broker)?;
+    out.write_all(&export_head(&delayed_exchanges(&status.definitions)?))?;
+    for_each_batch(broker, &status, None, |_, batch| {
         Ok(out.write_all(&batch.append_to(Vec::new())?)?)
     })
 }
 
-/// Moves the messages due after the margin. `import` must return only once they are durable.
+/// Moves the messages that are due after the margin. `import` must return only once its messages
+/// are durable.
 pub fn move_to_sidecar(
     broker: &Rabbitmqctl,
-    survey: &PluginStatus,
+    status: &PluginStatus,
     margin_ms: u64,
     mut import: impl FnMut(&[u8]) -> Result<Imported>,
 ) -> Result<Moved> {
-    // Swapping finds what xdelay could not deliver to, and stops the plugin from filling up again.
-    for exchange in delayed_exchanges(&survey.definitions)? {
+    // The swap has to come first, because it finds exchanges that xdelay could not deliver to, and
+    // stops the plugin from filling up again.
+    for exchange in delayed_exchanges(&status.definitions)? {
         ensure!(
             !exchange.needs_plugin,
             "{exchange} is still the plugin's; run `xdelay migrate swap` first"
         );
     }
-    // Shows a wrong address or token before there is a batch to be in doubt about.
+    // An empty import reveals a wrong address or token before any message is at stake.
     import(&export_head(&[]))?;
 
     let mut total = Moved::default();
-    for_each_batch(broker, survey, Some(margin_ms), |node, batch| {
+    for_each_batch(broker, status, Some(margin_ms), |node, batch| {
         let receipts = Vec::from_iter(batch.messages.iter().map(|message| &message.receipt));
         let imported = import(&batch.append_to(export_head(&[]))?)?;
         let (stored, sent) = (imported.added + imported.skipped, receipts.len());
@@ -99,11 +103,11 @@ pub fn move_to_sidecar(
 
 fn for_each_batch(
     broker: &Rabbitmqctl,
-    survey: &PluginStatus,
+    status: &PluginStatus,
     mut margin_ms: Option<u64>,
     mut handle: impl FnMut(&str, &Batch) -> Result<()>,
 ) -> Result<()> {
-    for node in survey.nodes.iter().filter(|node| node.pending > 0) {
+    for node in status.nodes.iter().filter(|node| node.pending > 0) {
         let mut after = Some(0);
         while after.is_some() {
             let started = Instant::now();
@@ -118,7 +122,8 @@ fn for_each_batch(
             if !batch.messages.is_empty() {
                 handle(&node.node, &batch)?;
             }
-            // On a busy broker too, the next batch must be gone before any of it is due.
+            // The margin grows on a busy broker, because the next batch must be deleted before any
+            // message in it is due.
             let needed_ms = 3 * started.elapsed().as_millis() as u64;
             margin_ms = margin_ms.map(|margin_ms| margin_ms.max(needed_ms));
             after = batch.more.then_some(batch.through);
@@ -127,7 +132,8 @@ fn for_each_batch(
     Ok(())
 }
 
-/// The messages of one node with keys in `(after, through]`, which count by that node's clock.
+/// A batch holds the messages of one node whose due times, by that node's clock, are in `(after,
+/// through]`.
 #[derive(Deserialize)]
 struct Batch {
     after: u64,
@@ -136,7 +142,7 @@ struct Batch {
     messages: Vec<PluginMessage>,
 }
 
-/// The last three fields are in base64.
+/// The routing key, the properties and the body are in base64.
 #[derive(Deserialize)]
 struct PluginMessage {
     vhost: String,

@@ -1,4 +1,5 @@
-//! What a live broker still has of the plugin.
+//! Reads what still depends on the plugin on a live broker, and decides whether it is safe to
+//! disable the plugin.
 
 use std::fmt;
 
@@ -13,7 +14,8 @@ use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
 
 pub struct PluginStatus {
     pub nodes: Vec<Node>,
-    /// Enough to find delayed exchanges, side roads and harmful policies in, but not to boot from.
+    /// These definitions are enough to find delayed exchanges, bypasses and harmful policies, but
+    /// not to boot from.
     pub definitions: Definitions,
 }
 
@@ -24,12 +26,13 @@ pub struct Node {
     pub pending: u64,
     #[serde(deserialize_with = "jiff::fmt::serde::timestamp::millisecond::optional::deserialize")]
     pub last_due: Option<Timestamp>,
-    /// The definitions that it imports when it starts, where they name the plugin's type.
+    /// The node imports these definitions files when it starts, and they still name the plugin's
+    /// exchange type.
     pub unconverted_boot_files: Vec<String>,
 }
 
 impl Node {
-    /// Why this node cannot do without the plugin yet.
+    /// Returns the reasons why this node cannot do without the plugin yet.
     fn reasons(&self) -> impl Iterator<Item = String> {
         let Self { node, pending, .. } = self;
         let holding = (*pending > 0).then(|| {
@@ -51,9 +54,9 @@ impl Node {
 }
 
 impl PluginStatus {
-    /// Fails unless every node of the cluster answers.
+    /// Reads the status, and fails unless every node of the cluster replies.
     pub fn read(broker: &Rabbitmqctl) -> Result<Self> {
-        let calls = [PLUGIN.call("survey", ()), TOPOLOGY.call("definitions", ())];
+        let calls = [PLUGIN.call("status", ()), TOPOLOGY.call("definitions", ())];
         let (nodes, definitions) = broker.eval(&calls)?;
         Ok(Self { nodes, definitions })
     }
@@ -63,7 +66,7 @@ impl PluginStatus {
     }
 }
 
-/// Whether the plugin can go. Disabling it deletes what it holds.
+/// This result says whether the plugin can be disabled, which deletes the messages that it holds.
 #[derive(Serialize)]
 pub struct DisableCheck {
     pub safe: bool,
@@ -72,9 +75,9 @@ pub struct DisableCheck {
 }
 
 impl DisableCheck {
-    pub fn new(survey: PluginStatus) -> Result<Self> {
+    pub fn new(status: PluginStatus) -> Result<Self> {
         let mut reasons = Vec::new();
-        let exchanges = delayed_exchanges(&survey.definitions)?;
+        let exchanges = delayed_exchanges(&status.definitions)?;
         for exchange in &exchanges {
             if exchange.needs_plugin {
                 reasons.push(format!(
@@ -82,22 +85,22 @@ impl DisableCheck {
                 ));
                 continue;
             }
-            let roads = exchange.bypasses_to_repoint();
-            reasons.extend(roads.map(|road| {
-                format!("{road} leads to {exchange} with no delay; run `xdelay migrate swap`")
+            let bypasses = exchange.bypasses_to_repoint();
+            reasons.extend(bypasses.map(|bypass| {
+                format!("{bypass} leads to {exchange} with no delay; run `xdelay migrate swap`")
             }));
         }
-        let vhosts = served_vhosts(&survey.definitions, &exchanges);
-        for exemption in missing_exemptions(&survey.definitions, &exchanges, vhosts) {
+        let vhosts = served_vhosts(&status.definitions, &exchanges);
+        for exemption in missing_exemptions(&status.definitions, &exchanges, vhosts) {
             let (vhost, causes) = (&exemption.vhost, exemption.causes.join("; "));
             let command = exemption.command();
             reasons.push(format!("in vhost {vhost:?}, {causes}; run `{command}`"));
         }
-        reasons.extend(survey.nodes.iter().flat_map(Node::reasons));
+        reasons.extend(status.nodes.iter().flat_map(Node::reasons));
         Ok(Self {
             safe: reasons.is_empty(),
             reasons,
-            nodes: survey.nodes,
+            nodes: status.nodes,
         })
     }
 }

@@ -1,23 +1,25 @@
-//! The pattern of a RabbitMQ policy.
+//! Matches names against the regular expression of a RabbitMQ policy.
 //!
-//! The broker's regular expressions are richer than ours. Of what ours lack, policies often use a
-//! negative lookahead at the start, as in `^(?!amq\.)`, so this module reads that by itself.
+//! The broker's regular expressions are richer than those of `regex_lite`. The one missing feature
+//! that policies often use is a negative lookahead at the start, as in `^(?!amq\.)`, so this module
+//! evaluates such lookaheads itself.
 
 use regex_lite::Regex;
 
-/// Stands for the start of a name that a lookahead has refused.
+/// This expression matches nothing. It replaces `^` for a name that a lookahead has refused.
 const NO_START: &str = r"[^\s\S]";
 
 pub struct Pattern {
     lookaheads: Vec<Regex>,
-    /// What follows the lookaheads.
+    /// This expression is the part of the pattern that follows the lookaheads.
     rest: Regex,
-    /// The same for a name that they refuse, which can still match after a `|`.
+    /// This variant of `rest` is for a name that a lookahead refuses, which can still match an
+    /// alternative after a `|`.
     rest_if_refused: Regex,
 }
 
 impl Pattern {
-    /// Gives `None` for a pattern that only the broker can read.
+    /// Returns `None` for a pattern that only the broker can read.
     pub fn new(text: &str) -> Option<Self> {
         let Some(mut rest) = text.strip_prefix('^') else {
             let rest = Regex::new(text).ok()?;
@@ -29,7 +31,8 @@ impl Pattern {
         };
         let mut lookaheads = Vec::new();
         while let Some(open) = rest.strip_prefix("(?!") {
-            // The lookahead ends at the first bracket that leaves a whole expression before it.
+            // The lookahead ends at the first closing parenthesis that has a valid expression
+            // before it.
             let (inner, after) = open
                 .match_indices(')')
                 .map(|(at, _)| (&open[..at], &open[at + 1..]))

@@ -1,7 +1,7 @@
 //! Calls the modules in `erlang/` on a broker, through `rabbitmqctl eval`.
 //!
-//! Request and answer both travel as JSON in base64, so no name is ever read as Erlang, and no
-//! terminal, locale or wrapper command can alter one.
+//! Requests and replies both travel as JSON in base64, so no name is ever read as Erlang, and no
+//! terminal, locale or wrapper command can alter a name.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -18,7 +18,8 @@ pub(super) const TOPOLOGY: Module = Module(include_str!("erlang/topology.erl"));
 const CALLER: &str = include_str!("erlang/call.eval");
 const REPLY_PREFIX: &str = "xdelay-answer:";
 
-/// A command line that reaches a node's `rabbitmqctl` and passes standard input on to it.
+/// This command line runs the `rabbitmqctl` of one broker node, and must pass standard input on to
+/// it.
 #[derive(Clone, Debug)]
 pub struct Rabbitmqctl {
     program: String,
@@ -39,7 +40,7 @@ impl FromStr for Rabbitmqctl {
     }
 }
 
-/// The source of an Erlang module.
+/// A `Module` holds the source text of an Erlang module.
 pub(super) struct Module(&'static str);
 
 impl Module {
@@ -56,7 +57,7 @@ enum Reply<T> {
 }
 
 impl Rabbitmqctl {
-    /// Makes the calls in order, in one run of `rabbitmqctl`. `T` is a tuple of their answers.
+    /// Makes the calls in order, in one run of `rabbitmqctl`. `T` is a tuple of their replies.
     pub(super) fn eval<T: DeserializeOwned>(&self, calls: &[Value]) -> Result<T> {
         let calls = BASE64_STANDARD.encode(serde_json::to_vec(calls)?);
         let expression =
@@ -77,7 +78,8 @@ impl Rabbitmqctl {
             })?;
         let stdin = child.stdin.take();
         let output = std::thread::scope(|scope| {
-            // A command that stops reading says why in its own output.
+            // A failed write is ignored, because a command that stops reading says why in its own
+            // output.
             scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(expression.as_bytes())));
             child.wait_with_output()
         })?;

@@ -1,4 +1,4 @@
-//! The delayed exchanges of a broker, for people and for programs.
+//! Formats the report on a broker's delayed exchanges that `xdelay migrate report` prints.
 
 use std::fmt;
 
@@ -48,14 +48,14 @@ fn describe(exchange: &DelayedExchange, f: &mut fmt::Formatter) -> fmt::Result {
     for shovel in &exchange.shovels_out {
         writeln!(f, "  is read by shovel {shovel:?}")?;
     }
-    for road in &exchange.side_roads {
-        let remedy = match road.kind.remedy() {
-            _ if road.by_front => "leads to the front",
+    for bypass in &exchange.bypasses {
+        let remedy = match bypass.kind.remedy() {
+            _ if bypass.by_front => "leads to the front",
             Remedy::Front => "moves to the front",
             Remedy::FrontByRedeclaring => "must name the front, also in the code that declares it",
             Remedy::Gateway => "stays, so consumers must connect through the gateway",
         };
-        writeln!(f, "  side road: {road} {remedy}")?;
+        writeln!(f, "  bypass: {bypass} {remedy}")?;
     }
     for obstacle in &exchange.obstacles {
         writeln!(f, "  in the way: {obstacle}")?;

@@ -1,8 +1,9 @@
 //! Turns the plugin's exchanges into ordinary ones on a live broker, and back.
 //!
 //! Every step leaves a broker that delays correctly, so a swap that stops anywhere can be run again
-//! or undone. The gateway and the fronts take over first, while the plugin still backs them up; the
-//! type changes last, once the plugin is seen to get nothing more.
+//! or undone. The gateway and the fronts take over first, while the plugin still delays any message
+//! that gets past them. The exchange's type changes last, once the plugin is seen to get no more
+//! messages.
 
 use std::fmt;
 
@@ -22,7 +23,7 @@ pub struct Plan {
     pub exempt: Vec<Exemption>,
     pub repoint: Vec<Repoint>,
     pub retype: Vec<Retype>,
-    /// While there is one, nothing is changed.
+    /// The plan is not applied while it has any obstacle.
     pub obstacles: Vec<String>,
 }
 
@@ -58,15 +59,15 @@ impl Plan {
         for exchange in exchanges {
             let front = exchange.front();
             let mut obstacles = exchange.obstacles.clone();
-            for road in exchange.direct_bypasses() {
-                match road.kind.remedy() {
-                    Remedy::Front => plan.repoint(road, &exchange.name, &front),
+            for bypass in exchange.direct_bypasses() {
+                match bypass.kind.remedy() {
+                    Remedy::Front => plan.repoint(bypass, &exchange.name, &front),
                     Remedy::FrontByRedeclaring => obstacles.push(format!(
-                        "{road} cannot be changed on a live broker; declare that exchange anew, with {front:?}"
+                        "{bypass} cannot be changed on a live broker; declare that exchange anew, with {front:?}"
                     )),
                     Remedy::Gateway if consumers_on_gateway || !exchange.needs_plugin => {}
                     Remedy::Gateway => obstacles.push(format!(
-                        "{road} leads to it, and only the gateway can hold those messages back; \
+                        "{bypass} leads to it, and only the gateway can hold those messages back; \
                          move its consumers there and add --consumers-on-gateway"
                     )),
                 }
@@ -76,7 +77,8 @@ impl Plan {
                     .iter()
                     .map(|obstacle| format!("{exchange}: {obstacle}")),
             );
-            // Also when it has that type already: a run that stopped may have left its routes unindexed.
+            // An exchange that already has this type is retyped too, because an interrupted run may
+            // have left its routes unindexed.
             plan.retype(exchange, &exchange.routing);
         }
         plan
@@ -90,18 +92,19 @@ impl Plan {
         }
         for exchange in exchanges {
             plan.retype(exchange, PLUGIN_TYPE);
-            for road in &exchange.side_roads {
-                if road.by_front && road.kind.remedy() == Remedy::Front {
-                    plan.repoint(road, &exchange.front(), &exchange.name);
+            for bypass in &exchange.bypasses {
+                if bypass.by_front && bypass.kind.remedy() == Remedy::Front {
+                    plan.repoint(bypass, &exchange.front(), &exchange.name);
                 }
             }
         }
         plan
     }
 
-    /// xdelay must know the exchanges by now. With `watch_ms`, the plugin must stay idle for that long.
+    /// Applies the plan. xdelay must already have marks for the exchanges. If `watch_ms` is given,
+    /// the types change only after the plugin has taken no message for that long.
     pub fn apply(&self, broker: &Rabbitmqctl, watch_ms: Option<u64>) -> Result<()> {
-        // The fronts are exempt before any message is led to them.
+        // The exemptions come first, so that no policy harms the first messages that reach a front.
         let exempt = TOPOLOGY.call("exempt", &self.exempt);
         let repoint = TOPOLOGY.call("repoint", &self.repoint);
         let retype = TOPOLOGY.call("retype", &self.retype);
@@ -126,21 +129,22 @@ impl Plan {
         broker.eval::<IgnoredAny>(&[retype]).map(drop)
     }
 
-    /// The plugin is back in place before anything is pointed at it.
+    /// Applies an undo plan. The exchanges get the plugin's type back before any bypass is pointed
+    /// at them.
     pub fn apply_undo(&self, broker: &Rabbitmqctl) -> Result<()> {
         let retype = TOPOLOGY.call("retype", &self.retype);
         let repoint = TOPOLOGY.call("repoint", &self.repoint);
         broker.eval::<IgnoredAny>(&[retype, repoint]).map(drop)
     }
 
-    fn repoint(&mut self, road: &Bypass, from: &str, to: &str) {
+    fn repoint(&mut self, bypass: &Bypass, from: &str, to: &str) {
         self.repoint.push(Repoint {
-            kind: road.kind,
-            vhost: road.vhost.clone(),
-            name: road.name.clone(),
+            kind: bypass.kind,
+            vhost: bypass.vhost.clone(),
+            name: bypass.name.clone(),
             from: from.into(),
             to: to.into(),
-            description: road.to_string(),
+            description: bypass.to_string(),
         });
     }
 
@@ -164,8 +168,8 @@ impl fmt::Display for Plan {
             writeln!(f, "In vhost {:?}, add {exemption}.", exemption.vhost)?;
         }
         for step in &self.repoint {
-            let (vhost, road, to) = (&step.vhost, &step.description, &step.to);
-            writeln!(f, "In vhost {vhost:?}, point {road} at {to:?}.")?;
+            let (vhost, bypass, to) = (&step.vhost, &step.description, &step.to);
+            writeln!(f, "In vhost {vhost:?}, point {bypass} at {to:?}.")?;
         }
         for step in &self.retype {
             let (vhost, name, to) = (&step.vhost, &step.exchange, &step.to);

@@ -1,4 +1,5 @@
-//! `export` and `import`.
+//! Implements `xdelay export` and `xdelay import`, which stream a backup from and to a running
+//! sidecar.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -17,9 +18,11 @@ use crate::cli::terminal::{self, line, messages};
 use crate::thread_priority::Priority;
 
 const BUFFER_BYTES: usize = 256 << 10;
-/// One sync of a whole export would hold up those of the store and the broker on the same disk.
+/// An export is synced in pieces of this size. A single sync of the whole file would hold up the
+/// syncs of the store and the broker on the same disk.
 const SYNC_BYTES: usize = 4 << 20;
-/// JSON has no line break inside a string, so this is the start of a line.
+/// A message's line starts with these bytes. JSON has no line break inside a string, so no body can
+/// imitate such a line.
 const MESSAGE_START: &[u8] = br#"{"message""#;
 
 #[derive(clap::Args)]
@@ -88,7 +91,8 @@ pub fn import(args: ImportArgs) -> Result<()> {
         None => (Box::new(io::stdin()), None),
     };
     let client = args.client.connect()?;
-    // A refusal in the middle of an upload would show only as a broken connection.
+    // This request checks the token first, because a refusal in the middle of an upload would show
+    // only as a broken connection.
     client.get::<Status>("status", &[])?;
     let query = [
         ("pause", (!args.no_pause).to_string()),
@@ -127,7 +131,8 @@ fn file_unless_dash(file: Option<PathBuf>) -> Option<PathBuf> {
     file.filter(|path| path != Path::new("-"))
 }
 
-/// A failed export leaves the last backup as it was.
+/// Writes the export to a temporary file and then renames it, so that a failed export leaves the
+/// last backup as it was.
 fn save(client: &ApiClient, path: &Path) -> Result<u64> {
     // A pipe or a device cannot be replaced.
     if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
@@ -150,7 +155,7 @@ fn save(client: &ApiClient, path: &Path) -> Result<u64> {
     saved.inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
-/// Gives the number of messages.
+/// Copies the export to `out`, and returns the number of messages in it.
 fn download(client: &ApiClient, out: &mut impl Write) -> Result<u64> {
     let status: Status = client.get("status", &[])?;
     let progress = terminal::message_progress(status.pending_messages);
@@ -160,7 +165,8 @@ fn download(client: &ApiClient, out: &mut impl Write) -> Result<u64> {
         let start = text.len();
         let read = lines.read_until(b'\n', &mut text);
         let ended = read.or_else(|error| {
-            // A pipeline can hide the exit status. Half a line makes an import refuse the file.
+            // A pipeline can hide the exit status, so a broken export ends in half a line, which
+            // makes an import refuse the file.
             out.write_all(&[&text[..start], MESSAGE_START].concat())?;
             out.flush()?;
             bail!("the export broke off: {error}")

@@ -1,4 +1,5 @@
-//! `cancel`, `reschedule`, `release`, `purge`, `pause` and `resume`.
+//! Implements the commands that change pending messages or hold them back: `cancel`, `reschedule`,
+//! `release`, `purge`, `pause` and `resume`.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -37,7 +38,8 @@ pub struct RescheduleArgs {
     delay: Option<u64>,
 
     /// The new due time: RFC 3339 with an offset, or a Unix time
-    // It stays text, since it may count from now, and a question can take long.
+    // The time is kept as text, because it may be relative to now, and the user may take long to
+    // confirm.
     #[arg(long, visible_alias = "due", env = "XDELAY_UNTIL", value_name = "TIME", value_parser = |text: &str| parse_due(text).map(|_| text.to_owned()), group = "time")]
     until: Option<String>,
 
@@ -77,7 +79,8 @@ pub fn run(args: Args, change: Change) -> Result<()> {
     apply(args, || Ok(change))
 }
 
-/// `change_now` gives the change anew after a question, so that a delay counts from the answer.
+/// Applies a change to the messages that the filters match, after asking the user if need be.
+/// `change_now` is called again after the question, so that a delay counts from the answer.
 fn apply(args: Args, change_now: impl Fn() -> Result<Change>) -> Result<()> {
     let (filter, scope) = (Filter::from(args.filter), args.scope);
     let mut change = change_now()?;
@@ -113,7 +116,8 @@ fn apply(args: Args, change_now: impl Fn() -> Result<Change>) -> Result<()> {
         in_doubt == 0,
         "too late for {left}, which may have been delivered"
     );
-    // A script that cancels one message has to learn whether that worked.
+    // A script that cancels one message must be able to tell from the exit status whether that
+    // worked.
     let removes = matches!(change, Change::Cancel | Change::Purge);
     if filter.names_messages() && changed == 0 {
         let listing: Listing = client.get("messages", &filter.parameters())?;

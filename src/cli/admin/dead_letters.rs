@@ -1,4 +1,4 @@
-//! `dead list` and `dead replay`.
+//! Implements `xdelay dead list` and `xdelay dead replay`.
 
 use anyhow::{Context, Result, ensure};
 
@@ -131,7 +131,8 @@ fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> Result<ScanReport> {
     let query = query(dry_run);
     let progress = terminal::progress("{spinner} {human_pos} replayed, {elapsed}", None);
     let mut report: ReplayReport = client.post("dead/replay", &query)?;
-    // Those that die again join the end of the queue, and must not keep this going for ever.
+    // A replayed message that fails again joins the end of the queue, so the loop is bounded by the
+    // initial count.
     let total = report.survey.total;
     while report.survey.more && report.replayed + report.skipped < total {
         progress.set_position(report.replayed);

@@ -1,4 +1,4 @@
-//! The flags that choose messages, and those that say how far a change may reach.
+//! Declares the flags that select messages, and the flags that guard against changing too many.
 
 use anyhow::ensure;
 use clap::parser::ValueSource;
@@ -11,7 +11,8 @@ use crate::cli::common_flags::parse_name;
 use crate::message::Receipt;
 use crate::store::TargetFilter;
 
-// The variables have a prefix of their own, or the sidecar's XDELAY_VHOST would hide messages.
+// These environment variables have a prefix of their own. Otherwise the sidecar's XDELAY_VHOST
+// would act as a filter and hide messages.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
 pub struct FilterArgs {
@@ -44,7 +45,8 @@ pub struct FilterArgs {
     due_before: Option<u64>,
 }
 
-// What widens or confirms a change has no variable: one left in a shell would act unseen.
+// `--all` and `--yes` have no environment variable, because a variable left in a shell would widen
+// or confirm a change unnoticed.
 #[derive(clap::Args)]
 pub struct ScopeArgs {
     #[command(flatten)]
@@ -63,12 +65,14 @@ pub struct ScopeArgs {
     pub dry_run: bool,
 }
 
-/// Whether a filter is on the command line. Parsing takes each flag out of the matches, so this has
-/// to come before the filters.
+/// This value is true if a filter was given on the command line, and not just in the environment.
+/// Clap takes each flag out of the matches as it parses it, so this field must be parsed before the
+/// filters.
 struct HasCommandLineFilter(bool);
 
 impl ScopeArgs {
-    /// Refuses a change that chooses no messages, or does so by a slip. `every` is what --all means.
+    /// Refuses a change that has no filter, or whose filter is empty by mistake. `every` describes,
+    /// for the error message, what `--all` would do.
     pub fn check(&self, filter: &Filter, every: &str) -> anyhow::Result<()> {
         ensure!(
             self.all || self.typed.0 || filter.names_messages(),
@@ -77,7 +81,8 @@ impl ScopeArgs {
         refuse_blanks(filter)
     }
 
-    /// Whether to count the messages first, and ask.
+    /// Returns true if the command should count the matching messages and ask the user before it
+    /// changes them.
     pub fn needs_confirmation(&self, filter: &Filter) -> bool {
         filter.is_bulk(self.all) && !self.yes && !self.dry_run && terminal::is_interactive()
     }
@@ -137,7 +142,7 @@ impl From<FilterArgs> for Filter {
     }
 }
 
-/// An empty value most often is a shell variable that is not set.
+/// Refuses an empty filter, which most often comes from a shell variable that is not set.
 fn refuse_blanks(filter: &Filter) -> anyhow::Result<()> {
     let exchange = filter.selection.exchange.as_deref();
     ensure!(

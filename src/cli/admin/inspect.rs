@@ -1,4 +1,4 @@
-//! `status`, `list` and `show`.
+//! Implements the commands that only read from a sidecar: `status`, `list` and `show`.
 
 use std::io::{self, Write};
 
@@ -152,7 +152,7 @@ pub fn show(args: ShowArgs) -> Result<()> {
     print_content(detail.content)
 }
 
-/// Follows the pages until there are `limit` messages, or no more.
+/// Fetches one page after another, until it has `limit` messages or the pages end.
 fn fetch_pages(
     client: &ApiClient,
     filter: &Filter,

@@ -1,4 +1,4 @@
-//! The commands that act on a running sidecar, through its API.
+//! Declares and dispatches the commands that act on a running sidecar through its API.
 
 mod backup;
 mod change;
@@ -24,7 +24,7 @@ pub enum Command {
     Reschedule(change::RescheduleArgs),
     /// Make messages due now
     Release(change::Args),
-    /// Remove messages, also those that a fault has left in doubt
+    /// Remove messages, also those that a failure has left in doubt
     Purge(change::Args),
     /// Hold back releases, to all exchanges or to one, until `resume`
     Pause(change::PauseArgs),

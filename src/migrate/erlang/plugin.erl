@@ -1,23 +1,25 @@
-%% Looks inside the plugin, which keeps a process and two tables of its own on each node:
+%% This module reads and deletes the plugin's pending messages. On each node, the plugin has a process and two
+%% tables of its own:
 %%
 %%   entries   {delay_entry, Key, Message, Ref}, several to a key
 %%   index     the same keys, in order
 %%   Key       {delay_key, DueMs, Exchange}
 -module(plugin).
--export([survey/2, watch/2, read/2, forget/2]).
+-export([status/2, watch/2, read/2, forget/2]).
 
 -record(batch, {through, count = 0, bytes = 0, messages = []}).
 
-%% What each node still has of the plugin.
-survey(null, Nodes) ->
-    [erpc:call(Node, fun survey/0) || Node <- Nodes].
+%% Returns, for each node, whether the plugin runs, how many messages it holds, and which boot files need it.
+status(null, Nodes) ->
+    [erpc:call(Node, fun status/0) || Node <- Nodes].
 
-%% The exchanges, as [vhost, name], for which the plugin takes a message on any node in the next `Ms`.
+%% Returns the exchanges, as [vhost, name], for which the plugin takes a message on any node within the next
+%% `Ms` milliseconds.
 watch(Ms, Nodes) ->
     Watching = [erpc:send_request(Node, fun() -> watch(Ms, whereis(process()), self()) end) || Node <- Nodes],
     lists:usort(lists:flatmap(fun erpc:receive_response/1, Watching)).
 
-%% One batch of a node's pending messages, by due time. Changes nothing.
+%% Returns one batch of a node's pending messages in the order of their due times, and changes nothing.
 read(#{<<"node">> := Node, <<"after">> := After, <<"margin_ms">> := MarginMs} = Request, _Nodes) ->
     erpc:call(binary_to_atom(Node), fun() ->
         From = case MarginMs of
@@ -29,16 +31,17 @@ read(#{<<"node">> := Node, <<"after">> := After, <<"margin_ms">> := MarginMs} = 
           messages => lists:reverse(Batch#batch.messages)}
     end).
 
-%% Deletes from a node's plugin the messages with these receipts, and answers how many it found.
+%% Deletes the messages with these receipts from one node's plugin, and returns how many it found.
 forget(#{<<"node">> := Node, <<"after">> := After, <<"through">> := Through, <<"receipts">> := Receipts}, _Nodes) ->
     erpc:call(binary_to_atom(Node), fun() ->
         Forgotten = forget_from(key_after(After), Through, maps:from_keys(Receipts, true)),
-        %% Otherwise a crash of the broker could bring them back, to be delivered twice.
+        %% The log is synced so that a crash of the broker cannot bring the messages back, to be delivered
+        %% twice.
         _ = mnesia:sync_log(),
         Forgotten
     end).
 
-survey() ->
+status() ->
     Pending = case ets:info(entries(), size) of
         undefined -> 0;
         Size -> Size
@@ -50,7 +53,8 @@ survey() ->
     #{node => node(), plugin_enabled => is_pid(whereis(process())), pending => Pending,
       last_due => LastDue, unconverted_boot_files => unconverted_boot_files()}.
 
-%% A node that imports an unknown exchange type at boot does not start.
+%% Returns the definitions files that this node imports at boot and that name the plugin's type. A node that
+%% imports an unknown exchange type does not start.
 unconverted_boot_files() ->
     Settings = [rabbit_definitions_import_local_filesystem:location(),
                 application:get_env(rabbitmq_management, load_definitions, none)],
@@ -64,7 +68,8 @@ watch(_Ms, undefined, _Watcher) ->
     [];
 watch(Ms, Plugin, Watcher) ->
     Until = erlang:monotonic_time(millisecond) + Ms,
-    %% Runs inside the plugin's process for each of its events, and takes itself out when late.
+    %% This function runs inside the plugin's process for each of its events, and removes itself once the time
+    %% is up.
     Tap = fun(Seen, Event, _) ->
         case {erlang:monotonic_time(millisecond) > Until, Event} of
             {true, _} ->
@@ -86,7 +91,8 @@ watch(Ms, Plugin, Watcher) ->
 arrivals() ->
     receive {arrival, Name} -> [Name | arrivals()] after 0 -> [] end.
 
-%% A batch ends between two milliseconds, so that a time is all that the next one needs.
+%% A batch never splits the messages of one millisecond, so a due time is enough to say where the next batch
+%% starts.
 gather('$end_of_table', Batch, _, _) ->
     {false, Batch};
 gather({delay_key, DueMs, _}, #batch{through = Through, count = Count, bytes = Bytes} = Batch, _,
@@ -115,7 +121,7 @@ message({delay_entry, {delay_key, DueMs, Exchange}, Stored, _} = Entry, Offset) 
       properties => base64:encode(rabbit_framing_amqp_0_9_1:encode_properties(with_bcc(Properties, MoreKeys))),
       body => base64:encode(iolist_to_binary(lists:reverse(BodyReversed)))}.
 
-%% The broker has already turned the BCC header into routing keys and removed it.
+%% Restores the BCC header, which the broker has already turned into routing keys and removed.
 with_bcc(Properties, Keys) ->
     Headers = case element(4, Properties) of
         undefined -> [];
@@ -137,7 +143,7 @@ forget_from({delay_key, DueMs, _} = Key, Through, Moved) when DueMs =< Through -
 forget_from(_, _, _) ->
     0.
 
-%% A message may have joined a key since it was read. That one stays.
+%% A message may have been added under this key since the key was read, and that message must stay.
 forget_key(Key, Refs) ->
     IsMoved = fun({_, _, _, Ref}) -> is_map_key(Ref, Refs) end,
     case lists:partition(IsMoved, mnesia:dirty_read(entries(), Key)) of
@@ -149,18 +155,20 @@ forget_key(Key, Refs) ->
             length([ok = mnesia:dirty_delete_object(entries(), Entry) || Entry <- Gone])
     end.
 
-%% The same on every run, so that importing a message twice stores it once.
+%% A receipt is the same on every run, so that importing a message twice stores it once.
 receipt({delay_entry, {delay_key, DueMs, _}, _, Ref}) ->
     binary:encode_hex(erlang:md5(term_to_binary({DueMs, Ref}))).
 
-%% Keys count in Erlang system time, which is monotonic time plus an offset and can stand apart from
-%% the wall clock. The plugin also rounds them down, hence the extra millisecond. The wall clock is
-%% read last, so that a pause in between makes a message late and not early.
+%% Returns what to add to a key's time to get wall-clock time. Keys count in Erlang system time, which is
+%% monotonic time plus an offset and can differ from the wall clock. The plugin also rounds keys down, hence
+%% the extra millisecond. The wall clock is read last, so that a pause between the two readings makes a
+%% message late and not early.
 wall_clock_offset() ->
     ErlangTime = erlang:system_time(microsecond),
     ceil((os:system_time(microsecond) - ErlangTime) / 1000) + 1.
 
-%% A binary sorts after any exchange, so this steps past every key of that millisecond.
+%% Returns the first key after this millisecond. A binary sorts after any exchange, so the search skips every
+%% key of the millisecond.
 key_after(DueMs) ->
     mnesia:dirty_next(index(), {delay_key, DueMs, <<>>}).
 

@@ -1,13 +1,13 @@
-%% Reads and changes exchanges and what leads to them. The broker's records are not at hand, so their
-%% tuples are spelled out:
+%% This module reads and changes exchanges, and the bindings, policies and shovels that lead to them. The
+%% broker's record definitions are not available here, so the code uses the tuples:
 %%
 %%   {exchange, Name, Type, _, _, Internal, Arguments, ...}
 %%   {binding, Source, Key, Destination, Arguments}
 -module(topology).
 -export([definitions/2, exempt/2, repoint/2, retype/2]).
 
-%% In the shape of a definitions file. The broker's own export leaves out internal exchanges and
-%% exclusive queues, which matter here.
+%% Returns the topology in the shape of a definitions file. The broker's own export would leave out internal
+%% exchanges and exclusive queues, which matter here.
 definitions(null, _Nodes) ->
     #{exchanges => lists:map(fun exchange/1, rabbit_exchange:list()),
       queues => lists:map(fun queue/1, rabbit_amqqueue:list()),
@@ -22,14 +22,14 @@ exempt(Exemptions, _Nodes) ->
     null.
 
 %% Points bindings, policies and shovels at another exchange.
-repoint(Roads, _Nodes) ->
+repoint(Bypasses, _Nodes) ->
     [await_front(rabbit_misc:r(VHost, exchange, Front), 200)
-     || #{<<"vhost">> := VHost, <<"to">> := <<"x-delayed.to.", _/binary>> = Front} <- Roads],
-    lists:foreach(fun repoint/1, Roads),
+     || #{<<"vhost">> := VHost, <<"to">> := <<"x-delayed.to.", _/binary>> = Front} <- Bypasses],
+    lists:foreach(fun repoint/1, Bypasses),
     null.
 
-%% Changes the type of exchanges where they stand. Deleting and declaring one again would leave a gap
-%% in which publishes fail, and a longer one in which they miss the bindings that are not back yet.
+%% Changes the type of each exchange in place. Deleting an exchange and declaring it again would leave a gap
+%% in which publishes fail, and a longer gap in which they miss the bindings that are not back yet.
 retype(Exchanges, _Nodes) ->
     lists:foreach(fun retype/1, Exchanges),
     null.
@@ -49,7 +49,7 @@ queue_arguments(<<"x-delayed", _/binary>>, Table) ->
 queue_arguments(_, Table) ->
     texts([<<"x-dead-letter-exchange">>], Table).
 
-%% Without its key, which need not be UTF-8.
+%% The binding's routing key is left out, because it need not be UTF-8.
 binding({binding, {resource, VHost, _, Source}, _, {resource, _, Kind, Destination}, _}) ->
     #{vhost => VHost, source => Source, destination => Destination, destination_type => Kind}.
 
@@ -78,7 +78,8 @@ exempt(#{<<"kind">> := Kind, <<"vhost">> := VHost, <<"name">> := Name, <<"patter
     end,
     ok = Set(VHost, Name, Pattern, maps:to_list(Definition), Priority, <<"queues">>, user()).
 
-%% xdelay has only just been told of its fronts, and one with no queue behind it would drop messages.
+%% Waits until a front has its queue. xdelay has only just been told of its fronts, and a front without a
+%% queue would drop messages.
 await_front({resource, VHost, _, Name}, 0) ->
     throw(io_lib:format(
         "xdelay has not made the front \"~ts\" in vhost \"~ts\", so the broker was not changed. Is xdelay "
@@ -89,7 +90,8 @@ await_front(Front, TriesLeft) ->
         _ -> ok
     end.
 
-%% New before old: a message that passes in between goes both ways, and none goes neither.
+%% The new binding is added before the old one is removed, so a message that passes in between is duplicated
+%% and not lost.
 repoint(#{<<"kind">> := <<"binding">>, <<"vhost">> := VHost, <<"name">> := Name, <<"from">> := From, <<"to">> := To}) ->
     [Source, Old, New] = [rabbit_misc:r(VHost, exchange, Exchange) || Exchange <- [Name, From, To]],
     [begin bind(setelement(4, Binding, New)), unbind(Binding) end
@@ -115,7 +117,7 @@ retype(#{<<"vhost">> := VHost, <<"exchange">> := Exchange, <<"to">> := TypeName}
     Type = rabbit_exchange:check_type(TypeName),
     Type =:= direct andalso index_direct(Name),
     ok = rabbit_db_exchange:update(Name, fun(Record) -> setelement(3, Record, Type) end),
-    %% Again, for a binding that came or went since.
+    %% The index is rebuilt a second time, in case a binding was added or removed in the meantime.
     Type =:= direct andalso index_direct(Name),
     Type =:= topic andalso index_topic(Name).
 
@@ -129,9 +131,10 @@ index_direct(Name) ->
         [mnesia:delete_object(rabbit_index_route, Row, write) || Row <- Present -- Wanted]
     end).
 
-%% Some releases leave a plugin exchange's bindings out of the topic index, so that it routes nothing.
-%% With Khepri, binding them again enters them, and the twin keeps an auto-delete exchange alive
-%% meanwhile. Mnesia's index would lose count if one that it lacks were unbound.
+%% Some RabbitMQ releases leave a plugin exchange's bindings out of the topic index, so that the exchange
+%% routes nothing. With Khepri, binding them again adds them to the index, and a temporary twin binding keeps
+%% an auto-delete exchange alive meanwhile. With Mnesia they are written directly, because unbinding one that
+%% the index lacks would corrupt its counts.
 index_topic(Name) ->
     Missing = [Binding || {binding, _, Key, Destination, _} = Binding <- rabbit_binding:list_for_source(Name),
                           not lists:member(Destination, rabbit_db_topic_exchange:match(Name, Key, #{}))],
@@ -146,5 +149,5 @@ index_topic(Name) ->
 bind(Binding) -> ok = rabbit_binding:add(Binding, user()).
 unbind(Binding) -> ok = rabbit_binding:remove(Binding, user()).
 
-%% The name under which the broker logs a change.
+%% The broker logs each change under this user name.
 user() -> <<"xdelay-migrate">>.

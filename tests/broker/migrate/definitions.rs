@@ -18,13 +18,13 @@ async fn the_report_names_all_that_touches_each_exchange() {
     let expected = r#"exchange "orders" in vhost "/" (direct) needs the plugin
   routes "timeout" to queue "q"
   matches policy "catch"
-  side road: the binding from exchange "events" moves to the front
-  side road: the dead-letter exchange of policy "park" moves to the front
-  side road: the shovel "pump" moves to the front
+  bypass: the binding from exchange "events" moves to the front
+  bypass: the dead-letter exchange of policy "park" moves to the front
+  bypass: the shovel "pump" moves to the front
 
 exchange "reminders" in vhost "/" (topic) needs the plugin
   routes "mail.*" to queue "q"
-  side road: the dead-letter argument of queue "work" stays, so consumers must connect through the gateway
+  bypass: the dead-letter argument of queue "work" stays, so consumers must connect through the gateway
 
 Exchanges that need the plugin: 2.
 "#;
@@ -35,8 +35,8 @@ Exchanges that need the plugin: 2.
 
     let report = migrate(&["report", "-", "--json"], SHOP).await.printed();
     let report: Value = serde_json::from_str(&report).unwrap();
-    let road = json!({"kind": "shovel", "name": "pump", "vhost": "/", "by_front": false});
-    assert_eq!(report["exchanges"][0]["side_roads"][2], road);
+    let bypass = json!({"kind": "shovel", "name": "pump", "vhost": "/", "by_front": false});
+    assert_eq!(report["exchanges"][0]["side_roads"][2], bypass);
 }
 
 #[tokio::test]

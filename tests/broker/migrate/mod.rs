@@ -84,13 +84,13 @@ fn broker_with_shovels() -> BrokerSetup {
 /// Sends a delayed message down the shop's binding, its dead-letter policy and its shovel.
 async fn assert_bypasses_delay(client: &Client, inbox: &mut Inbox) {
     const DELAY_MS: i64 = 500;
-    let roads = [("events", "timeout"), ("", "overflowing"), ("", "outbox")];
+    let bypasses = [("events", "timeout"), ("", "overflowing"), ("", "outbox")];
     let sent_ms = now_ms();
-    for (number, (exchange, key)) in roads.into_iter().enumerate() {
+    for (number, (exchange, key)) in bypasses.into_iter().enumerate() {
         let message = Message::to(key).through(exchange).number(number);
         client.send(message.delay(DELAY_MS)).await;
     }
-    let mut arrivals = inbox.take(roads.len()).await;
+    let mut arrivals = inbox.take(bypasses.len()).await;
     arrivals.sort_by_key(|arrival| arrival.number());
     for (number, arrival) in arrivals.iter().enumerate() {
         assert_eq!(arrival.number(), number);
