@@ -1,7 +1,8 @@
-//! Values that are made from files, and made anew when the files change.
+//! This file keeps values that are loaded from files, such as certificates and passwords, and loads
+//! them again when the files change.
 //!
-//! Files are replaced one after the other, and can be read while they are half written. So a
-//! failure to load them keeps the last good value.
+//! Related files are replaced one after the other, and a file can be read while it is half written.
+//! So a failure to load keeps the last good value.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,10 +12,11 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-/// Every value that has files.
+/// This list has every reloading value that is backed by files, for [`refresh_all`].
 static REGISTRY: Mutex<Vec<Weak<dyn Refresh>>> = Mutex::new(Vec::new());
 
-/// Makes a new value, given the last good one. Its error is logged, and must hold no secret.
+/// An `Update` loads a new value, given the last good one. Its error is logged, and so must hold no
+/// secret.
 type Update<T> = Box<dyn Fn(&T) -> anyhow::Result<T> + Send + Sync>;
 
 #[derive(Clone)]
@@ -23,7 +25,7 @@ pub struct Reloading<T>(Arc<WatchedFiles<T>>);
 struct WatchedFiles<T> {
     files: Vec<PathBuf>,
     update: Update<T>,
-    /// What the files held at the last attempt.
+    /// This is what each file held at the last attempt to load, or `None` if it was unreadable.
     seen: Mutex<Vec<Option<Vec<u8>>>>,
     value: watch::Sender<T>,
 }
@@ -41,8 +43,8 @@ impl<T: Clone + Send + Sync + 'static> Reloading<T> {
         Ok(Self::start(load()?, files, seen, Box::new(move |_| load())))
     }
 
-    /// A secret that came from `file`, or that never changes if there is none. `update` gets the
-    /// last good value and the file's new text.
+    /// Wraps a secret that was read from `file`. With no file, the secret never changes. `update`
+    /// gets the last good value and the file's new text.
     pub fn secret(
         first: T,
         file: Option<&SecretFile>,
@@ -62,7 +64,7 @@ impl<T: Clone + Send + Sync + 'static> Reloading<T> {
         seen: Vec<Option<Vec<u8>>>,
         update: Update<T>,
     ) -> Self {
-        // A pipe can be read only once.
+        // A pipe can be read only once, so a value that came from one is never reloaded.
         if files.iter().any(|it| it.exists() && !it.is_file()) {
             files.clear();
         }
@@ -80,13 +82,14 @@ impl<T: Clone + Send + Sync + 'static> Reloading<T> {
         Self(source)
     }
 
-    /// Reading a few small files costs far less than the handshake or the request that they are for.
+    /// Returns the value, after reloading it if its files have changed. Reading a few small files
+    /// costs far less than the handshake or the request that needs the value.
     pub fn current(&self) -> T {
         self.0.refresh(false);
         self.0.value.borrow().clone()
     }
 
-    /// Wakes whenever the files have been loaded again.
+    /// Returns a receiver that wakes whenever the files have been loaded again.
     pub fn changes(&self) -> watch::Receiver<T> {
         self.0.value.subscribe()
     }
@@ -115,7 +118,7 @@ impl<T: Clone + Send + Sync> Refresh for WatchedFiles<T> {
     }
 }
 
-/// Loads the files that have changed, or all of them.
+/// Reloads each value whose files have changed, or every value if `even_unchanged` is set.
 pub fn refresh_all(even_unchanged: bool) {
     let all = REGISTRY.lock().clone();
     all.iter()
@@ -123,7 +126,8 @@ pub fn refresh_all(even_unchanged: bool) {
         .for_each(|it| it.refresh(even_unchanged));
 }
 
-/// A file that holds a secret, as it was when it was read.
+/// A `SecretFile` has the path of a file that holds a secret, and the content that was read from
+/// it.
 #[derive(Clone)]
 pub struct SecretFile {
     path: PathBuf,
@@ -139,7 +143,8 @@ impl SecretFile {
         })
     }
 
-    /// The text, without what editors put round it.
+    /// Returns the content without a byte order mark and surrounding white space, which editors
+    /// add.
     pub fn text(&self) -> &str {
         self.content.trim_start_matches('\u{feff}').trim()
     }

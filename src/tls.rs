@@ -1,4 +1,5 @@
-//! Certificates, keys and ciphers, for every connection that uses TLS.
+//! This file loads certificates and keys, and chooses the ciphers, for every connection that uses
+//! TLS.
 
 use std::fs;
 use std::path::Path;
@@ -22,7 +23,7 @@ pub fn client_config_builder() -> anyhow::Result<ConfigBuilder<ClientConfig, Wan
     Ok(builder.with_safe_default_protocol_versions()?)
 }
 
-/// Those in the file, or else the system's.
+/// Returns the certificate authorities in the file at `path`, or the system's if no path is given.
 pub fn authorities(path: Option<&Path>) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(match path {

@@ -1,4 +1,5 @@
-//! Any bytes as frames, methods, properties and tables. What is read is written back unchanged.
+//! This target reads arbitrary bytes as frames, methods, properties and tables, and checks that
+//! what was read is written back unchanged.
 
 #![no_main]
 
@@ -12,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let whole = split([bytes]);
     assert_eq!(whole, split(bytes.chunks(5)));
 
-    // Framed for the fuzzer, which seldom gets a length and an end marker right.
+    // The target also wraps the input in valid frames, because the fuzzer seldom gets a length and
+    // an end marker right.
     let mut framed = Vec::new();
     for part in bytes.split(|&byte| byte == 0xce) {
         let kinds = [FrameKind::Method, FrameKind::Header, FrameKind::Body];
@@ -48,7 +50,7 @@ fn read_properties(bytes: &[u8]) {
     let Ok(properties) = Properties::parse(bytes) else {
         return;
     };
-    // The flags lose their two unused bits.
+    // The comparison skips the flags, because encoding clears their two unused bits.
     assert!(bytes[2..].starts_with(&properties.encode()[2..]));
     properties
         .headers

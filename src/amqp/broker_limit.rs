@@ -1,5 +1,5 @@
-//! The broker's limits. It refuses most of them with 530, as it does a missing vhost, so only the
-//! text tells them apart.
+//! This file recognises which of the broker's limits has caused a refusal. The broker gives code
+//! 530 for most limits and for a missing vhost alike, so only the reply text tells them apart.
 
 use super::Close;
 
@@ -17,7 +17,7 @@ pub enum BrokerLimit {
     ClusterExchanges,
 }
 
-/// The first that matches counts.
+/// A reply text belongs to the first limit in this list whose words it contains.
 const REPLY_TEXTS: [(&str, BrokerLimit); 10] = [
     ("of consumers per channel", BrokerLimit::ChannelConsumers),
     (
@@ -35,7 +35,7 @@ const REPLY_TEXTS: [(&str, BrokerLimit); 10] = [
 ];
 
 impl BrokerLimit {
-    /// The sentence that names the limit and its setting.
+    /// Returns a sentence that names the limit, and the setting that raises it.
     pub fn advice(self) -> String {
         let (what, setting) = match self {
             Self::ChannelConsumers => ("consumers for a channel", "consumer_max_per_channel"),
@@ -56,7 +56,7 @@ impl BrokerLimit {
 }
 
 impl Close {
-    /// The limit that the broker has reached, if that is why it refuses.
+    /// Returns the limit that the broker has reached, if a limit is the reason for this close.
     pub fn limit(&self) -> Option<BrokerLimit> {
         let mut found = REPLY_TEXTS
             .iter()
@@ -65,12 +65,14 @@ impl Close {
         Some(*limit)
     }
 
-    /// Whether the broker refuses a vhost, because that is missing or closed to the user.
+    /// Returns true if the broker refuses a vhost because the vhost is missing or closed to the
+    /// user.
     pub fn is_vhost_refused(&self) -> bool {
         self.code == 530 && self.limit().is_none() && !self.text.ends_with("queried, timeout")
     }
 
-    /// Whether the broker has no such vhost. It says so whatever the user's permissions are.
+    /// Returns true if the vhost does not exist. The broker says so whatever the user's permissions
+    /// are.
     pub fn is_vhost_missing(&self) -> bool {
         self.code == 530 && self.text.ends_with(" not found")
     }

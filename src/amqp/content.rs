@@ -1,24 +1,25 @@
-//! A message's header and body frames.
+//! This file reads and writes the header frame and the body frames that carry a message.
 
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::frame::{FRAME_OVERHEAD, Frame, FrameKind, put_frame};
 use super::reader::{Malformed, Reader};
 
-/// Class, weight and body size, ahead of the properties in a header frame.
+/// The class, the weight and the body size take this many bytes ahead of a header frame's
+/// properties.
 const HEADER_PREFIX: usize = 12;
-/// A body up to this size gets its memory in one piece, on its header's word.
+/// At most this much memory is reserved for a body on the strength of the size in its header frame.
 const RESERVED_MAX: u64 = 16 << 20;
 
-/// A message without its address.
+/// `Content` is a message without its exchange and routing key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Content {
-    /// The header frame's payload from the property flags on. See [`super::Properties`].
+    /// The properties are encoded, starting with their flags. [`super::Properties`] parses them.
     pub properties: Bytes,
     pub body: Bytes,
 }
 
-/// Collects the frames that follow a publish, a delivery or a return.
+/// A `ContentAssembler` collects the frames that follow a publish, a delivery or a return.
 #[derive(Debug, Default)]
 pub struct ContentAssembler {
     header: Option<(u64, Bytes)>,
@@ -26,7 +27,7 @@ pub struct ContentAssembler {
 }
 
 impl ContentAssembler {
-    /// Takes the next content frame, and gives the message once it is whole.
+    /// Takes the next header or body frame, and returns the message once it is complete.
     pub fn push(&mut self, frame: &Frame) -> Result<Option<Content>, Malformed> {
         let payload = frame.payload();
         let body = match (frame.kind, &self.header) {
@@ -65,7 +66,7 @@ pub fn parse_content_header(payload: &[u8]) -> Result<(u64, &[u8]), Malformed> {
     Ok((reader.u64()?, reader.0))
 }
 
-/// Whether properties of this size fit a header frame, which cannot be split.
+/// Returns true if properties of this size fit in one header frame. A header frame cannot be split.
 pub fn header_fits(properties_bytes: usize, frame_max: usize) -> bool {
     properties_bytes + HEADER_PREFIX + FRAME_OVERHEAD <= frame_max
 }
@@ -94,7 +95,7 @@ pub fn put_header(out: &mut Vec<u8>, channel: u16, properties: &[u8], body_bytes
     });
 }
 
-/// Writes one frame, of at most [`body_frame_capacity`] bytes of a body.
+/// Writes one body frame. `part` may have at most [`body_frame_capacity`] bytes.
 pub fn put_body(out: &mut Vec<u8>, channel: u16, part: &[u8]) {
     put_frame(out, FrameKind::Body, channel, |out| out.put_slice(part));
 }

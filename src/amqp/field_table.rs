@@ -1,17 +1,18 @@
-//! Field tables, read one level at a time so that nesting costs no stack.
+//! This file reads and writes field tables, such as headers and arguments. Tables are read one
+//! level at a time, so that nesting costs no stack.
 
 use std::borrow::Cow;
 
 use super::reader::{Malformed, Reader, put_length_prefixed, put_short_string};
 
-/// A field's type letter and its bytes, without any length prefix.
+/// A `Value` is a field's type letter and its encoded bytes, without any length prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Value<'a> {
     pub kind: u8,
     pub data: Cow<'a, [u8]>,
 }
 
-/// Fields in their order on the wire. Lookups ignore letter case.
+/// A `Table` keeps its fields in their order on the wire. Lookups by name ignore letter case.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Table<'a>(pub Vec<(&'a [u8], Value<'a>)>);
 
@@ -20,7 +21,7 @@ impl<'a> Value<'a> {
         Self::new(b'S', text)
     }
 
-    /// A signed integer: 32 bits where it fits, else 64.
+    /// Encodes a signed integer in 32 bits if it fits, and otherwise in 64.
     pub fn integer(number: i64) -> Self {
         i32::try_from(number).map_or_else(|_| number.into(), Self::from)
     }
@@ -48,7 +49,7 @@ impl<'a> Value<'a> {
         self.kind == b'V'
     }
 
-    /// The content of a string or a byte array.
+    /// Returns the content of a string or of a byte array.
     pub fn as_bytes(&self) -> Option<&[u8]> {
         matches!(self.kind, b'S' | b'x').then_some(&self.data)
     }
@@ -70,7 +71,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// A float, a double or a decimal.
+    /// Returns the value of a float, a double or a decimal.
     pub fn as_fraction(&self) -> Option<f64> {
         Some(match self.kind {
             b'f' => f32::from_be_bytes(self.fixed()?).into(),
@@ -83,7 +84,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// Seconds since the epoch.
+    /// Returns a timestamp's seconds since the Unix epoch.
     pub fn as_timestamp(&self) -> Option<u64> {
         self.fixed()
             .filter(|_| self.kind == b'T')
@@ -100,10 +101,10 @@ impl<'a> Value<'a> {
             .collect()
     }
 
-    /// Whether RabbitMQ can read it to its full depth. It closes the connection over one that it
-    /// cannot.
+    /// Returns true if RabbitMQ can read this value to its full depth. RabbitMQ closes a connection
+    /// that sends a value that it cannot read.
     pub fn is_readable_by_broker(&self) -> bool {
-        // The tables and arrays that are open, and whether their values have names.
+        // This stack has a reader for each enclosing table or array, and `true` for a table.
         let mut open = Vec::new();
         let mut value = Value::new(self.kind, &*self.data);
         loop {
@@ -195,7 +196,7 @@ impl<'a> FromIterator<(&'a str, Value<'a>)> for Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// Reads the fields of a table, given without its length prefix.
+    /// Reads the fields of a table. `fields` does not include the table's length prefix.
     pub fn parse(fields: &'a [u8]) -> Result<Self, Malformed> {
         let mut reader = Reader(fields);
         let mut table = Vec::with_capacity(8);
@@ -205,7 +206,7 @@ impl<'a> Table<'a> {
         Ok(Self(table))
     }
 
-    /// Every value under this name. A null counts as absent.
+    /// Returns every value that has this name. A null value counts as absent.
     pub fn all(&self, name: &str) -> impl Iterator<Item = &Value<'a>> {
         self.0
             .iter()
@@ -217,7 +218,7 @@ impl<'a> Table<'a> {
         self.all(name).next()
     }
 
-    /// Looks a name up as the broker does, with letter case.
+    /// Looks a name up as the broker does, with letter case significant.
     pub fn get_exact(&self, name: &str) -> Option<&Value<'a>> {
         let (_, value) = self.0.iter().find(|(key, _)| *key == name.as_bytes())?;
         Some(value)

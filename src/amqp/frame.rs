@@ -1,4 +1,4 @@
-//! Cutting a byte stream into frames, and writing them.
+//! This file cuts a byte stream into AMQP 0-9-1 frames, and writes frames.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use super::reader::{Malformed, put_length_prefixed};
 
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 pub const HEARTBEAT: &[u8; 8] = b"\x08\x00\x00\x00\x00\x00\x00\xce";
-/// Bytes in a frame beside its payload.
+/// A frame has this many bytes besides its payload.
 pub const FRAME_OVERHEAD: usize = FRAME_HEADER_BYTES + 1;
 
 const FRAME_HEADER_BYTES: usize = 7;
@@ -23,7 +23,7 @@ pub enum FrameKind {
     Heartbeat = 8,
 }
 
-/// One whole frame, as it was on the wire.
+/// A `Frame` holds one complete frame, exactly as it was on the wire.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
     pub kind: FrameKind,
@@ -40,20 +40,21 @@ impl Frame {
         &self.wire[FRAME_HEADER_BYTES..self.wire.len() - 1]
     }
 
-    /// Shares `part`, which is a slice of this frame, without copying it.
+    /// Returns `part`, which must be a slice of this frame, as `Bytes` without copying it.
     pub fn share(&self, part: &[u8]) -> Bytes {
         self.wire.slice_ref(part)
     }
 }
 
-/// Splits off frames of at most `frame_max` bytes.
+/// A `FrameCodec` splits frames of at most `frame_max` bytes off the front of a buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct FrameCodec {
     pub frame_max: usize,
 }
 
 impl FrameCodec {
-    /// The length of the frame that `buffer` starts with, or 0 if its head is not whole.
+    /// Returns the length of the frame that `buffer` starts with, or 0 if the bytes that give the
+    /// length have not all arrived.
     pub fn next_length(buffer: &[u8]) -> usize {
         let size =
             |&[_, _, _, size @ ..]: &[u8; FRAME_HEADER_BYTES]| u32::from_be_bytes(size) as usize;

@@ -1,8 +1,8 @@
-//! AMQP 0-9-1 as bytes.
+//! This module reads and writes AMQP frames, methods, properties and tables as bytes.
 //!
 //! A message has to leave exactly as it came, even when a short string in it is not UTF-8 or its
-//! tables nest deeply. Typed client libraries reject those, so everything that carries a message
-//! is read here, lazily and without recursion. Other methods go through `amq-protocol`.
+//! tables nest deeply. Typed client libraries reject such messages, so this module reads lazily and
+//! without recursion. Everything here is AMQP 0-9-1, except for [`v1`].
 
 mod broker_limit;
 mod content;

@@ -1,11 +1,12 @@
-//! A message's properties, which are written back byte for byte unless they are changed.
+//! This file reads and writes a message's properties. A property that is not changed is written
+//! back byte for byte.
 
 use std::borrow::Cow;
 
 use super::field_table::Table;
 use super::reader::{Malformed, Reader, put_short_string};
 
-/// The properties beside the headers, numbered by their place on the wire.
+/// A `Property` is any property but the headers. Its number is its position on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Property {
     ContentType = 0,
@@ -29,7 +30,8 @@ const HEADERS_INDEX: usize = 2;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Properties<'a> {
     pub headers: Table<'a>,
-    /// At [`HEADERS_INDEX`] this only records that there was a table, since it may have been empty.
+    /// The entry at [`HEADERS_INDEX`] records only that a headers table was present, so that an
+    /// empty table is written back too.
     fields: [Option<Cow<'a, [u8]>>; PROPERTY_COUNT],
 }
 
@@ -52,14 +54,15 @@ impl<'a> Properties<'a> {
         Ok(properties)
     }
 
-    /// Whether encoded properties have this one, without reading the others.
+    /// Returns true if the encoded properties in `bytes` include `property`. Only the flags are
+    /// read.
     pub fn has(bytes: &[u8], property: Property) -> bool {
         Reader(bytes)
             .u16()
             .is_ok_and(|flags| flags & flag(property as usize) != 0)
     }
 
-    /// A string's content, or a number's big-endian bytes.
+    /// Returns the content of a string property, or the big-endian bytes of a numeric one.
     pub fn get(&self, property: Property) -> Option<&[u8]> {
         self.fields[property as usize].as_deref()
     }
@@ -72,7 +75,6 @@ impl<'a> Properties<'a> {
         self.fields[property as usize].take()
     }
 
-    /// Every property but the headers.
     pub fn all_but_headers(&self) -> impl Iterator<Item = Option<&[u8]>> {
         let others = self
             .fields
@@ -106,6 +108,8 @@ fn flag(index: usize) -> u16 {
     0x8000 >> index
 }
 
+/// Returns the size of the delivery mode, the priority or the timestamp. No other property has a
+/// fixed size.
 fn fixed_width(index: usize) -> Option<usize> {
     match index {
         3 | 4 => Some(1),

@@ -1,14 +1,15 @@
-//! Checked reads from a peer's bytes.
+//! This file reads AMQP's numbers and strings from a peer's bytes with bounds checks, and writes
+//! its strings.
 
 /// A short string, such as a name, a routing key or a property, has at most this many bytes.
 pub const SHORT_STRING_MAX: usize = 255;
 
-/// Bytes that break the protocol. The text says which part.
+/// `Malformed` reports bytes that break the protocol. Its text says what is wrong with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("malformed AMQP: {0}")]
 pub struct Malformed(pub &'static str);
 
-/// A cursor that fails, and never panics, at the end of its input.
+/// A `Reader` holds the bytes that are still unread. A read past their end fails, and never panics.
 #[derive(Clone, Copy, Debug)]
 pub struct Reader<'a>(pub &'a [u8]);
 
@@ -68,7 +69,7 @@ pub fn put_long_string(out: &mut Vec<u8>, bytes: &[u8]) {
     put_length_prefixed(out, |out| out.extend_from_slice(bytes));
 }
 
-/// Writes whatever `fill` writes, behind its length as 32 bits.
+/// Writes whatever `fill` writes, preceded by its length as a 32-bit number.
 pub(super) fn put_length_prefixed(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
     out.extend_from_slice(&[0; 4]);

@@ -1,4 +1,4 @@
-//! As much of AMQP 1.0's encoding as it takes to receive a message as bytes.
+//! This file has as much of AMQP 1.0's encoding as it takes to receive a message as bytes.
 
 use bytes::BufMut;
 
@@ -7,7 +7,7 @@ use super::reader::{Malformed, Reader, put_length_prefixed};
 pub const SASL_HEADER: &[u8; 8] = b"AMQP\x03\x01\x00\x00";
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x01\x00\x00";
 
-/// The descriptors of the standard's lists and sections.
+/// These constants are the descriptor codes of AMQP 1.0's performatives, outcomes and sections.
 pub mod kind {
     pub const OPEN: u8 = 0x10;
     pub const BEGIN: u8 = 0x11;
@@ -29,7 +29,7 @@ pub mod kind {
     pub const MESSAGE_ANNOTATIONS: u8 = 0x72;
 }
 
-/// A value to write.
+/// A `Field` is a value that xdelay writes. A list carries its descriptor code.
 #[derive(Clone, Copy, Debug)]
 pub enum Field<'a> {
     Null,
@@ -41,10 +41,11 @@ pub enum Field<'a> {
     List(u8, &'a [Field<'a>]),
 }
 
-/// A value that was read, one level deep.
+/// A `DecodedValue` is a value that has been read one level deep, so a list's fields are still
+/// encoded.
 #[derive(Clone, Copy, Debug)]
 pub struct DecodedValue<'a> {
-    /// The last byte of its descriptor, or zero.
+    /// `kind` is the last byte of the value's descriptor, or zero if the value has no descriptor.
     pub kind: u8,
     format: u8,
     pub data: &'a [u8],
@@ -95,7 +96,8 @@ impl<'a> DecodedValue<'a> {
         Ok(Self { kind, format, data })
     }
 
-    /// A field of a list. It is null if the list ends before it.
+    /// Returns a field of this list. The result is null if the list is too short, or if this is no
+    /// list.
     pub fn field(self, index: usize) -> Self {
         let count_bytes = match self.format {
             0xc0 => 1,
@@ -115,7 +117,7 @@ impl<'a> DecodedValue<'a> {
         self.format == 0x41 || (self.format == 0x56 && self.data == [1])
     }
 
-    /// The value of an unsigned number. Null counts as zero.
+    /// Returns the value of an unsigned number. Null counts as zero.
     pub fn number(self) -> u32 {
         self.data
             .iter()
@@ -123,7 +125,8 @@ impl<'a> DecodedValue<'a> {
     }
 }
 
-/// The upper half of a format code gives the width of the value, or of its size.
+/// Reads a value's bytes. The upper half of the format code gives the width of the value, or of its
+/// size prefix.
 fn data<'a>(format: u8, reader: &mut Reader<'a>) -> Result<&'a [u8], Malformed> {
     match format >> 4 {
         0x4 => Ok(&[]),
@@ -143,7 +146,8 @@ pub fn put_frame(out: &mut Vec<u8>, kind: u8, fields: &[Field<'_>], payload: &[u
     out.put_slice(payload);
 }
 
-/// An encoded message without its header and annotations, which change from one delivery to the next.
+/// Returns an encoded message without its header and annotations, which change from one delivery to
+/// the next.
 pub fn bare_message(message: &[u8]) -> &[u8] {
     let mut reader = Reader(message);
     loop {

@@ -1,6 +1,7 @@
-//! Taking messages from a queue over AMQP 1.0, as bytes.
+//! This file takes messages from a queue over AMQP 1.0, as bytes.
 //!
-//! A receiver gets messages only when it asks for them, and holds them until it settles them or closes.
+//! A receiver gets messages only when it asks for them, and holds them until it settles them or
+//! detaches.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -17,7 +18,8 @@ pub struct Amqp1Receiver<'a> {
 }
 
 impl<'a> Amqp1Receiver<'a> {
-    /// A quorum queue allows this only when a majority of its members has recorded it.
+    /// Attaches to `queue`. A quorum queue allows this only once a majority of its members has
+    /// recorded the receiver.
     pub async fn attach(session: &'a mut Amqp1Session, queue: &str) -> Result<Self, BrokerError> {
         let address = format!("/queues/{}", utf8_percent_encode(queue, NON_ALPHANUMERIC));
         let source = [Text(&address)];
@@ -27,7 +29,7 @@ impl<'a> Amqp1Receiver<'a> {
         session.send(kind::ATTACH, &attach, b"").await?;
         let answer = session.expect(kind::ATTACH).await?;
         if answer.field(5).is_null() {
-            // The detach that follows gives the reason.
+            // A null source means a refusal, and the detach that follows gives the reason.
             session.expect(kind::DETACH).await?;
             return Err(BrokerError::Lost(format!(
                 "the broker refuses to read {queue}"
@@ -39,8 +41,8 @@ impl<'a> Amqp1Receiver<'a> {
         })
     }
 
-    /// Gives `each` the id and the bytes of the queue's first messages, up to `count`. It returns
-    /// when the queue has also acted on all that was settled before.
+    /// Calls `each` with the delivery id and the bytes of the queue's first messages, up to
+    /// `count`. By the time this returns, the queue has also acted on every earlier settlement.
     pub async fn take(
         &mut self,
         count: u32,
@@ -79,12 +81,12 @@ impl<'a> Amqp1Receiver<'a> {
         self.settle(&[id], kind::ACCEPTED).await
     }
 
-    /// Gives messages back to the queue, in this order.
+    /// Gives messages back to the queue, in the order of `ids`.
     pub async fn release(&mut self, ids: &[u32]) -> Result<(), BrokerError> {
         self.settle(ids, kind::RELEASED).await
     }
 
-    /// Returns when the queue has acted on it.
+    /// Settles the deliveries with `outcome`, and returns once the queue has acted on that.
     async fn settle(&mut self, ids: &[u32], outcome: u8) -> Result<(), BrokerError> {
         for run in ids.chunk_by(|one, next| one.wrapping_add(1) == *next) {
             let (first, last) = (Uint(run[0]), Uint(run[run.len() - 1]));
@@ -96,7 +98,8 @@ impl<'a> Amqp1Receiver<'a> {
         self.take(0, |_, _| {}).await
     }
 
-    /// What it holds goes back to the queue, in the order that it was last taken.
+    /// Detaches from the queue. The messages that the receiver holds go back, in the order in which
+    /// they were last taken.
     pub async fn detach(self) -> Result<(), BrokerError> {
         let detach = [Uint(HANDLE), Bool(true)];
         self.session.send(kind::DETACH, &detach, b"").await?;

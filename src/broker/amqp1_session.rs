@@ -1,4 +1,5 @@
-//! An AMQP 1.0 connection with one session. RabbitMQ serves these from 4.0 on.
+//! This file is a minimal AMQP 1.0 client, with one session on one connection. RabbitMQ serves AMQP
+//! 1.0 natively from version 4.0 on.
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -11,24 +12,25 @@ use crate::amqp::v1::{self, DecodedValue, Field, kind};
 use crate::amqp::{Close, Malformed, Reader};
 
 const FRAME_MAX: u32 = 128 << 10;
-/// The transfers that either side may send ahead. Link credit is what limits them.
+/// Either side may send this many transfers ahead. In practice only link credit limits them.
 pub(super) const WINDOW: u32 = i32::MAX as u32;
 
 pub struct Amqp1Session {
     frames: FramedRead<Stream, LengthDelimitedCodec>,
-    /// The number of the broker's next transfer frame.
+    /// The broker's next transfer frame will have this number.
     pub(super) next_incoming: u32,
 }
 
-/// A frame's body.
+/// A `Performative` is the body of a frame: a list of fields, which a transfer follows with a
+/// payload.
 pub struct Performative(Bytes);
 
 impl Amqp1Session {
-    pub fn is_supported(terms: &Negotiated) -> bool {
-        terms.broker_major_minor() >= Some((4, 0))
+    pub fn is_supported(negotiated: &Negotiated) -> bool {
+        negotiated.broker_major_minor() >= Some((4, 0))
     }
 
-    /// `name` shows in the broker's list of connections.
+    /// Connects and begins a session. The broker lists the connection under `name`.
     pub async fn open(endpoint: &Endpoint, vhost: &str, name: &str) -> Result<Self, BrokerError> {
         endpoint
             .on_any_node(|node| Self::start(node, vhost, name))
@@ -91,7 +93,8 @@ impl Amqp1Session {
         Ok(stream.flush().await?)
     }
 
-    /// The next frame. An error of the link or the session comes as [`BrokerError::ChannelClosed`].
+    /// Returns the next frame. An error that ends the AMQP 1.0 link or the session becomes
+    /// [`BrokerError::ChannelClosed`].
     pub async fn next(&mut self) -> Result<Performative, BrokerError> {
         loop {
             let frame = self.frames.next().await;
@@ -115,7 +118,7 @@ impl Amqp1Session {
         }
     }
 
-    /// Skips frames until one of this kind.
+    /// Skips frames until a frame of this kind arrives, and returns that frame.
     pub async fn expect(&mut self, kind: u8) -> Result<Performative, BrokerError> {
         loop {
             let next = self.next().await?;
@@ -153,8 +156,8 @@ impl Performative {
     }
 }
 
-/// Gives an error the nearest code of AMQP 0-9-1. The description of an internal error is left out,
-/// because it can quote a message.
+/// Converts an AMQP 1.0 error to the nearest reply code of AMQP 0-9-1. The description of an
+/// internal error is left out, because it can quote a message.
 fn refusal(error: DecodedValue<'_>) -> Close {
     let [condition, description] = [0, 1].map(|it| String::from_utf8_lossy(error.field(it).data));
     let (code, text) = match &*condition {

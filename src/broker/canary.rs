@@ -1,8 +1,9 @@
-//! A queue with two messages that nobody reads, which shows whether a policy drops messages.
+//! This file keeps the canary: a queue with two messages that nobody consumes, which shows whether
+//! a RabbitMQ policy drops messages.
 //!
-//! AMQP cannot list policies. A policy for all queues covers this one too, so its messages go when
-//! those of the sidecar's other queues would: at once with `overflow`, and after their time with
-//! `message-ttl` or `expires`.
+//! AMQP cannot list policies. A policy for all queues covers the canary too, so the canary loses
+//! its messages when the sidecar's other queues would: at once with `overflow`, and after a while
+//! with `message-ttl` or `expires`.
 
 use super::topology::{self, Arguments};
 use super::{BrokerError, Channel, ChannelEvent, Connection};
@@ -10,8 +11,8 @@ use crate::amqp::methods;
 use crate::amqp::{Close, Properties, Publish};
 use crate::names;
 
-/// A quorum queue that rejects publishes takes one more than its limit. One that drops its oldest
-/// message does not.
+/// A quorum queue that rejects publishes takes one message more than its limit, and so keeps both.
+/// A queue that a policy makes drop its oldest message keeps only one.
 const MAX_LENGTH: i32 = 1;
 const MESSAGES: u32 = 2;
 const POLL_ATTEMPTS: usize = 4;
@@ -23,22 +24,23 @@ pub enum CanaryState {
     Absent,
 }
 
-/// Declares and refills the queue, and says whether it was whole. It publishes, so an alarm holds up
-/// all of `link`.
+/// Declares and refills the canary, and returns true if it was intact. This publishes, so a broker
+/// alarm blocks all of `connection`.
 pub async fn declare_and_fill(
-    link: &Connection,
+    connection: &Connection,
     name: &str,
     mut arguments: Arguments,
 ) -> Result<bool, BrokerError> {
     arguments.extend([
         ("x-max-length", MAX_LENGTH.into()),
         ("x-overflow", "reject-publish".into()),
-        // No exchange has this name. Without the argument, a policy would send them to the user's.
+        // No exchange has this name. Without the argument, a policy could dead-letter the canary's
+        // messages to a user's exchange.
         ("x-dead-letter-exchange", names::NOWHERE.into()),
     ]);
-    let mut channel = link.channel().await?;
+    let mut channel = connection.channel().await?;
     topology::declare_quorum_queue(&mut channel, name, arguments).await?;
-    let was_whole = purge(&mut channel, name).await?;
+    let was_intact = purge(&mut channel, name).await?;
     for method in [
         methods::declare_fanout(name, |it| it.auto_delete = true),
         methods::bind(name, name),
@@ -56,26 +58,27 @@ pub async fn declare_and_fill(
         ) {}
     }
     channel.call(methods::delete_exchange(name)).await?;
-    Ok(was_whole)
+    Ok(was_intact)
 }
 
-/// Empties the queue, and says whether it was whole.
+/// Empties the canary, and returns true if it was intact.
 pub async fn purge(channel: &mut Channel, name: &str) -> Result<bool, BrokerError> {
     let reply = channel.call(methods::purge_queue(name)).await?;
     Ok(reply.fields_of(methods::QUEUE_PURGE_OK)?.u32()? >= MESSAGES)
 }
 
-/// The broker also calls a queue empty that is slow to answer, so it is asked a few times.
-pub async fn state(link: &Connection, name: &str) -> Result<CanaryState, BrokerError> {
-    let mut channel = link.channel().await?;
+/// Finds out whether the canary still has its messages. This asks several times, because the broker
+/// also reports zero messages for a queue that is slow to answer.
+pub async fn state(connection: &Connection, name: &str) -> Result<CanaryState, BrokerError> {
+    let mut channel = connection.channel().await?;
     for _ in 0..POLL_ATTEMPTS {
         match topology::queue_counts(&mut channel, name).await {
-            Ok(depth) if depth.messages >= MESSAGES => return Ok(CanaryState::Intact),
+            Ok(counts) if counts.messages >= MESSAGES => return Ok(CanaryState::Intact),
             Ok(_) => {}
             Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => {
                 return Ok(CanaryState::Absent);
             }
-            Err(fault) => return Err(fault),
+            Err(error) => return Err(error),
         }
     }
     Ok(CanaryState::Depleted)

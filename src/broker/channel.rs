@@ -1,4 +1,5 @@
-//! One channel of a [`Link`], with one owner.
+//! This file opens channels on a [`Connection`], and sends and receives on them. Each channel has
+//! one owner.
 
 use std::collections::VecDeque;
 
@@ -12,14 +13,15 @@ use crate::amqp::{Acknowledgement, Close, Publish, put_content, put_header};
 
 const LARGE_BODY_BYTES: usize = 256 << 10;
 
-/// Closed when it is dropped.
+/// A `Channel` is closed when it is dropped.
 pub struct Channel {
     pub connection: Connection,
-    /// How many messages have been published. With confirms on, that is the last one's number.
+    /// This counts the channel's publishes. In confirm mode, it is also the number of the last
+    /// publish.
     pub published: u64,
     number: u16,
     events: mpsc::UnboundedReceiver<ChannelEvent>,
-    /// What came in while [`Self::call`] waited for its reply.
+    /// These events arrived while [`Self::call`] waited for its reply.
     deferred_events: VecDeque<ChannelEvent>,
     refusal: Option<Close>,
     unsent: Vec<u8>,
@@ -31,11 +33,12 @@ impl Connection {
         channel.next().await.map(|_| channel)
     }
 
-    /// The channel's first event is the broker's answer to its opening.
+    /// Opens a channel without waiting for the broker, whose reply will be the channel's first
+    /// event.
     pub fn channel_without_waiting(&self) -> Result<Channel, BrokerError> {
         let (sender, events) = mpsc::unbounded_channel();
         let number = {
-            let mut slots = self.shared.channels.lock();
+            let mut slots = self.io.channels.lock();
             self.close_reason().map_or(Ok(()), Err)?;
             let free = (1..=self.negotiated.channel_max).find(|number| !slots.contains_key(number));
             let number =
@@ -58,8 +61,11 @@ impl Connection {
 }
 
 impl Channel {
-    /// Sends a method and waits for its reply. Not for a channel with a backlog of deliveries,
-    /// which could fill their memory ahead of the reply. Not cancel safe: drop the channel too.
+    /// Sends a method and waits for its reply.
+    ///
+    /// Do not call this on a channel with a backlog of deliveries, because they could use up the
+    /// memory for deliveries before the reply is read. This is not cancel safe: after cancelling
+    /// it, drop the channel.
     pub async fn call(&mut self, method: OwnedMethod) -> Result<OwnedMethod, BrokerError> {
         self.send(method);
         loop {
@@ -76,7 +82,7 @@ impl Channel {
         self.flush();
     }
 
-    /// Queues a message, which goes out at the next [`Self::flush`] or method.
+    /// Buffers a message. The buffer is sent by the next [`Self::flush`], or with the next method.
     pub fn publish(&mut self, publish: Publish<'_>, properties: &[u8], body: &[u8]) {
         publish.put(&mut self.unsent, self.number);
         let frame_max = self.connection.negotiated.frame_max;
@@ -84,7 +90,7 @@ impl Channel {
         self.published += 1;
     }
 
-    /// The same, but a large body is not copied, and goes out at once.
+    /// Works like [`Self::publish`], except that a large body is sent at once and is not copied.
     pub fn publish_without_copy(&mut self, publish: Publish<'_>, properties: &[u8], body: Bytes) {
         if body.len() < LARGE_BODY_BYTES {
             return self.publish(publish, properties, &body);
@@ -92,7 +98,7 @@ impl Channel {
         publish.put(&mut self.unsent, self.number);
         put_header(&mut self.unsent, self.number, properties, body.len());
         self.published += 1;
-        self.connection.shared.write(Outbound {
+        self.connection.io.write(Outbound {
             frames: std::mem::take(&mut self.unsent),
             channel: self.number,
             body,
@@ -100,24 +106,24 @@ impl Channel {
     }
 
     pub fn ack(&mut self, tag: u64, multiple: bool) {
-        let settle = Acknowledgement {
+        let ack = Acknowledgement {
             tag,
             multiple,
             requeue: false,
         };
-        settle.put_ack(&mut self.unsent, self.number);
+        ack.put_ack(&mut self.unsent, self.number);
         self.flush();
     }
 
     pub fn flush(&mut self) {
         if !self.unsent.is_empty() {
             self.connection
-                .shared
+                .io
                 .write(std::mem::take(&mut self.unsent).into());
         }
     }
 
-    /// The next thing that the broker says here. Cancel safe.
+    /// Waits for the channel's next event. This is cancel safe.
     pub async fn next(&mut self) -> Result<ChannelEvent, BrokerError> {
         match self.deferred_events.pop_front() {
             Some(event) => Ok(event),
@@ -128,12 +134,13 @@ impl Channel {
         }
     }
 
-    /// Whether [`Self::next`] has an event at hand.
+    /// Returns true if [`Self::next`] has an event that it need not wait for.
     pub fn has_event_ready(&self) -> bool {
         !(self.deferred_events.is_empty() && self.events.is_empty())
     }
 
-    /// A channel whose consumer the broker cancelled is of no more use, and counts as closed.
+    /// Turns the end of the channel into an error. A channel whose consumer the broker has
+    /// cancelled is of no more use, and so counts as ended.
     fn event_or_error(&mut self, event: Option<ChannelEvent>) -> Result<ChannelEvent, BrokerError> {
         match event {
             Some(ChannelEvent::Closed(close)) => Err(BrokerError::ChannelClosed(
@@ -159,7 +166,7 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let (io, number) = (&self.connection.shared, self.number);
+        let (io, number) = (&self.connection.io, self.number);
         let mut slots = io.channels.lock();
         match slots.remove(&number) {
             Some(ChannelSlot::Refused) => {

@@ -1,9 +1,12 @@
-//! The channels that one vhost's messages are released on, and their connections.
+//! This file pools the channels on which one vhost's messages are released, and opens their
+//! connections.
 //!
 //! The broker ends a whole connection when it refuses to open a channel, which would repeat every
-//! unconfirmed release there. So a connection gets all its channels before it carries a message,
-//! and the pool grows by a further connection. A connection is either shared by many leases, or
-//! exclusive: it has one channel, and whatever blocks or ends it concerns one lease alone.
+//! unconfirmed release there. So a connection opens all its channels before it carries a message,
+//! and the pool grows by adding connections.
+//!
+//! A shared connection has many channels, for different callers. An exclusive connection has one
+//! channel, so whatever blocks or ends that connection concerns one caller only.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,33 +22,37 @@ use super::reconnect::RetryPause;
 use super::{BrokerError, Channel, Connection, Endpoint};
 use crate::amqp::methods::{self, ReplyCode};
 
-/// The channels of all shared connections together.
+/// All shared connections together have at most this many channels.
 const CHANNELS_MAX: usize = 256;
 const FIRST_CHANNELS: usize = 2;
 const SHARED_MAX: usize = 8;
-/// Exclusive connections for backlogs. Two more may be opened for [`ChannelRequest::Exclusive`].
+/// Backlogs may use this many exclusive connections. [`ChannelRequest::Exclusive`] may use two
+/// more.
 const EXCLUSIVE_MAX: usize = 4;
-/// A new connection opens and closes this many further channels, so that the broker's limit for the
-/// user still has room for xdelay's other work.
+/// A new connection opens and then closes this many extra channels, to prove that the broker's
+/// limit for the user still leaves channels for xdelay's other work.
 const HEADROOM: usize = 8;
-/// The pool grows when a lease has been waited for this long.
+/// The pool grows when a caller has waited this long for a channel.
 const GROW_AFTER: Duration = Duration::from_millis(5);
 const EXCLUSIVE_WAIT_MAX: Duration = Duration::from_secs(1);
-/// Every connection but the last shared one is closed when it has had no lease for this long.
+/// A connection is closed when it has been unused for this long. One shared connection always
+/// stays.
 const IDLE_MAX: Duration = Duration::from_secs(30);
-/// The pause after the broker has refused a connection that releases can do without.
+/// The pool waits this long after the broker has refused a connection that releases can do without.
 const REFUSAL_PAUSE: Duration = Duration::from_secs(10);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
-/// What a lease is for.
+/// A `ChannelRequest` says on which kind of connection a caller wants its channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChannelRequest {
     Shared,
-    /// An exclusive connection if one is free. Otherwise one is opened for a later lease.
+    /// The caller gets an exclusive connection if one is idle. Otherwise the caller gets a shared
+    /// one, and the pool opens an exclusive one for a later request.
     ExclusiveIfIdle,
-    /// An exclusive connection, unless none can be had within a second.
+    /// The caller gets an exclusive connection, unless none can be had within a second.
     Exclusive,
-    /// For a caller whose other channels are stalled. Such callers leave half of the channels free.
+    /// A caller whose other channels are stalled gets one more on a shared connection. Such callers
+    /// leave half of the shared channels idle.
     Additional,
 }
 
@@ -54,31 +61,34 @@ pub struct ChannelPool {
     monitor: Arc<ConnectionMonitor>,
     state: Mutex<PoolState>,
     changed: Notify,
-    /// Callers are served in the order that they came.
+    /// This lock is fair, so callers get their channels in the order in which they asked.
     waiters: tokio::sync::Mutex<()>,
 }
 
-/// A channel with confirms on. If it is dropped and not given back, the channel closes.
+/// A `PooledChannel` is in confirm mode. If it is dropped without [`Self::check_in`], the channel
+/// closes.
 pub struct PooledChannel {
     pub channel: Channel,
     pub is_exclusive: bool,
     guard: CheckOutGuard,
 }
 
-/// Counts a lease on its connection, for as long as the lease lives.
+/// A `CheckOutGuard` keeps a channel counted as checked out of its connection, until the guard is
+/// dropped.
 struct CheckOutGuard {
     pool: Arc<ChannelPool>,
-    connection: u64,
+    entry_id: u64,
 }
 
 #[derive(Default)]
 struct PoolState {
-    /// In the order that they were opened. The first are used first, so that the last fall idle.
+    /// Connections are listed in the order in which they were opened. The earliest are used first,
+    /// so that the latest can fall idle.
     connections: Vec<PoolEntry>,
     last_id: u64,
-    /// For shared connections, and for exclusive ones.
+    /// The first element is for shared connections, and the second for exclusive ones.
     growth: [Growth; 2],
-    /// The most channels to ask for, since the broker refused more.
+    /// A new connection asks for at most this many channels, because the broker has refused more.
     batch_max: Option<usize>,
 }
 
@@ -108,37 +118,38 @@ impl ChannelPool {
         })
     }
 
-    /// Fails only if there is no shared connection, and none can be opened. Cancel safe.
+    /// Waits for a channel. This fails only if there is no shared connection and none can be
+    /// opened. It is cancel safe.
     pub async fn check_out(
         self: &Arc<Self>,
-        need: ChannelRequest,
+        request: ChannelRequest,
     ) -> Result<PooledChannel, BrokerError> {
-        let exclusive = match need {
+        let exclusive = match request {
             ChannelRequest::ExclusiveIfIdle => self.try_exclusive(EXCLUSIVE_MAX).ok().flatten(),
             ChannelRequest::Exclusive => {
-                let lease = self.retry_until_some(|| self.try_exclusive(EXCLUSIVE_MAX + 2));
-                let lease = timeout(EXCLUSIVE_WAIT_MAX, lease).await;
-                lease.ok().and_then(Result::ok)
+                let pooled = self.retry_until_some(|| self.try_exclusive(EXCLUSIVE_MAX + 2));
+                let pooled = timeout(EXCLUSIVE_WAIT_MAX, pooled).await;
+                pooled.ok().and_then(Result::ok)
             }
             ChannelRequest::Shared | ChannelRequest::Additional => None,
         };
-        if let Some(lease) = exclusive {
-            return Ok(lease);
+        if let Some(pooled) = exclusive {
+            return Ok(pooled);
         }
         let grow_at = Instant::now() + GROW_AFTER;
-        let _turn = match need {
+        let _waiting = match request {
             ChannelRequest::Additional => None,
             _ => Some(self.waiters.lock().await),
         };
         let attempt = |may_grow| {
             let mut state = self.state.lock();
-            let (idle, leased) = state.shared_channels();
-            if (need != ChannelRequest::Additional || idle > leased)
-                && let Some(lease) = self.take(&mut state, false)
+            let (idle, checked_out) = state.shared_channels();
+            if (request != ChannelRequest::Additional || idle > checked_out)
+                && let Some(pooled) = self.take(&mut state, false)
             {
-                return Ok(Some(lease));
+                return Ok(Some(pooled));
             }
-            match idle + leased {
+            match idle + checked_out {
                 0 => self.grow(&mut state, false)?,
                 _ if may_grow => drop(self.grow(&mut state, false)),
                 _ => {}
@@ -146,23 +157,23 @@ impl ChannelPool {
             Ok(None)
         };
         match tokio::time::timeout_at(grow_at, self.retry_until_some(|| attempt(false))).await {
-            Ok(lease) => lease,
+            Ok(pooled) => pooled,
             Err(_) => self.retry_until_some(|| attempt(true)).await,
         }
     }
 
-    /// A shared connection, which is opened if there is none.
+    /// Returns a shared connection, and opens one if there is none.
     pub async fn shared_connection(self: &Arc<Self>) -> Result<Connection, BrokerError> {
         let attempt = || {
             let mut state = self.state.lock();
-            let link = state
+            let connection = state
                 .open_entries(false)
                 .next()
                 .map(|it| it.connection.clone());
-            if link.is_none() {
+            if connection.is_none() {
                 self.grow(&mut state, false)?;
             }
-            Ok(link)
+            Ok(connection)
         };
         self.retry_until_some(attempt).await
     }
@@ -172,7 +183,7 @@ impl ChannelPool {
         futures_util::future::join_all(connections.iter().map(|it| it.connection.close())).await;
     }
 
-    /// Repeats `attempt` after each change, and when a pause may be over.
+    /// Repeats `attempt` after each change of the pool, and whenever a retry pause may have ended.
     async fn retry_until_some<T>(
         &self,
         attempt: impl Fn() -> Result<Option<T>, BrokerError>,
@@ -188,45 +199,46 @@ impl ChannelPool {
 
     fn try_exclusive(self: &Arc<Self>, most: usize) -> Result<Option<PooledChannel>, BrokerError> {
         let mut state = self.state.lock();
-        let leased = state
+        let checked_out = state
             .open_entries(true)
             .filter(|it| it.checked_out > 0)
             .count();
-        if leased >= most {
+        if checked_out >= most {
             return Ok(None);
         }
-        let lease = self.take(&mut state, true);
-        if lease.is_none() {
+        let pooled = self.take(&mut state, true);
+        if pooled.is_none() {
             self.grow(&mut state, true)?;
         }
-        Ok(lease)
+        Ok(pooled)
     }
 
     fn take(self: &Arc<Self>, state: &mut PoolState, is_exclusive: bool) -> Option<PooledChannel> {
-        let connection = state
+        let entry = state
             .open_entries(is_exclusive)
             .find(|it| !it.idle.is_empty())?;
-        let channel = connection.idle.pop()?;
-        connection.checked_out += 1;
-        let count = CheckOutGuard {
+        let channel = entry.idle.pop()?;
+        entry.checked_out += 1;
+        let guard = CheckOutGuard {
             pool: self.clone(),
-            connection: connection.id,
+            entry_id: entry.id,
         };
         Some(PooledChannel {
             channel,
             is_exclusive,
-            guard: count,
+            guard,
         })
     }
 
-    /// Starts to open a connection, if the bounds allow one. A failure stands until its pause is over.
+    /// Starts to open a connection, if the pool's bounds allow one more. During the pause after a
+    /// failure, this returns that failure's error.
     fn grow(
         self: &Arc<Self>,
         state: &mut PoolState,
         is_exclusive: bool,
     ) -> Result<(), BrokerError> {
-        let (idle, leased) = state.shared_channels();
-        let have = idle + leased;
+        let (idle, checked_out) = state.shared_channels();
+        let have = idle + checked_out;
         let (channels, headroom) = match (is_exclusive, have, state.batch_max) {
             (true, ..) => (1, HEADROOM),
             (false, 0, _) => (FIRST_CHANNELS, 0),
@@ -251,26 +263,27 @@ impl ChannelPool {
         let opened = self.open(channels, headroom).await;
         let added = self.state.lock().add(opened, is_exclusive, channels);
         self.changed.notify_waiters();
-        let (id, link) = match added {
+        let (id, connection) = match added {
             Ok(added) => added,
-            Err(fault) => {
+            Err(error) => {
                 let vhost = &*self.monitor.vhost;
-                return tracing::warn!(vhost, "cannot open a connection for releases: {fault}");
+                return tracing::warn!(vhost, "cannot open a connection for releases: {error}");
             }
         };
         let close_when_idle = async {
             while !self.state.lock().remove_if_idle(id) {
                 sleep(IDLE_MAX).await;
             }
-            link.close().await;
+            connection.close().await;
         };
-        tokio::join!(self.monitor.watch_alarms(&link), async {
-            tokio::select! { () = close_when_idle => {} _ = link.closed() => {} }
+        tokio::join!(self.monitor.watch_alarms(&connection), async {
+            tokio::select! { () = close_when_idle => {} _ = connection.closed() => {} }
         });
         {
             let mut state = self.state.lock();
             state.connections.retain(|it| it.id != id);
-            // What the broker refused beside this connection, it may allow without it.
+            // The broker may allow, without this connection, what it refused while the connection
+            // was open.
             state.batch_max = None;
             state.growth[0].pause = RetryPause::default();
         }
@@ -282,16 +295,16 @@ impl ChannelPool {
         channels: usize,
         headroom: usize,
     ) -> Result<(Connection, Vec<Channel>), BrokerError> {
-        let link = Connection::open(&self.endpoint, &self.monitor.vhost, "release").await?;
+        let connection = Connection::open(&self.endpoint, &self.monitor.vhost, "release").await?;
         let open = async |_| {
-            let mut channel = link.channel().await?;
+            let mut channel = connection.channel().await?;
             channel.call(methods::select_confirms()).await?;
             Ok::<_, BrokerError>(channel)
         };
-        let count = (channels + headroom).min(link.negotiated.channel_max.into());
+        let count = (channels + headroom).min(connection.negotiated.channel_max.into());
         let mut opened = try_join_all((0..count).map(open)).await?;
         opened.truncate(channels);
-        Ok((link, opened))
+        Ok((connection, opened))
     }
 }
 
@@ -302,7 +315,7 @@ impl PoolState {
         })
     }
 
-    /// How many channels of shared connections are idle, and how many are leased.
+    /// Returns how many channels of shared connections are idle, and how many are checked out.
     fn shared_channels(&mut self) -> (usize, usize) {
         self.open_entries(false).fold((0, 0), |sum, it| {
             (sum.0 + it.idle.len(), sum.1 + it.checked_out)
@@ -318,23 +331,23 @@ impl PoolState {
         let is_only = !is_exclusive && self.open_entries(false).next().is_none();
         let kind = usize::from(is_exclusive);
         self.growth[kind] = Growth::default();
-        let (link, idle) = opened.inspect_err(|fault| {
+        let (connection, idle) = opened.inspect_err(|error| {
             let pause = match is_only {
                 true => RECONNECT_PAUSE,
-                false => self.on_growth_failure(fault, asked),
+                false => self.on_growth_failure(error, asked),
             };
-            self.growth[kind].pause = RetryPause::after(fault, pause);
+            self.growth[kind].pause = RetryPause::after(error, pause);
         })?;
         self.last_id += 1;
         self.connections.push(PoolEntry {
             id: self.last_id,
-            connection: link.clone(),
+            connection: connection.clone(),
             is_exclusive,
             idle,
             checked_out: 0,
             used_at: Instant::now(),
         });
-        Ok((self.last_id, link))
+        Ok((self.last_id, connection))
     }
 
     /// Returns the pause after a failure to open a connection that releases can do without. At one
@@ -352,7 +365,8 @@ impl PoolState {
         }
     }
 
-    /// Whether the connection is out of the pool now.
+    /// Removes the connection if it has been idle for too long. Returns true if it is no longer in
+    /// the pool.
     fn remove_if_idle(&mut self, id: u64) -> bool {
         let first = self.open_entries(false).next().map(|it| it.id);
         let is_idle = |it: &PoolEntry| it.checked_out == 0 && it.used_at.elapsed() >= IDLE_MAX;
@@ -363,12 +377,13 @@ impl PoolState {
 }
 
 impl PooledChannel {
-    /// Leaves the channel to the next lease. The broker must owe nothing on it.
+    /// Returns the channel to the pool. Call this only when the broker owes no confirm or reply on
+    /// it.
     pub fn check_in(self) {
         let mut state = self.guard.pool.state.lock();
         let mut connections = state.connections.iter_mut();
-        if let Some(connection) = connections.find(|it| it.id == self.guard.connection) {
-            connection.idle.push(self.channel);
+        if let Some(entry) = connections.find(|it| it.id == self.guard.entry_id) {
+            entry.idle.push(self.channel);
         }
     }
 }
@@ -376,7 +391,7 @@ impl PooledChannel {
 impl Drop for CheckOutGuard {
     fn drop(&mut self) {
         self.pool.state.lock().connections.retain_mut(|it| {
-            if it.id == self.connection {
+            if it.id == self.entry_id {
                 (it.checked_out, it.used_at) = (it.checked_out - 1, Instant::now());
             }
             // A connection that has lost all its channels is of no more use.

@@ -1,7 +1,7 @@
-//! One connection, shared by its channels.
+//! This file has the handle to one of the sidecar's own AMQP 0-9-1 connections.
 //!
-//! It stands in for a typed client on every road that a user's message takes, because it passes
-//! messages as bytes and reports returns and confirms in the order that they came.
+//! The sidecar has its own client, and no typed client library, for two reasons. Messages have to
+//! pass as bytes, and returns and confirms have to be reported in the order in which they arrived.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,16 +13,16 @@ use super::handshake::{Negotiated, handshake};
 use super::token_renewal::TokenRenewal;
 use super::{BrokerError, Endpoint, Node};
 
-/// The connection closes when its last `Connection` and [`Channel`] are dropped.
+/// The connection closes when its last `Connection` and its last [`super::Channel`] are dropped.
 #[derive(Clone)]
 pub struct Connection {
     pub negotiated: Arc<Negotiated>,
-    pub(super) shared: Arc<ConnectionIo>,
+    pub(super) io: Arc<ConnectionIo>,
     _closer: Arc<DropGuard>,
 }
 
 impl Connection {
-    /// `name` shows in the broker's list of connections.
+    /// Connects to any node of `endpoint`. The broker lists the connection under `name`.
     pub async fn open<'a>(
         endpoint: &'a Endpoint,
         vhost: &str,
@@ -30,35 +30,35 @@ impl Connection {
     ) -> Result<Self, BrokerError> {
         let connect = |node: &'a Node| async move {
             let login = node.login.current();
-            let (frames, terms) = handshake(node, &login, vhost, name).await?;
+            let (frames, negotiated) = handshake(node, &login, vhost, name).await?;
             let (node, vhost) = (node.clone(), vhost.into());
-            Ok((frames, terms, TokenRenewal { node, vhost, login }))
+            Ok((frames, negotiated, TokenRenewal { node, vhost, login }))
         };
-        let (frames, terms, renewal) = endpoint.on_any_node(connect).await?;
-        let terms = Arc::new(terms);
-        let shared = ConnectionIo::spawn(frames, terms.clone(), renewal);
+        let (frames, negotiated, renewal) = endpoint.on_any_node(connect).await?;
+        let negotiated = Arc::new(negotiated);
+        let io = ConnectionIo::spawn(frames, negotiated.clone(), renewal);
         Ok(Self {
-            negotiated: terms,
-            _closer: shared.closing.clone().drop_guard().into(),
-            shared,
+            negotiated,
+            _closer: io.closing.clone().drop_guard().into(),
+            io,
         })
     }
 
     pub fn close_reason(&self) -> Option<BrokerError> {
-        match &*self.shared.state.borrow() {
-            ConnectionStatus::Closed(fault) => Some(fault.clone()),
+        match &*self.io.state.borrow() {
+            ConnectionStatus::Closed(error) => Some(error.clone()),
             _ => None,
         }
     }
 
-    /// Whether a broker alarm holds this connection's publishes back.
+    /// Returns true if a broker alarm blocks this connection's publishes.
     pub fn is_blocked(&self) -> bool {
-        *self.shared.state.borrow() == ConnectionStatus::Blocked
+        *self.io.state.borrow() == ConnectionStatus::Blocked
     }
 
-    /// Waits until the connection is blocked, or until it is not.
+    /// Waits until [`Self::is_blocked`] equals `blocked`, or fails when the connection ends.
     pub async fn await_blocked(&self, blocked: bool) -> Result<(), BrokerError> {
-        let mut state = self.shared.state.subscribe();
+        let mut state = self.io.state.subscribe();
         let other = if blocked {
             ConnectionStatus::Open
         } else {
@@ -68,14 +68,14 @@ impl Connection {
         self.close_reason().map_or(Ok(()), Err)
     }
 
-    /// Whether all that was sent has left the sidecar's memory.
+    /// Returns true if everything that was sent has left the sidecar's queue for the socket.
     pub fn is_written(&self) -> bool {
-        self.shared.unwritten.load(Ordering::Relaxed) == 0
+        self.io.unwritten.load(Ordering::Relaxed) == 0
     }
 
-    /// Starts what [`Self::close`] waits for.
+    /// Starts to close the connection, without waiting for the broker.
     pub fn begin_close(&self) {
-        self.shared.closing.cancel();
+        self.io.closing.cancel();
     }
 
     /// Closes the connection once the broker has read what was sent.
@@ -84,9 +84,9 @@ impl Connection {
         self.closed().await;
     }
 
-    /// Waits for the connection to end, and says why it did.
+    /// Waits for the connection to end, and returns the reason.
     pub async fn closed(&self) -> BrokerError {
-        let mut state = self.shared.state.subscribe();
+        let mut state = self.io.state.subscribe();
         let _ = state
             .wait_for(|it| matches!(it, ConnectionStatus::Closed(_)))
             .await;

@@ -22,15 +22,17 @@ use crate::amqp::methods::{self, Acknowledgement, Close, Method, OwnedMethod};
 use crate::amqp::{Content, ContentAssembler, Frame, FrameCodec, FrameKind, HEARTBEAT, Malformed};
 use crate::amqp::{body_frame_capacity, parse_content_header, put_body};
 
-/// Delivered bytes that all links together hold. Past it they stop reading, and the broker waits.
+/// All connections together hold at most this many bytes of deliveries. At the limit they stop
+/// reading, and the broker waits.
 const DELIVERY_MEMORY_BYTES: u32 = 16 << 20;
 static DELIVERY_MEMORY: LazyLock<Arc<Semaphore>> =
     LazyLock::new(|| Semaphore::new(DELIVERY_MEMORY_BYTES as usize).into());
 
-/// A header frame cannot be split, so the broker sends it whatever its size. Headers that came by
-/// another protocol are limited only by the broker's largest message, which is at most 512 MiB.
+/// A header frame cannot be split, so the broker sends it whatever its size. Headers that were
+/// published over another protocol are limited only by the broker's largest message, which is at
+/// most 512 MiB.
 const HEADER_FRAME_MAX: usize = 1 << 30;
-/// No frame that keeps to an agreed size is longer.
+/// A frame that respects the negotiated frame size is never longer than this.
 const AGREED_FRAME_MAX: usize = 2 << 20;
 const READ_BYTES: usize = 64 << 10;
 
@@ -39,12 +41,14 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub enum ChannelEvent {
     Delivered(Delivered),
-    /// Comes ahead of the ack for the same message.
+    /// A return arrives ahead of the ack for the same message.
     Return(Content),
     Ack(Acknowledgement),
     Nack(Acknowledgement),
+    /// Any other method that the broker sends on the channel is a reply.
     Reply(OwnedMethod),
-    /// [`Channel`] gives this as a [`BrokerError`].
+    /// The broker has closed the channel. [`super::Channel`] reports this event as a
+    /// [`BrokerError`].
     Closed(Close),
 }
 
@@ -56,23 +60,27 @@ pub struct Delivered {
     pub exchange: Bytes,
     pub routing_key: Bytes,
     pub content: Content,
-    /// Its share of the memory for deliveries. Keep it for as long as any copy of the message.
+    /// The permit is this message's share of the memory for deliveries. Keep it for as long as any
+    /// copy of the message exists.
     pub memory_permit: Option<OwnedSemaphorePermit>,
 }
 
+/// `ConnectionIo` is the state that a connection's task shares with the connection's handles and
+/// channels.
 pub(super) struct ConnectionIo {
-    /// Bounded by what its users may have in flight.
+    /// This queue needs no bound, because the connection's users limit what they have in flight.
     out: mpsc::UnboundedSender<Outbound>,
-    /// How many of those are still in memory.
+    /// This counts the items of `out` that have not been written yet.
     pub unwritten: AtomicUsize,
     pub channels: Mutex<HashMap<u16, ChannelSlot>>,
-    /// What [`super::topology`] has found out about the queues that it declared here.
+    /// [`super::topology`] remembers here which of the queues that it has declared are outdated.
     pub is_queue_outdated: Mutex<HashMap<String, bool>>,
     pub state: watch::Sender<ConnectionStatus>,
     pub closing: CancellationToken,
 }
 
-/// Whole frames, and then a body that is cut into frames as it is written.
+/// An `Outbound` is some complete frames, followed by a body that is cut into frames as it is
+/// written.
 #[derive(Default)]
 pub(super) struct Outbound {
     pub frames: Vec<u8>,
@@ -80,12 +88,12 @@ pub(super) struct Outbound {
     pub body: Bytes,
 }
 
-/// A channel number that is in use.
+/// A `ChannelSlot` is the state of a channel number that is in use.
 pub(super) enum ChannelSlot {
     Open(mpsc::UnboundedSender<ChannelEvent>),
-    /// The broker closed it, and ignores its frames until the [`Channel`] is dropped.
+    /// The broker has closed the channel, and ignores its frames until the owner drops it.
     Refused,
-    /// The [`Channel`] was dropped, and the broker has not answered yet.
+    /// The owner has dropped the channel, and the broker has not answered the close yet.
     Closing,
 }
 
@@ -98,7 +106,7 @@ pub(super) enum ConnectionStatus {
 
 impl ConnectionIo {
     /// Starts the task that serves the socket until the connection ends.
-    pub fn spawn(frames: Frames, terms: Arc<Negotiated>, renewal: TokenRenewal) -> Arc<Self> {
+    pub fn spawn(frames: Frames, negotiated: Arc<Negotiated>, renewal: TokenRenewal) -> Arc<Self> {
         let (out, queued) = mpsc::unbounded_channel();
         let io = Arc::new(Self {
             out,
@@ -108,7 +116,7 @@ impl ConnectionIo {
             state: watch::Sender::new(ConnectionStatus::Open),
             closing: CancellationToken::new(),
         });
-        tokio::spawn(io.clone().run(frames, queued, terms, renewal));
+        tokio::spawn(io.clone().run(frames, queued, negotiated, renewal));
         io
     }
 
@@ -128,10 +136,10 @@ impl ConnectionIo {
         self: Arc<Self>,
         mut frames: Frames,
         mut queued: mpsc::UnboundedReceiver<Outbound>,
-        terms: Arc<Negotiated>,
+        negotiated: Arc<Negotiated>,
         renewal: TokenRenewal,
     ) {
-        let heartbeat = match terms.heartbeat_seconds {
+        let heartbeat = match negotiated.heartbeat_seconds {
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()),
         };
@@ -143,19 +151,19 @@ impl ConnectionIo {
             self.send(|out| methods::put_normal_close(out, 0));
             tokio::time::sleep(CLOSE_TIMEOUT).await;
         };
-        let fault = tokio::select! {
-            Err(error) = write(&mut writer, &mut queued, &self.unwritten, heartbeat / 2, terms.frame_max) => error.into(),
-            Err(fault) = self.read(reader, unread, heartbeat.saturating_mul(2)) => fault,
+        let error = tokio::select! {
+            Err(error) = write(&mut writer, &mut queued, &self.unwritten, heartbeat / 2, negotiated.frame_max) => error.into(),
+            Err(error) = self.read(reader, unread, heartbeat.saturating_mul(2)) => error,
             () = close => closed(),
             never = renewal.run(|method| self.send(|out| method.put(out, 0))) => match never {},
         };
-        let farewell = matches!(fault, BrokerError::ConnectionClosed(_));
+        let owes_close_ok = matches!(error, BrokerError::ConnectionClosed(_));
         {
             let mut slots = self.channels.lock();
-            self.state.send_replace(ConnectionStatus::Closed(fault));
+            self.state.send_replace(ConnectionStatus::Closed(error));
             slots.clear();
         }
-        if farewell {
+        if owes_close_ok {
             let out = methods::CONNECTION_CLOSE_OK_FRAME;
             let answer = async { writer.write_all(out).await.and(writer.flush().await) };
             let _ = timeout(CLOSE_TIMEOUT, answer).await;
@@ -172,13 +180,14 @@ impl ConnectionIo {
             frame_max: HEADER_FRAME_MAX,
         };
         let mut incoming = HashMap::default();
-        // The room for a frame that is larger than any that was agreed.
-        let mut room = None;
+        // A frame beyond the negotiated size takes the whole memory for deliveries before it is
+        // read.
+        let mut permit = None;
         loop {
             let Some(frame) = codec.split(&mut buffer)? else {
                 let length = FrameCodec::next_length(&buffer);
-                if length > AGREED_FRAME_MAX && room.is_none() {
-                    room = reserve_memory(u64::MAX).await;
+                if length > AGREED_FRAME_MAX && permit.is_none() {
+                    permit = reserve_memory(u64::MAX).await;
                 }
                 if length > buffer.capacity() || buffer.capacity() - buffer.len() < 1024 {
                     buffer.reserve(length.saturating_sub(buffer.len()).max(READ_BYTES));
@@ -192,14 +201,15 @@ impl ConnectionIo {
                 }
                 continue;
             };
-            if room.is_some() {
+            if permit.is_some() {
+                // A new buffer lets the oversized frame's memory be freed together with the frame.
                 buffer = BytesMut::from(&buffer[..]);
             }
-            match (frame.kind, room.take()) {
+            match (frame.kind, permit.take()) {
                 (FrameKind::Heartbeat, _) => {}
                 (FrameKind::Method, _) => self.on_method(frame, &mut incoming)?,
-                (FrameKind::Header | FrameKind::Body, room) => {
-                    self.on_content(frame, room, &mut incoming).await?
+                (FrameKind::Header | FrameKind::Body, permit) => {
+                    self.on_content(frame, permit, &mut incoming).await?
                 }
             }
         }
@@ -215,9 +225,9 @@ impl ConnectionIo {
             Method::Deliver(_) | Method::GetOk(_) | Method::Return(_) => {
                 incoming.insert(number, (frame, ContentAssembler::default(), None));
             }
-            Method::Ack(settle) => self.send_event(number, ChannelEvent::Ack(settle)),
-            Method::Nack(settle) | Method::Reject(settle) => {
-                self.send_event(number, ChannelEvent::Nack(settle))
+            Method::Ack(ack) => self.send_event(number, ChannelEvent::Ack(ack)),
+            Method::Nack(ack) | Method::Reject(ack) => {
+                self.send_event(number, ChannelEvent::Nack(ack))
             }
             Method::ConnectionClose(close) => return Err(BrokerError::ConnectionClosed(close)),
             Method::ChannelClose(close) => match self.channels.lock().get_mut(&number) {
@@ -249,20 +259,21 @@ impl ConnectionIo {
     async fn on_content(
         &self,
         frame: Frame,
-        frame_room: Option<OwnedSemaphorePermit>,
+        frame_permit: Option<OwnedSemaphorePermit>,
         incoming: &mut HashMap<u16, PartialMessage>,
     ) -> Result<(), BrokerError> {
         let stray = Malformed("content without a method");
-        let (method, assembly, room) = incoming.get_mut(&frame.channel).ok_or(stray)?;
-        let event = match (assembly.push(&frame)?, Method::parse(method.payload())?) {
+        let (method, assembler, permit) = incoming.get_mut(&frame.channel).ok_or(stray)?;
+        let event = match (assembler.push(&frame)?, Method::parse(method.payload())?) {
             (Some(content), Method::Return(_)) => Some(ChannelEvent::Return(content)),
-            // A return is a copy of what release holds, and so is bounded already.
+            // Only deliveries take memory. A return is a copy of a message that release has
+            // budgeted already.
             (content, Method::Deliver(delivery) | Method::GetOk(delivery)) => {
                 if frame.kind == FrameKind::Header {
                     let (body_bytes, properties) = parse_content_header(frame.payload())?;
                     let bytes = body_bytes.saturating_add(properties.len() as u64);
-                    *room = match frame_room {
-                        Some(room) => Some(room),
+                    *permit = match frame_permit {
+                        Some(permit) => Some(permit),
                         None => reserve_memory(bytes).await,
                     };
                 }
@@ -274,7 +285,7 @@ impl ConnectionIo {
                         exchange: method.share(delivery.exchange),
                         routing_key: method.share(delivery.routing_key),
                         content,
-                        memory_permit: room.take(),
+                        memory_permit: permit.take(),
                     })
                 })
             }
@@ -303,10 +314,12 @@ impl From<Vec<u8>> for Outbound {
     }
 }
 
-/// A message whose frames are still coming, behind its method.
+/// A `PartialMessage` is the method frame of a message, the content that has arrived so far, and
+/// the message's memory permit.
 type PartialMessage = (Frame, ContentAssembler, Option<OwnedSemaphorePermit>);
 
-/// A message that is larger than the budget takes all of it.
+/// Waits for a share of the memory for deliveries. A message that is larger than that memory takes
+/// all of it.
 async fn reserve_memory(bytes: u64) -> Option<OwnedSemaphorePermit> {
     let bytes = bytes.min(DELIVERY_MEMORY_BYTES.into()) as u32;
     DELIVERY_MEMORY.clone().acquire_many_owned(bytes).await.ok()

@@ -1,4 +1,5 @@
-//! Logging and counting what happens to the connections that publish in one vhost.
+//! This file reports, in logs and gauges, whether the connections that publish in one vhost are
+//! open and whether a broker alarm blocks them.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::telemetry::Metrics;
 pub struct ConnectionMonitor {
     pub vhost: Arc<str>,
     metrics: Arc<Metrics>,
-    /// How many of the connections a broker alarm blocks.
+    /// A broker alarm blocks this many of the vhost's connections.
     blocked: Mutex<isize>,
 }
 
@@ -31,12 +32,12 @@ impl ConnectionMonitor {
         gauge.set(is_connected.into());
     }
 
-    /// Follows the broker's alarms on a connection, until it ends.
-    pub async fn watch_alarms(&self, link: &Connection) {
+    /// Reports each time that an alarm blocks or unblocks `connection`, until the connection ends.
+    pub async fn watch_alarms(&self, connection: &Connection) {
         self.count_blocked(0);
-        while link.await_blocked(true).await.is_ok() {
+        while connection.await_blocked(true).await.is_ok() {
             self.count_blocked(1);
-            let _ = link.await_blocked(false).await;
+            let _ = connection.await_blocked(false).await;
             self.count_blocked(-1);
         }
     }

@@ -1,7 +1,9 @@
-//! The connections on which the sidecar asks about users' exchanges, and changes what leads to them.
+//! This file keeps one control connection for each vhost, on which the sidecar inspects users'
+//! exchanges and changes the bindings that lead to them.
 //!
-//! Each vhost gets one when it is first needed. Nothing is published there, so no alarm holds it up.
-//! Clients choose the names, and if the broker ends the connection over one, no release is repeated.
+//! A control connection is opened when it is first needed. Nothing is published on it, so no broker
+//! alarm blocks it. Clients choose the names that are sent on it, and if the broker ends the
+//! connection over a name, no release is repeated.
 
 use std::sync::Arc;
 
@@ -13,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::reconnect::LazyConnection;
 use super::{BrokerError, Connection, Endpoint};
 
-/// Users of one connection at a time.
+/// At most this many tasks use one control connection at a time.
 const PERMITS_MAX: usize = 8;
 
 /// The semaphore counts the users of the connection.
@@ -24,7 +26,7 @@ pub struct ControlConnections {
     by_vhost: Mutex<HashMap<Arc<str>, Arc<ControlConnection>>>,
 }
 
-/// The right to use a channel or two of a connection.
+/// The holder of a `ControlPermit` may use one or two channels of the connection.
 pub struct ControlPermit {
     pub connection: Connection,
     _permit: Option<OwnedSemaphorePermit>,

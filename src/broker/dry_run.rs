@@ -1,25 +1,30 @@
-//! Asking the broker whether it would take a message, without sending it.
+//! This file builds dry runs: publishes that ask the broker whether it would accept a message,
+//! without delivering anything.
 //!
 //! A publish that the broker refuses closes its channel, and leaves the publishes ahead of it
-//! enqueued but unconfirmed. Inside a transaction that is rolled back, the same checks run and
-//! nothing is delivered. Two things act ahead of the commit, and a probe avoids both: a
-//! recent-history exchange keeps what it routes, and before RabbitMQ 4.2 a direct reply goes out.
+//! enqueued but unconfirmed. Inside a transaction that is rolled back, the broker runs the same
+//! checks and delivers nothing.
+//!
+//! Two things take effect before the commit, and a dry run avoids both. A recent-history exchange
+//! keeps what it routes, and before RabbitMQ 4.2 a direct reply is sent at once.
 
 use bytes::Bytes;
 
 use crate::amqp::{Properties, Property, Publish, Value};
 
 const NO_HISTORY: &str = "x-recent-history-no-store";
-/// The encoded properties of most probes: that header set to true, and nothing else.
+/// Most dry runs have these encoded properties: the [`NO_HISTORY`] header set to true, and nothing
+/// else.
 const PLAIN_PROPERTIES: &[u8] = b"\x20\0\0\0\0\x1c\x19x-recent-history-no-storet\x01";
 const DIRECT_REPLY_PREFIX: &[u8] = b"amq.rabbitmq.reply-to.";
 
-/// The parts of a publish that the broker may object to, but for its size.
+/// A `DryRun` has the parts of a publish that the broker may object to, apart from the body's size.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DryRun {
     pub exchange: Bytes,
     pub routing_key: Bytes,
-    /// Encoded. Never with `x-delay`: the plugin delivers such a message despite the rollback.
+    /// The encoded properties never include `x-delay`, because the delayed-message plugin delivers
+    /// such a message despite the rollback.
     pub properties: Bytes,
 }
 
@@ -34,7 +39,8 @@ impl DryRun {
             .map(|(name, keys)| (*name, without_direct_replies(exchange, keys)))
             .collect();
         let user = message.get(Property::UserId);
-        // Every broker takes these, and publishers vary them from message to message.
+        // A short numeric expiration is left out, because every broker accepts it and publishers
+        // vary it from message to message.
         let plain = |it: &&[u8]| (1..=9).contains(&it.len()) && it.iter().all(u8::is_ascii_digit);
         let expiration = message.get(Property::Expiration).filter(|it| !plain(it));
 
@@ -57,7 +63,7 @@ impl DryRun {
         }
     }
 
-    /// The method to send the probe with.
+    /// Returns the method that sends the dry run.
     pub fn dry_run_method(&self) -> Publish<'_> {
         Publish {
             routing_key: without_direct_reply(&self.exchange, &self.routing_key),
@@ -65,13 +71,14 @@ impl DryRun {
         }
     }
 
-    /// The method to send the real message with.
+    /// Returns the method that sends the real message.
     pub fn publish_method(&self) -> Publish<'_> {
         Publish::to(&self.exchange, &self.routing_key)
     }
 }
 
-/// A direct reply address ends in a secret. Cut short, it is read the same way and reaches nobody.
+/// Cuts the last byte off a direct reply address. The address ends in a secret, so the broker
+/// parses the shortened one in the same way, but it reaches nobody.
 fn without_direct_reply<'a>(exchange: &[u8], key: &'a [u8]) -> &'a [u8] {
     let is_direct_reply = exchange.is_empty() && key.starts_with(DIRECT_REPLY_PREFIX);
     match key.split_last() {
@@ -80,7 +87,7 @@ fn without_direct_reply<'a>(exchange: &[u8], key: &'a [u8]) -> &'a [u8] {
     }
 }
 
-/// Does the same to each key of a `CC` or `BCC` header.
+/// Applies [`without_direct_reply`] to each routing key of a `CC` or `BCC` header.
 fn without_direct_replies<'a>(exchange: &[u8], keys: &Value<'a>) -> Value<'a> {
     let Some(mut items) = exchange.is_empty().then(|| keys.as_array()).flatten() else {
         return keys.clone();
@@ -98,16 +105,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_probe_names_no_direct_reply_address() {
+    fn a_dry_run_names_no_direct_reply_address() {
         let address = b"amq.rabbitmq.reply-to.channel.secret";
         let mut message = Properties::default();
         message
             .headers
             .set("CC", Value::array(&[Value::text(address)]));
-        let probe = DryRun::new(b"", address, &message);
-        assert_eq!(probe.publish_method().routing_key, address);
-        assert_ne!(probe.dry_run_method().routing_key, address);
-        let mut parts = probe.properties.windows(address.len());
+        let dry_run = DryRun::new(b"", address, &message);
+        assert_eq!(dry_run.publish_method().routing_key, address);
+        assert_ne!(dry_run.dry_run_method().routing_key, address);
+        let mut parts = dry_run.properties.windows(address.len());
         assert!(parts.all(|it| it != address));
     }
 }

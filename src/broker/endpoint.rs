@@ -1,4 +1,4 @@
-//! Where the broker is: its nodes, and how to open a socket to one.
+//! This file lists the broker's nodes, chooses among them, and opens a socket to one.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -29,13 +29,14 @@ pub trait TlsStream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> TlsStream for T {}
 
 pub struct Endpoint {
-    /// Never empty.
+    /// This list is never empty.
     nodes: Vec<Node>,
-    /// The node that answered last.
+    /// This is the index of the node that last accepted a connection.
     preferred: AtomicUsize,
 }
 
-/// One of the broker's nodes. It reads as its URL, whose login is the one of the start.
+/// A `Node` is one node of the broker, and dereferences to its URL. That URL keeps the login that
+/// the sidecar started with, and `login` has the current one.
 #[derive(Clone)]
 pub struct Node {
     url: Url,
@@ -48,7 +49,8 @@ impl Endpoint {
         Self::build(urls, &files, None)
     }
 
-    /// Each connection logs in with what the file holds at that time.
+    /// Reads the URLs from a file. Each new connection logs in with the user and password that the
+    /// file holds at that time.
     pub fn from_file(file: &SecretFile, files: TlsFiles) -> anyhow::Result<Self> {
         Self::build(Url::parse_list(file.text())?, &files, Some(file))
     }
@@ -66,7 +68,7 @@ impl Endpoint {
         })
     }
 
-    /// A sentence for each parameter of the URLs that has no effect.
+    /// Returns a warning for each URL parameter that has no effect.
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
         self.nodes.iter().flat_map(|it| &it.url.warnings).unique()
     }
@@ -78,7 +80,8 @@ impl Endpoint {
         }
     }
 
-    /// The vhost of the first URL. One that ends in a bare slash means the default, `/`.
+    /// Returns the vhost of the first URL. A URL that ends in a bare slash means the default vhost,
+    /// `/`.
     pub fn vhost(&self) -> &str {
         match &*self.nodes[0].vhost {
             "" => "/",
@@ -94,7 +97,7 @@ impl Endpoint {
         self.nodes.iter().any(|it| it.url.files.identity.is_some())
     }
 
-    /// The same, with no other node to move on to.
+    /// Returns an endpoint that connects only to `node`.
     pub fn with_only_node(&self, node: &Node) -> Self {
         Self {
             nodes: vec![node.clone()],
@@ -108,7 +111,7 @@ impl Endpoint {
         attempt: impl Fn(&'a Node) -> F,
     ) -> Result<T, BrokerError> {
         let preferred = self.preferred.load(Ordering::Relaxed);
-        let mut faults = Vec::new();
+        let mut causes = Vec::new();
         for index in (preferred..self.nodes.len()).chain(0..preferred) {
             let node = &self.nodes[index];
             match try_node(node, attempt(node)).await {
@@ -116,13 +119,13 @@ impl Endpoint {
                     self.preferred.store(index, Ordering::Relaxed);
                     return Ok(connected);
                 }
-                Err(BrokerError::Lost(cause)) => faults.push(cause),
+                Err(BrokerError::Lost(cause)) => causes.push(cause),
                 Err(refusal) => return Err(refusal),
             }
         }
         Err(BrokerError::Lost(format!(
             "cannot reach the broker at {}: start it, or check --amqp-url",
-            faults.join(", ")
+            causes.join(", ")
         )))
     }
 }
@@ -140,7 +143,7 @@ impl Node {
         Ok(Self { url, login, tls })
     }
 
-    /// A socket, with TLS if the URL says so.
+    /// Opens a socket to the node, with TLS if the URL asks for it.
     pub async fn dial(&self) -> Result<Stream, BrokerError> {
         let socket = TcpStream::connect((&*self.authority.host, self.authority.port)).await?;
         socket.set_nodelay(true)?;
@@ -184,14 +187,14 @@ impl Deref for Node {
     }
 }
 
-/// Runs an attempt to connect to `node` within its timeout. A failure that another node might not
-/// share comes out as [`BrokerError::Transient`], with the node's address.
+/// Runs an attempt to connect to `node` within the node's timeout. A failure that another node
+/// might not have becomes a [`BrokerError::Lost`] that names the node's address.
 pub async fn try_node<T>(
     node: &AMQPUri,
     attempt: impl Future<Output = Result<T, BrokerError>>,
 ) -> Result<T, BrokerError> {
-    let patience = node.query.connection_timeout().unwrap_or(CONNECT_TIMEOUT);
-    let cause = match tokio::time::timeout(patience, attempt).await {
+    let limit = node.query.connection_timeout().unwrap_or(CONNECT_TIMEOUT);
+    let cause = match tokio::time::timeout(limit, attempt).await {
         Err(_) => "no answer in time".into(),
         Ok(Err(BrokerError::Lost(cause))) => cause,
         Ok(Err(BrokerError::ConnectionClosed(close))) if is_node_specific(&close) => {
@@ -203,8 +206,9 @@ pub async fn try_node<T>(
     Err(BrokerError::Lost(format!("{host}:{port} ({cause})")))
 }
 
-/// Whether a node refused a connection because it is shutting down, broken or full. Any other refusal
-/// would be the same everywhere. Only its text tells a full node from a full vhost or a missing right.
+/// Returns true if a node refused a connection because that node is shutting down, broken or full.
+/// Every node would give any other refusal. Only the reply text tells a full node from a full vhost
+/// or a missing permission.
 pub fn is_node_specific(close: &Close) -> bool {
     const FULL: &str = "NOT_ALLOWED - connection refused: node connection limit";
     matches!(close.code, 320 | 541) || close.text.starts_with(FULL)

@@ -4,20 +4,22 @@ use crate::amqp::{Close, Malformed};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BrokerError {
-    /// The broker refused something, and closed that channel alone.
+    /// The broker refused a request, and closed only the channel that made it.
     #[error("the broker refused: {}{}", .0.text.escape_debug().to_string().replace("\\'", "'"), advice(.0))]
     ChannelClosed(Close),
     /// The broker closed the connection.
     #[error("the broker closed the connection: {}{}", .0.text, advice(.0))]
     ConnectionClosed(Close),
-    /// No connection, and no word from the broker.
+    /// The connection, channel or consumer is gone or could not be had, and the broker gave no
+    /// reply code.
     #[error("{0}")]
     Lost(String),
 }
 
 impl BrokerError {
-    /// The broker's words, if something that was sent may be the cause. A shutdown or an operator
-    /// gives 320, and a limit or a missing vhost gives 530.
+    /// Returns the broker's reply if something that the sidecar sent may be the cause. That
+    /// excludes a connection closed with 320, for a shutdown or by an operator, or with 530, for a
+    /// limit or a missing vhost.
     pub fn refusal(&self) -> Option<&Close> {
         match self {
             Self::ChannelClosed(close) => Some(close),
@@ -39,6 +41,7 @@ impl From<std::io::Error> for BrokerError {
     }
 }
 
+/// Returns what an operator can do about a close, as text to append to the error.
 fn advice(close: &Close) -> String {
     if let Some(limit) = close.limit() {
         return format!(". {}", limit.advice());

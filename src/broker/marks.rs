@@ -1,22 +1,24 @@
-//! The broker's own record that an exchange is a delayed one, which outlives the store.
+//! This file keeps marks on the broker, so that the record that an exchange is delayed outlives the
+//! store.
 //!
-//! It is an auto-delete exchange, `x-delayed.mark.NAME`, whose only binding leads to `CONNECTION_NAME`. The
-//! broker therefore removes it together with `CONNECTION_NAME`, whoever deletes that. It is internal, and no
-//! message passes through it.
+//! The mark of the exchange `NAME` is an auto-delete exchange, `x-delayed.mark.NAME`, whose only
+//! binding leads to `NAME`. The broker therefore removes the mark together with `NAME`, whoever
+//! deletes that. The mark is internal, and no message passes through it.
 
 use super::{BrokerError, Connection, topology};
 use crate::amqp::Close;
 use crate::amqp::methods::{self, Delete, ExchangeMethod};
 use crate::names;
 
-/// A bind fails if the broker removes the mark of an earlier exchange of that name just before it.
+/// Declaring takes several attempts, because the bind fails if the broker removes the mark of an
+/// earlier exchange of the same name just before.
 const ATTEMPTS: usize = 3;
 
-/// Does nothing if the exchange does not exist.
-pub async fn declare(link: &Connection, exchange: &str) -> Result<(), BrokerError> {
+/// Declares the mark of `exchange`. If that exchange does not exist, no mark is left.
+pub async fn declare(connection: &Connection, exchange: &str) -> Result<(), BrokerError> {
     let mark = names::mark(exchange);
     for _ in 0..ATTEMPTS {
-        let mut channel = link.channel().await?;
+        let mut channel = connection.channel().await?;
         let declare = methods::declare_fanout(&mark, |it| {
             (it.auto_delete, it.internal) = (true, true);
         });
@@ -29,27 +31,28 @@ pub async fn declare(link: &Connection, exchange: &str) -> Result<(), BrokerErro
             Err(BrokerError::ChannelClosed(Close { code: 404, text }))
                 if text.contains(names::MARK_PREFIX) => {}
             Err(BrokerError::ChannelClosed(close)) => {
-                // An auto-delete exchange that was never bound would stay.
+                // The broker would keep an auto-delete exchange that was never bound.
                 let (name, if_unused) = (mark.into(), true);
                 let delete = ExchangeMethod::Delete(Delete { name, if_unused }).encode();
-                let _ = link.channel().await?.call(delete).await;
+                let _ = connection.channel().await?.call(delete).await;
                 return match close.code {
                     404 => Ok(()),
                     _ => Err(BrokerError::ChannelClosed(close)),
                 };
             }
-            Err(fault) => return Err(fault),
+            Err(error) => return Err(error),
         }
     }
     Ok(())
 }
 
-/// Only a mark that has lost its binding, or whose exchange is now an ordinary one, needs this.
-pub async fn remove(link: &Connection, exchange: &str) -> Result<(), BrokerError> {
+/// Deletes a mark. This is needed only if the mark has lost its binding, or if its exchange has
+/// become an ordinary one.
+pub async fn remove(connection: &Connection, exchange: &str) -> Result<(), BrokerError> {
     let delete = methods::delete_exchange(&names::mark(exchange));
-    link.channel().await?.call(delete).await.map(drop)
+    connection.channel().await?.call(delete).await.map(drop)
 }
 
-pub async fn exists(link: &Connection, exchange: &str) -> Result<bool, BrokerError> {
-    topology::has_exchange(link, &names::mark(exchange)).await
+pub async fn exists(connection: &Connection, exchange: &str) -> Result<bool, BrokerError> {
+    topology::has_exchange(connection, &names::mark(exchange)).await
 }

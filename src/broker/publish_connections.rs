@@ -1,5 +1,6 @@
-//! What the sidecar needs to publish in each vhost: a pool of channels for messages, and a
-//! connection of its own for the checks ahead of them. Both are opened when first needed.
+//! This file keeps the connections that the sidecar needs to publish in each vhost: a pool of
+//! channels for messages, and a preflight connection for the checks ahead of them. Both are opened
+//! when they are first needed.
 
 use std::sync::Arc;
 use std::time::Duration;

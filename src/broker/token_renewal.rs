@@ -1,7 +1,8 @@
-//! Giving an open connection the OAuth 2 token that has replaced the one it logged in with.
+//! This file gives an open connection each new OAuth 2 token that replaces the one it logged in
+//! with.
 //!
-//! The broker ends a connection, or refuses its publishes, once its token has expired. That would
-//! repeat the releases that it had not confirmed.
+//! The broker ends a connection, or refuses its publishes, once its token has expired. The releases
+//! that the broker had not confirmed would then be repeated.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -19,13 +20,13 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 pub struct TokenRenewal {
     pub node: Node,
     pub vhost: String,
-    /// The login that the connection has.
+    /// This is the login that the broker currently knows the connection by.
     pub login: AMQPUserInfo,
 }
 
 impl TokenRenewal {
-    /// Sends `connection.update-secret` for each new token. A password needs none, since the broker
-    /// checks that only at the login.
+    /// Sends `connection.update-secret` for each new token. A new password needs no update, because
+    /// the broker checks a password only at the login.
     pub async fn run(mut self, send: impl Fn(OwnedMethod)) -> Infallible {
         let mut logins = self.node.login.changes();
         loop {
@@ -36,11 +37,12 @@ impl TokenRenewal {
             let Ok(login) = logins.wait_for(is_new_token).await.map(|it| it.clone()) else {
                 return std::future::pending().await;
             };
-            // The broker would end the connection over a bad token, so another one tries it first.
+            // The broker would end this connection over a bad token, so a separate connection tries
+            // the token first.
             let trial = Box::pin(try_login(&self.node, &login, &self.vhost));
-            if let Err(fault) = try_node(&self.node, trial).await {
+            if let Err(error) = try_node(&self.node, trial).await {
                 let vhost = &self.vhost;
-                tracing::warn!(vhost, "a connection keeps its earlier token: {fault}");
+                tracing::warn!(vhost, "a connection keeps its earlier token: {error}");
                 tokio::time::sleep(RETRY_PAUSE).await;
                 continue;
             }

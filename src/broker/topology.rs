@@ -1,8 +1,8 @@
-//! Declaring the sidecar's own exchanges and queues.
+//! This file declares and inspects the sidecar's own exchanges and queues.
 //!
-//! A user's policy for all queues also covers these, and the broker takes the lower of a policy's
-//! limit and an argument's. So no queue here drops what it gives up on: it dead-letters it, at least
-//! once, to a queue that the sidecar reads.
+//! A user's policy for all queues also covers these queues, and the broker takes the lower of a
+//! policy's limit and an argument's. So no queue here drops a message that expires or exceeds a
+//! limit. The queue dead-letters the message, at least once, to a queue that the sidecar reads.
 //!
 //! ```text
 //! intake, fronts, retry, dead ─> x-delayed.expired ─> (only while a sidecar reads) x-delayed.held
@@ -20,23 +20,25 @@ use crate::amqp::methods::{self, OwnedMethod, QueueCounts};
 use crate::amqp::{Close, Value};
 use crate::names;
 
-/// A quorum queue drops a message after this many deliveries, and lost connections count. No
-/// value means "never" on every version of RabbitMQ.
+/// A quorum queue drops a message after this many deliveries, which include those to lost
+/// connections. There is no value that means "never" on every version of RabbitMQ.
 pub const DELIVERY_LIMIT: i32 = i32::MAX;
 /// A message that was routed just before an unbind gets this long to reach its queue.
 const ROUTING_GRACE: Duration = Duration::from_millis(500);
 
-/// By vhost. Held while an outdated queue is replaced, so that no other task binds it again meanwhile.
+/// Each vhost has a lock that is held while an outdated queue is replaced, so that no other task
+/// binds the queue again meanwhile.
 static REPLACING: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> =
     Mutex::new(BTreeMap::new());
 
 pub type Arguments = Vec<(&'static str, Value<'static>)>;
 
-/// Which arguments one of the sidecar's queues has. They cannot change while it exists.
+/// A `QueueVersion` says which arguments one of the sidecar's queues has. A queue's arguments
+/// cannot change while it exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QueueVersion {
     Current,
-    /// Those of xdelay 0.2, or of the definitions that it converted.
+    /// The queue has the arguments that xdelay 0.2 declared, or wrote into converted definitions.
     Outdated,
 }
 
@@ -45,14 +47,14 @@ pub async fn declare_exchange_and_queue(
     channel: &mut Channel,
     name: &str,
 ) -> Result<QueueCounts, BrokerError> {
-    let (depth, age) = declare_with_version(channel, name).await?;
-    let _turn = match age {
+    let (counts, version) = declare_with_version(channel, name).await?;
+    let _replacing = match version {
         QueueVersion::Outdated => Some(lock_replacing(&channel.connection).await),
         QueueVersion::Current => None,
     };
     channel.call(declare_own_exchange(name)).await?;
     channel.call(methods::bind(name, name)).await?;
-    Ok(depth)
+    Ok(counts)
 }
 
 pub async fn declare_own_queue(
@@ -62,85 +64,83 @@ pub async fn declare_own_queue(
     Ok(declare_with_version(channel, name).await?.0)
 }
 
-/// Declares one of the sidecar's queues, and accepts an outdated one.
+/// Declares one of the sidecar's queues. An existing queue with outdated arguments is accepted as
+/// it is.
 pub async fn declare_with_version(
     channel: &mut Channel,
     name: &str,
 ) -> Result<(QueueCounts, QueueVersion), BrokerError> {
-    let link = channel.connection.clone();
-    let is_outdated = &link.shared.is_queue_outdated;
+    let connection = channel.connection.clone();
+    let is_outdated = &connection.io.is_queue_outdated;
     let known = is_outdated.lock().remove(name);
-    let (depth, age) = match known {
+    let (counts, version) = match known {
         Some(false) => (declare_current(channel, name).await?, QueueVersion::Current),
         Some(true) => (queue_counts(channel, name).await?, QueueVersion::Outdated),
-        // The refusal closes the channel that asks, and the caller's may have consumers.
-        None => match declare_current(&mut link.channel().await?, name).await {
+        // A refusal closes the channel, and the caller's channel may have consumers, so a new
+        // channel makes the first attempt.
+        None => match declare_current(&mut connection.channel().await?, name).await {
             Err(BrokerError::ChannelClosed(Close { code: 406, .. })) => {
-                let depth = declare_quorum_queue(channel, name, outdated_arguments(name)).await?;
-                (depth, QueueVersion::Outdated)
+                let counts = declare_quorum_queue(channel, name, outdated_arguments(name)).await?;
+                (counts, QueueVersion::Outdated)
             }
-            depth => (depth?, QueueVersion::Current),
+            counts => (counts?, QueueVersion::Current),
         },
     };
     is_outdated
         .lock()
-        .insert(name.into(), age == QueueVersion::Outdated);
-    Ok((depth, age))
+        .insert(name.into(), version == QueueVersion::Outdated);
+    Ok((counts, version))
 }
 
 /// Gives an outdated queue the current arguments, if it is empty and has no consumer.
 ///
 /// This is safe only for a queue whose senders keep a message that finds no route.
-pub async fn replace_if_outdated(link: &Connection, name: &str) -> Result<(), BrokerError> {
-    let channel = &mut link.channel().await?;
-    let (depth, age) = declare_with_version(channel, name).await?;
-    if age == QueueVersion::Current || depth.messages > 0 || depth.consumers > 0 {
+pub async fn replace_if_outdated(connection: &Connection, name: &str) -> Result<(), BrokerError> {
+    let channel = &mut connection.channel().await?;
+    let (counts, version) = declare_with_version(channel, name).await?;
+    if version == QueueVersion::Current || counts.messages > 0 || counts.consumers > 0 {
         return Ok(());
     }
-    let turn = lock_replacing(link).await;
+    let replacing = lock_replacing(connection).await;
     channel.call(methods::unbind(name, name, "")).await?;
     tokio::time::sleep(ROUTING_GRACE).await;
-    if is_surely_idle(link, name).await? {
+    if is_surely_idle(connection, name).await? {
         delete_own_queue(channel, name).await?;
         declare_current(channel, name).await?;
     }
-    drop(turn);
+    drop(replacing);
     declare_exchange_and_queue(channel, name).await.map(drop)
 }
 
 /// Deletes one of the sidecar's queues, whatever it holds.
 pub async fn delete_own_queue(channel: &mut Channel, name: &str) -> Result<(), BrokerError> {
     channel.call(methods::delete_queue(name)).await?;
-    channel
-        .connection
-        .shared
-        .is_queue_outdated
-        .lock()
-        .remove(name);
+    channel.connection.io.is_queue_outdated.lock().remove(name);
     Ok(())
 }
 
-async fn lock_replacing(link: &Connection) -> OwnedMutexGuard<()> {
+async fn lock_replacing(connection: &Connection) -> OwnedMutexGuard<()> {
     let lock = REPLACING
         .lock()
-        .entry(link.negotiated.vhost.clone())
+        .entry(connection.negotiated.vhost.clone())
         .or_default()
         .clone();
     lock.lock_owned().await
 }
 
-/// The broker also gives zeros for a queue that is slow to answer. An answer that counts a consumer
-/// of ours is the queue's own.
-async fn is_surely_idle(link: &Connection, name: &str) -> Result<bool, BrokerError> {
-    let channel = &mut link.channel().await?;
+/// Returns true if the queue is certainly empty and has no other consumer. The broker also reports
+/// zeros for a queue that is slow to answer, so this adds a consumer: a reply that counts that
+/// consumer came from the queue itself.
+async fn is_surely_idle(connection: &Connection, name: &str) -> Result<bool, BrokerError> {
+    let channel = &mut connection.channel().await?;
     channel.call(methods::prefetch(1)).await?;
     channel.call(methods::consume(name)).await?;
-    let depth = queue_counts(channel, name).await?;
+    let counts = queue_counts(channel, name).await?;
     channel.call(methods::stop_consuming(name)).await?;
-    Ok(depth.messages == 0 && depth.consumers == 1 && !channel.has_event_ready())
+    Ok(counts.messages == 0 && counts.consumers == 1 && !channel.has_event_ready())
 }
 
-/// The arguments of one of the sidecar's queues, but for its type.
+/// Returns the current arguments of one of the sidecar's queues, apart from `x-queue-type`.
 pub fn queue_arguments(name: &str) -> Arguments {
     if name == names::OWNER_ALIVE {
         return vec![single_active_consumer(), no_wait_for_lost_node()];
@@ -179,7 +179,8 @@ fn outdated_arguments(name: &str) -> Arguments {
     arguments
 }
 
-/// With these, the broker keeps a dead-lettered message until a queue has taken it.
+/// Returns the arguments with which the broker keeps a dead-lettered message until a queue has
+/// taken it.
 fn dead_lettering(exchange: &'static str) -> Arguments {
     vec![
         ("x-dead-letter-exchange", exchange.into()),
@@ -189,7 +190,8 @@ fn dead_lettering(exchange: &'static str) -> Arguments {
 }
 
 pub fn declare_own_exchange(name: &str) -> OwnedMethod {
-    // These two act on `x-death`, which a publisher could otherwise make up.
+    // The sidecar trusts `x-death` on messages from these two exchanges, so publishers must not be
+    // able to write to them.
     let internal = [names::RETRY, names::EXPIRED].contains(&name);
     methods::declare_fanout(name, |it| it.internal = internal)
 }
@@ -208,16 +210,21 @@ pub async fn declare_quorum_queue(
     Ok(methods::read_queue_declare_ok(&channel.call(declare).await?)?.1)
 }
 
-/// Looks at a queue, and fails with 404 if it does not exist.
+/// Returns the counts of a queue, or fails with 404 if the queue does not exist.
 pub async fn queue_counts(channel: &mut Channel, name: &str) -> Result<QueueCounts, BrokerError> {
-    let look = methods::declare_queue(name, |it| it.passive = true);
-    Ok(methods::read_queue_declare_ok(&channel.call(look).await?)?.1)
+    let declare = methods::declare_queue(name, |it| it.passive = true);
+    Ok(methods::read_queue_declare_ok(&channel.call(declare).await?)?.1)
 }
 
-/// Waits until a queue has at most this many consumers, and so has taken back what the others held.
-/// It gives up after a second, since the queue may have consumers that are not the sidecar's.
-pub async fn await_consumers(link: &Connection, name: &str, most: u32) -> Result<(), BrokerError> {
-    let channel = &mut link.channel().await?;
+/// Waits until a queue has at most `most` consumers, and so has taken back what the others held.
+/// This gives up after about a second, because the queue may have consumers that are not the
+/// sidecar's.
+pub async fn await_consumers(
+    connection: &Connection,
+    name: &str,
+    most: u32,
+) -> Result<(), BrokerError> {
+    let channel = &mut connection.channel().await?;
     for _ in 0..500 {
         if queue_counts(channel, name).await?.consumers <= most {
             break;
@@ -227,16 +234,27 @@ pub async fn await_consumers(link: &Connection, name: &str, most: u32) -> Result
     Ok(())
 }
 
-pub async fn has_queue(link: &Connection, name: &str) -> Result<bool, BrokerError> {
-    exists(link, methods::declare_queue(name, |it| it.passive = true)).await
+pub async fn has_queue(connection: &Connection, name: &str) -> Result<bool, BrokerError> {
+    exists(
+        connection,
+        methods::declare_queue(name, |it| it.passive = true),
+    )
+    .await
 }
 
-pub async fn has_exchange(link: &Connection, name: &str) -> Result<bool, BrokerError> {
-    exists(link, methods::declare_fanout(name, |it| it.passive = true)).await
+pub async fn has_exchange(connection: &Connection, name: &str) -> Result<bool, BrokerError> {
+    exists(
+        connection,
+        methods::declare_fanout(name, |it| it.passive = true),
+    )
+    .await
 }
 
-async fn exists(link: &Connection, passive_declare: OwnedMethod) -> Result<bool, BrokerError> {
-    match link.channel().await?.call(passive_declare).await {
+async fn exists(
+    connection: &Connection,
+    passive_declare: OwnedMethod,
+) -> Result<bool, BrokerError> {
+    match connection.channel().await?.call(passive_declare).await {
         Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => Ok(false),
         reply => reply.map(|_| true),
     }

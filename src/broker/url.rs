@@ -1,4 +1,4 @@
-//! A broker's URL, with the TLS parameters that RabbitMQ defines for it.
+//! This file parses a broker's URL, including the TLS parameters that RabbitMQ defines for it.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -18,23 +18,24 @@ const URI_PARAMETERS: [&str; 5] = [
     "auth_mechanism",
 ];
 
-/// PEM files.
+/// `TlsFiles` names the PEM files for TLS connections to the broker.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TlsFiles {
-    /// In place of the system's authorities.
+    /// The certificate authorities in this file replace the system's.
     pub authority: Option<PathBuf>,
-    /// A client certificate and its key.
+    /// These files hold a client certificate and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct Url {
-    /// Its `Display` shows the password.
+    /// Never log this field, because its `Display` shows the password.
     pub uri: AMQPUri,
     pub(super) files: TlsFiles,
-    /// The name to ask for and to find in the certificate, in place of the host's.
+    /// TLS asks for this name, and expects it in the certificate, in place of the host's name.
     pub(super) server_name: Option<String>,
-    /// A sentence for each parameter that has no effect. None has a parameter's value.
+    /// Each parameter that has no effect gets a warning. A warning never includes the parameter's
+    /// value.
     pub(super) warnings: Vec<String>,
     has_login: bool,
 }
@@ -52,7 +53,7 @@ impl Url {
         self.uri.scheme == AMQPScheme::AMQPS
     }
 
-    /// Puts the files of the flags in place of the URL's.
+    /// Replaces the files that the URL names with those that the command-line flags name.
     pub(super) fn override_tls_files(&mut self, flags: &TlsFiles) {
         if replace(&mut self.files.authority, &flags.authority) {
             self.warn_ignored("cacertfile", "--amqp-ca-file is used in its place");
@@ -62,10 +63,12 @@ impl Url {
         }
     }
 
-    /// The user and password that the new text of the file has for this node.
+    /// Returns the user and password that `text`, the new content of the URL file, has for this
+    /// node.
     ///
-    /// Nothing else is taken, because a URL that is cut short can still be valid, and name another
-    /// host or vhost. The host follows the password, so with the right host the password is whole.
+    /// Nothing else is taken from the new URL, because a URL that is cut short can still be valid
+    /// and name another host or vhost. The host follows the password, so if the host is right, the
+    /// password is complete.
     pub(super) fn login_in(&self, text: &str) -> anyhow::Result<AMQPUserInfo> {
         let (host, port) = (&self.uri.authority.host, self.uri.authority.port);
         let is_this_node = |it: &Self| {
@@ -164,7 +167,7 @@ impl FromStr for Url {
     }
 }
 
-/// Whether `own` had another value.
+/// Sets `own` to `preferred`, if that is given. Returns true if this replaced a different value.
 fn replace<T: Clone + PartialEq>(own: &mut Option<T>, preferred: &Option<T>) -> bool {
     preferred
         .as_ref()
