@@ -17,10 +17,3 @@ pub fn unpack(payload: &Bytes) -> (Bytes, Bytes) {
         _ => Envelope::split_released(payload),
     }
 }
-
-pub fn id_scope_in(payload: &[u8]) -> &[u8] {
-    match postcard::from_bytes::<(u8, &[u8])>(payload) {
-        Ok((PACKED, envelope)) => Envelope::id_scope_in(envelope),
-        _ => Envelope::id_scope_in(payload),
-    }
-}

@@ -36,6 +36,7 @@ struct State {
     planned: Option<(Fault, usize)>,
     struck: Option<Fault>,
     meanwhile: Option<Box<dyn FnOnce() + Send>>,
+    transferred: Transferred,
 }
 
 #[derive(Default, Hash)]
@@ -43,6 +44,13 @@ struct Contents {
     cached: Vec<u8>,
     stored: Vec<u8>,
     dirty: BTreeSet<usize>,
+}
+
+/// This counts the bytes that were read and written, over all files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transferred {
+    pub read: usize,
+    pub written: usize,
 }
 
 pub struct File(Disk, usize);
@@ -55,6 +63,7 @@ impl Disk {
             planned: None,
             struck: None,
             meanwhile: None,
+            transferred: Transferred::default(),
         })))
     }
 
@@ -85,6 +94,13 @@ impl Disk {
             }
         }
         state.struck.take()
+    }
+
+    /// Returns the bytes that were read and written while `work` ran.
+    pub fn measure(&self, work: impl FnOnce()) -> Transferred {
+        self.0.lock().transferred = Transferred::default();
+        work();
+        self.0.lock().transferred
     }
 
     pub fn fingerprint(&self) -> u64 {
@@ -150,6 +166,7 @@ impl StorageBackend for File {
         let mut state = self.0.0.lock();
         state.alive()?;
         state.step(true)?;
+        state.transferred.read += out.len();
         let range = offset as usize..offset as usize + out.len();
         let bytes = state.files[self.1].cached.get(range);
         out.copy_from_slice(bytes.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?);
@@ -190,6 +207,7 @@ impl StorageBackend for File {
             let end = (start + state.rng.usize(..=bytes.len())) / SECTOR * SECTOR;
             bytes = &bytes[..end.saturating_sub(start)];
         }
+        state.transferred.written += bytes.len();
         let (file, end) = (&mut state.files[self.1], start + bytes.len());
         if end > file.cached.len() {
             resize(&mut file.cached, end);

@@ -3,6 +3,7 @@
 //! Their consumer drops repeated deliveries, as the docs advise. So a job ends for good if one of
 //! its publishes is confirmed and then comes to nothing.
 
+use bytes::Bytes;
 use xdelay::message::Target;
 use xdelay::store::{Command, Record};
 
@@ -55,7 +56,8 @@ impl Jobs {
                 let due_ms = traffic.now_ms + traffic.rng.u64(..1000);
                 let name = (vec![number].into(), Some(ID.into()));
                 commands.push(Command::Schedule {
-                    record: traffic.record(job.target.clone(), due_ms, name, 0),
+                    record: traffic.record(job.target.clone(), due_ms, name),
+                    body: Bytes::new(),
                     keep_existing: true,
                     receipt: None,
                 });

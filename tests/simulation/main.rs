@@ -1,8 +1,8 @@
 //! The store and its release cycle under seeded faults, with a fake clock and a fake disk.
 //!
 //! `XDELAY_TEST_SEEDS=17..18` runs other seeds, or replays one that failed.
-#![cfg(any())] // PORT
 
+mod bodies;
 mod disk;
 mod jobs;
 mod marks;
@@ -33,7 +33,7 @@ fn the_promises_hold_through_random_faults() {
     let sum = |count: fn(&Totals) -> u64| totals.iter().map(count).sum::<u64>();
     println!(
         "seeds {seeds:?}: {} crashes, {} commands, {} cancels, {} deliveries, {} of them repeated, \
-        {} runs of jobs, {} of them scheduled behind an unconfirmed one",
+        {} runs of jobs, {} of them scheduled behind an unconfirmed one, {} moves of large bodies",
         sum(|it| it.crashes),
         sum(|it| it.commands),
         sum(|it| it.cancels),
@@ -41,8 +41,10 @@ fn the_promises_hold_through_random_faults() {
         sum(|it| it.duplicates),
         sum(|it| it.job_runs),
         sum(|it| it.runs_behind_unconfirmed),
+        sum(|it| it.large_bodies_moved),
     );
     assert!(sum(|it| it.crashes) > 0 && sum(|it| it.runs_behind_unconfirmed) > 0);
+    assert!(sum(|it| it.large_bodies_moved) > 0);
 }
 
 /// From the first write of a new store to the last of a clean stop.

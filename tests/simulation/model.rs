@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use xdelay::message::{Envelope, Receipt, Target};
-use xdelay::store::{ClaimRequest, Command, MessageKey, Outcome, Record, Stored};
+use xdelay::store::{ClaimRequest, Command, Loaded, MessageKey, Outcome, Record, Stored};
 
 /// The due time, then the order of acceptance.
 pub type Rank = (u64, u64);
@@ -34,6 +34,7 @@ pub struct Model {
 #[derive(Clone, Debug)]
 pub struct Message {
     pub record: Record,
+    pub body: Bytes,
     /// Unknown if the answer was lost to a crash.
     pub receipt: Option<Receipt>,
     /// Release has it under this number, and has not said how it ended.
@@ -55,7 +56,7 @@ enum Answer {
 
 /// What an operator can read of a store that has just started.
 pub struct View {
-    pub messages: Vec<Stored>,
+    pub messages: Vec<Loaded>,
     pub marks: BTreeMap<Target, Bytes>,
     /// The receipts of those in doubt that their id does not lead to.
     pub superseded: HashSet<Receipt>,
@@ -63,7 +64,13 @@ pub struct View {
 
 impl Message {
     pub fn is(&self, stored: &Stored) -> bool {
-        self.record == stored.record && self.receipt.is_none_or(|it| it == stored.receipt)
+        self.record == stored.record
+            && self.body.len() == stored.body_bytes
+            && self.receipt.is_none_or(|it| it == stored.receipt)
+    }
+
+    pub fn is_with_body(&self, loaded: &Loaded) -> bool {
+        self.is(&loaded.stored) && self.body == loaded.body
     }
 
     pub fn may_be_on_its_way(&self) -> bool {
@@ -121,16 +128,21 @@ impl Model {
     pub fn release(
         &mut self,
         claim: &ClaimRequest,
-        given: &[Stored],
+        given: &[Loaded],
         delivered: &Delivered,
     ) -> Verdict {
         let line = self.line(&claim.target).map(|(rank, _)| *rank);
         let ranks = Vec::from_iter(line.take(given.len()));
         require(ranks.len() == given.len(), "released, and not owed")?;
-        for (rank, stored) in ranks.into_iter().zip(given) {
+        let bytes: usize = given.iter().map(|it| it.stored.size()).sum();
+        require(bytes <= claim.max_bytes, "a claim is over its byte budget")?;
+        for (rank, loaded @ Loaded { stored, .. }) in ranks.into_iter().zip(given) {
             let message = self.owed.get_mut(&rank).unwrap();
             require(stored.record.due_ms <= claim.now_ms, "early")
-                .and(require(message.is(stored), "lost its turn, or changed"))
+                .and(require(
+                    message.is_with_body(loaded),
+                    "lost its turn, or changed",
+                ))
                 .and(judge_doubt(stored, message.may_have_gone, delivered))
                 .map_err(|broken| format!("{broken}: {stored:?} for {message:?}"))?;
             message.release = Some(stored.sequence);
@@ -146,8 +158,10 @@ impl Model {
         let differs = format!("lost or changed: {owed} messages are owed, and {found} are found");
         require(owed == found && self.marks == view.marks, &differs)?;
         let mut orders = Vec::new();
-        for ((rank, message), stored) in self.owed.iter_mut().zip(&view.messages) {
-            require(message.is(stored), &differs)?;
+        for ((rank, message), loaded @ Loaded { stored, .. }) in
+            self.owed.iter_mut().zip(&view.messages)
+        {
+            require(message.is_with_body(loaded), &differs)?;
             let is_addressed =
                 address(&message.record).map(|it| self.addressed.get(&it) == Some(rank));
             let is_superseded = view.superseded.contains(&stored.receipt);
@@ -206,7 +220,7 @@ impl Model {
             Command::Done { sequence }
             | Command::Defer { sequence, .. }
             | Command::Unclaim { sequence, .. } => self.releasing.get(sequence).copied(),
-            Command::Set { .. } => None,
+            Command::Set { .. } | Command::SetAcked { .. } => None,
         }
     }
 
@@ -280,6 +294,7 @@ impl Model {
             (
                 Command::Schedule {
                     record,
+                    body,
                     keep_existing,
                     ..
                 },
@@ -289,17 +304,20 @@ impl Model {
                 if let Some(rank) = meant.filter(|_| !keep_existing) {
                     self.remove(rank);
                 }
-                self.accept(record, receipt, false, true);
+                self.accept(record, body, receipt, false, true);
             }
             (
                 Command::Restore {
-                    record, in_doubt, ..
+                    record,
+                    body,
+                    in_doubt,
+                    ..
                 },
                 Answer::Accepted(receipt),
                 _,
             ) => {
                 let is_free = meant.is_none_or(|rank| self.owed[&rank].may_be_on_its_way());
-                self.accept(record, receipt, *in_doubt, is_free);
+                self.accept(record, body, receipt, *in_doubt, is_free);
             }
             (
                 Command::Cancel(_)
@@ -347,7 +365,14 @@ impl Model {
     }
 
     /// A message whose address goes to the new one stays owed, and counts as in doubt.
-    fn accept(&mut self, record: &Record, receipt: Option<Receipt>, gone: bool, addressed: bool) {
+    fn accept(
+        &mut self,
+        record: &Record,
+        body: &Bytes,
+        receipt: Option<Receipt>,
+        gone: bool,
+        addressed: bool,
+    ) {
         self.accepted += 1;
         let rank = (record.due_ms, self.accepted);
         let address = address(record).filter(|_| addressed);
@@ -356,6 +381,7 @@ impl Model {
         }
         let message = Message {
             record: record.clone(),
+            body: body.clone(),
             receipt,
             release: None,
             may_have_gone: gone,
@@ -367,7 +393,13 @@ impl Model {
     fn requeue(&mut self, rank: Rank, record: &Record, in_doubt: bool) {
         let (message, was_addressed) = self.remove(rank);
         let may_have_gone = message.may_have_gone || in_doubt;
-        self.accept(record, message.receipt, may_have_gone, was_addressed);
+        self.accept(
+            record,
+            &message.body,
+            message.receipt,
+            may_have_gone,
+            was_addressed,
+        );
     }
 
     /// Also says whether its address led to it.
@@ -384,13 +416,13 @@ impl Model {
 
 /// What tells a publish from all others, wherever the store moves it.
 pub fn serial(record: &Record) -> u64 {
-    let properties = Envelope::decode(&record.payload).unwrap().properties;
+    let properties = Envelope::decode(&record.envelope).unwrap().properties;
     u64::from_be_bytes(properties[..].try_into().unwrap())
 }
 
 fn address(record: &Record) -> Option<Address> {
     let id = record.id.clone()?;
-    let routing_key = Envelope::decode(&record.payload).unwrap().routing_key;
+    let routing_key = Envelope::decode(&record.envelope).unwrap().routing_key;
     Some((record.target.clone(), routing_key, id))
 }
 

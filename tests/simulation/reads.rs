@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use bytes::Bytes;
 use itertools::Itertools;
 use xdelay::store::local::{Engine, Error};
-use xdelay::store::{ListQuery, MessageKey, Position, SettingKind, Stored, TargetFilter};
+use xdelay::store::{ListQuery, Loaded, Mark, MessageKey, Position, Stored, TargetFilter};
 
 use crate::model::{Message, Model, View};
 use crate::traffic::Traffic;
@@ -31,9 +32,19 @@ pub fn view(engine: &Engine) -> Result<View, Error> {
             superseded.insert(stored.receipt);
         }
     }
+    let marks = engine.config.settings::<Mark>().into_iter();
+    let load = |stored: Stored| match stored.body_bytes {
+        0 => Ok(Loaded {
+            stored,
+            body: Bytes::new(),
+        }),
+        _ => engine.load(stored.receipt).map(Option::unwrap),
+    };
     Ok(View {
-        messages,
-        marks: engine.settings.all(SettingKind::Mark).into_iter().collect(),
+        messages: messages.into_iter().map(load).try_collect()?,
+        marks: marks
+            .map(|(target, it)| (target, it.routing_type))
+            .collect(),
         superseded,
     })
 }
@@ -42,6 +53,9 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
     let key = traffic.key(model);
     let expected = model.find(&key).map(|rank| &model.owed[&rank]);
     assert_same("find", engine.find(&key)?.as_slice(), expected);
+    if let MessageKey::Receipt(receipt) = key {
+        assert_same_with_bodies("load", engine.load(receipt)?.as_slice(), expected);
+    }
     if let MessageKey::Id(target, _, id) = &key {
         let mut found = engine.find_by_id(target, id)?;
         found.sort_by_key(Stored::position);
@@ -86,9 +100,20 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
             .or_insert((0, record.due_ms))
             .0 += 1;
     }
-    let tallies = engine.tallies()?.into_iter();
+    let tallies = engine.target_stats()?.into_iter();
     let tallies = tallies.map(|it| (it.target, (it.messages, it.first_due_ms)));
     assert_eq!(BTreeMap::from_iter(tallies), expected, "tallies");
+
+    // A row adds a few bytes of its own to the envelope and the body.
+    let sizes = model
+        .owed
+        .values()
+        .map(|it| it.record.envelope.len() + it.body.len());
+    let (least, (messages, bytes)) = (sizes.sum::<usize>() as u64, engine.totals());
+    assert!(
+        (least..=least + 64 * messages).contains(&bytes),
+        "total bytes"
+    );
     Ok(())
 }
 
@@ -100,13 +125,26 @@ pub fn check_export(engine: &Engine, model: &Model) -> Result<(), Error> {
         true
     })?;
     let accepted = model.owed.iter().sorted_by_key(|((_, order), _)| *order);
-    assert_same("export", &exported, accepted.map(|(_, it)| it));
+    assert_same_with_bodies("export", &exported, accepted.map(|(_, it)| it));
     Ok(())
 }
 
 fn assert_same<'a>(what: &str, read: &[Stored], expected: impl IntoIterator<Item = &'a Message>) {
     for pair in read.iter().zip_longest(expected) {
         let same = pair.both().is_some_and(|(stored, it)| it.is(stored));
+        assert!(same, "{what} and the model differ: {pair:?}");
+    }
+}
+
+fn assert_same_with_bodies<'a>(
+    what: &str,
+    read: &[Loaded],
+    expected: impl IntoIterator<Item = &'a Message>,
+) {
+    for pair in read.iter().zip_longest(expected) {
+        let same = pair
+            .both()
+            .is_some_and(|(loaded, it)| it.is_with_body(loaded));
         assert!(same, "{what} and the model differ: {pair:?}");
     }
 }

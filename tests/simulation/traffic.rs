@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use fastrand::Rng;
 use xdelay::message::{Envelope, Receipt, Target};
-use xdelay::store::{Command, MessageKey, Record, SettingKind};
+use xdelay::store::{Command, Mark, MessageKey, Record};
 
 use crate::jobs::is_job;
 use crate::model::Model;
@@ -84,20 +84,24 @@ impl Traffic {
             },
             7 => Command::Restore {
                 record: self.any_record(),
+                body: self.body(),
                 receipt: match self.rng.bool() {
                     true => self.receipt(model),
                     false => self.unused_receipt(),
                 },
                 in_doubt: self.one_in(4),
             },
-            8 => Command::Set {
-                setting: SettingKind::Mark,
-                target: self.target(),
-                value: self.rng.bool().then(|| self.id(3)),
-                if_absent: self.rng.bool(),
-            },
+            8 => {
+                let (target, routing_type) = (self.target(), self.id(3));
+                match self.rng.u8(..3) {
+                    0 => Command::set(&target, Mark { routing_type }),
+                    1 => Command::set_if_absent(&target, Mark { routing_type }),
+                    _ => Command::clear::<Mark>(&target),
+                }
+            }
             _ => Command::Schedule {
                 record: self.any_record(),
+                body: self.body(),
                 keep_existing: self.one_in(3),
                 receipt: None,
             },
@@ -117,7 +121,8 @@ impl Traffic {
                 _ => (self.id(1), None),
             };
             Command::Schedule {
-                record: self.record(target.clone(), due_ms, name, 0),
+                record: self.record(target.clone(), due_ms, name),
+                body: Bytes::new(),
                 keep_existing: false,
                 receipt: None,
             }
@@ -128,14 +133,20 @@ impl Traffic {
     fn any_record(&mut self) -> Record {
         let (target, due_ms) = (self.target(), self.time());
         let name = (self.id(ROUTING_KEYS), self.rng.bool().then(|| self.id(IDS)));
+        self.record(target, due_ms, name)
+    }
+
+    fn body(&mut self) -> Bytes {
         let size = match self.rng.u16(..2000) {
             // More than a journal file has to spare.
             0 => 1 << 20,
             1..10 => self.rng.usize(..100_000),
-            10..100 => self.rng.usize(..20_000),
+            10..200 => self.rng.usize(..20_000),
+            // The store keeps a body apart from its row from about this size on.
+            200..240 => self.rng.usize(4060..4068),
             _ => self.rng.usize(..300),
         };
-        self.record(target, due_ms, name, size)
+        vec![self.rng.u8(..); size].into()
     }
 
     pub fn record(
@@ -143,20 +154,18 @@ impl Traffic {
         target: Target,
         due_ms: u64,
         (routing_key, id): (Bytes, Option<Bytes>),
-        size: usize,
     ) -> Record {
         self.published += 1;
         let envelope = Envelope {
             routing_key,
             properties: self.published.to_be_bytes().to_vec().into(),
-            body: vec![self.rng.u8(..); size].into(),
             ..Envelope::default()
         };
         Record {
             target,
             due_ms,
             id,
-            payload: envelope.encode(),
+            envelope: envelope.encode(),
         }
     }
 

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use xdelay::message::{Reason, Receipt};
 use xdelay::release::retry::{self, ReleaseError};
 use xdelay::store::local::{Engine, Error};
-use xdelay::store::{ClaimRequest, ClaimedBatch, Command, Outcome, Stored};
+use xdelay::store::{ClaimRequest, ClaimedBatch, Command, Loaded, Outcome, Stored};
 
 use crate::disk::{self, Disk};
 use crate::jobs::{Jobs, is_job};
@@ -48,6 +48,8 @@ pub struct Totals {
     pub job_runs: u64,
     /// Runs that were published while the one before was still owed.
     pub runs_behind_unconfirmed: u64,
+    /// This counts the retries and reschedules of messages whose bodies are larger than a page.
+    pub large_bodies_moved: u64,
 }
 
 impl World {
@@ -185,6 +187,7 @@ impl World {
                 record,
                 receipt,
                 in_doubt,
+                ..
             } = command
             {
                 self.receipts.remove(receipt);
@@ -213,6 +216,10 @@ impl World {
 
     fn hear(&mut self, command: &Command, outcome: &Outcome) {
         let meant = self.model.meant_by(command);
+        let is_move = matches!(command, Command::Defer { .. } | Command::Reschedule { .. });
+        let is_large = meant.is_some_and(|rank| self.model.owed[&rank].body.len() > 4096);
+        self.totals.large_bodies_moved +=
+            u64::from(is_move && is_large && *outcome == Outcome::Applied);
         match (outcome, meant.map(|rank| &self.model.owed[&rank].record)) {
             (Outcome::Removed(..), Some(record)) if !matches!(command, Command::Purge(_)) => {
                 self.cancelled.insert(serial(record));
@@ -234,7 +241,7 @@ impl World {
 
     fn release(&mut self, engine: &Engine) -> Result<(), Error> {
         let now_ms = self.traffic.now_ms;
-        let Ok(target) = engine.agenda.pop_due(now_ms) else {
+        let Ok(target) = engine.wake_queue.pop_due(now_ms) else {
             let mut due = self.model.owed.range(..(now_ms + 1, 0));
             let stalled = due.find(|(_, it)| it.release.is_none());
             assert!(stalled.is_none(), "due, and not on the agenda: {stalled:?}");
@@ -277,13 +284,18 @@ impl World {
             target,
             now_ms: self.traffic.now_ms,
             max_messages: rng.usize(1..=8 + self.model.owed.len() / 2),
-            max_bytes: [rng.usize(..2000), usize::MAX, usize::MAX][rng.usize(..3)],
+            max_bytes: [
+                rng.usize(..2000),
+                rng.usize(..30_000),
+                usize::MAX,
+                usize::MAX,
+            ][rng.usize(..4)],
         }
     }
 
     /// Sends claimed messages to the broker. Most of them reach it, and their consumers.
     fn publish(&mut self, engine: &Engine, claim: &ClaimRequest, claimed: ClaimedBatch) {
-        for stored in claimed.messages {
+        for Loaded { stored, .. } in claimed.messages {
             let serial = serial(&stored.record);
             let is_cancelled = self.cancelled.contains(&serial);
             assert!(!is_cancelled, "delivered after its cancel: {stored:?}");
@@ -303,7 +315,7 @@ impl World {
             });
         }
         if let Some((due_ms, _)) = claimed.next {
-            engine.agenda.wake_at(&claim.target, due_ms);
+            engine.wake_queue.wake_at(&claim.target, due_ms);
         }
     }
 

@@ -17,7 +17,7 @@ pub const LEASE_MS: u64 = 2000;
 #[derive(Debug, Default)]
 pub struct Claims {
     /// By sequence. A place has its names once the row has been read.
-    claimed: HashMap<u64, Location>,
+    claimed: HashMap<u64, Claim>,
     /// The due times of messages that were superseded while claimed, or put back with no word from
     /// the broker, by sequence.
     in_doubt: HashMap<u64, u64>,
@@ -30,32 +30,38 @@ pub struct Claims {
     pub first_unsynced_move: Option<u64>,
 }
 
+/// A claim has all that is needed to remove its message, so that the row is not read again.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    pub location: Location,
+    pub body_key: Option<u64>,
+}
+
 impl Claims {
+    /// Claims a message whose row has not been read yet. [`Self::complete`] follows that read.
     pub fn insert(&mut self, target_id: u64, entry: Entry) {
+        let (location, body_key) = (Location::without_hashes(target_id, entry), None);
         self.claimed
-            .insert(entry.sequence, Location::without_hashes(target_id, entry));
+            .insert(entry.sequence, Claim { location, body_key });
     }
 
-    /// Saves [`super::Engine`] from reading the row again to remove it.
-    pub fn set_location(&mut self, location: Location) {
-        if let Some(known) = self.claimed.get_mut(&location.entry.sequence) {
-            *known = location;
+    pub fn complete(&mut self, claim: Claim) {
+        if let Some(known) = self.claimed.get_mut(&claim.location.entry.sequence) {
+            *known = claim;
         }
     }
 
-    pub fn location(&self, sequence: u64) -> Option<Location> {
+    pub fn get(&self, sequence: u64) -> Option<Claim> {
         self.claimed.get(&sequence).copied()
     }
 
-    /// The first claimed position of each owner that has one.
+    /// Returns the first claimed position of each target that has one, by target id.
     pub fn first_positions(&self) -> HashMap<u64, Position> {
         let mut firsts = HashMap::default();
-        for Location {
-            target_id, entry, ..
-        } in self.claimed.values()
-        {
-            let first = firsts.entry(*target_id).or_insert(entry.position());
-            *first = entry.position().min(*first);
+        for Claim { location, .. } in self.claimed.values() {
+            let position = location.entry.position();
+            let first = firsts.entry(location.target_id).or_insert(position);
+            *first = position.min(*first);
         }
         firsts
     }
@@ -70,8 +76,8 @@ impl Claims {
 
     /// Leaves a claimed message in doubt, however it is put back.
     pub fn put_in_doubt(&mut self, sequence: u64) {
-        if let Some(location) = self.claimed.get(&sequence) {
-            self.in_doubt.insert(sequence, location.entry.time);
+        if let Some(claim) = self.claimed.get(&sequence) {
+            self.in_doubt.insert(sequence, claim.location.entry.time);
         }
     }
 
@@ -95,13 +101,9 @@ impl Claims {
 
     /// The sequence and due time of each message in doubt that this lease does not cover, in order.
     pub fn beyond_lease(&self, lease_ms: Option<u64>) -> Vec<(u64, u64)> {
-        let held = self
-            .claimed
-            .iter()
-            .map(|(sequence, location)| (sequence, &location.entry.time));
-        let all = held
-            .chain(&self.in_doubt)
-            .map(|(it, due_ms)| (*it, *due_ms));
+        let claimed = self.claimed.values().map(|claim| claim.location.entry);
+        let in_doubt = self.in_doubt.iter().map(|(it, due_ms)| (*it, *due_ms));
+        let all = claimed.map(|it| (it.sequence, it.time)).chain(in_doubt);
         let beyond = all.filter(|(_, due_ms)| Some(*due_ms) > lease_ms);
         beyond.sorted_unstable().dedup().collect()
     }

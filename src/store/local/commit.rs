@@ -4,15 +4,17 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::MutexGuard;
 
+use super::body::Body;
+use super::claims::Claim;
 use super::error::Error;
-use super::format::{Change, Location, RestartState, Row};
+use super::format::{Change, Location, RestartState};
 use super::journal::Journal;
 use super::lookup::{self, StateGuard};
-use crate::encoding::encode_with_tail;
+use super::row::Row;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{FoundClaim, Pending, Rules, Status};
 use crate::store::setting::decode_number;
-use crate::store::{EncodedSetting, IntakeReader, Loaded, MessageKey, Record, Stored, packed};
+use crate::store::{EncodedSetting, IntakeReader, MessageKey, Record};
 
 /// Sequences stay below this, whatever receipts are restored.
 const SEQUENCE_MAX: u64 = 1 << 62;
@@ -39,10 +41,8 @@ pub trait Repairer {
 
 /// A message that a command has looked up.
 pub struct FoundMessage {
-    location: Location,
-    stored: Stored,
-    /// Only [`Rules::take_claimed`] and [`Rules::shift`] read the body.
-    body: Bytes,
+    row: Row,
+    record: Record,
     status: Status,
 }
 
@@ -67,8 +67,8 @@ impl Commit<'_, '_> {
     fn add(
         &mut self,
         record: Record,
-        body: Bytes,
-        explicit_receipt: Option<Receipt>,
+        mut body: Body,
+        receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Error> {
         let sequence = self.state.restart.next_sequence;
@@ -79,28 +79,22 @@ impl Commit<'_, '_> {
                 sequence
             }
         };
-        let row = Row {
-            target_id,
-            due_ms: record.due_ms,
-            id: record.id.as_deref(),
-            explicit_receipt,
-            in_doubt: status != Status::Unsent,
-            payload: &[],
-        };
-        let packed = packed::pack(&record.envelope, body);
-        let payload = &packed;
-        let mut location = Row { payload, ..row }.location(self.state.seed, sequence, 0);
-        let bytes = encode_with_tail(&row, packed);
-        location.entry.size = bytes.len() as u32;
-        if status == Status::Superseded {
-            location.hashes[0] = None;
+        if let Some((key, content)) = body.move_out_if_large(sequence) {
+            self.change(Change::AddBody(key, content))?;
         }
-        self.notifications.wake(location, &record.target);
-        self.change(Change::Add(location, bytes))?;
-        Ok(explicit_receipt.unwrap_or(Receipt {
-            origin: self.state.id,
-            number: sequence,
-        }))
+        self.notifications
+            .wake(target_id, &record.target, record.due_ms);
+        let in_doubt = status != Status::Unsent;
+        let row = Row::new(sequence, target_id, record, body, receipt, in_doubt);
+        let (mut location, receipt) = (row.location(self.state.seed), row.receipt(self.state.id));
+        location.hashes[0].take_if(|_| status == Status::Superseded);
+        self.change(Change::Add(location, row.encoded))?;
+        Ok(receipt)
+    }
+
+    fn remove(&mut self, location: Location, body_key: Option<u64>) -> Result<(), Error> {
+        self.change(Change::Remove(location))?;
+        body_key.map_or(Ok(()), |key| self.change(Change::RemoveBody(key)))
     }
 
     /// Looks something up, and again after a repair if that meets damage.
@@ -128,11 +122,11 @@ impl Commit<'_, '_> {
 
 impl Rules for Commit<'_, '_> {
     type Place = FoundMessage;
-    type Claim = Location;
+    type Claim = Claim;
     type Error = Error;
 
     fn find(&mut self, key: &MessageKey) -> Result<Option<Pending<FoundMessage>>, Error> {
-        let Some((location, stored)) = self.read(|state| lookup::find(state, key))? else {
+        let Some((row, stored)) = self.read(|state| lookup::find(state, key))? else {
             return Ok(None);
         };
         let is_superseded = matches!(key, MessageKey::Receipt(_))
@@ -145,10 +139,9 @@ impl Rules for Commit<'_, '_> {
             claimed: self.state.claims.is_claimed(stored.sequence),
             in_doubt: stored.in_doubt,
             place: FoundMessage {
-                location,
+                row,
+                record: stored.record,
                 status: Status::of(stored.in_doubt, is_superseded),
-                stored,
-                body: Bytes::new(),
             },
         }))
     }
@@ -160,75 +153,64 @@ impl Rules for Commit<'_, '_> {
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Error> {
-        self.add(record, body, receipt, status)
+        self.add(record, Body::Inline(body), receipt, status)
     }
 
-    fn delete(&mut self, found: FoundMessage) -> Result<(), Error> {
-        self.change(Change::Remove(found.location))
+    fn delete(&mut self, FoundMessage { row, .. }: FoundMessage) -> Result<(), Error> {
+        self.remove(row.location(self.state.seed), row.body.key())
     }
 
-    fn supersede(&mut self, FoundMessage { location, .. }: FoundMessage) -> Result<(), Error> {
-        self.state.claims.put_in_doubt(location.entry.sequence);
-        location
-            .id_entry()
-            .map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
+    fn supersede(&mut self, FoundMessage { row, .. }: FoundMessage) -> Result<(), Error> {
+        self.state.claims.put_in_doubt(row.sequence);
+        let id_entry = row.location(self.state.seed).id_entry();
+        id_entry.map_or(Ok(()), |entry| self.change(Change::Supersede(entry)))
     }
 
-    fn shift(&mut self, mut found: FoundMessage, due_ms: u64) -> Result<(), Error> {
-        let old = found.stored.sequence;
-        let row = self
-            .read(|state| lookup::row(state, old))?
-            .ok_or(lookup::MISSING_ROW)?;
-        found.body = self.state.unpack(old, &row)?.1.body;
-        let record = Record {
-            due_ms,
-            ..found.stored.record.clone()
-        };
+    fn shift(&mut self, found: FoundMessage, due_ms: u64) -> Result<(), Error> {
+        let (mut record, status) = (found.record.clone(), found.status);
+        record.due_ms = due_ms;
         let sequence = self.state.restart.next_sequence;
         self.state
             .claims
             .first_unsynced_move
             .get_or_insert(sequence);
-        let status = found.status;
         self.replace(found, record, status)
     }
 
-    fn find_claim(&self, sequence: u64) -> Option<FoundClaim<Location>> {
-        let claim = self.state.claims.location(sequence)?;
-        Some(FoundClaim {
-            claim,
-            is_own: true,
-        })
+    fn find_claim(&self, sequence: u64) -> Option<FoundClaim<Claim>> {
+        let (claim, is_own) = (self.state.claims.get(sequence)?, true);
+        Some(FoundClaim { claim, is_own })
     }
 
-    fn delete_claimed(&mut self, location: Location) -> Result<(), Error> {
-        self.change(Change::Remove(location))
+    fn delete_claimed(&mut self, claim: Claim) -> Result<(), Error> {
+        self.remove(claim.location, claim.body_key)
     }
 
-    fn unclaim(&mut self, location: Location, in_doubt: bool) -> Result<(), Error> {
-        self.state.claims.unclaim(location.entry.sequence, in_doubt);
-        let target = self.state.target_mut(location.target_id)?;
-        target.cursor = target.cursor.min(location.entry.position());
-        self.notifications.wake(location, &target.totals.target);
+    fn unclaim(&mut self, claim: Claim, in_doubt: bool) -> Result<(), Error> {
+        let (target_id, entry) = (claim.location.target_id, claim.location.entry);
+        self.state.claims.unclaim(entry.sequence, in_doubt);
+        let target = self.state.target_mut(target_id)?;
+        target.cursor = target.cursor.min(entry.position());
+        self.notifications
+            .wake(target_id, &target.totals.target, entry.time);
         Ok(())
     }
 
-    fn take_claimed(&mut self, claim: Location) -> Result<Option<(FoundMessage, Status)>, Error> {
+    fn take_claimed(&mut self, claim: Claim) -> Result<Option<(FoundMessage, Status)>, Error> {
         // The message stays claimed until it is read, or another claim could take it meanwhile.
-        let sequence = claim.entry.sequence;
+        let sequence = claim.location.entry.sequence;
         let Some(row) = self.read(|state| lookup::row(state, sequence))? else {
             return Ok(None);
         };
-        let record = self.state.unpack(sequence, &row)?.1.stored.record;
+        let row = Row::decode(sequence, row)?;
+        let record = self.state.stored(&row)?.record;
         let is_superseded = self.is_superseded(sequence, &record)?;
         self.state.claims.unclaim(sequence, false);
-        let (location, Loaded { stored, body }) = self.state.unpack(sequence, &row)?;
-        let status = Status::of(stored.in_doubt, is_superseded);
+        let status = Status::of(self.state.stored(&row)?.in_doubt, is_superseded);
         Ok(Some((
             FoundMessage {
-                location,
-                stored,
-                body,
+                row,
+                record,
                 status,
             },
             status,
@@ -241,8 +223,9 @@ impl Rules for Commit<'_, '_> {
         record: Record,
         status: Status,
     ) -> Result<(), Error> {
-        self.change(Change::Remove(found.location))?;
-        self.add(record, found.body, Some(found.stored.receipt), status)?;
+        let receipt = found.row.receipt(self.state.id);
+        self.change(Change::Remove(found.row.location(self.state.seed)))?;
+        self.add(record, found.row.body, Some(receipt), status)?;
         Ok(())
     }
 
@@ -281,9 +264,9 @@ impl Rules for Commit<'_, '_> {
 }
 
 impl Notifications {
-    fn wake(&mut self, location: Location, target: &Target) {
-        let earliest = self.due.entry(location.target_id);
-        let (_, due_ms) = earliest.or_insert_with(|| (target.clone(), u64::MAX));
-        *due_ms = location.entry.time.min(*due_ms);
+    fn wake(&mut self, target_id: u64, target: &Target, due_ms: u64) {
+        let earliest = self.due.entry(target_id);
+        let (_, earliest_ms) = earliest.or_insert_with(|| (target.clone(), due_ms));
+        *earliest_ms = due_ms.min(*earliest_ms);
     }
 }

@@ -15,8 +15,9 @@ use serde::Serialize;
 
 use super::error::Error;
 use super::files::private_file;
-use super::format::{self, Location, Row};
+use super::format::Location;
 use super::raw_reader::RawReader;
+use super::row::Row;
 use crate::clock;
 use crate::message::{Receipt, Target};
 
@@ -40,11 +41,34 @@ pub struct Loss {
     pub bytes_base64: Option<String>,
 }
 
+/// A message is lost if its row or its body is damaged.
+pub struct LostMessage {
+    pub location: Location,
+    /// The row is here if it can still be decoded. It may have failed its checksum.
+    pub row: Option<Row>,
+    /// This is what is left of the row and the body, unchecked, with zeros for missing pieces.
+    pub remains: Vec<u8>,
+    /// This is true if the message's receipt is known not to be the one of its sequence.
+    pub has_explicit_receipt: bool,
+}
+
 /// The list of one repair, while it is written.
 pub struct DamageReport {
     folder: PathBuf,
     list: BufWriter<File>,
     messages: u64,
+}
+
+impl LostMessage {
+    /// Describes a message whose row is sound. `body` is what is left of a body that is stored apart.
+    pub fn with_row(row: Row, body: &[u8]) -> Self {
+        Self {
+            location: Location::without_hashes(row.target_id, row.entry()),
+            remains: [&row.encoded, body].concat(),
+            has_explicit_receipt: row.explicit_receipt.is_some(),
+            row: Some(row),
+        }
+    }
 }
 
 impl Loss {
@@ -58,27 +82,18 @@ impl Loss {
         }
     }
 
-    /// `origin` is the store's id, unless the message is known to have another receipt.
-    pub fn of(
-        location: Location,
-        target: Option<&Target>,
-        origin: Option<u64>,
-        remains: &[u8],
-    ) -> Self {
-        let row = format::decode::<Row<'_>>(remains).ok();
-        let row = row.filter(|row| row.is_at(&location, remains.len()));
-        let number = location.entry.sequence;
-        let own = origin.map(|origin| Receipt { origin, number });
+    /// Describes a lost message. The store's id, if it is known, is the origin of its receipt.
+    pub fn of(lost: &LostMessage, target: Option<&Target>, store_id: Option<u64>) -> Self {
+        let (row, number) = (lost.row.as_ref(), lost.location.entry.sequence);
+        let origin = store_id.filter(|_| !lost.has_explicit_receipt);
+        let implicit = origin.map(|origin| Receipt { origin, number });
+        let receipt = row.and_then(|it| it.explicit_receipt).or(implicit);
+        let id = row.and_then(|it| it.id.as_deref());
         Self {
-            receipt: row
-                .and_then(|it| it.explicit_receipt)
-                .or(own)
-                .map(|it| it.to_string()),
-            due: Some(clock::format(location.entry.time)),
-            id: row
-                .and_then(|it| it.id)
-                .map(|id| String::from_utf8_lossy(id).into()),
-            bytes_base64: (!remains.is_empty()).then(|| STANDARD.encode(remains)),
+            receipt: receipt.map(|it| it.to_string()),
+            due: Some(clock::format(lost.location.entry.time)),
+            id: id.map(|id| String::from_utf8_lossy(id).into()),
+            bytes_base64: (!lost.remains.is_empty()).then(|| STANDARD.encode(&lost.remains)),
             ..Self::new("the message is damaged", 1, target)
         }
     }

@@ -11,9 +11,9 @@ use super::claims::LEASE_MS;
 use super::commit::{Commit, Notifications, Repairer};
 use super::error::Error;
 use super::folder::Folder;
-use super::format::{Change, Location, RestartState, TargetTotals};
+use super::format::{Change, RestartState, TargetTotals};
 use super::journal::Journal;
-use super::repair;
+use super::repair::{self, Losses};
 use super::seed::Seed;
 use super::state::StoreState;
 use super::tables::Tables;
@@ -49,7 +49,7 @@ pub struct Engine {
 }
 
 /// New tables, and if a repair has made them, the messages that it has lost.
-type Replacement = (Tables, Option<Vec<Location>>);
+type Replacement = (Tables, Option<Losses>);
 
 impl Engine {
     pub(super) fn new(state: StoreState, journal: Journal, tables: Tables) -> Self {
@@ -184,6 +184,10 @@ impl Engine {
         let (memtable, header) = &*frozen;
         tables.write(memtable, header)?;
         let snapshot = tables.snapshot()?;
+        debug_assert!(
+            snapshot.has_no_leak()?,
+            "a message has left something behind"
+        );
         let bloom = self.state.lock().bloom.clone();
         let mut bloom = bloom.after(memtable, &snapshot)?;
         let mut state = self.state.lock();
@@ -250,15 +254,15 @@ impl Engine {
         make: impl FnOnce(&Tables) -> Result<Option<Replacement>, Error>,
     ) -> Result<bool, Error> {
         let mut tables = self.tables.lock();
-        let Some((new, lost)) = make(&tables)? else {
+        let Some((new, losses)) = make(&tables)? else {
             return Ok(false);
         };
         let snapshot = new.snapshot()?;
         *tables = new;
         let mut state = self.state.lock();
         let _old = state.replace_snapshot(snapshot);
-        if let Some(lost) = lost {
-            state.set_aside(lost);
+        if let Some(losses) = losses {
+            losses.set_aside(&mut state, tables.generation())?;
             state.bloom = BloomFilter::default();
             // A checkpoint may have met the damage after its commit.
             state
@@ -311,8 +315,8 @@ impl Repairer for Engine {
             if self.file_number() != file {
                 return Ok(None);
             }
-            let (tables, lost) = repair::while_running(folder, tables, &self.state)?;
-            Ok(Some((tables, Some(lost))))
+            let (tables, losses) = repair::while_running(folder, tables, &self.state)?;
+            Ok(Some((tables, Some(losses))))
         })
         .map(drop)
     }

@@ -8,27 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
-use super::seed::Seed;
-use crate::message::{Receipt, Target};
+use crate::message::Target;
 use crate::store::{Position, SettingKind};
 
 pub const VERSION: u32 = 3;
 /// The oldest format that opens.
 pub const FIRST_VERSION: u32 = 2;
 
-/// A message. It never changes: to move one is to remove it and add another.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Row<'a> {
-    /// The number of the message's target.
-    pub target_id: u64,
-    pub due_ms: u64,
-    pub id: Option<&'a [u8]>,
-    /// The receipt, unless it is this store's id and the row's sequence.
-    pub explicit_receipt: Option<Receipt>,
-    pub in_doubt: bool,
-    #[serde(serialize_with = "as_bytes")]
-    pub payload: &'a [u8],
-}
+pub const UNREADABLE: Error = Error::Damaged("a record is unreadable");
 
 /// Where a row is in the wheels: all that is needed to add or remove it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +43,10 @@ pub enum Change {
     LeaseList(Vec<(u64, u64)>),
     /// Ends a frame with a second checksum, which proves a correction right.
     Check([u8; 8]),
+    /// Stores a body under its key, ahead of the first row that refers to it.
+    AddBody(u64, Bytes),
+    /// Removes a body, behind the last row that referred to it.
+    RemoveBody(u64),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,41 +81,6 @@ impl TargetTotals {
     /// Adds its messages and bytes to a total.
     pub fn add_to((messages, bytes): (u64, u64), totals: &Self) -> (u64, u64) {
         (messages + totals.messages, bytes + totals.bytes)
-    }
-}
-
-impl Row<'_> {
-    /// Whether a row of this size is the one that a wheel has at `place`.
-    pub fn is_at(&self, location: &Location, size: usize) -> bool {
-        (self.target_id, self.due_ms, size)
-            == (
-                location.target_id,
-                location.entry.time,
-                location.entry.size as usize,
-            )
-    }
-
-    pub fn location(&self, seed: Seed, sequence: u64, size: usize) -> Location {
-        let id_hash = |id| {
-            seed.id_hash(
-                self.target_id,
-                crate::store::packed::id_scope_in(self.payload),
-                id,
-            )
-        };
-        Location {
-            target_id: self.target_id,
-            entry: Entry {
-                time: self.due_ms,
-                sequence,
-                size: size as u32,
-            },
-            hashes: [
-                self.id.map(id_hash),
-                self.explicit_receipt
-                    .map(|explicit_receipt| seed.receipt_hash(explicit_receipt)),
-            ],
-        }
     }
 }
 
@@ -168,10 +124,5 @@ impl RestartState {
 }
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Error> {
-    postcard::from_bytes(bytes).map_err(|_| Error::Damaged("a record is unreadable"))
-}
-
-/// serde would otherwise write a slice byte by byte.
-fn as_bytes<S: serde::Serializer>(bytes: &&[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
+    postcard::from_bytes(bytes).or(Err(UNREADABLE))
 }

@@ -23,8 +23,8 @@ use crate::encoding;
 
 /// A file grows in steps of this many bytes.
 const GROWTH_BYTES: u64 = 1 << 20;
-/// A row of this size is written from where it lies, and not copied into the frame first.
-const LARGE_ROW_BYTES: usize = 32 << 10;
+/// A body of this size is written from where it lies, and not copied into the frame first.
+const LARGE_BODY_BYTES: usize = 32 << 10;
 /// A frame's buffer that grew past this is not kept.
 const KEPT_BYTES: usize = 4 << 20;
 
@@ -45,7 +45,7 @@ pub struct Journal {
     file_length: u64,
     frame: Vec<u8>,
     /// Each with its place in `frame`.
-    large_rows: Vec<(usize, Bytes)>,
+    large_bodies: Vec<(usize, Bytes)>,
 }
 
 impl Journal {
@@ -61,7 +61,7 @@ impl Journal {
             failure: None,
             file_length: 0,
             frame: vec![0; HEAD_BYTES],
-            large_rows: Vec::new(),
+            large_bodies: Vec::new(),
         }
     }
 
@@ -149,10 +149,10 @@ impl Journal {
     /// Adds a change to the commit that is being put together.
     pub fn push(&mut self, change: &Change) {
         match change {
-            Change::Add(place, row) if row.len() >= LARGE_ROW_BYTES => {
-                let without = Change::Add(*place, Bytes::new());
-                encoding::append_head(&mut self.frame, &without, row.len());
-                self.large_rows.push((self.frame.len(), row.clone()));
+            Change::AddBody(key, body) if body.len() >= LARGE_BODY_BYTES => {
+                let without = Change::AddBody(*key, Bytes::new());
+                encoding::append_head(&mut self.frame, &without, body.len());
+                self.large_bodies.push((self.frame.len(), body.clone()));
             }
             _ => encoding::append(&mut self.frame, change),
         }
@@ -192,7 +192,7 @@ impl Journal {
         file.sync_data()?;
         self.length = end;
         self.write_end();
-        self.large_rows.clear();
+        self.large_bodies.clear();
         self.frame.truncate(HEAD_BYTES);
         self.frame.shrink_to(KEPT_BYTES);
         Ok(true)
@@ -205,13 +205,13 @@ impl Journal {
         self.commit().map(drop)
     }
 
-    /// The frame from `start` on, with the large rows in their places.
+    /// The frame from `start` on, with the large bodies in their places.
     fn parts(&self, start: usize) -> impl Iterator<Item = &[u8]> {
-        let places = self.large_rows.iter().map(|(place, _)| *place);
+        let places = self.large_bodies.iter().map(|(place, _)| *place);
         let cuts = chain!([start], places, [self.frame.len()]).tuple_windows();
-        let rows = self.large_rows.iter().map(|(_, row)| &row[..]);
+        let bodies = self.large_bodies.iter().map(|(_, body)| &body[..]);
         cuts.map(|(from, to)| &self.frame[from..to])
-            .interleave(rows)
+            .interleave(bodies)
     }
 
     fn file(&self, generation: u64) -> &dyn StorageBackend {

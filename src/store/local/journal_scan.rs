@@ -7,8 +7,9 @@ use foldhash::HashMap;
 
 use super::catalog::Catalog;
 use super::error::Error;
-use super::format::{Change, Location, RestartState};
+use super::format::{Change, RestartState};
 use super::journal::Journal;
+use super::row::Row;
 use super::tombstones::SequenceSet;
 use crate::message::Target;
 use crate::store::{Position, SettingKind};
@@ -16,7 +17,9 @@ use crate::store::{Position, SettingKind};
 #[derive(Default)]
 pub struct JournalScan {
     /// By sequence.
-    pub added: BTreeMap<u64, (Location, Bytes)>,
+    pub added: BTreeMap<u64, Row>,
+    /// The journals have added these bodies and not removed them. The map is by key.
+    pub bodies: HashMap<u64, Bytes>,
     pub removed: SequenceSet,
     pub targets: HashMap<u64, Target>,
     pub settings: BTreeMap<(SettingKind, Target), Option<Bytes>>,
@@ -60,7 +63,7 @@ impl JournalScan {
                         Change::Follows(expected) if length > 0 => {
                             scan.note_gap((expected as usize).saturating_sub(length));
                         }
-                        change => scan.apply(change),
+                        change => scan.apply(change)?,
                     }
                 }
             }
@@ -78,12 +81,17 @@ impl JournalScan {
             || self.lease_list.contains_key(&position.sequence)
     }
 
+    /// Returns the row's body, unless only the tables can have it.
+    pub fn body_of(&self, row: &Row) -> Option<Bytes> {
+        row.body.load(|key| Ok(self.bodies.get(&key).cloned())).ok()
+    }
+
     fn note_gap(&mut self, bytes: usize) {
         self.is_complete &= bytes == 0;
         self.hidden_max += bytes as u64;
     }
 
-    fn apply(&mut self, change: Change) {
+    fn apply(&mut self, change: Change) -> Result<(), Error> {
         match change {
             Change::RestartState(restart) => {
                 self.note_sequence(restart.next_sequence);
@@ -92,19 +100,23 @@ impl JournalScan {
             Change::LeaseList(listed) => self.lease_list = listed.into_iter().collect(),
             Change::AddTarget(target_id, target) => drop(self.targets.insert(target_id, target)),
             Change::Add(location, row) => {
-                self.note_sequence(location.entry.sequence);
-                self.restart.next_sequence = location.entry.sequence + 1;
-                self.added.insert(location.entry.sequence, (location, row));
+                let sequence = location.entry.sequence;
+                self.note_sequence(sequence);
+                self.restart.next_sequence = sequence + 1;
+                self.added.insert(sequence, Row::decode(sequence, row)?);
             }
             Change::Remove(location) => {
                 self.added.remove(&location.entry.sequence);
                 self.removed.insert(location.entry.sequence);
             }
+            Change::AddBody(key, body) => drop(self.bodies.insert(key, body)),
+            Change::RemoveBody(key) => drop(self.bodies.remove(&key)),
             Change::Set(setting, target, value) => {
                 self.settings.insert((setting, target), value);
             }
             Change::Supersede(_) | Change::Follows(_) | Change::Check(_) => {}
         }
+        Ok(())
     }
 
     /// Sequences rise by one for each message. A start skips far more than a gap could hold.

@@ -10,7 +10,7 @@ use parking_lot::MutexGuard;
 
 use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
-use super::format::Location;
+use super::row::Row;
 use super::state::StoreState;
 use super::tables::Snapshot;
 use crate::store::{MessageKey, Position, Stored};
@@ -44,10 +44,7 @@ pub fn row(state: &mut StateGuard<'_>, sequence: u64) -> Result<Option<Bytes>, E
     Ok(row.filter(|_| !state.is_removed(sequence)))
 }
 
-pub fn find(
-    state: &mut StateGuard<'_>,
-    key: &MessageKey,
-) -> Result<Option<(Location, Stored)>, Error> {
+pub fn find(state: &mut StateGuard<'_>, key: &MessageKey) -> Result<Option<(Row, Stored)>, Error> {
     if let MessageKey::Receipt(receipt) = key
         && receipt.origin == state.id
         && let Some(row) = row(state, receipt.number)?
@@ -81,7 +78,7 @@ fn find_by_hash(
     state: &mut StateGuard<'_>,
     key: &MessageKey,
     hash: u64,
-) -> Result<Option<(Location, Stored)>, Error> {
+) -> Result<Option<(Row, Stored)>, Error> {
     let recent = |state: &StoreState| with_key(state, key, state.memtable_rows_with_hash(hash));
     let found = recent(state)?;
     if found.is_some() || !state.bloom.may_contain(hash) {
@@ -89,17 +86,11 @@ fn find_by_hash(
     }
     let rows = from_tables(state, |tables| {
         let range = tables.read_range(HASH_INDEX, Position::at(hash), hash, |_, _| false)?;
-        let read = |it: &Entry| {
-            Ok((
-                it.sequence,
-                tables.rows.get(it.sequence)?.ok_or(MISSING_ROW)?,
-            ))
-        };
-        range
-            .entries
-            .iter()
-            .map(read)
-            .collect::<Result<Vec<_>, _>>()
+        let mut rows = Vec::new();
+        for Entry { sequence, .. } in range.entries {
+            rows.push((sequence, tables.rows.get(sequence)?.ok_or(MISSING_ROW)?));
+        }
+        Ok(rows)
     })?;
     // It may have been replaced meanwhile.
     with_key(state, key, rows)?.map_or_else(|| recent(state), |found| Ok(Some(found)))
@@ -139,11 +130,12 @@ fn with_key(
     state: &StoreState,
     key: &MessageKey,
     rows: impl IntoIterator<Item = (u64, Bytes)>,
-) -> Result<Option<(Location, Stored)>, Error> {
-    let mut found: Option<(Location, Stored)> = None;
+) -> Result<Option<(Row, Stored)>, Error> {
+    let mut found: Option<(Row, Stored)> = None;
     let rank = |it: &Stored| (!it.in_doubt, it.sequence);
     for (sequence, row) in rows.into_iter().filter(|it| !state.is_removed(it.0)) {
-        let (location, crate::store::Loaded { stored, .. }) = state.unpack(sequence, &row)?;
+        let row = Row::decode(sequence, row)?;
+        let stored = state.stored(&row)?;
         let fits = match key {
             MessageKey::Receipt(receipt) => stored.receipt == *receipt,
             MessageKey::Id(..) => {
@@ -155,7 +147,7 @@ fn with_key(
                 .as_ref()
                 .is_none_or(|(_, it)| rank(it) < rank(&stored))
         {
-            found = Some((location, stored));
+            found = Some((row, stored));
         }
     }
     Ok(found)
@@ -163,5 +155,5 @@ fn with_key(
 
 pub const MISSING_ROW: Error = Error::Damaged("the wheel and the messages disagree");
 
-#[cfg(any())] // PORT
+#[cfg(test)]
 mod tests;

@@ -20,6 +20,8 @@ const OVERHEAD_BYTES: usize = 160;
 pub struct Memtable {
     /// By sequence.
     pub rows: BTreeMap<u64, Bytes>,
+    /// These are the bodies that are stored apart from their rows, by key.
+    pub bodies: BTreeMap<u64, Bytes>,
     /// The wheel entries of `rows`, by owner.
     pub entries: BTreeSet<(u64, Entry)>,
     /// Every name that `entries` has had, which is quicker to ask.
@@ -51,6 +53,18 @@ impl Memtable {
             }
         } else {
             self.memory_bytes += self.tombstones.add(location);
+        }
+    }
+
+    pub fn add_body(&mut self, key: u64, body: Bytes) {
+        self.memory_bytes += body.len() + OVERHEAD_BYTES;
+        self.bodies.insert(key, body);
+    }
+
+    pub fn remove_body(&mut self, key: u64) {
+        match self.bodies.remove(&key) {
+            Some(body) => self.memory_bytes -= body.len() + OVERHEAD_BYTES,
+            None => self.memory_bytes += self.tombstones.add_body(key),
         }
     }
 

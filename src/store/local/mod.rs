@@ -4,7 +4,9 @@
 //! grown, another thread writes it to redb in one transaction. Reads see redb through the layers.
 
 mod bit_correction;
+mod blobs;
 mod bloom;
+mod body;
 mod catalog;
 mod checked_file;
 mod checksum;
@@ -29,8 +31,8 @@ mod reads;
 mod redb_layout;
 mod repair;
 mod reserve;
+mod row;
 mod row_recovery;
-mod rows;
 mod salvage;
 mod seed;
 mod startup;

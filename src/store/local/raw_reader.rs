@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use bytes::Bytes;
 use redb::StorageBackend;
@@ -27,6 +27,8 @@ pub struct RawReader<'a> {
     damaged: RefCell<BTreeMap<u64, usize>>,
     /// Rises each time that a walk has to leave something out.
     gaps: Cell<u64>,
+    /// These branches had a flipped bit, which takes too long to find again for each lookup of a body.
+    corrected: RefCell<BTreeMap<(u64, u128), Bytes>>,
 }
 
 /// A key and its value, with no seal.
@@ -47,6 +49,7 @@ impl<'a> RawReader<'a> {
             length: file.len()?,
             damaged: RefCell::default(),
             gaps: Cell::new(0),
+            corrected: RefCell::default(),
         })
     }
 
@@ -93,6 +96,16 @@ impl<'a> RawReader<'a> {
 
     /// The sound pairs of a table, in order. They are current, since sound links lead to them.
     pub fn walk(&self, root: Option<PageRef>) -> impl Iterator<Item = Result<KeyValue, Error>> {
+        self.walk_range(root, 0..=u64::MAX)
+    }
+
+    /// Walks a table like [`Self::walk`], but skips the leaves that cannot have a key whose first
+    /// eight bytes are in the range.
+    pub fn walk_range(
+        &self,
+        root: Option<PageRef>,
+        keys: RangeInclusive<u64>,
+    ) -> impl Iterator<Item = Result<KeyValue, Error>> {
         let (mut links, mut pairs) = (Vec::from_iter(root), Vec::new().into_iter());
         std::iter::from_fn(move || {
             loop {
@@ -104,7 +117,7 @@ impl<'a> RawReader<'a> {
                     Ok(page) => page.unwrap_or_default(),
                     Err(fault) => return Some(Err(fault)),
                 };
-                links.extend(Page::new(&page, link.layout).children().rev());
+                links.extend(Page::new(&page, link.layout).children(keys.clone()).rev());
                 let mut all = Vec::from_iter(self.pairs_in(&page, link.offset, link.layout));
                 if all.iter().any(|pair| !pair.is_sound) {
                     self.note_gap(link.offset, link.length);
@@ -142,13 +155,25 @@ impl<'a> RawReader<'a> {
     }
 
     fn page(&self, link: PageRef) -> Result<Option<Bytes>, Error> {
+        let key = (link.offset, link.checksum);
+        if let Some(page) = self.corrected.borrow().get(&key) {
+            return Ok(Some(page.clone()));
+        }
         let mut bytes = self.read(link.offset, link.length)?;
         let is_sound = |it: &[u8]| Page::new(it, link.layout).checksum() == Some(link.checksum);
         let may_correct = || {
             let damaged = self.damaged.borrow();
             damaged.len() < CORRECTIONS_MAX && !damaged.contains_key(&link.offset)
         };
-        if is_sound(&bytes) || (may_correct() && correct_page(&mut bytes, is_sound)) {
+        if is_sound(&bytes) {
+            return Ok(Some(bytes.into()));
+        }
+        if may_correct() && correct_page(&mut bytes, is_sound) {
+            if !Page::new(&bytes, link.layout).is_leaf() {
+                self.corrected
+                    .borrow_mut()
+                    .insert(key, bytes.clone().into());
+            }
             return Ok(Some(bytes.into()));
         }
         self.note_gap(link.offset, link.length);

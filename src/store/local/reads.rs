@@ -6,14 +6,15 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
 
+use super::claims::Claim;
 use super::engine::Engine;
 use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
-use super::format::{self, Location, Row};
 use super::lookup::{self, MISSING_ROW, SCAN_BATCH};
-use super::state::{MISSING_TARGET, StoreState, unpack};
+use super::row::Row;
+use super::state::{MISSING_TARGET, StoreState};
 use super::tables::{EntryRange, Snapshot};
-use crate::message::Target;
+use crate::message::{Receipt, Target};
 use crate::store::{
     ClaimRequest, ClaimedBatch, ListPage, ListQuery, Loaded, MessageKey, Position, Stored,
     TargetFilter, TargetStats,
@@ -75,7 +76,8 @@ impl Engine {
         {
             return Ok(None);
         }
-        let row_reads = Vec::from_iter(plan.taken.iter().map(|entry| RowRead::of(&state, *entry)));
+        let begin = |entry: &Entry| RowRead::with_body(&state, *entry);
+        let row_reads: Vec<_> = plan.taken.iter().map(begin).try_collect()?;
         state.target_mut(target_id)?.cursor =
             plan.next.map_or(Position::at(u64::MAX), Entry::position);
         for entry in &plan.taken {
@@ -84,18 +86,18 @@ impl Engine {
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
 
-        let read = |row_read: RowRead| {
-            row_read
-                .read(self, &claim.target, &snapshot)?
-                .ok_or(MISSING_ROW)
+        let read = |(row_read, body): (RowRead, _)| {
+            let (row, stored) = row_read
+                .finish(self, &claim.target, &snapshot)?
+                .ok_or(MISSING_ROW)?;
+            let (location, body_key) = (row.location(self.seed), row.body.key());
+            let body = load_body(&row, body, &snapshot)?;
+            Ok((Claim { location, body_key }, Loaded { stored, body }))
         };
         let read: Result<(Vec<_>, Vec<_>), Error> = row_reads.into_iter().map(read).collect();
         let mut state = self.state.lock();
-        let (locations, messages) =
-            read.inspect_err(|_| state.undo_claim(target_id, &plan.taken))?;
-        locations
-            .into_iter()
-            .for_each(|location| state.claims.set_location(location));
+        let (claims, messages) = read.inspect_err(|_| state.undo_claim(target_id, &plan.taken))?;
+        claims.into_iter().for_each(|it| state.claims.complete(it));
         Ok(Some(ClaimedBatch {
             messages,
             // The commit that is under way posts to the agenda when it is done.
@@ -115,14 +117,15 @@ impl Engine {
         Ok(lookup::find(&mut self.state.lock(), key)?.map(|(_, stored)| stored))
     }
 
-    pub fn load(&self, receipt: crate::message::Receipt) -> Result<Option<Loaded>, Error> {
+    pub fn load(&self, receipt: Receipt) -> Result<Option<Loaded>, Error> {
         let mut state = self.state.lock();
-        while let Some((_, stored)) = lookup::find(&mut state, &MessageKey::Receipt(receipt))? {
-            if let Some(row) = lookup::row(&mut state, stored.sequence)? {
-                return Ok(Some(state.unpack(stored.sequence, &row)?.1));
-            }
-        }
-        Ok(None)
+        let Some((row, stored)) = lookup::find(&mut state, &MessageKey::Receipt(receipt))? else {
+            return Ok(None);
+        };
+        let (body, snapshot) = (state.memtable_body(&row), Arc::clone(&state.snapshot));
+        drop(state);
+        let body = load_body(&row, body, &snapshot)?;
+        Ok(Some(Loaded { stored, body }))
     }
 
     pub fn find_by_id(&self, target: &Target, id: &[u8]) -> Result<Vec<Stored>, Error> {
@@ -149,8 +152,10 @@ impl Engine {
 
         let mut found = Vec::new();
         for (entry, row_read) in row_reads {
-            let (location, Loaded { stored, .. }) =
-                row_read.read(self, target, &snapshot)?.ok_or(MISSING_ROW)?;
+            let (row, stored) = row_read
+                .finish(self, target, &snapshot)?
+                .ok_or(MISSING_ROW)?;
+            let location = row.location(self.seed);
             let is_indexed = location.target_id == target_id && location.id_entry() == Some(entry);
             if is_indexed && stored.record.id.as_deref() == Some(id) {
                 found.push(stored);
@@ -193,8 +198,8 @@ impl Engine {
         let snapshot = Arc::clone(&state.snapshot);
         drop(state);
         for (row_read, target) in row_reads {
-            let found = row_read.read(self, &target, &snapshot)?;
-            page.messages.extend(found.map(|(_, it)| it.stored));
+            let found = row_read.finish(self, &target, &snapshot)?;
+            page.messages.extend(found.map(|(_, stored)| stored));
         }
         Ok(page)
     }
@@ -263,10 +268,14 @@ impl Engine {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         for row in snapshot.rows.starting_at(*next)? {
             let (sequence, row) = row?;
-            let totals = totals.get(&format::decode::<Row<'_>>(&row)?.target_id);
-            let target = &totals.ok_or(MISSING_TARGET)?.target;
-            batch.push(unpack(self.id, self.seed, target, sequence, &row)?.1);
-            bytes += row.len();
+            let row = Row::decode(sequence, row)?;
+            let target = &totals.get(&row.target_id).ok_or(MISSING_TARGET)?.target;
+            let (stored, body) = (
+                row.to_stored(self.id, target),
+                load_body(&row, None, &snapshot)?,
+            );
+            batch.push(Loaded { stored, body });
+            bytes += row.entry().size as usize;
             if bytes >= EXPORT_BATCH_BYTES {
                 (bytes, *next) = (0, sequence + 1);
                 if !send(std::mem::take(&mut batch)) {
@@ -362,18 +371,40 @@ impl RowRead {
         }
     }
 
-    fn read(
+    /// Also returns the message's body, if that is stored apart and a memtable has it.
+    fn with_body(state: &StoreState, entry: Entry) -> Result<(Self, Option<Bytes>), Error> {
+        let read = Self::of(state, entry);
+        // A body is never newer than its row, so a row in the tables has its body there too.
+        let body = match &read.memtable_row {
+            Some(row) if row.len() < entry.size as usize => {
+                state.memtable_body(&Row::decode(entry.sequence, row.clone())?)
+            }
+            _ => None,
+        };
+        Ok((read, body))
+    }
+
+    fn finish(
         self,
         engine: &Engine,
         target: &Target,
         snapshot: &Snapshot,
-    ) -> Result<Option<(Location, Loaded)>, Error> {
-        let stored = || snapshot.rows.get(self.sequence).transpose();
-        let Some(row) = self.memtable_row.map(Ok).or_else(stored) else {
+    ) -> Result<Option<(Row, Stored)>, Error> {
+        let from_tables = || snapshot.rows.get(self.sequence).transpose();
+        let Some(row) = self.memtable_row.map(Ok).or_else(from_tables) else {
             return Ok(None);
         };
-        let (location, mut stored) = unpack(engine.id, engine.seed, target, self.sequence, &row?)?;
-        stored.stored.in_doubt |= self.in_doubt;
-        Ok(Some((location, stored)))
+        let row = Row::decode(self.sequence, row?)?;
+        let mut stored = row.to_stored(engine.id, target);
+        stored.in_doubt |= self.in_doubt;
+        Ok(Some((row, stored)))
     }
+}
+
+/// Returns a row's body. The memtable's body and the snapshot have to be from the same moment.
+fn load_body(row: &Row, memtable_body: Option<Bytes>, tables: &Snapshot) -> Result<Bytes, Error> {
+    row.body.load(|key| match memtable_body {
+        None => tables.bodies.get(key),
+        found => Ok(found),
+    })
 }

@@ -4,7 +4,7 @@
 //! table's root, and a branch to its children. Each link has the checksum of the page that it leads
 //! to. Any bytes are safe to read with this module, which gives `None` where they make no sense.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -154,11 +154,24 @@ impl<'a> Page<'a> {
         })
     }
 
-    /// The children of a branch, in order.
-    pub fn children(self) -> impl DoubleEndedIterator<Item = PageRef> {
+    /// Returns the children of a branch in order, except those that cannot have a key whose first
+    /// eight bytes are in the range.
+    pub fn children(self, keys: RangeInclusive<u64>) -> impl DoubleEndedIterator<Item = PageRef> {
         let is_branch = self.bytes.first() == Some(&BRANCH);
         let count = if is_branch { self.count() + 1 } else { 0 };
-        (0..count).filter_map(move |index| {
+        // No key of a child is above the separator of the same index. The last child has none.
+        let separator = move |index: usize| {
+            let width = self
+                .layout
+                .key
+                .filter(|width| *width >= 8 && index + 1 < count)?;
+            field(self.bytes, 8 + 24 * count + width * index).map(u64::from_be_bytes)
+        };
+        let may_have_keys = move |index: &usize| {
+            let (before, last) = (index.checked_sub(1).and_then(separator), separator(*index));
+            before.is_none_or(|it| it <= *keys.end()) && last.is_none_or(|it| it >= *keys.start())
+        };
+        (0..count).filter(may_have_keys).filter_map(move |index| {
             let number = field(self.bytes, 8 + 16 * count + 8 * index)?;
             let checksum = field(self.bytes, 8 + 16 * index)?;
             Some(PageRef::new(number, checksum, self.layout))
@@ -169,7 +182,7 @@ impl<'a> Page<'a> {
     pub fn references(self) -> impl Iterator<Item = PageRef> {
         let definitions = self.layout.is_directory.then(|| self.pairs());
         let table = move |(_, value)| PageRef::of_table(&self.bytes[value]);
-        self.children()
+        self.children(0..=u64::MAX)
             .chain(definitions.into_iter().flatten().filter_map(table))
     }
 

@@ -1,74 +1,86 @@
-//! Getting the messages out of damaged tables, and telling which ones are lost.
+//! This file gets the messages out of damaged tables, and tells which ones are lost.
 //!
 //! The rows and the wheels each say which messages are pending, so either makes up for the other.
-//! A row never changes. So if a wheel has a message whose row is cut off, any copy of that row in the
-//! file will do, even one in a page that is no longer in use. If both have gaps, the accounts say how
-//! many messages are unaccounted for, and a copy may as well be of a message that has left.
+//! Rows and bodies never change. So if a pending message's row or body cannot be reached, any copy of
+//! it in the file will do, even one in a page that is no longer in use. If both the rows and the
+//! wheels have gaps, the targets' totals say how many messages are unaccounted for, and a copy may
+//! as well be of a message that has left.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use itertools::Itertools;
+use redb::TableHandle;
 
+use super::blobs::{has_pieces, piece_lengths, split_rest};
+use super::body::{self, BODIES, FIRST_BODY_KEY};
 use super::catalog::Catalog;
+use super::damage_report::LostMessage;
 use super::entry::HASH_INDEX;
 use super::error::Error;
-use super::format::{self, Location, Row, TargetTotals};
+use super::format::{Location, TargetTotals};
 use super::raw_reader::{KeyValue, RawReader};
 use super::redb_layout::Layout;
-use super::rows::piece_lengths;
+use super::row::{ROWS, Row};
+use super::tables::WHEEL;
 use super::tombstones::SequenceSet;
 use super::wheel_slot;
 
-/// A sequence, and the index of a piece or [`REST`].
+/// A part is named by the key of its blob, and by the index of a piece or [`REST`].
 type PartKey = (u64, u16);
-/// What the pieces leave of a row comes behind them.
+/// The rest of a blob sorts behind its pieces.
 const REST: u16 = u16::MAX;
+
+const ALL_ROWS: RangeInclusive<u64> = 0..=FIRST_BODY_KEY - 1;
+const ALL_BODIES: RangeInclusive<u64> = FIRST_BODY_KEY..=u64::MAX;
 
 pub struct RowRecovery<'a> {
     reader: &'a RawReader<'a>,
     catalog: &'a Catalog,
-    /// The rows that sound links lead to.
+    /// These are the keys of the whole rows and bodies that sound page references lead to.
     reachable: SequenceSet,
-    /// The other messages that the wheels have.
+    /// The wheels have these messages, whose rows are not reachable.
     missing: BTreeMap<u64, Location>,
-    /// The rows with at least one entry in the wheel of names, and those with two.
+    /// The first set has the rows with at least one entry in the hash index, and the second those
+    /// with two.
     indexed: [SequenceSet; 2],
     are_wheels_complete: bool,
     copies: BTreeMap<PartKey, PartCopy>,
-    /// By owner, how many messages neither the rows nor the wheels have.
+    /// This counts, by target id, the messages that neither the rows nor the wheels have.
     pub unaccounted: BTreeMap<u64, u64>,
 }
 
 pub enum Recovered {
-    Pending {
-        sequence: u64,
-        row: Bytes,
-        is_superseded: bool,
-    },
-    /// This is a sound row of a message that may have been released or cancelled.
-    Uncertain { sequence: u64, row: Bytes },
-    Lost {
-        location: Location,
-        /// What is left of the row, unchecked, with zeros for the pieces that are gone.
-        remains: Bytes,
-        /// Whether the index shows that its receipt is not the one of its sequence.
-        has_explicit_receipt: bool,
-    },
+    /// The message is pending, and its row and its body are sound.
+    Pending(Row, Bytes),
+    /// The message is sound, but may have been released or cancelled.
+    Uncertain(Row, Bytes),
+    Lost(LostMessage),
 }
 
-/// Where a search has found a part of a row.
+/// A search has found a part of a blob at this place in the file.
 struct PartCopy {
     offset: u64,
     length: usize,
     is_sound: bool,
 }
 
+/// A part is a piece or the rest of a blob.
 struct Part {
     key: PartKey,
     bytes: Bytes,
     is_sound: bool,
+}
+
+impl Recovered {
+    pub fn sequence(&self) -> u64 {
+        match self {
+            Self::Pending(row, _) | Self::Uncertain(row, _) => row.sequence,
+            Self::Lost(lost) => lost.location.entry.sequence,
+        }
+    }
 }
 
 impl<'a> RowRecovery<'a> {
@@ -83,11 +95,11 @@ impl<'a> RowRecovery<'a> {
             copies: BTreeMap::new(),
             unaccounted: BTreeMap::new(),
         };
-        let (mut counts, are_rows_whole) = reader.track_gaps(|| recovery.read_rows())?;
-        let ((), are_wheels_whole) = reader.track_gaps(|| recovery.read_wheels())?;
+        let (mut counts, are_blobs_complete) = reader.track_gaps(|| recovery.read_blobs())?;
+        let ((), are_wheels_complete) = reader.track_gaps(|| recovery.read_wheels())?;
         let has_directory = catalog.directory.is_some();
-        recovery.are_wheels_complete = are_wheels_whole && has_directory;
-        if are_rows_whole && has_directory {
+        recovery.are_wheels_complete = are_wheels_complete && has_directory;
+        if are_blobs_complete && has_directory {
             return Ok(recovery);
         }
         if !recovery.are_wheels_complete {
@@ -104,85 +116,109 @@ impl<'a> RowRecovery<'a> {
         Ok(recovery)
     }
 
-    /// Gives the messages in order of sequence, and then those of which nothing is left.
+    /// Visits the messages in order of sequence, and then those of whose rows nothing is left.
     pub fn for_each(
         &self,
         mut visit: impl FnMut(Recovered) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut seen = SequenceSet::default();
-        let lost = |location: Location, parts: &[Part]| Recovered::Lost {
-            location,
-            remains: remains(parts, location.entry.size as usize),
-            has_explicit_receipt: self.indexed[1].contains(location.entry.sequence),
-        };
-        self.for_each_row(|sequence, parts| {
+        self.for_each_blob(ALL_ROWS, |sequence, parts| {
             let missing = self.missing.get(&sequence);
             if missing.is_some() {
                 seen.insert(sequence);
             }
-            let row = join(parts).filter(|row| {
-                let head = format::decode::<Row<'_>>(row);
-                head.is_ok_and(|head| {
-                    missing.is_none_or(|location| head.is_at(location, row.len()))
-                })
-            });
+            let row =
+                sound_row(sequence, parts).filter(|row| missing.is_none_or(|it| row.is_at(it)));
+            let is_pending = missing.is_some() || self.reachable.contains(sequence);
             match (row, missing) {
-                (Some(row), _) if missing.is_some() || self.reachable.contains(sequence) => {
-                    let head: Row<'_> = format::decode(&row)?;
-                    let named = &self.indexed[usize::from(head.explicit_receipt.is_some())];
-                    let lacks_id = head.id.is_some() && !named.contains(sequence);
-                    visit(Recovered::Pending {
-                        sequence,
-                        row,
-                        is_superseded: lacks_id && self.are_wheels_complete,
-                    })
+                (Some(row), _) if is_pending || self.may_lack(row.target_id) => {
+                    match (self.body_of(&row)?, is_pending) {
+                        (Ok(body), true) => visit(Recovered::Pending(row, body)),
+                        (Ok(body), false) => visit(Recovered::Uncertain(row, body)),
+                        (Err(lost), true) => visit(Recovered::Lost(lost)),
+                        (Err(_), false) => Ok(()),
+                    }
                 }
-                (Some(row), _) if self.may_lack(format::decode::<Row<'_>>(&row)?.target_id) => {
-                    visit(Recovered::Uncertain { sequence, row })
-                }
-                (None, Some(location)) => visit(lost(*location, parts)),
+                (None, Some(location)) => visit(self.lost_row(*location, parts)?),
                 _ => Ok(()),
             }
         })?;
-        let mut gone = self
-            .missing
-            .values()
-            .filter(|it| !seen.contains(it.entry.sequence));
-        gone.try_for_each(|location| visit(lost(*location, &[])))
+        let missing = self.missing.values();
+        let mut gone = missing.filter(|it| !seen.contains(it.entry.sequence));
+        gone.try_for_each(|location| visit(self.lost_row(*location, &[])?))
     }
 
-    /// Whether an owner may have messages that neither the rows nor the wheels lead to.
+    /// Returns the body of a sound row, or else describes the message as lost.
+    pub fn body_of(&self, row: &Row) -> Result<Result<Bytes, LostMessage>, Error> {
+        let parts = self.body_parts(row.body.key())?;
+        let lost = |_| LostMessage::with_row(row.clone(), &remains(&parts, row.body.length()));
+        Ok(row.body.load(|_| Ok(join_sound(&parts))).map_err(lost))
+    }
+
+    /// Returns true if the hash index is certain to lack the id of a row in the tables.
+    pub fn is_superseded(&self, row: &Row) -> bool {
+        let indexed = &self.indexed[usize::from(row.explicit_receipt.is_some())];
+        row.id.is_some() && !indexed.contains(row.sequence) && self.are_wheels_complete
+    }
+
+    fn lost_row(&self, location: Location, parts: &[Part]) -> Result<Recovered, Error> {
+        let (sequence, size) = (location.entry.sequence, location.entry.size as usize);
+        let mut bytes = remains(parts, size);
+        let row = Row::decode(sequence, bytes.clone().into()).ok();
+        let row = row.filter(|row| row.is_at(&location));
+        // Without its row, a body can still be found if its message has never moved.
+        let key = row
+            .as_ref()
+            .map_or(Some(body::key_for(sequence)), |it| it.body.key());
+        bytes.extend(remains(&self.body_parts(key)?, size));
+        Ok(Recovered::Lost(LostMessage {
+            location,
+            row,
+            remains: bytes,
+            has_explicit_receipt: self.indexed[1].contains(sequence),
+        }))
+    }
+
+    fn body_parts(&self, key: Option<u64>) -> Result<Vec<Part>, Error> {
+        key.map_or(Ok(Vec::new()), |key| self.parts(key..=key).collect())
+    }
+
+    /// Returns true if a target may have messages that neither the rows nor the wheels lead to.
     fn may_lack(&self, target_id: u64) -> bool {
         self.unaccounted.contains_key(&target_id) || !self.catalog.is_exact
     }
 
-    /// Gives the number of rows of each owner.
-    fn read_rows(&mut self) -> Result<HashMap<u64, u64>, Error> {
-        let (mut linked, mut counts) = (SequenceSet::default(), HashMap::default());
-        self.for_each_row(|sequence, parts| {
-            if let Some(Ok(row)) = join(parts).as_deref().map(format::decode::<Row<'_>>) {
-                linked.insert(sequence);
+    /// Notes which rows and bodies are reachable. Returns the number of such rows by target id.
+    fn read_blobs(&mut self) -> Result<HashMap<u64, u64>, Error> {
+        let (mut reachable, mut counts) = (SequenceSet::default(), HashMap::default());
+        self.for_each_blob(ALL_ROWS, |sequence, parts| {
+            if let Some(row) = sound_row(sequence, parts) {
+                reachable.insert(sequence);
                 *counts.entry(row.target_id).or_default() += 1;
             }
             Ok(())
         })?;
-        self.reachable = linked;
+        self.for_each_blob(ALL_BODIES, |key, parts| {
+            if join_sound(parts).is_some() {
+                reachable.insert(key);
+            }
+            Ok(())
+        })?;
+        self.reachable = reachable;
         Ok(counts)
     }
 
     fn read_wheels(&mut self) -> Result<(), Error> {
-        for run in self.reader.walk(self.catalog.root("runs")) {
+        for run in self.reader.walk(self.catalog.root(WHEEL.name())) {
             let KeyValue { key, value, .. } = run?;
-            let target_id = key
-                .first_chunk()
-                .map_or(HASH_INDEX, |it| u64::from_be_bytes(*it));
+            let (target_id, _) = part_key(&key);
             for entry in wheel_slot::entries_in(&value) {
                 if target_id == HASH_INDEX {
                     let is_second = self.indexed[0].contains(entry.sequence);
                     self.indexed[usize::from(is_second)].insert(entry.sequence);
                 } else if !self.reachable.contains(entry.sequence) {
-                    self.missing
-                        .insert(entry.sequence, Location::without_hashes(target_id, entry));
+                    let location = Location::without_hashes(target_id, entry);
+                    self.missing.insert(entry.sequence, location);
                 }
             }
         }
@@ -190,129 +226,124 @@ impl<'a> RowRecovery<'a> {
     }
 
     fn search_copies(&mut self) -> Result<(), Error> {
-        let wants_any = !self.are_wheels_complete;
         for layout in [8, 10].map(|width| Layout::keyed(Some(width))) {
             self.reader.search(layout, |pair| {
-                let key @ (sequence, _) = part_key(&pair.key);
-                let is_wanted = match self.missing.get(&sequence) {
-                    Some(location) => {
-                        let is_of_use = pair.is_sound || pair.is_in_damaged_page;
-                        is_of_use && is_part_of(location.entry.size as usize, key.1, &pair)
-                    }
-                    None => {
-                        let is_unlinked = wants_any && !self.reachable.contains(sequence);
-                        is_unlinked && pair.is_sound && may_be_part(key.1, &pair.value)
-                    }
+                let key @ (blob, index) = part_key(&pair.key);
+                // Any body may be needed, because a row in a journal can refer to it.
+                let is_wanted = match self.missing.contains_key(&blob) || blob >= FIRST_BODY_KEY {
+                    true => pair.is_sound || pair.is_in_damaged_page,
+                    false => pair.is_sound && !self.are_wheels_complete,
                 };
-                let is_known = self.copies.get(&key).is_some_and(|it| it.is_sound);
-                if is_wanted && !is_known {
-                    let found = PartCopy {
+                let is_known = self.reachable.contains(blob)
+                    || self.copies.get(&key).is_some_and(|it| it.is_sound);
+                if is_wanted && !is_known && may_be_part(index, &pair) {
+                    let copy = PartCopy {
                         offset: pair.offset,
                         length: pair.value.len(),
                         is_sound: pair.is_sound,
                     };
-                    self.copies.insert(key, found);
+                    self.copies.insert(key, copy);
                 }
             })?;
         }
         Ok(())
     }
 
-    /// Gives the parts of each row in order, from the tables and the copies together.
-    fn for_each_row(
+    fn for_each_blob(
         &self,
+        keys: RangeInclusive<u64>,
         mut visit: impl FnMut(u64, &[Part]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let [rows, pieces] = ["rows", "pieces"].map(|table| {
-            self.reader
-                .walk(self.catalog.root(table))
-                .map_ok(|it| Part {
-                    key: part_key(&it.key),
-                    bytes: it.value,
-                    is_sound: true,
-                })
+        self.parts(keys).process_results(|parts| {
+            let blobs = parts.chunk_by(|part| part.key.0);
+            let mut blobs = blobs.into_iter();
+            blobs.try_for_each(|(key, parts)| visit(key, &parts.collect_vec()))
+        })?
+    }
+
+    /// Returns the parts of some rows or some bodies in order, from the tables and the copies.
+    fn parts(&self, keys: RangeInclusive<u64>) -> impl Iterator<Item = Result<Part, Error>> {
+        let (first, last) = keys.into_inner();
+        let tables = if first < FIRST_BODY_KEY { ROWS } else { BODIES };
+        let [rests, pieces] = [tables.rests.name(), tables.pieces.name()].map(|table| {
+            let pairs = self
+                .reader
+                .walk_range(self.catalog.root(table), first..=last);
+            let parts = pairs.map_ok(|it| Part {
+                key: part_key(&it.key),
+                bytes: it.value,
+                is_sound: true,
+            });
+            parts.filter_ok(move |part| (first..=last).contains(&part.key.0))
         });
-        let copies = self.copies.iter().map(|(key, found)| {
+        let copies = self.copies.range((first, 0)..=(last, REST));
+        let copies = copies.map(|(key, copy)| {
             Ok(Part {
                 key: *key,
-                bytes: self.reader.read(found.offset, found.length)?.into(),
-                is_sound: found.is_sound,
+                bytes: self.reader.read(copy.offset, copy.length)?.into(),
+                is_sound: copy.is_sound,
             })
         });
-        // An error comes first, and a sound part ahead of a damaged copy of it.
+        // An error sorts first, and a sound part sorts ahead of a damaged copy of it.
         type Read = Result<Part, Error>;
         let rank = |part: &Read| part.as_ref().ok().map(|it| (it.key, !it.is_sound));
-        let in_order = |one: &Read, other: &Read| rank(one) <= rank(other);
-        let parts = rows.merge_by(pieces, in_order).merge_by(copies, in_order);
-        parts.process_results(|parts| {
-            let parts = parts.dedup_by(|one, other| one.key == other.key);
-            let rows = parts.chunk_by(|part| part.key.0);
-            rows.into_iter()
-                .try_for_each(|(sequence, row)| visit(sequence, &row.collect_vec()))
-        })?
+        let in_order = move |one: &Read, other: &Read| rank(one) <= rank(other);
+        let parts = rests.merge_by(pieces, in_order).merge_by(copies, in_order);
+        parts.dedup_by(|one, other| matches!((one, other), (Ok(a), Ok(b)) if a.key == b.key))
     }
 }
 
 fn part_key(key: &[u8]) -> PartKey {
-    let (sequence, index) = key.split_first_chunk().unwrap_or((&[0; 8], &[]));
+    let (blob, index) = key.split_first_chunk().unwrap_or((&[0; 8], &[]));
     let index = index.try_into().map_or(REST, u16::from_be_bytes);
-    (u64::from_be_bytes(*sequence), index)
+    (u64::from_be_bytes(*blob), index)
 }
 
-/// A search cannot tell which table a leaf is from. One with a single pair even passes its seal with
-/// any width of key, and a target's number is the sequence of its first row. So the form has to fit.
-fn is_part_of(row_bytes: usize, index: u16, pair: &KeyValue) -> bool {
-    let pieces = piece_lengths(row_bytes).collect_vec();
+/// Returns true if a pair has the form of a part.
+///
+/// A search cannot tell which table a leaf is from, and the only pair in a leaf passes its checksum
+/// with any width of key. A target's id is the sequence of its first row, so the target's totals and
+/// the runs of its wheel could otherwise pass for that row.
+fn may_be_part(index: u16, KeyValue { key, value, .. }: &KeyValue) -> bool {
     if index != REST {
-        return pieces.get(usize::from(index)) == Some(&pair.value.len());
+        return piece_lengths(value.len()).next() == Some(value.len());
     }
-    let count = (pieces.len() as u16).to_be_bytes();
-    pair.value.len() == row_bytes - pieces.iter().sum::<usize>() + count.len()
-        && (pair.value.ends_with(&count) || !pair.is_sound)
+    let totals = postcard::take_from_bytes::<TargetTotals>(value);
+    let is_totals = matches!(totals, Ok((totals, [])) if totals.messages > 0);
+    let is_other = || is_totals || wheel_slot::is_run(&[&key[..], value].concat());
+    split_rest(value).is_some_and(|(rest, _)| !has_pieces(rest.len()))
+        && (part_key(key).0 >= FIRST_BODY_KEY || !is_other())
 }
 
-/// Like [`is_part_of`], for a row whose size is not known.
-fn may_be_part(index: u16, value: &[u8]) -> bool {
-    let is_account = || {
-        matches!(
-            postcard::take_from_bytes::<TargetTotals>(value),
-            Ok((_, []))
-        )
-    };
-    match index {
-        REST => {
-            piece_lengths(value.len().saturating_sub(2))
-                .next()
-                .is_none()
-                && !is_account()
-        }
-        _ => piece_lengths(value.len()).next() == Some(value.len()),
-    }
+fn sound_row(sequence: u64, parts: &[Part]) -> Option<Row> {
+    Row::decode(sequence, join_sound(parts)?).ok()
 }
 
-/// The row, if all its parts are there and sound.
-fn join(parts: &[Part]) -> Option<Bytes> {
-    let parts = Vec::from_iter(parts.iter().filter(|it| it.is_sound));
+fn join_sound(parts: &[Part]) -> Option<Bytes> {
+    join(parts.iter().filter(|it| it.is_sound).collect()).map(Bytes::from)
+}
+
+/// Returns the blob, if none of its parts is missing.
+fn join(parts: Vec<&Part>) -> Option<Vec<u8>> {
     let (last, pieces) = parts.split_last()?;
-    let (rest, count) = last.bytes.split_last_chunk()?;
-    let indexes = (0..u16::from_be_bytes(*count)).chain([REST]);
-    let is_whole = parts.iter().map(|it| it.key.1).eq(indexes);
+    let (rest, count) = split_rest(&last.bytes)?;
+    let is_complete = parts.iter().map(|it| it.key.1).eq((0..count).chain([REST]));
     let slices = pieces.iter().map(|it| &it.bytes[..]).chain([rest]);
-    is_whole.then(|| slices.collect_vec().concat().into())
+    is_complete.then(|| slices.collect_vec().concat())
 }
 
-fn remains(parts: &[Part], row_bytes: usize) -> Bytes {
-    if parts.is_empty() {
-        return Bytes::new();
-    }
-    let mut row = Vec::with_capacity(row_bytes);
-    let pieces = (0..).zip(piece_lengths(row_bytes));
-    for (index, length) in pieces.chain([(REST, row_bytes)]) {
-        let end = row_bytes.min(row.len() + length);
-        if let Some(part) = parts.iter().find(|it| it.key.1 == index) {
-            row.extend_from_slice(&part.bytes);
+/// Returns what is left of a blob. If parts are missing, it is padded with zeros to `blob_bytes`.
+fn remains(parts: &[Part], blob_bytes: usize) -> Vec<u8> {
+    let mut blob = join(parts.iter().collect()).unwrap_or_default();
+    if blob.is_empty() && !parts.is_empty() {
+        let pieces = (0..).zip(piece_lengths(blob_bytes));
+        for (index, length) in pieces.chain([(REST, blob_bytes)]) {
+            let end = blob_bytes.min(blob.len() + length);
+            if let Some(part) = parts.iter().find(|it| it.key.1 == index) {
+                blob.extend_from_slice(&part.bytes);
+            }
+            blob.resize(end, 0);
         }
-        row.resize(end, 0);
     }
-    row.into()
+    blob
 }

@@ -9,18 +9,16 @@ use bytes::Bytes;
 use redb::{BackendError, StorageBackend};
 
 use super::catalog::Catalog;
-use super::damage_report::Loss;
+use super::damage_report::{Loss, LostMessage};
 use super::error::Error;
 use super::files::{FORMAT, JOURNAL_END, JOURNALS, TABLES};
 use super::folder;
-use super::format::{self, Row};
 use super::journal::Journal;
 use super::journal_scan::JournalScan;
 use super::raw_reader::RawReader;
 use super::redb_layout::PAGE_BYTES;
+use super::row::Row;
 use super::row_recovery::{Recovered, RowRecovery};
-use super::seed::Seed;
-use super::state::unpack;
 use crate::message::{Receipt, Target};
 use crate::store::{Loaded, SettingKind};
 
@@ -96,50 +94,39 @@ pub fn salvage(
         visit(Salvaged::Loss(Loss::new(cause, 0, None)))?;
     }
 
-    let message = |sequence, row: &Bytes, is_uncertain: bool| {
-        let head: Row<'_> = format::decode(row)?;
-        // The seed only makes the names of a place, which nothing here reads.
-        let (seed, id) = (Seed::new(0), origin.unwrap_or(0));
-        let Some(target) = target_of(head.target_id) else {
-            return Ok(Salvaged::Loss(Loss {
+    let lost = |lost: &LostMessage| Loss::of(lost, target_of(lost.location.target_id), origin);
+    let message = |row: Row, body: Bytes, is_uncertain: bool| {
+        let Some(target) = target_of(row.target_id) else {
+            let apart = row.body.key().map_or(&[][..], |_| &body);
+            return Salvaged::Loss(Loss {
                 cause: "the name of the message's target is lost",
-                ..Loss::of(head.location(seed, sequence, row.len()), None, origin, row)
-            }));
+                ..lost(&LostMessage::with_row(row, apart))
+            });
         };
-        let (_, Loaded { mut stored, body }) = unpack(id, seed, target, sequence, row)?;
+        let mut stored = row.to_stored(origin.unwrap_or(0), target);
         let is_certain = scan.is_complete && catalog.is_exact && !is_uncertain;
         stored.in_doubt |= !is_certain || scan.is_in_doubt(stored.position());
-        Ok::<_, Error>(Salvaged::Message(Loaded { stored, body }))
+        Salvaged::Message(Loaded { stored, body })
     };
-    let is_settled = |it| scan.removed.contains(it) || scan.added.contains_key(&it);
-    recovery.for_each(|recovered| {
-        Ok(visit(match recovered {
-            Recovered::Pending {
-                sequence,
-                row,
-                is_superseded,
-            } if !is_settled(sequence) => message(sequence, &row, is_superseded)?,
-            Recovered::Uncertain { sequence, row } if !is_settled(sequence) => {
-                message(sequence, &row, true)?
-            }
-            Recovered::Lost {
-                location,
-                remains,
-                has_explicit_receipt,
-            } if !is_settled(location.entry.sequence) => {
-                let origin = origin.filter(|_| !has_explicit_receipt);
-                Salvaged::Loss(Loss::of(
-                    location,
-                    target_of(location.target_id),
-                    origin,
-                    &remains,
-                ))
-            }
-            _ => return Ok(()),
-        })?)
+    let is_in_journal = |it| scan.removed.contains(it) || scan.added.contains_key(&it);
+    recovery.for_each(|recovered| match recovered {
+        _ if is_in_journal(recovered.sequence()) => Ok(()),
+        Recovered::Pending(row, body) => {
+            let is_superseded = recovery.is_superseded(&row);
+            Ok(visit(message(row, body, is_superseded))?)
+        }
+        Recovered::Uncertain(row, body) => Ok(visit(message(row, body, true))?),
+        Recovered::Lost(message) => Ok(visit(Salvaged::Loss(lost(&message)))?),
     })?;
-    for (sequence, (_, row)) in &scan.added {
-        visit(message(*sequence, row, false)?)?;
+    for row in scan.added.values() {
+        let body = match scan.body_of(row) {
+            Some(body) => Ok(body),
+            None => recovery.body_of(row)?,
+        };
+        visit(match body {
+            Ok(body) => message(row.clone(), body, false),
+            Err(message) => Salvaged::Loss(lost(&message)),
+        })?;
     }
     for (target_id, count) in &recovery.unaccounted {
         visit(Salvaged::Loss(Loss::new(
@@ -148,7 +135,7 @@ pub fn salvage(
             target_of(*target_id),
         )))?;
     }
-    for &number in scan.skipped.iter().filter(|it| !is_settled(**it)) {
+    for &number in scan.skipped.iter().filter(|it| !is_in_journal(**it)) {
         visit(Salvaged::Loss(Loss {
             receipt: origin.map(|origin| Receipt { origin, number }.to_string()),
             ..Loss::new(

@@ -37,9 +37,10 @@ pub fn open_folder(path: &Path, max_bytes: Option<u64>) -> Result<(Arc<Folder>, 
     };
     let engine = match open() {
         Err(error) if error.is_damage() => {
-            let lost = repair::before_start(&folder)?;
+            let losses = repair::before_start(&folder)?;
             let engine = open()?;
-            engine.state.lock().set_aside(lost);
+            let generation = engine.tables.lock().generation();
+            losses.set_aside(&mut engine.state.lock(), generation)?;
             engine.remove_lost().map(|()| engine)?
         }
         engine => engine?,

@@ -11,13 +11,14 @@ use super::bloom::BloomFilter;
 use super::claims::Claims;
 use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
-use super::format::{self, Change, Header, Location, RestartState, Row, TargetTotals};
+use super::format::{Change, Header, Location, RestartState, TargetTotals};
 use super::memtable::Memtable;
 use super::read_ahead::ReadAhead;
+use super::row::Row;
 use super::seed::Seed;
 use super::tables::{EntryRange, Snapshot};
-use crate::message::{Receipt, Target};
-use crate::store::{Loaded, Position, Record, SettingKind, Stored, packed};
+use crate::message::Target;
+use crate::store::{Position, SettingKind, Stored};
 
 pub struct StoreState {
     pub id: u64,
@@ -109,6 +110,8 @@ impl StoreState {
                 self.lost.remove(&location.entry.sequence);
                 self.active.remove(location);
             }
+            Change::AddBody(key, body) => self.active.add_body(key, body),
+            Change::RemoveBody(key) => self.active.remove_body(key),
             Change::Set(setting, target, value) => {
                 let key = (setting, target);
                 match value.clone() {
@@ -157,13 +160,6 @@ impl StoreState {
         }
     }
 
-    /// Hides messages that a repair could not read, unless they have left meanwhile.
-    pub fn set_aside(&mut self, mut lost: Vec<Location>) {
-        lost.retain(|location| !self.is_removed(location.entry.sequence));
-        self.lost
-            .extend(lost.into_iter().map(|it| (it.entry.sequence, it)));
-    }
-
     /// An owner's entries in order, from `from` to the end of a stretch of the current tables.
     pub fn scan(
         &self,
@@ -192,23 +188,41 @@ impl StoreState {
         entries.filter_map(|it| Some((it.sequence, self.memtable_row(it.sequence)?)))
     }
 
-    /// For a row that has not been removed.
-    pub fn unpack(&self, sequence: u64, row: &Bytes) -> Result<(Location, Loaded), Error> {
-        let target_id = format::decode::<Row<'_>>(row)?.target_id;
-        let target = &self
-            .targets
-            .get(&target_id)
-            .ok_or(MISSING_TARGET)?
-            .totals
-            .target;
-        let (location, mut loaded) = unpack(self.id, self.seed, target, sequence, row)?;
-        loaded.stored.in_doubt |= self.is_in_doubt(loaded.stored.position());
-        Ok((location, loaded))
+    /// Returns the row's body if it is stored apart and a memtable has it.
+    pub fn memtable_body(&self, row: &Row) -> Option<Bytes> {
+        let key = row.body.key()?;
+        self.memtables().find_map(|it| it.bodies.get(&key).cloned())
+    }
+
+    /// Returns the rows that are newer than the tables of this generation, and whose bodies only
+    /// those tables have. These are the rows of large messages that have moved.
+    pub fn moved_rows(&self, generation: u64) -> Result<Vec<Row>, Error> {
+        let frozen = self
+            .frozen
+            .as_deref()
+            .filter(|it| it.1.generation > generation);
+        let newer = || [&self.active].into_iter().chain(frozen.map(|it| &it.0));
+        let rows = newer().flat_map(|memtable| &memtable.rows);
+        rows.filter(|(sequence, _)| !self.is_removed(**sequence))
+            .map(|(sequence, row)| Row::decode(*sequence, row.clone()))
+            .filter_ok(|row| {
+                let is_in_tables = |key| newer().all(|it| !it.bodies.contains_key(&key));
+                row.body.key().is_some_and(is_in_tables)
+            })
+            .collect()
+    }
+
+    /// Returns the message of a row that has not been removed, with all its doubt.
+    pub fn stored(&self, row: &Row) -> Result<Stored, Error> {
+        let target = self.targets.get(&row.target_id).ok_or(MISSING_TARGET)?;
+        let mut stored = row.to_stored(self.id, &target.totals.target);
+        stored.in_doubt |= self.is_in_doubt(stored.position());
+        Ok(stored)
     }
 
     pub fn is_removed(&self, sequence: u64) -> bool {
         self.memtables()
-            .any(|memtable| memtable.tombstones.contains(sequence))
+            .any(|it| it.tombstones.rows.contains(sequence))
             || self.lost.contains_key(&sequence)
     }
 
@@ -242,33 +256,3 @@ impl StoreState {
 }
 
 pub const MISSING_TARGET: Error = Error::Damaged("a message has no target");
-
-pub fn unpack(
-    store_id: u64,
-    seed: Seed,
-    target: &Target,
-    sequence: u64,
-    bytes: &Bytes,
-) -> Result<(Location, Loaded), Error> {
-    let row: Row<'_> = format::decode(bytes)?;
-    let (envelope, body) = packed::unpack(&bytes.slice_ref(row.payload));
-    let stored = Stored {
-        body_bytes: body.len(),
-        receipt: row.explicit_receipt.unwrap_or(Receipt {
-            origin: store_id,
-            number: sequence,
-        }),
-        sequence,
-        in_doubt: row.in_doubt,
-        record: Record {
-            target: target.clone(),
-            due_ms: row.due_ms,
-            id: row.id.map(Bytes::copy_from_slice),
-            envelope,
-        },
-    };
-    Ok((
-        row.location(seed, sequence, bytes.len()),
-        Loaded { stored, body },
-    ))
-}

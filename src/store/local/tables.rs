@@ -12,6 +12,8 @@ use redb::{
     WriteTransaction,
 };
 
+use super::blobs::BlobReader;
+use super::body::BODIES;
 use super::checked_file::CheckedFile;
 use super::checksum::{verify, with_checksum};
 use super::deferred_writes::DeferredWrites;
@@ -19,7 +21,7 @@ use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
 use super::format::{self, Header, RestartState, TargetTotals};
 use super::memtable::Memtable;
-use super::rows::{self, PIECES, ROWS, Rows};
+use super::row::ROWS;
 use super::seed::Seed;
 use super::upgrade;
 use super::wheel;
@@ -59,7 +61,8 @@ pub struct Tables {
 /// The tables as one checkpoint left them.
 pub struct Snapshot {
     transaction: ReadTransaction,
-    pub rows: Rows,
+    pub rows: BlobReader,
+    pub bodies: BlobReader,
     wheel: ReadOnlyTable<RunKey, Run>,
     hash_index_depth: u8,
     /// A snapshot may outlast a move to another file, and keeps its own open.
@@ -87,6 +90,10 @@ impl Tables {
         };
         if let Some((header, seed)) = found {
             tables.generation.store(header.generation, Relaxed);
+            if seed.is_none() {
+                // This creates the tables that format 2 lacks.
+                tables.add(&Memtable::default())?;
+            }
             return Ok((tables, header, seed));
         }
         let (id, seed) = fresh()?;
@@ -116,7 +123,8 @@ impl Tables {
         let transaction = self.database.begin_read()?;
         let wheel = transaction.open_table(WHEEL)?;
         Ok(Snapshot {
-            rows: Rows::open(&transaction)?,
+            rows: ROWS.open(&transaction)?,
+            bodies: BODIES.open(&transaction)?,
             hash_index_depth: wheel::depth(&wheel, HASH_INDEX)?,
             wheel,
             transaction,
@@ -139,7 +147,7 @@ impl Tables {
     pub fn write_seed(&self, seed: Seed, header: &Header) -> Result<(), Error> {
         let transaction = self.begin_write()?;
         if header.generation > 0 {
-            let rows = Rows::open(&self.database.begin_read()?)?;
+            let rows = ROWS.open(&self.database.begin_read()?)?;
             upgrade::rebuild_hash_index(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
         }
         // The copies may be from an upgrade that broke off, and that version 0.2 has outdated.
@@ -200,8 +208,10 @@ impl Tables {
             && copy_table(SETTINGS, &from, &to, &mut go_on)?
             && copy_table(TOTALS, &from, &to, &mut go_on)?
             && copy_table(WHEEL, &from, &to, &mut go_on)?
-            && copy_table(PIECES, &from, &to, &mut go_on)?
-            && copy_table(ROWS, &from, &to, &mut go_on)?;
+            && copy_table(BODIES.pieces, &from, &to, &mut go_on)?
+            && copy_table(BODIES.rests, &from, &to, &mut go_on)?
+            && copy_table(ROWS.pieces, &from, &to, &mut go_on)?
+            && copy_table(ROWS.rests, &from, &to, &mut go_on)?;
         if whole {
             write_memtable(&to, &Memtable::default())?;
             write_duplicated(&to, META, [])?;
@@ -274,6 +284,13 @@ impl Snapshot {
         totals.collect()
     }
 
+    /// Returns true unless the tables hold more rows or bodies than messages, or entries without any.
+    pub fn has_no_leak(&self) -> Result<bool, Error> {
+        let messages: u64 = self.totals()?.iter().map(|(_, it)| it.messages).sum();
+        Ok(self.rows.count()?.max(self.bodies.count()?) <= messages
+            && (messages > 0 || self.wheel.is_empty()?))
+    }
+
     pub fn settings(&self) -> Result<Vec<(SettingKind, Target, Bytes)>, Error> {
         let settings = self.transaction.open_table(SETTINGS)?;
         let settings = settings.range_owned(..)?.map(|pair| {
@@ -330,7 +347,10 @@ pub fn copy_name(table: &str) -> String {
 }
 
 fn write_memtable(transaction: &WriteTransaction, memtable: &Memtable) -> Result<(), Error> {
-    rows::write(transaction, memtable)?;
+    ROWS.remove(transaction, &memtable.tombstones.rows)?;
+    BODIES.remove(transaction, &memtable.tombstones.bodies)?;
+    ROWS.add(transaction, &memtable.rows)?;
+    BODIES.add(transaction, &memtable.bodies)?;
     write_wheels(&mut transaction.open_table(WHEEL)?, memtable)?;
     let totals = memtable
         .totals

@@ -24,7 +24,8 @@ const NEARBY: u64 = 16;
 pub struct Tombstones {
     /// About the most of the tables that a checkpoint has to write again.
     pub rewritten_bytes: u64,
-    sequences: SequenceSet,
+    pub rows: SequenceSet,
+    pub bodies: SequenceSet,
     /// The wheel entries, each with its owner. The lock lets a checkpoint sort them in place.
     entries: Mutex<Vec<(u64, Entry)>>,
 }
@@ -34,13 +35,28 @@ pub struct Tombstones {
 pub struct SequenceSet(HashMap<u64, u64>);
 
 impl SequenceSet {
-    pub fn insert(&mut self, sequence: u64) {
-        *self.0.entry(sequence / GROUP).or_default() |= 1 << (sequence % GROUP);
+    /// Returns true if the sequence was not in the set before.
+    pub fn insert(&mut self, sequence: u64) -> bool {
+        let bits = self.0.entry(sequence / GROUP).or_default();
+        std::mem::replace(bits, *bits | 1 << (sequence % GROUP)) != *bits
     }
 
     pub fn contains(&self, sequence: u64) -> bool {
         let bits = self.0.get(&(sequence / GROUP));
         bits.is_some_and(|bits| bits >> (sequence % GROUP) & 1 == 1)
+    }
+
+    /// Returns ranges that together cover the set, in order. A range may have small gaps.
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
+        let sequences = self.0.iter().sorted_unstable().flat_map(|(group, bits)| {
+            let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
+            set.map(move |bit| group * GROUP + bit)
+        });
+        let alone = sequences.map(|sequence| sequence..=sequence);
+        alone.coalesce(|one, next| match next.start() - one.end() <= NEARBY {
+            true => Ok(*one.start()..=*next.end()),
+            false => Err((one, next)),
+        })
     }
 }
 
@@ -49,7 +65,7 @@ impl Tombstones {
     pub fn add(&mut self, location: Location) -> usize {
         let Entry { sequence, size, .. } = location.entry;
         let (bits, bit) = (
-            self.sequences.0.entry(sequence / GROUP).or_default(),
+            self.rows.0.entry(sequence / GROUP).or_default(),
             sequence % GROUP,
         );
         // Its neighbours are taken to be of its own size.
@@ -72,26 +88,12 @@ impl Tombstones {
         size_of::<(u64, Entry)>()
     }
 
-    pub fn contains(&self, sequence: u64) -> bool {
-        self.sequences.contains(sequence)
-    }
-
-    /// Stretches of sequences that cover them all, in order.
-    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u64>> {
-        let sequences = self
-            .sequences
-            .0
-            .iter()
-            .sorted_unstable()
-            .flat_map(|(group, bits)| {
-                let set = (0..GROUP).filter(move |bit| bits >> bit & 1 == 1);
-                set.map(move |bit| group * GROUP + bit)
-            });
-        let alone = sequences.map(|sequence| sequence..=sequence);
-        alone.coalesce(|one, next| match next.start() - one.end() <= NEARBY {
-            true => Ok(*one.start()..=*next.end()),
-            false => Err((one, next)),
-        })
+    /// Removes a body. Returns the memory that the tombstone takes.
+    pub fn add_body(&mut self, key: u64) -> usize {
+        self.bodies.insert(key);
+        // A body shares one page with others. Its pieces are freed without being rewritten.
+        self.rewritten_bytes += PAGE_BYTES as u64;
+        PAGE_CHARGE_BYTES
     }
 
     pub fn sorted_entries(&self) -> MutexGuard<'_, Vec<(u64, Entry)>> {

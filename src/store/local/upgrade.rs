@@ -10,10 +10,10 @@
 
 use itertools::Itertools;
 
+use super::blobs::BlobReader;
 use super::entry::HASH_INDEX;
 use super::error::Error;
-use super::format::{self, Row};
-use super::rows::Rows;
+use super::row::Row;
 use super::seed::Seed;
 use super::wheel;
 use super::wheel_slot::Runs;
@@ -22,7 +22,7 @@ use super::wheel_slot::Runs;
 const HASHES_AT_ONCE: usize = 512 << 10;
 
 /// Replaces the wheel of names with one that is made from the rows.
-pub fn rebuild_hash_index(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Result<(), Error> {
+pub fn rebuild_hash_index(runs: &mut Runs<'_>, rows: &BlobReader, seed: Seed) -> Result<(), Error> {
     if !wheel::clear(runs, HASH_INDEX)? {
         return Ok(());
     }
@@ -30,7 +30,7 @@ pub fn rebuild_hash_index(runs: &mut Runs<'_>, rows: &Rows, seed: Seed) -> Resul
         let mut hashes = Vec::new();
         for pair in rows {
             let (sequence, bytes) = pair?;
-            let location = format::decode::<Row<'_>>(&bytes)?.location(seed, sequence, bytes.len());
+            let location = Row::decode(sequence, bytes)?.location(seed);
             let entries = location
                 .entries()
                 .filter(|(target_id, _)| *target_id == HASH_INDEX);

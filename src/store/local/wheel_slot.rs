@@ -166,6 +166,17 @@ pub fn level_of(key: &Key) -> u8 {
     key[8]
 }
 
+/// Returns true if these bytes are a run's key followed by entries of that run's slot.
+pub fn is_run(pair: &[u8]) -> bool {
+    let Some((key, run)) = pair.split_first_chunk::<{ size_of::<Key>() }>() else {
+        return false;
+    };
+    let is_in_slot = |entry: Entry| {
+        Slot::of(0, level_of(key), entry.time).first_key()[8..SLOT_BYTES] == key[8..SLOT_BYTES]
+    };
+    level_of(key) <= LAST_LEVEL && entries_in(run).next().is_some_and(is_in_slot)
+}
+
 /// Whether two runs have to be merged to be read in order.
 pub fn interleave(one: &Key, other: &Key) -> bool {
     level_of(one) < LAST_LEVEL && one[..SLOT_BYTES] == other[..SLOT_BYTES]

@@ -91,7 +91,8 @@ impl Rig {
             max_messages,
             max_bytes: usize::MAX,
         };
-        due_times(&self.engine.claim(&claim).unwrap().unwrap().messages)
+        let claimed = self.engine.claim(&claim).unwrap().unwrap().messages;
+        due_times(claimed.iter().map(|it| &it.stored))
     }
 
     fn list(&self, max_messages: usize) -> Vec<u64> {
@@ -117,7 +118,7 @@ fn nothing_holds_the_lock_while_it_reads_the_disk() {
         |it| assert_eq!(it.list(2), [0, 10]),
         |it| assert_eq!(it.find(&id(7)), Some(70)),
         |it| assert_eq!(it.find(&MessageKey::Receipt(it.receipts[7])), Some(70)),
-        |it| assert_eq!(it.engine.tallies().unwrap()[0].first_due_ms, 0),
+        |it| assert_eq!(it.engine.target_stats().unwrap()[0].first_due_ms, 0),
         |it| {
             let counts = it.engine.timeline(&TargetFilter::default(), &[NOW_MS]);
             assert_eq!(counts.unwrap(), [MESSAGES]);
@@ -210,7 +211,7 @@ fn a_count_that_skips_cancelled_messages_hides_none_that_is_added_behind_it() {
             it.commit(schedule(0, 5));
         }
     };
-    store.in_each_read(add, |it| it.engine.tallies().unwrap());
+    store.in_each_read(add, |it| it.engine.target_stats().unwrap());
     assert_eq!(store.claim(1), [5]);
 }
 
@@ -225,7 +226,7 @@ fn a_claim_reads_on_past_cancelled_messages_to_say_what_is_next() {
         max_bytes: usize::MAX,
     };
     let claimed = store.engine.claim(&claim).unwrap().unwrap();
-    assert_eq!(due_times(&claimed.messages), [0]);
+    assert_eq!(due_times(claimed.messages.iter().map(|it| &it.stored)), [0]);
     assert_eq!(claimed.next.unwrap().0, 10_000);
 }
 
@@ -246,13 +247,14 @@ fn record(number: u64, due_ms: u64) -> Record {
         target: target(),
         due_ms,
         id: Some(number.to_string().into()),
-        payload: vec![0; 100].into(),
+        envelope: Default::default(),
     }
 }
 
 fn schedule(number: u64, due_ms: u64) -> Command {
     Command::Schedule {
         record: record(number, due_ms),
+        body: vec![0; 100].into(),
         keep_existing: false,
         receipt: None,
     }
@@ -262,8 +264,8 @@ fn checkpoint(engine: &Engine) {
     engine.freeze().and_then(|()| engine.checkpoint()).unwrap();
 }
 
-fn due_times(messages: &[Stored]) -> Vec<u64> {
-    messages.iter().map(|it| it.record.due_ms).collect()
+fn due_times<'a>(messages: impl IntoIterator<Item = &'a Stored>) -> Vec<u64> {
+    messages.into_iter().map(|it| it.record.due_ms).collect()
 }
 
 impl StorageBackend for File {

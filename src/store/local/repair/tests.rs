@@ -15,16 +15,19 @@ use redb::backends::InMemoryBackend;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::super::commit::Repairer;
 use super::super::deferred_writes::DeferredWrites;
-use super::super::folder::{FORMAT, Folder, JOURNAL_END, JOURNALS, TABLES};
+use super::super::files::{FORMAT, JOURNAL_END, JOURNALS, TABLES};
+use super::super::folder::Folder;
 use super::super::format::Change;
 use super::super::redb_layout::{HEADER_BYTES, PAGE_BYTES};
+use super::super::startup::open_folder;
 use super::super::tables::Tables;
 use super::super::{Engine, Error, Salvaged, lookup, salvage};
 use crate::clock;
 use crate::message::{Receipt, Target};
 use crate::store::{
-    ClaimRequest, Command, ListQuery, MessageKey, Outcome, Position, Record, SettingKind, Stored,
+    ClaimRequest, Command, ListQuery, Loaded, Mark, MessageKey, Outcome, Position, Record, Stored,
     TargetFilter,
 };
 
@@ -37,7 +40,7 @@ const IN_ONE_PAGE: usize = 40;
 struct Sample {
     files: BTreeMap<&'static str, Vec<u8>>,
     /// By due time, which no two share.
-    pending: BTreeMap<u64, Stored>,
+    pending: BTreeMap<u64, Loaded>,
 }
 
 #[derive(Clone, Debug)]
@@ -54,7 +57,7 @@ impl Sample {
     /// It has ids, aliases, rows in pieces, old pages, and changes that only the journal has.
     fn new() -> Self {
         let (dir, mut rng) = (TempDir::new().unwrap(), Rng::with_seed(1));
-        let (_, engine) = Folder::open(dir.path(), None).unwrap();
+        let (_, engine) = open_folder(dir.path(), None).unwrap();
         engine.commit(EXCHANGES.map(mark)).unwrap();
         let mut times = (1..).map(|number| number * 7919 % 10_007);
         for (round, count) in [120, 120, 30, 8, 8, 8].into_iter().enumerate() {
@@ -70,17 +73,26 @@ impl Sample {
                         target: Target::new("/", EXCHANGES[number % 3]),
                         due_ms,
                         id: (number % 2 == 1).then(|| due_ms.to_string().into()),
-                        payload: (0..size).map(|_| rng.u8(..)).collect(),
+                        envelope: Default::default(),
                     },
+                    body: (0..size).map(|_| rng.u8(..)).collect(),
                     keep_existing: false,
                     receipt: None,
                 }
             }));
-            for (number, stored) in list(&engine).unwrap().into_iter().enumerate() {
+            for (number, Loaded { stored, body }) in list(&engine).unwrap().into_iter().enumerate()
+            {
                 let (receipt, due_ms) = (stored.receipt, times.next().unwrap());
                 match number % 40 {
                     0 | 1 => commands.push(Command::Cancel(MessageKey::Receipt(receipt))),
                     2 => commands.push(Command::Reschedule { receipt, due_ms }),
+                    // Some large messages have moved in the tables, some in the journal, some never.
+                    _ if body.len() > PAGE_BYTES
+                        && (stored.sequence + round as u64).is_multiple_of(4)
+                        && round % 2 == 0 =>
+                    {
+                        commands.push(Command::Reschedule { receipt, due_ms });
+                    }
                     _ => {}
                 }
             }
@@ -122,7 +134,7 @@ impl Sample {
         let harmed = read_files(dir.path());
         self.check_salvage(dir.path(), case);
         assert!(read_files(dir.path()) == harmed, "{case:?}");
-        match Folder::open(dir.path(), None) {
+        match open_folder(dir.path(), None) {
             Ok((_, engine)) => self.check_store(&engine, dir.path(), case).ok(),
             Err(fault) => {
                 assert!(fault.to_string().contains("xdelay salvage"), "{case:?}");
@@ -135,7 +147,7 @@ impl Sample {
     /// Damages a store that is running. Gives the number of messages that it has lost.
     fn try_running(&self, case: &Case) -> usize {
         let dir = self.unpack();
-        let (_, engine) = Folder::open(dir.path(), None).unwrap();
+        let (_, engine) = open_folder(dir.path(), None).unwrap();
         case.inflict(dir.path());
         let outcome = self.check_store(&engine, dir.path(), case);
         outcome.unwrap_or_else(|fault| panic!("{case:?}: {fault}"))
@@ -161,9 +173,12 @@ impl Sample {
             return;
         }
         // What has left may come back, but only in doubt. Nothing else may differ.
-        for stored in found {
+        for Loaded { stored, body } in found {
             match self.pending.get(&stored.record.due_ms) {
-                Some(known) => assert!(known.record == stored.record, "{case:?}"),
+                Some(known) => assert!(
+                    known.stored.record == stored.record && known.body == body,
+                    "{case:?}"
+                ),
                 None => assert!(stored.in_doubt, "{case:?}"),
             }
         }
@@ -190,7 +205,8 @@ impl Sample {
             engine.renew_lease(claim.now_ms)?;
             engine.with_repair(|| Ok(engine.claim(&claim)?.unwrap().messages))
         };
-        let keep = |stored: &Stored| Command::Restore {
+        let keep = |Loaded { stored, body }: &Loaded| Command::Restore {
+            body: body.clone(),
             record: stored.record.clone(),
             receipt: stored.receipt,
             in_doubt: false,
@@ -203,7 +219,7 @@ impl Sample {
                     .into_iter()
                     .collect::<Result<Vec<_>, _>>()?;
                 engine.commit(claimed.concat().iter().map(|it| Command::Unclaim {
-                    sequence: it.sequence,
+                    sequence: it.stored.sequence,
                     in_doubt: false,
                 }))?;
             }
@@ -220,11 +236,8 @@ impl Sample {
         let listed = list(engine)?;
         assert!(by_time(export()?) == by_time(listed.clone()), "{case:?}");
         assert_eq!(engine.totals().0, listed.len() as u64, "{case:?}");
-        assert_eq!(
-            engine.settings.all(SettingKind::Mark).len(),
-            EXCHANGES.len()
-        );
-        for stored in &listed {
+        assert_eq!(engine.config.settings::<Mark>().len(), EXCHANGES.len());
+        for Loaded { stored, .. } in &listed {
             let key = stored
                 .record
                 .key()
@@ -235,7 +248,7 @@ impl Sample {
         engine.commit(
             listed
                 .iter()
-                .map(|it| Command::Cancel(MessageKey::Receipt(it.receipt))),
+                .map(|it| Command::Cancel(MessageKey::Receipt(it.stored.receipt))),
         )?;
         assert!(
             export()?.is_empty() && engine.totals() == (0, 0),
@@ -245,16 +258,16 @@ impl Sample {
     }
 
     /// Gives the number of messages that are missing.
-    fn check_messages(&self, found: Vec<Stored>, losses: &[Value], case: &Case) -> usize {
+    fn check_messages(&self, found: Vec<Loaded>, losses: &[Value], case: &Case) -> usize {
         let mut missing = self.pending.clone();
-        for stored in found {
+        for loaded in found {
             assert!(
-                missing.remove(&stored.record.due_ms) == Some(stored),
+                missing.remove(&loaded.stored.record.due_ms) == Some(loaded),
                 "{case:?}"
             );
         }
         assert_eq!(losses.len(), missing.len(), "{case:?}: {losses:?}");
-        for (due_ms, stored) in &missing {
+        for (due_ms, Loaded { stored, .. }) in &missing {
             let loss = losses.iter().find(|it| it["due"] == clock::format(*due_ms));
             let loss = loss.unwrap_or_else(|| panic!("{case:?}: {due_ms} is not reported"));
             assert_eq!(loss["exchange"], *stored.record.target.exchange, "{case:?}");
@@ -292,12 +305,8 @@ impl Case {
 }
 
 fn mark(exchange: &str) -> Command {
-    Command::Set {
-        setting: SettingKind::Mark,
-        target: Target::new("/", exchange),
-        value: Some("topic".into()),
-        if_absent: false,
-    }
+    let routing_type = "topic".into();
+    Command::set(&Target::new("/", exchange), Mark { routing_type })
 }
 
 fn checkpoint(engine: &Engine) -> Result<(), Error> {
@@ -312,7 +321,7 @@ fn repair(engine: &Engine) {
         .unwrap();
 }
 
-fn list(engine: &Engine) -> Result<Vec<Stored>, Error> {
+fn list(engine: &Engine) -> Result<Vec<Loaded>, Error> {
     let query = ListQuery {
         targets: TargetFilter::default(),
         from: Position::default(),
@@ -320,13 +329,16 @@ fn list(engine: &Engine) -> Result<Vec<Stored>, Error> {
         max_messages: 1 << 20,
         max_bytes: usize::MAX,
     };
-    engine.with_repair(|| Ok(engine.list(&query)?.messages))
+    engine.with_repair(|| {
+        let load = |it: &Stored| Ok(engine.load(it.receipt)?.unwrap());
+        engine.list(&query)?.messages.iter().map(load).collect()
+    })
 }
 
-fn by_time(messages: Vec<Stored>) -> BTreeMap<u64, Stored> {
+fn by_time(messages: Vec<Loaded>) -> BTreeMap<u64, Loaded> {
     messages
         .into_iter()
-        .map(|it| (it.record.due_ms, it))
+        .map(|it| (it.stored.record.due_ms, it))
         .collect()
 }
 
@@ -432,19 +444,19 @@ fn damage_in_many_places_brings_nothing_back_unmarked() {
 fn damage_within_one_body_costs_that_message_alone_and_its_bytes_are_kept() {
     let sample = Sample::new();
     let mut tried = 0;
-    for stored in sample
+    for Loaded { stored, body } in sample
         .pending
         .values()
-        .filter(|it| it.sequence % 7 == 0 || it.record.payload.len() > PAGE_BYTES)
+        .filter(|it| it.stored.sequence % 7 == 0 || it.body.len() > PAGE_BYTES)
     {
-        let (start, end) = stored.record.payload.split_at(50);
+        let (start, end) = body.split_at(50);
         let places = memchr::memmem::find_iter(&sample.files[TABLES], start);
         let case = Case(Vec::from_iter(
             places.map(|at| (TABLES, Harm::Zero(at..at + 8))),
         ));
         let dir = sample.unpack();
         case.inflict(dir.path());
-        let (_, engine) = Folder::open(dir.path(), None).unwrap();
+        let (_, engine) = open_folder(dir.path(), None).unwrap();
         let lost = sample.check_store(&engine, dir.path(), &case).unwrap();
         // The journal has the newest messages.
         assert!(lost <= 1, "{case:?}");
@@ -462,14 +474,15 @@ fn damage_within_one_body_costs_that_message_alone_and_its_bytes_are_kept() {
 fn a_mostly_empty_store_shrinks_past_damage() {
     let sample = Sample::new();
     let dir = sample.unpack();
-    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
+    let (folder, engine) = open_folder(dir.path(), None).unwrap();
     let large = Command::Schedule {
         record: Record {
             target: Target::new("/", "large"),
             due_ms: 0,
             id: Some("large".into()),
-            payload: vec![7; 34 << 20].into(),
+            envelope: Default::default(),
         },
+        body: vec![7; 34 << 20].into(),
         keep_existing: false,
         receipt: None,
     };
@@ -480,7 +493,7 @@ fn a_mostly_empty_store_shrinks_past_damage() {
     engine.commit([Command::Purge(receipt)]).unwrap();
     checkpoint(&engine).unwrap();
 
-    let body = &sample.pending.values().next().unwrap().record.payload[..50];
+    let body = &sample.pending.values().next().unwrap().body[..50];
     let tables = fs::read(folder.tables_path()).unwrap();
     let places = memchr::memmem::find_iter(&tables, body);
     let case = Case(Vec::from_iter(
@@ -489,7 +502,7 @@ fn a_mostly_empty_store_shrinks_past_damage() {
     case.inflict(dir.path());
     assert!(
         engine
-            .with_repair(|| folder.shrink(&engine, |_| true))
+            .with_repair(|| engine.shrink(&folder, |_| true))
             .unwrap()
     );
     assert_eq!(reported(dir.path()).len(), 1);
@@ -501,7 +514,7 @@ fn a_mostly_empty_store_shrinks_past_damage() {
 fn a_repair_takes_a_checkpoint_that_failed_after_its_commit() {
     let sample = Sample::new();
     let dir = sample.unpack();
-    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
+    let (folder, engine) = open_folder(dir.path(), None).unwrap();
     engine.freeze().unwrap();
     let (before, bytes) = (
         InMemoryBackend::new(),
@@ -540,19 +553,15 @@ fn a_repair_commits_nothing_after_a_failed_commit() {
 #[test]
 fn a_repair_keeps_a_setting_that_has_the_form_of_an_account() {
     let dir = TempDir::new().unwrap();
-    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
-    let set = Command::Set {
-        setting: SettingKind::Mark,
-        target: Target::new("stage", ""),
-        value: Some(vec![0, 0, 1, 1].into()),
-        if_absent: false,
-    };
+    let (folder, engine) = open_folder(dir.path(), None).unwrap();
+    let routing_type = vec![0, 0, 1, 1].into();
+    let set = Command::set(&Target::new("stage", ""), Mark { routing_type });
     engine.commit([set]).unwrap();
     checkpoint(&engine).unwrap();
     repair(&engine);
     drop((folder, engine));
-    let (_, engine) = Folder::open(dir.path(), None).unwrap();
-    assert_eq!(engine.settings.all(SettingKind::Mark).len(), 1);
+    let (_, engine) = open_folder(dir.path(), None).unwrap();
+    assert_eq!(engine.config.settings::<Mark>().len(), 1);
     assert_eq!(engine.totals(), (0, 0));
 }
 
@@ -560,25 +569,79 @@ fn a_repair_keeps_a_setting_that_has_the_form_of_an_account() {
 fn a_damaged_message_is_reported_if_a_crash_undoes_its_removal() {
     let sample = Sample::new();
     let dir = sample.unpack();
-    let (folder, engine) = Folder::open(dir.path(), None).unwrap();
+    let (folder, engine) = open_folder(dir.path(), None).unwrap();
     checkpoint(&engine).unwrap();
-    let stored = sample.pending.values().next().unwrap();
+    let Loaded { stored, body } = sample.pending.values().next().unwrap();
     let found = lookup::find(
         &mut engine.state.lock(),
         &MessageKey::Receipt(stored.receipt),
     );
-    let (place, _) = found.unwrap().unwrap();
-    engine.state.lock().apply(Change::Remove(place)).unwrap();
+    let location = found.unwrap().unwrap().0.location(engine.seed);
+    engine.state.lock().apply(Change::Remove(location)).unwrap();
 
     let tables = fs::read(folder.tables_path()).unwrap();
-    let places = memchr::memmem::find_iter(&tables, &stored.record.payload[..50]);
+    let places = memchr::memmem::find_iter(&tables, &body[..50]);
     let case = Case(places.map(|at| (TABLES, Harm::Zero(at..at + 8))).collect());
     case.inflict(dir.path());
     repair(&engine);
     assert!(reported(dir.path()).is_empty());
     drop((folder, engine));
-    let (_, engine) = Folder::open(dir.path(), None).unwrap();
+    let (_, engine) = open_folder(dir.path(), None).unwrap();
     // Only a claim notices the missing row, and the check of an empty case starts with claims.
     let case = Case(Vec::new());
     assert_eq!(sample.check_store(&engine, dir.path(), &case).unwrap(), 1);
+}
+
+#[test]
+fn a_large_message_that_has_moved_needs_its_body_and_not_its_old_row() {
+    for (spoilt, is_running) in itertools::iproduct!(["<old row>", "<body>"], [false, true]) {
+        let dir = TempDir::new().unwrap();
+        let (folder, engine) = open_folder(dir.path(), None).unwrap();
+        let body = bytes::Bytes::from(format!("<body>{}", " ".repeat(3 * PAGE_BYTES)));
+        let schedule = Command::Schedule {
+            record: Record {
+                target: Target::new("/", "large"),
+                due_ms: 1,
+                id: None,
+                envelope: "<old row>".into(),
+            },
+            body: body.clone(),
+            keep_existing: false,
+            receipt: None,
+        };
+        let [Outcome::Stored(receipt)] = engine.commit([schedule]).unwrap()[..] else {
+            panic!("it is not stored")
+        };
+        checkpoint(&engine).unwrap();
+        let reschedule = Command::Reschedule { receipt, due_ms: 2 };
+        engine.commit([reschedule]).unwrap();
+
+        let tables = fs::read(folder.tables_path()).unwrap();
+        let places = memchr::memmem::find_iter(&tables, spoilt);
+        Case(places.map(|at| (TABLES, Harm::Zero(at..at + 4))).collect()).inflict(dir.path());
+        let engine = if is_running {
+            repair(&engine);
+            engine.remove_lost().map(|()| engine).unwrap()
+        } else {
+            drop((engine, folder));
+            let folder = Folder::open(dir.path(), None).unwrap();
+            super::before_start(&folder).unwrap();
+            // A crash here leaves the lost message for the next repair to find again.
+            drop(folder);
+            open_folder(dir.path(), None).unwrap().1
+        };
+        let found = Vec::from_iter(list(&engine).unwrap().into_iter().map(|it| it.body));
+        let reported = reported(dir.path());
+        if spoilt == "<body>" {
+            assert!(found.is_empty() && engine.totals() == (0, 0));
+            assert!(
+                !reported.is_empty() && reported.iter().all(|it| it["due"] == clock::format(2))
+            );
+        } else {
+            assert!(found == [body] && reported.is_empty());
+            engine.commit([Command::Purge(receipt)]).unwrap();
+        }
+        checkpoint(&engine).unwrap();
+        assert_eq!(engine.state.lock().snapshot.bodies.count().unwrap(), 0);
+    }
 }
