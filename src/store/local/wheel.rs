@@ -212,8 +212,8 @@ mod tests {
 
                 let transaction = self.database.begin_write().unwrap();
                 let mut table = transaction.open_table(WHEEL).unwrap();
-                remove(&mut table, self.owner, removed).unwrap();
-                add(&mut table, self.owner, added).unwrap();
+                remove(&mut table, self.target_id, removed).unwrap();
+                add(&mut table, self.target_id, added).unwrap();
                 assert_eq!(table.is_empty().unwrap(), round == 0);
                 drop(table);
                 transaction.commit().unwrap();
@@ -224,12 +224,12 @@ mod tests {
         fn compare(&mut self) {
             let reading = self.database.begin_read().unwrap();
             let table = reading.open_table(WHEEL).unwrap();
-            let depth = depth(&table, self.owner).unwrap();
+            let depth = depth(&table, self.target_id).unwrap();
             let some = self.random.choose_multiple(&self.entries, 4).into_iter();
             let parts = some.map(|it| (Entry::before(it.position().next()), it.time + 1));
             for (from, until) in parts.chain([(Entry::before(Position::at(0)), u64::MAX)]) {
                 let to = Entry::after(until);
-                let scanned = scan(&table, self.owner, depth, from, to).unwrap();
+                let scanned = scan(&table, self.target_id, depth, from, to).unwrap();
                 let expected = self.entries.range(from..=to).copied();
                 assert!(scanned.map(Result::unwrap).eq(expected));
             }
