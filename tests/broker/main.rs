@@ -39,7 +39,6 @@ mod postgres_setups;
 mod queue_policies;
 mod restarts;
 mod rotation;
-#[cfg(any())] // PORT
 mod stores;
 mod sweeps;
 mod timing;

@@ -5,13 +5,13 @@ use tokio_postgres::Row;
 
 use super::PgError;
 use crate::message::{Receipt, Target};
-use crate::store::{Loaded, Position, Record, Stored, packed};
+use crate::store::{Position, Record, Stored};
 
 /// What a query of `xdelay.messages AS m` selects first.
 macro_rules! head {
     () => {
         "m.sequence, m.target, m.due_ms, m.origin, m.number, m.holder, m.in_doubt, m.delay_id,
-        octet_length(m.payload) AS size, m.routing_key"
+        m.routing_key, octet_length(m.envelope), octet_length(m.body)"
     };
 }
 
@@ -29,9 +29,9 @@ macro_rules! by_receipt {
 pub(super) use {by_receipt, head};
 
 /// The first column after those of [`head`].
-pub const AFTER_HEAD: usize = 10;
+pub const AFTER_HEAD: usize = 11;
 
-/// A message without its payload.
+/// A message without its envelope and body.
 #[derive(Clone, Debug)]
 pub struct Head {
     pub sequence: u64,
@@ -42,9 +42,10 @@ pub struct Head {
     pub holder: Option<i32>,
     pub in_doubt: bool,
     pub id: Option<Bytes>,
-    pub size: usize,
     /// It is set only while the message holds its id.
     pub routing_key: Option<Bytes>,
+    pub envelope_bytes: usize,
+    pub body_bytes: usize,
 }
 
 impl Head {
@@ -60,9 +61,14 @@ impl Head {
             holder: row.try_get(5)?,
             in_doubt: row.try_get(6)?,
             id: bytes(row, 7)?,
-            size: row.try_get::<_, i32>(8)? as usize,
-            routing_key: bytes(row, 9)?,
+            routing_key: bytes(row, 8)?,
+            envelope_bytes: row.try_get::<_, i32>(9)? as usize,
+            body_bytes: row.try_get::<_, i32>(10)? as usize,
         })
+    }
+
+    pub fn size(&self) -> usize {
+        self.envelope_bytes + self.body_bytes
     }
 
     pub fn position(&self) -> Position {
@@ -70,6 +76,10 @@ impl Head {
             due_ms: self.due_ms,
             sequence: self.sequence,
         }
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.id.is_some() && self.routing_key.is_none()
     }
 
     pub fn may_be_sent(&self) -> bool {
@@ -81,10 +91,9 @@ impl Head {
         Some((self.target, self.routing_key.clone()?, self.id.clone()?))
     }
 
-    pub fn stored(&self, target: Target, payload: Bytes) -> Loaded {
-        let (envelope, body) = packed::unpack(&payload);
-        let stored = Stored {
-            body_bytes: body.len(),
+    pub fn stored(&self, target: Target, envelope: Bytes) -> Stored {
+        Stored {
+            body_bytes: self.body_bytes,
             receipt: self.receipt,
             sequence: self.sequence,
             in_doubt: self.may_be_sent(),
@@ -94,8 +103,7 @@ impl Head {
                 id: self.id.clone(),
                 envelope,
             },
-        };
-        Loaded { stored, body }
+        }
     }
 }
 

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeSet;
 
-use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use tokio_postgres::Row;
@@ -13,7 +12,7 @@ use tokio_postgres::Row;
 use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head};
 use super::connection::{Connection, Step, lock_class, step};
 use super::members::IDLE_TIMEOUT;
-use super::plan::{Plan, TargetRow};
+use super::plan::{Candidate, Plan, TargetRow};
 use super::{PgError, ack_counters};
 use crate::message::{Receipt, Target};
 use crate::store::{ClaimRequest, ClaimedBatch, Command, MessageKey, Position, Record};
@@ -57,16 +56,17 @@ const BY_ID: &str = concat!(
 const FIRST: &str = concat!(
     "SELECT ",
     head!(),
-    ", CASE WHEN count(*) OVER so_far <= $5::bigint
-        AND sum(octet_length(payload)) OVER so_far <= $6::bigint THEN payload END
-    FROM (SELECT * FROM xdelay.messages
-        WHERE target = $1 AND due_ms >= 0 AND (due_ms, sequence) >= ($2, $3) AND due_ms <= $4
-            AND holder IS DISTINCT FROM $7
-        ORDER BY due_ms, sequence LIMIT $5::bigint + 1) AS m
-    WINDOW so_far AS (ORDER BY due_ms, sequence ROWS UNBOUNDED PRECEDING)
+    ", CASE WHEN fits THEN envelope END, CASE WHEN fits THEN body END
+    FROM (SELECT *, count(*) OVER so_far <= $5::bigint
+            AND sum(octet_length(envelope) + octet_length(body)) OVER so_far <= $6::bigint AS fits
+        FROM (SELECT * FROM xdelay.messages
+            WHERE target = $1 AND due_ms >= 0 AND (due_ms, sequence) >= ($2, $3) AND due_ms <= $4
+                AND holder IS DISTINCT FROM $7
+            ORDER BY due_ms, sequence LIMIT $5::bigint + 1) AS due
+        WINDOW so_far AS (ORDER BY due_ms, sequence ROWS UNBOUNDED PRECEDING)) AS m
     UNION ALL (SELECT ",
     head!(),
-    ", NULL FROM xdelay.messages AS m
+    ", NULL, NULL FROM xdelay.messages AS m
         WHERE target = $1 AND due_ms >= 0 AND due_ms >= greatest($2, $4 + 1)
             AND holder IS DISTINCT FROM $7
         ORDER BY due_ms, sequence LIMIT 1)"
@@ -80,7 +80,6 @@ const LARGEST: i64 = i64::MAX - 1;
 pub struct Needs<'a> {
     targets: BTreeSet<Target>,
     sequences: Vec<i64>,
-    deferred: Vec<i64>,
     receipts: Vec<Receipt>,
     /// Each is a target, a routing key and an id.
     ids: Vec<(&'a Target, &'a [u8], &'a [u8])>,
@@ -134,7 +133,6 @@ impl<'a> Needs<'a> {
                     sequence, record, ..
                 } => {
                     needs.sequence(*sequence, held);
-                    needs.deferred.push(*sequence as i64);
                     needs.record(record);
                 }
                 Command::Set { .. } | Command::SetAcked { .. } => {}
@@ -195,19 +193,6 @@ impl<'a> Needs<'a> {
             }
             for head in named {
                 plan.load(head);
-            }
-            let read = step!(
-                "SELECT sequence, payload FROM xdelay.messages WHERE sequence = ANY($1)",
-                self.deferred.clone()
-            );
-            if !self.deferred.is_empty() {
-                for row in connection.run(read).await? {
-                    let payload = super::columns::bytes(&row, 1)?.unwrap_or_default();
-                    plan.bodies.insert(
-                        super::columns::unsigned(&row, 0)?,
-                        crate::store::packed::unpack(&payload).1,
-                    );
-                }
             }
             let claim = |start: Option<(i64, Position)>| {
                 let Some((number, _)) = start else {
@@ -309,10 +294,11 @@ fn first(claim: &ClaimRequest, number: i64, from: Position, session: i32) -> Ste
     )
 }
 
-fn candidates(rows: &[Row]) -> Result<Vec<(Head, Option<Bytes>)>, PgError> {
+fn candidates(rows: &[Row]) -> Result<Vec<Candidate>, PgError> {
     let mut candidates = Vec::with_capacity(rows.len());
     for row in rows {
-        candidates.push((Head::read(row)?, columns::bytes(row, AFTER_HEAD)?));
+        let content = columns::bytes(row, AFTER_HEAD)?.zip(columns::bytes(row, AFTER_HEAD + 1)?);
+        candidates.push((Head::read(row)?, content));
     }
     candidates.sort_by_key(|(head, _)| head.position());
     Ok(candidates)

@@ -164,7 +164,7 @@ impl Backend for Postgres {
     }
 
     fn load(&self, receipt: Receipt) -> StoreFuture<Option<Loaded>> {
-        self.read(move |connection| reads::load(connection, MessageKey::Receipt(receipt)).boxed())
+        self.read(move |connection| reads::load(connection, receipt).boxed())
     }
 
     fn find_by_id(&self, target: Target, id: Bytes) -> StoreFuture<Vec<Stored>> {

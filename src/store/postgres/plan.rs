@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use itertools::Itertools;
 
 use super::PgError;
 use super::columns::Head;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{FoundClaim, Pending, Rules, Status};
-use crate::store::{ClaimedBatch, EncodedSetting, IntakeReader, MessageKey, Position, Record};
+use crate::store::{
+    ClaimedBatch, EncodedSetting, IntakeReader, Loaded, MessageKey, Position, Record,
+};
 
 /// A target's row.
 #[derive(Debug)]
@@ -25,18 +28,20 @@ pub struct TargetRow {
     pub needs_wake: bool,
 }
 
-/// A message that the transaction has read or made.
+/// An entry is a message that the transaction has read or added.
 pub struct Entry {
     pub head: Head,
-    pub source: Source,
+    /// The table has this row. A message that the transaction adds has none.
+    pub original: Option<Head>,
+    /// The envelope is here only if it has to be written.
+    pub envelope: Option<Bytes>,
+    /// Only a message that the transaction adds has its body here.
+    pub body: Option<Bytes>,
     pub removed: bool,
 }
 
-pub enum Source {
-    /// The row as the table has it.
-    Table(Head),
-    New(Bytes),
-}
+/// A candidate for a claim is an unclaimed message, with its envelope and body if the claim takes it.
+pub type Candidate = (Head, Option<(Bytes, Bytes)>);
 
 #[derive(Default)]
 pub struct Plan {
@@ -50,8 +55,6 @@ pub struct Plan {
     pub target_numbers: HashMap<Target, i64>,
     pub entries: Vec<Entry>,
     pub index: Index,
-    /// These are the bodies of the deferred messages, by sequence.
-    pub bodies: HashMap<u64, Bytes>,
     /// These ack counters were read for the locked vhosts, if a command can depend on them.
     pub ack_counters: HashMap<IntakeReader, u64>,
     /// Every instance writes its counters in this order, so that no two transactions deadlock.
@@ -102,19 +105,26 @@ impl Plan {
             .sequences
             .insert(head.sequence, self.entries.len());
         self.index.receipts.insert(head.receipt, self.entries.len());
-        self.push(head.clone(), Source::Table(head))
+        self.push(Entry {
+            original: Some(head.clone()),
+            head,
+            envelope: None,
+            body: None,
+            removed: false,
+        })
     }
 
-    /// `rows` are the target's first unclaimed messages, with a payload for those to be taken.
-    pub fn claim(&mut self, number: i64, rows: Vec<(Head, Option<Bytes>)>) -> ClaimedBatch {
+    /// `rows` are the target's first unclaimed messages, in order.
+    pub fn claim(&mut self, number: i64, rows: Vec<Candidate>) -> ClaimedBatch {
         let (mut messages, mut left) = (Vec::new(), None);
         let target = self.target_mut(number).target.clone();
-        for (head, payload) in rows {
-            let Some(payload) = payload else {
+        for (head, content) in rows {
+            let Some((envelope, body)) = content else {
                 left = Some(head);
                 break;
             };
-            messages.push(head.stored(target.clone(), payload));
+            let stored = head.stored(target.clone(), envelope);
+            messages.push(Loaded { stored, body });
             let place = self.load(head);
             let head = &mut self.entries[place].head;
             (head.in_doubt, head.holder) = (head.may_be_sent(), Some(self.member_id));
@@ -126,56 +136,77 @@ impl Plan {
         (account.next, account.needs_wake) = (left.as_ref().map(Head::position), false);
         ClaimedBatch {
             messages,
-            next: left.map(|head| (head.due_ms, head.size)),
+            next: left.map(|head| (head.due_ms, head.size())),
         }
     }
 
-    fn add(
+    /// Asserts what must hold of the rows before they are written. Only debug builds call this.
+    pub fn assert_invariants(&self) {
+        for target in self.targets.values() {
+            assert!(
+                (0..=target.messages).contains(&target.claimed),
+                "{target:?}"
+            );
+            assert!(
+                target.bytes >= 0 && (target.messages > 0 || target.bytes == 0),
+                "{target:?}"
+            );
+            assert!(target.claimed == 0 || target.holder.is_some(), "{target:?}");
+        }
+        let live = self.entries.iter().filter(|entry| !entry.removed);
+        let heads = live.map(|entry| &entry.head);
+        for head in heads.clone() {
+            let target = &self.targets[&head.target];
+            let is_reachable = target.next.is_some_and(|next| next <= head.position());
+            assert!(
+                target.holds(head) || is_reachable,
+                "no claim would find a message"
+            );
+            assert!(!head.is_superseded() || head.in_doubt);
+        }
+        assert!(heads.clone().map(|head| head.sequence).all_unique());
+        assert!(heads.clone().map(|head| head.receipt).all_unique());
+        assert!(heads.filter_map(Head::held_id).all_unique());
+    }
+
+    /// Returns the head of an unclaimed message under a new sequence, and counts it in its target.
+    fn new_head(
         &mut self,
-        record: Record,
-        body: Bytes,
+        record: &Record,
+        body_bytes: usize,
         receipt: Option<Receipt>,
         status: Status,
-    ) -> Result<Receipt, PgError> {
+    ) -> Result<Head, PgError> {
         let sequence = self.next_sequence()?;
-        if let Some(receipt) = receipt {
-            self.index.receipts.insert(receipt, self.entries.len());
-        }
-        let receipt = receipt.unwrap_or(Receipt {
-            origin: self.origin,
-            number: sequence,
-        });
-        let payload = crate::store::packed::pack(&record.envelope, body);
         let holds_id = record.id.is_some() && status != Status::Superseded;
         let head = Head {
             sequence,
             target: self.target_numbers[&record.target],
             due_ms: record.due_ms,
-            receipt,
+            receipt: receipt.unwrap_or(Receipt {
+                origin: self.origin,
+                number: sequence,
+            }),
             holder: None,
             in_doubt: status != Status::Unsent,
+            id: record.id.clone(),
             routing_key: holds_id.then(|| Bytes::copy_from_slice(record.id_scope())),
-            id: record.id,
-            size: payload.len(),
+            envelope_bytes: record.envelope.len(),
+            body_bytes,
         };
-        let account = self.target_mut(head.target);
-        account.messages += 1;
-        account.bytes += head.size as i64;
-        account.rewind_to(head.position());
-        self.push(head, Source::New(payload));
-        Ok(receipt)
+        let target = self.target_mut(head.target);
+        target.messages += 1;
+        target.bytes += head.size() as i64;
+        target.rewind_to(head.position());
+        Ok(head)
     }
 
-    fn push(&mut self, head: Head, source: Source) -> usize {
+    fn push(&mut self, entry: Entry) -> usize {
         let place = self.entries.len();
-        if let Some(id) = head.held_id() {
+        if let Some(id) = entry.head.held_id() {
             self.index.ids.insert(id, place);
         }
-        self.entries.push(Entry {
-            head,
-            source,
-            removed: false,
-        });
+        self.entries.push(entry);
         place
     }
 
@@ -226,7 +257,19 @@ impl Rules for Plan {
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, PgError> {
-        self.add(record, body, receipt, status)
+        if let Some(receipt) = receipt {
+            self.index.receipts.insert(receipt, self.entries.len());
+        }
+        let head = self.new_head(&record, body.len(), receipt, status)?;
+        let receipt = head.receipt;
+        self.push(Entry {
+            head,
+            original: None,
+            envelope: Some(record.envelope),
+            body: Some(body),
+            removed: false,
+        });
+        Ok(receipt)
     }
 
     fn delete(&mut self, place: usize) -> Result<(), PgError> {
@@ -234,7 +277,7 @@ impl Rules for Plan {
         let head = self.entries[place].head.clone();
         let account = self.target_mut(head.target);
         account.messages -= 1;
-        account.bytes -= head.size as i64;
+        account.bytes -= head.size() as i64;
         account.claimed -= i64::from(account.holds(&head));
         Ok(())
     }
@@ -281,17 +324,24 @@ impl Rules for Plan {
 
     fn take_claimed(&mut self, place: usize) -> Result<Option<(usize, Status)>, PgError> {
         let head = &self.entries[place].head;
-        let is_superseded = head.id.is_some() && head.routing_key.is_none();
-        Ok(Some((place, Status::of(head.in_doubt, is_superseded))))
+        Ok(Some((
+            place,
+            Status::of(head.in_doubt, head.is_superseded()),
+        )))
     }
 
+    /// The row is updated and not inserted anew, so that its body stays where it is.
     fn replace(&mut self, place: usize, record: Record, status: Status) -> Result<(), PgError> {
-        let Head {
-            sequence, receipt, ..
-        } = self.entries[place].head;
         self.delete(place)?;
-        let body = self.bodies.remove(&sequence).ok_or_else(PgError::damaged)?;
-        self.add(record, body, Some(receipt), status).map(drop)
+        let old = self.entries[place].head.clone();
+        let head = self.new_head(&record, old.body_bytes, Some(old.receipt), status)?;
+        debug_assert!(head.routing_key.is_none() || head.held_id() == old.held_id());
+        if let (Some(id), None) = (old.held_id(), &head.routing_key) {
+            self.index.ids.remove(&id);
+        }
+        let entry = &mut self.entries[place];
+        (entry.head, entry.envelope, entry.removed) = (head, Some(record.envelope), false);
+        Ok(())
     }
 
     fn set(&mut self, setting: EncodedSetting, if_absent: bool) -> Result<(), PgError> {

@@ -7,7 +7,7 @@ use tokio_postgres::Row;
 use super::PgError;
 use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head, unsigned};
 use super::connection::{Connection, step};
-use crate::message::Target;
+use crate::message::{Receipt, Target};
 use crate::store::{
     DiskUsage, ListPage, ListQuery, Loaded, MessageKey, Stored, TargetFilter, TargetStats,
 };
@@ -22,7 +22,7 @@ macro_rules! selected {
 /// The columns that [`stored`] reads.
 macro_rules! whole {
     () => {
-        concat!("SELECT ", head!(), ", m.payload, t.vhost, t.exchange ")
+        concat!("SELECT ", head!(), ", m.envelope, t.vhost, t.exchange ")
     };
 }
 
@@ -40,22 +40,29 @@ macro_rules! by_id {
     };
 }
 
-const BY_RECEIPT: &str = concat!(
-    whole!(),
-    "FROM (SELECT $1::bigint AS origin, $2::bigint AS number) AS wanted, LATERAL ",
-    by_receipt!(),
-    " AS m JOIN xdelay.targets AS t ON t.number = m.target"
-);
+/// This is the `FROM` clause for the message with the receipt `$1` and `$2`.
+macro_rules! from_receipt {
+    () => {
+        concat!(
+            "FROM (SELECT $1::bigint AS origin, $2::bigint AS number) AS wanted, LATERAL ",
+            by_receipt!(),
+            " AS m JOIN xdelay.targets AS t ON t.number = m.target"
+        )
+    };
+}
+
+const BY_RECEIPT: &str = concat!(whole!(), from_receipt!());
+const LOAD: &str = concat!(whole!(), ", m.body ", from_receipt!());
 const BY_ID: &str = by_id!("routing_key = $4");
 const BY_ID_ALONE: &str = by_id!("routing_key IS NOT NULL");
-/// One message more than the page holds. Those beyond the page come without their payload.
+/// One message more than the page holds. Those beyond the page come without their envelope.
 const LIST: &str = concat!(
     "SELECT ",
     head!(),
     ", CASE WHEN count(*) OVER so_far <= $6::bigint
-        AND sum(octet_length(payload)) OVER so_far - octet_length(payload) <= $7::bigint
-        THEN payload END, vhost, exchange
-    FROM (SELECT m.*, t.vhost, t.exchange FROM xdelay.targets AS t, LATERAL (
+        AND sum(size) OVER so_far - size <= $7::bigint THEN envelope END, vhost, exchange
+    FROM (SELECT m.*, octet_length(envelope) + octet_length(body) AS size, t.vhost, t.exchange
+        FROM xdelay.targets AS t, LATERAL (
             SELECT * FROM xdelay.messages
             WHERE target = t.number AND due_ms >= 0 AND (due_ms, sequence) >= ($3, $4)
                 AND due_ms <= $5
@@ -84,7 +91,7 @@ const USAGE: &str = "
     SELECT pg_total_relation_size('xdelay.messages') + pg_total_relation_size('xdelay.targets')";
 const EXPORT: &str = concat!(
     whole!(),
-    "FROM xdelay.messages AS m, LATERAL (
+    ", m.body FROM xdelay.messages AS m, LATERAL (
         SELECT vhost, exchange FROM xdelay.targets WHERE number = m.target LIMIT 1) AS t
     ORDER BY m.sequence"
 );
@@ -92,10 +99,6 @@ const EXPORT: &str = concat!(
 const EXPORT_BATCH: usize = 256;
 
 pub async fn find(connection: &mut Connection, key: MessageKey) -> Result<Option<Stored>, PgError> {
-    Ok(load(connection, key).await?.map(|it| it.stored))
-}
-
-pub async fn load(connection: &mut Connection, key: MessageKey) -> Result<Option<Loaded>, PgError> {
     let step = match &key {
         MessageKey::Receipt(it) => step!(BY_RECEIPT, it.origin as i64, it.number as i64),
         MessageKey::Id(target, routing_key, id) => {
@@ -103,7 +106,15 @@ pub async fn load(connection: &mut Connection, key: MessageKey) -> Result<Option
             step!(BY_ID, vhost, exchange, &**id, &**routing_key)
         }
     };
-    connection.run(step).await?.first().map_or(Ok(None), stored)
+    connection.run(step).await?.first().map(stored).transpose()
+}
+
+pub async fn load(
+    connection: &mut Connection,
+    receipt: Receipt,
+) -> Result<Option<Loaded>, PgError> {
+    let step = step!(LOAD, receipt.origin as i64, receipt.number as i64);
+    connection.run(step).await?.first().map(loaded).transpose()
 }
 
 pub async fn find_by_id(
@@ -115,12 +126,7 @@ pub async fn find_by_id(
     let rows = connection
         .run(step!(BY_ID_ALONE, vhost, exchange, &*id))
         .await?;
-    let whole = |row| {
-        stored(row)?
-            .map(|it| it.stored)
-            .ok_or_else(PgError::damaged)
-    };
-    rows.iter().map(whole).collect()
+    rows.iter().map(stored).collect()
 }
 
 pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListPage, PgError> {
@@ -137,11 +143,11 @@ pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListP
     );
     let mut page = ListPage::default();
     for row in connection.run(step).await? {
-        let Some(stored) = stored(&row)? else {
+        if row.try_get::<_, Option<&[u8]>>(AFTER_HEAD)?.is_none() {
             page.next = Some(Head::read(&row)?.position());
             break;
-        };
-        page.messages.push(stored.stored);
+        }
+        page.messages.push(stored(&row)?);
     }
     Ok(page)
 }
@@ -186,15 +192,20 @@ pub async fn export(
     let rows = connection.client.query_raw(EXPORT, [0_i32; 0]).await?;
     let messages = rows.map(move |row| {
         let _open = &connection;
-        stored(&row?)?.ok_or_else(PgError::damaged)
+        loaded(&row?)
     });
     Ok(messages.try_ready_chunks(EXPORT_BATCH).map_err(|it| it.1))
 }
 
-/// `None` if the row has no payload.
-fn stored(row: &Row) -> Result<Option<Loaded>, PgError> {
-    let (head, target) = (Head::read(row)?, columns::target(row, AFTER_HEAD + 1)?);
-    Ok(columns::bytes(row, AFTER_HEAD)?.map(|payload| head.stored(target, payload)))
+fn stored(row: &Row) -> Result<Stored, PgError> {
+    let envelope = Bytes::copy_from_slice(row.try_get(AFTER_HEAD)?);
+    Ok(Head::read(row)?.stored(columns::target(row, AFTER_HEAD + 1)?, envelope))
+}
+
+/// Reads a row that has the body behind the columns of [`stored`].
+fn loaded(row: &Row) -> Result<Loaded, PgError> {
+    let body = Bytes::copy_from_slice(row.try_get(AFTER_HEAD + 3)?);
+    stored(row).map(|stored| Loaded { stored, body })
 }
 
 fn names(selection: &TargetFilter) -> (Option<&[u8]>, Option<&[u8]>) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use itertools::Itertools;
+use bytes::Bytes;
 use tokio::time::timeout;
 
 use super::columns::array;
@@ -38,13 +38,25 @@ const DISCONNECT_OTHERS: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()
         AND (application_name LIKE 'xdelay writer %' OR application_name = 'xdelay reader')";
-const PAYLOADS_WITH_IDS: &str = "
-    SELECT sequence, substring(payload FOR 1024) FROM xdelay.messages
-    WHERE sequence > $1 AND delay_id IS NOT NULL ORDER BY sequence LIMIT 5000";
-const SET_ROUTING_KEYS: &str = "
-    UPDATE xdelay.messages AS m SET routing_key = given.routing_key
-    FROM unnest($1::bigint[], $2::bytea[]) AS given (sequence, routing_key)
-    WHERE m.sequence = given.sequence";
+/// This statement reads the next 1,000 payloads of version 1, or fewer if they pass 8 MiB.
+const READ_PAYLOADS: &str = "
+    SELECT sequence, body FROM (
+        SELECT *, sum(octet_length(body)) OVER (ORDER BY sequence) - octet_length(body) AS ahead
+        FROM (SELECT sequence, body FROM xdelay.messages
+            WHERE sequence > $1 ORDER BY sequence LIMIT 1000) AS batch) AS m
+    WHERE ahead < 8388608 ORDER BY sequence";
+/// A body is the tail of its payload, so it need not be sent back.
+const SPLIT_PAYLOADS: &str = "
+    UPDATE xdelay.messages AS m
+    SET envelope = new.envelope, body = substring(body FROM octet_length(body) - body_bytes + 1),
+        routing_key = CASE WHEN delay_id IS NOT NULL THEN new.id_scope END
+    FROM unnest($1::bigint[], $2::bytea[], $3::integer[], $4::bytea[])
+        AS new (sequence, envelope, body_bytes, id_scope)
+    WHERE m.ctid = (SELECT ctid FROM xdelay.messages WHERE sequence = new.sequence)";
+const RECOUNT_BYTES: &str = "
+    UPDATE xdelay.targets AS t SET bytes = (
+        SELECT coalesce(sum(octet_length(envelope) + octet_length(body)), 0)
+        FROM xdelay.messages WHERE target = t.number AND due_ms >= 0)";
 
 /// The row of `xdelay.store`.
 struct StoreRow {
@@ -97,7 +109,7 @@ async fn migrate(connection: &mut Connection, found: &StoreRow) -> Result<(), Pg
     for (version, migration) in (1..).zip(MIGRATIONS).skip(found.version as usize) {
         connection.script(migration).await?;
         if version == 2 {
-            fill_routing_keys(connection).await?;
+            split_payloads(connection).await?;
         }
         connection
             .run(step!(RECORD, version, LEAST_VERSION))
@@ -106,19 +118,27 @@ async fn migrate(connection: &mut Connection, found: &StoreRow) -> Result<(), Pg
     Ok(())
 }
 
-async fn fill_routing_keys(connection: &mut Connection) -> Result<(), PgError> {
+/// Rewrites every message of version 1 as an envelope, a body and the scope of its id.
+async fn split_payloads(connection: &mut Connection) -> Result<(), PgError> {
     let mut after = 0_i64;
     loop {
-        let rows = connection.run(step!(PAYLOADS_WITH_IDS, after)).await?;
-        let sequences: Vec<i64> = rows.iter().map(|row| row.try_get(0)).try_collect()?;
-        let payloads: Vec<&[u8]> = rows.iter().map(|row| row.try_get(1)).try_collect()?;
-        let Some(&last) = sequences.last() else {
-            return Ok(());
-        };
-        let keys = array(&payloads, |payload| Envelope::id_scope_in(payload));
-        connection
-            .run(step!(SET_ROUTING_KEYS, sequences, keys))
-            .await?;
-        after = last;
+        let mut batch = Vec::new();
+        for row in connection.run(step!(READ_PAYLOADS, after)).await? {
+            let payload = Bytes::copy_from_slice(row.try_get(1)?);
+            let (envelope, body) = Envelope::split_released(&payload);
+            after = row.try_get(0)?;
+            batch.push((after, envelope, body.len() as i32));
+        }
+        if batch.is_empty() {
+            return connection.script(RECOUNT_BYTES).await;
+        }
+        let split = step!(
+            SPLIT_PAYLOADS,
+            array(&batch, |(sequence, ..)| *sequence),
+            array(&batch, |(_, envelope, _)| &**envelope),
+            array(&batch, |(.., body_bytes)| *body_bytes),
+            array(&batch, |(_, envelope, _)| Envelope::id_scope_in(envelope)),
+        );
+        connection.run(split).await?;
     }
 }

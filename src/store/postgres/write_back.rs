@@ -2,25 +2,30 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
-
-use super::columns::{Head, array, bigint};
+use super::columns::{array, bigint};
 use super::connection::{Step, step};
-use super::plan::{Plan, Source, TargetRow};
+use super::plan::{Entry, Plan, TargetRow};
 use super::{ack_counters, settings};
 
 const DELETE: &str = "DELETE FROM xdelay.messages WHERE sequence = ANY($1)";
 const MARK: &str = "UPDATE xdelay.messages SET holder = $2, in_doubt = $3 WHERE sequence = ANY($1)";
-const SUPERSEDE: &str = "UPDATE xdelay.messages SET routing_key = NULL WHERE sequence = ANY($1)";
-const SHIFT: &str = "
-    UPDATE xdelay.messages SET sequence = $2, due_ms = $3, holder = NULL, in_doubt = $4
-    WHERE sequence = $1";
+/// This statement moves or supersedes rows, and does not touch their bodies. A join by `ctid` leaves
+/// the planner one plan, where a join by `sequence` could scan a table that it takes to be empty.
+const UPDATE: &str = "
+    UPDATE xdelay.messages AS m
+    SET sequence = new.sequence, target = new.target, due_ms = new.due_ms, holder = new.holder,
+        in_doubt = new.in_doubt, delay_id = new.delay_id, routing_key = new.routing_key,
+        envelope = coalesce(new.envelope, m.envelope)
+    FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::integer[],
+        $6::boolean[], $7::bytea[], $8::bytea[], $9::bytea[])
+        AS new (old_sequence, sequence, target, due_ms, holder, in_doubt, delay_id, routing_key, envelope)
+    WHERE m.ctid = (SELECT ctid FROM xdelay.messages WHERE sequence = new.old_sequence)";
 const INSERT: &str = "
     INSERT INTO xdelay.messages
-        (sequence, target, due_ms, origin, number, in_doubt, delay_id, routing_key, payload)
+        (sequence, target, due_ms, origin, number, in_doubt, delay_id, routing_key, envelope, body)
     SELECT unnest($1::bigint[]), unnest($2::bigint[]), unnest($3::bigint[]), unnest($4::bigint[]),
         unnest($5::bigint[]), unnest($6::boolean[]), unnest($7::bytea[]), unnest($8::bytea[]),
-        unnest($9::bytea[])";
+        unnest($9::bytea[]), unnest($10::bytea[])";
 /// The rows are there. Unlike a join, a conflict has only one way to find them.
 const ACCOUNTS: &str = "
     INSERT INTO xdelay.targets
@@ -34,39 +39,33 @@ const ACCOUNTS: &str = "
         next_due_ms = excluded.next_due_ms, next_sequence = excluded.next_sequence";
 
 pub fn steps(plan: &Plan) -> Vec<Step<'_>> {
-    let (mut deleted, mut added, mut steps) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut marked, mut superseded) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    if cfg!(debug_assertions) {
+        plan.assert_invariants();
+    }
+    let (mut deleted, mut updated, mut added) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut marked, mut steps) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     for entry in &plan.entries {
         let head = &entry.head;
-        if let (Source::Table(was), false) = (&entry.source, entry.removed)
-            && was.routing_key != head.routing_key
-        {
-            superseded.push(bigint(head.sequence));
-        }
-        match &entry.source {
-            Source::New(_) if entry.removed => {}
-            Source::New(payload) => added.push((head, payload)),
-            Source::Table(was) if entry.removed => deleted.push(bigint(was.sequence)),
-            Source::Table(was) if was.sequence != head.sequence => steps.push(step!(
-                SHIFT,
-                bigint(was.sequence),
-                bigint(head.sequence),
-                bigint(head.due_ms),
-                head.in_doubt,
-            )),
-            Source::Table(was) if (was.holder, was.in_doubt) != (head.holder, head.in_doubt) => {
+        match &entry.original {
+            None if entry.removed => {}
+            None => added.push(entry),
+            Some(old) if entry.removed => deleted.push(bigint(old.sequence)),
+            Some(old) if old.sequence != head.sequence || old.routing_key != head.routing_key => {
+                updated.push((old.sequence, entry));
+            }
+            Some(old) if (old.holder, old.in_doubt) != (head.holder, head.in_doubt) => {
                 let alike = marked.entry((head.holder, head.in_doubt)).or_default();
                 alike.push(bigint(head.sequence));
             }
-            Source::Table(_) => {}
+            Some(_) => {}
         }
     }
     for ((holder, in_doubt), sequences) in marked {
         steps.push(step!(MARK, sequences, holder, in_doubt));
     }
     // These two go ahead of the insert, which may use an id or a receipt again.
-    if !superseded.is_empty() {
-        steps.push(step!(SUPERSEDE, superseded));
+    if !updated.is_empty() {
+        steps.push(update(&updated));
     }
     if !deleted.is_empty() {
         steps.push(step!(DELETE, deleted));
@@ -88,18 +87,35 @@ pub fn steps(plan: &Plan) -> Vec<Step<'_>> {
     steps
 }
 
-fn insert<'a>(rows: &[(&'a Head, &'a Bytes)]) -> Step<'a> {
+/// Each row comes with the sequence that it has in the table.
+fn update<'a>(rows: &[(u64, &'a Entry)]) -> Step<'a> {
+    step!(
+        UPDATE,
+        array(rows, |(old_sequence, _)| bigint(*old_sequence)),
+        array(rows, |(_, it)| bigint(it.head.sequence)),
+        array(rows, |(_, it)| it.head.target),
+        array(rows, |(_, it)| bigint(it.head.due_ms)),
+        array(rows, |(_, it)| it.head.holder),
+        array(rows, |(_, it)| it.head.in_doubt),
+        array(rows, |&(_, it)| it.head.id.as_deref()),
+        array(rows, |&(_, it)| it.head.routing_key.as_deref()),
+        array(rows, |&(_, it)| it.envelope.as_deref()),
+    )
+}
+
+fn insert<'a>(rows: &[&'a Entry]) -> Step<'a> {
     step!(
         INSERT,
-        array(rows, |(head, _)| bigint(head.sequence)),
-        array(rows, |(head, _)| head.target),
-        array(rows, |(head, _)| bigint(head.due_ms)),
-        array(rows, |(head, _)| head.receipt.origin as i64),
-        array(rows, |(head, _)| head.receipt.number as i64),
-        array(rows, |(head, _)| head.in_doubt),
-        array(rows, |&(head, _)| head.id.as_deref()),
-        array(rows, |&(head, _)| head.routing_key.as_deref()),
-        array(rows, |&(_, payload)| &**payload),
+        array(rows, |it| bigint(it.head.sequence)),
+        array(rows, |it| it.head.target),
+        array(rows, |it| bigint(it.head.due_ms)),
+        array(rows, |it| it.head.receipt.origin as i64),
+        array(rows, |it| it.head.receipt.number as i64),
+        array(rows, |it| it.head.in_doubt),
+        array(rows, |&it| it.head.id.as_deref()),
+        array(rows, |&it| it.head.routing_key.as_deref()),
+        array(rows, |&it| it.envelope.as_deref()),
+        array(rows, |&it| it.body.as_deref()),
     )
 }
 

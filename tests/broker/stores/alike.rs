@@ -53,7 +53,7 @@ impl Side {
                 let commands = (0..count).map(|_| self.command()).collect();
                 let outcomes = store.submit(commands).await.unwrap();
                 let outcomes = Vec::from_iter(outcomes.iter().map(|it| self.outcome(it)));
-                format!("{outcomes:?} {:?}", store.config().all(SettingKind::Mark))
+                format!("{outcomes:?} {:?}", store.config().settings::<Mark>())
             }
             6..8 => {
                 let claim = ClaimRequest {
@@ -63,8 +63,10 @@ impl Side {
                     max_bytes: 1 << 20,
                 };
                 let ClaimedBatch { messages, next } = store.claim(claim).await.unwrap();
+                let (messages, bodies): (Vec<_>, Vec<_>) =
+                    messages.into_iter().map(|it| (it.stored, it.body)).unzip();
                 self.claimed.extend(messages.clone());
-                self.describe(&messages, next.map(|(due_ms, _)| due_ms))
+                self.describe(&messages, (bodies, next.map(|(due_ms, _)| due_ms)))
             }
             8 => {
                 let query = ListQuery {
@@ -98,7 +100,11 @@ impl Side {
                 let all = export(&store).await.into_iter();
                 format!(
                     "{:?}",
-                    Vec::from_iter(all.map(|it| (self.number(it.receipt), it.record)))
+                    Vec::from_iter(all.map(|it| (
+                        self.number(it.stored.receipt),
+                        it.stored.record,
+                        it.body
+                    )))
                 )
             }
         }
@@ -115,6 +121,7 @@ impl Side {
             record.due_ms += 2;
             if self.random.bool() {
                 (record.target, record.id) = (record.target.dead_letters(), None);
+                record.envelope = envelope("dead");
             }
             return match kind {
                 0 => Command::Unclaim { sequence, in_doubt },
@@ -136,6 +143,7 @@ impl Side {
             },
             8 => Command::Restore {
                 record: self.record(),
+                body: self.body(),
                 receipt: self.receipt(),
                 in_doubt: self.random.bool(),
             },
@@ -145,6 +153,7 @@ impl Side {
             }
             _ => Command::Schedule {
                 record: self.record(),
+                body: self.body(),
                 keep_existing: self.random.bool(),
                 receipt: None,
             },
@@ -156,8 +165,12 @@ impl Side {
             target: self.target(),
             due_ms: self.due_ms(),
             id: self.random.bool().then(|| self.id()),
-            payload: payload(self.routing_key(), &self.random.u32(..).to_be_bytes()),
+            envelope: envelope(self.routing_key()),
         }
+    }
+
+    fn body(&mut self) -> Bytes {
+        self.random.u32(..).to_be_bytes().to_vec().into()
     }
 
     fn target(&mut self) -> Target {
@@ -208,7 +221,14 @@ impl Side {
     }
 
     fn describe(&mut self, messages: &[Stored], rest: impl Debug) -> String {
-        let one = |it: &Stored| (self.number(it.receipt), it.in_doubt, it.record.clone());
+        let one = |it: &Stored| {
+            (
+                self.number(it.receipt),
+                it.in_doubt,
+                it.record.clone(),
+                it.body_bytes,
+            )
+        };
         format!("{:?} {rest:?}", Vec::from_iter(messages.iter().map(one)))
     }
 

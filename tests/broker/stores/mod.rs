@@ -3,6 +3,7 @@
 mod alike;
 mod each;
 mod ids;
+mod postgres_tables;
 mod secret;
 mod shared;
 
@@ -86,42 +87,46 @@ fn target() -> Target {
     Target::new("/", "jobs")
 }
 
-fn record(due_ms: u64, body: &str) -> Record {
-    Record {
+/// A new message is a record with its body.
+pub type NewMessage = (Record, Bytes);
+
+fn record(due_ms: u64, body: &str) -> NewMessage {
+    let record = Record {
         target: target(),
         due_ms,
         id: None,
-        payload: payload("", body.as_bytes()),
-    }
+        envelope: envelope(""),
+    };
+    (record, body.to_owned().into())
 }
 
-pub fn payload(routing_key: &str, body: &[u8]) -> Bytes {
+pub fn envelope(routing_key: &str) -> Bytes {
     let envelope = Envelope {
         routing_key: Bytes::copy_from_slice(routing_key.as_bytes()),
-        body: Bytes::copy_from_slice(body),
         ..Envelope::default()
     };
     envelope.encode()
 }
 
-fn named(id: &'static str, due_ms: u64, body: &str) -> Record {
-    Record {
-        id: Some(id.into()),
-        ..record(due_ms, body)
-    }
+fn named(id: &'static str, due_ms: u64, body: &str) -> NewMessage {
+    let (mut record, body) = record(due_ms, body);
+    record.id = Some(id.into());
+    (record, body)
 }
 
-pub fn schedule(record: Record) -> Command {
+pub fn schedule((record, body): NewMessage) -> Command {
     Command::Schedule {
         record,
+        body,
         keep_existing: false,
         receipt: None,
     }
 }
 
-fn keep(record: Record) -> Command {
+fn keep((record, body): NewMessage) -> Command {
     Command::Schedule {
         record,
+        body,
         keep_existing: true,
         receipt: None,
     }
@@ -131,12 +136,36 @@ fn cancel(id: &'static str) -> Command {
     Command::Cancel(MessageKey::id(target(), "".into(), id.into()))
 }
 
-fn mark(value: Option<&'static str>, if_absent: bool) -> Command {
-    Command::Set {
-        setting: SettingKind::Mark,
-        target: target(),
-        value: value.map(Bytes::from),
-        if_absent,
+fn reader() -> IntakeReader {
+    let (vhost, origin) = (target().vhost, u64::MAX);
+    IntakeReader { vhost, origin }
+}
+
+fn set_acked(tag: Option<u64>) -> Command {
+    let reader = reader();
+    Command::SetAcked { reader, tag }
+}
+
+/// Schedules a message that [`reader`] got under this delivery tag.
+fn delivered(number: u64, (record, body): NewMessage) -> Command {
+    let origin = reader().origin;
+    Command::Schedule {
+        record,
+        body,
+        keep_existing: false,
+        receipt: Some(Receipt { origin, number }),
+    }
+}
+
+fn mark_of(routing_type: &'static str) -> Mark {
+    let routing_type = routing_type.into();
+    Mark { routing_type }
+}
+
+fn mark(routing_type: Option<&'static str>, if_absent: bool) -> Command {
+    match routing_type.map(mark_of) {
+        Some(mark) if if_absent => Command::set_if_absent(&target(), mark),
+        mark => Command::set_or_clear(&target(), mark),
     }
 }
 
@@ -144,14 +173,14 @@ pub async fn apply(store: &Store, command: Command) -> Outcome {
     store.submit(vec![command]).await.unwrap().remove(0)
 }
 
-async fn add(store: &Store, record: Record) -> Receipt {
-    match apply(store, schedule(record)).await {
+async fn add(store: &Store, message: NewMessage) -> Receipt {
+    match apply(store, schedule(message)).await {
         Outcome::Stored(receipt) => receipt,
         other => panic!("not stored: {other:?}"),
     }
 }
 
-async fn claim(store: &Store, now_ms: u64, max_messages: usize) -> Vec<Stored> {
+async fn claim(store: &Store, now_ms: u64, max_messages: usize) -> Vec<Loaded> {
     let claim = ClaimRequest {
         target: target(),
         now_ms,
@@ -161,12 +190,19 @@ async fn claim(store: &Store, now_ms: u64, max_messages: usize) -> Vec<Stored> {
     store.claim(claim).await.unwrap().messages
 }
 
-async fn export(store: &Store) -> Vec<Stored> {
+async fn export(store: &Store) -> Vec<Loaded> {
     store.export().try_concat().await.unwrap()
 }
 
-fn bodies(messages: &[Stored]) -> Vec<String> {
-    let body = |it: &Stored| Envelope::decode(&it.record.payload).unwrap().body;
-    let bodies = messages.iter().map(|it| String::from_utf8(body(it).into()));
-    bodies.map(Result::unwrap).collect()
+async fn load(store: &Store, messages: Vec<Stored>) -> Vec<Loaded> {
+    let loads = messages.iter().map(|it| store.load(it.receipt));
+    let loaded = futures_util::future::try_join_all(loads).await.unwrap();
+    let loaded = Vec::from_iter(loaded.into_iter().flatten());
+    assert!(loaded.iter().map(|it| &it.stored).eq(&messages));
+    loaded
+}
+
+fn bodies(messages: &[Loaded]) -> Vec<String> {
+    let body = |it: &Loaded| String::from_utf8(it.body.to_vec()).unwrap();
+    messages.iter().map(body).collect()
 }

@@ -66,7 +66,7 @@ async fn a_target_changes_hands_only_once_its_claims_are_settled() {
     add(&second, named("a", 1, "a")).await;
     add(&second, record(2, "b")).await;
     assert_eq!(within("a post", first.wake_queue().next()).await, target());
-    let sequence = claim(&first, 9, 1).await[0].sequence;
+    let sequence = claim(&first, 9, 1).await[0].stored.sequence;
     assert_eq!(apply(&second, cancel("a")).await, Outcome::InDoubt);
 
     volunteer(&first, false).await;
@@ -105,10 +105,27 @@ async fn a_setting_holds_on_every_instance_once_it_is_answered() {
     for (store, value) in stores.iter().cycle().zip(values.repeat(3)) {
         apply(store, mark(value, false)).await;
         for store in &stores {
-            let found = store.config().get(SettingKind::Mark, &target());
-            assert_eq!(found, value.map(Bytes::from));
+            let found = store.config().setting::<Mark>(&target());
+            assert_eq!(found, value.map(mark_of));
         }
     }
+}
+
+#[tokio::test]
+async fn an_ack_counter_guards_cancels_on_every_instance_and_is_no_change_of_settings() {
+    let database = Database::new().await;
+    let (reading, other) = (instance(&database).await, instance(&database).await);
+    let version = "SELECT settings_version FROM xdelay.store";
+    let before = database.sql(version).await;
+    for tag in 1..20 {
+        apply(&reading, set_acked(Some(tag - 1))).await;
+        apply(&reading, delivered(tag, named("a", 1, ""))).await;
+        assert_eq!(apply(&other, cancel("a")).await, Outcome::Unacked);
+        apply(&reading, set_acked(Some(tag))).await;
+        let cancelled = apply(&other, cancel("a")).await;
+        assert!(matches!(cancelled, Outcome::Removed(..)));
+    }
+    assert_eq!(database.sql(version).await, before);
 }
 
 #[tokio::test]
@@ -120,7 +137,7 @@ async fn a_silent_instance_loses_its_claims_and_knows_that_its_settings_are_stal
     volunteer(&silent, true).await;
     apply(&silent, mark(Some("topic"), false)).await;
     add(&silent, named("a", 1, "a")).await;
-    let sequence = claim(&silent, 1, 1).await[0].sequence;
+    let sequence = claim(&silent, 1, 1).await[0].stored.sequence;
 
     proxy.black_hole();
     let in_doubt = false;
@@ -128,12 +145,12 @@ async fn a_silent_instance_loses_its_claims_and_knows_that_its_settings_are_stal
     apply(&other, mark(None, false)).await;
     assert!(!silent.config().is_current());
     volunteer(&other, true).await;
-    assert!(claim(&other, 1, 1).await[0].in_doubt);
+    assert!(claim(&other, 1, 1).await[0].stored.in_doubt);
 
     proxy.restore();
     assert!(late.await.is_err());
     await_health(&silent, true).await;
-    assert_eq!(silent.config().all(SettingKind::Mark), []);
+    assert_eq!(silent.config().settings::<Mark>(), []);
     let again = apply(&silent, Command::Unclaim { sequence, in_doubt }).await;
     assert_eq!(again, Outcome::Missing);
 }

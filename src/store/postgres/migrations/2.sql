@@ -1,3 +1,10 @@
+-- A payload of version 1 holds a whole message. After this script, xdelay splits each payload into
+-- an envelope and a body. PostgreSQL keeps a body of more than about 2 kB outside its row, and an
+-- update of other columns neither reads nor copies it.
+ALTER TABLE xdelay.messages RENAME payload TO body;
+ALTER TABLE xdelay.messages ADD envelope bytea NOT NULL DEFAULT '';
+ALTER TABLE xdelay.messages ALTER envelope DROP DEFAULT, ALTER envelope SET STORAGE EXTERNAL;
+
 -- An id is unique for each target and routing key. Only the message that holds the id has a
 -- routing key here, so a superseded one has none. xdelay fills the column from the payloads.
 ALTER TABLE xdelay.messages ADD routing_key bytea;
