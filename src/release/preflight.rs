@@ -1,16 +1,17 @@
 //! Preflight turns claimed messages into publishes, and keeps back the messages that the broker
 //! would refuse.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use itertools::Itertools;
-use tokio::time::Instant;
 
 use super::retry::{self, ReleaseError};
 use crate::amqp::{Properties, Property, header_fits};
-use crate::broker::{BrokerError, Connection, DryRun, PreflightConnection, methods};
+use crate::broker::{
+    BrokerError, Connection, DryRun, PermissionCache, PreflightConnection, methods,
+};
 use crate::message::{Envelope, Outgoing, Reason, Route, death_history};
 use crate::store::Loaded;
 use crate::{clock, names};
@@ -48,8 +49,7 @@ pub type Prepared = Result<PreparedPublish, ReleaseError>;
 /// A lane's preflight caches what the broker has answered.
 #[derive(Default)]
 pub struct Preflight {
-    since: Option<Instant>,
-    accepted: HashSet<DryRun>,
+    accepted: PermissionCache<DryRun, (), ACCEPTED_MAX>,
     /// Each queue maps to the exchange that leads to that queue alone, or to `None` for the default
     /// exchange.
     return_exchanges: HashMap<String, Result<Option<String>, ReleaseError>>,
@@ -64,12 +64,10 @@ impl Preflight {
         preflight: &PreflightConnection,
         messages: &[Loaded],
     ) -> Result<Vec<Prepared>, BrokerError> {
-        if self.since.is_some_and(|since| since.elapsed() > CACHE_TTL)
-            || self.accepted.len() > ACCEPTED_MAX
-        {
-            *self = Self::default();
+        if self.accepted.refresh(Instant::now(), CACHE_TTL) {
+            self.return_exchanges.clear();
+            self.dead_letters = None;
         }
-        self.since.get_or_insert_with(Instant::now);
         let mut results = Vec::with_capacity(messages.len());
         for message in messages {
             results.push(match Envelope::decode(&message.stored.record.envelope) {
@@ -170,7 +168,11 @@ impl Preflight {
             let dry_runs: Vec<_> = group.iter().map(|(dry_run, _)| dry_run).unique().collect();
             let size = group.iter().map(|(_, size)| *size).max().unwrap_or(0);
             match preflight.dry_run(&dry_runs, size).await? {
-                Ok(()) => self.accepted.extend(dry_runs.into_iter().cloned()),
+                Ok(()) => {
+                    for dry_run in dry_runs {
+                        self.accepted.insert(dry_run.clone(), (), 1);
+                    }
+                }
                 Err(close)
                     if group.len() == 1
                         || (close.code == 404

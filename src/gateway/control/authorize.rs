@@ -1,7 +1,7 @@
 //! Whether a publish may be held: the broker would take it from the client now, and from the
 //! sidecar later.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use itertools::{Either, Itertools};
 
@@ -62,13 +62,16 @@ impl Control {
         addresses: &[(Target, &[u8])],
         body_bytes: usize,
     ) -> Result<usize, TaskError> {
-        let (known, unknown): (Vec<_>, Vec<_>) =
-            addresses.iter().partition_map(|address| {
-                match self.caches.releasable.get(&address.0, CACHE_TTL) {
-                    Some(largest) if body_bytes <= largest => Either::Left(largest),
+        let (known, unknown): (Vec<_>, Vec<_>) = {
+            let mut cache = self.caches.releasable.lock();
+            cache.expire(Instant::now(), CACHE_TTL);
+            addresses
+                .iter()
+                .partition_map(|address| match cache.get(&address.0) {
+                    Some(&largest) if body_bytes <= largest => Either::Left(largest),
                     _ => Either::Right(address),
-                }
-            });
+                })
+        };
         let Some((first, _)) = unknown.first() else {
             return Ok(known.into_iter().min().unwrap_or(body_bytes));
         };
@@ -98,8 +101,10 @@ impl Control {
         {
             return Err(refused);
         }
+        let mut cache = self.caches.releasable.lock();
+        cache.refresh(Instant::now(), CACHE_TTL);
         for (target, _) in unknown {
-            self.caches.releasable.set(target, body_bytes);
+            cache.insert(target.clone(), body_bytes, 1);
         }
         Ok(body_bytes)
     }

@@ -10,7 +10,7 @@ use globset::GlobSet;
 use parking_lot::Mutex;
 
 use super::mark_protocol::MarkProtocol;
-use crate::broker::{BrokerError, Channel};
+use crate::broker::{BrokerError, Channel, PermissionCache};
 use crate::context::Context;
 use crate::message::Target;
 use crate::store::{Command, Health, SettingKind, StoreError};
@@ -32,7 +32,7 @@ pub struct Control {
 pub struct ControlCaches {
     /// This cache holds the largest body that xdelay's user is known to be able to release to each
     /// target.
-    pub releasable: TtlCache<usize>,
+    pub releasable: Mutex<PermissionCache<Target, usize, CACHED_MAX>>,
     /// This cache says whether each exchange had the plugin's type, as a check or a client's
     /// declare showed.
     pub plugins: TtlCache<bool>,

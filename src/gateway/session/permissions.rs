@@ -3,11 +3,10 @@
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
-use foldhash::HashSet;
 use itertools::Itertools;
 
 use crate::amqp::{FrameCodec, FrameKind, Method, Properties, header_fits, parse_content_header};
-use crate::broker::DryRun;
+use crate::broker::{DryRun, PermissionCache};
 use crate::gateway::mark_cache::MarkCache;
 use crate::message::Target;
 
@@ -31,45 +30,38 @@ pub struct PermissionCheck {
 
 #[derive(Debug, Default)]
 pub struct Permissions {
-    since: Option<Instant>,
-    proven: HashSet<DryRun>,
-    proven_bytes: usize,
+    cache: PermissionCache<DryRun, (), CACHE_BYTES_MAX>,
     /// The largest body that the sidecar is known to be able to release.
     largest_body: usize,
 }
 
 impl Permissions {
-    pub fn allow(&self, probes: &[DryRun], body_bytes: usize) -> bool {
-        body_bytes <= self.largest_body && probes.iter().all(|probe| self.proven.contains(probe))
+    pub fn allow(&self, dry_runs: &[DryRun], body_bytes: usize) -> bool {
+        body_bytes <= self.largest_body && dry_runs.iter().all(|it| self.cache.contains(it))
     }
 
-    pub fn insert(&mut self, vetted: PermissionCheck, now: Instant) {
-        self.expire(now, false);
-        if self.proven_bytes > CACHE_BYTES_MAX {
-            *self = Self::default();
+    pub fn insert(&mut self, check: PermissionCheck, now: Instant) {
+        if self.cache.refresh(now, PERMISSION_CACHE_TTL) {
+            self.largest_body = 0;
         }
-        self.since.get_or_insert(now);
-        for probe in vetted.needed.into_iter().chain(vetted.ahead) {
-            let address = probe.exchange.len() + probe.routing_key.len();
-            self.proven_bytes += size_of::<DryRun>() + address + probe.properties.len();
-            self.proven.insert(probe);
+        for dry_run in check.needed.into_iter().chain(check.ahead) {
+            let address = dry_run.exchange.len() + dry_run.routing_key.len();
+            let bytes = size_of::<DryRun>() + address + dry_run.properties.len();
+            self.cache.insert(dry_run, (), bytes);
         }
-        self.largest_body = vetted.body_bytes.max(self.largest_body);
+        self.largest_body = check.body_bytes.max(self.largest_body);
     }
 
     pub fn has_answers(&self) -> bool {
-        self.since.is_some()
+        !self.cache.is_empty()
     }
 
-    pub fn expire(&mut self, now: Instant, congested: bool) {
-        let trust = if congested {
-            CONGESTED_CACHE_TTL
-        } else {
-            PERMISSION_CACHE_TTL
+    pub fn expire(&mut self, now: Instant, is_congested: bool) {
+        let ttl = match is_congested {
+            true => CONGESTED_CACHE_TTL,
+            false => PERMISSION_CACHE_TTL,
         };
-        if self.since.is_some_and(|since| now - since > trust) {
-            *self = Self::default();
-        }
+        self.cache.expire(now, ttl);
     }
 
     /// Adds the publishes to delayed exchanges in `unread` that are not proven.
@@ -102,8 +94,7 @@ impl Permissions {
         });
         // A probe has a header of its own, and the broker closes the connection for a long frame.
         let probes = probes.filter(|it| header_fits(it.properties.len(), codec.frame_max));
-        let unproven =
-            probes.filter(|it| !self.proven.contains(it) && !vetting.needed.contains(it));
+        let unproven = probes.filter(|it| !self.cache.contains(it) && !vetting.needed.contains(it));
         vetting.ahead = unproven.unique().collect();
     }
 }
