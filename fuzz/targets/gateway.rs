@@ -12,7 +12,7 @@ use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Property, Value};
 use xdelay::amqp::{put_content, put_frame};
 use xdelay::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
 use xdelay::gateway::session::{
-    ControlRequest, ControlTask, Limits, LoginPolicy, Now, Session, TaskOutcome,
+    ControlTask, Limits, LoginPolicy, Now, Session, TaskOutcome,
 };
 use xdelay::message::Target;
 use xdelay::store::Health;
@@ -178,11 +178,7 @@ impl Driver {
             | (Some(ControlTask::LookUpMark(..)), 2..)
             | (Some(ControlTask::LookUpMark(_, Some(_))), 1) => TaskOutcome::MarksAreCurrent,
             (_, 0) => TaskOutcome::Refused(refusal),
-            (Some(ControlTask::Authorize(vetting)), _) => {
-                self.session
-                    .send_control_request(&ControlRequest::DryRun(vetting.needed.clone()));
-                TaskOutcome::Authorized(vetting)
-            }
+            (Some(ControlTask::CheckRelease(_, bytes)), _) => TaskOutcome::ReleaseAllowed(bytes),
             (_, 1) => TaskOutcome::Forward,
             _ => TaskOutcome::Changed,
         };

@@ -1,65 +1,28 @@
-//! Whether a publish may be held: the broker would take it from the client now, and from the
-//! sidecar later.
+//! Checks that xdelay's own user will be able to release a message later. This is step 3 of the
+//! permission check that `session/authorize.rs` describes, and a bind makes the same check.
 
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use itertools::{Either, Itertools};
 
 use super::error::{NOT_FOUND, TaskError};
-use super::runner::TaskRunner;
 use super::shared_state::Control;
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, DryRun};
-use crate::gateway::session::{ControlRequest, PermissionCheck, TaskOutcome};
 use crate::message::Target;
 
 const CACHE_TTL: Duration = Duration::from_secs(5);
-/// A release connection that is this slow says nothing about rights.
+/// A dry run that takes longer than this says nothing about permissions, and counts as allowed.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_millis(500);
 
-impl TaskRunner<'_> {
-    pub(super) async fn authorize(
-        &self,
-        mut vetting: PermissionCheck,
-    ) -> Result<TaskOutcome, TaskError> {
-        loop {
-            match self.try_authorize(&vetting).await {
-                Ok(body_bytes) => {
-                    vetting.body_bytes = body_bytes;
-                    return Ok(TaskOutcome::Authorized(vetting));
-                }
-                // The refusal may be for a later publish, which has to wait for its turn.
-                Err(TaskError::Refused(_)) if !vetting.ahead.is_empty() => {
-                    vetting.ahead.truncate(vetting.ahead.len() / 4);
-                }
-                Err(stop) => return Err(stop),
-            }
-        }
-    }
-
-    async fn try_authorize(&self, vetting: &PermissionCheck) -> Result<usize, TaskError> {
-        let probes = [&vetting.needed[..], &vetting.ahead].concat();
-        self.ask(ControlRequest::DryRun(probes)).await?;
-        let own = vetting.needed[..1].iter().chain(&vetting.ahead);
-        let addresses = own.unique_by(|it| &it.exchange).map(|probe| {
-            let exchange = String::from_utf8_lossy(&probe.exchange);
-            let target = Target::new(vetting.target.vhost.clone(), exchange);
-            (target, &*probe.routing_key)
-        });
-        let addresses: Vec<_> = addresses.collect();
-        self.control
-            .check_release(&addresses, vetting.body_bytes)
-            .await
-    }
-}
-
 impl Control {
-    /// Refuses what the sidecar's user could never release, and gives the largest body that it is
-    /// known to be able to. Trouble that passes by itself is no reason to refuse.
-    /// The addresses are targets in one vhost, each with a routing key.
+    /// Refuses a message that xdelay's user could never release, and otherwise returns the largest
+    /// body that the user is known to be able to release. A temporary error is no reason to refuse.
+    /// `addresses` has targets in one vhost, each with a routing key.
     pub(super) async fn check_release(
         &self,
-        addresses: &[(Target, &[u8])],
+        addresses: &[(Target, Bytes)],
         body_bytes: usize,
     ) -> Result<usize, TaskError> {
         let (known, unknown): (Vec<_>, Vec<_>) = {
@@ -75,29 +38,30 @@ impl Control {
         let Some((first, _)) = unknown.first() else {
             return Ok(known.into_iter().min().unwrap_or(body_bytes));
         };
-        let probes: Vec<_> = unknown
+        let dry_runs: Vec<_> = unknown
             .iter()
             .map(|(target, key)| {
                 DryRun::new(target.exchange.as_bytes(), key, &Properties::default())
             })
             .collect();
-        let probes: Vec<_> = probes.iter().collect();
-        let outlet = self.context.outlets.for_vhost(&first.vhost);
-        let ask = async {
-            let checker = outlet.preflight_connection().await?;
-            if checker.connection.is_blocked() {
+        let dry_runs: Vec<_> = dry_runs.iter().collect();
+        let connections = self.context.outlets.for_vhost(&first.vhost);
+        let check = async {
+            let preflight = connections.preflight_connection().await?;
+            if preflight.connection.is_blocked() {
                 return Ok(());
             }
-            checker
-                .dry_run(&probes, body_bytes)
+            preflight
+                .dry_run(&dry_runs, body_bytes)
                 .await?
                 .map_err(BrokerError::ChannelClosed)
         };
-        if let Ok(Err(fault @ (BrokerError::ChannelClosed(_) | BrokerError::ConnectionClosed(_)))) =
-            tokio::time::timeout(DRY_RUN_TIMEOUT, ask).await
-            // The client has seen the exchange on its node, and the sidecar's node may lag behind.
-            && !matches!(&fault, BrokerError::ChannelClosed(close) if close.code == NOT_FOUND)
-            && let refused @ TaskError::Refused(_) = fault.into()
+        if let Ok(Err(error @ (BrokerError::ChannelClosed(_) | BrokerError::ConnectionClosed(_)))) =
+            tokio::time::timeout(DRY_RUN_TIMEOUT, check).await
+            // A 404 is temporary: the client has seen the exchange on its own node, and xdelay's
+            // node may lag behind.
+            && !matches!(&error, BrokerError::ChannelClosed(close) if close.code == NOT_FOUND)
+            && let refused @ TaskError::Refused(_) = error.into()
         {
             return Err(refused);
         }

@@ -58,7 +58,7 @@ impl TaskRunner<'_> {
             return Err(ReplyCode::PreconditionFailed.because(cause).into());
         }
         control
-            .check_release(&[(target.clone(), &binding.routing_key)], 0)
+            .check_release(&[(target.clone(), binding.routing_key.clone())], 0)
             .await?;
         topology::declare_exchange_and_queue(&mut control.own_channel(target).await?, &front)
             .await?;

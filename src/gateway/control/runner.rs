@@ -33,7 +33,10 @@ impl<'a> TaskRunner<'a> {
 
     pub async fn run(self, task: ControlTask) -> TaskOutcome {
         let outcome = match task {
-            ControlTask::Authorize(vetting) => self.authorize(vetting).await,
+            ControlTask::CheckRelease(addresses, body_bytes) => {
+                let largest_body = self.control.check_release(&addresses, body_bytes).await;
+                largest_body.map(TaskOutcome::ReleaseAllowed)
+            }
             ControlTask::AwaitMarks => Ok(self.wait_for_current_marks().await),
             ControlTask::ServeVhost(vhost) => {
                 self.control.serve_vhost(&vhost).await;

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::buffers::{BrokerOutput, ClientOutput, PendingCommits};
 use super::control_channel::ControlChannel;
 use super::handshake::{FIRST_FRAME_MAX, HandshakePhase};
-use super::permissions::Permissions;
+use super::permissions::{PermissionCheck, Permissions};
 use super::{BodyBuffers, ControlTask, Limits, Login, LoginPolicy, Now};
 use crate::amqp::{Close, FrameCodec, Malformed};
 use crate::gateway::mark_cache::MarkCache;
@@ -27,6 +27,8 @@ pub enum Interrupt {
     Wait,
     /// It waits for the outcome of this.
     RunTask(Box<ControlTask>),
+    /// The frame waits for this permission check.
+    Authorize(Box<PermissionCheck>),
     /// It closes its channel.
     Refuse(Close),
     /// It closes the connection.

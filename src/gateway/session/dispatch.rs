@@ -29,7 +29,7 @@ impl Session {
     }
 
     pub(super) fn handle_client_input(&mut self) {
-        while !self.awaits_task && !self.shutdown.ignores_client {
+        while !self.is_client_paused() && !self.shutdown.ignores_client {
             let frame = match self.from_client.next(self.connection.codec()) {
                 Ok(Some(frame)) => frame,
                 Ok(None) => return,
@@ -48,24 +48,44 @@ impl Session {
                 }
                 Err(Interrupt::Abort(close)) => return self.abort(close),
                 Err(Interrupt::Wait) => return self.from_client.waiting_frame = Some(frame),
-                Err(Interrupt::RunTask(errand)) => self.start_task(*errand, frame),
+                Err(Interrupt::RunTask(task)) => {
+                    self.from_client.waiting_frame = Some(frame);
+                    self.start_task(*task);
+                }
+                Err(Interrupt::Authorize(check)) => {
+                    self.from_client.waiting_frame = Some(frame);
+                    self.start_permission_check(check);
+                }
             }
         }
     }
 
-    fn start_task(&mut self, mut errand: ControlTask, frame: Frame) {
-        let (core, unread) = (&mut self.connection, &self.from_client.bytes);
-        if let ControlTask::Authorize(vetting) = &mut errand {
-            core.permissions
-                .look_ahead(vetting, unread, core.codec(), &mut core.marks);
+    /// Returns true while the client's frames wait for a control task or a permission check.
+    pub(super) fn is_client_paused(&self) -> bool {
+        self.awaits_task || self.permission_check.is_some()
+    }
+
+    pub(super) fn start_task(&mut self, task: ControlTask) {
+        (self.next_task, self.awaits_task) = (Some(task), true);
+    }
+
+    /// Stops waiting for a control task or a permission check, whose result is then ignored.
+    pub(super) fn drop_task_and_check(&mut self) {
+        (self.next_task, self.awaits_task) = (None, false);
+        self.permission_check = None;
+    }
+
+    /// Finishes the frame that waited for a control task or a permission check. The cached marks are
+    /// dropped, because the outcome may mean that an exchange has changed.
+    pub(super) fn finish_waiting_frame(&mut self, outcome: TaskOutcome) {
+        self.connection.marks.clear();
+        if let Some(frame) = self.from_client.waiting_frame.take() {
+            self.finish_frame(&frame, outcome);
         }
-        self.from_client.waiting_frame = Some(frame);
-        self.next_task = Some(errand);
-        self.awaits_task = true;
     }
 
     /// Ends a frame of the client's that was not simply handled.
-    pub(super) fn finish_frame(&mut self, frame: &Frame, outcome: TaskOutcome) {
+    fn finish_frame(&mut self, frame: &Frame, outcome: TaskOutcome) {
         let core = &mut self.connection;
         core.set_blocked(false);
         let channel = self.channels.get_mut(&frame.channel);
@@ -172,10 +192,10 @@ impl Session {
                 }
                 id => {
                     if (core.phase, id) == (HandshakePhase::OpenOk, methods::CONNECTION_OPEN_OK) {
-                        self.next_task = Some(ControlTask::ServeVhost(core.marks.vhost.clone()));
-                        self.awaits_task = true;
+                        let vhost = core.marks.vhost.clone();
+                        self.start_task(ControlTask::ServeVhost(vhost));
                     }
-                    return core.on_broker_handshake(frame);
+                    return self.connection.on_broker_handshake(frame);
                 }
             },
             (_, FrameKind::Method) if core.control_channel.owns(frame) => {
@@ -193,6 +213,9 @@ impl Session {
                 {
                     Some(Some(channel)) => channel.on_lookup_checked(reply),
                     Some(None) => {}
+                    None if self.permission_check.is_some() && !self.awaits_task => {
+                        self.on_dry_run_reply(reply)
+                    }
                     None => self.control_reply = Some(reply),
                 }
             }

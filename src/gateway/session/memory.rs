@@ -50,7 +50,7 @@ impl Session {
                 || matches!(it.state, ChannelState::Refusing(..))
                 || it.consumers.reply_address.awaits_return()
         };
-        self.awaits_task
+        self.is_client_paused()
             || self.connection.control_channel.is_busy()
             || channel.is_some_and(|it| awaits(it))
             || (head.is_some() && !self.can_buffer_replies())

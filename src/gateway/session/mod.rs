@@ -9,6 +9,7 @@
 //!   once that message is durable.
 //! - Every buffer has a bound, past which the session asks for no more input.
 
+mod authorize;
 mod body;
 mod buffers;
 mod bunny;
@@ -32,6 +33,7 @@ mod tests;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
 use self::connection::{ConnectionState, FrameResult, Interrupt};
@@ -48,7 +50,7 @@ pub use control_channel::{ControlReply, ControlRequest};
 pub use handshake::FIRST_FRAME_MAX;
 use handshake::HandshakePhase;
 pub use login::{Login, LoginPolicy};
-pub use permissions::PermissionCheck;
+use permissions::PermissionCheck;
 
 /// What may wait in each buffer.
 const BUFFER_BYTES_MAX: usize = 256 << 10;
@@ -77,7 +79,9 @@ pub struct PeerActivity {
 /// Work that takes several steps with the broker or the store. The client's input waits for it.
 #[derive(Clone, Debug)]
 pub enum ControlTask {
-    Authorize(PermissionCheck),
+    /// The task checks that xdelay's user may release a body of this size to each of these targets,
+    /// with the routing key beside it.
+    CheckRelease(Vec<(Target, Bytes)>, usize),
     ChangeExchange(Target, ExchangeMethod),
     AwaitMarks,
     /// The client has logged in to this vhost.
@@ -88,8 +92,8 @@ pub enum ControlTask {
 
 #[derive(Clone, Debug)]
 pub enum TaskOutcome {
-    /// With as much of what was ahead as the broker would take.
-    Authorized(PermissionCheck),
+    /// xdelay's user may release bodies of up to this size to all the targets that were checked.
+    ReleaseAllowed(usize),
     MarksAreCurrent,
     Changed,
     /// The change needs nothing from the gateway after all.
@@ -106,6 +110,8 @@ pub struct Session {
     channels: HashMap<u16, Box<Channel>>,
     next_task: Option<ControlTask>,
     awaits_task: bool,
+    /// The client's waiting frame is the header of a publish that this check has to allow.
+    permission_check: Option<Box<PermissionCheck>>,
     control_reply: Option<ControlReply>,
     shutdown: shutdown::Shutdown,
 }
@@ -119,6 +125,7 @@ impl Session {
             channels: HashMap::default(),
             next_task: None,
             awaits_task: false,
+            permission_check: None,
             control_reply: None,
             shutdown: shutdown::Shutdown::default(),
         }
@@ -210,16 +217,14 @@ impl Session {
             return;
         }
         match outcome {
-            TaskOutcome::Authorized(vetted) => {
-                self.connection.permissions.insert(vetted, now.instant)
+            TaskOutcome::ReleaseAllowed(bytes) => self.on_release_allowed(bytes, now.instant),
+            TaskOutcome::Refused(close) if self.permission_check.is_some() => {
+                self.on_permission_refused(close)
             }
             TaskOutcome::MarksAreCurrent => self.connection.marks.clear(),
             TaskOutcome::Failed(close) => self.abort(close),
             TaskOutcome::Changed | TaskOutcome::Forward | TaskOutcome::Refused(_) => {
-                self.connection.marks.clear();
-                if let Some(frame) = self.from_client.waiting_frame.take() {
-                    self.finish_frame(&frame, outcome);
-                }
+                self.finish_waiting_frame(outcome)
             }
         }
     }

@@ -8,7 +8,6 @@ use itertools::Itertools;
 use crate::amqp::{FrameCodec, FrameKind, Method, Properties, header_fits, parse_content_header};
 use crate::broker::{DryRun, PermissionCache};
 use crate::gateway::mark_cache::MarkCache;
-use crate::message::Target;
 
 const PERMISSION_CACHE_TTL: Duration = Duration::from_secs(2);
 /// While the client is behind with its reading, the broker's next answer would wait behind its
@@ -21,7 +20,6 @@ const LOOK_AHEAD_BYTES: usize = 256 << 10;
 /// What has to be asked before a publish is held.
 #[derive(Clone, Debug)]
 pub struct PermissionCheck {
-    pub target: Target,
     pub body_bytes: usize,
     pub needed: Vec<DryRun>,
     /// For the publishes that wait behind this one, so that one round trip serves them all.

@@ -253,14 +253,11 @@ impl Channel {
         if self.has_forwarded_change || self.fence == Fence::Sent {
             self.await_fence(core)?;
         }
-        Err(Interrupt::RunTask(Box::new(ControlTask::Authorize(
-            PermissionCheck {
-                target: held.target.clone(),
-                body_bytes,
-                needed: probes.to_vec(),
-                ahead: Vec::new(),
-            },
-        ))))
+        Err(Interrupt::Authorize(Box::new(PermissionCheck {
+            body_bytes,
+            needed: probes.to_vec(),
+            ahead: Vec::new(),
+        })))
     }
 
     fn collect_publish(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {

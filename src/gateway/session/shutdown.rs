@@ -39,7 +39,7 @@ impl Session {
         self.send_close(close);
         self.shutdown.ignores_client = true;
         self.from_client.waiting_frame = None;
-        (self.next_task, self.awaits_task) = (None, false);
+        self.drop_task_and_check();
         self.close_broker_connection();
     }
 
@@ -136,7 +136,7 @@ impl Session {
             self.connection.is_broker_closing,
             self.connection.discards_input,
         ) = (true, true);
-        (self.next_task, self.awaits_task) = (None, false);
+        self.drop_task_and_check();
     }
 
     fn send_close(&mut self, close: Close) {

@@ -43,7 +43,6 @@ struct Simulation {
     broker: Broker,
     truth: GroundTruth,
     commits: VecDeque<Vec<u64>>,
-    check: Option<PermissionCheck>,
     now: Now,
 }
 
@@ -79,7 +78,6 @@ impl Simulation {
             broker: Broker::new(),
             truth: GroundTruth::default(),
             commits: VecDeque::new(),
-            check: None,
             now,
         }
     }
@@ -136,32 +134,12 @@ impl Simulation {
     fn run_tasks(&mut self) {
         let session = &mut self.session;
         session.on_plugin_checked(false, self.now);
-        match session.take_task() {
-            Some(ControlTask::Authorize(vetting)) => {
-                session.send_control_request(&ControlRequest::DryRun(
-                    [&vetting.needed[..], &vetting.ahead].concat(),
-                ));
-                self.check = Some(vetting);
-            }
-            Some(ControlTask::ServeVhost(_)) => {
-                session.on_task_outcome(TaskOutcome::MarksAreCurrent, self.now)
-            }
-            _ => {}
-        }
-        let Some(reply) = session.take_control_reply() else {
-            return;
+        let outcome = match session.take_task() {
+            Some(ControlTask::CheckRelease(_, bytes)) => TaskOutcome::ReleaseAllowed(bytes),
+            Some(ControlTask::ServeVhost(_)) => TaskOutcome::MarksAreCurrent,
+            _ => return,
         };
-        let vetting = self.check.as_mut().unwrap();
-        match reply {
-            Ok(()) => session.on_task_outcome(TaskOutcome::Authorized(vetting.clone()), self.now),
-            Err(close) if vetting.ahead.is_empty() => {
-                session.on_task_outcome(TaskOutcome::Refused(close), self.now)
-            }
-            Err(_) => {
-                vetting.ahead.clear();
-                session.send_control_request(&ControlRequest::DryRun(vetting.needed.clone()));
-            }
-        }
+        session.on_task_outcome(outcome, self.now);
     }
 
     /// Lets everybody finish what they have begun.
@@ -342,8 +320,38 @@ fn replies_that_wait_behind_half_a_delivery_stop_the_reading() {
 }
 
 #[test]
+fn a_publish_that_the_sidecar_could_not_release_is_refused_and_not_stored() {
+    let mut world = Simulation::new(0);
+    world.client.open_plain_channel();
+    world.settle();
+    let (session, broker) = (&mut world.session, &mut world.broker);
+    let mut out = Vec::new();
+    for key in [b"a", b"b"] {
+        client::put_publish(&mut out, 1, DELAYED, key);
+        put_message(&mut out, 1, 0, Some(Value::integer(5)), 8);
+    }
+    session.from_client.bytes.extend_from_slice(&out);
+    // The first refusal may be for the second publish, so the first publish is checked again alone.
+    for _ in 0..2 {
+        session.advance(world.now);
+        assert!(session.take_report().0.is_empty());
+        assert!(session.take_task().is_none(), "the client is checked first");
+        broker.unread.extend(session.output().1.drain(..));
+        broker.read(&mut world.truth, &world.client, &mut world.random);
+        session.from_broker.bytes.extend(broker.out.drain(..));
+        session.advance(world.now);
+        let task = session.take_task();
+        assert!(matches!(task, Some(ControlTask::CheckRelease(_, 8))));
+        let refusal = ReplyCode::AccessRefused.because("no");
+        session.on_task_outcome(TaskOutcome::Refused(refusal), world.now);
+    }
+    session.advance(world.now);
+    assert_eq!(session.take_report().0[0].code, 403);
+    assert!(session.take_commit().is_none());
+}
+
+#[test]
 fn large_probes_are_not_remembered_by_the_thousand() {
-    let target = Target::new("/", "later");
     let probe = |number: u8| crate::broker::DryRun {
         exchange: DELAYED.into(),
         routing_key: vec![number].into(),
@@ -352,7 +360,6 @@ fn large_probes_are_not_remembered_by_the_thousand() {
     let (mut rights, now) = (permissions::Permissions::default(), Instant::now());
     for number in 0..100 {
         let vetted = PermissionCheck {
-            target: target.clone(),
             body_bytes: 0,
             needed: vec![probe(number)],
             ahead: Vec::new(),

@@ -1,0 +1,79 @@
+//! Checks that a publish is permitted before the session holds it.
+//!
+//! The broker never sees a held publish, and so cannot refuse it. The session therefore makes sure
+//! that the broker would accept the publish from the client now, and from the sidecar later:
+//!
+//! 1. At the header frame, `publish.rs` looks for the publish in the connection's permission cache.
+//!    Most publishes are found there, and skip the other steps.
+//! 2. On a miss, the header frame waits. [`Session::start_permission_check`] sends a dry run of the
+//!    publish on the control channel, where the client's permissions apply. It adds the uncached
+//!    publishes that are next in the input buffer, so that one round trip serves them all.
+//! 3. The broker's reply reaches [`Session::on_dry_run_reply`], which starts the control task
+//!    [`ControlTask::CheckRelease`]. That task makes a dry run as the sidecar's own user. It is the
+//!    only step that needs the driver, because it uses another connection.
+//! 4. The task's outcome reaches [`Session::on_release_allowed`], which fills the cache.
+//! 5. The session handles the header frame again, like any frame that has waited, and now finds the
+//!    publish in the cache. Starting afresh also picks up a change of the marks or of the store's
+//!    health during the check.
+//!
+//! A refusal in step 2 or 3 reaches [`Session::on_permission_refused`]. The broker does not say
+//! which publish it refuses, so the check restarts with fewer of the later publishes. A refusal of
+//! the waiting publish alone closes the client's channel with the broker's error.
+
+use std::time::Instant;
+
+use itertools::Itertools;
+
+use super::permissions::PermissionCheck;
+use super::{ControlReply, ControlRequest, ControlTask, Session, TaskOutcome};
+use crate::amqp::Close;
+
+impl Session {
+    pub(super) fn start_permission_check(&mut self, mut check: Box<PermissionCheck>) {
+        let core = &mut self.connection;
+        let unread = &self.from_client.bytes;
+        core.permissions
+            .look_ahead(&mut check, unread, core.codec(), &mut core.marks);
+        self.send_dry_runs(check);
+    }
+
+    fn send_dry_runs(&mut self, check: Box<PermissionCheck>) {
+        let dry_runs = [&check.needed[..], &check.ahead].concat();
+        self.send_control_request(&ControlRequest::DryRun(dry_runs));
+        self.permission_check = Some(check);
+    }
+
+    pub(super) fn on_dry_run_reply(&mut self, reply: ControlReply) {
+        if let Err(close) = reply {
+            return self.on_permission_refused(close);
+        }
+        let Some(check) = &self.permission_check else {
+            return;
+        };
+        // A second entry in `needed` is the reply to a cancel, which is not released to a target.
+        let publishes = check.needed[..1].iter().chain(&check.ahead);
+        let addresses = publishes.unique_by(|it| &it.exchange).filter_map(|it| {
+            let target = self.connection.marks.target(&it.exchange)?;
+            Some((target, it.routing_key.clone()))
+        });
+        let task = ControlTask::CheckRelease(addresses.collect(), check.body_bytes);
+        self.start_task(task);
+    }
+
+    pub(super) fn on_release_allowed(&mut self, body_bytes: usize, now: Instant) {
+        if let Some(mut check) = self.permission_check.take() {
+            check.body_bytes = body_bytes;
+            self.connection.permissions.insert(*check, now);
+        }
+    }
+
+    pub(super) fn on_permission_refused(&mut self, close: Close) {
+        match self.permission_check.take() {
+            Some(mut check) if !check.ahead.is_empty() => {
+                check.ahead.truncate(check.ahead.len() / 4);
+                self.send_dry_runs(check);
+            }
+            _ => self.finish_waiting_frame(TaskOutcome::Refused(close)),
+        }
+    }
+}
