@@ -5,7 +5,6 @@
 mod command;
 mod config;
 pub mod local;
-mod packed;
 pub mod postgres;
 mod query;
 mod rules;
