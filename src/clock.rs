@@ -13,6 +13,13 @@ const DRIFT_DIVISOR: u32 = 2000;
 
 static FOLLOWED: RwLock<Option<Followed>> = RwLock::new(None);
 
+/// Another clock showed `time`, counted from the Unix epoch, at some instant after it was `asked`.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    pub time: Duration,
+    pub asked: Instant,
+}
+
 /// What another clock read at one instant, as closely as that is known.
 #[derive(Clone, Copy, Debug)]
 struct Followed {
@@ -43,10 +50,10 @@ pub fn until(time_ms: u64) -> Duration {
     Duration::from_millis(time_ms).saturating_sub(bounds().0)
 }
 
-/// From now on, keeps the time of a clock that gave this `reading` since it was `asked`.
-pub fn follow(reading: Duration, asked: Instant) {
+/// Makes the whole process keep the time of the clock that has just given this reading.
+pub fn follow(Reading { time, asked }: Reading) {
     let mut followed = FOLLOWED.write();
-    *followed = Some(Followed::new(*followed, reading, asked, Instant::now()));
+    *followed = Some(Followed::new(*followed, time, asked, Instant::now()));
 }
 
 /// RFC 3339 in UTC, with milliseconds.

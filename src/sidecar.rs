@@ -17,7 +17,7 @@ use crate::store::local::Local;
 use crate::store::postgres::{Address, Postgres};
 use crate::store::{Health, Store};
 use crate::telemetry::{Metrics, Readiness};
-use crate::{deleted_vhosts, gateway, http, intake, release};
+use crate::{clock, deleted_vhosts, gateway, http, intake, release};
 
 /// The two timeouts of a stop add up to less than the 10 s that Docker allows after SIGTERM.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
@@ -143,7 +143,8 @@ async fn open_store(
 ) -> Result<Store> {
     let commit_seconds = metrics.commit_seconds.clone();
     if let Some(address) = postgres {
-        let store = Postgres::open(address, max_bytes, commit_seconds).await;
+        // Instances that share a store must agree on the time, so each follows the database's clock.
+        let store = Postgres::open(address, max_bytes, commit_seconds, clock::follow).await;
         let store = store.context("cannot use the database of --postgres-url")?;
         return Ok(Arc::new(store));
     }

@@ -43,6 +43,7 @@ use super::{
     ListPage, ListQuery, Loaded, MessageKey, Outcome, StoreError, StoreFuture, Stored,
     TargetFilter, TargetStats, WakeQueue,
 };
+use crate::clock::Reading;
 use crate::message::{Receipt, Target};
 use connection::Connection;
 use writer::Request;
@@ -68,6 +69,7 @@ struct Instance {
     process_id: u64,
     max_bytes: Option<u64>,
     commit_seconds: Histogram,
+    on_clock_reading: fn(Reading),
     wake_queue: WakeQueue,
     config: Config,
     health: watch::Sender<Health>,
@@ -79,18 +81,22 @@ struct Instance {
 }
 
 impl Postgres {
-    /// Waits for as long as the database cannot be reached. From then on, [`crate::clock`] follows
-    /// the database's.
+    /// Opens the store, and waits for as long as the database cannot be reached.
+    ///
+    /// The store passes each reading of the database's clock to `on_clock_reading`. A reading comes
+    /// before this function returns, and before the store serves again after a reconnect.
     pub async fn open(
         address: Address,
         max_bytes: Option<u64>,
         commit_seconds: Histogram,
+        on_clock_reading: fn(Reading),
     ) -> Result<Self, PgError> {
         let shared = Arc::new(Instance {
             address,
             process_id: random()?,
             max_bytes,
             commit_seconds,
+            on_clock_reading,
             wake_queue: WakeQueue::default(),
             config: Config::default(),
             health: watch::Sender::new(Health::Ready),

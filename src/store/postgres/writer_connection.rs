@@ -114,7 +114,8 @@ impl WriterConnection {
         let (shared, asked) = (self.instance.clone(), Instant::now());
         self.poll_at = asked + POLL_PERIOD;
         let store = self.connection.one(step!(STORE)).await?;
-        clock::follow(Duration::from_micros(unsigned(&store, 0)?), asked);
+        let time = Duration::from_micros(unsigned(&store, 0)?);
+        (shared.on_clock_reading)(clock::Reading { time, asked });
 
         let version = unsigned(&store, 1)?;
         if Some(version) != self.settings_version {

@@ -73,7 +73,7 @@ async fn connect(url: &str, max_bytes: Option<u64>) -> Result<Store, postgres::P
         Metrics::default().commit_seconds,
     );
     Ok(Arc::new(
-        postgres::Postgres::open(address, max_bytes, timer).await?,
+        postgres::Postgres::open(address, max_bytes, timer, |_| {}).await?,
     ))
 }
 

@@ -1,5 +1,8 @@
 //! Several stores on one database, and what a database can do to them.
 
+use std::sync::OnceLock;
+use std::time::{Duration, UNIX_EPOCH};
+
 use futures_util::future::{join_all, try_join_all};
 
 use super::*;
@@ -27,6 +30,18 @@ async fn instances_that_start_together_make_one_store() {
     let database = Database::new().await;
     let stores = join_all((0..6).map(|_| instance(&database))).await;
     assert!(stores.iter().all(|store| store.id() == stores[0].id()));
+}
+
+#[tokio::test]
+async fn the_store_has_offered_a_reading_of_its_clock_by_the_time_that_it_opens() {
+    static READING: OnceLock<Duration> = OnceLock::new();
+    let database = Database::new().await;
+    let address = Address::parse(&database.url()).unwrap();
+    let timer = Metrics::default().commit_seconds;
+    let before = UNIX_EPOCH.elapsed().unwrap();
+    let open = postgres::Postgres::open(address, None, timer, |it| _ = READING.set(it.time));
+    let _store = open.await.unwrap();
+    assert!((before..UNIX_EPOCH.elapsed().unwrap()).contains(READING.get().unwrap()));
 }
 
 #[tokio::test]
