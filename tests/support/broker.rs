@@ -1,4 +1,4 @@
-//! A real RabbitMQ node, with its own ports, port mapper and folder.
+//! This file runs a real RabbitMQ node, with its own ports, port mapper and folder.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,8 @@ use super::wait::eventually;
 const NODE: &str = "rabbit@localhost";
 const COOKIE: &str = ".erlang.cookie";
 const LOOPBACK_ONLY: &str = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}";
-/// Several nodes share the machine: none may spin, or pin itself to a core.
+/// Several nodes share the machine, so these flags keep a node from spinning or pinning itself to a
+/// core.
 const FRUGAL: &str = "+pc unicode +stbt u +sbwt none +sbwtdcpu none +sbwtdio none";
 
 pub struct Broker {
@@ -26,7 +27,7 @@ pub struct Broker {
     pub management: Management,
     name: String,
     node: Option<Process>,
-    /// The nodes of a cluster use that of the first.
+    /// Only the first node of a cluster has a port mapper, which the other nodes share.
     port_mapper: Option<Process>,
     port_mapper_port: u16,
     distribution_port: u16,
@@ -39,19 +40,19 @@ pub struct BrokerSetup {
     plugins: Vec<String>,
     env: String,
     installation: Option<PathBuf>,
-    /// The port mapper and the cookie of a cluster to join.
+    /// These are the port mapper's port and the cookie file of a cluster to join.
     cluster: Option<(u16, PathBuf)>,
 }
 
 impl Broker {
-    /// The node for all tests that keep to their own vhost.
+    /// Returns the node that is shared by all tests that keep to their own vhost.
     pub async fn shared() -> &'static Broker {
         static SHARED: OnceCell<Broker> = OnceCell::const_new();
         SHARED.get_or_init(|| Broker::private().start()).await
     }
 
-    /// A node for one test, which may kill it, block it or configure it. A boot costs seconds of
-    /// CPU, so prefer the shared one behind a `Proxy`.
+    /// Sets up a node for one test, which may kill, block or configure it. A boot costs seconds of
+    /// CPU, so prefer the shared node behind a `Proxy`.
     pub fn private() -> BrokerSetup {
         BrokerSetup {
             config: String::new(),
@@ -66,19 +67,20 @@ impl Broker {
         Vhost::create(self).await
     }
 
-    /// The default vhost, as `guest`.
+    /// Returns the URL of the default vhost, with the user `guest`.
     pub fn url(&self) -> String {
         format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.port)
     }
 
-    /// Major and minor.
+    /// Returns the major and minor number of the broker's version.
     pub async fn version(&self) -> (u32, u32) {
-        // The management API's overview fails for a moment after a boot.
+        // This asks over AMQP, because the management API's overview fails for a moment after a
+        // boot.
         let endpoint = Endpoint::new(vec![self.url().parse().unwrap()], Default::default());
-        let link = Connection::open(&endpoint.unwrap(), "/", "test")
+        let connection = Connection::open(&endpoint.unwrap(), "/", "test")
             .await
             .unwrap();
-        let mut parts = link.negotiated.broker_version.split('.');
+        let mut parts = connection.negotiated.broker_version.split('.');
         let mut number = || parts.next().unwrap().parse().unwrap();
         (number(), number())
     }
@@ -87,12 +89,12 @@ impl Broker {
         self.node.as_ref().expect("the broker is down")
     }
 
-    /// Its configuration, log and `data` folder.
+    /// Returns the folder with the node's configuration, log and `data` folder.
     pub fn dir(&self) -> &Path {
         self.dir.path()
     }
 
-    /// SIGKILL.
+    /// Kills the node with SIGKILL.
     pub fn kill(&mut self) {
         self.node = None;
     }
@@ -125,9 +127,10 @@ impl Broker {
         output_of(command.args(args)).await
     }
 
-    /// One of the scripts in its `sbin`, set up for this node.
+    /// Returns a command for one of the installation's `sbin` scripts, set up for this node.
     pub fn command(&self, script: &str) -> Command {
-        // conda's layout, then that of Debian's package and of the generic build.
+        // The first layout is conda's. The second is that of Debian's package and of the generic
+        // build.
         let scripts = ["lib/rabbitmq/sbin", "sbin"]
             .map(|folder| self.installation.join(folder))
             .into_iter()
@@ -186,7 +189,7 @@ impl BrokerSetup {
         self
     }
 
-    /// Another RabbitMQ than the one in `XDELAY_TEST_RABBITMQ`.
+    /// Runs the RabbitMQ in `folder`, in place of the one in `XDELAY_TEST_RABBITMQ`.
     pub fn installation(mut self, folder: impl Into<PathBuf>) -> Self {
         self.installation = Some(folder.into());
         self
@@ -206,7 +209,7 @@ impl BrokerSetup {
         broker
     }
 
-    /// A node that has its ports, and boots at `restart`.
+    /// Returns a node that has its ports, but boots only at `restart`.
     pub fn stopped(self) -> Broker {
         let installation = self
             .installation

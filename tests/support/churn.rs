@@ -1,4 +1,5 @@
-//! Clients that declare a delayed exchange and publish to it, while another keeps deleting it.
+//! This file runs clients that declare a delayed exchange and publish to it, while another client
+//! keeps deleting it.
 
 use std::cell::Cell;
 
@@ -11,8 +12,8 @@ use super::message::{Message, table, text};
 
 const NAME: &str = "churn";
 
-/// Deletes the exchange this many times, and gives how many messages of an hour's delay reached
-/// its queue. Each URL is a gateway's. Nothing stays pending.
+/// Deletes the exchange `deletes` times, and returns how many messages with an hour's delay reached
+/// its queue. Each URL is a gateway's. No message stays pending.
 pub async fn delete_while_declaring(urls: &[String], deletes: usize) -> u32 {
     super::within("the deletes and declares to end", race(urls, deletes)).await
 }

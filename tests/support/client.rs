@@ -1,4 +1,4 @@
-//! An application's connection to the broker.
+//! This file has a lapin client that stands for an application connected to the broker.
 
 use std::collections::VecDeque;
 
@@ -15,7 +15,7 @@ use super::wait::{eventually, within};
 
 pub struct Client {
     pub connection: Connection,
-    /// In confirm mode.
+    /// This channel is in confirm mode.
     pub channel: Channel,
 }
 
@@ -80,7 +80,7 @@ impl Client {
         deleting.await.unwrap();
     }
 
-    /// The queue as it is now, or `None` if it does not exist.
+    /// Returns the queue's current counts, or `None` if the queue does not exist.
     pub async fn inspect(&self, queue: &str) -> Option<lapin::Queue> {
         let options = QueueDeclareOptions {
             passive: true,
@@ -92,7 +92,7 @@ impl Client {
         found.await.ok()
     }
 
-    /// How many messages are ready in the queue.
+    /// Returns how many messages are ready in the queue.
     pub async fn depth(&self, queue: &str) -> u32 {
         let found = self.inspect(queue).await;
         found.expect("no such queue").message_count()
@@ -126,7 +126,7 @@ impl Client {
         self.send_all([message]).await;
     }
 
-    /// Like `send`, with many confirms outstanding.
+    /// Works like `send`, with many confirms outstanding at a time.
     pub async fn send_all(&self, messages: impl IntoIterator<Item = Message>) {
         const WINDOW: usize = 1_000;
         let mut unconfirmed = VecDeque::new();

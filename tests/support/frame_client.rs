@@ -1,4 +1,5 @@
-//! A client on bare frames, for messages that lapin can neither send nor read.
+//! This file has a client that works on raw frames, for messages that lapin can neither send nor
+//! read.
 
 use amq_protocol::protocol::{AMQPClass, basic, channel, connection};
 use futures_util::StreamExt;
@@ -17,7 +18,7 @@ use super::wait::within;
 const FRAME_MAX: usize = 131_072;
 const CHANNEL: u16 = 1;
 
-/// One channel, as `guest`, with no heartbeats.
+/// A `FrameClient` logs in as `guest`, and has one channel and no heartbeats.
 pub struct FrameClient(FramedRead<TcpStream, FrameCodec>);
 
 impl FrameClient {
@@ -50,7 +51,7 @@ impl FrameClient {
         wire
     }
 
-    /// With no confirm.
+    /// Publishes without waiting for a confirm.
     pub async fn publish(
         &mut self,
         exchange: &str,
@@ -75,7 +76,7 @@ impl FrameClient {
         self.call(CHANNEL, AMQPClass::Basic(consume)).await;
     }
 
-    /// The next delivery.
+    /// Waits for the next delivery.
     pub async fn next(&mut self) -> Content {
         let mut assembly = ContentAssembler::default();
         loop {

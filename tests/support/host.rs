@@ -1,4 +1,4 @@
-//! What tests take from the machine: ports, folders and installed programs.
+//! This file gives tests what they need from the machine: ports, folders and installed programs.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -12,12 +12,12 @@ use tokio::process::Command;
 
 use super::process::AtExit;
 
-/// Below the kernel's ephemeral range, so that no outgoing connection takes a port while its
-/// server is down for a restart.
+/// These ports are below the kernel's ephemeral range, so that no outgoing connection takes a port
+/// while its server is down for a restart.
 const PORTS: Range<u16> = 16_000..25_600;
 const BLOCK: u16 = 100;
 
-/// A loopback port that no other test, in this process or another, is given.
+/// Returns a loopback port that no other test, in this process or another, is given.
 pub fn free_port() -> u16 {
     static CLAIMED: Mutex<(Range<u16>, Vec<File>)> = Mutex::new((0..0, Vec::new()));
     let (unused, locks) = &mut *CLAIMED.lock();
@@ -41,7 +41,7 @@ fn claim_block() -> (u16, File) {
         .expect("every block of test ports is taken")
 }
 
-/// A folder that goes when it is dropped, or else when the process ends.
+/// Returns a folder that is removed when it is dropped, or else when the process ends.
 pub fn scratch_dir() -> TempDir {
     static ROOT: LazyLock<(PathBuf, AtExit)> = LazyLock::new(|| {
         let root = TempDir::with_prefix("xdelay-test-").unwrap().keep();
@@ -52,14 +52,15 @@ pub fn scratch_dir() -> TempDir {
     TempDir::new_in(&ROOT.0).unwrap()
 }
 
-/// The Python that has the AMQP clients.
+/// Returns a command for the Python that has the AMQP client libraries installed.
 pub fn python() -> Command {
     let mut command = Command::new(installed("XDELAY_TEST_VENV", "venv").join("bin/python"));
     command.kill_on_drop(true);
     command
 }
 
-/// The folder that `variable` names, or else the one that `scripts/test` fills.
+/// Returns the folder that the environment variable names, or else the one that `scripts/test`
+/// installs into.
 pub fn installed(variable: &str, default: &str) -> PathBuf {
     let folder = std::env::var_os(variable).map_or_else(|| cache().join(default), PathBuf::from);
     assert!(

@@ -1,4 +1,4 @@
-//! HTTP, for the sidecar's endpoints and the broker's management API.
+//! This file makes HTTP requests to the sidecar's endpoints and to the broker's management API.
 
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ impl Response {
     }
 }
 
-/// Any status is an answer; an error means that nothing answered.
+/// Returns the response whatever its status is. An error means that nothing answered.
 pub async fn request(
     method: &str,
     url: &str,
@@ -49,7 +49,7 @@ pub async fn request(
     tokio::task::spawn_blocking(call).await.unwrap()
 }
 
-/// The broker's management API, as `guest`. Paths are those under `/api/`.
+/// `Management` calls the broker's management API as `guest`. Paths are relative to `/api/`.
 #[derive(Clone, Copy)]
 pub struct Management {
     pub port: u16,

@@ -1,4 +1,4 @@
-//! What a consumer receives, and when.
+//! This file records what a consumer receives, and when.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use super::requested_times;
 use super::wait::within;
 
-/// A task of its own notes the time of each delivery, however late the test looks at it.
+/// An `Inbox` has a task that notes the time of each delivery, however late the test reads it.
 pub struct Inbox {
     arrivals: mpsc::UnboundedReceiver<Arrival>,
 }
@@ -59,12 +59,12 @@ impl Inbox {
         arrivals
     }
 
-    /// The numbers in the next `count` bodies.
+    /// Returns the numbers in the next `count` bodies.
     pub async fn numbers(&mut self, count: usize) -> Vec<usize> {
         self.take(count).await.iter().map(Arrival::number).collect()
     }
 
-    /// Waits for each of the numbers below `count`, however often it comes.
+    /// Waits until each number below `count` has arrived at least once.
     pub async fn each_at_least_once(&mut self, count: usize) {
         let mut missing = BTreeSet::from_iter(0..count);
         while !missing.is_empty() {
@@ -74,8 +74,8 @@ impl Inbox {
         }
     }
 
-    /// Everything before the message with this body. Sent last, such a marker proves that nothing
-    /// else came, with no waiting for silence.
+    /// Returns everything that arrives before the message whose body is `marker`. A marker that is
+    /// sent last proves that nothing else came, with no waiting for silence.
     pub async fn before(&mut self, marker: &str) -> Vec<Arrival> {
         let mut arrivals = Vec::new();
         loop {
@@ -87,7 +87,8 @@ impl Inbox {
         }
     }
 
-    /// For when no marker can show that nothing comes.
+    /// Asserts that nothing arrives for `period`. Use this only where no marker message can show
+    /// that.
     pub async fn assert_silent(&mut self, period: Duration) {
         if let Ok(arrival) = tokio::time::timeout(period, self.arrivals.recv()).await {
             panic!("expected silence, got {arrival:?}");
@@ -112,7 +113,7 @@ impl Arrival {
         self.properties.headers().as_ref()?.inner().get(name)
     }
 
-    /// A header that must be there, as text.
+    /// Returns the text of a header, and panics if the header is missing.
     pub fn header_text(&self, name: &str) -> &str {
         match self.header(name) {
             Some(AMQPValue::LongString(value)) => str::from_utf8(value.as_bytes()).unwrap(),
@@ -120,19 +121,19 @@ impl Arrival {
         }
     }
 
-    /// Sorted.
+    /// Returns the names of the headers, sorted.
     pub fn header_names(&self) -> Vec<&str> {
         let headers = self.properties.headers().iter().flatten();
         headers.map(|(name, _)| name.as_str()).collect()
     }
 
-    /// `x-delayed-due`, as Unix milliseconds.
+    /// Returns `x-delayed-due` as Unix milliseconds.
     pub fn due_ms(&self) -> i64 {
         let due: Timestamp = self.header_text("x-delayed-due").parse().unwrap();
         due.as_millisecond()
     }
 
-    /// Asserts that it came no sooner than its publisher asked, by the publisher's clock.
+    /// Asserts that the message came no sooner than its publisher asked, by the publisher's clock.
     pub fn assert_not_early(&self) {
         let receipt = self.header_text("x-delayed-receipt");
         let Some(asked_ms) = requested_times::earliest_ms(&self.body, receipt, self.at_ms()) else {
@@ -143,7 +144,8 @@ impl Arrival {
         self.assert_not_before(asked_ms);
     }
 
-    /// For a time that no header asked for. The sidecar must keep to its own due time as well.
+    /// Asserts that the message came no sooner than a time that no header asked for, and no sooner
+    /// than the due time that the sidecar gave it.
     pub fn assert_not_before(&self, earliest_ms: i64) {
         let early = earliest_ms.max(self.due_ms()) - self.at_ms();
         assert!(early <= 0, "{early} ms early: {self:?}");

@@ -1,4 +1,4 @@
-//! Taking a quorum queue's majority away on a single node, and giving it back.
+//! This file takes a quorum queue's majority away on a single node, and gives it back.
 
 use super::broker::Broker;
 

@@ -1,4 +1,4 @@
-//! A message as a test publishes it.
+//! This file builds the messages that tests publish.
 
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
@@ -15,7 +15,7 @@ pub struct Message {
 }
 
 impl Message {
-    /// A persistent, mandatory, empty message for the intake.
+    /// Returns a persistent, mandatory, empty message for the intake.
     pub fn to(routing_key: &str) -> Self {
         Self {
             exchange: INTAKE.into(),
@@ -32,17 +32,17 @@ impl Message {
         self
     }
 
-    /// `x-delay-exchange`.
+    /// Sets `x-delay-exchange`.
     pub fn target(self, exchange: &str) -> Self {
         self.header("x-delay-exchange", text(exchange))
     }
 
-    /// `x-delay`.
+    /// Sets `x-delay`.
     pub fn delay(self, milliseconds: i64) -> Self {
         self.header("x-delay", milliseconds)
     }
 
-    /// `x-delay-until`.
+    /// Sets `x-delay-until`.
     pub fn until(self, unix_milliseconds: i64) -> Self {
         self.header("x-delay-until", unix_milliseconds)
     }
@@ -63,7 +63,7 @@ impl Message {
         self
     }
 
-    /// A body that `Arrival::number` reads back.
+    /// Sets a body that `Arrival::number` reads back.
     pub fn number(self, number: usize) -> Self {
         self.body(number.to_string())
     }

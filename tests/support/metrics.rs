@@ -1,10 +1,10 @@
-//! One scrape of `/metrics`.
+//! This file reads values out of one scrape of `/metrics`.
 
 pub struct Metrics(pub String);
 
 impl Metrics {
-    /// The sum of the series that match a selector such as `name` or `name{a="1",b="2"}`, or
-    /// `None` if none does. Label values hold no commas.
+    /// Returns the sum of the series that match a selector such as `name` or `name{a="1",b="2"}`,
+    /// or `None` if no series matches. Label values must hold no commas.
     pub fn find(&self, selector: &str) -> Option<f64> {
         let (name, labels) = split(selector);
         self.0
@@ -19,7 +19,7 @@ impl Metrics {
             .reduce(|sum, value| sum + value)
     }
 
-    /// Like `find`, with 0 for a series that has not appeared yet.
+    /// Works like `find`, but returns 0 for a series that has not appeared yet.
     pub fn sum(&self, selector: &str) -> f64 {
         self.find(selector).unwrap_or(0.0)
     }

@@ -1,4 +1,5 @@
-//! What tests and benchmarks need to drive the real binary against a real RabbitMQ.
+//! This module has what tests and benchmarks need to drive the real binary against a real
+//! RabbitMQ.
 //!
 //! ```ignore
 //! let vhost = Vhost::new().await;
@@ -56,7 +57,7 @@ pub use sidecar::{Sidecar, SidecarSetup, xdelay};
 pub use vhost::{User, Vhost};
 pub use wait::{TEST_TIMEOUT, eventually, now_ms, sleep_until_ms, test_timeout, within};
 
-/// The intake's exchange and its queue.
+/// The intake's exchange and its queue both have this name.
 pub const INTAKE: &str = "x-delayed";
 pub const DEAD_LETTERS: &str = "x-delayed.dead";
 pub const HOUR_MS: i64 = 3_600_000;

@@ -1,4 +1,4 @@
-//! The sidecar as its operator reaches it: by the API, and by the commands.
+//! This file reaches a sidecar as its operator does: through the HTTP API and the command line.
 
 use std::process::Stdio;
 
@@ -12,7 +12,7 @@ use super::process::output_of;
 use super::sidecar::{Sidecar, xdelay};
 use super::wait::within;
 
-/// How a command ended, well or not.
+/// A `CommandOutput` says whether a command succeeded, and what it printed.
 #[derive(Debug)]
 pub struct CommandOutput {
     pub succeeded: bool,
@@ -38,13 +38,13 @@ impl CommandOutput {
 }
 
 impl Sidecar {
-    /// The one that it made at its first start.
+    /// Returns the admin token that the sidecar created at its first start.
     pub fn token(&self) -> String {
         let text = std::fs::read_to_string(self.setup.data_dir.join("admin-token"));
         text.unwrap().trim().into()
     }
 
-    /// `call` is what follows `/api/v1/`.
+    /// Calls the API with the token. `call` is the part of the path after `/api/v1/`.
     pub async fn api(&self, method: &str, call: &str, json: Option<Value>) -> Response {
         let url = self.url(&format!("/api/v1/{call}"));
         let authorization = format!("Bearer {}", self.token());
@@ -52,14 +52,14 @@ impl Sidecar {
         response.await.unwrap()
     }
 
-    /// The first page of pending messages that a query such as `id=a` gives.
+    /// Returns the first page of pending messages for a query such as `id=a`.
     pub async fn pending(&self, query: &str) -> Vec<Value> {
         let response = self.api("GET", &format!("messages?{query}"), None).await;
         assert_eq!(response.status, 200, "{response:?}");
         response.json()["messages"].as_array().unwrap().clone()
     }
 
-    /// A command that is told only where the data folder is.
+    /// Returns an `xdelay` command that is told only where the data folder is.
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = xdelay();
         command.args(args);
@@ -67,7 +67,7 @@ impl Sidecar {
         command
     }
 
-    /// What a command prints. It has to succeed.
+    /// Runs a command that has to succeed, and returns what it printed.
     pub async fn ask(&self, args: &[&str]) -> String {
         output_of(&mut self.command(args)).await
     }
@@ -76,12 +76,13 @@ impl Sidecar {
         serde_json::from_str(&self.ask(&[args, &["--json"]].concat()).await).unwrap()
     }
 
-    /// Runs a command with this on its standard input.
+    /// Runs a command with `input` on its standard input.
     pub async fn attempt(&self, args: &[&str], input: impl AsRef<[u8]>) -> CommandOutput {
         CommandOutput::of(self.command(args), input).await
     }
 
-    /// Runs a command on a pseudo-terminal, where this is typed. All its output is in `stdout`.
+    /// Runs a command on a pseudo-terminal, and types `typed` there. All of the output is in
+    /// `stdout`.
     pub async fn attempt_on_terminal(&self, args: &[&str], typed: &str) -> CommandOutput {
         const SPAWN: &str =
             "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))";
@@ -98,7 +99,7 @@ impl Sidecar {
         CommandOutput::of(command, typed).await
     }
 
-    /// The error of a command that has to fail.
+    /// Runs a command that has to fail, and returns its error.
     pub async fn refusal(&self, args: &[&str]) -> String {
         let ran = self.attempt(args, "").await;
         assert!(!ran.succeeded, "{args:?}: {ran:?}");

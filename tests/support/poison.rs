@@ -1,4 +1,4 @@
-//! Messages that a reader over AMQP 0-9-1 cannot take.
+//! This file publishes messages that a consumer over AMQP 0-9-1 cannot receive.
 
 use serde_json::json;
 use xdelay::amqp::v1::Field::{Binary, Bool, List, Null, Symbol, Text, Uint};
@@ -15,16 +15,18 @@ const DATA: u8 = 0x75;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Poison {
-    /// An AMQP 1.0 message with a UUID application property. It crashes the reader's channel.
+    /// This AMQP 1.0 message has a UUID application property, which crashes the consumer's channel.
     Uuid,
-    /// An AMQP 1.0 message whose content type is too long for 0-9-1. It crashes the channel's writer.
+    /// This AMQP 1.0 message has a content type too long for 0-9-1, which crashes the channel's
+    /// writer.
     LongContentType,
-    /// A header of 3 MiB, published over HTTP.
+    /// This message has a header of 3 MiB, and is published over HTTP.
     HugeHeader,
 }
 
 impl Poison {
-    /// The kinds that this broker takes. RabbitMQ 3 does not keep AMQP 1.0 messages as such.
+    /// Returns the kinds that this broker accepts. RabbitMQ 3 does not keep AMQP 1.0 messages in
+    /// that form.
     pub async fn kinds(broker: &Broker) -> &'static [Self] {
         match broker.version().await >= (4, 0) {
             true => &[Self::Uuid, Self::LongContentType, Self::HugeHeader],
@@ -32,8 +34,8 @@ impl Poison {
         }
     }
 
-    /// Puts one in a queue, and waits for the broker to accept it. It becomes a dead letter with the
-    /// reason `unreadable`, whose body ends with `body`.
+    /// Puts such a message in a queue, and waits for the broker to accept it. The message becomes a
+    /// dead letter with the reason `unreadable`, whose body ends with `body`.
     pub async fn send(self, vhost: &Vhost, queue: &str, body: &str) {
         let mut message = Vec::new();
         List(kind::HEADER, &[Bool(true)]).put(&mut message);

@@ -1,4 +1,4 @@
-//! A real PostgreSQL server, with its own port and folder.
+//! This file runs a real PostgreSQL server, with its own port and folder.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
@@ -16,7 +16,7 @@ use super::host::{free_port, scratch_dir};
 use super::process::{Process, output_of};
 use super::wait::TEST_TIMEOUT;
 
-/// PostgreSQL refuses to run as root.
+/// The server runs under this user id, because PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
 
 pub struct Postgres {
@@ -27,7 +27,7 @@ pub struct Postgres {
     dir: TempDir,
 }
 
-/// An empty database of a test's own.
+/// A `Database` belongs to one test, and starts empty.
 #[derive(Clone)]
 pub struct Database {
     pub name: String,
@@ -36,21 +36,21 @@ pub struct Database {
 }
 
 impl Postgres {
-    /// The server for all tests that keep to their own database.
+    /// Returns the server that is shared by all tests that keep to their own database.
     pub async fn shared() -> &'static Self {
         static SHARED: OnceCell<Postgres> = OnceCell::const_new();
         let config = "max_connections = 300\nshared_buffers = 32MB";
         SHARED.get_or_init(|| Self::start(config)).await
     }
 
-    /// With more lines for `postgresql.conf`.
+    /// Starts a server, with `config` added to `postgresql.conf`.
     pub async fn start(config: &str) -> Self {
         let mut postgres = Self::stopped(config).await;
         postgres.restart().await;
         postgres
     }
 
-    /// A server that has its port and its data, and boots at `restart`.
+    /// Returns a server that has its port and its data, but boots only at `restart`.
     pub async fn stopped(config: &str) -> Self {
         let postgres = Self::empty();
         let options = [
@@ -64,7 +64,7 @@ impl Postgres {
         postgres
     }
 
-    /// A copy that follows this server, and boots at `restart`.
+    /// Returns a standby that follows this server, and boots at `restart`.
     pub async fn standby(&self) -> Self {
         let standby = Self::empty();
         let data = format!("--pgdata={}", standby.data().display());
@@ -91,7 +91,8 @@ impl Postgres {
         }
     }
 
-    /// From the next boot, it runs under `launcher`, in a network where it has this address.
+    /// From its next boot, the server runs under `launcher`, in a network where it has this
+    /// address.
     pub fn move_to(&mut self, host: &str, port: u16, launcher: Vec<String>) {
         (self.host, self.port, self.launcher) = (host.into(), port, launcher);
         self.configure("");
@@ -191,7 +192,7 @@ impl Postgres {
 }
 
 impl Database {
-    /// On the shared server.
+    /// Creates a database on the shared server.
     pub async fn new() -> Self {
         Postgres::shared().await.create().await
     }
@@ -201,7 +202,7 @@ impl Database {
         format!("postgres://xdelay@{host}:{port}/{name}")
     }
 
-    /// The same database, reached by another port.
+    /// Returns the same database, reached through another port.
     pub fn via(&self, port: u16) -> Self {
         Self {
             port,
@@ -209,14 +210,14 @@ impl Database {
         }
     }
 
-    /// The rows as `psql` prints them, with `|` between columns.
+    /// Runs the statements, and returns the rows as `psql` prints them, with `|` between columns.
     pub async fn sql(&self, statements: &str) -> String {
         let mut psql = tokio::process::Command::new(program("psql"));
         psql.args(["-XAtq", &self.url(), "-c", statements]);
         output_of(&mut psql).await.trim().into()
     }
 
-    /// A script that makes the same tables and rows, on any version of PostgreSQL.
+    /// Returns a script that creates the same tables and rows, on any version of PostgreSQL.
     pub async fn dump(&self) -> String {
         let mut dump = tokio::process::Command::new(program("pg_dump"));
         let script = output_of(dump.args(["--no-owner", &self.url()])).await;
@@ -234,7 +235,8 @@ impl Database {
     }
 }
 
-/// From the folder in `XDELAY_TEST_POSTGRES`, or else from the newest of Debian's packages.
+/// Finds a program in the folder that `XDELAY_TEST_POSTGRES` names, or else in the newest of
+/// Debian's packages.
 fn program(name: &str) -> PathBuf {
     let debian = (14..40).rev().map(|it| format!("/usr/lib/postgresql/{it}"));
     let mut folders = std::env::var("XDELAY_TEST_POSTGRES")

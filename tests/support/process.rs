@@ -1,4 +1,4 @@
-//! Child processes that cannot outlive the test process.
+//! This file starts child processes that cannot outlive the test process.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -10,7 +10,8 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::wait::{eventually, within};
 
-/// A shell command that runs when this process ends, even by SIGKILL. Dropping it calls it off.
+/// An `AtExit` is a shell command that runs when this process ends, even by SIGKILL. Dropping it
+/// cancels the command.
 pub struct AtExit(Child);
 
 impl AtExit {
@@ -35,11 +36,13 @@ impl Drop for AtExit {
     }
 }
 
-/// A server and its children, with their output in a file that a failing test prints.
+/// A `Process` is a server with its children. Their output goes to a file that a failing test
+/// prints.
 pub struct Process {
     child: Child,
     log: PathBuf,
-    /// Present until the child is reaped, after which its id may be another's.
+    /// The reaper is removed once the child has been reaped, because another process may then get
+    /// its id.
     reaper: Option<AtExit>,
 }
 
@@ -75,7 +78,7 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// SIGKILL, for its children too.
+    /// Kills the process and its children with SIGKILL.
     pub fn kill(&mut self) {
         if let Some(_reaper) = self.reaper.take() {
             let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);

@@ -1,4 +1,4 @@
-//! A loopback TCP proxy that breaks connections on request.
+//! This file has a loopback TCP proxy that breaks connections on request.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::host::free_port;
 
-/// Runs on the test's runtime until it is dropped.
+/// A `Proxy` runs on the test's runtime until it is dropped.
 pub struct Proxy {
     pub port: u16,
     state: watch::Sender<State>,
@@ -15,7 +15,7 @@ pub struct Proxy {
 
 #[derive(Clone, Copy, Default)]
 struct State {
-    /// Connections end when this changes.
+    /// Every open connection ends when this count changes.
     cuts: u64,
     refusing: bool,
     tearing: bool,

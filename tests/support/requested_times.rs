@@ -1,7 +1,9 @@
-//! The times that a test asked for, by its own clock and its own reading of the headers.
+//! This file records the release times that a test asked for, by the test's own clock and its own
+//! reading of the headers.
 //!
-//! Messages go out unmarked, so an arrival is matched to its publish by the body. Where several
-//! have the same body, the nth to arrive may not come before the nth time that was asked for.
+//! Messages carry no test header, so an arrival is matched to its publish by the body. Where
+//! several messages have the same body, the nth to arrive may not come before the nth time that was
+//! asked for.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -19,9 +21,9 @@ static SENT: LazyLock<Mutex<HashMap<(Id, u64), SameBody>>> = LazyLock::new(Mutex
 
 #[derive(Default)]
 struct SameBody {
-    /// The times that were asked for, sorted.
+    /// This sorted list has the times that were asked for.
     asked_ms: Vec<i64>,
-    /// When each receipt was first seen, sorted.
+    /// This sorted list has the time at which each receipt was first seen.
     arrived_ms: Vec<i64>,
     receipts: HashMap<String, i64>,
 }
@@ -48,7 +50,8 @@ impl Message {
     }
 }
 
-/// The earliest time at which this arrival may have come, or `None` if no publish asked for one.
+/// Returns the earliest time at which this arrival may have come, or `None` if no publish asked for
+/// one.
 pub fn earliest_ms(body: &[u8], receipt: &str, at_ms: i64) -> Option<i64> {
     with(body, |same| {
         let first_ms = *same.receipts.entry(receipt.into()).or_insert_with(|| {

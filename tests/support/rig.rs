@@ -1,4 +1,4 @@
-//! The set-up that most tests of the intake road start from.
+//! This file has the set-up that most tests of the intake start from.
 
 use super::client::Client;
 use super::inbox::Inbox;
@@ -6,7 +6,7 @@ use super::message::Message;
 use super::sidecar::{Sidecar, SidecarSetup};
 use super::vhost::Vhost;
 
-/// A vhost, a ready sidecar on it, and a client that consumes the queue `q`.
+/// A `Rig` is a vhost, a ready sidecar on it, and a client that consumes the queue `q`.
 pub struct Rig {
     pub sidecar: Sidecar,
     pub vhost: Vhost,
@@ -19,13 +19,13 @@ impl Rig {
         Self::with(&[]).await
     }
 
-    /// With more arguments for `xdelay run`.
+    /// Starts a rig whose `xdelay run` gets these extra arguments.
     pub async fn with(args: &[&str]) -> Self {
         let vhost = Vhost::new().await;
         Self::start(&vhost, Sidecar::on(&vhost).args(args)).await
     }
 
-    /// For a test of the data folder itself.
+    /// Starts a rig that always uses the local store, for a test of the data folder itself.
     pub async fn local(args: &[&str]) -> Self {
         let vhost = Vhost::new().await;
         Self::start(&vhost, Sidecar::on(&vhost).local().args(args)).await

@@ -1,4 +1,4 @@
-//! The real `xdelay run`, as a child process.
+//! This file runs the real `xdelay run` as a child process.
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -18,8 +18,8 @@ use super::wait::eventually;
 
 const POSTGRES_URL: &str = "XDELAY_POSTGRES_URL";
 
-/// The binary under test (`XDELAY_TEST_BINARY`, or else this build's), deaf to the developer's own
-/// `XDELAY_*` variables.
+/// Returns a command for the binary under test, which is `XDELAY_TEST_BINARY` or else this build's.
+/// The command does not inherit the developer's own `XDELAY_*` variables.
 pub fn xdelay() -> tokio::process::Command {
     xdelay_under(&[])
 }
@@ -52,7 +52,7 @@ fn chosen_database() -> Option<(OsString, OsString)> {
 
 pub struct Sidecar {
     pub process: Process,
-    /// What `respawn` and `restart` use. A test may change it in between.
+    /// `respawn` and `restart` use this setup, and a test may change it in between.
     pub setup: SidecarSetup,
 }
 
@@ -78,7 +78,7 @@ impl SidecarSetup {
         self
     }
 
-    /// Runs it under another program, such as a tracer.
+    /// Runs the sidecar under another program, such as a tracer.
     pub fn under(mut self, launcher: impl IntoIterator<Item: Into<OsString>>) -> Self {
         self.launcher = launcher.into_iter().map(Into::into).collect();
         self
@@ -95,14 +95,14 @@ impl SidecarSetup {
         self
     }
 
-    /// Starts it and waits until it is ready.
+    /// Starts the sidecar, and waits until it is ready.
     pub async fn start(self) -> Sidecar {
         let mut sidecar = self.spawn();
         sidecar.ready().await;
         sidecar
     }
 
-    /// Starts it and waits for nothing.
+    /// Starts the sidecar without waiting for it.
     pub fn spawn(self) -> Sidecar {
         Sidecar {
             process: self.process(),
@@ -132,7 +132,7 @@ impl Sidecar {
         Self::setup().args(["--amqp-url", amqp_url])
     }
 
-    /// With no broker named yet: the test must name one.
+    /// Returns a setup that names no broker yet, so the test must name one.
     pub fn setup() -> SidecarSetup {
         let scratch = scratch_dir();
         SidecarSetup {
@@ -146,24 +146,24 @@ impl Sidecar {
         }
     }
 
-    /// SIGKILL.
+    /// Kills the sidecar with SIGKILL.
     pub fn kill(&mut self) {
         self.process.kill();
     }
 
-    /// SIGTERM, and waits for the end.
+    /// Sends SIGTERM, and waits for the sidecar to exit.
     pub async fn terminate(&mut self) -> ExitStatus {
         self.process.signal(Signal::TERM);
         self.process.exited().await
     }
 
-    /// Kills it if it runs, and starts it on the same data and ports.
+    /// Kills the sidecar if it runs, and starts it again on the same data and ports.
     pub fn respawn(&mut self) {
         self.kill();
         self.process = self.setup.process();
     }
 
-    /// `respawn`, and waits until it is ready.
+    /// Calls `respawn`, and waits until the sidecar is ready.
     pub async fn restart(&mut self) {
         self.respawn();
         self.ready().await;
@@ -198,7 +198,7 @@ impl Sidecar {
         )
     }
 
-    /// With no token.
+    /// Makes a GET request without a token.
     pub async fn get(&self, path: &str) -> Response {
         request("GET", &self.url(path), None, None).await.unwrap()
     }
@@ -209,7 +209,7 @@ impl Sidecar {
         Metrics(response.body)
     }
 
-    /// See `Metrics::sum`.
+    /// Scrapes the metrics, and returns `Metrics::sum` for the selector.
     pub async fn metric(&self, selector: &str) -> f64 {
         self.metrics().await.sum(selector)
     }
@@ -219,7 +219,7 @@ impl Sidecar {
         eventually(&what, async || self.metric(selector).await == value as f64).await;
     }
 
-    /// Standard output and error, over all restarts.
+    /// Returns the sidecar's standard output and error, over all restarts.
     pub fn logs(&self) -> String {
         self.process.log()
     }

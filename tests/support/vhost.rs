@@ -1,4 +1,4 @@
-//! A vhost for one test, with its users and policies.
+//! This file creates a vhost for one test, with its users and policies.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -11,7 +11,7 @@ use super::http::Management;
 #[derive(Clone)]
 pub struct Vhost {
     pub name: String,
-    /// The broker's AMQP port.
+    /// Clients reach the vhost on this AMQP port.
     pub port: u16,
     pub management: Management,
 }
@@ -32,7 +32,7 @@ impl User {
 }
 
 impl Vhost {
-    /// A fresh vhost on the shared broker. `guest` has every right in it.
+    /// Creates a vhost on the shared broker, in which `guest` has every permission.
     pub async fn new() -> Self {
         Broker::shared().await.vhost().await
     }
@@ -47,7 +47,7 @@ impl Vhost {
         vhost
     }
 
-    /// Creates it, as after `delete`.
+    /// Creates the vhost on the broker, for example after `delete`.
     pub async fn declare(&self) {
         let path = format!("vhosts/{}", self.name);
         self.management.put(&path, json!({})).await;
@@ -71,7 +71,7 @@ impl Vhost {
         )
     }
 
-    /// The same vhost, reached through a proxy's or a gateway's port.
+    /// Returns the same vhost, reached through a proxy's or a gateway's port.
     pub fn via(&self, port: u16) -> Self {
         Self {
             port,
@@ -83,7 +83,7 @@ impl Vhost {
         Client::connect(&self.url()).await
     }
 
-    /// A new user with every right in this vhost. `tags` are separated by commas.
+    /// Creates a user with every permission in this vhost. Commas separate the `tags`.
     pub async fn user(&self, tags: &str) -> User {
         let user = User {
             name: unique("user"),

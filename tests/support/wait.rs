@@ -1,13 +1,14 @@
-//! Waiting for events, with a deadline that only a hang can reach.
+//! This file waits for events, with a deadline that only a hang can reach.
 
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-/// Long enough for a loaded machine: no test asserts speed.
+/// This timeout is long enough for a loaded machine, because no test asserts speed.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// `XDELAY_TEST_PATIENCE` multiplies it, for long runs at a low priority.
+/// Returns the timeout multiplied by `XDELAY_TEST_PATIENCE`, which is for long runs at a low
+/// priority.
 pub fn test_timeout() -> Duration {
     TEST_TIMEOUT * std::env::var("XDELAY_TEST_PATIENCE").map_or(1, |times| times.parse().unwrap())
 }
@@ -19,7 +20,7 @@ pub async fn within<T>(what: &str, future: impl Future<Output = T>) -> T {
         .unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
-/// Asks until `condition` holds.
+/// Polls until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     within(what, async {
         let mut pause = Duration::from_millis(10);
@@ -31,12 +32,12 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     .await;
 }
 
-/// The wall clock, as Unix milliseconds.
+/// Returns the wall clock's time as Unix milliseconds.
 pub fn now_ms() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }
 
-/// For tests whose event is the passing of an instant.
+/// Sleeps until an instant, for tests whose event is the passing of that instant.
 pub async fn sleep_until_ms(instant: i64) {
     let remaining = u64::try_from(instant + 1 - now_ms()).unwrap_or(0);
     sleep(Duration::from_millis(remaining)).await;
