@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use amq_protocol::uri::{AMQPUri, AMQPUserInfo, SASLMechanism};
+use amq_protocol_uri::{AMQPUri, AMQPUserInfo, SASLMechanism};
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use itertools::Itertools;
