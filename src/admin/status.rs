@@ -96,11 +96,8 @@ pub async fn status(context: &Context) -> Result<Status> {
         ..status
     };
     let targets: Vec<_> = targets.into_iter().map(named).collect();
-    let dead = &context.metrics.dead_letter_queue_messages;
     let served = context.served_vhosts();
-    let dead = served
-        .iter()
-        .map(|vhost| dead.with_label_values(&[&**vhost]).get());
+    let dead_letters = context.metrics.dead_letters.by_vhost();
     let (ready, problems) = readiness(context);
     Ok(Status {
         version: env!("CARGO_PKG_VERSION").into(),
@@ -113,7 +110,7 @@ pub async fn status(context: &Context) -> Result<Status> {
         overdue_ms: targets.iter().map(|it| it.overdue_ms).max().unwrap_or(0),
         store_bytes: usage.store_bytes,
         damaged_messages: usage.damaged_messages,
-        dead_letters: dead.sum::<i64>() as u64,
+        dead_letters: served.iter().filter_map(|it| dead_letters.get(it)).sum(),
         targets,
     })
 }

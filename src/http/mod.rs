@@ -3,6 +3,7 @@
 
 mod api;
 mod health;
+mod metrics;
 mod page;
 mod port;
 pub mod token;

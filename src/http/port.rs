@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::token::Token;
-use super::{api, health, page};
+use super::{api, health, metrics, page};
 use crate::context::Context;
 use crate::eviction::{BudgetShare, EvictingBudget};
 use crate::thread_priority::Priority;
@@ -93,9 +93,9 @@ pub fn serve(context: Arc<Context>, token: Token, listener: TcpListener) -> io::
 }
 
 async fn accept(context: Arc<Context>, token: Token, mut listener: TcpListener) {
-    let routes = health::routes()
-        .merge(api::routes(token.clone()))
-        .with_state(context.clone())
+    let routes = health::routes(context.clone())
+        .merge(metrics::routes(context.clone()))
+        .merge(api::routes(token.clone()).with_state(context.clone()))
         .merge(page::routes(context, token));
     let anonymous = EvictingBudget::oldest_first(ANONYMOUS_MAX * BUFFER_BYTES);
     let authenticated = Arc::new(Semaphore::new(AUTHENTICATED_MAX));

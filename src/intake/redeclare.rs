@@ -41,10 +41,10 @@ impl<'a> Redeclarer<'a> {
     pub async fn run(&mut self, control: &mut Channel) -> Result<(), BrokerError> {
         let VhostIntake { context, vhost, .. } = self.intake;
         let dead = topology::declare_exchange_and_queue(control, names::DEAD).await?;
-        let gauges = &context.metrics.dead_letter_queue_messages;
-        gauges
-            .with_label_values(&[&**vhost])
-            .set(dead.messages.into());
+        context
+            .metrics
+            .dead_letters
+            .set(vhost, dead.messages.into());
         let mut depths = BTreeMap::<_, i64>::new();
         let expired = [names::EXPIRED, names::HELD].map(String::from);
         for queue in expired.into_iter().chain(self.intake.ingress_queues()) {
@@ -79,9 +79,9 @@ impl<'a> Redeclarer<'a> {
 
 /// Removes the series that the reader of a vhost has set.
 pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
+    metrics.dead_letters.remove(vhost);
     for gauges in [
         &metrics.intake_up,
-        &metrics.dead_letter_queue_messages,
         &metrics.canary_lost_timestamp_seconds,
         &metrics.store_replaced,
     ] {

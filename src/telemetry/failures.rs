@@ -1,4 +1,5 @@
-//! The latest failed releases of this instance, from which `status` tells which targets are failing.
+//! Remembers the latest failed releases of this instance, from which `status` tells which targets
+//! are failing.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,23 +11,24 @@ use parking_lot::Mutex;
 use crate::clock;
 use crate::message::{Receipt, Target};
 
-/// Publishers choose the names, so the target that failed longest ago makes way for a new one.
+/// Publishers choose the names of targets, so beyond this number the target that failed longest ago
+/// is forgotten.
 const TARGETS_MAX: usize = 256;
 const RECEIPTS_MAX: usize = 4;
 
 #[derive(Default)]
 pub struct ReleaseFailures {
     targets: Mutex<HashMap<Target, TargetFailures>>,
-    /// By vhost, why there is no channel to release on.
+    /// This map says for each vhost why there is no channel to release on.
     connections: Mutex<HashMap<Arc<str>, String>>,
     stalls: Mutex<HashMap<Target, Stall>>,
 }
 
-/// Releases that the broker neither confirms nor refuses.
+/// A stall describes a target's releases that the broker neither confirms nor refuses.
 #[derive(Clone)]
 pub struct Stall {
     pub messages: usize,
-    /// Of the release that has waited longest.
+    /// This field and the routing key describe the release that has waited longest.
     pub waited: Duration,
     pub routing_key: String,
 }
@@ -46,12 +48,13 @@ impl fmt::Display for Stall {
 
 #[derive(Clone, Default)]
 pub struct TargetFailures {
-    /// The error and the time of the latest failure.
+    /// This field and `at_ms` describe the latest failure.
     pub error: String,
     pub at_ms: u64,
-    /// The latest messages that failed.
+    /// These receipts name the latest messages that failed, newest first.
     pub receipts: Vec<Receipt>,
-    /// If the latest message became a dead letter, how many the target had taken by then.
+    /// If the latest failure made a dead letter, this is the target's count of confirmed releases
+    /// at that time.
     pub released_before_giving_up: Option<u64>,
 }
 
@@ -84,7 +87,7 @@ impl ReleaseFailures {
         self.targets.lock().get(target).cloned()
     }
 
-    /// Notes a target's stall, or with `None` that it is over.
+    /// Records a target's stall. `None` says that the stall is over.
     pub fn set_stall(&self, target: &Target, stall: Option<Stall>) {
         let mut stalls = self.stalls.lock();
         match stall {
@@ -97,7 +100,8 @@ impl ReleaseFailures {
         self.stalls.lock().get(target).cloned()
     }
 
-    /// Notes why a vhost cannot be released to, or with `None` that it can.
+    /// Records why nothing can be released in a vhost. `None` says that releases are possible
+    /// again.
     pub fn set_connection_error(&self, vhost: &Arc<str>, error: Option<String>) {
         let mut connections = self.connections.lock();
         match error {

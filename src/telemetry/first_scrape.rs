@@ -1,18 +1,18 @@
-//! Showing Prometheus a 0 for each new counter.
+//! Shows Prometheus a 0 at the first scrape of each new counter or histogram.
 //!
-//! `increase` and `rate` count from a series' first sample. A series that begins at 1, as that of a
-//! new target does, would lose its first events.
+//! `increase` and `rate` count from a series' first sample. A series that begins at 1, as a new
+//! target's does, would lose its first events.
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
 use prometheus::proto::{Counter, MetricFamily, MetricType};
 
-/// The name and label values of each series that Prometheus has been shown.
+/// This set has the name and the label values of each series that Prometheus has been shown.
 #[derive(Default)]
 pub struct ScrapedSeries(Mutex<HashSet<Vec<String>>>);
 
 impl ScrapedSeries {
-    /// Sets the counters and histograms to 0 that no scrape has had yet.
+    /// Sets each counter and histogram to 0 if no earlier scrape has included it.
     pub fn zero_new_series(&self, families: &mut [MetricFamily]) {
         let mut scraped = self.0.lock();
         for family in families {

@@ -1,5 +1,5 @@
-//! Logs on standard error. A warning that repeats is thinned out, wherever it comes from.
-//! The next line of its statement then says how many were left out.
+//! Writes the log to standard error, and limits how often each warning or error may repeat. The
+//! next line from a limited call site says how many of its lines were left out.
 
 use std::cell::Cell;
 use std::io::{self, IsTerminal, Write};
@@ -15,7 +15,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{filter::LevelFilter, fmt};
 
-/// Each statement that warns may write this many lines in each period.
+/// Each call site of a warning or an error may write this many lines in each period.
 const LINES_MAX: u32 = 5;
 const PERIOD: Duration = Duration::from_secs(60);
 
@@ -25,7 +25,8 @@ pub static SUPPRESSED: LazyLock<IntCounter> = LazyLock::new(|| {
 });
 
 thread_local! {
-    /// The count for the line that this thread writes next. A layer cannot add a field to an event.
+    /// This count of suppressed lines goes onto the line that this thread writes next. It travels
+    /// here because a layer cannot add a field to an event.
     static TO_REPORT: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -52,11 +53,8 @@ fn subscriber<W: Write>(
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
     let layers = tracing_subscriber::registry().with(lines).with(level);
-    let statements = Mutex::default();
-    layers.with(Throttle {
-        period,
-        call_sites: statements,
-    })
+    let call_sites = Mutex::default();
+    layers.with(Throttle { period, call_sites })
 }
 
 struct Throttle {
@@ -76,28 +74,28 @@ impl<S: Subscriber> Layer<S> for Throttle {
             return true;
         }
         let now = Instant::now();
-        let mut statements = self.call_sites.lock();
-        let statement = statements.entry(event.metadata().callsite());
-        let statement = statement.or_insert(CallSite {
+        let mut call_sites = self.call_sites.lock();
+        let call_site = call_sites.entry(event.metadata().callsite());
+        let call_site = call_site.or_insert(CallSite {
             since: now,
             lines: 0,
             suppressed: 0,
         });
-        if now - statement.since >= self.period {
-            (statement.since, statement.lines) = (now, 0);
+        if now - call_site.since >= self.period {
+            (call_site.since, call_site.lines) = (now, 0);
         }
-        if statement.lines == LINES_MAX {
-            statement.suppressed += 1;
+        if call_site.lines == LINES_MAX {
+            call_site.suppressed += 1;
             SUPPRESSED.inc();
             return false;
         }
-        statement.lines += 1;
-        TO_REPORT.set(std::mem::take(&mut statement.suppressed));
+        call_site.lines += 1;
+        TO_REPORT.set(std::mem::take(&mut call_site.suppressed));
         true
     }
 }
 
-/// Adds the field `suppressed` to a line, which comes in one write.
+/// This writer adds the field `suppressed` to a log line. Each line arrives in a single write.
 struct CountAppender<W>(Format, W);
 
 impl<W: Write> Write for CountAppender<W> {

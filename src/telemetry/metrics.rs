@@ -1,4 +1,4 @@
-//! The Prometheus metrics.
+//! Defines the Prometheus metrics that the sidecar updates as it works.
 
 use std::sync::Arc;
 
@@ -6,22 +6,22 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{
-    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
-    IntGaugeVec, Opts, Registry, TextEncoder,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 
+use super::dead_letters::DeadLetterCounts;
 use super::failures::ReleaseFailures;
 use super::first_scrape::ScrapedSeries;
 use super::log;
-use crate::clock;
 use crate::message::{Reason, Target};
-use crate::store::{Health, SettingKind, Store};
 
-/// Targets with series of their own. Later ones share [`OTHER`], since publishers choose the names.
+/// At most this many targets get series of their own, since publishers choose the names. Later
+/// targets share the series that are labelled [`OTHER`].
 const TARGETS_MAX: usize = 200;
 const OTHER: &str = "(other)";
 
-/// The reply codes of AMQP's errors. The gateway passes on those of the broker too.
+/// These are the reply codes of all AMQP errors, since the gateway passes on the broker's too.
 const ERROR_CODES: [u16; 15] = [
     320, 402, 403, 404, 405, 406, 501, 502, 503, 504, 505, 506, 530, 540, 541,
 ];
@@ -33,27 +33,22 @@ const SECONDS: &[f64] = &[
 ];
 
 pub struct Metrics {
-    /// By vhost and queue.
+    /// This gauge has the labels `vhost` and `queue`.
     pub intake_queue_messages: IntGaugeVec,
-    /// By vhost.
+    // The next five gauges have the label `vhost`.
     pub intake_up: IntGaugeVec,
-    /// By vhost.
-    pub dead_letter_queue_messages: IntGaugeVec,
-    /// By vhost.
     pub canary_lost_timestamp_seconds: IntGaugeVec,
-    /// By vhost.
     pub store_replaced: IntGaugeVec,
-    /// By vhost.
     pub broker_connected: IntGaugeVec,
-    /// By vhost.
     pub broker_blocked: IntGaugeVec,
     pub commit_seconds: Histogram,
     pub gateway_connections: IntGauge,
     pub gateway_blocked: IntGauge,
     pub gateway_passed: IntCounter,
-    /// By AMQP reply code.
+    /// This counter's label is the AMQP reply code.
     pub gateway_refusals: IntCounterVec,
     pub failures: ReleaseFailures,
+    pub dead_letters: DeadLetterCounts,
     accepted: IntCounterVec,
     released: IntCounterVec,
     cancelled: IntCounterVec,
@@ -63,7 +58,6 @@ pub struct Metrics {
     release_failures: IntCounterVec,
     lag: HistogramVec,
     stalled: IntGaugeVec,
-    build_info: IntGaugeVec,
     targets: Mutex<HashMap<Target, Arc<TargetMetrics>>>,
     scraped: ScrapedSeries,
     registry: Registry,
@@ -76,21 +70,19 @@ pub struct TargetMetrics {
     pub cancel_missed: IntCounter,
     pub bypassed: IntCounter,
     pub lag: Histogram,
-    labels: Target,
+    /// The labels are the target itself, or `(other)` if the target shares its series.
+    pub labels: Target,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         let registry = Registry::new_custom(Some("xdelay".into()), None).expect("a valid prefix");
         let into = &registry;
-        let counter =
-            |name, help| register(into, IntCounterVec::new(Opts::new(name, help), TARGET));
-        let by_reason = |name, help| {
-            register(
-                into,
-                IntCounterVec::new(Opts::new(name, help), TARGET_AND_REASON),
-            )
-        };
+        let labelled_counter =
+            |name, help, labels| register(into, IntCounterVec::new(Opts::new(name, help), labels));
+        let counter = |name, help| labelled_counter(name, help, TARGET);
+        let by_reason = |name, help| labelled_counter(name, help, TARGET_AND_REASON);
+        let single_gauge = |name, help| register(into, IntGauge::new(name, help));
         let gauge =
             |name, help, labels| register(into, IntGaugeVec::new(Opts::new(name, help), labels));
         let seconds = |name, help| HistogramOpts::new(name, help).buckets(SECONDS.into());
@@ -109,11 +101,6 @@ impl Default for Metrics {
             intake_up: gauge(
                 "intake_up",
                 "1 while this sidecar reads the intake, or stands by to read it.",
-                &["vhost"],
-            ),
-            dead_letter_queue_messages: gauge(
-                "dead_letter_queue_messages",
-                "Messages in the dead-letter queue.",
                 &["vhost"],
             ),
             canary_lost_timestamp_seconds: gauge(
@@ -137,30 +124,22 @@ impl Default for Metrics {
                 &["vhost"],
             ),
             commit_seconds: register(into, Histogram::with_opts(commit)),
-            gateway_connections: register(
-                into,
-                IntGauge::new("gateway_connections", "Clients connected to the gateway."),
+            gateway_connections: single_gauge(
+                "gateway_connections",
+                "Clients connected to the gateway.",
             ),
-            gateway_blocked: register(
-                into,
-                IntGauge::new(
-                    "gateway_blocked_connections",
-                    "Clients that wait for the store.",
-                ),
+            gateway_blocked: single_gauge(
+                "gateway_blocked_connections",
+                "Clients that wait for the store.",
             ),
             gateway_passed: register(
                 into,
                 IntCounter::new("gateway_passed_total", "Publishes passed on to the broker."),
             ),
-            gateway_refusals: register(
-                into,
-                IntCounterVec::new(
-                    Opts::new(
-                        "gateway_refusals_total",
-                        "Channels and connections closed with an error.",
-                    ),
-                    &["code"],
-                ),
+            gateway_refusals: labelled_counter(
+                "gateway_refusals_total",
+                "Channels and connections closed with an error.",
+                &["code"],
             ),
             accepted: counter("accepted_total", "Messages stored to be released."),
             released: counter("released_total", "Releases that the broker confirmed."),
@@ -175,8 +154,8 @@ impl Default for Metrics {
                 "1 while the broker leaves a release unconfirmed for over a second.",
                 TARGET,
             ),
-            build_info: gauge("build_info", "Always 1.", &["version", "store", "store_id"]),
             failures: ReleaseFailures::default(),
+            dead_letters: DeadLetterCounts::default(),
             targets: Mutex::default(),
             scraped: ScrapedSeries::default(),
             registry,
@@ -191,6 +170,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    /// Returns the series of a target, and creates them at its first use.
     pub fn of(&self, target: &Target) -> Arc<TargetMetrics> {
         let mut targets = self.targets.lock();
         if let Some(metrics) = targets.get(target) {
@@ -227,22 +207,21 @@ impl Metrics {
         self.by_reason(&self.release_failures, target, reason).inc();
     }
 
-    /// The text of one scrape. While the store cannot answer, its gauges are left out.
-    pub async fn render(&self, store: &Store, is_for_prometheus: bool) -> String {
-        // A delayed exchange reads 0 before its first message. Idle ones must not take every place.
-        for (target, _) in store.config().all(SettingKind::Mark) {
-            if self.targets.lock().len() < TARGETS_MAX / 2 {
-                self.of(&target);
-            }
+    /// Gives an idle target series of its own, unless half of the places are taken already.
+    pub fn add_idle_target(&self, target: &Target) {
+        if self.targets.lock().len() < TARGETS_MAX / 2 {
+            self.of(target);
         }
-        let kind = if store.is_shared() { "shared" } else { "local" };
-        let version = env!("CARGO_PKG_VERSION");
-        // Instances that share a store report the same gauges. Queries join on this to count them once.
-        let id = format!("{:016x}", store.id());
-        self.build_info
-            .with_label_values(&[version, kind, &id])
-            .set(1);
-        let mut families = self.store_gauges(store).await.gather();
+    }
+
+    /// Returns the labels of every target that has series.
+    pub fn target_labels(&self) -> Vec<Target> {
+        self.targets.lock().keys().cloned().collect()
+    }
+
+    /// Returns the text of one scrape, which has the metrics in `extra` ahead of all the others.
+    pub fn encode(&self, extra: &Registry, is_for_prometheus: bool) -> String {
+        let mut families = extra.gather();
         families.extend(self.registry.gather());
         if is_for_prometheus {
             self.scraped.zero_new_series(&mut families);
@@ -251,87 +230,6 @@ impl Metrics {
         TextEncoder::new()
             .encode_to_string(&families)
             .unwrap_or_default()
-    }
-
-    async fn store_gauges(&self, store: &Store) -> Registry {
-        let registry = Registry::new();
-        let gauge =
-            |name, help, labels| register(&registry, GaugeVec::new(Opts::new(name, help), labels));
-        let single = |name, help, value| {
-            gauge(name, help, &[])
-                .with_label_values::<&str>(&[])
-                .set(value)
-        };
-        let health = store.health().borrow().clone();
-        let up = health.is_up();
-        single("xdelay_store_up", "1 while the store answers.", up.into());
-        let full = health == Health::Full;
-        single(
-            "xdelay_store_full",
-            "1 while the store takes no new messages.",
-            full.into(),
-        );
-        let (Ok(tallies), Ok(usage)) = tokio::join!(store.target_stats(), store.disk_usage())
-        else {
-            return registry;
-        };
-        single(
-            "xdelay_store_bytes",
-            "Disk that the store takes.",
-            usage.store_bytes as f64,
-        );
-        single(
-            "xdelay_damaged_messages",
-            "Messages that were set aside as damaged, until their lists are removed.",
-            usage.damaged_messages as f64,
-        );
-        let repairs = IntCounter::new(
-            "xdelay_store_repairs_total",
-            "Flipped bits corrected, and rebuilds of a damaged store.",
-        );
-        register(&registry, repairs).inc_by(usage.repairs);
-        if let Some(free) = usage.free_bytes {
-            single(
-                "xdelay_store_free_bytes",
-                "Room left on the store's disk.",
-                free as f64,
-            );
-        }
-        let gauges = [
-            ("xdelay_pending_messages", "Messages in the store."),
-            ("xdelay_pending_bytes", "Their size as stored."),
-            (
-                "xdelay_oldest_overdue_seconds",
-                "How long ago the first unreleased message fell due.",
-            ),
-            ("xdelay_paused", "1 while an operator holds releases back."),
-        ]
-        .map(|(name, help)| gauge(name, help, TARGET));
-        let series = |labels: &Target| {
-            let labels = [&*labels.vhost, &*labels.exchange];
-            gauges
-                .each_ref()
-                .map(|gauge| gauge.with_label_values(&labels))
-        };
-        // A target that has drained reads 0, so that its graph does not end in a gap.
-        self.targets
-            .lock()
-            .keys()
-            .for_each(|labels| drop(series(labels)));
-        for tally in tallies {
-            let [messages, bytes, overdue, paused] = series(&self.of(&tally.target).labels);
-            messages.add(tally.messages as f64);
-            bytes.add(tally.bytes as f64);
-            overdue.set(
-                overdue
-                    .get()
-                    .max(clock::since(tally.first_due_ms).as_secs_f64()),
-            );
-            if store.config().is_paused(&tally.target) {
-                paused.set(1.0);
-            }
-        }
-        registry
     }
 
     fn by_reason(&self, counters: &IntCounterVec, target: &Target, reason: Reason) -> IntCounter {
@@ -360,7 +258,8 @@ impl Metrics {
     }
 }
 
-fn register<C: Collector + Clone + 'static>(
+/// Adds a metric to a registry. Panics if its name is invalid or taken.
+pub fn register<C: Collector + Clone + 'static>(
     registry: &Registry,
     metric: prometheus::Result<C>,
 ) -> C {

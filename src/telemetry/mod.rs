@@ -1,5 +1,6 @@
-//! What the sidecar says about itself: metrics, logs and readiness.
+//! Collects what the sidecar reports about itself: metrics, logs, readiness and recent failures.
 
+mod dead_letters;
 mod failures;
 mod first_scrape;
 pub mod log;
@@ -7,5 +8,5 @@ mod metrics;
 mod readiness;
 
 pub use failures::Stall;
-pub use metrics::{Metrics, TargetMetrics};
+pub use metrics::{Metrics, TargetMetrics, register};
 pub use readiness::{Notice, Readiness, Role};

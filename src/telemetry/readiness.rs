@@ -1,4 +1,4 @@
-//! Whether the sidecar can work with the broker, and if not, why.
+//! Tracks for each vhost whether the sidecar can work with the broker, and if not, why.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,14 +11,14 @@ pub enum Role {
     Release,
 }
 
-/// A problem that the operator has to hear of, and that leaves the sidecar ready.
+/// A notice is a problem that the operator has to hear of, but that leaves the sidecar ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
     StoreReplaced,
     UnreadIntake,
 }
 
-/// `None` until the first attempt has ended.
+/// A role's status is `None` until its first attempt to connect has ended.
 type RoleStatus = Option<Result<(), String>>;
 
 #[derive(Debug)]
@@ -26,7 +26,8 @@ pub struct Readiness(Mutex<BTreeMap<Arc<str>, VhostReadiness>>);
 
 #[derive(Debug, Default)]
 struct VhostReadiness {
-    /// Whether a flag names it. The sidecar is not ready until it has tried all such vhosts.
+    /// This field is true if a flag names the vhost. The sidecar is not ready until it has tried
+    /// all such vhosts.
     is_configured: bool,
     roles: [RoleStatus; 2],
     notices: BTreeMap<Notice, String>,
@@ -42,9 +43,9 @@ impl Readiness {
         Self(Mutex::new(vhosts.collect()))
     }
 
-    pub fn set(&self, vhost: &Arc<str>, role: Role, verdict: Result<(), String>) {
+    pub fn set(&self, vhost: &Arc<str>, role: Role, status: Result<(), String>) {
         let mut vhosts = self.0.lock();
-        vhosts.entry(vhost.clone()).or_default().roles[role as usize] = Some(verdict);
+        vhosts.entry(vhost.clone()).or_default().roles[role as usize] = Some(status);
     }
 
     pub fn set_notice(&self, vhost: &Arc<str>, notice: Notice, text: Option<String>) {
@@ -56,7 +57,8 @@ impl Readiness {
         };
     }
 
-    /// Removes one role's verdict on a vhost that is no longer served, and the vhost with the last.
+    /// Removes one role's status in a vhost that is no longer served. The vhost is forgotten once
+    /// neither role has a status.
     pub fn forget(&self, vhost: &str, role: Role) {
         let mut vhosts = self.0.lock();
         if let Some(known) = vhosts.get_mut(vhost) {
@@ -67,7 +69,7 @@ impl Readiness {
         }
     }
 
-    /// Tells `act` whether the role works in some vhost. No verdict changes until it returns.
+    /// Tells `act` whether the role works in some vhost. No status changes until `act` returns.
     pub fn with_any_working(&self, role: Role, act: impl FnOnce(bool)) {
         let vhosts = self.0.lock();
         act(vhosts
@@ -75,17 +77,18 @@ impl Readiness {
             .any(|it| it.roles[role as usize] == Some(Ok(()))));
     }
 
-    /// Whether it is ready, and a line for each problem. One working vhost is enough, since a
-    /// load balancer would otherwise let a broken vhost take the gateway from all of them.
+    /// Returns whether the sidecar is ready, and a line for each problem. One working vhost is
+    /// enough, since a load balancer would otherwise take the gateway from all vhosts when one is
+    /// broken.
     pub fn report(&self) -> (bool, Vec<String>) {
         let vhosts = self.0.lock();
         let mut problems = Vec::new();
         for (name, vhost) in vhosts.iter() {
-            let faults = vhost.roles.iter().filter_map(|verdict| match verdict {
+            let errors = vhost.roles.iter().filter_map(|status| match status {
                 None => vhost.is_configured.then_some("connecting to the broker"),
-                Some(verdict) => verdict.as_ref().err().map(String::as_str),
+                Some(status) => status.as_ref().err().map(String::as_str),
             });
-            let texts = faults.chain(vhost.notices.values().map(String::as_str));
+            let texts = errors.chain(vhost.notices.values().map(String::as_str));
             problems.extend(texts.map(|text| format!("vhost {name:?}: {text}")));
         }
         problems.dedup();
