@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::broker::{ControlConnections, Endpoint, PublishConnections};
+use crate::broker::{ConnectionGauges, ControlConnections, Endpoint, PublishConnections};
 use crate::context::Context;
 use crate::http::token_source::TokenSource;
 use crate::store::local::Local;
@@ -75,9 +75,13 @@ impl Sidecar {
         };
 
         let endpoint = Arc::new(endpoint);
+        let gauges = ConnectionGauges {
+            connected: metrics.broker_connected.clone(),
+            blocked: metrics.broker_blocked.clone(),
+        };
         let context = Arc::new(Context {
             store,
-            outlets: PublishConnections::new(endpoint.clone(), metrics.clone()),
+            outlets: PublishConnections::new(endpoint.clone(), gauges),
             controls: ControlConnections::new(endpoint.clone()),
             endpoint,
             metrics,

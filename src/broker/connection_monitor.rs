@@ -4,31 +4,35 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use prometheus::IntGaugeVec;
 
 use super::Connection;
-use crate::telemetry::Metrics;
+
+/// Both gauges have the vhost as their only label, and are 1 or 0.
+#[derive(Clone)]
+pub struct ConnectionGauges {
+    pub connected: IntGaugeVec,
+    pub blocked: IntGaugeVec,
+}
 
 pub struct ConnectionMonitor {
     pub vhost: Arc<str>,
-    metrics: Arc<Metrics>,
+    gauges: ConnectionGauges,
     /// A broker alarm blocks this many of the vhost's connections.
     blocked: Mutex<isize>,
 }
 
 impl ConnectionMonitor {
-    pub fn new(vhost: Arc<str>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(vhost: Arc<str>, gauges: ConnectionGauges) -> Self {
         Self {
             vhost,
-            metrics,
+            gauges,
             blocked: Mutex::new(0),
         }
     }
 
     pub fn set_connected(&self, is_connected: bool) {
-        let gauge = self
-            .metrics
-            .broker_connected
-            .with_label_values(&[&*self.vhost]);
+        let gauge = self.gauges.connected.with_label_values(&[&*self.vhost]);
         gauge.set(is_connected.into());
     }
 
@@ -50,7 +54,7 @@ impl ConnectionMonitor {
             (0, -1) => tracing::info!(vhost, "no broker alarm holds releases back any more"),
             _ => {}
         }
-        let gauge = self.metrics.broker_blocked.with_label_values(&[vhost]);
+        let gauge = self.gauges.blocked.with_label_values(&[vhost]);
         gauge.set((*blocked > 0).into());
     }
 }

@@ -1,4 +1,9 @@
-//! The sidecar's own connections to RabbitMQ.
+//! This module is the sidecar's own RabbitMQ client.
+//!
+//! An [`Endpoint`] lists the broker's nodes, a [`Connection`] is open to one of them, and a
+//! [`Channel`] carries requests and messages. [`PublishConnections`] and [`ControlConnections`] keep
+//! each vhost's long-lived connections. [`topology`], [`marks`] and [`canary`] declare what the
+//! sidecar keeps on the broker.
 
 mod amqp1_receiver;
 mod amqp1_session;
@@ -24,13 +29,13 @@ pub mod topology;
 mod url;
 
 pub use crate::amqp::methods;
-pub use crate::tls::{certificates, private_key, tls_provider};
 pub use amqp1_receiver::Amqp1Receiver;
 pub use amqp1_session::Amqp1Session;
 pub use channel::Channel;
 pub use channel_pool::{ChannelPool, ChannelRequest, PooledChannel};
 pub use connection::Connection;
 pub use connection_io::{ChannelEvent, Delivered};
+pub use connection_monitor::ConnectionGauges;
 pub use control_connections::ControlConnections;
 pub use dry_run::DryRun;
 pub use endpoint::{Endpoint, Node, Stream, is_node_specific, try_node};

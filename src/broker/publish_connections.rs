@@ -9,14 +9,13 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::connection_monitor::ConnectionMonitor;
+use super::connection_monitor::{ConnectionGauges, ConnectionMonitor};
 use super::reconnect::{LazyConnection, RetryPause};
 use super::{BrokerError, ChannelPool, Connection, Endpoint, PreflightConnection, backoff};
-use crate::telemetry::Metrics;
 
 pub struct PublishConnections {
     endpoint: Arc<Endpoint>,
-    metrics: Arc<Metrics>,
+    gauges: ConnectionGauges,
     by_vhost: Mutex<HashMap<Arc<str>, Arc<VhostConnections>>>,
 }
 
@@ -44,17 +43,17 @@ impl Default for Retry {
 }
 
 impl PublishConnections {
-    pub fn new(endpoint: Arc<Endpoint>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(endpoint: Arc<Endpoint>, gauges: ConnectionGauges) -> Self {
         Self {
             endpoint,
-            metrics,
+            gauges,
             by_vhost: Mutex::default(),
         }
     }
 
     pub fn for_vhost(&self, vhost: &Arc<str>) -> Arc<VhostConnections> {
         let new = || {
-            let monitor = Arc::new(ConnectionMonitor::new(vhost.clone(), self.metrics.clone()));
+            let monitor = Arc::new(ConnectionMonitor::new(vhost.clone(), self.gauges.clone()));
             Arc::new(VhostConnections {
                 pool: ChannelPool::new(self.endpoint.clone(), monitor.clone()),
                 endpoint: self.endpoint.clone(),

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::broker::{VhostContext, split_refusal};
 use super::{Report, Requirements};
+use crate::amqp::methods;
 use crate::broker::canary::{self, CanaryState};
-use crate::broker::{BrokerError, Connection, methods};
+use crate::broker::{BrokerError, Connection};
 use crate::migrate::definitions::Definitions;
 use crate::migrate::harmful_policies::{
     Exemption, PRIORITY_MIN, PolicyKind, missing_exemptions, served_vhosts,
