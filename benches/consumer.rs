@@ -1,4 +1,4 @@
-//! Receiving a run's messages, and checking each against what was sent.
+//! Receives a run's messages, and checks each one against what was sent.
 
 use std::time::Duration;
 
@@ -15,14 +15,15 @@ use crate::stage::Address;
 
 const PREFETCH: u16 = 2000;
 const ACK_EVERY: u64 = 200;
-/// A message is lost once nothing has arrived for this long, with all of them due.
+/// A missing message counts as lost once all messages are due and nothing has arrived for this
+/// long.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// How long a copy of the last messages is waited for.
+/// After the last message, the consumer waits this long for duplicates.
 const AFTERMATH: Duration = Duration::from_millis(100);
 
 pub struct Consumer {
     channel: Channel,
-    /// How often each number has arrived.
+    /// This list counts how often the message with each number has arrived.
     copies: Vec<u8>,
     distinct: u64,
     pub early: u64,
@@ -58,7 +59,7 @@ impl Consumer {
         }
     }
 
-    /// Consumes until all have arrived, or no more will.
+    /// Consumes until all messages have arrived, or no more will.
     pub async fn finish(&mut self, published: Published) -> Result<()> {
         loop {
             let until_due = Duration::from_micros(published.last_due_us.saturating_sub(now_us()));
@@ -73,7 +74,8 @@ impl Consumer {
         }
     }
 
-    /// Of the first `count` numbers, how many arrived less often than `wanted`, and how many more.
+    /// Among the first `count` messages, returns how many arrived less often than `wanted` says,
+    /// and how many arrived more often.
     pub fn lost_and_surplus(&self, count: u64, wanted: impl Fn(u64) -> bool) -> (u64, u64) {
         (0..count).fold((0, 0), |(lost, surplus), number| {
             let copies = self.copies.get(number as usize).copied().unwrap_or(0);
@@ -85,7 +87,7 @@ impl Consumer {
         })
     }
 
-    /// Takes what is at hand, and at least one event. Cancel safe.
+    /// Waits for one event, and then takes the events that are ready. This function is cancel safe.
     async fn receive(&mut self) -> Result<()> {
         loop {
             if let ChannelEvent::Delivered(delivered) = self.channel.next().await? {

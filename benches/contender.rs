@@ -1,4 +1,5 @@
-//! The ways to delay a message, and the exchanges and queues that each needs.
+//! Lists the ways to delay a message that are compared, and declares the exchanges and queues that
+//! each way needs.
 
 use std::fmt;
 
@@ -11,10 +12,10 @@ use xdelay::broker::{Channel, Connection};
 
 use crate::rows::{Delay, Row};
 
-/// Where every message ends up.
+/// Every message ends up in this queue.
 pub const SINK: &str = "bench.sink";
 pub const KEY: &str = "key";
-/// The queue in which messages with a TTL wait.
+/// Messages with a TTL wait in this queue.
 pub const WAITING: &str = "bench.waiting";
 pub const LADDER_LEVELS: u32 = 28;
 
@@ -108,7 +109,7 @@ pub fn target(index: u64) -> String {
     format!("bench.{index}")
 }
 
-/// The exchange, and its queue, in which a message waits for 2^level seconds.
+/// Returns the name of the exchange and the queue in which a message waits for 2^level seconds.
 pub fn rung(level: u32) -> String {
     format!("bench.ladder.{level}")
 }

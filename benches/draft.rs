@@ -1,4 +1,5 @@
-//! The messages of a run. A body starts with its number and the microsecond at which it is due.
+//! Builds the messages of a run. A body starts with the message's number and the microsecond at
+//! which it is due.
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -11,7 +12,8 @@ use xdelay::names::INTAKE;
 use crate::contender::{Contender, KEY, LADDER_LEVELS, WAITING, rung, target};
 use crate::rows::{Delay, Row, Sequel};
 
-/// Stands in the encoded properties for what differs from message to message.
+/// These placeholders stand in the encoded properties for the values that differ from message to
+/// message.
 const DELAY_SLOT: &[u8; 8] = b"<delay >";
 const ID_SLOT: &[u8; 8] = b"<id    >";
 const TTL_SLOT: &[u8; 10] = b"<ttl     >";
@@ -19,12 +21,12 @@ const TTL_SLOT: &[u8; 10] = b"<ttl     >";
 static HEADER_NAMES: LazyLock<Vec<String>> =
     LazyLock::new(|| (0..100).map(|index| format!("header-{index}")).collect());
 
-/// One message, encoded once and then patched for each publish.
+/// A template is one message that is encoded once, and then patched for each publish.
 #[derive(Clone)]
 pub struct Draft {
     contender: Contender,
     row: Row,
-    /// When a burst is due.
+    /// The messages of a burst are all due at this time.
     instant_ms: u64,
     random: fastrand::Rng,
     exchange: String,
@@ -41,7 +43,7 @@ pub fn now_us() -> u64 {
     since_epoch.as_micros() as u64
 }
 
-/// The number and the due time of a message that has arrived.
+/// Returns the number and the due time of a message that has arrived.
 pub fn read(body: &[u8]) -> Option<(u64, u64)> {
     let [number, due_us] = body.as_chunks().0.first_chunk()?.map(u64::from_be_bytes);
     Some((number, due_us))
@@ -69,7 +71,8 @@ impl Draft {
             (_, Delay::Burst | Delay::FarBurst) if contender.is_xdelay() => {
                 headers.set("x-delay-until", Value::integer(instant_ms as i64));
             }
-            // The broker alone carries the header too, and ignores it.
+            // A contender without delays sends the header too, so that the messages have the same
+            // size.
             _ => headers.set("x-delay", slot),
         }
         let properties = properties.encode();
@@ -97,7 +100,7 @@ impl Draft {
         }
     }
 
-    /// The same message, as a cancel of its id.
+    /// Turns the template into one that cancels a message's id.
     pub fn into_cancel(self) -> Self {
         let mut properties = Properties::default();
         let headers = &mut properties.headers;
@@ -113,13 +116,13 @@ impl Draft {
         }
     }
 
-    /// Makes this the message with that number, sent now. Gives its due time.
+    /// Patches the template into the message with this number, sent now. Returns its due time.
     pub fn fill_in(&mut self, number: u64) -> u64 {
         let now_us = now_us();
         let mut delay_ms = match &self.row.delay {
             Delay::None => 0,
             Delay::Near(range) | Delay::Far(range) => {
-                // By number, so that every contender gets the same delays.
+                // The message's number is the seed, so that every contender gets the same delays.
                 self.random.seed(number);
                 self.random.u64(range.clone())
             }
@@ -160,7 +163,8 @@ impl Draft {
         channel.publish(publish, &self.properties, &self.body);
     }
 
-    /// It enters at its highest bit, which spares the broker the levels above.
+    /// Addresses the message to the level of the highest bit of its delay, which saves the broker
+    /// the levels above.
     fn address_ladder(&mut self, seconds: u64) {
         self.exchange = rung(seconds.ilog2());
         self.key.clear();

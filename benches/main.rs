@@ -1,4 +1,4 @@
-//! The benchmark: xdelay beside the other ways to delay a message, on one broker.
+//! The benchmark compares xdelay with the other ways to delay a message, on one broker.
 //!
 //! `scripts/bench` builds and runs it. `docs/performance.md` has the method and the figures.
 

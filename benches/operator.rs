@@ -1,4 +1,5 @@
-//! What an operator does to a large store, and what that costs the messages that fall due meanwhile.
+//! Times an operator's tasks on a large store, and measures how late they make the messages that
+//! fall due meanwhile.
 
 use std::convert::identity;
 use std::fmt::Write as _;
@@ -25,10 +26,11 @@ use crate::usage::Process;
 const HOUR_MS: u64 = 3_600_000;
 const WEEK_MS: u64 = 168 * HOUR_MS;
 const CALLS: u64 = 300;
-/// The store that the backlog's receipts are from.
+/// The receipts in the backlog have this store id.
 const ORIGIN: &str = "0123456789abcdef";
 
-/// Gives the method and the call for a message's number and a time within the week.
+/// A call takes a message's number and a time within the week, and returns an HTTP method and a
+/// path.
 type Call = fn(u64, u64) -> (&'static str, String);
 
 const LOOKUPS: [(&str, Call); 6] = [
@@ -55,7 +57,7 @@ const LOOKUPS: [(&str, Call); 6] = [
     }),
 ];
 
-/// The table, with a line for each piece of work.
+/// The log builds the table of results, with a line for each task.
 struct Log<'a> {
     consumer: Consumer,
     sidecar: &'a Sidecar,
@@ -117,7 +119,7 @@ impl Log<'_> {
     async fn note(&mut self, name: &str, work: impl Future<Output = Result<String>>) -> Result<()> {
         self.consumer.lateness_us.reset();
         let figure = self.consumer.during(work).await?;
-        // What the work held up counts against it.
+        // Messages that the task held up still count against the task.
         self.consumer.during(rest(0.2)).await?;
         let lateness = &self.consumer.lateness_us;
         let [p99, worst] = [0.99, 1.0].map(|it| lateness.value_at_quantile(it) as f64 / 1e3);
@@ -142,7 +144,7 @@ async fn transfer(sidecar: &Sidecar, args: &[&str], file: &Path, count: u64) -> 
     Ok(rate(count, started))
 }
 
-/// One call after another, each for a message or a time that is drawn at random.
+/// Times one API call after another, each for a message or a time that is drawn at random.
 async fn look_up(sidecar: &Sidecar, call: Call, backlog: u64) -> Result<String> {
     let (url, token) = (
         sidecar.url("/api/v1"),
@@ -184,7 +186,7 @@ async fn accept(address: &Address, row: &Row, ids: fn(u64) -> u64) -> Result<Str
     Ok(rate(publishing.await?.messages, started))
 }
 
-/// An export of messages that all have ids, and are due over a week.
+/// Writes an export of messages that all have ids, and that fall due over a week.
 fn write_backlog(path: &Path, vhost: &str, row: &Row) -> Result<()> {
     let draft = Draft::new(Contender::Gateway, row, 0);
     let [properties, body] = [&draft.properties, &draft.body].map(|it| BASE64_STANDARD.encode(it));
@@ -208,7 +210,7 @@ fn id(number: u64) -> String {
     format!("order-{:016x}", mix(number))
 }
 
-/// Looks random, and gives no number twice.
+/// Scrambles a number so that it looks random. No two numbers give the same result.
 fn mix(number: u64) -> u64 {
     number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

@@ -1,4 +1,4 @@
-//! Lateness by percentile, as SVG.
+//! Plots lateness by percentile, as SVG.
 
 use itertools::Itertools;
 
@@ -8,14 +8,14 @@ const LEFT: f64 = 70.0;
 const RIGHT: f64 = 600.0;
 const TOP: f64 = 20.0;
 const BOTTOM: f64 = 320.0;
-/// Both axes are logarithmic, with one of these for each power of ten.
+/// Both axes are logarithmic, and have one of these labels for each power of ten.
 const PERCENTILES: [&str; 5] = ["0", "90%", "99%", "99.9%", "99.99%"];
 const TIMES: [&str; 7] = ["0.1 ms", "1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"];
 const COLOURS: [&str; 6] = [
     "#0072b2", "#56b4e9", "#d55e00", "#000000", "#cc79a7", "#e69f00",
 ];
 
-/// One line for each contender, over all its runs.
+/// Draws one line for each contender, over all its runs.
 pub fn lateness(table: &Table) -> String {
     let x = |nines: f64| LEFT + (RIGHT - LEFT) * nines / (PERCENTILES.len() - 1) as f64;
     let y = |decades: f64| BOTTOM - (BOTTOM - TOP) * decades / (TIMES.len() - 1) as f64;

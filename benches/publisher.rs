@@ -1,4 +1,4 @@
-//! Publishing a run's messages, and waiting until each is confirmed.
+//! Publishes a run's messages, and waits until each one is confirmed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::draft::Draft;
 use crate::rows::{Row, Style};
 use crate::stage::Address;
 
-/// A run's connections, open and ready.
+/// `Publishers` holds a run's connections, which are opened before the timing starts.
 pub struct Publishers {
     address: Address,
     row: Row,
@@ -28,12 +28,12 @@ pub struct Published {
     pub last_due_us: u64,
 }
 
-/// What the connections share.
+/// All publishers of a run share this state.
 struct Job {
     address: Address,
     row: Row,
     started: Instant,
-    /// Gives the number of the nth message.
+    /// This function returns the number of the nth message.
     numbering: fn(u64) -> u64,
     published: Mutex<Published>,
 }
@@ -42,7 +42,8 @@ struct Publisher {
     job: Arc<Job>,
     channel: Channel,
     draft: Draft,
-    /// Whether each publish is confirmed, from the oldest that is not.
+    /// This queue says for each publish whether it is confirmed, starting at the oldest unconfirmed
+    /// publish.
     confirmed: VecDeque<bool>,
 }
 
@@ -80,7 +81,8 @@ impl Publishers {
 }
 
 impl Publisher {
-    /// Gives its channel back, so that none closes while others are still being timed.
+    /// Publishes until the run ends. Returns the channel, so that no channel closes while other
+    /// publishers are still being timed.
     async fn run(mut self) -> Result<Channel> {
         let (window, rate, style) = (self.job.row.window, self.job.row.rate, self.job.row.style);
         loop {
@@ -113,7 +115,7 @@ impl Publisher {
         }
     }
 
-    /// Sends up to `count` in one write. Says whether the run has more.
+    /// Sends up to `count` messages in one write. Returns true if the run has more messages.
     fn publish(&mut self, count: u64) -> bool {
         let Job { row, started, .. } = &*self.job;
         let mut published = self.job.published.lock();
@@ -131,7 +133,8 @@ impl Publisher {
         published.messages < row.messages
     }
 
-    /// Takes in the confirms that have come, and waits for more while over `most` are owed.
+    /// Reads the confirms that have arrived, and waits for more while over `most` publishes are
+    /// unconfirmed.
     async fn await_confirms(&mut self, most: usize) -> Result<()> {
         while self.confirmed.len() > most || self.channel.has_event_ready() {
             let ack = match self.channel.next().await? {

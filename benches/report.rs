@@ -1,4 +1,4 @@
-//! The figures of each run, and their table.
+//! Collects the figures of each run, and prints them as a Markdown table.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -9,7 +9,8 @@ use itertools::Itertools;
 
 use crate::contender::Contender;
 
-/// In the order of the table's columns. Ratios compare the first that a row has.
+/// The figures are listed in the order of the table's columns. The ratio column compares the first
+/// figure that a row has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Figure {
     Rate,
@@ -38,7 +39,7 @@ pub struct Outcome {
     pub lateness_us: Option<Histogram<u64>>,
     pub lost: u64,
     pub early: u64,
-    /// Doubled, or delivered though cancelled.
+    /// These messages arrived twice, or arrived although they were cancelled.
     pub surplus: u64,
 }
 
@@ -79,7 +80,7 @@ impl Outcome {
         self.note(figure, count as f64 / time.as_secs_f64());
     }
 
-    /// Checks the number of messages that are pending, where none will arrive.
+    /// Checks the number of pending messages, in a run in which no message arrives.
     pub fn count(&mut self, held: u64, expected: u64) {
         self.lost += expected.saturating_sub(held);
         self.surplus += held.saturating_sub(expected);
@@ -152,7 +153,7 @@ impl fmt::Display for Table {
     }
 }
 
-/// The least, the median and the most.
+/// Returns the least, the median and the greatest value of a figure.
 fn spread(runs: &[Outcome], figure: Figure) -> Option<[f64; 3]> {
     let values = runs.iter().filter_map(|it| it.figures.get(&figure));
     let values: Vec<f64> = values.copied().sorted_by(f64::total_cmp).collect();
@@ -166,7 +167,7 @@ fn faults(runs: &[Outcome]) -> [u64; 3] {
     [sum(|it| it.lost), sum(|it| it.early), sum(|it| it.surplus)]
 }
 
-/// Three significant digits, with commas between thousands.
+/// Formats a value with three significant digits, and commas between thousands.
 fn rounded(value: f64) -> String {
     match value {
         ..9.995 => format!("{value:.2}"),

@@ -1,4 +1,4 @@
-//! The workloads.
+//! Defines the workloads, each of which is a row in the benchmark's results.
 
 use std::ops::Range;
 
@@ -9,45 +9,47 @@ use crate::contender::Contender::{self, *};
 
 const HOUR_MS: u64 = 3_600_000;
 const SECONDS: Delay = Delay::Near(1000..3000);
-/// These start an hour ahead, so that nothing falls due during a run.
+/// These delays start an hour ahead, so that nothing falls due during a run.
 const DAY: Delay = Delay::Far(HOUR_MS..25 * HOUR_MS);
 const WEEK: Delay = Delay::Far(HOUR_MS..169 * HOUR_MS);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Delay {
-    /// An ordinary publish to an ordinary exchange.
+    /// The message is an ordinary publish to an ordinary exchange.
     None,
-    /// Milliseconds, drawn evenly. The run waits for the messages.
+    /// The delay is drawn evenly from this range of milliseconds, and the run waits for the
+    /// messages to arrive.
     Near(Range<u64>),
-    /// The run ends once the messages are accepted.
+    /// The delay is drawn in the same way as a near one, but the run ends once the messages are
+    /// accepted.
     Far(Range<u64>),
-    /// All are due one second after the time for publishing is up.
+    /// All messages are due one second after the time for publishing is up.
     Burst,
-    /// All are due at one instant, a day ahead.
+    /// All messages are due at one instant, a day ahead.
     FarBurst,
 }
 
-/// How a publisher learns that its messages are safe.
+/// The style says how a publisher learns that its messages are safe.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Style {
     Confirms,
-    /// A commit for each window of messages.
+    /// The publisher commits each window of messages.
     Transactions,
-    /// With confirms, and a new connection for each window.
+    /// The publisher uses confirms, and opens a new connection for each window.
     Reconnecting,
 }
 
-/// What a run does once its messages are accepted.
+/// The follow-up is what a run does once its messages are accepted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sequel {
     Nothing,
-    /// Cancels nine in ten, by id.
+    /// The run cancels nine messages in ten, by id.
     Cancel,
-    /// Weighs the store, kills the sidecar and starts it again.
+    /// The run kills the sidecar, starts it again, and measures the store's size.
     Restart,
-    /// Watches the sidecar do nothing.
+    /// The run measures what the sidecar uses while it has nothing to do.
     Idle,
-    /// Imports, exports and searches the backlog, while the row's messages go on.
+    /// The run imports, exports and searches the backlog, while the row's messages go on.
     Operate,
 }
 
@@ -56,22 +58,24 @@ pub struct Row {
     pub name: &'static str,
     pub about: &'static str,
     pub contenders: &'static [Contender],
-    /// Publishing ends at whichever of these two comes first.
+    /// Publishing ends after `messages` messages or `seconds` seconds, whichever comes first.
     pub messages: u64,
     pub seconds: f64,
-    /// Pending in xdelay from the start. The others start empty.
+    /// xdelay starts with this many pending messages. The other contenders start empty.
     pub backlog: u64,
     pub delay: Delay,
-    /// Messages a second, whatever has been confirmed. Otherwise flat out, within the window.
+    /// Publishers send this many messages a second, regardless of confirms. Without a rate they
+    /// send as fast as the window allows.
     pub rate: Option<f64>,
-    /// The most unconfirmed, on each connection.
+    /// Each connection has at most this many unconfirmed messages.
     pub window: usize,
     pub connections: usize,
     pub style: Style,
     pub body_bytes: usize,
     pub headers: usize,
     pub targets: u64,
-    /// A topic exchange, and a new routing key for each message.
+    /// If this field is true, the target is a topic exchange and each message has a new routing
+    /// key.
     pub fresh_keys: bool,
     pub tls: bool,
     pub slow_fsync: bool,
@@ -193,7 +197,7 @@ impl Delay {
 }
 
 impl Row {
-    /// The workload that puts this row's backlog in place.
+    /// Returns the workload that puts this row's backlog in place.
     pub fn filling(&self) -> Self {
         Self {
             messages: self.backlog,

@@ -1,4 +1,4 @@
-//! The broker that all runs share, and the vhost and sidecar that each run has to itself.
+//! Starts the broker that all runs share, and gives each run a vhost and a sidecar of its own.
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,7 +18,8 @@ const PLUGIN: &str = "rabbitmq_delayed_message_exchange";
 const EMPTY_PLUGIN: &str = r#"[mnesia:clear_table(T) || T <- mnesia:system_info(tables),
     lists:prefix("rabbit_delayed_message", atom_to_list(T))]."#;
 const POSTGRES_CONFIG: &str = "shared_buffers = 1GB\nmax_wal_size = 4GB";
-/// Stops the sidecar at its fsyncs alone, and leaves it the process id.
+/// This command delays only the sidecar's fsyncs. The sidecar keeps the process id, because strace
+/// detaches.
 const SLOW_FSYNC: [&str; 7] = [
     "strace",
     "--daemonize",
@@ -58,13 +59,13 @@ pub struct Stage {
     _folder: TempDir,
 }
 
-/// Where a client connects.
+/// An address says where a client connects.
 #[derive(Clone)]
 pub struct Address(Arc<Endpoint>);
 
-/// What one run takes place in.
+/// A `RunSetup` holds the vhost, the sidecar and the addresses of one run.
 pub struct Scene {
-    /// For the contender's publishers and its consumer.
+    /// The contender's publishers and its consumer connect to this address.
     pub address: Address,
     pub gateway: Address,
     pub sidecar: Option<Sidecar>,
@@ -173,7 +174,8 @@ impl Stage {
             self.broker.ctl(&["eval", EMPTY_PLUGIN]).await;
         }
         scene.vhost.delete().await;
-        // What this run left in the page cache would be written during the next one's fsyncs.
+        // Without a sync, what this run left in the page cache would be written during the next
+        // run's fsyncs.
         rustix::fs::syncfs(fs::File::open(self.broker.dir())?)?;
         Ok(())
     }
@@ -182,7 +184,7 @@ impl Stage {
 impl Address {
     fn new(url: &str, authority: Option<PathBuf>) -> Result<Self> {
         let mut node: xdelay::broker::Url = url.parse()?;
-        // An overloaded contender is to be measured, and not hung up on.
+        // Heartbeats are off, so that an overloaded contender is measured and not disconnected.
         node.uri.query.heartbeat = Some(0);
         let files = TlsFiles {
             authority,

@@ -1,4 +1,4 @@
-//! The store alone, inside this process.
+//! Measures the local store alone, inside this process and without a broker.
 
 use std::time::Instant;
 
@@ -18,7 +18,8 @@ use crate::report::{Figure, Outcome};
 use crate::rows::Row;
 use crate::support::scratch_dir;
 
-/// Submits a window at a time, and puts the next together while that one is made durable.
+/// Submits one window of messages at a time, and builds the next window while the last is made
+/// durable.
 pub async fn run(row: &Row) -> Result<Outcome> {
     let folder = scratch_dir();
     let store = Local::open(folder.path(), None, Metrics::default().commit_seconds)?;

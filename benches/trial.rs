@@ -1,4 +1,4 @@
-//! One run of one row by one contender.
+//! Runs one row once with one contender, and measures it.
 
 use std::convert::identity;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use crate::support::{Sidecar, within};
 use crate::usage::{self, Process};
 
 const DAY_MS: u64 = 86_400_000;
-/// Long enough for the store to finish its last checkpoint.
+/// The store has finished its last checkpoint after this long.
 const SETTLING: Duration = Duration::from_secs(8);
 const IDLE: Duration = Duration::from_secs(60);
 
@@ -88,7 +88,8 @@ pub async fn run(stage: &Stage, row: &Row, contender: Contender) -> Result<Outco
 }
 
 impl Trial<'_> {
-    /// By the gateway, which is quicker, and to the same target as the run's own messages.
+    /// Publishes the backlog through the gateway, which is the quickest way in, to the same target
+    /// as the run's own messages.
     async fn fill(&mut self) -> Result<()> {
         let (row, gateway) = (self.row.filling(), &self.scene.gateway);
         let link = gateway.connect().await?;
@@ -99,7 +100,8 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Times messages up to their confirm, and on the intake road up to the store.
+    /// Times messages until they are confirmed. Messages to the intake are timed until they are in
+    /// the store.
     async fn accept(&mut self, publishers: Publishers) -> Result<u64> {
         let draft = Draft::new(self.contender, self.row, self.far_instant_ms);
         let sidecar = self.scene.sidecar.as_ref();
@@ -165,7 +167,7 @@ impl Trial<'_> {
     }
 }
 
-/// Cancels the first nine of each full ten, and says how many that is.
+/// Cancels the first nine of every full ten messages, and returns how many it cancelled.
 async fn cancel(
     address: &Address,
     row: &Row,

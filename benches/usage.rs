@@ -1,4 +1,4 @@
-//! What a process takes from the machine, as Linux counts it.
+//! Reads from `/proc` how much processor time, memory and disk a process uses.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-/// The unit of times in `/proc`.
+/// Times in `/proc` count in this unit.
 const TICK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub struct Process(pub u32);
 
 impl Process {
-    /// In user space and in the kernel.
+    /// Returns the processor time used in user space and in the kernel.
     pub fn cpu(self) -> Result<Duration> {
         self.ticks(2)
     }
 
-    /// With those that run and those that have ended.
+    /// Returns the processor time of the process and of its children, both running and ended.
     pub fn cpu_with_children(self) -> Result<Duration> {
         let children = self.read(&format!("task/{}/children", self.0))?;
         let cpu = |id: &str| Self(id.parse().ok()?).cpu().ok();
@@ -56,7 +56,7 @@ impl Process {
     }
 }
 
-/// The processor time that all programs and the kernel have used.
+/// Returns the processor time that all programs and the kernel have used.
 pub fn machine_cpu() -> Result<Duration> {
     let stat = fs::read_to_string("/proc/stat")?;
     // User, nice and system time come first.
@@ -68,7 +68,7 @@ pub fn machine_cpu() -> Result<Duration> {
     Ok(TICK.mul_f64(ticks.sum::<Result<f64, _>>()?))
 }
 
-/// The blocks that a folder's files take.
+/// Returns the size of the disk blocks that a folder's files take.
 pub fn disk_bytes(folder: &Path) -> Result<u64> {
     let sizes = fs::read_dir(folder)?.map(|entry| Ok(entry?.metadata()?.blocks() * 512));
     sizes.sum()

@@ -1,6 +1,8 @@
-//! Jobs that schedule their own next run, under one id and with `keep`, as soon as they get one.
+//! Runs recurring jobs. As soon as a job gets one run, it schedules its next run under the same id,
+//! with `x-delay-if-exists: keep`.
 //!
-//! The broker may not have confirmed the release by then. A job that misses a run has ended.
+//! The broker may not have confirmed the release of the earlier run by then. A job that loses a run
+//! stops for good, which the campaign notices.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -17,7 +19,7 @@ use crate::support::*;
 
 const PERIOD_MS: i64 = 50;
 
-/// The job that goes by one road, and the queue of that name.
+/// A recurring job schedules its runs by one way in, and receives them in its own queue.
 pub struct Chain {
     pub road: Road,
     pub queue: &'static str,

@@ -1,4 +1,5 @@
-//! What a campaign does to the site. Each fault also ends its own cause, and mends nothing else.
+//! Defines the faults that a campaign injects into the sidecar, the network and the broker. Each
+//! fault also removes its own cause, and repairs nothing else.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -15,7 +16,8 @@ use crate::ledger::{Ledger, Road};
 use crate::site::{ORDERS, Site};
 use crate::support::*;
 
-/// Longer than the two heartbeats after which either side gives a connection up.
+/// An outage of this length outlasts the two heartbeats after which either side gives a connection
+/// up.
 const PAST_HEARTBEATS_MS: Range<u64> = 22_000..25_000;
 const BRIEFLY_MS: Range<u64> = 200..3000;
 
@@ -24,7 +26,7 @@ type Strike = dyn for<'a> Fn(&'a mut Site) -> LocalBoxFuture<'a, ()>;
 #[derive(Clone)]
 pub struct Fault {
     pub name: &'static str,
-    /// How often it comes in one round through all faults.
+    /// The weight says how often the fault occurs in one round through all faults.
     pub weight: usize,
     pub period: fn(&'static str) -> Period,
     pub strike: Rc<Strike>,
@@ -48,7 +50,8 @@ impl Fault {
         }
     }
 
-    /// A fault that must not make the healthy target late.
+    /// Makes a fault of another target, message or client, which must not make the healthy target
+    /// late.
     pub fn of_another(
         name: &'static str,
         weight: usize,
@@ -61,7 +64,7 @@ impl Fault {
     }
 }
 
-/// Those that are over in a moment.
+/// Returns the faults that are over in a moment.
 pub fn quick() -> Vec<Fault> {
     vec![
         Fault::new("sidecar killed", 12, async |site| {
@@ -87,7 +90,7 @@ pub fn quick() -> Vec<Fault> {
     ]
 }
 
-/// The same, for a site whose store is a data folder.
+/// Returns the quick faults, plus one that applies only when the store is a data folder.
 pub fn quick_with_a_folder() -> Vec<Fault> {
     let mut faults = quick();
     faults.push(Fault::new("data folder lost", 2, lose_folder));
@@ -149,7 +152,7 @@ pub fn all() -> Vec<Fault> {
             site.vhost
                 .permit(&site.user, ".*", "^x-delayed", ".*")
                 .await;
-            // An open channel remembers what it was allowed.
+            // The connections are cut because an open channel caches its permissions.
             site.proxy.cut();
             wait(1000..4000).await;
             site.vhost.permit(&site.user, ".*", ".*", ".*").await;
@@ -167,7 +170,7 @@ pub fn all() -> Vec<Fault> {
     quick_with_a_folder().into_iter().chain(slow).collect()
 }
 
-/// For a site with several nodes.
+/// Returns the faults for a broker that has several nodes.
 pub fn of_a_cluster() -> Vec<Fault> {
     vec![
         Fault::new("node lost", 12, async |site| {
@@ -215,8 +218,8 @@ async fn black_hole(site: &mut Site, milliseconds: Range<u64>) {
     site.proxy.restore();
 }
 
-/// What the folder holds goes with it, so every road is emptied first. No client declares its
-/// exchange again, and what is published afterwards must not be early.
+/// Deletes the data folder, after waiting until no message is pending in it. No client declares its
+/// exchange again, and yet messages that are published afterwards must not be early.
 async fn lose_folder(site: &mut Site) {
     let load = site.load.clone();
     let _stopped = tokio::join!(load.broker_roads.write(), load.gateway_road.write());
@@ -228,7 +231,7 @@ async fn lose_folder(site: &mut Site) {
     restart_chains(site).await;
 }
 
-/// For after a fault that may rightly have taken a job's next run.
+/// Starts the recurring jobs again, after a fault that was allowed to lose a job's next run.
 async fn restart_chains(site: &Site) {
     let client = site.vhost.client().await;
     for chain in &site.load.chains {
@@ -236,8 +239,8 @@ async fn restart_chains(site: &Site) {
     }
 }
 
-/// What waits in a deleted queue was never accepted, so those roads are emptied first. The
-/// gateway's traffic goes on.
+/// Deletes xdelay's queues while the gateway's traffic goes on. The other ways in are drained
+/// first, because a message that waits in a deleted queue was never accepted.
 async fn delete_queues(site: &mut Site) {
     let load = site.load.clone();
     let _stopped = load.broker_roads.write().await;

@@ -1,5 +1,6 @@
-//! The largest messages from many clients at once, a broker that stops confirming, and input past
-//! each limit. `scripts/faults flood` gives the sidecar 256 MB for all of it.
+//! Tests that the sidecar stays within its memory under the largest messages from many clients,
+//! under a broker that stops confirming, and under input past each limit. `scripts/faults flood`
+//! gives the sidecar 256 MB.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use xdelay::amqp::{Properties, Value};
 use crate::site::ADMIN_TOKEN;
 use crate::support::*;
 
-/// RabbitMQ's default limit, and the gateway's.
+/// This size is the default limit of both RabbitMQ and the gateway.
 const LARGEST_BYTES: usize = 16 << 20;
 const MEMORY_MAX: u64 = 256 << 20;
 const CONNECTIONS_MAX: usize = 400;
@@ -101,7 +102,8 @@ impl Flood {
         }
     }
 
-    /// One client in four takes the intake, and the others the gateway.
+    /// Publishes from many clients at once. One client in four uses the intake, and the others use
+    /// the gateway.
     async fn publish(&self, clients: usize, each: usize, bytes: usize, due_ms: i64) {
         let publish = async |number: usize| {
             let (message, exchange) = (Message::to("").until(due_ms), target(number / 4));

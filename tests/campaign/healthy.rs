@@ -1,4 +1,5 @@
-//! A target that nothing is wrong with. It gets a steady stream, and its lateness is measured.
+//! Sends a steady stream to a target that no fault is aimed at, and measures how late its messages
+//! arrive.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::ledger::Road;
 use crate::load::{Load, PAUSE, connect, publish};
 use crate::support::*;
 
-/// Its exchange and its queue.
+/// The healthy target's exchange and queue both have this name.
 pub const HEALTHY: &str = "healthy";
 pub const ROADS: [Road; 2] = [Road::Gateway, Road::Intake];
 
@@ -25,23 +26,24 @@ const ON_TIME_MS: i64 = 500;
 
 #[derive(Default)]
 pub struct Healthy {
-    /// The road, the due time and the lateness of each arrival.
+    /// Each arrival is recorded as its index in [`WAYS_IN`], its due time and its lateness.
     arrivals: Mutex<Vec<(usize, i64, i64)>>,
-    /// When each period began, and what went on in it.
+    /// Each period is recorded with the time at which it began.
     periods: Mutex<Vec<(i64, Period)>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Period {
     Quiet,
-    /// A fault of another target, message or client, which must not make this one late.
+    /// A fault hits another target, message or client, and must not make the healthy target late.
     Another(&'static str),
-    /// A fault of the sidecar, the network or the broker as a whole.
+    /// A fault hits the sidecar, the network or the broker as a whole.
     Everyone(&'static str),
 }
 
 impl Healthy {
-    /// Ends a period once the target is on time again, so that no fault is blamed for another.
+    /// Begins a period once the target is on time again, so that one fault is not blamed for the
+    /// lateness of another.
     pub async fn begin(&self, period: Period) {
         let (from, due_ms) = (self.arrivals.lock().len(), now_ms() + DELAY_MS);
         let is_on_time = |road| {
@@ -55,12 +57,13 @@ impl Healthy {
         self.note(period);
     }
 
-    /// Ends a quiet period.
+    /// Begins a period at once, which is right only after a quiet period.
     pub fn note(&self, period: Period) {
         self.periods.lock().push((now_ms(), period));
     }
 
-    /// Prints the greatest lateness in each kind of period, and gives that for others' faults.
+    /// Prints the greatest lateness in each kind of period. Returns the greatest lateness during
+    /// faults of other targets.
     pub fn report(&self) -> i64 {
         let (periods, mut worst) = (self.periods.lock(), BTreeMap::new());
         for &(road, due_ms, late_ms) in self.arrivals.lock().iter() {

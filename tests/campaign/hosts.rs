@@ -1,6 +1,7 @@
-//! Hosts of their own for the sidecars and the databases: network namespaces on one switch.
+//! Gives each sidecar and database a host of its own, as a network namespace on a common bridge.
 //!
-//! It takes root. A process holds each namespace, so all of it goes when the test ends.
+//! This needs root. A process holds each namespace, so the whole network disappears when the test
+//! ends.
 
 use std::fs;
 use std::process::Command;
@@ -10,7 +11,7 @@ use tempfile::TempDir;
 use crate::support::*;
 
 pub struct Network {
-    /// The test's own address, where the broker's proxy listens.
+    /// The test process has this address, and the broker's proxy listens on it.
     pub address: String,
     prefix: String,
     switch: Host,
@@ -25,7 +26,8 @@ pub struct Host {
 
 impl Network {
     pub async fn new() -> Self {
-        // From the range that is set aside for tests, and not that of another campaign.
+        // The addresses come from the range that is reserved for tests, and the process id keeps
+        // two campaigns apart.
         let prefix = format!("198.18.{}", std::process::id() % 256);
         let network = Self {
             address: format!("{prefix}.1"),
@@ -68,7 +70,8 @@ impl Host {
         let mut hold = Command::new("unshare");
         hold.args(["--net", "sleep", "infinity"]);
         let mut holder = Process::spawn(&mut hold, &scratch.path().join("host.log"));
-        // Until then, a command for this host would act on the machine's own network.
+        // Until the namespace exists, a command for this host would act on the machine's own
+        // network.
         eventually("a network namespace", async || {
             assert_eq!(holder.status(), None, "hosts need root");
             let name = fs::read_to_string(format!("/proc/{}/comm", holder.id()));
@@ -82,13 +85,13 @@ impl Host {
         }
     }
 
-    /// The words that run a program here.
+    /// Returns the command prefix that runs a program on this host.
     pub fn launcher(&self) -> Vec<String> {
         let namespace = format!("--net=/proc/{}/ns/net", self.holder.id());
         vec!["nsenter".into(), namespace]
     }
 
-    /// Drops, with no word to either side, what passes between this host and `addresses`.
+    /// Silently drops all packets between this host and `addresses`.
     pub async fn cut_off(&self, addresses: &str) {
         self.run(&format!(
             "iptables -A INPUT -s {addresses} -j DROP; iptables -A OUTPUT -d {addresses} -j DROP"

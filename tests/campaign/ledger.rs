@@ -1,11 +1,12 @@
-//! The record of every publish, confirm, cancel and delivery, and what it says of the promises.
+//! Records every publish, confirm, cancel and delivery, and counts the messages that were lost,
+//! early, changed or repeated.
 
 use std::fmt;
 
 use crate::support::now_ms;
 
 const BODY_BYTES: usize = 256;
-/// One message in so many spans several frames.
+/// One message in this many is large enough to span several frames.
 const LARGE_EVERY: usize = 5000;
 const LARGE_BODY_BYTES: usize = 300_000;
 
@@ -20,7 +21,7 @@ pub enum Road {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cancel {
     None,
-    /// Asked for, with no answer.
+    /// A cancel was requested, and its result is not known.
     Unknown,
     Confirmed,
 }
@@ -28,9 +29,11 @@ pub enum Cancel {
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
     pub road: Road,
-    /// By the real clock. On the retry road it is set by the first reject.
+    /// The message must not arrive before this time by the real clock. For a retried message, the
+    /// first reject sets the time.
     not_before_ms: i64,
-    /// Whether its delay counts from the sidecar's clock, and so moves when that steps.
+    /// A relative delay counts from the sidecar's clock, so the due time moves when that clock
+    /// steps.
     is_relative: bool,
     confirmed: bool,
     cancel: Cancel,
@@ -39,16 +42,18 @@ pub struct Entry {
 
 #[derive(Default)]
 pub struct Ledger {
-    /// How many dead letters have come for messages that the sidecar could not read.
+    /// This field counts the dead letters for messages that the sidecar could not read.
     pub parked: usize,
-    /// By the number in the message's body.
+    /// An entry's index is the number in its message's body.
     entries: Vec<Entry>,
-    /// By road: confirmed, and neither cancelled nor arrived.
+    /// For each way in, this array counts the confirmed messages that have neither arrived nor been
+    /// cancelled.
     owed: [usize; 4],
-    /// By road: one more than the highest number that has arrived.
+    /// For each way in, this array holds one more than the highest number that has arrived.
     reached: [usize; 4],
     clock_lag_ms: i64,
-    /// Since the start, and then since each fault.
+    /// Duplicates are counted separately for the time before the first fault, and for the time
+    /// after each fault.
     duplicates: Vec<usize>,
     early: usize,
     changed: usize,
@@ -101,7 +106,8 @@ impl Ledger {
         self.update(number, |entry| entry.cancel = cancel);
     }
 
-    /// A consumer is about to reject the message, which may not come back for `pause_ms`.
+    /// Records that a consumer is about to reject the message, which must then not come back for
+    /// `pause_ms`.
     pub fn reject(&mut self, body: &[u8], pause_ms: i64) {
         if let Some(number) = self.number_of(body) {
             let not_before_ms = &mut self.entries[number].not_before_ms;
@@ -109,7 +115,8 @@ impl Ledger {
         }
     }
 
-    /// A repeat that the broker marks as `redelivered` is the broker's, and not the sidecar's.
+    /// Records an arrival. A repeat that has the `redelivered` flag is caused by the broker, and
+    /// does not count against the sidecar.
     pub fn arrive(&mut self, body: &[u8], redelivered: bool, is_dead: bool) {
         let Some(number) = self.number_of(body) else {
             return;
@@ -132,8 +139,9 @@ impl Ledger {
         self.duplicates.push(0);
     }
 
-    /// The sidecar's clock is about to be this far behind. A delay that it counts meanwhile ends
-    /// sooner by the real clock. An instant in `x-delay-until` gets no such allowance.
+    /// Records that the sidecar's clock is about to be this far behind. A delay that the sidecar
+    /// counts meanwhile ends sooner by the real clock. An instant in `x-delay-until` gets no such
+    /// allowance.
     pub fn set_clock_lag(&mut self, lag_ms: i64) {
         self.clock_lag_ms = lag_ms;
         for entry in &mut self.entries {
@@ -149,7 +157,8 @@ impl Ledger {
         roads.iter().map(|&road| self.owed[road as usize]).sum()
     }
 
-    /// Whether each road has delivered a message with this number or a later one.
+    /// Returns true if each of these ways in has delivered a message with this number or a later
+    /// one.
     pub fn has_reached(&self, roads: &[Road], number: usize) -> bool {
         roads
             .iter()

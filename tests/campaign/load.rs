@@ -1,4 +1,5 @@
-//! Publishers and consumers that reconnect as applications do, and write all they see in the ledger.
+//! Runs publishers and consumers that reconnect as applications do, and that record all they see in
+//! the ledger.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -21,18 +22,19 @@ use crate::support::*;
 pub const PAUSE: Duration = Duration::from_millis(100);
 /// Publishers slow down once this many messages are on their way.
 const OWED_MAX: usize = 200_000;
-/// What a publisher sends at a time beyond its allowance, so that every fault meets traffic.
+/// A publisher that has used up its allowance still sends batches of this size, so that every fault
+/// meets traffic.
 const TRICKLE: usize = 5;
-/// Leaves an operator's cancel time to race with the release.
+/// This delay gives an operator's cancel time to race with the release.
 const RACE_DELAY_MS: i64 = 500;
 
 pub struct Load {
     pub ledger: Mutex<Ledger>,
     /// Publishers go flat out until this many messages have been issued.
     pub allowance: AtomicUsize,
-    /// Whoever holds this for writing stops the publishers on the roads through the broker.
+    /// Taking this lock for writing stops all publishers except the gateway's.
     pub broker_roads: RwLock<()>,
-    /// The same for the gateway.
+    /// Taking this lock for writing stops the gateway's publishers.
     pub gateway_road: RwLock<()>,
     pub chains: Vec<Chain>,
     pub healthy: Healthy,
@@ -40,12 +42,12 @@ pub struct Load {
     pub max_delay_ms: i64,
     pub broker_url: String,
     pub gateway_urls: Vec<String>,
-    /// For each instance, the URL that cancels, but for the exchange and the id.
+    /// Each instance has a URL that cancels a message, once an exchange and an id are appended.
     pub cancel_urls: Vec<String>,
 }
 
 impl Load {
-    /// A publisher holds this for reading while it publishes.
+    /// Returns the lock that a publisher holds for reading while it publishes.
     pub fn turn_of(&self, road: Road) -> &RwLock<()> {
         match road {
             Road::Gateway => &self.gateway_road,
@@ -54,13 +56,14 @@ impl Load {
     }
 }
 
-/// One road's publisher, over all its connections.
+/// A publisher sends by one way in, and keeps its state across reconnections.
 pub struct Publisher {
     load: Arc<Load>,
     road: Road,
-    /// Messages that are due in an hour, and have to be cancelled.
+    /// These messages are due in an hour, and have to be cancelled.
     to_cancel: Vec<usize>,
-    /// Those of them that the broker may yet get, and that are cancelled last.
+    /// These messages are also due in an hour, but the broker may not have them yet, so they are
+    /// cancelled last.
     unconfirmed: Vec<usize>,
 }
 
@@ -129,7 +132,7 @@ impl Publisher {
             confirms.push((number, publish(channel, named(message, number)).await?));
         }
         for _ in 0..count {
-            // Most are short, so that a road soon shows that it works.
+            // Most delays are short, so that each way in soon shows that it works.
             let share = fastrand::f64().powi(2);
             let (number, message) =
                 self.message(1 + (share * self.load.max_delay_ms as f64) as i64);
@@ -151,7 +154,8 @@ impl Publisher {
 
     async fn cancel(&mut self, channel: &Channel) -> Result<()> {
         while let Some(&number) = self.to_cancel.last() {
-            // The API overtakes the broker's queue, and whatever that delivers again.
+            // A cancel through the API overtakes the intake queue, including any message that the
+            // queue delivers again.
             let by_api = self.road == Road::Intake && fastrand::bool();
             if !by_api || cancel_by_api(&self.load, "", number).await != Some(200) {
                 let cancel = self.address().header("x-delay-cancel", number as i64);
@@ -232,7 +236,8 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
     }
 }
 
-/// Either answer is right, as long as it is true.
+/// Races a cancel with the release. The cancel may succeed or be too late, as long as its response
+/// is true.
 async fn cancel_as_it_falls_due(load: Arc<Load>, number: usize, due_ms: i64) {
     sleep_until_ms(due_ms - fastrand::i64(-5..20)).await;
     load.ledger.lock().cancel(number, Cancel::Unknown);
@@ -243,7 +248,7 @@ async fn cancel_as_it_falls_due(load: Arc<Load>, number: usize, due_ms: i64) {
     }
 }
 
-/// Gives the status, if there was an answer.
+/// Returns the HTTP status, if there was a response.
 async fn cancel_by_api(load: &Load, exchange: &str, number: usize) -> Option<u16> {
     let url = fastrand::choice(&load.cancel_urls).unwrap();
     let url = format!("{url}&exchange={exchange}&id={number}");
@@ -262,7 +267,8 @@ pub async fn connect(url: &str) -> Result<(Connection, Channel)> {
     Ok((connection, channel))
 }
 
-/// Not mandatory: every queue is there whenever a publisher has its turn.
+/// Publishes without the mandatory flag, because every queue exists whenever a publisher holds its
+/// lock.
 pub async fn publish(channel: &Channel, message: Message) -> lapin::Result<PublisherConfirm> {
     let (exchange, key) = (message.exchange.into(), message.routing_key.into());
     let options = BasicPublishOptions::default();

@@ -1,8 +1,9 @@
-//! Real processes under load and under faults, with a ledger of every message.
+//! A campaign runs real processes under load, injects faults, and checks every message against a
+//! ledger.
 //!
 //! The short campaign is part of the suite. `scripts/faults` runs the long ones, which take their
-//! size from `XDELAY_TEST_FAULTS` and `XDELAY_TEST_MESSAGES`. `XDELAY_TEST_FAULT` chooses among the
-//! faults of `scripts/faults isolation` by a part of their names.
+//! size from `XDELAY_TEST_FAULTS` and `XDELAY_TEST_MESSAGES`. `XDELAY_TEST_FAULT` selects faults
+//! for `scripts/faults isolation` by a part of their names.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -32,8 +33,9 @@ use load::{Publisher, consume};
 use site::{ORDERS, STUCK, Site, WORK};
 use support::*;
 
-/// The most that one fault may repeat: for each of three targets a window of releases and as much
-/// again that is confirmed and not yet deleted, and for each of three queues a prefetch.
+/// One fault may repeat at most this many messages. For each of three targets, that is a window of
+/// releases, and as many again that are confirmed and not yet deleted. For each of three queues, it
+/// is one prefetch.
 const DUPLICATES_MAX: usize = 3 * 2 * 2048 + 3 * 2000;
 
 pub struct Plan {
@@ -42,17 +44,19 @@ pub struct Plan {
     pub messages: usize,
     pub max_delay_ms: i64,
     pub roads: Vec<Road>,
-    /// Of RabbitMQ. More than one form a cluster behind HAProxy.
+    /// If there is more than one RabbitMQ node, the nodes form a cluster behind HAProxy.
     pub nodes: usize,
-    /// More than one get hosts of their own, and share a store in PostgreSQL.
+    /// If there is more than one sidecar, each gets a host of its own, and they share a store in
+    /// PostgreSQL.
     pub instances: usize,
     pub sidecar_args: Vec<String>,
-    /// Whether a healthy target is measured throughout.
+    /// If this field is true, the lateness of a healthy target is measured throughout.
     pub has_healthy_target: bool,
 }
 
 impl Plan {
-    /// One node and one sidecar, on all roads. The environment can change the two counts.
+    /// Plans for one node, one sidecar and all ways in. Environment variables can override the two
+    /// counts.
     pub fn new(faults: Vec<Fault>, fault_count: usize, messages: usize) -> Self {
         Self {
             faults,
@@ -67,7 +71,8 @@ impl Plan {
         }
     }
 
-    /// Gives the most that the healthy target was late because of another's fault, in ms.
+    /// Runs the campaign. Returns the most milliseconds by which another target's fault made the
+    /// healthy target late.
     pub async fn run(self) -> i64 {
         let (mut site, started) = (Site::start(&self).await, Instant::now());
         let traffic = Traffic::start(&site, &self);
@@ -108,7 +113,7 @@ impl Plan {
         site.load.healthy.report()
     }
 
-    /// Rounds through all faults, each of which starts with one of every kind.
+    /// Returns endless rounds through all faults. Each round starts with one fault of every kind.
     fn order(&self) -> impl Iterator<Item = &Fault> {
         let round = || {
             let repeats = self
@@ -123,7 +128,7 @@ impl Plan {
     }
 }
 
-/// The tasks that make the load.
+/// `Traffic` owns the tasks that make the load.
 pub struct Traffic {
     publishers: JoinSet<()>,
     _consumers: JoinSet<()>,
@@ -154,12 +159,12 @@ impl Traffic {
         }
     }
 
-    /// Lets everything arrive, and holds the ledger against the promises.
+    /// Waits until every message has arrived, and asserts that the ledger shows no broken promise.
     pub async fn finish(self, site: &mut Site) -> Report {
         site.load.ending.store(true, Relaxed);
         within("the publishers to end", self.publishers.join_all()).await;
         await_ledger(site, "lost messages", |it| it.owed(&Road::ALL) == 0).await;
-        // A cancel that did not take has left its message behind.
+        // A cancel that had no effect would leave its message pending.
         site.sidecars[0]
             .await_metric("xdelay_pending_messages", 0)
             .await;
@@ -187,7 +192,8 @@ impl Traffic {
     }
 }
 
-/// Waits for as long as the backlog shrinks or the patience lasts, with every sidecar alive.
+/// Waits until `holds` is true. Fails if a sidecar ends, or if the backlog does not shrink for the
+/// test timeout.
 pub async fn await_ledger(site: &mut Site, what: &str, holds: impl Fn(&Ledger) -> bool) {
     let (mut least, mut since) = (usize::MAX, Instant::now());
     loop {

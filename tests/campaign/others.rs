@@ -1,4 +1,5 @@
-//! Faults of one target, message or account, which must not make the healthy target late.
+//! Defines the faults that hit a single target, message or account, and that must not make the
+//! healthy target late.
 
 use std::fs;
 
@@ -43,7 +44,7 @@ pub fn all() -> Vec<Fault> {
     ]
 }
 
-/// Publishes through the intake, enters the messages in the ledger, and gives their numbers.
+/// Publishes through the intake, enters the messages in the ledger, and returns their numbers.
 async fn schedule(site: &Site, messages: impl Iterator<Item = Message>) -> Vec<usize> {
     let (ledger, due_ms) = (&site.load.ledger, now_ms() + 1500);
     let number = |message: Message| {
@@ -60,11 +61,13 @@ async fn await_arrivals(site: &mut Site, numbers: &[usize]) {
     await_ledger(site, "the fault's messages", |it| it.have_arrived(numbers)).await;
 }
 
-/// Some of the messages go by the default exchange, as those of two roads do.
+/// Makes one queue lose its majority. Some of its messages go by the default exchange, which the
+/// intake's and the retry exchange's messages use too.
 async fn lose_majority(site: &mut Site) {
     let stalled = format!("xdelay_release_stalled{{exchange=\"{STUCK}\"}}");
     let to_stuck = |it| Message::to(STUCK).target(if it % 10 == 0 { "" } else { STUCK });
-    // A channel that has used the queue goes on working, and any other waits for it.
+    // A channel that has already used the queue goes on working, and any other channel waits for
+    // the queue. Both cases are tried.
     if fastrand::bool() {
         let numbers = schedule(site, (0..10).map(to_stuck)).await;
         await_arrivals(site, &numbers).await;
@@ -92,7 +95,8 @@ async fn poison_the_intake(site: &mut Site) {
     }
 }
 
-/// Each message fails a few times, and is then too late and so a dead letter.
+/// Schedules messages whose release fails a few times, until they are too late and become dead
+/// letters.
 async fn fail_to_release(site: &mut Site, exchanges: impl Iterator<Item = String>) {
     let message = |it: String| {
         Message::to("")
@@ -103,7 +107,7 @@ async fn fail_to_release(site: &mut Site, exchanges: impl Iterator<Item = String
     await_arrivals(site, &numbers).await;
 }
 
-/// Sixty targets get a backlog at once.
+/// Gives sixty targets a backlog at once, while the broker limits xdelay's user.
 async fn burst_under_limit(site: &mut Site, limit: &str, value: usize) {
     let client = site.vhost.client().await;
     let exchanges = Vec::from_iter((0..60).map(|it| format!("one-of-many-{it}")));
@@ -139,8 +143,8 @@ async fn rotate_password(site: &mut Site) {
     site.proxy.cut();
 }
 
-/// The bits are flipped at a restart, and the sidecar meets them when it is running again. One
-/// flipped bit can be corrected, and two cannot.
+/// Flips bits in the store while the sidecar is stopped, so that it meets them once it runs again.
+/// One flipped bit can be corrected, and two cannot.
 async fn flip_bits(site: &mut Site) {
     let (client, round) = (site.vhost.client().await, fastrand::u32(..));
     let name = format!("fragile-{round}");

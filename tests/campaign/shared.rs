@@ -1,4 +1,5 @@
-//! Three instances, and a PostgreSQL primary with a synchronous standby, each on its own host.
+//! Runs campaigns against three instances and a PostgreSQL primary with a synchronous standby, each
+//! on its own host.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -14,25 +15,25 @@ use crate::{Plan, setting};
 
 const INSTANCES: usize = 3;
 const EVERYONE: &str = "0.0.0.0/0";
-/// From a blip to well past the 3 s after which an instance is given up.
+/// An outage lasts from a moment to well past the 3 s after which an instance is given up.
 const OUTAGE_MS: Range<u64> = 1000..9000;
 const CONFIG: &str =
     "synchronous_standby_names = '*'\nwal_keep_size = 512MB\nwal_retrieve_retry_interval = 500ms";
 
 pub struct Estate {
     pub network: Network,
-    /// One for each sidecar.
+    /// Each sidecar has one of these hosts.
     pub hosts: Vec<Host>,
     /// The primary comes first.
     servers: [(Postgres, Host); 2],
 }
 
-/// Whom an instance cannot reach.
+/// This type names what an instance is cut off from.
 #[derive(Clone, Copy, Debug)]
 enum Unreachable {
     Anyone,
     Database,
-    /// And the applications, which are on the same host.
+    /// The applications are unreachable too, because they are on the broker's host.
     Broker,
 }
 
@@ -128,7 +129,8 @@ fn all_faults() -> Vec<Fault> {
                 sidecar.restart().await;
             }
         }),
-        // The ledger makes no allowance for this.
+        // The ledger makes no allowance for this step, because instances follow the database's
+        // clock.
         Fault::new("one clock stepped by up to an hour", 1, async |site| {
             site.set_clock_of(fastrand::usize(..INSTANCES), fastrand::i64(-3600..3600));
             wait(2000..3000).await;
@@ -249,7 +251,7 @@ async fn takeover() {
         site.sidecars[0]
             .await_metric("xdelay_pending_messages", 0)
             .await;
-        // Once this has come through the intake, that has a reader again.
+        // Once this marker has come through, the intake has a reader again.
         client.send(Message::to(ORDERS).body("marker")).await;
         let duplicates = arrivals - count + inbox.before("marker").await.len();
 

@@ -1,4 +1,5 @@
-//! The processes under test: brokers, a balancer if there are several, a proxy, and sidecars.
+//! Starts the processes under test: the brokers, a load balancer if there are several brokers, a
+//! proxy, and the sidecars.
 
 use std::fs;
 use std::process::Command;
@@ -16,13 +17,13 @@ use crate::load::Load;
 use crate::shared::Estate;
 use crate::support::*;
 
-/// A queue, and the exchange with a front that leads to it.
+/// This name belongs to a queue, and to an exchange that leads to the queue and has a front.
 pub const ORDERS: &str = "orders";
-/// The exchange that is declared through the gateway.
+/// This exchange is declared through the gateway.
 pub const DELAYED: &str = "delayed";
-/// The queue whose rejects are retried.
+/// Messages that are rejected from this queue are retried.
 pub const WORK: &str = "work";
-/// A queue that loses its majority, and the exchange that leads to it.
+/// This name belongs to a queue that loses its majority, and to the exchange that leads to it.
 pub const STUCK: &str = "stuck";
 pub const RETRY_PAUSE_MS: i64 = 500;
 pub const ADMIN_TOKEN: &str = "the-token-of-the-campaign";
@@ -34,11 +35,12 @@ const PROMPT_DEAD_LETTERS: &str = "-rabbit dead_letter_worker_publisher_confirm_
 
 pub struct Site {
     pub sidecars: Vec<Sidecar>,
-    /// Between all sidecars and the broker. Applications go round it.
+    /// The proxy stands between all sidecars and the broker. Applications connect to the broker
+    /// directly.
     pub proxy: Proxy,
     pub brokers: Vec<Broker>,
     pub vhost: Vhost,
-    /// The sidecars' own.
+    /// The sidecars log in as this user.
     pub user: User,
     pub load: Arc<Load>,
     pub estate: Option<Estate>,
@@ -51,7 +53,8 @@ impl Site {
         let scratch = scratch_dir();
         let node = || Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", PROMPT_DEAD_LETTERS);
         let mut brokers = vec![node().start().await];
-        // Before the others join, so that each has started it by the time that it listens.
+        // The vhost is created before the other nodes join, so that each node has started it by the
+        // time that the node listens.
         let mut vhost = brokers[0].vhost().await;
         for _ in 1..plan.nodes {
             brokers.push(node().joining(&brokers[0]).start().await);
@@ -166,7 +169,7 @@ impl Site {
         fastrand::choice(&mut self.brokers).unwrap()
     }
 
-    /// Takes effect in all sidecars within two seconds.
+    /// Steps the clock of all sidecars, which takes effect within two seconds.
     pub fn set_clock(&self, offset_seconds: i64) {
         (0..self.sidecars.len()).for_each(|instance| self.set_clock_of(instance, offset_seconds));
     }
@@ -179,7 +182,8 @@ impl Site {
     }
 }
 
-/// Quorum queues, since a classic one loses what it has confirmed when the broker is killed.
+/// Declares the applications' queues as quorum queues, because a classic queue loses confirmed
+/// messages when the broker is killed.
 async fn declare(client: &Client, chains: &[Chain]) {
     let quorum = [
         ("x-queue-type", text("quorum")),

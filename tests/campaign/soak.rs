@@ -1,4 +1,4 @@
-//! A steady load for a long time, under which neither memory nor the files may grow.
+//! Tests that neither memory nor the files grow under a long and steady load.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -7,14 +7,14 @@ use crate::site::Site;
 use crate::{Plan, Traffic, setting};
 
 const MESSAGES_A_SECOND: usize = 500;
-/// By how much the last third of the run may pass the middle third.
+/// The peak of the run's last third may exceed the peak of its middle third by this factor.
 const GROWTH_MAX: f64 = 1.15;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "long: scripts/faults soak"]
 async fn memory_and_files_stay_flat() {
     let plan = Plan {
-        // Long enough for messages to pass through the tables.
+        // The delays are long enough for messages to reach the store's tables on disk.
         max_delay_ms: 100_000,
         ..Plan::new(Vec::new(), 0, 0)
     };
