@@ -9,17 +9,17 @@ use xdelay::amqp::methods;
 use xdelay::broker::{Channel, ChannelEvent};
 
 use crate::contender::SINK;
-use crate::draft::{self, now_us};
+use crate::environment::Address;
+use crate::message_template::{self, now_us};
 use crate::publisher::Published;
-use crate::stage::Address;
 
 const PREFETCH: u16 = 2000;
 const ACK_EVERY: u64 = 200;
 /// A missing message counts as lost once all messages are due and nothing has arrived for this
 /// long.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LOSS_TIMEOUT: Duration = Duration::from_secs(10);
 /// After the last message, the consumer waits this long for duplicates.
-const AFTERMATH: Duration = Duration::from_millis(100);
+const DUPLICATE_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Consumer {
     channel: Channel,
@@ -63,11 +63,11 @@ impl Consumer {
     pub async fn finish(&mut self, published: Published) -> Result<()> {
         loop {
             let until_due = Duration::from_micros(published.last_due_us.saturating_sub(now_us()));
-            let patience = match self.distinct < published.messages {
-                true => until_due + PATIENCE,
-                false => AFTERMATH,
+            let wait = match self.distinct < published.messages {
+                true => until_due + LOSS_TIMEOUT,
+                false => DUPLICATE_WAIT,
             };
-            match timeout(patience, self.receive()).await {
+            match timeout(wait, self.receive()).await {
                 Ok(received) => received?,
                 Err(_) => return Ok(()),
             }
@@ -103,7 +103,8 @@ impl Consumer {
     }
 
     fn note(&mut self, body: &[u8]) -> Result<()> {
-        let (number, due_us) = draft::read(body).context("a message from elsewhere arrived")?;
+        let (number, due_us) =
+            message_template::read(body).context("a message from elsewhere arrived")?;
         self.last_us = now_us();
         self.first_us.get_or_insert(self.last_us);
         self.early += u64::from(self.last_us < due_us);

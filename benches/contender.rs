@@ -10,7 +10,7 @@ use xdelay::amqp::Value;
 use xdelay::amqp::methods;
 use xdelay::broker::{Channel, Connection};
 
-use crate::rows::{Delay, Row};
+use crate::workloads::{Delay, Row};
 
 /// Every message ends up in this queue.
 pub const SINK: &str = "bench.sink";
@@ -50,16 +50,16 @@ impl Contender {
         !matches!(self, Self::Broker | Self::Quorum | Self::QuorumConsumed)
     }
 
-    pub async fn declare(self, link: &Connection, row: &Row) -> Result<()> {
+    pub async fn declare(self, connection: &Connection, row: &Row) -> Result<()> {
         const CHANNELS: u64 = 32;
-        let channel = &mut link.channel().await?;
+        let channel = &mut connection.channel().await?;
         let sink_kind = match self {
             Self::Quorum | Self::QuorumConsumed => "quorum",
             _ => "classic",
         };
         declare_queue(channel, SINK, sink_kind, []).await?;
         let share = async |first| {
-            let channel = &mut link.channel().await?;
+            let channel = &mut connection.channel().await?;
             for index in (first..row.targets).step_by(CHANNELS as usize) {
                 self.declare_target(channel, row, &target(index)).await?;
             }
@@ -110,7 +110,7 @@ pub fn target(index: u64) -> String {
 }
 
 /// Returns the name of the exchange and the queue in which a message waits for 2^level seconds.
-pub fn rung(level: u32) -> String {
+pub fn ladder_level(level: u32) -> String {
     format!("bench.ladder.{level}")
 }
 
@@ -122,7 +122,7 @@ async fn declare_ladder(channel: &mut Channel) -> Result<()> {
     channel.call(out).await?;
     bind(channel, SINK, &below, "").await?;
     for level in 0..LADDER_LEVELS {
-        let name = rung(level);
+        let name = ladder_level(level);
         let topic = methods::declare_fanout(&name, |it| it.kind = "topic".into());
         channel.call(topic).await?;
         let arguments = [

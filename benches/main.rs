@@ -4,18 +4,18 @@
 
 mod consumer;
 mod contender;
-mod draft;
-mod operator;
+mod environment;
+mod message_template;
+mod operator_tasks;
 mod plot;
 mod publisher;
 mod report;
-mod rows;
-mod stage;
-mod store;
+mod resource_usage;
+mod single_run;
+mod store_alone;
 #[path = "../tests/support/mod.rs"]
 mod support;
-mod trial;
-mod usage;
+mod workloads;
 
 use std::path::PathBuf;
 
@@ -23,16 +23,16 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use contender::Contender;
+use environment::Environment;
 use report::{Outcome, Table};
-use rows::Row;
-use stage::Stage;
+use workloads::Row;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Runs each contender on each row in turn, and prints medians, ranges and ratios as Markdown
 #[derive(Parser)]
-#[command(name = "scripts/bench", bin_name = "scripts/bench", after_help = rows::help())]
+#[command(name = "scripts/bench", bin_name = "scripts/bench", after_help = workloads::help())]
 struct Args {
     /// Rows, or groups of rows
     #[arg(value_name = "ROW", default_value = "main")]
@@ -63,46 +63,49 @@ struct Args {
     plot: Option<PathBuf>,
 
     #[command(flatten)]
-    stage: stage::Options,
+    environment: environment::Options,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let args = Args::parse();
-    let rows = rows::select(&args.rows)?;
-    let stage = Stage::new(args.stage.clone()).await?;
-    let mut faults = 0;
+    let rows = workloads::select(&args.rows)?;
+    let environment = Environment::new(args.environment.clone()).await?;
+    let mut wrong_messages = 0;
     for mut row in rows {
         row.messages = args.messages.unwrap_or(row.messages);
         row.seconds = args.seconds.unwrap_or(row.seconds);
         row.backlog = args.backlog.unwrap_or(row.backlog);
-        if row.sequel == rows::Sequel::Operate {
-            let table = operator::run(&stage, &row).await?;
+        if row.follow_up == workloads::FollowUp::Operate {
+            let table = operator_tasks::run(&environment, &row).await?;
             println!("### {}: {}\n\n{table}", row.name, row.about);
             continue;
         }
-        let table = compare(&args, &stage, &row).await?;
+        let table = compare(&args, &environment, &row).await?;
         println!("### {}: {}\n\n{table}", row.name, row.about);
         if let (Some(path), Some(_)) = (&args.plot, row.rate) {
             std::fs::write(path, plot::lateness(&table))?;
         }
-        faults += table.faults_of_xdelay();
+        wrong_messages += table.wrong_messages_of_xdelay();
     }
-    ensure!(faults == 0, "xdelay got {faults} messages wrong");
+    ensure!(
+        wrong_messages == 0,
+        "xdelay got {wrong_messages} messages wrong"
+    );
     Ok(())
 }
 
-async fn compare(args: &Args, stage: &Stage, row: &Row) -> Result<Table> {
+async fn compare(args: &Args, environment: &Environment, row: &Row) -> Result<Table> {
     let contenders = match &args.contenders[..] {
         [] => row.contenders,
         chosen => chosen,
     };
     let mut table = Table::default();
     for _ in 0..args.runs {
-        for &contender in contenders.iter().filter(|it| stage.admits(**it)) {
+        for &contender in contenders.iter().filter(|it| environment.admits(**it)) {
             let outcome: Result<Outcome> = match contender {
-                Contender::Store => store::run(row).await,
-                _ => trial::run(stage, row, contender).await,
+                Contender::Store => store_alone::run(row).await,
+                _ => single_run::run(environment, row, contender).await,
             };
             let outcome = outcome.with_context(|| format!("{} by {contender}", row.name))?;
             eprintln!("{} by {contender}: {outcome}", row.name);

@@ -11,9 +11,9 @@ use tokio::task::JoinSet;
 use xdelay::amqp::methods::{self, OwnedMethod};
 use xdelay::broker::{Channel, ChannelEvent};
 
-use crate::draft::Draft;
-use crate::rows::{Row, Style};
-use crate::stage::Address;
+use crate::environment::Address;
+use crate::message_template::MessageTemplate;
+use crate::workloads::{Row, Style};
 
 /// `Publishers` holds a run's connections, which are opened before the timing starts.
 pub struct Publishers {
@@ -29,7 +29,7 @@ pub struct Published {
 }
 
 /// All publishers of a run share this state.
-struct Job {
+struct PublishJob {
     address: Address,
     row: Row,
     started: Instant,
@@ -39,9 +39,9 @@ struct Job {
 }
 
 struct Publisher {
-    job: Arc<Job>,
+    job: Arc<PublishJob>,
     channel: Channel,
-    draft: Draft,
+    template: MessageTemplate,
     /// This queue says for each publish whether it is confirmed, starting at the oldest unconfirmed
     /// publish.
     confirmed: VecDeque<bool>,
@@ -57,8 +57,12 @@ impl Publishers {
         })
     }
 
-    pub async fn publish(self, draft: Draft, numbering: fn(u64) -> u64) -> Result<Published> {
-        let job = Arc::new(Job {
+    pub async fn publish(
+        self,
+        template: MessageTemplate,
+        numbering: fn(u64) -> u64,
+    ) -> Result<Published> {
+        let job = Arc::new(PublishJob {
             address: self.address,
             row: self.row,
             started: Instant::now(),
@@ -69,7 +73,7 @@ impl Publishers {
             let publisher = Publisher {
                 job: job.clone(),
                 channel,
-                draft: draft.clone(),
+                template: template.clone(),
                 confirmed: VecDeque::new(),
             };
             publisher.run()
@@ -86,11 +90,11 @@ impl Publisher {
     async fn run(mut self) -> Result<Channel> {
         let (window, rate, style) = (self.job.row.window, self.job.row.rate, self.job.row.style);
         loop {
-            let room = match rate {
+            let allowed = match rate {
                 Some(rate) => (self.job.started.elapsed().as_secs_f64() * rate) as u64,
                 None => self.channel.published - self.confirmed.len() as u64 + window as u64,
             };
-            let more = self.publish(room.saturating_sub(self.channel.published));
+            let more = self.publish(allowed.saturating_sub(self.channel.published));
             match (style, rate) {
                 (Style::Transactions, _) => {
                     let commit = OwnedMethod::new(methods::TX_COMMIT);
@@ -117,14 +121,16 @@ impl Publisher {
 
     /// Sends up to `count` messages in one write. Returns true if the run has more messages.
     fn publish(&mut self, count: u64) -> bool {
-        let Job { row, started, .. } = &*self.job;
+        let PublishJob { row, started, .. } = &*self.job;
         let mut published = self.job.published.lock();
         if started.elapsed().as_secs_f64() >= row.seconds {
             return false;
         }
         for _ in 0..count.min(row.messages - published.messages) {
-            let due_us = self.draft.fill_in((self.job.numbering)(published.messages));
-            self.draft.publish(&mut self.channel);
+            let due_us = self
+                .template
+                .fill_in((self.job.numbering)(published.messages));
+            self.template.publish(&mut self.channel);
             self.confirmed.push_back(false);
             published.messages += 1;
             published.last_due_us = published.last_due_us.max(due_us);

@@ -105,9 +105,9 @@ impl Table {
         self.0.entry(contender).or_default().push(outcome);
     }
 
-    pub fn faults_of_xdelay(&self) -> u64 {
+    pub fn wrong_messages_of_xdelay(&self) -> u64 {
         let own = self.0.iter().filter(|(it, _)| it.is_xdelay());
-        own.flat_map(|(_, runs)| faults(runs)).sum()
+        own.flat_map(|(_, runs)| wrong_messages(runs)).sum()
     }
 }
 
@@ -146,8 +146,8 @@ impl fmt::Display for Table {
             let ratio = spread(leading, main)
                 .zip(spread(runs, main))
                 .map_or_else(String::new, |(first, this)| rounded(first[1] / this[1]));
-            let faults = faults(runs).iter().join(", ");
-            writeln!(f, "| {contender} | {cells} | {ratio} | {faults} |")?;
+            let wrong_messages = wrong_messages(runs).iter().join(", ");
+            writeln!(f, "| {contender} | {cells} | {ratio} | {wrong_messages} |")?;
         }
         Ok(())
     }
@@ -162,7 +162,7 @@ fn spread(runs: &[Outcome], figure: Figure) -> Option<[f64; 3]> {
     Some([values[0], median, values[last]])
 }
 
-fn faults(runs: &[Outcome]) -> [u64; 3] {
+fn wrong_messages(runs: &[Outcome]) -> [u64; 3] {
     let sum = |count: fn(&Outcome) -> u64| runs.iter().map(count).sum();
     [sum(|it| it.lost), sum(|it| it.early), sum(|it| it.surplus)]
 }

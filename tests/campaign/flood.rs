@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 use xdelay::amqp::{Properties, Value};
 
-use crate::site::ADMIN_TOKEN;
+use crate::deployment::ADMIN_TOKEN;
 use crate::support::*;
 
 /// This size is the default limit of both RabbitMQ and the gateway.

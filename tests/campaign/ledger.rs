@@ -11,7 +11,7 @@ const LARGE_EVERY: usize = 5000;
 const LARGE_BODY_BYTES: usize = 300_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Road {
+pub enum Ingress {
     Intake,
     Front,
     Retry,
@@ -28,7 +28,7 @@ pub enum Cancel {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
-    pub road: Road,
+    pub ingress: Ingress,
     /// The message must not arrive before this time by the real clock. For a retried message, the
     /// first reject sets the time.
     not_before_ms: i64,
@@ -74,7 +74,7 @@ pub struct Report {
     pub delivered_after_cancel: usize,
 }
 
-impl Road {
+impl Ingress {
     pub const ALL: [Self; 4] = [Self::Intake, Self::Front, Self::Retry, Self::Gateway];
 }
 
@@ -86,9 +86,9 @@ impl Entry {
 
 impl Ledger {
     /// Numbers a message that is about to be published.
-    pub fn issue(&mut self, road: Road, due_ms: i64, is_relative: bool) -> usize {
+    pub fn issue(&mut self, ingress: Ingress, due_ms: i64, is_relative: bool) -> usize {
         self.entries.push(Entry {
-            road,
+            ingress,
             not_before_ms: due_ms - if is_relative { self.clock_lag_ms } else { 0 },
             is_relative,
             confirmed: false,
@@ -130,7 +130,7 @@ impl Ledger {
             }
             *self.duplicates.last_mut().unwrap() += 1;
         }
-        let reached = &mut self.reached[entry.road as usize];
+        let reached = &mut self.reached[entry.ingress as usize];
         *reached = (number + 1).max(*reached);
         self.update(number, |entry| entry.arrivals += 1);
     }
@@ -153,16 +153,19 @@ impl Ledger {
         self.entries.len()
     }
 
-    pub fn owed(&self, roads: &[Road]) -> usize {
-        roads.iter().map(|&road| self.owed[road as usize]).sum()
+    pub fn owed(&self, ways_in: &[Ingress]) -> usize {
+        ways_in
+            .iter()
+            .map(|&ingress| self.owed[ingress as usize])
+            .sum()
     }
 
     /// Returns true if each of these ways in has delivered a message with this number or a later
     /// one.
-    pub fn has_reached(&self, roads: &[Road], number: usize) -> bool {
-        roads
+    pub fn has_reached(&self, ways_in: &[Ingress], number: usize) -> bool {
+        ways_in
             .iter()
-            .all(|&road| self.reached[road as usize] > number)
+            .all(|&ingress| self.reached[ingress as usize] > number)
     }
 
     pub fn have_arrived(&self, numbers: &[usize]) -> bool {
@@ -177,12 +180,13 @@ impl Ledger {
         let count = |is: &dyn Fn(&Entry) -> bool| self.entries.iter().filter(|it| is(it)).count();
         Report {
             published: self.entries.len(),
-            confirmed: Road::ALL.map(|road| count(&|it| it.confirmed && it.road == road)),
+            confirmed: Ingress::ALL
+                .map(|ingress| count(&|it| it.confirmed && it.ingress == ingress)),
             cancelled: count(&|it| it.cancel == Cancel::Confirmed),
             dead: self.dead,
             duplicates: self.duplicates.iter().sum(),
             most_duplicates_of_a_fault: self.duplicates.iter().copied().max().unwrap_or(0),
-            lost: self.owed(&Road::ALL),
+            lost: self.owed(&Ingress::ALL),
             early: self.early,
             changed: self.changed,
             delivered_after_cancel: count(&|it| it.cancel == Cancel::Confirmed && it.arrivals > 0),
@@ -191,7 +195,7 @@ impl Ledger {
 
     fn update(&mut self, number: usize, change: impl FnOnce(&mut Entry)) {
         let entry = &mut self.entries[number];
-        let owed = &mut self.owed[entry.road as usize];
+        let owed = &mut self.owed[entry.ingress as usize];
         *owed -= usize::from(entry.is_owed());
         change(entry);
         *owed += usize::from(entry.is_owed());

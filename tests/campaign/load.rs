@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio::time::{sleep, timeout};
 
-use crate::chain::Chain;
-use crate::healthy::Healthy;
-use crate::ledger::{Cancel, Ledger, Road, body};
-use crate::site::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
+use crate::deployment::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
+use crate::healthy_target::HealthyTarget;
+use crate::ledger::{Cancel, Ingress, Ledger, body};
+use crate::recurring_jobs::RecurringJob;
 use crate::support::*;
 
 pub const PAUSE: Duration = Duration::from_millis(100);
@@ -33,11 +33,11 @@ pub struct Load {
     /// Publishers go flat out until this many messages have been issued.
     pub allowance: AtomicUsize,
     /// Taking this lock for writing stops all publishers except the gateway's.
-    pub broker_roads: RwLock<()>,
+    pub broker_publish_lock: RwLock<()>,
     /// Taking this lock for writing stops the gateway's publishers.
-    pub gateway_road: RwLock<()>,
-    pub chains: Vec<Chain>,
-    pub healthy: Healthy,
+    pub gateway_publish_lock: RwLock<()>,
+    pub jobs: Vec<RecurringJob>,
+    pub healthy: HealthyTarget,
     pub ending: AtomicBool,
     pub max_delay_ms: i64,
     pub broker_url: String,
@@ -48,10 +48,10 @@ pub struct Load {
 
 impl Load {
     /// Returns the lock that a publisher holds for reading while it publishes.
-    pub fn turn_of(&self, road: Road) -> &RwLock<()> {
-        match road {
-            Road::Gateway => &self.gateway_road,
-            _ => &self.broker_roads,
+    pub fn publish_lock(&self, ingress: Ingress) -> &RwLock<()> {
+        match ingress {
+            Ingress::Gateway => &self.gateway_publish_lock,
+            _ => &self.broker_publish_lock,
         }
     }
 }
@@ -59,7 +59,7 @@ impl Load {
 /// A publisher sends by one way in, and keeps its state across reconnections.
 pub struct Publisher {
     load: Arc<Load>,
-    road: Road,
+    ingress: Ingress,
     /// These messages are due in an hour, and have to be cancelled.
     to_cancel: Vec<usize>,
     /// These messages are also due in an hour, but the broker may not have them yet, so they are
@@ -68,22 +68,22 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    pub async fn run(load: Arc<Load>, road: Road) {
+    pub async fn run(load: Arc<Load>, ingress: Ingress) {
         let mut publisher = Self {
             load,
-            road,
+            ingress,
             to_cancel: Vec::new(),
             unconfirmed: Vec::new(),
         };
-        while publisher.session().await.is_err() {
+        while publisher.run_connection().await.is_err() {
             sleep(PAUSE).await;
         }
     }
 
-    async fn session(&mut self) -> Result<()> {
+    async fn run_connection(&mut self) -> Result<()> {
         let load = self.load.clone();
-        let url = match self.road {
-            Road::Gateway => fastrand::choice(&load.gateway_urls).unwrap(),
+        let url = match self.ingress {
+            Ingress::Gateway => fastrand::choice(&load.gateway_urls).unwrap(),
             _ => &load.broker_url,
         };
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
@@ -92,7 +92,7 @@ impl Publisher {
             if count == TRICKLE {
                 sleep(PAUSE).await;
             }
-            let _turn = load.turn_of(self.road).read().await;
+            let _turn = load.publish_lock(self.ingress).read().await;
             timeout(TEST_TIMEOUT, self.batch(&channel, count)).await??;
         }
         self.to_cancel.append(&mut self.unconfirmed);
@@ -105,19 +105,19 @@ impl Publisher {
     fn batch_size(&self) -> usize {
         let ledger = self.load.ledger.lock();
         let allowed = ledger.issued() < self.load.allowance.load(Relaxed);
-        match self.road {
-            _ if !allowed || ledger.owed(&Road::ALL) > OWED_MAX => TRICKLE,
-            Road::Gateway => 1000,
-            Road::Intake => 300,
-            Road::Front => 100,
-            Road::Retry => 25,
+        match self.ingress {
+            _ if !allowed || ledger.owed(&Ingress::ALL) > OWED_MAX => TRICKLE,
+            Ingress::Gateway => 1000,
+            Ingress::Intake => 300,
+            Ingress::Front => 100,
+            Ingress::Retry => 25,
         }
     }
 
     async fn batch(&mut self, channel: &Channel, count: usize) -> Result<()> {
         let mut confirms = Vec::new();
         let mut far = None;
-        if self.road != Road::Retry {
+        if self.ingress != Ingress::Retry {
             self.cancel(channel).await?;
             let (number, message) = self.message(HOUR_MS);
             self.unconfirmed.push(number);
@@ -126,7 +126,7 @@ impl Publisher {
             far = Some(number);
         }
         let mut raced = None;
-        if self.road == Road::Gateway {
+        if self.ingress == Ingress::Gateway {
             let (number, message) = self.message(RACE_DELAY_MS);
             raced = Some((number, now_ms() + RACE_DELAY_MS));
             confirms.push((number, publish(channel, named(message, number)).await?));
@@ -156,7 +156,7 @@ impl Publisher {
         while let Some(&number) = self.to_cancel.last() {
             // A cancel through the API overtakes the intake queue, including any message that the
             // queue delivers again.
-            let by_api = self.road == Road::Intake && fastrand::bool();
+            let by_api = self.ingress == Ingress::Intake && fastrand::bool();
             if !by_api || cancel_by_api(&self.load, "", number).await != Some(200) {
                 let cancel = self.address().header("x-delay-cancel", number as i64);
                 anyhow::ensure!(publish(channel, cancel).await?.await? == Confirmation::Ack(None));
@@ -169,8 +169,8 @@ impl Publisher {
 
     fn message(&self, delay_ms: i64) -> (usize, Message) {
         let due_ms = now_ms() + delay_ms;
-        let (message, due_ms, is_relative) = match self.road {
-            Road::Retry => (self.address(), i64::MAX, true),
+        let (message, due_ms, is_relative) = match self.ingress {
+            Ingress::Retry => (self.address(), i64::MAX, true),
             _ if delay_ms == HOUR_MS || fastrand::bool() => {
                 (self.address().until(due_ms), due_ms, false)
             }
@@ -180,23 +180,23 @@ impl Publisher {
             .load
             .ledger
             .lock()
-            .issue(self.road, due_ms, is_relative);
+            .issue(self.ingress, due_ms, is_relative);
         (number, message.body(body(number)))
     }
 
     fn address(&self) -> Message {
-        match self.road {
-            Road::Intake => Message::to(ORDERS),
-            Road::Front => Message::to(ORDERS).through(&format!("{INTAKE}.to.{ORDERS}")),
-            Road::Retry => Message::to(WORK).through(""),
-            Road::Gateway => Message::to(ORDERS).through(DELAYED),
+        match self.ingress {
+            Ingress::Intake => Message::to(ORDERS),
+            Ingress::Front => Message::to(ORDERS).through(&format!("{INTAKE}.to.{ORDERS}")),
+            Ingress::Retry => Message::to(WORK).through(""),
+            Ingress::Gateway => Message::to(ORDERS).through(DELAYED),
         }
     }
 }
 
 /// Reads a queue for ever. In [`WORK`] it rejects what has not been retried yet.
 pub async fn consume(load: Arc<Load>, queue: &'static str) {
-    let session = async || -> Result<()> {
+    let run_connection = async || -> Result<()> {
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(&load.broker_url)).await??;
         channel.basic_qos(2000, Default::default()).await?;
         let (options, arguments) = Default::default();
@@ -231,7 +231,7 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
         Ok(())
     };
     loop {
-        let _ = session().await;
+        let _ = run_connection().await;
         sleep(PAUSE).await;
     }
 }

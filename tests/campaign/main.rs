@@ -8,16 +8,16 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-mod chain;
+mod deployment;
 mod faults;
 mod flood;
-mod healthy;
-mod hosts;
+mod healthy_target;
+mod isolated_faults;
 mod ledger;
 mod load;
-mod others;
-mod shared;
-mod site;
+mod network_namespaces;
+mod recurring_jobs;
+mod shared_store;
 mod soak;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,11 +26,11 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use tokio::task::JoinSet;
 
+use deployment::{Deployment, ORDERS, STUCK, WORK};
 use faults::Fault;
-use healthy::Period;
-use ledger::{Ledger, Report, Road};
+use healthy_target::Period;
+use ledger::{Ingress, Ledger, Report};
 use load::{Publisher, consume};
-use site::{ORDERS, STUCK, Site, WORK};
 use support::*;
 
 /// One fault may repeat at most this many messages. For each of three targets, that is a window of
@@ -43,7 +43,7 @@ pub struct Plan {
     pub fault_count: usize,
     pub messages: usize,
     pub max_delay_ms: i64,
-    pub roads: Vec<Road>,
+    pub ways_in: Vec<Ingress>,
     /// If there is more than one RabbitMQ node, the nodes form a cluster behind HAProxy.
     pub nodes: usize,
     /// If there is more than one sidecar, each gets a host of its own, and they share a store in
@@ -63,7 +63,7 @@ impl Plan {
             fault_count: setting("XDELAY_TEST_FAULTS", fault_count),
             messages: setting("XDELAY_TEST_MESSAGES", messages),
             max_delay_ms: 4000,
-            roads: Road::ALL.to_vec(),
+            ways_in: Ingress::ALL.to_vec(),
             nodes: 1,
             instances: 1,
             sidecar_args: Vec::new(),
@@ -74,43 +74,46 @@ impl Plan {
     /// Runs the campaign. Returns the most milliseconds by which another target's fault made the
     /// healthy target late.
     pub async fn run(self) -> i64 {
-        let (mut site, started) = (Site::start(&self).await, Instant::now());
-        let traffic = Traffic::start(&site, &self);
-        let (share, mut struck) = (self.messages / self.fault_count, Vec::new());
+        let (mut deployment, started) = (Deployment::start(&self).await, Instant::now());
+        let traffic = Traffic::start(&deployment, &self);
+        let (share, mut injected) = (self.messages / self.fault_count, Vec::new());
         for fault in self.order().take(self.fault_count) {
             if self.has_healthy_target {
-                site.load.healthy.begin(Period::Quiet).await;
+                deployment.load.healthy.begin(Period::Quiet).await;
             }
-            let allowance = site.load.allowance.fetch_add(share, Relaxed) + share;
+            let allowance = deployment.load.allowance.fetch_add(share, Relaxed) + share;
             let issued = allowance - fastrand::usize(..=share / 2);
-            await_ledger(&mut site, "the load", |it| it.issued() >= issued).await;
-            site.load.healthy.note((fault.period)(fault.name));
-            site.load.ledger.lock().note_fault();
-            struck.push(fault.name);
+            await_ledger(&mut deployment, "the load", |it| it.issued() >= issued).await;
+            deployment.load.healthy.note((fault.period)(fault.name));
+            deployment.load.ledger.lock().note_fault();
+            injected.push(fault.name);
             let seconds = started.elapsed().as_secs();
             println!(
                 "{seconds} s, {issued} messages, fault {}: {}",
-                struck.len(),
+                injected.len(),
                 fault.name
             );
-            (fault.strike)(&mut site).await;
-            let next = site.load.ledger.lock().issued();
-            let works = |ledger: &Ledger| ledger.has_reached(&self.roads, next);
-            await_ledger(&mut site, "every road to work again", works).await;
-            let load = site.load.clone();
-            for chain in &load.chains {
+            (fault.inject)(&mut deployment).await;
+            let next = deployment.load.ledger.lock().issued();
+            let works = |ledger: &Ledger| ledger.has_reached(&self.ways_in, next);
+            await_ledger(&mut deployment, "every way in to work again", works).await;
+            let load = deployment.load.clone();
+            for job in &load.jobs {
                 // A job that has ended may still have a run or two in its queue.
-                let wanted = chain.runs.load(Relaxed) + 3;
-                let goes_on = |_: &Ledger| chain.runs.load(Relaxed) >= wanted;
-                await_ledger(&mut site, &format!("{} to go on", chain.queue), goes_on).await;
+                let wanted = job.runs.load(Relaxed) + 3;
+                let goes_on = |_: &Ledger| job.runs.load(Relaxed) >= wanted;
+                await_ledger(&mut deployment, &format!("{} to go on", job.queue), goes_on).await;
             }
         }
-        await_ledger(&mut site, "the load", |it| it.issued() >= self.messages).await;
-        for (name, count) in struck.into_iter().counts().into_iter().sorted() {
+        await_ledger(&mut deployment, "the load", |it| {
+            it.issued() >= self.messages
+        })
+        .await;
+        for (name, count) in injected.into_iter().counts().into_iter().sorted() {
             println!("{count:4} x {name}");
         }
-        traffic.finish(&mut site).await;
-        site.load.healthy.report()
+        traffic.finish(&mut deployment).await;
+        deployment.load.healthy.report()
     }
 
     /// Returns endless rounds through all faults. Each round starts with one fault of every kind.
@@ -132,52 +135,58 @@ impl Plan {
 pub struct Traffic {
     publishers: JoinSet<()>,
     _consumers: JoinSet<()>,
-    _chains: JoinSet<()>,
+    _jobs: JoinSet<()>,
     _healthy: JoinSet<()>,
 }
 
 impl Traffic {
-    pub fn start(site: &Site, plan: &Plan) -> Self {
+    pub fn start(deployment: &Deployment, plan: &Plan) -> Self {
         let publishers = plan
-            .roads
+            .ways_in
             .iter()
-            .map(|&road| Publisher::run(site.load.clone(), road));
+            .map(|&ingress| Publisher::run(deployment.load.clone(), ingress));
         let consumers =
-            [ORDERS, WORK, STUCK, DEAD_LETTERS].map(|it| consume(site.load.clone(), it));
-        let chains = (0..site.load.chains.len()).map(|it| chain::run(site.load.clone(), it));
+            [ORDERS, WORK, STUCK, DEAD_LETTERS].map(|it| consume(deployment.load.clone(), it));
+        let jobs = (0..deployment.load.jobs.len())
+            .map(|it| recurring_jobs::run(deployment.load.clone(), it));
         let mut healthy = JoinSet::new();
         if plan.has_healthy_target {
-            healthy
-                .extend((0..healthy::ROADS.len()).map(|it| healthy::send(site.load.clone(), it)));
-            healthy.spawn(healthy::receive(site.load.clone()));
+            healthy.extend(
+                (0..healthy_target::WAYS_IN.len())
+                    .map(|it| healthy_target::send(deployment.load.clone(), it)),
+            );
+            healthy.spawn(healthy_target::receive(deployment.load.clone()));
         }
         Self {
             _healthy: healthy,
-            _chains: chains.collect(),
+            _jobs: jobs.collect(),
             publishers: publishers.collect(),
             _consumers: consumers.into_iter().collect(),
         }
     }
 
     /// Waits until every message has arrived, and asserts that the ledger shows no broken promise.
-    pub async fn finish(self, site: &mut Site) -> Report {
-        site.load.ending.store(true, Relaxed);
+    pub async fn finish(self, deployment: &mut Deployment) -> Report {
+        deployment.load.ending.store(true, Relaxed);
         within("the publishers to end", self.publishers.join_all()).await;
-        await_ledger(site, "lost messages", |it| it.owed(&Road::ALL) == 0).await;
+        await_ledger(deployment, "lost messages", |it| {
+            it.owed(&Ingress::ALL) == 0
+        })
+        .await;
         // A cancel that had no effect would leave its message pending.
-        site.sidecars[0]
+        deployment.sidecars[0]
             .await_metric("xdelay_pending_messages", 0)
             .await;
         // A cancelled message may be on its way to the consumer still.
-        let client = site.vhost.client().await;
+        let client = deployment.vhost.client().await;
         eventually("the queue to empty", async || {
             client.depth(ORDERS).await == 0
         })
         .await;
-        let report = site.load.ledger.lock().report();
+        let report = deployment.load.ledger.lock().report();
         println!("{report}");
-        for chain in &site.load.chains {
-            println!("{} runs of {}", chain.runs.load(Relaxed), chain.queue);
+        for job in &deployment.load.jobs {
+            println!("{} runs of {}", job.runs.load(Relaxed), job.queue);
         }
         let broken = [
             report.lost,
@@ -194,15 +203,19 @@ impl Traffic {
 
 /// Waits until `holds` is true. Fails if a sidecar ends, or if the backlog does not shrink for the
 /// test timeout.
-pub async fn await_ledger(site: &mut Site, what: &str, holds: impl Fn(&Ledger) -> bool) {
+pub async fn await_ledger(
+    deployment: &mut Deployment,
+    what: &str,
+    holds: impl Fn(&Ledger) -> bool,
+) {
     let (mut least, mut since) = (usize::MAX, Instant::now());
     loop {
-        for sidecar in &mut site.sidecars {
+        for sidecar in &mut deployment.sidecars {
             assert_eq!(sidecar.process.status(), None, "a sidecar has ended");
         }
         {
-            let ledger = site.load.ledger.lock();
-            let owed = ledger.owed(&Road::ALL);
+            let ledger = deployment.load.ledger.lock();
+            let owed = ledger.owed(&Ingress::ALL);
             if holds(&ledger) {
                 return;
             } else if owed < least {
@@ -237,13 +250,18 @@ async fn kills_and_cuts_under_load_break_no_promise() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "long: scripts/faults campaign"]
 async fn one_node() {
-    run_with_a_healthy_target([faults::all(), others::all()].concat(), 200, 5_000_000).await;
+    run_with_a_healthy_target(
+        [faults::all(), isolated_faults::all()].concat(),
+        200,
+        5_000_000,
+    )
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "long: scripts/faults isolation"]
 async fn isolation() {
-    let mut faults = others::all();
+    let mut faults = isolated_faults::all();
     let wanted = std::env::var("XDELAY_TEST_FAULT").unwrap_or_default();
     faults.retain(|it| it.name.contains(&wanted));
     run_with_a_healthy_target(faults, 22, 500_000).await;

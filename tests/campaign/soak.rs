@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::site::Site;
+use crate::deployment::Deployment;
 use crate::{Plan, Traffic, setting};
 
 const MESSAGES_A_SECOND: usize = 500;
@@ -18,16 +18,19 @@ async fn memory_and_files_stay_flat() {
         max_delay_ms: 100_000,
         ..Plan::new(Vec::new(), 0, 0)
     };
-    let mut site = Site::start(&plan).await;
-    let traffic = Traffic::start(&site, &plan);
+    let mut deployment = Deployment::start(&plan).await;
+    let traffic = Traffic::start(&deployment, &plan);
     let mut seconds = tokio::time::interval(Duration::from_secs(1));
     let mut samples = Vec::new();
     for minute in 1..=setting("XDELAY_TEST_MINUTES", 30) {
         for _ in 0..60 {
             seconds.tick().await;
-            site.load.allowance.fetch_add(MESSAGES_A_SECOND, Relaxed);
+            deployment
+                .load
+                .allowance
+                .fetch_add(MESSAGES_A_SECOND, Relaxed);
         }
-        let metrics = site.sidecars[0].metrics().await;
+        let metrics = deployment.sidecars[0].metrics().await;
         let [memory, files, pending] = [
             "process_resident_memory_bytes",
             "xdelay_store_bytes",
@@ -38,7 +41,7 @@ async fn memory_and_files_stay_flat() {
         println!("minute {minute}: memory {memory:.1} MB, files {files:.1} MB, {pending} pending");
         samples.push([memory, files]);
     }
-    assert_eq!(traffic.finish(&mut site).await.duplicates, 0);
+    assert_eq!(traffic.finish(&mut deployment).await.duplicates, 0);
     let (middle, last) = samples[samples.len() / 3..].split_at(samples.len() / 3);
     for (column, name) in ["memory", "the files"].into_iter().enumerate() {
         let peak = |samples: &[[f64; 2]]| samples.iter().map(|it| it[column]).fold(0.0, f64::max);

@@ -12,20 +12,20 @@ use lapin::options::BasicConsumeOptions;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use crate::ledger::Road;
+use crate::ledger::Ingress;
 use crate::load::{Load, PAUSE, connect, publish};
 use crate::support::*;
 
 /// The healthy target's exchange and queue both have this name.
 pub const HEALTHY: &str = "healthy";
-pub const ROADS: [Road; 2] = [Road::Gateway, Road::Intake];
+pub const WAYS_IN: [Ingress; 2] = [Ingress::Gateway, Ingress::Intake];
 
 const DELAY_MS: i64 = 1000;
 const PERIOD: Duration = Duration::from_millis(20);
 const ON_TIME_MS: i64 = 500;
 
 #[derive(Default)]
-pub struct Healthy {
+pub struct HealthyTarget {
     /// Each arrival is recorded as its index in [`WAYS_IN`], its due time and its lateness.
     arrivals: Mutex<Vec<(usize, i64, i64)>>,
     /// Each period is recorded with the time at which it began.
@@ -41,18 +41,18 @@ pub enum Period {
     Everyone(&'static str),
 }
 
-impl Healthy {
+impl HealthyTarget {
     /// Begins a period once the target is on time again, so that one fault is not blamed for the
     /// lateness of another.
     pub async fn begin(&self, period: Period) {
         let (from, due_ms) = (self.arrivals.lock().len(), now_ms() + DELAY_MS);
-        let is_on_time = |road| {
+        let is_on_time = |ingress| {
             let arrivals = self.arrivals.lock();
             arrivals[from..]
                 .iter()
-                .any(|it| it.0 == road && it.1 >= due_ms && it.2 < ON_TIME_MS)
+                .any(|it| it.0 == ingress && it.1 >= due_ms && it.2 < ON_TIME_MS)
         };
-        let all_are = async || (0..ROADS.len()).all(is_on_time);
+        let all_are = async || (0..WAYS_IN.len()).all(is_on_time);
         eventually("the healthy target to be on time", all_are).await;
         self.note(period);
     }
@@ -66,13 +66,13 @@ impl Healthy {
     /// faults of other targets.
     pub fn report(&self) -> i64 {
         let (periods, mut worst) = (self.periods.lock(), BTreeMap::new());
-        for &(road, due_ms, late_ms) in self.arrivals.lock().iter() {
+        for &(ingress, due_ms, late_ms) in self.arrivals.lock().iter() {
             let begun = periods.partition_point(|it| it.0 <= due_ms);
             let period = begun
                 .checked_sub(1)
                 .map_or(Period::Quiet, |it| periods[it].1);
             let (count, most): &mut (usize, [i64; 2]) = worst.entry(period).or_default();
-            (*count, most[road]) = (*count + 1, late_ms.max(most[road]));
+            (*count, most[ingress]) = (*count + 1, late_ms.max(most[ingress]));
         }
         if worst.is_empty() {
             return 0;
@@ -94,11 +94,11 @@ impl Healthy {
     }
 }
 
-/// Publishes by one of [`ROADS`] until the load ends.
-pub async fn send(load: Arc<Load>, road: usize) {
-    let session = async || -> Result<()> {
-        let (url, message) = match ROADS[road] {
-            Road::Gateway => (&load.gateway_urls[0], Message::to(HEALTHY).through(HEALTHY)),
+/// Publishes by one of [`WAYS_IN`] until the load ends.
+pub async fn send(load: Arc<Load>, ingress: usize) {
+    let run_connection = async || -> Result<()> {
+        let (url, message) = match WAYS_IN[ingress] {
+            Ingress::Gateway => (&load.gateway_urls[0], Message::to(HEALTHY).through(HEALTHY)),
             _ => (&load.broker_url, Message::to(HEALTHY).target(HEALTHY)),
         };
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
@@ -107,19 +107,19 @@ pub async fn send(load: Arc<Load>, road: usize) {
             let message = message
                 .clone()
                 .until(due_ms)
-                .body(format!("{road} {due_ms}"));
+                .body(format!("{ingress} {due_ms}"));
             timeout(TEST_TIMEOUT, publish(&channel, message)).await??;
             sleep(PERIOD).await;
         }
         Ok(())
     };
-    while session().await.is_err() {
+    while run_connection().await.is_err() {
         sleep(PAUSE).await;
     }
 }
 
 pub async fn receive(load: Arc<Load>) {
-    let session = async || -> Result<()> {
+    let run_connection = async || -> Result<()> {
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(&load.broker_url)).await??;
         let options = BasicConsumeOptions {
             no_ack: true,
@@ -129,19 +129,19 @@ pub async fn receive(load: Arc<Load>) {
             channel.basic_consume(HEALTHY.into(), "".into(), options, Default::default());
         let (mut consumer, mut seen) = (consumer.await?, std::collections::HashSet::new());
         while let Some(delivery) = consumer.next().await.transpose()? {
-            let (road, due_ms) = str::from_utf8(&delivery.data)?.split_once(' ').unwrap();
-            let (road, due_ms) = (road.parse()?, due_ms.parse()?);
-            if seen.insert((road, due_ms)) {
+            let (ingress, due_ms) = str::from_utf8(&delivery.data)?.split_once(' ').unwrap();
+            let (ingress, due_ms) = (ingress.parse()?, due_ms.parse()?);
+            if seen.insert((ingress, due_ms)) {
                 load.healthy
                     .arrivals
                     .lock()
-                    .push((road, due_ms, now_ms() - due_ms));
+                    .push((ingress, due_ms, now_ms() - due_ms));
             }
         }
         Ok(())
     };
     loop {
-        let _ = session().await;
+        let _ = run_connection().await;
         sleep(PAUSE).await;
     }
 }

@@ -9,8 +9,8 @@ use xdelay::amqp::{Properties, Property, Publish, Value};
 use xdelay::broker::Channel;
 use xdelay::names::INTAKE;
 
-use crate::contender::{Contender, KEY, LADDER_LEVELS, WAITING, rung, target};
-use crate::rows::{Delay, Row, Sequel};
+use crate::contender::{Contender, KEY, LADDER_LEVELS, WAITING, ladder_level, target};
+use crate::workloads::{Delay, FollowUp, Row};
 
 /// These placeholders stand in the encoded properties for the values that differ from message to
 /// message.
@@ -23,7 +23,7 @@ static HEADER_NAMES: LazyLock<Vec<String>> =
 
 /// A template is one message that is encoded once, and then patched for each publish.
 #[derive(Clone)]
-pub struct Draft {
+pub struct MessageTemplate {
     contender: Contender,
     row: Row,
     /// The messages of a burst are all due at this time.
@@ -49,7 +49,7 @@ pub fn read(body: &[u8]) -> Option<(u64, u64)> {
     Some((number, due_us))
 }
 
-impl Draft {
+impl MessageTemplate {
     pub fn new(contender: Contender, row: &Row, instant_ms: u64) -> Self {
         let exchange = target(0);
         let mut properties = Properties::default();
@@ -58,7 +58,7 @@ impl Draft {
         for name in &HEADER_NAMES[..row.headers] {
             headers.set(name, Value::text(b"a value of some length"));
         }
-        if matches!(row.sequel, Sequel::Cancel | Sequel::Operate) {
+        if matches!(row.follow_up, FollowUp::Cancel | FollowUp::Operate) {
             headers.set("x-delay-id", Value::new(b'l', ID_SLOT));
         }
         if contender == Contender::Intake {
@@ -166,7 +166,7 @@ impl Draft {
     /// Addresses the message to the level of the highest bit of its delay, which saves the broker
     /// the levels above.
     fn address_ladder(&mut self, seconds: u64) {
-        self.exchange = rung(seconds.ilog2());
+        self.exchange = ladder_level(seconds.ilog2());
         self.key.clear();
         for level in (0..LADDER_LEVELS).rev() {
             self.key.extend([b'0' + (seconds >> level & 1) as u8, b'.']);

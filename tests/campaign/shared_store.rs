@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use rustix::process::Signal;
 
+use crate::deployment::{Deployment, ORDERS};
 use crate::faults::{self, Fault, wait};
-use crate::hosts::{Host, Network};
-use crate::ledger::Road;
-use crate::site::{ORDERS, Site};
+use crate::ledger::Ingress;
+use crate::network_namespaces::{Host, Network};
 use crate::support::*;
 use crate::{Plan, setting};
 
@@ -20,7 +20,7 @@ const OUTAGE_MS: Range<u64> = 1000..9000;
 const CONFIG: &str =
     "synchronous_standby_names = '*'\nwal_keep_size = 512MB\nwal_retrieve_retry_interval = 500ms";
 
-pub struct Estate {
+pub struct SharedStoreHosts {
     pub network: Network,
     /// Each sidecar has one of these hosts.
     pub hosts: Vec<Host>,
@@ -37,7 +37,7 @@ enum Unreachable {
     Broker,
 }
 
-impl Estate {
+impl SharedStoreHosts {
     pub async fn new(instances: usize) -> Self {
         let mut network = Network::new().await;
         let mut hosts = Vec::new();
@@ -95,16 +95,16 @@ async fn follow(primary: &Postgres, host: &Host, port: u16) -> Postgres {
     standby
 }
 
-fn estate(site: &mut Site) -> &mut Estate {
-    site.estate.as_mut().unwrap()
+fn shared_hosts(deployment: &mut Deployment) -> &mut SharedStoreHosts {
+    deployment.shared_hosts.as_mut().unwrap()
 }
 
 fn partition(name: &'static str, from: Unreachable) -> Fault {
-    Fault::new(name, 2, async move |site| {
-        let (estate, instance) = (estate(site), fastrand::usize(..INSTANCES));
-        estate.cut_off(instance, from).await;
+    Fault::new(name, 2, async move |deployment| {
+        let (shared_hosts, instance) = (shared_hosts(deployment), fastrand::usize(..INSTANCES));
+        shared_hosts.cut_off(instance, from).await;
         wait(OUTAGE_MS).await;
-        estate.hosts[instance].heal().await;
+        shared_hosts.hosts[instance].heal().await;
     })
 }
 
@@ -113,17 +113,17 @@ fn all_faults() -> Vec<Fault> {
         partition("instance cut off", Unreachable::Anyone),
         partition("instance cut off from the database", Unreachable::Database),
         partition("instance cut off from the broker", Unreachable::Broker),
-        Fault::new("instance lost", 2, async |site| {
-            let sidecar = site.any_sidecar();
+        Fault::new("instance lost", 2, async |deployment| {
+            let sidecar = deployment.any_sidecar();
             sidecar.kill();
             wait(OUTAGE_MS).await;
             sidecar.respawn();
         }),
-        Fault::new("instance frozen", 2, async |site| {
-            faults::freeze(site, OUTAGE_MS).await
+        Fault::new("instance frozen", 2, async |deployment| {
+            faults::freeze(deployment, OUTAGE_MS).await
         }),
-        Fault::new("rolling restart", 1, async |site| {
-            for sidecar in &mut site.sidecars {
+        Fault::new("rolling restart", 1, async |deployment| {
+            for sidecar in &mut deployment.sidecars {
                 sidecar.ready().await;
                 sidecar.terminate().await;
                 sidecar.restart().await;
@@ -131,33 +131,41 @@ fn all_faults() -> Vec<Fault> {
         }),
         // The ledger makes no allowance for this step, because instances follow the database's
         // clock.
-        Fault::new("one clock stepped by up to an hour", 1, async |site| {
-            site.set_clock_of(fastrand::usize(..INSTANCES), fastrand::i64(-3600..3600));
-            wait(2000..3000).await;
+        Fault::new(
+            "one clock stepped by up to an hour",
+            1,
+            async |deployment| {
+                deployment.set_clock_of(fastrand::usize(..INSTANCES), fastrand::i64(-3600..3600));
+                wait(2000..3000).await;
+            },
+        ),
+        Fault::new("primary crashed and restarted", 1, async |deployment| {
+            shared_hosts(deployment).servers[0].0.restart().await;
         }),
-        Fault::new("primary crashed and restarted", 1, async |site| {
-            estate(site).servers[0].0.restart().await;
-        }),
-        Fault::new("standby cut off", 1, async |site| {
-            let host = &estate(site).servers[1].1;
+        Fault::new("standby cut off", 1, async |deployment| {
+            let host = &shared_hosts(deployment).servers[1].1;
             host.cut_off(EVERYONE).await;
             wait(2000..14_000).await;
             host.heal().await;
         }),
-        Fault::new("primary lost, standby promoted", 1, async |site| {
-            let estate = estate(site);
-            let (primary, host) = &mut estate.servers[0];
+        Fault::new("primary lost, standby promoted", 1, async |deployment| {
+            let shared_hosts = shared_hosts(deployment);
+            let (primary, host) = &mut shared_hosts.servers[0];
             host.cut_off(EVERYONE).await;
             primary.crash().await;
-            estate.fail_over(0..3000).await;
+            shared_hosts.fail_over(0..3000).await;
         }),
         // For a while there are two primaries, and the instances reach both.
-        Fault::new("standby promoted beside a live primary", 1, async |site| {
-            let estate = estate(site);
-            let [(_, primary), (_, standby)] = &estate.servers;
-            primary.cut_off(&standby.address).await;
-            estate.fail_over(2000..14_000).await;
-        }),
+        Fault::new(
+            "standby promoted beside a live primary",
+            1,
+            async |deployment| {
+                let shared_hosts = shared_hosts(deployment);
+                let [(_, primary), (_, standby)] = &shared_hosts.servers;
+                primary.cut_off(&standby.address).await;
+                shared_hosts.fail_over(2000..14_000).await;
+            },
+        ),
     ];
     let quick = faults::quick()
         .into_iter()
@@ -168,7 +176,7 @@ fn all_faults() -> Vec<Fault> {
 fn plan(faults: Vec<Fault>) -> Plan {
     Plan {
         instances: INSTANCES,
-        roads: Road::ALL.into(),
+        ways_in: Ingress::ALL.into(),
         ..Plan::new(faults, 66, 1_000_000)
     }
 }
@@ -190,8 +198,8 @@ enum Loss {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "timed, and needs root"]
 async fn takeover() {
-    let mut site = Site::start(&plan(Vec::new())).await;
-    let client = site.vhost.client().await;
+    let mut deployment = Deployment::start(&plan(Vec::new())).await;
+    let client = deployment.vhost.client().await;
     let targets = Vec::from_iter((0..30).map(|n| format!("target-{n}")));
     for target in &targets {
         client.exchange(target, "fanout", Default::default()).await;
@@ -225,15 +233,20 @@ async fn takeover() {
                 .number(n)
         };
         client.send_all((0..count).map(message)).await;
-        site.sidecars[0]
+        deployment.sidecars[0]
             .await_metric("xdelay_pending_messages", count)
             .await;
         sleep_until_ms(start_ms + fastrand::i64(500..1000)).await;
         let victim = fastrand::usize(..INSTANCES);
-        assert!(site.sidecars[victim].metric("xdelay_released_total").await > 0.0);
+        assert!(
+            deployment.sidecars[victim]
+                .metric("xdelay_released_total")
+                .await
+                > 0.0
+        );
         match loss {
-            Loss::Signal(signal) => site.sidecars[victim].process.signal(signal),
-            Loss::CutOff(from) => estate(&mut site).cut_off(victim, from).await,
+            Loss::Signal(signal) => deployment.sidecars[victim].process.signal(signal),
+            Loss::CutOff(from) => shared_hosts(&mut deployment).cut_off(victim, from).await,
         }
 
         let (mut lateness_ms, mut arrivals) = (BTreeMap::new(), 0);
@@ -245,10 +258,10 @@ async fn takeover() {
                 .entry(arrival.number())
                 .or_insert(arrival.at_ms() - arrival.due_ms());
         }
-        site.sidecars[victim].kill();
-        estate(&mut site).hosts[victim].heal().await;
-        site.sidecars[victim].restart().await;
-        site.sidecars[0]
+        deployment.sidecars[victim].kill();
+        shared_hosts(&mut deployment).hosts[victim].heal().await;
+        deployment.sidecars[victim].restart().await;
+        deployment.sidecars[0]
             .await_metric("xdelay_pending_messages", 0)
             .await;
         // Once this marker has come through, the intake has a reader again.

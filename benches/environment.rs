@@ -10,8 +10,8 @@ use xdelay::amqp::methods;
 use xdelay::broker::{Connection, Endpoint, TlsFiles};
 
 use crate::contender::{Contender, SINK, target};
-use crate::rows::Row;
 use crate::support::{Broker, Database, Postgres, Sidecar, Vhost, free_port, scratch_dir};
+use crate::workloads::Row;
 
 const PLUGIN: &str = "rabbitmq_delayed_message_exchange";
 /// The plugin's messages outlast their vhost, and would slow the next run down.
@@ -49,7 +49,7 @@ pub struct Options {
     sidecar_flags: Vec<String>,
 }
 
-pub struct Stage {
+pub struct Environment {
     pub broker: Broker,
     pub postgres: Option<Postgres>,
     options: Options,
@@ -64,7 +64,7 @@ pub struct Stage {
 pub struct Address(Arc<Endpoint>);
 
 /// A `RunSetup` holds the vhost, the sidecar and the addresses of one run.
-pub struct Scene {
+pub struct RunSetup {
     /// The contender's publishers and its consumer connect to this address.
     pub address: Address,
     pub gateway: Address,
@@ -73,7 +73,7 @@ pub struct Scene {
     database: Option<Database>,
 }
 
-impl Stage {
+impl Environment {
     pub async fn new(options: Options) -> Result<Self> {
         let folder = scratch_dir();
         let [certificate, key] = ["certificate.pem", "key.pem"].map(|it| folder.path().join(it));
@@ -112,7 +112,7 @@ impl Stage {
         contender != Contender::Plugin || has_plugin
     }
 
-    pub async fn set(&self, row: &Row, contender: Contender) -> Result<Scene> {
+    pub async fn prepare_run(&self, row: &Row, contender: Contender) -> Result<RunSetup> {
         let vhost = self.broker.vhost().await;
         let url = |port| match row.tls {
             true => vhost.via(port).url().replacen("amqp", "amqps", 1),
@@ -148,7 +148,7 @@ impl Stage {
             (Contender::Plugin, Some(url)) => Address::new(url, None)?,
             _ => Address::new(&broker_url, authority)?,
         };
-        Ok(Scene {
+        Ok(RunSetup {
             address,
             gateway,
             sidecar,
@@ -158,14 +158,20 @@ impl Stage {
     }
 
     /// Leaves the broker as the run found it.
-    pub async fn strike(&self, scene: Scene, row: &Row, contender: Contender) -> Result<()> {
-        drop(scene.sidecar);
-        if let (Some(postgres), Some(Database { name, .. })) = (&self.postgres, scene.database) {
+    pub async fn clean_up(
+        &self,
+        run_setup: RunSetup,
+        row: &Row,
+        contender: Contender,
+    ) -> Result<()> {
+        drop(run_setup.sidecar);
+        if let (Some(postgres), Some(Database { name, .. })) = (&self.postgres, run_setup.database)
+        {
             let remove = format!("DROP DATABASE {name} WITH (FORCE)");
             postgres.database("postgres").sql(&remove).await;
         }
         if contender == Contender::Plugin && self.options.plugin_url.is_some() {
-            let mut channel = scene.address.connect().await?.channel().await?;
+            let mut channel = run_setup.address.connect().await?.channel().await?;
             for exchange in (0..row.targets).map(target) {
                 channel.call(methods::delete_exchange(&exchange)).await?;
             }
@@ -173,7 +179,7 @@ impl Stage {
         } else if contender == Contender::Plugin && row.delay.is_far() {
             self.broker.ctl(&["eval", EMPTY_PLUGIN]).await;
         }
-        scene.vhost.delete().await;
+        run_setup.vhost.delete().await;
         // Without a sync, what this run left in the page cache would be written during the next
         // run's fsyncs.
         rustix::fs::syncfs(fs::File::open(self.broker.dir())?)?;

@@ -41,7 +41,7 @@ pub enum Style {
 
 /// The follow-up is what a run does once its messages are accepted.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Sequel {
+pub enum FollowUp {
     Nothing,
     /// The run cancels nine messages in ten, by id.
     Cancel,
@@ -79,7 +79,7 @@ pub struct Row {
     pub fresh_keys: bool,
     pub tls: bool,
     pub slow_fsync: bool,
-    pub sequel: Sequel,
+    pub follow_up: FollowUp,
 }
 
 const BASE: Row = Row {
@@ -100,7 +100,7 @@ const BASE: Row = Row {
     fresh_keys: false,
     tls: false,
     slow_fsync: false,
-    sequel: Sequel::Nothing,
+    follow_up: FollowUp::Nothing,
 };
 
 const ACCEPT: Row = Row {
@@ -121,7 +121,7 @@ const PACED: Row = Row {
 const DEEP: Row = Row {
     contenders: &[Gateway],
     backlog: 10_000_000,
-    sequel: Sequel::Restart,
+    follow_up: FollowUp::Restart,
     ..ACCEPT
 };
 
@@ -164,8 +164,8 @@ const LARGE: &[Row] = rows! {
     "deep-instant", "accepting on top of a backlog that is due at one instant",
         { delay: Delay::FarBurst, ..DEEP };
     "operator", "import, export, lookups and ids, beside 2,000 a second with delays of 1 to 3 s",
-        { backlog: 5_000_000, rate: Some(2000.0), seconds: 5.0, sequel: Sequel::Operate, ..PACED };
-    "idle", "a minute with nothing to do", { backlog: 100_000, messages: 1, sequel: Sequel::Idle, ..DEEP };
+        { backlog: 5_000_000, rate: Some(2000.0), seconds: 5.0, follow_up: FollowUp::Operate, ..PACED };
+    "idle", "a minute with nothing to do", { backlog: 100_000, messages: 1, follow_up: FollowUp::Idle, ..DEEP };
 };
 
 const WIDE: &[Row] = rows! {
@@ -180,7 +180,7 @@ const WIDE: &[Row] = rows! {
         { style: Style::Reconnecting, connections: 8, window: 1, messages: 2000, ..BASE };
     "keys", "a new routing key for each message, on a topic exchange", { fresh_keys: true, ..BASE };
     "cancels", "an id on each message, and nine in ten cancelled",
-        { contenders: &[Gateway], messages: 300_000, seconds: 8.0, delay: Delay::Burst, sequel: Sequel::Cancel, ..BASE };
+        { contenders: &[Gateway], messages: 300_000, seconds: 8.0, delay: Delay::Burst, follow_up: FollowUp::Cancel, ..BASE };
     "transactions", "transactions of ten messages",
         { style: Style::Transactions, window: 10, messages: 30_000, ..BASE };
     "tls", "TLS on every connection", { tls: true, ..BASE };

@@ -12,31 +12,34 @@ use futures_util::StreamExt;
 use lapin::Confirmation;
 use tokio::time::{sleep, timeout};
 
-use crate::ledger::Road;
+use crate::deployment::DELAYED;
+use crate::ledger::Ingress;
 use crate::load::{Load, PAUSE, connect, publish};
-use crate::site::DELAYED;
 use crate::support::*;
 
 const PERIOD_MS: i64 = 50;
 
 /// A recurring job schedules its runs by one way in, and receives them in its own queue.
-pub struct Chain {
-    pub road: Road,
+pub struct RecurringJob {
+    pub ingress: Ingress,
     pub queue: &'static str,
     pub runs: AtomicUsize,
 }
 
-impl Chain {
-    pub fn on(roads: &[Road]) -> Vec<Self> {
-        let all = [(Road::Gateway, "gateway-job"), (Road::Intake, "intake-job")];
-        let chain = |(road, queue)| Self {
-            road,
+impl RecurringJob {
+    pub fn on(ways_in: &[Ingress]) -> Vec<Self> {
+        let all = [
+            (Ingress::Gateway, "gateway-job"),
+            (Ingress::Intake, "intake-job"),
+        ];
+        let job = |(ingress, queue)| Self {
+            ingress,
             queue,
             runs: 0.into(),
         };
         all.into_iter()
-            .filter(|(road, _)| roads.contains(road))
-            .map(chain)
+            .filter(|(ingress, _)| ways_in.contains(ingress))
+            .map(job)
             .collect()
     }
 
@@ -46,9 +49,9 @@ impl Chain {
     }
 
     /// Acks a run once the next is confirmed, and schedules none when the load is ending.
-    async fn session(&self, load: &Load) -> Result<()> {
-        let (url, exchange) = match self.road {
-            Road::Gateway => (fastrand::choice(&load.gateway_urls).unwrap(), DELAYED),
+    async fn run_connection(&self, load: &Load) -> Result<()> {
+        let (url, exchange) = match self.ingress {
+            Ingress::Gateway => (fastrand::choice(&load.gateway_urls).unwrap(), DELAYED),
             _ => (&load.broker_url, INTAKE),
         };
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;
@@ -56,7 +59,7 @@ impl Chain {
         let consumer = channel.basic_consume(self.queue.into(), "".into(), options, arguments);
         let mut runs = consumer.await?;
         while let Some(run) = runs.next().await.transpose()? {
-            let _turn = load.turn_of(self.road).read().await;
+            let _turn = load.publish_lock(self.ingress).read().await;
             let work = async {
                 if !load.ending.load(Relaxed) {
                     let next = Message::to(self.queue).through(exchange).delay(PERIOD_MS);
@@ -75,7 +78,7 @@ impl Chain {
 
 pub async fn run(load: Arc<Load>, index: usize) {
     loop {
-        let _ = load.chains[index].session(&load).await;
+        let _ = load.jobs[index].run_connection(&load).await;
         sleep(PAUSE).await;
     }
 }

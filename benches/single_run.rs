@@ -8,13 +8,13 @@ use tokio::time::sleep;
 
 use crate::consumer::Consumer;
 use crate::contender::Contender;
-use crate::draft::{Draft, now_us};
+use crate::environment::{Address, Environment, RunSetup};
+use crate::message_template::{MessageTemplate, now_us};
 use crate::publisher::{Published, Publishers};
 use crate::report::{Figure, Outcome};
-use crate::rows::{Delay, Row, Sequel};
-use crate::stage::{Address, Scene, Stage};
+use crate::resource_usage::{self, Process};
 use crate::support::{Sidecar, within};
-use crate::usage::{self, Process};
+use crate::workloads::{Delay, FollowUp, Row};
 
 const DAY_MS: u64 = 86_400_000;
 /// The store has finished its last checkpoint after this long.
@@ -24,48 +24,51 @@ const IDLE: Duration = Duration::from_secs(60);
 struct Trial<'a> {
     row: &'a Row,
     contender: Contender,
-    scene: Scene,
+    run_setup: RunSetup,
     far_instant_ms: u64,
     outcome: Outcome,
 }
 
-pub async fn run(stage: &Stage, row: &Row, contender: Contender) -> Result<Outcome> {
+pub async fn run(environment: &Environment, row: &Row, contender: Contender) -> Result<Outcome> {
     let mut trial = Trial {
         row,
         contender,
-        scene: stage.set(row, contender).await?,
+        run_setup: environment.prepare_run(row, contender).await?,
         far_instant_ms: now_us() / 1000 + DAY_MS,
         outcome: Outcome::default(),
     };
-    let link = trial.scene.address.connect().await?;
+    let connection = trial.run_setup.address.connect().await?;
     if contender.is_xdelay() && row.backlog > 0 {
         trial.fill().await?;
     }
-    contender.declare(&link, row).await?;
-    link.close().await;
+    contender.declare(&connection, row).await?;
+    connection.close().await;
 
-    let sidecar = trial.scene.sidecar.as_ref();
-    let postgres = sidecar.and(stage.postgres.as_ref());
+    let sidecar = trial.run_setup.sidecar.as_ref();
+    let postgres = sidecar.and(environment.postgres.as_ref());
     let processes = [
         sidecar.map(|it| (Figure::SidecarCpu, Process(it.process.id()))),
         postgres.map(|it| (Figure::DatabaseCpu, Process(it.process().id()))),
-        Some((Figure::BrokerCpu, Process(stage.broker.process().id()))),
+        Some((
+            Figure::BrokerCpu,
+            Process(environment.broker.process().id()),
+        )),
         Some((Figure::ClientCpu, Process(std::process::id()))),
     ];
-    let publishers = Publishers::connect(&trial.scene.address, row).await?;
+    let publishers = Publishers::connect(&trial.run_setup.address, row).await?;
     let processes = processes.into_iter().flatten();
     let cpu = |(figure, process): (_, Process)| match figure {
         Figure::DatabaseCpu => process.cpu_with_children(),
         _ => process.cpu(),
     };
     let before: Vec<_> = processes.map(|it| (it, cpu(it))).collect();
-    let (started, machine_before) = (Instant::now(), usage::machine_cpu()?);
+    let (started, machine_before) = (Instant::now(), resource_usage::machine_cpu()?);
     let messages = match row.delay.is_far() && contender != Contender::QuorumConsumed {
         true => trial.accept(publishers).await?,
         false => trial.deliver(publishers).await?,
     };
     trial.outcome.note(Figure::Messages, messages as f64);
-    let mut others = usage::machine_cpu()? - machine_before;
+    let mut others = resource_usage::machine_cpu()? - machine_before;
     for ((figure, process), before) in before {
         let used = cpu((figure, process))?.saturating_sub(before?);
         others = others.saturating_sub(used);
@@ -74,16 +77,18 @@ pub async fn run(stage: &Stage, row: &Row, contender: Contender) -> Result<Outco
     }
     let others = others.div_duration_f64(started.elapsed());
     trial.outcome.note(Figure::OtherCpu, others * 100.0);
-    if let Some(sidecar) = &mut trial.scene.sidecar {
+    if let Some(sidecar) = &mut trial.run_setup.sidecar {
         let peak = Process(sidecar.process.id()).peak_memory_bytes()?;
         trial.outcome.note(Figure::PeakMemory, peak as f64 / 1e6);
-        match row.sequel {
-            Sequel::Restart => restart(sidecar, row, &mut trial.outcome).await?,
-            Sequel::Idle => idle(sidecar, &mut trial.outcome).await?,
-            Sequel::Nothing | Sequel::Cancel | Sequel::Operate => {}
+        match row.follow_up {
+            FollowUp::Restart => restart(sidecar, row, &mut trial.outcome).await?,
+            FollowUp::Idle => idle(sidecar, &mut trial.outcome).await?,
+            FollowUp::Nothing | FollowUp::Cancel | FollowUp::Operate => {}
         }
     }
-    stage.strike(trial.scene, row, contender).await?;
+    environment
+        .clean_up(trial.run_setup, row, contender)
+        .await?;
     Ok(trial.outcome)
 }
 
@@ -91,23 +96,23 @@ impl Trial<'_> {
     /// Publishes the backlog through the gateway, which is the quickest way in, to the same target
     /// as the run's own messages.
     async fn fill(&mut self) -> Result<()> {
-        let (row, gateway) = (self.row.filling(), &self.scene.gateway);
-        let link = gateway.connect().await?;
-        Contender::Gateway.declare(&link, &row).await?;
-        let draft = Draft::new(Contender::Gateway, &row, self.far_instant_ms);
+        let (row, gateway) = (self.row.filling(), &self.run_setup.gateway);
+        let connection = gateway.connect().await?;
+        Contender::Gateway.declare(&connection, &row).await?;
+        let template = MessageTemplate::new(Contender::Gateway, &row, self.far_instant_ms);
         let publishers = Publishers::connect(gateway, &row).await?;
-        publishers.publish(draft, identity).await?;
+        publishers.publish(template, identity).await?;
         Ok(())
     }
 
     /// Times messages until they are confirmed. Messages to the intake are timed until they are in
     /// the store.
     async fn accept(&mut self, publishers: Publishers) -> Result<u64> {
-        let draft = Draft::new(self.contender, self.row, self.far_instant_ms);
-        let sidecar = self.scene.sidecar.as_ref();
+        let template = MessageTemplate::new(self.contender, self.row, self.far_instant_ms);
+        let sidecar = self.run_setup.sidecar.as_ref();
         let before = pending(sidecar).await;
         let started = Instant::now();
-        let Published { messages, .. } = publishers.publish(draft, identity).await?;
+        let Published { messages, .. } = publishers.publish(template, identity).await?;
         if self.contender == Contender::Intake {
             within("the intake to be stored", async {
                 while pending(sidecar).await < before + messages {
@@ -126,18 +131,18 @@ impl Trial<'_> {
 
     /// Times messages up to their arrival.
     async fn deliver(&mut self, publishers: Publishers) -> Result<u64> {
-        let (row, address, outcome) = (self.row, &self.scene.address, &mut self.outcome);
+        let (row, address, outcome) = (self.row, &self.run_setup.address, &mut self.outcome);
         let mut consumer = Consumer::start(address).await?;
         let started_us = now_us();
         let instant_ms = started_us / 1000 + (row.seconds * 1e3) as u64 + 1000;
-        let draft = Draft::new(self.contender, row, instant_ms);
-        let publishing = publishers.publish(draft.clone(), identity);
+        let template = MessageTemplate::new(self.contender, row, instant_ms);
+        let publishing = publishers.publish(template.clone(), identity);
         let mut published = consumer.during(publishing).await?;
         let messages = published.messages;
-        let cancelling = row.sequel == Sequel::Cancel;
+        let cancelling = row.follow_up == FollowUp::Cancel;
         if cancelling {
             outcome.rate(Figure::Rate, messages, span(started_us, now_us()));
-            published.messages -= cancel(address, row, draft, messages, outcome).await?;
+            published.messages -= cancel(address, row, template, messages, outcome).await?;
             ensure!(
                 now_us() < instant_ms * 1000,
                 "the cancels took until the due time: give more --seconds"
@@ -171,7 +176,7 @@ impl Trial<'_> {
 async fn cancel(
     address: &Address,
     row: &Row,
-    draft: Draft,
+    template: MessageTemplate,
     messages: u64,
     outcome: &mut Outcome,
 ) -> Result<u64> {
@@ -183,7 +188,9 @@ async fn cancel(
     let publishers = Publishers::connect(address, &row).await?;
     let started = Instant::now();
     let numbering = |nth| nth + nth / 9;
-    publishers.publish(draft.into_cancel(), numbering).await?;
+    publishers
+        .publish(template.into_cancel(), numbering)
+        .await?;
     outcome.rate(Figure::Cancels, row.messages, started.elapsed());
     Ok(row.messages)
 }
@@ -195,10 +202,10 @@ async fn restart(sidecar: &mut Sidecar, row: &Row, outcome: &mut Outcome) -> Res
     sidecar.restart().await;
     outcome.note(Figure::Restart, started.elapsed().as_secs_f64() * 1e3);
     outcome.count(pending(Some(sidecar)).await, held);
-    let draft = Draft::new(Contender::Gateway, row, now_us() / 1000);
-    let message_bytes = held * (draft.body.len() + draft.properties.len()) as u64;
+    let template = MessageTemplate::new(Contender::Gateway, row, now_us() / 1000);
+    let message_bytes = held * (template.body.len() + template.properties.len()) as u64;
     let disk_bytes = match sidecar.metric(r#"xdelay_build_info{store="shared"}"#).await {
-        0.0 => usage::disk_bytes(&sidecar.setup.data_dir)?,
+        0.0 => resource_usage::disk_bytes(&sidecar.setup.data_dir)?,
         _ => sidecar.metric("xdelay_store_bytes").await as u64,
     };
     outcome.note(Figure::Disk, disk_bytes as f64 / message_bytes as f64);

@@ -16,12 +16,12 @@ use xdelay::clock;
 
 use crate::consumer::Consumer;
 use crate::contender::{Contender, KEY, target};
-use crate::draft::Draft;
+use crate::environment::{Address, Environment};
+use crate::message_template::MessageTemplate;
 use crate::publisher::Publishers;
-use crate::rows::{Delay, Row, Sequel};
-use crate::stage::{Address, Stage};
+use crate::resource_usage::Process;
 use crate::support::{Sidecar, scratch_dir};
-use crate::usage::Process;
+use crate::workloads::{Delay, FollowUp, Row};
 
 const HOUR_MS: u64 = 3_600_000;
 const WEEK_MS: u64 = 168 * HOUR_MS;
@@ -64,22 +64,22 @@ struct Log<'a> {
     table: String,
 }
 
-pub async fn run(stage: &Stage, row: &Row) -> Result<String> {
+pub async fn run(environment: &Environment, row: &Row) -> Result<String> {
     let folder = scratch_dir();
     let [backlog, copy] = ["backlog", "copy"].map(|name| folder.path().join(name));
-    let scene = stage.set(row, Contender::Gateway).await?;
+    let run_setup = environment.prepare_run(row, Contender::Gateway).await?;
     let (address, sidecar) = (
-        &scene.address,
-        scene.sidecar.as_ref().expect("it is xdelay's"),
+        &run_setup.address,
+        run_setup.sidecar.as_ref().expect("it is xdelay's"),
     );
     Contender::Gateway
         .declare(&address.connect().await?, row)
         .await?;
-    write_backlog(&backlog, &scene.vhost.name, row)?;
+    write_backlog(&backlog, &run_setup.vhost.name, row)?;
 
     let paced = Row {
         seconds: f64::INFINITY,
-        sequel: Sequel::Nothing,
+        follow_up: FollowUp::Nothing,
         ..row.clone()
     };
     let mut log = Log {
@@ -88,15 +88,22 @@ pub async fn run(stage: &Stage, row: &Row) -> Result<String> {
         table: "| | | p99, ms late | worst | peak RAM, MB |\n|---|--:|--:|--:|--:|\n".into(),
     };
     let publishers = Publishers::connect(address, &paced).await?;
-    let load =
-        tokio::spawn(publishers.publish(Draft::new(Contender::Gateway, &paced, 0), identity));
-    log.consumer.during(rest(3.0)).await?;
-    log.note("nothing, empty", rest(row.seconds)).await?;
-    let import = transfer(sidecar, &["import", "--no-pause"], &backlog, row.backlog);
-    log.note("import", import).await?;
-    log.note("nothing, full", rest(row.seconds)).await?;
-    log.note("export", transfer(sidecar, &["export"], &copy, row.backlog))
+    let load = tokio::spawn(publishers.publish(
+        MessageTemplate::new(Contender::Gateway, &paced, 0),
+        identity,
+    ));
+    log.consumer.during(sleep_seconds(3.0)).await?;
+    log.note("nothing, empty", sleep_seconds(row.seconds))
         .await?;
+    let import = time_backup(sidecar, &["import", "--no-pause"], &backlog, row.backlog);
+    log.note("import", import).await?;
+    log.note("nothing, full", sleep_seconds(row.seconds))
+        .await?;
+    log.note(
+        "export",
+        time_backup(sidecar, &["export"], &copy, row.backlog),
+    )
+    .await?;
     for (name, call) in LOOKUPS {
         log.note(name, look_up(sidecar, call, row.backlog)).await?;
     }
@@ -106,12 +113,14 @@ pub async fn run(stage: &Stage, row: &Row) -> Result<String> {
     )
     .await?;
     load.abort();
-    log.consumer.during(rest(3.0)).await?;
+    log.consumer.during(sleep_seconds(3.0)).await?;
     let alone = accept(address, row, |it| mix(it) >> 2).await?;
     writeln!(log.table, "| the same, with none due | {alone} | | | |")?;
     ensure!(log.consumer.early == 0, "messages came early");
     let table = log.table;
-    stage.strike(scene, row, Contender::Gateway).await?;
+    environment
+        .clean_up(run_setup, row, Contender::Gateway)
+        .await?;
     Ok(table)
 }
 
@@ -120,7 +129,7 @@ impl Log<'_> {
         self.consumer.lateness_us.reset();
         let figure = self.consumer.during(work).await?;
         // Messages that the task held up still count against the task.
-        self.consumer.during(rest(0.2)).await?;
+        self.consumer.during(sleep_seconds(0.2)).await?;
         let lateness = &self.consumer.lateness_us;
         let [p99, worst] = [0.99, 1.0].map(|it| lateness.value_at_quantile(it) as f64 / 1e3);
         let peak = Process(self.sidecar.process.id()).peak_memory_bytes()? / 1_000_000;
@@ -132,12 +141,12 @@ impl Log<'_> {
     }
 }
 
-async fn rest(seconds: f64) -> Result<String> {
+async fn sleep_seconds(seconds: f64) -> Result<String> {
     sleep(Duration::from_secs_f64(seconds)).await;
     Ok(String::new())
 }
 
-async fn transfer(sidecar: &Sidecar, args: &[&str], file: &Path, count: u64) -> Result<String> {
+async fn time_backup(sidecar: &Sidecar, args: &[&str], file: &Path, count: u64) -> Result<String> {
     let started = Instant::now();
     let output = sidecar.command(args).arg(file).output().await?;
     ensure!(output.status.success(), "{output:?}");
@@ -182,14 +191,15 @@ async fn accept(address: &Address, row: &Row, ids: fn(u64) -> u64) -> Result<Str
     };
     let publishers = Publishers::connect(address, &row).await?;
     let started = Instant::now();
-    let publishing = publishers.publish(Draft::new(Contender::Gateway, &row, 0), ids);
+    let publishing = publishers.publish(MessageTemplate::new(Contender::Gateway, &row, 0), ids);
     Ok(rate(publishing.await?.messages, started))
 }
 
 /// Writes an export of messages that all have ids, and that fall due over a week.
 fn write_backlog(path: &Path, vhost: &str, row: &Row) -> Result<()> {
-    let draft = Draft::new(Contender::Gateway, row, 0);
-    let [properties, body] = [&draft.properties, &draft.body].map(|it| BASE64_STANDARD.encode(it));
+    let template = MessageTemplate::new(Contender::Gateway, row, 0);
+    let [properties, body] =
+        [&template.properties, &template.body].map(|it| BASE64_STANDARD.encode(it));
     let (exchange, start_ms) = (target(0), clock::now_ms() + HOUR_MS);
     let mut file = BufWriter::with_capacity(1 << 20, File::create(path)?);
     writeln!(file, r#"{{"xdelay_export":1}}"#)?;

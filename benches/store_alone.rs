@@ -13,10 +13,10 @@ use xdelay::store::{Backend, Command, Record};
 use xdelay::telemetry::Metrics;
 
 use crate::contender::{Contender, KEY, target};
-use crate::draft::{Draft, now_us};
+use crate::message_template::{MessageTemplate, now_us};
 use crate::report::{Figure, Outcome};
-use crate::rows::Row;
 use crate::support::scratch_dir;
+use crate::workloads::Row;
 
 /// Submits one window of messages at a time, and builds the next window while the last is made
 /// durable.
@@ -24,12 +24,12 @@ pub async fn run(row: &Row) -> Result<Outcome> {
     let folder = scratch_dir();
     let store = Local::open(folder.path(), None, Metrics::default().commit_seconds)?;
     let target = Target::new("/", target(0));
-    let mut draft = Draft::new(Contender::Store, row, now_us() / 1000);
+    let mut template = MessageTemplate::new(Contender::Store, row, now_us() / 1000);
     let mut schedule = |number| {
-        let due_ms = draft.fill_in(number) / 1000;
+        let due_ms = template.fill_in(number) / 1000;
         let content = Content {
-            properties: Bytes::copy_from_slice(&draft.properties),
-            body: Bytes::copy_from_slice(&draft.body),
+            properties: Bytes::copy_from_slice(&template.properties),
+            body: Bytes::copy_from_slice(&template.body),
         };
         let (envelope, body) = Message::new(KEY.into(), content).encode();
         Command::Schedule {
@@ -56,8 +56,8 @@ pub async fn run(row: &Row) -> Result<Outcome> {
     let mut outcome = Outcome::default();
     outcome.rate(Figure::Rate, messages, started.elapsed());
     outcome.note(Figure::Messages, messages as f64);
-    let tallies = store.target_stats().await?;
-    outcome.count(tallies.iter().map(|it| it.messages).sum(), messages);
+    let stats = store.target_stats().await?;
+    outcome.count(stats.iter().map(|it| it.messages).sum(), messages);
     store.close().await?;
     Ok(outcome)
 }

@@ -7,37 +7,37 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::await_ledger;
+use crate::deployment::{ADMIN_TOKEN, Deployment, ORDERS, STUCK};
 use crate::faults::{Fault, wait};
-use crate::healthy::Period;
-use crate::ledger::{Road, body};
-use crate::site::{ADMIN_TOKEN, ORDERS, STUCK, Site};
+use crate::healthy_target::Period;
+use crate::ledger::{Ingress, body};
 use crate::support::*;
 
 pub fn all() -> Vec<Fault> {
     vec![
         Fault::of_another("a queue with no majority", 4, lose_majority),
         Fault::of_another("poison in the intake", 3, poison_the_intake),
-        Fault::of_another("names that end the connection", 3, async |site| {
+        Fault::of_another("names that end the connection", 3, async |deployment| {
             let name = |it: usize| format!("{}{}", "x".repeat(it % 3), "换".repeat(72 + it / 3));
-            fail_to_release(site, (0..20).map(name)).await;
+            fail_to_release(deployment, (0..20).map(name)).await;
         }),
-        Fault::of_another("2,000 missing exchanges", 2, async |site| {
-            fail_to_release(site, (0..2000).map(|it| format!("missing-{it}"))).await;
+        Fault::of_another("2,000 missing exchanges", 2, async |deployment| {
+            fail_to_release(deployment, (0..2000).map(|it| format!("missing-{it}"))).await;
         }),
-        Fault::of_another("few channels allowed", 2, async |site| {
-            let user = &site.user.name;
+        Fault::of_another("few channels allowed", 2, async |deployment| {
+            let user = &deployment.user.name;
             let count =
                 format!("rabbit_channel_tracking:count_tracked_items_in({{user, <<{user:?}>>}}).");
-            let open: usize = site.brokers[0]
+            let open: usize = deployment.brokers[0]
                 .ctl(&["eval", &count])
                 .await
                 .trim()
                 .parse()
                 .unwrap();
-            burst_under_limit(site, "max-channels", open + 10).await;
+            burst_under_limit(deployment, "max-channels", open + 10).await;
         }),
-        Fault::of_another("no more connections allowed", 2, async |site| {
-            burst_under_limit(site, "max-connections", 1).await;
+        Fault::of_another("no more connections allowed", 2, async |deployment| {
+            burst_under_limit(deployment, "max-connections", 1).await;
         }),
         Fault::of_another("password rotated", 3, rotate_password),
         Fault::new("restart with flipped bits", 3, flip_bits),
@@ -45,71 +45,79 @@ pub fn all() -> Vec<Fault> {
 }
 
 /// Publishes through the intake, enters the messages in the ledger, and returns their numbers.
-async fn schedule(site: &Site, messages: impl Iterator<Item = Message>) -> Vec<usize> {
-    let (ledger, due_ms) = (&site.load.ledger, now_ms() + 1500);
+async fn schedule(deployment: &Deployment, messages: impl Iterator<Item = Message>) -> Vec<usize> {
+    let (ledger, due_ms) = (&deployment.load.ledger, now_ms() + 1500);
     let number = |message: Message| {
-        let number = ledger.lock().issue(Road::Intake, due_ms, false);
+        let number = ledger.lock().issue(Ingress::Intake, due_ms, false);
         (number, message.until(due_ms).body(body(number)))
     };
     let (numbers, messages): (Vec<_>, Vec<_>) = messages.map(number).unzip();
-    site.vhost.client().await.send_all(messages).await;
+    deployment.vhost.client().await.send_all(messages).await;
     numbers.iter().for_each(|&it| ledger.lock().confirm(it));
     numbers
 }
 
-async fn await_arrivals(site: &mut Site, numbers: &[usize]) {
-    await_ledger(site, "the fault's messages", |it| it.have_arrived(numbers)).await;
+async fn await_arrivals(deployment: &mut Deployment, numbers: &[usize]) {
+    await_ledger(deployment, "the fault's messages", |it| {
+        it.have_arrived(numbers)
+    })
+    .await;
 }
 
 /// Makes one queue lose its majority. Some of its messages go by the default exchange, which the
 /// intake's and the retry exchange's messages use too.
-async fn lose_majority(site: &mut Site) {
+async fn lose_majority(deployment: &mut Deployment) {
     let stalled = format!("xdelay_release_stalled{{exchange=\"{STUCK}\"}}");
     let to_stuck = |it| Message::to(STUCK).target(if it % 10 == 0 { "" } else { STUCK });
     // A channel that has already used the queue goes on working, and any other channel waits for
     // the queue. Both cases are tried.
     if fastrand::bool() {
-        let numbers = schedule(site, (0..10).map(to_stuck)).await;
-        await_arrivals(site, &numbers).await;
+        let numbers = schedule(deployment, (0..10).map(to_stuck)).await;
+        await_arrivals(deployment, &numbers).await;
     }
-    site.brokers[0].take_majority(&site.vhost.name, STUCK).await;
-    let numbers = schedule(site, (0..3000).map(to_stuck)).await;
-    site.sidecars[0].await_metric(&stalled, 1).await;
-    let next = site.load.ledger.lock().issued();
-    await_ledger(site, "every road to work beside it", |it| {
-        it.has_reached(&Road::ALL, next)
+    deployment.brokers[0]
+        .take_majority(&deployment.vhost.name, STUCK)
+        .await;
+    let numbers = schedule(deployment, (0..3000).map(to_stuck)).await;
+    deployment.sidecars[0].await_metric(&stalled, 1).await;
+    let next = deployment.load.ledger.lock().issued();
+    await_ledger(deployment, "every way in to work beside it", |it| {
+        it.has_reached(&Ingress::ALL, next)
     })
     .await;
     wait(1000..4000).await;
-    site.brokers[0]
-        .restore_majority(&site.vhost.name, STUCK)
+    deployment.brokers[0]
+        .restore_majority(&deployment.vhost.name, STUCK)
         .await;
-    await_arrivals(site, &numbers).await;
+    await_arrivals(deployment, &numbers).await;
 }
 
-async fn poison_the_intake(site: &mut Site) {
-    for kind in Poison::kinds(&site.brokers[0]).await {
-        let parked = site.load.ledger.lock().parked + 1;
-        kind.send(&site.vhost, INTAKE, "poison").await;
-        await_ledger(site, "the poison to be parked", |it| it.parked >= parked).await;
+async fn poison_the_intake(deployment: &mut Deployment) {
+    for kind in Poison::kinds(&deployment.brokers[0]).await {
+        let parked = deployment.load.ledger.lock().parked + 1;
+        kind.send(&deployment.vhost, INTAKE, "poison").await;
+        await_ledger(deployment, "the poison to be parked", |it| {
+            it.parked >= parked
+        })
+        .await;
     }
 }
 
 /// Schedules messages whose release fails a few times, until they are too late and become dead
 /// letters.
-async fn fail_to_release(site: &mut Site, exchanges: impl Iterator<Item = String>) {
+async fn fail_to_release(deployment: &mut Deployment, exchanges: impl Iterator<Item = String>) {
     let message = |it: String| {
         Message::to("")
             .target(&it)
             .header("x-delay-max-lateness", 2500)
     };
-    let numbers = schedule(site, exchanges.map(message)).await;
-    await_arrivals(site, &numbers).await;
+    let numbers = schedule(deployment, exchanges.map(message)).await;
+    await_arrivals(deployment, &numbers).await;
 }
 
 /// Gives sixty targets a backlog at once, while the broker limits xdelay's user.
-async fn burst_under_limit(site: &mut Site, limit: &str, value: usize) {
-    let client = site.vhost.client().await;
+async fn burst_under_limit(deployment: &mut Deployment, limit: &str, value: usize) {
+    let client = deployment.vhost.client().await;
     let exchanges = Vec::from_iter((0..60).map(|it| format!("one-of-many-{it}")));
     for exchange in &exchanges {
         client
@@ -117,36 +125,37 @@ async fn burst_under_limit(site: &mut Site, limit: &str, value: usize) {
             .await;
         client.bind(ORDERS, exchange, "").await;
     }
-    let path = format!("user-limits/{}/{limit}", site.user.name);
-    site.vhost
+    let path = format!("user-limits/{}/{limit}", deployment.user.name);
+    deployment
+        .vhost
         .management
         .put(&path, json!({ "value": value }))
         .await;
     let messages = exchanges.iter().cycle().take(6000);
-    let numbers = schedule(site, messages.map(|it| Message::to("").target(it))).await;
-    await_arrivals(site, &numbers).await;
-    site.vhost.management.delete(&path).await;
+    let numbers = schedule(deployment, messages.map(|it| Message::to("").target(it))).await;
+    await_arrivals(deployment, &numbers).await;
+    deployment.vhost.management.delete(&path).await;
 }
 
-async fn rotate_password(site: &mut Site) {
-    site.user.password = format!("rotated-{}", fastrand::u32(..));
-    let account = json!({ "password": site.user.password, "tags": "" });
-    let path = format!("users/{}", site.user.name);
-    site.vhost.management.put(&path, account).await;
-    site.write_url();
+async fn rotate_password(deployment: &mut Deployment) {
+    deployment.user.password = format!("rotated-{}", fastrand::u32(..));
+    let account = json!({ "password": deployment.user.password, "tags": "" });
+    let path = format!("users/{}", deployment.user.name);
+    deployment.vhost.management.put(&path, account).await;
+    deployment.write_url();
     if fastrand::bool() {
-        site.sidecars[0].process.signal(Signal::HUP);
+        deployment.sidecars[0].process.signal(Signal::HUP);
     }
     wait(1000..3000).await;
     let period = Period::Everyone("connections cut after a rotation");
-    site.load.healthy.begin(period).await;
-    site.proxy.cut();
+    deployment.load.healthy.begin(period).await;
+    deployment.proxy.cut();
 }
 
 /// Flips bits in the store while the sidecar is stopped, so that it meets them once it runs again.
 /// One flipped bit can be corrected, and two cannot.
-async fn flip_bits(site: &mut Site) {
-    let (client, round) = (site.vhost.client().await, fastrand::u32(..));
+async fn flip_bits(deployment: &mut Deployment) {
+    let (client, round) = (deployment.vhost.client().await, fastrand::u32(..));
     let name = format!("fragile-{round}");
     client.exchange(&name, "fanout", Default::default()).await;
     let mut inbox = client.inbox(&name).await;
@@ -160,14 +169,14 @@ async fn flip_bits(site: &mut Site) {
     };
     client.send_all(ids.iter().map(message)).await;
     let token = format!("Bearer {ADMIN_TOKEN}");
-    let call = async |site: &Site, method: &str, path: &str| {
-        let url = site.sidecars[0].url(&format!("/api/v1/{path}?exchange={name}"));
+    let call = async |deployment: &Deployment, method: &str, path: &str| {
+        let url = deployment.sidecars[0].url(&format!("/api/v1/{path}?exchange={name}"));
         let answer = request(method, &url, Some(&token), None).await.unwrap();
         assert_eq!(answer.status, 200, "{answer:?}");
         answer.json()
     };
     let pending = async || {
-        call(site, "GET", "messages").await["messages"]
+        call(deployment, "GET", "messages").await["messages"]
             .as_array()
             .unwrap()
             .len()
@@ -178,10 +187,10 @@ async fn flip_bits(site: &mut Site) {
     .await;
 
     // An export moves the messages from the journal to the tables.
-    let mut export = site.sidecars[0].command(&["export", "/dev/null"]);
+    let mut export = deployment.sidecars[0].command(&["export", "/dev/null"]);
     output_of(export.env("XDELAY_ADMIN_TOKEN", ADMIN_TOKEN)).await;
-    assert!(site.sidecars[0].terminate().await.success());
-    let folder = site.sidecars[0].setup.data_dir.clone();
+    assert!(deployment.sidecars[0].terminate().await.success());
+    let folder = deployment.sidecars[0].setup.data_dir.clone();
     let flipped = fastrand::choose_multiple(&ids, fastrand::usize(1..=3));
     let mut bytes = fs::read(folder.join("store.redb")).unwrap();
     for id in &flipped {
@@ -191,13 +200,14 @@ async fn flip_bits(site: &mut Site) {
         places.into_iter().for_each(|at| bytes[at] ^= bits);
     }
     fs::write(folder.join("store.redb"), bytes).unwrap();
-    site.sidecars[0].restart().await;
-    site.load
+    deployment.sidecars[0].restart().await;
+    deployment
+        .load
         .healthy
         .begin(Period::Another("bits flipped"))
         .await;
 
-    call(site, "POST", "release").await;
+    call(deployment, "POST", "release").await;
     let lists = fs::read_dir(folder.join("damaged")).into_iter().flatten();
     let lists = lists
         .map(|it| it.unwrap().path())

@@ -10,11 +10,11 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 
 use crate::Plan;
-use crate::chain::Chain;
-use crate::healthy::HEALTHY;
-use crate::ledger::Road;
+use crate::healthy_target::HEALTHY;
+use crate::ledger::Ingress;
 use crate::load::Load;
-use crate::shared::Estate;
+use crate::recurring_jobs::RecurringJob;
+use crate::shared_store::SharedStoreHosts;
 use crate::support::*;
 
 /// This name belongs to a queue, and to an exchange that leads to the queue and has a front.
@@ -33,7 +33,7 @@ const LOOPBACK: &str = "127.0.0.1";
 /// The broker would otherwise wait three minutes before it repeats a dead-lettering.
 const PROMPT_DEAD_LETTERS: &str = "-rabbit dead_letter_worker_publisher_confirm_timeout 15000";
 
-pub struct Site {
+pub struct Deployment {
     pub sidecars: Vec<Sidecar>,
     /// The proxy stands between all sidecars and the broker. Applications connect to the broker
     /// directly.
@@ -43,12 +43,12 @@ pub struct Site {
     /// The sidecars log in as this user.
     pub user: User,
     pub load: Arc<Load>,
-    pub estate: Option<Estate>,
+    pub shared_hosts: Option<SharedStoreHosts>,
     _balancer: Option<Process>,
     scratch: TempDir,
 }
 
-impl Site {
+impl Deployment {
     pub async fn start(plan: &Plan) -> Self {
         let scratch = scratch_dir();
         let node = || Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", PROMPT_DEAD_LETTERS);
@@ -60,18 +60,20 @@ impl Site {
             brokers.push(node().joining(&brokers[0]).start().await);
         }
         let (user, application) = (vhost.user("").await, vhost.user("").await);
-        let chains = Chain::on(&plan.roads);
-        declare(&vhost.client().await, &chains).await;
+        let jobs = RecurringJob::on(&plan.ways_in);
+        declare(&vhost.client().await, &jobs).await;
         let mut balancer = None;
         if plan.nodes > 1 {
             vhost.port = free_port();
             balancer = Some(balance(vhost.port, &brokers, &scratch).await);
         }
-        let estate = match plan.instances {
+        let shared_hosts = match plan.instances {
             1 => None,
-            instances => Some(Estate::new(instances).await),
+            instances => Some(SharedStoreHosts::new(instances).await),
         };
-        let here = estate.as_ref().map_or(LOOPBACK, |it| &it.network.address);
+        let here = shared_hosts
+            .as_ref()
+            .map_or(LOOPBACK, |it| &it.network.address);
         let proxy = Proxy::on(here, vhost.port).await;
         let url = |host, port, user| vhost.via(port).url_as(user).replace(LOOPBACK, host);
         let url_file = scratch.path().join(URL_FILE);
@@ -92,10 +94,10 @@ impl Site {
                 .args(&plan.sidecar_args)
                 .env("XDELAY_ADMIN_TOKEN", ADMIN_TOKEN);
             let mut host = LOOPBACK;
-            if let Some(estate) = &estate {
-                host = &estate.hosts[instance].address;
-                setup = setup.under(estate.hosts[instance].launcher());
-                setup = setup.env("XDELAY_POSTGRES_URL", estate.url());
+            if let Some(shared_hosts) = &shared_hosts {
+                host = &shared_hosts.hosts[instance].address;
+                setup = setup.under(shared_hosts.hosts[instance].launcher());
+                setup = setup.env("XDELAY_POSTGRES_URL", shared_hosts.url());
                 setup.http_host = host.into();
             }
             if !plan.faults.is_empty() {
@@ -105,7 +107,7 @@ impl Site {
                     .env("FAKETIME_CACHE_DURATION", "1")
                     .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
             }
-            if plan.roads.contains(&Road::Gateway) {
+            if plan.ways_in.contains(&Ingress::Gateway) {
                 let port = free_port();
                 setup = setup.args(["--gateway-listen", &format!("{host}:{port}")]);
                 gateway_urls.push(url(host, port, &application) + "?heartbeat=10");
@@ -123,8 +125,8 @@ impl Site {
             client.queue(HEALTHY, Default::default()).await;
             client.bind(HEALTHY, HEALTHY, HEALTHY).await;
             client.bind(ORDERS, DELAYED, ORDERS).await;
-            for chain in &chains {
-                client.bind(chain.queue, DELAYED, chain.queue).await;
+            for job in &jobs {
+                client.bind(job.queue, DELAYED, job.queue).await;
             }
         }
 
@@ -132,9 +134,9 @@ impl Site {
         let load = Load {
             ledger: Default::default(),
             allowance: 0.into(),
-            broker_roads: Default::default(),
-            gateway_road: Default::default(),
-            chains,
+            broker_publish_lock: Default::default(),
+            gateway_publish_lock: Default::default(),
+            jobs,
             healthy: Default::default(),
             ending: false.into(),
             max_delay_ms: plan.max_delay_ms,
@@ -149,7 +151,7 @@ impl Site {
             vhost,
             user,
             load: load.into(),
-            estate,
+            shared_hosts,
             _balancer: balancer,
             scratch,
         }
@@ -184,7 +186,7 @@ impl Site {
 
 /// Declares the applications' queues as quorum queues, because a classic queue loses confirmed
 /// messages when the broker is killed.
-async fn declare(client: &Client, chains: &[Chain]) {
+async fn declare(client: &Client, jobs: &[RecurringJob]) {
     let quorum = [
         ("x-queue-type", text("quorum")),
         ("x-delivery-limit", AMQPValue::LongInt(i32::MAX)),
@@ -199,9 +201,9 @@ async fn declare(client: &Client, chains: &[Chain]) {
         client.exchange(name, "direct", Default::default()).await;
         client.bind(name, name, name).await;
     }
-    for chain in chains {
-        client.queue(chain.queue, table(quorum.clone())).await;
-        chain.start(client).await;
+    for job in jobs {
+        client.queue(job.queue, table(quorum.clone())).await;
+        job.start(client).await;
     }
     client
         .queue(WORK, table(quorum.into_iter().chain(retried)))
