@@ -13,6 +13,7 @@ use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head};
 use super::connection::{Connection, Step, lock_class, step};
 use super::members::IDLE_TIMEOUT;
 use super::plan::{Candidate, Plan, TargetRow};
+use super::timeouts::{LARGE_TRANSACTION_BYTES, cost_bytes, transfer_time};
 use super::{PgError, ack_counters};
 use crate::message::{Receipt, Target};
 use crate::store::{ClaimRequest, ClaimedBatch, Command, MessageKey, Position, Record};
@@ -98,7 +99,7 @@ impl<'a> Needs<'a> {
     ) -> Self {
         let mut needs = Self {
             claims,
-            bytes: super::cost_bytes(commands),
+            bytes: cost_bytes(commands),
             ..Self::default()
         };
         for claim in claims {
@@ -215,8 +216,8 @@ impl<'a> Needs<'a> {
         if self.new_sequences > 0 {
             steps.push(step!(SEQUENCES, self.new_sequences));
         }
-        if self.bytes > super::LARGE_TRANSACTION_BYTES {
-            let patience = IDLE_TIMEOUT + super::transfer_time(self.bytes);
+        if self.bytes > LARGE_TRANSACTION_BYTES {
+            let patience = IDLE_TIMEOUT + transfer_time(self.bytes);
             steps.push(step!(LINGER, patience.as_millis().to_string()));
         }
         let answers = connection.all(&steps).await?;

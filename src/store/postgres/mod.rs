@@ -10,6 +10,7 @@ mod columns;
 mod connection;
 mod error;
 mod inspect;
+mod instance;
 mod lock_and_read;
 mod members;
 mod plan;
@@ -17,22 +18,21 @@ mod reads;
 mod schema;
 mod settings;
 mod slow_transaction;
+mod timeouts;
 mod tls;
 mod write_back;
 mod writer;
 mod writer_connection;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
-use parking_lot::Mutex;
 use prometheus::Histogram;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 pub use address::Address;
 pub use error::PgError;
@@ -46,38 +46,14 @@ use super::{
 use crate::clock::Reading;
 use crate::message::{Receipt, Target};
 use connection::Connection;
+use instance::{Instance, READER_NAME};
 use writer::Request;
 use writer_connection::WriterConnection;
-
-/// How long the database may take over a transaction before it counts as away.
-const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
-const ROW_COST_BYTES: usize = 1024;
-/// A transaction of a greater [`cost_bytes`] may be silent, or slow, for longer than others.
-const LARGE_TRANSACTION_BYTES: usize = 8 << 20;
-const MAX_READ_CONNECTIONS: usize = 3;
-const READER_NAME: &str = "xdelay reader";
 
 pub struct Postgres {
     id: u64,
     instance: Arc<Instance>,
     requests: mpsc::UnboundedSender<Request>,
-}
-
-struct Instance {
-    address: Address,
-    /// Tells this process's connections from those of others.
-    process_id: u64,
-    max_bytes: Option<u64>,
-    commit_seconds: Histogram,
-    on_clock_reading: fn(Reading),
-    wake_queue: WakeQueue,
-    config: Config,
-    health: watch::Sender<Health>,
-    can_release: AtomicBool,
-    /// See [`Backend::set_pinned`].
-    pinned_targets: Mutex<foldhash::HashSet<Target>>,
-    idle_readers: Mutex<Vec<Connection>>,
-    reader_permits: Semaphore,
 }
 
 impl Postgres {
@@ -91,20 +67,12 @@ impl Postgres {
         commit_seconds: Histogram,
         on_clock_reading: fn(Reading),
     ) -> Result<Self, PgError> {
-        let shared = Arc::new(Instance {
+        let shared = Arc::new(Instance::new(
             address,
-            process_id: random()?,
             max_bytes,
             commit_seconds,
             on_clock_reading,
-            wake_queue: WakeQueue::default(),
-            config: Config::default(),
-            health: watch::Sender::new(Health::Ready),
-            can_release: AtomicBool::new(false),
-            pinned_targets: Mutex::default(),
-            idle_readers: Mutex::default(),
-            reader_permits: Semaphore::new(MAX_READ_CONNECTIONS),
-        });
+        )?);
         let session = loop {
             match WriterConnection::start(&shared, None).await {
                 Err(fault @ PgError::Transient(_)) => shared.set_unavailable(&fault),
@@ -246,61 +214,6 @@ impl Backend for Postgres {
     fn close(&self) -> StoreFuture<()> {
         self.request(Request::Close)
     }
-}
-
-impl Instance {
-    /// The name of the writing connection in `pg_stat_activity`.
-    fn writer_name(&self) -> String {
-        format!("xdelay writer {:016x}", self.process_id)
-    }
-
-    async fn reader(&self) -> Result<Connection, PgError> {
-        let idle = std::iter::from_fn(|| self.idle_readers.lock().pop())
-            .find(|connection| !connection.client.is_closed());
-        match idle {
-            Some(connection) => Ok(connection),
-            None => Connection::open(&self.address, READER_NAME).await,
-        }
-    }
-
-    fn set_unavailable(&self, fault: &PgError) {
-        self.config.set_current_until(Instant::now());
-        self.config.set_propagated_version(u64::MAX);
-        self.set_health(Health::Unavailable(format!("PostgreSQL is away: {fault}")));
-        // They may lead to a server that is no longer the primary.
-        self.idle_readers.lock().clear();
-    }
-
-    fn set_health(&self, new: Health) {
-        self.health.send_if_modified(|health| {
-            match (&*health, &new) {
-                _ if *health == new => return false,
-                (_, Health::Unavailable(cause)) => tracing::warn!("{cause}"),
-                (_, Health::Full) => tracing::warn!(
-                    "the store is full and takes no new messages: raise --max-store-bytes"
-                ),
-                (Health::Full, Health::Ready) => tracing::info!("the store has room again"),
-                (_, Health::Ready) => tracing::info!("PostgreSQL answers"),
-                (_, Health::Failed(_)) => {}
-            }
-            *health = new;
-            true
-        });
-    }
-}
-
-/// What commands cost the network and both ends, in bytes. A row costs work however small it is.
-fn cost_bytes(commands: &[Command]) -> usize {
-    commands.iter().map(|it| it.bytes() + ROW_COST_BYTES).sum()
-}
-
-/// What a slow network is allowed for this many bytes.
-fn transfer_time(bytes: usize) -> Duration {
-    Duration::from_secs((bytes >> 22).min(600) as u64)
-}
-
-fn random() -> Result<u64, PgError> {
-    getrandom::u64().map_err(|error| PgError::Fatal(error.to_string()))
 }
 
 fn unavailable(health: &Health) -> StoreError {

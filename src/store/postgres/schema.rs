@@ -5,9 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::timeout;
 
+use super::PgError;
 use super::columns::array;
 use super::connection::{Connection, lock_class, step};
-use super::{PgError, QUERY_TIMEOUT};
+use super::timeouts::QUERY_TIMEOUT;
 use crate::message::Envelope;
 
 /// Only ever add to this list. A migration that older code cannot work with must raise

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::PgError;
 use super::connection::step;
-use super::{Instance, PgError, QUERY_TIMEOUT};
+use super::instance::Instance;
+use super::timeouts::QUERY_TIMEOUT;
 
 /// No transaction gets more than this beyond its usual time.
 const EXTENSION_MAX: Duration = Duration::from_secs(300);

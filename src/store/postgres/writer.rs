@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, sleep_until, timeout};
 
+use super::PgError;
+use super::instance::Instance;
+use super::timeouts::{LARGE_TRANSACTION_BYTES, QUERY_TIMEOUT, cost_bytes, transfer_time};
 use super::writer_connection::WriterConnection;
-use super::{Instance, LARGE_TRANSACTION_BYTES, PgError, QUERY_TIMEOUT, cost_bytes, transfer_time};
 use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Outcome};
 
 /// Also long enough for every part of the sidecar to notice that the store was away.

@@ -10,10 +10,12 @@ use tokio::time::timeout;
 
 use super::columns::{self, bigint, unsigned};
 use super::connection::{Connection, step};
+use super::instance::{Instance, random};
 use super::lock_and_read::Needs;
 use super::members::{self, IDLE_TIMEOUT, Members, Notification};
 use super::plan::Plan;
-use super::{Instance, PgError, random, schema, settings, write_back};
+use super::timeouts::QUERY_TIMEOUT;
+use super::{PgError, schema, settings, write_back};
 use crate::clock;
 use crate::message::Target;
 use crate::store::rules::Rules;
@@ -64,7 +66,7 @@ impl WriterConnection {
     /// With a `store_id`, no other store will do.
     pub async fn start(shared: &Arc<Instance>, store_id: Option<u64>) -> Result<Self, PgError> {
         let mut connection = Connection::open(&shared.address, &shared.writer_name()).await?;
-        timeout(super::QUERY_TIMEOUT, members::configure(&mut connection)).await??;
+        timeout(QUERY_TIMEOUT, members::configure(&mut connection)).await??;
         let found_id = schema::prepare(&mut connection, random()?).await?;
         if store_id.is_some_and(|id| id != found_id) {
             let cause = "the database has another store than it had, or had lost it";
@@ -90,7 +92,7 @@ impl WriterConnection {
             shared.set_health(health);
             Ok(session)
         };
-        timeout(super::QUERY_TIMEOUT, start).await?
+        timeout(QUERY_TIMEOUT, start).await?
     }
 
     /// Waits for a notice, and acts on it. Cancel safe.

@@ -1,0 +1,21 @@
+//! This file says how long the database may take over a transaction of a given size.
+
+use std::time::Duration;
+
+use crate::store::Command;
+
+/// The database counts as unavailable if it takes longer than this over an ordinary transaction.
+pub const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
+/// A transaction whose [`cost_bytes`] is greater may be idle, or slow, for longer than others.
+pub const LARGE_TRANSACTION_BYTES: usize = 8 << 20;
+const ROW_COST_BYTES: usize = 1024;
+
+/// What commands cost the network and both ends, in bytes. A row costs work however small it is.
+pub fn cost_bytes(commands: &[Command]) -> usize {
+    commands.iter().map(|it| it.bytes() + ROW_COST_BYTES).sum()
+}
+
+/// What a slow network is allowed for this many bytes.
+pub fn transfer_time(bytes: usize) -> Duration {
+    Duration::from_secs((bytes >> 22).min(600) as u64)
+}
