@@ -61,7 +61,7 @@ pub trait Backend: Send + Sync {
 
     /// How many messages fall due before each of the ascending `edges_ms`, and not before the edge
     /// ahead of it.
-    fn timeline(&self, selection: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>>;
+    fn timeline(&self, targets: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>>;
 
     /// Every target that has messages. Its cost does not grow with their number.
     fn target_stats(&self) -> StoreFuture<Vec<TargetStats>>;
@@ -69,8 +69,8 @@ pub trait Backend: Send + Sync {
     /// Every target that has messages at one instant. [`Backend::target_stats`] may miss a target whose
     /// only message is replaced while it reads.
     fn targets(&self) -> StoreFuture<Vec<Target>> {
-        let tallies = self.target_stats();
-        Box::pin(async { Ok(tallies.await?.into_iter().map(|it| it.target).collect()) })
+        let stats = self.target_stats();
+        Box::pin(async { Ok(stats.await?.into_iter().map(|it| it.target).collect()) })
     }
 
     fn disk_usage(&self) -> StoreFuture<DiskUsage>;
@@ -85,11 +85,11 @@ pub trait Backend: Send + Sync {
     fn is_shared(&self) -> bool;
 
     /// Says whether this instance can release. A shared store gives it no targets until it can.
-    fn set_can_release(&self, _willing: bool) {}
+    fn set_can_release(&self, _can_release: bool) {}
 
     /// While this instance keeps a target, it goes on claiming from it, though a shared store would
     /// hand it to another. That one could claim nothing until the claims here are settled.
-    fn set_pinned(&self, _target: &Target, _keeps: bool) {}
+    fn set_pinned(&self, _target: &Target, _is_pinned: bool) {}
 
     /// Answers once every other instance has finished, or given up, what it has submitted so far.
     fn wait_for_other_instances(&self) -> StoreFuture<()> {

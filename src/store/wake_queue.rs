@@ -52,7 +52,7 @@ impl WakeQueue {
     /// Waits until a target's time has come, and takes it off the agenda. Cancel safe.
     pub async fn next(&self) -> Target {
         // In a steady stream a late timer is welcome, since it gathers messages.
-        let mut after_lull = false;
+        let mut was_idle = false;
         loop {
             let wait = match self.pop_due(clock::now_ms()) {
                 Ok(target) => return target,
@@ -60,10 +60,10 @@ impl WakeQueue {
                 Err(None) => Duration::MAX,
             };
             if wait > TIMER_INACCURACY {
-                after_lull = timeout(wait - TIMER_INACCURACY, self.first_changed.notified())
+                was_idle = timeout(wait - TIMER_INACCURACY, self.first_changed.notified())
                     .await
                     .is_err();
-            } else if after_lull {
+            } else if was_idle {
                 let _ = spawn_blocking(move || std::thread::sleep(wait)).await;
             } else {
                 let _ = timeout(wait, self.first_changed.notified()).await;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio_postgres::Row;
 
 use super::columns::unsigned;
-use super::connection::{Connection, Step, step};
+use super::connection::{Connection, Query, query};
 use super::error::PgError;
 use crate::store::IntakeReader;
 
@@ -20,8 +20,8 @@ const SET: &str = "
 const DELETE: &str = "DELETE FROM xdelay.ack_counters WHERE vhost = $1 AND origin = $2";
 
 /// Returns the statement that selects the counters of these vhosts, as rows for [`decode`].
-pub fn select(vhosts: Vec<&[u8]>) -> Step<'_> {
-    step!(READ, vhosts)
+pub fn select(vhosts: Vec<&[u8]>) -> Query<'_> {
+    query!(READ, vhosts)
 }
 
 pub fn decode(row: &Row) -> Result<(IntakeReader, u64), PgError> {
@@ -38,10 +38,10 @@ pub async fn readers(
     rows.iter().map(|row| Ok(decode(row)?.0)).collect()
 }
 
-pub fn set(reader: &IntakeReader, tag: Option<u64>) -> Step<'_> {
+pub fn set(reader: &IntakeReader, tag: Option<u64>) -> Query<'_> {
     let (vhost, origin) = (reader.vhost.as_bytes(), reader.origin as i64);
     match tag {
-        Some(tag) => step!(SET, vhost, origin, tag as i64),
-        None => step!(DELETE, vhost, origin),
+        Some(tag) => query!(SET, vhost, origin, tag as i64),
+        None => query!(DELETE, vhost, origin),
     }
 }

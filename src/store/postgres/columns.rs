@@ -8,7 +8,7 @@ use crate::message::{Receipt, Target};
 use crate::store::{Position, Record, Stored};
 
 /// What a query of `xdelay.messages AS m` selects first.
-macro_rules! head {
+macro_rules! metadata {
     () => {
         "m.sequence, m.target, m.due_ms, m.origin, m.number, m.holder, m.in_doubt, m.delay_id,
         m.routing_key, octet_length(m.envelope), octet_length(m.body)"
@@ -26,14 +26,14 @@ macro_rules! by_receipt {
     };
 }
 
-pub(super) use {by_receipt, head};
+pub(super) use {by_receipt, metadata};
 
 /// The first column after those of [`head`].
-pub const AFTER_HEAD: usize = 11;
+pub const AFTER_METADATA: usize = 11;
 
 /// A message without its envelope and body.
 #[derive(Clone, Debug)]
-pub struct Head {
+pub struct Metadata {
     pub sequence: u64,
     /// The number of its target.
     pub target: i64,
@@ -48,7 +48,7 @@ pub struct Head {
     pub body_bytes: usize,
 }
 
-impl Head {
+impl Metadata {
     pub fn read(row: &Row) -> Result<Self, PgError> {
         Ok(Self {
             sequence: unsigned(row, 0)?,

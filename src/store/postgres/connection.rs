@@ -19,7 +19,7 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// A queue's statistics are always out of date, and a plan made for an empty table must do for a
 /// full one. So the planner is left no choice but the indexes. Warnings have to get through, since
 /// only a warning says that a commit has not reached the standby.
-const SETTINGS: &str = "
+const SESSION_PARAMETERS: &str = "
     SET enable_seqscan = off; SET enable_bitmapscan = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET plan_cache_mode = force_generic_plan; SET jit = off;
@@ -36,18 +36,18 @@ macro_rules! lock_class {
 }
 
 /// A statement with its parameters.
-macro_rules! step {
+macro_rules! query {
     ($sql:expr $(, $parameter:expr)* $(,)?) => {
-        $crate::store::postgres::connection::Step {
+        $crate::store::postgres::connection::Query {
             sql: $sql,
             parameters: vec![$(Box::new($parameter)),*],
         }
     };
 }
 
-pub(super) use {lock_class, step};
+pub(super) use {lock_class, query};
 
-pub struct Step<'a> {
+pub struct Query<'a> {
     pub sql: &'static str,
     pub parameters: Vec<Box<dyn ToSql + Send + Sync + 'a>>,
 }
@@ -67,15 +67,15 @@ impl Connection {
         let mut config = address.config.current();
         config.application_name(name);
         let per_host = LOGIN_TIMEOUT + config.get_connect_timeout().copied().unwrap_or_default();
-        let patience = per_host.saturating_mul(config.get_hosts().len() as u32);
+        let time_limit = per_host.saturating_mul(config.get_hosts().len() as u32);
         let (client, mut socket) =
-            timeout(patience, config.connect(address.tls.current())).await??;
-        let (sender, notices) = mpsc::unbounded_channel();
+            timeout(time_limit, config.connect(address.tls.current())).await??;
+        let (sender, notifications) = mpsc::unbounded_channel();
         let driver = tokio::spawn(async move {
-            let fault = loop {
+            let error = loop {
                 match poll_fn(|context| socket.poll_message(context)).await {
-                    Some(Ok(AsyncMessage::Notification(notice))) => {
-                        let _ = sender.send(Ok(notice.payload().into()));
+                    Some(Ok(AsyncMessage::Notification(notification))) => {
+                        let _ = sender.send(Ok(notification.payload().into()));
                     }
                     // A commit whose wait for the standby is cancelled reports success, with no
                     // more than this warning.
@@ -89,15 +89,15 @@ impl Connection {
                     None => break PgError::closed(),
                 }
             };
-            let _ = sender.send(Err(fault));
+            let _ = sender.send(Err(error));
         });
         let connection = Self {
             client,
-            notifications: notices,
+            notifications,
             prepared: HashMap::default(),
             _driver: AbortOnDropHandle::new(driver),
         };
-        timeout(patience, connection.script(SETTINGS)).await??;
+        timeout(time_limit, connection.script(SESSION_PARAMETERS)).await??;
         Ok(connection)
     }
 
@@ -105,53 +105,53 @@ impl Connection {
         Ok(self.client.batch_execute(sql).await?)
     }
 
-    pub async fn run(&mut self, step: Step<'_>) -> Result<Vec<Row>, PgError> {
-        let [rows] = self.each([step]).await?;
+    pub async fn run(&mut self, query: Query<'_>) -> Result<Vec<Row>, PgError> {
+        let [rows] = self.run_each([query]).await?;
         Ok(rows)
     }
 
-    pub async fn one(&mut self, step: Step<'_>) -> Result<Row, PgError> {
-        self.run(step).await?.pop().ok_or_else(PgError::damaged)
+    pub async fn run_one(&mut self, query: Query<'_>) -> Result<Row, PgError> {
+        self.run(query).await?.pop().ok_or_else(PgError::damaged)
     }
 
-    pub async fn each<const N: usize>(
+    pub async fn run_each<const N: usize>(
         &mut self,
-        steps: [Step<'_>; N],
+        queries: [Query<'_>; N],
     ) -> Result<[Vec<Row>; N], PgError> {
-        let answers = self.all(&steps).await?;
-        answers.try_into().map_err(|_| PgError::damaged())
+        let results = self.run_all(&queries).await?;
+        results.try_into().map_err(|_| PgError::damaged())
     }
 
     /// Runs the steps in order, in one round trip, and gives the rows of each.
-    pub async fn all(&mut self, steps: &[Step<'_>]) -> Result<Vec<Vec<Row>>, PgError> {
-        for step in steps {
-            if !self.prepared.contains_key(step.sql) {
-                let statement = self.client.prepare(step.sql).await?;
-                self.prepared.insert(step.sql, statement);
+    pub async fn run_all(&mut self, queries: &[Query<'_>]) -> Result<Vec<Vec<Row>>, PgError> {
+        for query in queries {
+            if !self.prepared.contains_key(query.sql) {
+                let statement = self.client.prepare(query.sql).await?;
+                self.prepared.insert(query.sql, statement);
             }
         }
-        let mut sent = Vec::with_capacity(steps.len());
-        for step in steps {
-            let mut answer = Box::pin(self.query(step));
+        let mut sent = Vec::with_capacity(queries.len());
+        for query in queries {
+            let mut result = Box::pin(self.send(query));
             // The first poll is what sends it.
-            sent.push(match (&mut answer).now_or_never().transpose()? {
+            sent.push(match (&mut result).now_or_never().transpose()? {
                 Some(rows) => ready(Ok(rows)).left_future(),
-                None => answer.right_future(),
+                None => result.right_future(),
             });
         }
-        let mut answers = Vec::with_capacity(steps.len());
-        for answer in sent {
-            answers.push(answer.await?);
+        let mut results = Vec::with_capacity(queries.len());
+        for result in sent {
+            results.push(result.await?);
         }
-        Ok(answers)
+        Ok(results)
     }
 
-    async fn query(&self, step: &Step<'_>) -> Result<Vec<Row>, tokio_postgres::Error> {
+    async fn send(&self, query: &Query<'_>) -> Result<Vec<Row>, tokio_postgres::Error> {
         let mut parameters: Vec<&(dyn ToSql + Sync)> = Vec::new();
-        for parameter in &step.parameters {
+        for parameter in &query.parameters {
             parameters.push(&**parameter);
         }
-        let statement = &self.prepared[step.sql];
+        let statement = &self.prepared[query.sql];
         self.client.query(statement, &parameters).await
     }
 }

@@ -32,24 +32,24 @@ impl PgError {
 
 impl From<tokio_postgres::Error> for PgError {
     fn from(error: tokio_postgres::Error) -> Self {
-        let (passing, text) = match (error.as_db_error(), error.source()) {
+        let (is_transient, text) = match (error.as_db_error(), error.source()) {
             // Only the message: a detail can quote a row.
             (Some(refusal), _) => {
                 // Connection, read-only, rollback, resources, operator, system.
                 let classes = ["08", "25", "40", "53", "57", "58"];
                 let code = refusal.code().code();
-                let passing = classes.iter().any(|class| code.starts_with(class));
-                (passing, refusal.message().into())
+                let is_transient = classes.iter().any(|class| code.starts_with(class));
+                (is_transient, refusal.message().into())
             }
             (None, Some(cause)) => {
                 let kind = cause.downcast_ref().map(io::Error::kind);
                 // That kind is how TLS refuses a certificate.
-                let passing = kind.is_some_and(|kind| kind != io::ErrorKind::InvalidData);
-                (passing, format!("{error}: {cause}"))
+                let is_transient = kind.is_some_and(|kind| kind != io::ErrorKind::InvalidData);
+                (is_transient, format!("{error}: {cause}"))
             }
             (None, None) => (true, error.to_string()),
         };
-        if passing {
+        if is_transient {
             Self::Transient(text)
         } else {
             Self::Refused(text)

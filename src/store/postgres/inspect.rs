@@ -1,6 +1,6 @@
 //! What `xdelay doctor` asks the database. It makes no tables, and does not join the instances.
 
-use super::connection::{Connection, step};
+use super::connection::{Connection, query};
 use super::{Address, PgError};
 
 const INSPECT: &str = "
@@ -27,7 +27,7 @@ pub struct Inspection {
 
 pub async fn inspect(address: &Address) -> Result<Inspection, PgError> {
     let mut connection = Connection::open(address, "xdelay doctor").await?;
-    let row = connection.one(step!(INSPECT)).await?;
+    let row = connection.run_one(query!(INSPECT)).await?;
     Ok(Inspection {
         version: row.try_get(0)?,
         has_fsync: row.try_get(1)?,

@@ -73,10 +73,10 @@ impl Instance {
         }
     }
 
-    pub fn set_unavailable(&self, fault: &PgError) {
+    pub fn set_unavailable(&self, error: &PgError) {
         self.config.set_current_until(Instant::now());
         self.config.set_propagated_version(u64::MAX);
-        self.set_health(Health::Unavailable(format!("PostgreSQL is away: {fault}")));
+        self.set_health(Health::Unavailable(format!("PostgreSQL is away: {error}")));
         // They may lead to a server that is no longer the primary.
         self.idle_readers.lock().clear();
     }

@@ -9,8 +9,8 @@ use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use tokio_postgres::Row;
 
-use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head};
-use super::connection::{Connection, Step, lock_class, step};
+use super::columns::{self, AFTER_METADATA, Metadata, array, bigint, by_receipt, metadata};
+use super::connection::{Connection, Query, lock_class, query};
 use super::members::IDLE_TIMEOUT;
 use super::plan::{Candidate, Plan, TargetRow};
 use super::timeouts::{LARGE_TRANSACTION_BYTES, cost_bytes, transfer_time};
@@ -31,32 +31,33 @@ const CREATE: &str = "
     INSERT INTO xdelay.targets (vhost, exchange) SELECT * FROM unnest($1::bytea[], $2::bytea[])
     ON CONFLICT DO NOTHING";
 const NAMES: &str = "SELECT vhost, exchange FROM xdelay.targets WHERE number = ANY($1)";
-const SEQUENCES: &str =
+const NEW_SEQUENCES: &str =
     "SELECT ARRAY(SELECT nextval('xdelay.sequences') FROM generate_series(1, $1::bigint))";
-const LINGER: &str = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)";
+const EXTEND_IDLE_TIMEOUT: &str =
+    "SELECT set_config('idle_in_transaction_session_timeout', $1, true)";
 const BY_SEQUENCE: &str = concat!(
     "SELECT ",
-    head!(),
+    metadata!(),
     " FROM xdelay.messages AS m WHERE sequence = ANY($1)"
 );
 const BY_RECEIPT: &str = concat!(
     "SELECT ",
-    head!(),
+    metadata!(),
     " FROM unnest($1::bigint[], $2::bigint[]) AS wanted (origin, number), LATERAL ",
     by_receipt!(),
     " AS m"
 );
 const BY_ID: &str = concat!(
     "SELECT ",
-    head!(),
+    metadata!(),
     " FROM unnest($1::bigint[], $2::bytea[], $3::bytea[]) AS wanted (target, routing_key, id),
     LATERAL (SELECT * FROM xdelay.messages WHERE target = wanted.target AND delay_id = wanted.id
         AND routing_key = wanted.routing_key LIMIT 1) AS m"
 );
 /// What is due, with the payloads that fit the claim, and the first message that is not due.
-const FIRST: &str = concat!(
+const CLAIM: &str = concat!(
     "SELECT ",
-    head!(),
+    metadata!(),
     ", CASE WHEN fits THEN envelope END, CASE WHEN fits THEN body END
     FROM (SELECT *, count(*) OVER so_far <= $5::bigint
             AND sum(octet_length(envelope) + octet_length(body)) OVER so_far <= $6::bigint AS fits
@@ -66,7 +67,7 @@ const FIRST: &str = concat!(
             ORDER BY due_ms, sequence LIMIT $5::bigint + 1) AS due
         WINDOW so_far AS (ORDER BY due_ms, sequence ROWS UNBOUNDED PRECEDING)) AS m
     UNION ALL (SELECT ",
-    head!(),
+    metadata!(),
     ", NULL, NULL FROM xdelay.messages AS m
         WHERE target = $1 AND due_ms >= 0 AND due_ms >= greatest($2, $4 + 1)
             AND holder IS DISTINCT FROM $7
@@ -74,11 +75,11 @@ const FIRST: &str = concat!(
 );
 
 /// Keeps `+ 1` in a statement from overflowing.
-const LARGEST: i64 = i64::MAX - 1;
+const MAX_LIMIT: i64 = i64::MAX - 1;
 
 /// What commands and claims refer to.
 #[derive(Default)]
-pub struct Needs<'a> {
+pub struct ReadSet<'a> {
     targets: BTreeSet<Target>,
     sequences: Vec<i64>,
     receipts: Vec<Receipt>,
@@ -90,60 +91,60 @@ pub struct Needs<'a> {
     bytes: usize,
 }
 
-impl<'a> Needs<'a> {
+impl<'a> ReadSet<'a> {
     /// `held` has the targets of claimed messages by sequence, and only saves looking them up.
     pub fn of(
         commands: &'a [Command],
         claims: &'a [ClaimRequest],
-        held: &HashMap<u64, Target>,
+        claimed_targets: &HashMap<u64, Target>,
     ) -> Self {
-        let mut needs = Self {
+        let mut read_set = Self {
             claims,
             bytes: cost_bytes(commands),
             ..Self::default()
         };
         for claim in claims {
-            needs.target(&claim.target);
+            read_set.target(&claim.target);
         }
         for command in commands {
-            needs.needs_ack_counters |= command.may_need_ack();
+            read_set.needs_ack_counters |= command.may_need_ack();
             match command {
-                Command::Schedule { record, .. } => needs.record(record),
+                Command::Schedule { record, .. } => read_set.record(record),
                 Command::Restore {
                     record, receipt, ..
                 } => {
-                    needs.record(record);
-                    needs.receipts.push(*receipt);
+                    read_set.record(record);
+                    read_set.receipts.push(*receipt);
                 }
                 Command::Cancel(key) | Command::CancelFromIntake(key) => match key {
                     MessageKey::Id(target, routing_key, id) => {
-                        needs.target(target);
-                        needs.ids.push((target, routing_key, id));
+                        read_set.target(target);
+                        read_set.ids.push((target, routing_key, id));
                     }
-                    MessageKey::Receipt(receipt) => needs.receipts.push(*receipt),
+                    MessageKey::Receipt(receipt) => read_set.receipts.push(*receipt),
                 },
-                Command::Purge(receipt) => needs.receipts.push(*receipt),
+                Command::Purge(receipt) => read_set.receipts.push(*receipt),
                 Command::Reschedule { receipt, .. } => {
-                    needs.receipts.push(*receipt);
-                    needs.new_sequences += 1;
+                    read_set.receipts.push(*receipt);
+                    read_set.new_sequences += 1;
                 }
                 Command::Done { sequence } | Command::Unclaim { sequence, .. } => {
-                    needs.sequence(*sequence, held);
+                    read_set.sequence(*sequence, claimed_targets);
                 }
                 Command::Defer {
                     sequence, record, ..
                 } => {
-                    needs.sequence(*sequence, held);
-                    needs.record(record);
+                    read_set.sequence(*sequence, claimed_targets);
+                    read_set.record(record);
                 }
                 Command::Set { .. } | Command::SetAcked { .. } => {}
             }
         }
-        needs
+        read_set
     }
 
     /// Begins the transaction, fills `plan`, and makes the claims in it.
-    pub async fn gather(
+    pub async fn lock_and_read(
         mut self,
         connection: &mut Connection,
         plan: &mut Plan,
@@ -152,8 +153,8 @@ impl<'a> Needs<'a> {
             self.lock(connection, plan).await?;
             if plan.targets.len() < self.targets.len() {
                 let (vhosts, exchanges) = self.names();
-                let create = step!(CREATE, vhosts, exchanges);
-                connection.each([step!("ROLLBACK"), create]).await?;
+                let create = query!(CREATE, vhosts, exchanges);
+                connection.run_each([query!("ROLLBACK"), create]).await?;
                 continue;
             }
             let starts: Vec<_> = self
@@ -162,44 +163,45 @@ impl<'a> Needs<'a> {
                 .map(|claim| plan.target_numbers[&claim.target])
                 .map(|number| Some((number, plan.targets[&number].claim_start(plan.member_id)?)))
                 .collect();
-            let mut steps = self.lookups(plan);
-            let lookups = steps.len();
+            let mut queries = self.lookups(plan);
+            let lookups = queries.len();
             for (claim, start) in self.claims.iter().zip(&starts) {
-                steps
-                    .extend(start.map(|(number, from)| first(claim, number, from, plan.member_id)));
+                queries.extend(
+                    start.map(|(number, from)| claim_query(claim, number, from, plan.member_id)),
+                );
             }
             if self.needs_ack_counters {
-                steps.push(ack_counters::select(self.names().0));
+                queries.push(ack_counters::select(self.names().0));
             }
-            let mut named = connection.all(&steps).await?;
-            drop(steps);
+            let mut named = connection.run_all(&queries).await?;
+            drop(queries);
             if let Some(rows) = named.pop_if(|_| self.needs_ack_counters) {
                 plan.ack_counters = rows.iter().map(ack_counters::decode).try_collect()?;
             }
-            let mut firsts = named.split_off(lookups).into_iter();
-            let named: Vec<_> = named.iter().flatten().map(Head::read).try_collect()?;
+            let mut claim_results = named.split_off(lookups).into_iter();
+            let named: Vec<_> = named.iter().flatten().map(Metadata::read).try_collect()?;
 
             // A receipt does not say which target to lock until it has been looked up.
-            let numbers = named.iter().map(|head| head.target);
+            let numbers = named.iter().map(|meta| meta.target);
             let unlocked: HashSet<_> = numbers
                 .filter(|it| !plan.targets.contains_key(it))
                 .collect();
             if !unlocked.is_empty() {
-                let names = step!(NAMES, Vec::from_iter(unlocked));
-                let [_, names] = connection.each([step!("ROLLBACK"), names]).await?;
+                let names = query!(NAMES, Vec::from_iter(unlocked));
+                let [_, names] = connection.run_each([query!("ROLLBACK"), names]).await?;
                 for row in &names {
                     self.targets.insert(columns::target(row, 0)?);
                 }
                 continue;
             }
-            for head in named {
-                plan.load(head);
+            for meta in named {
+                plan.load(meta);
             }
             let claim = |start: Option<(i64, Position)>| {
                 let Some((number, _)) = start else {
                     return Ok(ClaimedBatch::default());
                 };
-                let rows = candidates(&firsts.next().unwrap_or_default())?;
+                let rows = candidates(&claim_results.next().unwrap_or_default())?;
                 Ok(plan.claim(number, rows))
             };
             return starts.into_iter().map(claim).collect();
@@ -208,49 +210,53 @@ impl<'a> Needs<'a> {
 
     async fn lock(&self, connection: &mut Connection, plan: &mut Plan) -> Result<(), PgError> {
         let (vhosts, exchanges) = self.names();
-        let mut steps = vec![
-            step!("BEGIN"),
-            step!(LOCK, vhosts, exchanges, plan.member_id),
+        let mut queries = vec![
+            query!("BEGIN"),
+            query!(LOCK, vhosts, exchanges, plan.member_id),
         ];
         // Under the locks, so that a target's sequences rise in the order of its commits.
         if self.new_sequences > 0 {
-            steps.push(step!(SEQUENCES, self.new_sequences));
+            queries.push(query!(NEW_SEQUENCES, self.new_sequences));
         }
         if self.bytes > LARGE_TRANSACTION_BYTES {
-            let patience = IDLE_TIMEOUT + transfer_time(self.bytes);
-            steps.push(step!(LINGER, patience.as_millis().to_string()));
+            let time_limit = IDLE_TIMEOUT + transfer_time(self.bytes);
+            queries.push(query!(
+                EXTEND_IDLE_TIMEOUT,
+                time_limit.as_millis().to_string()
+            ));
         }
-        let answers = connection.all(&steps).await?;
+        let results = connection.run_all(&queries).await?;
         if self.new_sequences > 0 {
-            plan.sequences = answers[2][0].try_get(0)?;
+            plan.sequences = results[2][0].try_get(0)?;
             plan.sequences.reverse();
         }
         plan.targets.clear();
-        for row in &answers[1] {
-            let (number, account) = (row.try_get(0)?, account(row)?);
-            plan.target_numbers.insert(account.target.clone(), number);
-            plan.targets.insert(number, account);
+        for row in &results[1] {
+            let (number, target_row) = (row.try_get(0)?, target_row(row)?);
+            plan.target_numbers
+                .insert(target_row.target.clone(), number);
+            plan.targets.insert(number, target_row);
         }
         Ok(())
     }
 
-    fn lookups(&self, plan: &Plan) -> Vec<Step<'a>> {
-        let mut steps = Vec::new();
+    fn lookups(&self, plan: &Plan) -> Vec<Query<'a>> {
+        let mut queries = Vec::new();
         if !self.sequences.is_empty() {
-            steps.push(step!(BY_SEQUENCE, self.sequences.clone()));
+            queries.push(query!(BY_SEQUENCE, self.sequences.clone()));
         }
         if !self.receipts.is_empty() {
             let origins = array(&self.receipts, |it| it.origin as i64);
             let numbers = array(&self.receipts, |it| it.number as i64);
-            steps.push(step!(BY_RECEIPT, origins, numbers));
+            queries.push(query!(BY_RECEIPT, origins, numbers));
         }
         if !self.ids.is_empty() {
             let targets = array(&self.ids, |(target, ..)| plan.target_numbers[*target]);
             let routing_keys: Vec<&'a [u8]> = array(&self.ids, |(_, key, _)| *key);
             let ids: Vec<&'a [u8]> = array(&self.ids, |(.., id)| *id);
-            steps.push(step!(BY_ID, targets, routing_keys, ids));
+            queries.push(query!(BY_ID, targets, routing_keys, ids));
         }
-        steps
+        queries
     }
 
     fn names(&self) -> (Vec<&[u8]>, Vec<&[u8]>) {
@@ -268,9 +274,9 @@ impl<'a> Needs<'a> {
         self.new_sequences += 1;
     }
 
-    fn sequence(&mut self, sequence: u64, held: &HashMap<u64, Target>) {
+    fn sequence(&mut self, sequence: u64, claimed_targets: &HashMap<u64, Target>) {
         self.sequences.push(bigint(sequence));
-        if let Some(target) = held.get(&sequence) {
+        if let Some(target) = claimed_targets.get(&sequence) {
             self.target(target);
         }
     }
@@ -282,32 +288,38 @@ impl<'a> Needs<'a> {
     }
 }
 
-fn first(claim: &ClaimRequest, number: i64, from: Position, session: i32) -> Step<'static> {
-    step!(
-        FIRST,
+fn claim_query(
+    claim: &ClaimRequest,
+    number: i64,
+    from: Position,
+    member_id: i32,
+) -> Query<'static> {
+    query!(
+        CLAIM,
         number,
         bigint(from.due_ms),
         bigint(from.sequence),
-        bigint(claim.now_ms).min(LARGEST),
-        bigint(claim.max_messages).min(LARGEST),
+        bigint(claim.now_ms).min(MAX_LIMIT),
+        bigint(claim.max_messages).min(MAX_LIMIT),
         bigint(claim.max_bytes),
-        session,
+        member_id,
     )
 }
 
 fn candidates(rows: &[Row]) -> Result<Vec<Candidate>, PgError> {
     let mut candidates = Vec::with_capacity(rows.len());
     for row in rows {
-        let content = columns::bytes(row, AFTER_HEAD)?.zip(columns::bytes(row, AFTER_HEAD + 1)?);
-        candidates.push((Head::read(row)?, content));
+        let content =
+            columns::bytes(row, AFTER_METADATA)?.zip(columns::bytes(row, AFTER_METADATA + 1)?);
+        candidates.push((Metadata::read(row)?, content));
     }
-    candidates.sort_by_key(|(head, _)| head.position());
+    candidates.sort_by_key(|(meta, _)| meta.position());
     Ok(candidates)
 }
 
-fn account(row: &Row) -> Result<TargetRow, PgError> {
+fn target_row(row: &Row) -> Result<TargetRow, PgError> {
     let next: (Option<i64>, Option<i64>) = (row.try_get(5)?, row.try_get(6)?);
-    let mut account = TargetRow {
+    let mut target_row = TargetRow {
         target: columns::target(row, 8)?,
         messages: row.try_get(1)?,
         bytes: row.try_get(2)?,
@@ -320,7 +332,7 @@ fn account(row: &Row) -> Result<TargetRow, PgError> {
         needs_wake: false,
     };
     if row.try_get(7)? {
-        account.drop_holder();
+        target_row.drop_holder();
     }
-    Ok(account)
+    Ok(target_row)
 }

@@ -13,7 +13,7 @@ use siphasher::sip::SipHasher13;
 
 use super::PgError;
 use super::columns::{bigint, unsigned};
-use super::connection::{Connection, Step, lock_class, step};
+use super::connection::{Connection, Query, lock_class, query};
 use crate::message::Target;
 
 /// How long a member may say nothing, and so the longest that a lost one holds anything up.
@@ -51,7 +51,7 @@ const LIVE: &str = concat!(
     lock_class!(),
     ", session)"
 );
-const FORGET: &str = concat!(
+const DELETE_DEPARTED: &str = concat!(
     "DELETE FROM xdelay.members WHERE session IN (SELECT session FROM xdelay.members
         WHERE session <> $1 AND pg_try_advisory_xact_lock_shared(",
     lock_class!(),
@@ -79,33 +79,33 @@ pub enum Notification {
 
 /// Makes a new connection fit to be a member's.
 pub async fn configure(connection: &mut Connection) -> Result<(), PgError> {
-    let server = connection.one(step!(SERVER)).await?;
+    let server = connection.run_one(query!(SERVER)).await?;
     if server.try_get::<_, i32>(0)? < 14_00_00 {
         return Err(PgError::Fatal("it needs PostgreSQL 14 or later".into()));
     }
     if !server.try_get::<_, bool>(1)? {
         tracing::warn!("PostgreSQL has fsync off, so a power cut can lose messages");
     }
-    let configure = step!(CONFIGURE, IDLE_TIMEOUT.as_millis().to_string());
-    connection.each([configure, evict()]).await.map(drop)
+    let configure = query!(CONFIGURE, IDLE_TIMEOUT.as_millis().to_string());
+    connection.run_each([configure, evict()]).await.map(drop)
 }
 
-pub fn evict() -> Step<'static> {
-    step!(EVICT)
+pub fn evict() -> Query<'static> {
+    query!(EVICT)
 }
 
 impl Members {
     pub async fn join(connection: &mut Connection) -> Result<Self, PgError> {
         connection.script("LISTEN xdelay").await?;
         Ok(Self {
-            own_id: connection.one(step!(JOIN)).await?.try_get(0)?,
+            own_id: connection.run_one(query!(JOIN)).await?.try_get(0)?,
             releasers: Vec::new(),
             settings_version: 0,
         })
     }
 
     pub async fn refresh(&mut self, connection: &mut Connection) -> Result<(), PgError> {
-        let rows = connection.run(step!(LIVE, self.own_id)).await?;
+        let rows = connection.run(query!(LIVE, self.own_id)).await?;
         (self.releasers, self.settings_version) = (Vec::new(), u64::MAX);
         for row in rows {
             if row.try_get(1)? {
@@ -120,20 +120,20 @@ impl Members {
     /// own share. Two may disagree for a moment: the target's row still lets only one release.
     pub fn is_mine(&self, target: &Target) -> bool {
         let name = crate::encoding::encode(target);
-        let rank = |session: &&i32| SipHasher13::new_with_keys(**session as u64, 0).hash(&name);
+        let rank = |id: &&i32| SipHasher13::new_with_keys(**id as u64, 0).hash(&name);
         self.releasers.iter().max_by_key(rank) == Some(&self.own_id)
     }
 
-    pub fn report(&self, volunteer: bool, settings_version: u64) -> Step<'static> {
-        step!(REPORT, self.own_id, volunteer, bigint(settings_version))
+    pub fn report(&self, can_release: bool, settings_version: u64) -> Query<'static> {
+        query!(REPORT, self.own_id, can_release, bigint(settings_version))
     }
 
-    pub fn delete_departed(&self) -> Step<'static> {
-        step!(FORGET, self.own_id)
+    pub fn delete_departed(&self) -> Query<'static> {
+        query!(DELETE_DEPARTED, self.own_id)
     }
 
-    pub fn leave(&self) -> Step<'static> {
-        step!(LEAVE, self.own_id)
+    pub fn leave(&self) -> Query<'static> {
+        query!(LEAVE, self.own_id)
     }
 }
 
@@ -144,8 +144,8 @@ impl Notification {
     }
 
     /// Every member gets it when the transaction commits, the sender too.
-    pub fn send(&self) -> Step<'static> {
-        step!(
+    pub fn send(&self) -> Query<'static> {
+        query!(
             NOTIFY,
             BASE64_STANDARD.encode(crate::encoding::encode(self))
         )

@@ -67,36 +67,36 @@ impl Postgres {
         commit_seconds: Histogram,
         on_clock_reading: fn(Reading),
     ) -> Result<Self, PgError> {
-        let shared = Arc::new(Instance::new(
+        let instance = Arc::new(Instance::new(
             address,
             max_bytes,
             commit_seconds,
             on_clock_reading,
         )?);
-        let session = loop {
-            match WriterConnection::start(&shared, None).await {
-                Err(fault @ PgError::Transient(_)) => shared.set_unavailable(&fault),
+        let connection = loop {
+            match WriterConnection::start(&instance, None).await {
+                Err(error @ PgError::Transient(_)) => instance.set_unavailable(&error),
                 outcome => break outcome?,
             }
             tokio::time::sleep(writer::RETRY_PAUSE).await;
         };
-        let (id, (jobs, queue)) = (session.store_id, mpsc::unbounded_channel());
-        tokio::spawn(writer::run(shared.clone(), session, queue));
+        let (id, (requests, queue)) = (connection.store_id, mpsc::unbounded_channel());
+        tokio::spawn(writer::run(instance.clone(), connection, queue));
         Ok(Self {
             id,
-            instance: shared,
-            requests: jobs,
+            instance,
+            requests,
         })
     }
 
     fn request<T: Send + 'static>(
         &self,
-        job: impl FnOnce(oneshot::Sender<T>) -> Request,
+        request: impl FnOnce(oneshot::Sender<T>) -> Request,
     ) -> StoreFuture<T> {
-        let (sender, answer) = oneshot::channel();
-        let _ = self.requests.send(job(sender));
+        let (sender, reply) = oneshot::channel();
+        let _ = self.requests.send(request(sender));
         let health = self.health();
-        answer
+        reply
             .map_err(move |_| unavailable(&health.borrow()))
             .boxed()
     }
@@ -105,19 +105,19 @@ impl Postgres {
         &self,
         read: impl FnOnce(&mut Connection) -> BoxFuture<'_, Result<T, PgError>> + Send + 'static,
     ) -> StoreFuture<T> {
-        let (shared, mut health) = (self.instance.clone(), self.health());
+        let (instance, mut health) = (self.instance.clone(), self.health());
         let read = async move {
-            let _turn = shared.reader_permits.acquire().await;
-            let mut connection = shared.reader().await?;
-            let answer = read(&mut connection).await?;
-            shared.idle_readers.lock().push(connection);
-            Ok(answer)
+            let _permit = instance.reader_permits.acquire().await;
+            let mut connection = instance.reader().await?;
+            let reply = read(&mut connection).await?;
+            instance.idle_readers.lock().push(connection);
+            Ok(reply)
         };
         async move {
             tokio::select! {
                 biased;
                 _ = health.wait_for(|it| !it.is_up()).map(drop) => Err(unavailable(&health.borrow())),
-                answer = read => answer.map_err(store_error),
+                reply = read => reply.map_err(store_error),
             }
         }
         .boxed()
@@ -126,11 +126,11 @@ impl Postgres {
 
 impl Backend for Postgres {
     fn submit(&self, commands: Vec<Command>) -> StoreFuture<Vec<Outcome>> {
-        self.request(|answer| Request::Commit(commands, answer))
+        self.request(|reply| Request::Commit(commands, reply))
     }
 
     fn claim(&self, claim: ClaimRequest) -> StoreFuture<ClaimedBatch> {
-        self.request(|answer| Request::Claim(claim, answer))
+        self.request(|reply| Request::Claim(claim, reply))
     }
 
     fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>> {
@@ -149,22 +149,22 @@ impl Backend for Postgres {
         self.read(|connection| reads::list(connection, query).boxed())
     }
 
-    fn timeline(&self, selection: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>> {
-        self.read(|connection| reads::timeline(connection, selection, edges_ms).boxed())
+    fn timeline(&self, targets: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>> {
+        self.read(|connection| reads::timeline(connection, targets, edges_ms).boxed())
     }
 
     fn target_stats(&self) -> StoreFuture<Vec<TargetStats>> {
-        self.read(|connection| reads::tallies(connection).boxed())
+        self.read(|connection| reads::target_stats(connection).boxed())
     }
 
     fn disk_usage(&self) -> StoreFuture<DiskUsage> {
-        self.read(|connection| reads::usage(connection).boxed())
+        self.read(|connection| reads::disk_usage(connection).boxed())
     }
 
     fn export(&self) -> BoxStream<'static, Result<Vec<Loaded>, StoreError>> {
-        let shared = self.instance.clone();
+        let instance = self.instance.clone();
         let export = async move {
-            reads::export(Connection::open(&shared.address, READER_NAME).await?).await
+            reads::export(Connection::open(&instance.address, READER_NAME).await?).await
         };
         export.try_flatten_stream().map_err(store_error).boxed()
     }
@@ -177,17 +177,22 @@ impl Backend for Postgres {
         true
     }
 
-    fn set_can_release(&self, willing: bool) {
-        if self.instance.can_release.swap(willing, Ordering::Relaxed) != willing {
+    fn set_can_release(&self, can_release: bool) {
+        if self
+            .instance
+            .can_release
+            .swap(can_release, Ordering::Relaxed)
+            != can_release
+        {
             let _ = self.requests.send(Request::Report(None));
         }
     }
 
-    fn set_pinned(&self, target: &Target, keeps: bool) {
-        let mut kept = self.instance.pinned_targets.lock();
-        match keeps {
-            true => kept.insert(target.clone()),
-            false => kept.remove(target),
+    fn set_pinned(&self, target: &Target, is_pinned: bool) {
+        let mut pinned = self.instance.pinned_targets.lock();
+        match is_pinned {
+            true => pinned.insert(target.clone()),
+            false => pinned.remove(target),
         };
     }
 
@@ -223,6 +228,6 @@ fn unavailable(health: &Health) -> StoreError {
     }
 }
 
-fn store_error(fault: PgError) -> StoreError {
-    StoreError(format!("PostgreSQL: {fault}"))
+fn store_error(error: PgError) -> StoreError {
+    StoreError(format!("PostgreSQL: {error}"))
 }

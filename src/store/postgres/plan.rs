@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::PgError;
-use super::columns::Head;
+use super::columns::Metadata;
 use crate::message::{Receipt, Target};
 use crate::store::rules::{FoundClaim, Pending, Rules, Status};
 use crate::store::{
@@ -30,9 +30,9 @@ pub struct TargetRow {
 
 /// An entry is a message that the transaction has read or added.
 pub struct Entry {
-    pub head: Head,
+    pub meta: Metadata,
     /// The table has this row. A message that the transaction adds has none.
-    pub original: Option<Head>,
+    pub original: Option<Metadata>,
     /// The envelope is here only if it has to be written.
     pub envelope: Option<Bytes>,
     /// Only a message that the transaction adds has its body here.
@@ -41,7 +41,7 @@ pub struct Entry {
 }
 
 /// A candidate for a claim is an unclaimed message, with its envelope and body if the claim takes it.
-pub type Candidate = (Head, Option<(Bytes, Bytes)>);
+pub type Candidate = (Metadata, Option<(Bytes, Bytes)>);
 
 #[derive(Default)]
 pub struct Plan {
@@ -79,13 +79,13 @@ impl TargetRow {
     }
 
     /// Where a claim by `session` starts, unless there is nothing or another has messages out.
-    pub fn claim_start(&self, session: i32) -> Option<Position> {
+    pub fn claim_start(&self, member_id: i32) -> Option<Position> {
         self.next
-            .filter(|_| self.claimed == 0 || self.holder == Some(session))
+            .filter(|_| self.claimed == 0 || self.holder == Some(member_id))
     }
 
-    fn holds(&self, head: &Head) -> bool {
-        head.holder.is_some() && head.holder == self.holder
+    fn holds(&self, meta: &Metadata) -> bool {
+        meta.holder.is_some() && meta.holder == self.holder
     }
 
     fn rewind_to(&mut self, position: Position) {
@@ -97,17 +97,17 @@ impl TargetRow {
 
 impl Plan {
     /// Takes note of a row, and gives its place.
-    pub fn load(&mut self, head: Head) -> usize {
-        if let Some(&place) = self.index.sequences.get(&head.sequence) {
+    pub fn load(&mut self, meta: Metadata) -> usize {
+        if let Some(&place) = self.index.sequences.get(&meta.sequence) {
             return place;
         }
         self.index
             .sequences
-            .insert(head.sequence, self.entries.len());
-        self.index.receipts.insert(head.receipt, self.entries.len());
+            .insert(meta.sequence, self.entries.len());
+        self.index.receipts.insert(meta.receipt, self.entries.len());
         self.push(Entry {
-            original: Some(head.clone()),
-            head,
+            original: Some(meta.clone()),
+            meta,
             envelope: None,
             body: None,
             removed: false,
@@ -118,25 +118,25 @@ impl Plan {
     pub fn claim(&mut self, number: i64, rows: Vec<Candidate>) -> ClaimedBatch {
         let (mut messages, mut left) = (Vec::new(), None);
         let target = self.target_mut(number).target.clone();
-        for (head, content) in rows {
+        for (meta, content) in rows {
             let Some((envelope, body)) = content else {
-                left = Some(head);
+                left = Some(meta);
                 break;
             };
-            let stored = head.stored(target.clone(), envelope);
+            let stored = meta.stored(target.clone(), envelope);
             messages.push(Loaded { stored, body });
-            let place = self.load(head);
-            let head = &mut self.entries[place].head;
-            (head.in_doubt, head.holder) = (head.may_be_sent(), Some(self.member_id));
+            let place = self.load(meta);
+            let meta = &mut self.entries[place].meta;
+            (meta.in_doubt, meta.holder) = (meta.may_be_sent(), Some(self.member_id));
         }
-        let session = self.member_id;
-        let account = self.target_mut(number);
-        account.holder = Some(session);
-        account.claimed += messages.len() as i64;
-        (account.next, account.needs_wake) = (left.as_ref().map(Head::position), false);
+        let member_id = self.member_id;
+        let target_row = self.target_mut(number);
+        target_row.holder = Some(member_id);
+        target_row.claimed += messages.len() as i64;
+        (target_row.next, target_row.needs_wake) = (left.as_ref().map(Metadata::position), false);
         ClaimedBatch {
             messages,
-            next: left.map(|head| (head.due_ms, head.size())),
+            next: left.map(|meta| (meta.due_ms, meta.size())),
         }
     }
 
@@ -154,32 +154,32 @@ impl Plan {
             assert!(target.claimed == 0 || target.holder.is_some(), "{target:?}");
         }
         let live = self.entries.iter().filter(|entry| !entry.removed);
-        let heads = live.map(|entry| &entry.head);
-        for head in heads.clone() {
-            let target = &self.targets[&head.target];
-            let is_reachable = target.next.is_some_and(|next| next <= head.position());
+        let metas = live.map(|entry| &entry.meta);
+        for meta in metas.clone() {
+            let target = &self.targets[&meta.target];
+            let is_reachable = target.next.is_some_and(|next| next <= meta.position());
             assert!(
-                target.holds(head) || is_reachable,
+                target.holds(meta) || is_reachable,
                 "no claim would find a message"
             );
-            assert!(!head.is_superseded() || head.in_doubt);
+            assert!(!meta.is_superseded() || meta.in_doubt);
         }
-        assert!(heads.clone().map(|head| head.sequence).all_unique());
-        assert!(heads.clone().map(|head| head.receipt).all_unique());
-        assert!(heads.filter_map(Head::held_id).all_unique());
+        assert!(metas.clone().map(|meta| meta.sequence).all_unique());
+        assert!(metas.clone().map(|meta| meta.receipt).all_unique());
+        assert!(metas.filter_map(Metadata::held_id).all_unique());
     }
 
     /// Returns the head of an unclaimed message under a new sequence, and counts it in its target.
-    fn new_head(
+    fn new_metadata(
         &mut self,
         record: &Record,
         body_bytes: usize,
         receipt: Option<Receipt>,
         status: Status,
-    ) -> Result<Head, PgError> {
+    ) -> Result<Metadata, PgError> {
         let sequence = self.next_sequence()?;
         let holds_id = record.id.is_some() && status != Status::Superseded;
-        let head = Head {
+        let meta = Metadata {
             sequence,
             target: self.target_numbers[&record.target],
             due_ms: record.due_ms,
@@ -194,16 +194,16 @@ impl Plan {
             envelope_bytes: record.envelope.len(),
             body_bytes,
         };
-        let target = self.target_mut(head.target);
+        let target = self.target_mut(meta.target);
         target.messages += 1;
-        target.bytes += head.size() as i64;
-        target.rewind_to(head.position());
-        Ok(head)
+        target.bytes += meta.size() as i64;
+        target.rewind_to(meta.position());
+        Ok(meta)
     }
 
     fn push(&mut self, entry: Entry) -> usize {
         let place = self.entries.len();
-        if let Some(id) = entry.head.held_id() {
+        if let Some(id) = entry.meta.held_id() {
             self.index.ids.insert(id, place);
         }
         self.entries.push(entry);
@@ -237,15 +237,15 @@ impl Rules for Plan {
         };
         let place = place.copied().filter(|&it| !self.entries[it].removed);
         Ok(place.map(|place| {
-            let head = &self.entries[place].head;
-            let account = &self.targets[&head.target];
+            let meta = &self.entries[place].meta;
+            let target_row = &self.targets[&meta.target];
             Pending {
                 place,
-                receipt: head.receipt,
-                target: account.target.clone(),
-                due_ms: head.due_ms,
-                claimed: account.holds(head),
-                in_doubt: head.may_be_sent(),
+                receipt: meta.receipt,
+                target: target_row.target.clone(),
+                due_ms: meta.due_ms,
+                claimed: target_row.holds(meta),
+                in_doubt: meta.may_be_sent(),
             }
         }))
     }
@@ -260,10 +260,10 @@ impl Rules for Plan {
         if let Some(receipt) = receipt {
             self.index.receipts.insert(receipt, self.entries.len());
         }
-        let head = self.new_head(&record, body.len(), receipt, status)?;
-        let receipt = head.receipt;
+        let meta = self.new_metadata(&record, body.len(), receipt, status)?;
+        let receipt = meta.receipt;
         self.push(Entry {
-            head,
+            meta,
             original: None,
             envelope: Some(record.envelope),
             body: Some(body),
@@ -274,37 +274,37 @@ impl Rules for Plan {
 
     fn delete(&mut self, place: usize) -> Result<(), PgError> {
         self.entries[place].removed = true;
-        let head = self.entries[place].head.clone();
-        let account = self.target_mut(head.target);
-        account.messages -= 1;
-        account.bytes -= head.size() as i64;
-        account.claimed -= i64::from(account.holds(&head));
+        let meta = self.entries[place].meta.clone();
+        let target_row = self.target_mut(meta.target);
+        target_row.messages -= 1;
+        target_row.bytes -= meta.size() as i64;
+        target_row.claimed -= i64::from(target_row.holds(&meta));
         Ok(())
     }
 
     fn supersede(&mut self, place: usize) -> Result<(), PgError> {
-        let head = &mut self.entries[place].head;
-        if let Some(id) = head.held_id() {
+        let meta = &mut self.entries[place].meta;
+        if let Some(id) = meta.held_id() {
             self.index.ids.remove(&id);
         }
-        (head.in_doubt, head.routing_key) = (true, None);
+        (meta.in_doubt, meta.routing_key) = (true, None);
         Ok(())
     }
 
     fn shift(&mut self, place: usize, due_ms: u64) -> Result<(), PgError> {
         let sequence = self.next_sequence()?;
-        let head = &mut self.entries[place].head;
-        (head.in_doubt, head.holder) = (head.may_be_sent(), None);
-        (head.due_ms, head.sequence) = (due_ms, sequence);
-        let (target, position) = (head.target, head.position());
+        let meta = &mut self.entries[place].meta;
+        (meta.in_doubt, meta.holder) = (meta.may_be_sent(), None);
+        (meta.due_ms, meta.sequence) = (due_ms, sequence);
+        let (target, position) = (meta.target, meta.position());
         self.target_mut(target).rewind_to(position);
         Ok(())
     }
 
     fn find_claim(&self, sequence: u64) -> Option<FoundClaim<usize>> {
         let claim = *self.index.sequences.get(&sequence)?;
-        let Entry { head, removed, .. } = &self.entries[claim];
-        let is_own = head.holder.filter(|_| !removed)? == self.member_id;
+        let Entry { meta, removed, .. } = &self.entries[claim];
+        let is_own = meta.holder.filter(|_| !removed)? == self.member_id;
         Some(FoundClaim { claim, is_own })
     }
 
@@ -313,9 +313,9 @@ impl Rules for Plan {
     }
 
     fn unclaim(&mut self, place: usize, in_doubt: bool) -> Result<(), PgError> {
-        let head = &mut self.entries[place].head;
-        (head.in_doubt, head.holder) = (head.in_doubt || in_doubt, None);
-        let (number, position) = (head.target, head.position());
+        let meta = &mut self.entries[place].meta;
+        (meta.in_doubt, meta.holder) = (meta.in_doubt || in_doubt, None);
+        let (number, position) = (meta.target, meta.position());
         let target = self.target_mut(number);
         target.claimed -= 1;
         target.rewind_to(position);
@@ -323,24 +323,24 @@ impl Rules for Plan {
     }
 
     fn take_claimed(&mut self, place: usize) -> Result<Option<(usize, Status)>, PgError> {
-        let head = &self.entries[place].head;
+        let meta = &self.entries[place].meta;
         Ok(Some((
             place,
-            Status::of(head.in_doubt, head.is_superseded()),
+            Status::of(meta.in_doubt, meta.is_superseded()),
         )))
     }
 
     /// The row is updated and not inserted anew, so that its body stays where it is.
     fn replace(&mut self, place: usize, record: Record, status: Status) -> Result<(), PgError> {
         self.delete(place)?;
-        let old = self.entries[place].head.clone();
-        let head = self.new_head(&record, old.body_bytes, Some(old.receipt), status)?;
-        debug_assert!(head.routing_key.is_none() || head.held_id() == old.held_id());
-        if let (Some(id), None) = (old.held_id(), &head.routing_key) {
+        let old = self.entries[place].meta.clone();
+        let meta = self.new_metadata(&record, old.body_bytes, Some(old.receipt), status)?;
+        debug_assert!(meta.routing_key.is_none() || meta.held_id() == old.held_id());
+        if let (Some(id), None) = (old.held_id(), &meta.routing_key) {
             self.index.ids.remove(&id);
         }
         let entry = &mut self.entries[place];
-        (entry.head, entry.envelope, entry.removed) = (head, Some(record.envelope), false);
+        (entry.meta, entry.envelope, entry.removed) = (meta, Some(record.envelope), false);
         Ok(())
     }
 

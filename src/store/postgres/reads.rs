@@ -5,8 +5,10 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio_postgres::Row;
 
 use super::PgError;
-use super::columns::{self, AFTER_HEAD, Head, array, bigint, by_receipt, head, unsigned};
-use super::connection::{Connection, step};
+use super::columns::{
+    self, AFTER_METADATA, Metadata, array, bigint, by_receipt, metadata, unsigned,
+};
+use super::connection::{Connection, query};
 use crate::message::{Receipt, Target};
 use crate::store::{
     DiskUsage, ListPage, ListQuery, Loaded, MessageKey, Stored, TargetFilter, TargetStats,
@@ -20,9 +22,9 @@ macro_rules! selected {
 }
 
 /// The columns that [`stored`] reads.
-macro_rules! whole {
+macro_rules! select_stored {
     () => {
-        concat!("SELECT ", head!(), ", m.envelope, t.vhost, t.exchange ")
+        concat!("SELECT ", metadata!(), ", m.envelope, t.vhost, t.exchange ")
     };
 }
 
@@ -31,7 +33,7 @@ macro_rules! whole {
 macro_rules! by_id {
     ($condition:literal) => {
         concat!(
-            whole!(),
+            select_stored!(),
             "FROM xdelay.targets AS t, LATERAL (
                 SELECT * FROM xdelay.messages WHERE target = t.number AND delay_id = $3 AND ",
             $condition,
@@ -51,14 +53,14 @@ macro_rules! from_receipt {
     };
 }
 
-const BY_RECEIPT: &str = concat!(whole!(), from_receipt!());
-const LOAD: &str = concat!(whole!(), ", m.body ", from_receipt!());
+const BY_RECEIPT: &str = concat!(select_stored!(), from_receipt!());
+const LOAD: &str = concat!(select_stored!(), ", m.body ", from_receipt!());
 const BY_ID: &str = by_id!("routing_key = $4");
 const BY_ID_ALONE: &str = by_id!("routing_key IS NOT NULL");
 /// One message more than the page holds. Those beyond the page come without their envelope.
 const LIST: &str = concat!(
     "SELECT ",
-    head!(),
+    metadata!(),
     ", CASE WHEN count(*) OVER so_far <= $6::bigint
         AND sum(size) OVER so_far - size <= $7::bigint THEN envelope END, vhost, exchange
     FROM (SELECT m.*, octet_length(envelope) + octet_length(body) AS size, t.vhost, t.exchange
@@ -82,15 +84,15 @@ const TIMELINE: &str = concat!(
     ") FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS span (from_ms, until_ms, place)
     ORDER BY place"
 );
-const TALLIES: &str = "
+const TARGET_STATS: &str = "
     SELECT vhost, exchange, messages, bytes, m.due_ms FROM xdelay.targets AS t, LATERAL (
         SELECT due_ms FROM xdelay.messages WHERE target = t.number AND due_ms >= 0
         ORDER BY due_ms LIMIT 1) AS m
     WHERE messages > 0";
-const USAGE: &str = "
+const DISK_USAGE: &str = "
     SELECT pg_total_relation_size('xdelay.messages') + pg_total_relation_size('xdelay.targets')";
 const EXPORT: &str = concat!(
-    whole!(),
+    select_stored!(),
     ", m.body FROM xdelay.messages AS m, LATERAL (
         SELECT vhost, exchange FROM xdelay.targets WHERE number = m.target LIMIT 1) AS t
     ORDER BY m.sequence"
@@ -99,22 +101,22 @@ const EXPORT: &str = concat!(
 const EXPORT_BATCH: usize = 256;
 
 pub async fn find(connection: &mut Connection, key: MessageKey) -> Result<Option<Stored>, PgError> {
-    let step = match &key {
-        MessageKey::Receipt(it) => step!(BY_RECEIPT, it.origin as i64, it.number as i64),
+    let query = match &key {
+        MessageKey::Receipt(it) => query!(BY_RECEIPT, it.origin as i64, it.number as i64),
         MessageKey::Id(target, routing_key, id) => {
             let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
-            step!(BY_ID, vhost, exchange, &**id, &**routing_key)
+            query!(BY_ID, vhost, exchange, &**id, &**routing_key)
         }
     };
-    connection.run(step).await?.first().map(stored).transpose()
+    connection.run(query).await?.first().map(stored).transpose()
 }
 
 pub async fn load(
     connection: &mut Connection,
     receipt: Receipt,
 ) -> Result<Option<Loaded>, PgError> {
-    let step = step!(LOAD, receipt.origin as i64, receipt.number as i64);
-    connection.run(step).await?.first().map(loaded).transpose()
+    let query = query!(LOAD, receipt.origin as i64, receipt.number as i64);
+    connection.run(query).await?.first().map(loaded).transpose()
 }
 
 pub async fn find_by_id(
@@ -124,14 +126,14 @@ pub async fn find_by_id(
 ) -> Result<Vec<Stored>, PgError> {
     let (vhost, exchange) = (target.vhost.as_bytes(), target.exchange.as_bytes());
     let rows = connection
-        .run(step!(BY_ID_ALONE, vhost, exchange, &*id))
+        .run(query!(BY_ID_ALONE, vhost, exchange, &*id))
         .await?;
     rows.iter().map(stored).collect()
 }
 
 pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListPage, PgError> {
     let (vhost, exchange) = names(&query.targets);
-    let step = step!(
+    let query = query!(
         LIST,
         vhost,
         exchange,
@@ -142,9 +144,9 @@ pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListP
         bigint(query.max_bytes),
     );
     let mut page = ListPage::default();
-    for row in connection.run(step).await? {
-        if row.try_get::<_, Option<&[u8]>>(AFTER_HEAD)?.is_none() {
-            page.next = Some(Head::read(&row)?.position());
+    for row in connection.run(query).await? {
+        if row.try_get::<_, Option<&[u8]>>(AFTER_METADATA)?.is_none() {
+            page.next = Some(Metadata::read(&row)?.position());
             break;
         }
         page.messages.push(stored(&row)?);
@@ -154,19 +156,19 @@ pub async fn list(connection: &mut Connection, query: ListQuery) -> Result<ListP
 
 pub async fn timeline(
     connection: &mut Connection,
-    selection: TargetFilter,
+    targets: TargetFilter,
     edges_ms: Vec<u64>,
 ) -> Result<Vec<u64>, PgError> {
-    let (vhost, exchange) = names(&selection);
+    let (vhost, exchange) = names(&targets);
     let ends = array(&edges_ms, |edge| bigint(*edge));
     let starts: Vec<_> = [0].iter().chain(&ends).take(ends.len()).copied().collect();
-    let step = step!(TIMELINE, vhost, exchange, starts, ends);
-    let rows = connection.run(step).await?;
+    let query = query!(TIMELINE, vhost, exchange, starts, ends);
+    let rows = connection.run(query).await?;
     rows.iter().map(|row| unsigned(row, 0)).collect()
 }
 
-pub async fn tallies(connection: &mut Connection) -> Result<Vec<TargetStats>, PgError> {
-    let tally = |row: &Row| {
+pub async fn target_stats(connection: &mut Connection) -> Result<Vec<TargetStats>, PgError> {
+    let stats = |row: &Row| {
         Ok(TargetStats {
             target: columns::target(row, 0)?,
             messages: unsigned(row, 2)?,
@@ -174,13 +176,13 @@ pub async fn tallies(connection: &mut Connection) -> Result<Vec<TargetStats>, Pg
             first_due_ms: unsigned(row, 4)?,
         })
     };
-    let rows = connection.run(step!(TALLIES)).await?;
-    rows.iter().map(tally).collect()
+    let rows = connection.run(query!(TARGET_STATS)).await?;
+    rows.iter().map(stats).collect()
 }
 
-pub async fn usage(connection: &mut Connection) -> Result<DiskUsage, PgError> {
+pub async fn disk_usage(connection: &mut Connection) -> Result<DiskUsage, PgError> {
     Ok(DiskUsage {
-        store_bytes: unsigned(&connection.one(step!(USAGE)).await?, 0)?,
+        store_bytes: unsigned(&connection.run_one(query!(DISK_USAGE)).await?, 0)?,
         ..DiskUsage::default()
     })
 }
@@ -198,19 +200,19 @@ pub async fn export(
 }
 
 fn stored(row: &Row) -> Result<Stored, PgError> {
-    let envelope = Bytes::copy_from_slice(row.try_get(AFTER_HEAD)?);
-    Ok(Head::read(row)?.stored(columns::target(row, AFTER_HEAD + 1)?, envelope))
+    let envelope = Bytes::copy_from_slice(row.try_get(AFTER_METADATA)?);
+    Ok(Metadata::read(row)?.stored(columns::target(row, AFTER_METADATA + 1)?, envelope))
 }
 
 /// Reads a row that has the body behind the columns of [`stored`].
 fn loaded(row: &Row) -> Result<Loaded, PgError> {
-    let body = Bytes::copy_from_slice(row.try_get(AFTER_HEAD + 3)?);
+    let body = Bytes::copy_from_slice(row.try_get(AFTER_METADATA + 3)?);
     stored(row).map(|stored| Loaded { stored, body })
 }
 
-fn names(selection: &TargetFilter) -> (Option<&[u8]>, Option<&[u8]>) {
+fn names(targets: &TargetFilter) -> (Option<&[u8]>, Option<&[u8]>) {
     (
-        selection.vhost.as_deref().map(str::as_bytes),
-        selection.exchange.as_deref().map(str::as_bytes),
+        targets.vhost.as_deref().map(str::as_bytes),
+        targets.exchange.as_deref().map(str::as_bytes),
     )
 }

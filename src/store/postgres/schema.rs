@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::PgError;
 use super::columns::array;
-use super::connection::{Connection, lock_class, step};
+use super::connection::{Connection, lock_class, query};
 use super::timeouts::QUERY_TIMEOUT;
 use crate::message::Envelope;
 
@@ -32,8 +32,8 @@ const EXISTS: &str = "
     SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'xdelay'),
         EXISTS (SELECT FROM pg_tables WHERE schemaname = 'xdelay' AND tablename = 'store')";
 const READ: &str = "SELECT id, version, least_version FROM xdelay.store";
-const START: &str = "INSERT INTO xdelay.store VALUES ($1, 1, $2, 0)";
-const RECORD: &str = "UPDATE xdelay.store SET version = $1, least_version = $2";
+const CREATE_STORE: &str = "INSERT INTO xdelay.store VALUES ($1, 1, $2, 0)";
+const SET_VERSION: &str = "UPDATE xdelay.store SET version = $1, least_version = $2";
 /// An instance reads `least_version` when it connects, which waits for the lock above.
 const DISCONNECT_OTHERS: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -83,7 +83,7 @@ pub async fn prepare(connection: &mut Connection, fresh_id: u64) -> Result<u64, 
 
 async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<StoreRow, PgError> {
     connection.script(LOCK).await?;
-    let exists = connection.one(step!(EXISTS)).await?;
+    let exists = connection.run_one(query!(EXISTS)).await?;
     // A role may have been given the schema, and no right to make one.
     if !exists.try_get::<_, bool>(0)? {
         connection.script("CREATE SCHEMA xdelay").await?;
@@ -91,10 +91,10 @@ async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<Sto
     if !exists.try_get::<_, bool>(1)? {
         connection.script(MIGRATIONS[0]).await?;
         connection
-            .run(step!(START, fresh_id as i64, LEAST_VERSION))
+            .run(query!(CREATE_STORE, fresh_id as i64, LEAST_VERSION))
             .await?;
     }
-    let store = connection.one(step!(READ)).await?;
+    let store = connection.run_one(query!(READ)).await?;
     Ok(StoreRow {
         id: store.try_get(0)?,
         version: store.try_get(1)?,
@@ -105,7 +105,7 @@ async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<Sto
 async fn migrate(connection: &mut Connection, found: &StoreRow) -> Result<(), PgError> {
     if found.least_version < LEAST_VERSION {
         tracing::info!("upgrading the tables, which stops every instance of an earlier version");
-        connection.run(step!(DISCONNECT_OTHERS)).await?;
+        connection.run(query!(DISCONNECT_OTHERS)).await?;
     }
     for (version, migration) in (1..).zip(MIGRATIONS).skip(found.version as usize) {
         connection.script(migration).await?;
@@ -113,7 +113,7 @@ async fn migrate(connection: &mut Connection, found: &StoreRow) -> Result<(), Pg
             split_payloads(connection).await?;
         }
         connection
-            .run(step!(RECORD, version, LEAST_VERSION))
+            .run(query!(SET_VERSION, version, LEAST_VERSION))
             .await?;
     }
     Ok(())
@@ -124,7 +124,7 @@ async fn split_payloads(connection: &mut Connection) -> Result<(), PgError> {
     let mut after = 0_i64;
     loop {
         let mut batch = Vec::new();
-        for row in connection.run(step!(READ_PAYLOADS, after)).await? {
+        for row in connection.run(query!(READ_PAYLOADS, after)).await? {
             let payload = Bytes::copy_from_slice(row.try_get(1)?);
             let (envelope, body) = Envelope::split_released(&payload);
             after = row.try_get(0)?;
@@ -133,7 +133,7 @@ async fn split_payloads(connection: &mut Connection) -> Result<(), PgError> {
         if batch.is_empty() {
             return connection.script(RECOUNT_BYTES).await;
         }
-        let split = step!(
+        let split = query!(
             SPLIT_PAYLOADS,
             array(&batch, |(sequence, ..)| *sequence),
             array(&batch, |(_, envelope, _)| &**envelope),

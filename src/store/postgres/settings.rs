@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::PgError;
 use super::columns::{self, bigint, unsigned};
-use super::connection::{Connection, Step, step};
+use super::connection::{Connection, Query, query};
 use crate::store::{Config, EncodedSetting};
 
 /// Its lock makes changes commit in the order of their versions.
@@ -14,20 +14,20 @@ const SET: &str = "
     INSERT INTO xdelay.settings AS old SELECT $1, $2, $3, $4, settings_version FROM xdelay.store
     ON CONFLICT (kind, vhost, exchange) DO UPDATE
     SET value = excluded.value, version = excluded.version WHERE NOT $5 OR old.value IS NULL";
-const SINCE: &str = "
+const CHANGES_SINCE: &str = "
     SELECT kind, vhost, exchange, value FROM xdelay.settings WHERE version > $1";
-const FORGET: &str = "
+const DELETE_CLEARED: &str = "
     DELETE FROM xdelay.settings WHERE ctid = ANY(ARRAY(SELECT ctid FROM xdelay.settings
         WHERE value IS NULL AND version <= (SELECT min(settings_version) FROM xdelay.members)
         FOR UPDATE SKIP LOCKED))";
 
 /// Comes ahead of a transaction's [`set`] steps, and gives their version.
 pub async fn next_version(connection: &mut Connection) -> Result<u64, PgError> {
-    unsigned(&connection.one(step!(NEXT_VERSION)).await?, 0)
+    unsigned(&connection.run_one(query!(NEXT_VERSION)).await?, 0)
 }
 
-pub fn set(setting: &EncodedSetting, if_absent: bool) -> Step<'_> {
-    step!(
+pub fn set(setting: &EncodedSetting, if_absent: bool) -> Query<'_> {
+    query!(
         SET,
         crate::encoding::encode(&setting.kind),
         setting.target.vhost.as_bytes(),
@@ -40,10 +40,10 @@ pub fn set(setting: &EncodedSetting, if_absent: bool) -> Step<'_> {
 /// Applies what changed after version `seen`. With none, it replaces everything.
 pub async fn update(
     connection: &mut Connection,
-    settings: &Config,
+    config: &Config,
     seen: Option<u64>,
 ) -> Result<(), PgError> {
-    let rows = connection.run(step!(SINCE, bigint(seen.unwrap_or(0))));
+    let rows = connection.run(query!(CHANGES_SINCE, bigint(seen.unwrap_or(0))));
     let mut changes = BTreeMap::new();
     for row in rows.await? {
         // A later xdelay may have kinds that this one does not know.
@@ -53,12 +53,12 @@ pub async fn update(
         }
     }
     if seen.is_none() {
-        for key in settings.encoded_keys() {
+        for key in config.encoded_keys() {
             changes.entry(key).or_default();
         }
     }
     for ((kind, target), value) in changes {
-        settings.apply(EncodedSetting {
+        config.apply(EncodedSetting {
             kind,
             target,
             value,
@@ -67,6 +67,6 @@ pub async fn update(
     Ok(())
 }
 
-pub fn forget_the_cleared() -> Step<'static> {
-    step!(FORGET)
+pub fn delete_cleared() -> Query<'static> {
+    query!(DELETE_CLEARED)
 }

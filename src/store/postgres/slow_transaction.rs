@@ -8,12 +8,12 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::PgError;
-use super::connection::step;
+use super::connection::query;
 use super::instance::Instance;
 use super::timeouts::QUERY_TIMEOUT;
 
 /// No transaction gets more than this beyond its usual time.
-const EXTENSION_MAX: Duration = Duration::from_secs(300);
+const MAX_EXTENSION: Duration = Duration::from_secs(300);
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Whether the writer named `$1` has just begun or ended a statement, or has a reason to be slow: its
@@ -50,7 +50,7 @@ impl Instance {
         };
         tokio::select! {
             biased;
-            outcome = timeout(usual + EXTENSION_MAX, transaction) => outcome?,
+            outcome = timeout(usual + MAX_EXTENSION, transaction) => outcome?,
             () = watch => Err(PgError::timed_out()),
         }
     }
@@ -58,7 +58,7 @@ impl Instance {
     async fn is_working(&self, is_large: bool) -> Result<bool, PgError> {
         let mut connection = self.reader().await?;
         let row = connection
-            .one(step!(IS_WORKING, self.writer_name(), is_large))
+            .run_one(query!(IS_WORKING, self.writer_name(), is_large))
             .await?;
         self.idle_readers.lock().push(connection);
         Ok(row.try_get(0)?)

@@ -16,8 +16,8 @@ use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Outcome};
 /// Also long enough for every part of the sidecar to notice that the store was away.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// A transaction takes no more batches past either, since claims wait for its locks.
-const COMMIT_COMMANDS: usize = 1024;
-const COMMIT_BYTES: usize = 4 << 20;
+const MAX_COMMIT_COMMANDS: usize = 1024;
+const MAX_COMMIT_BYTES: usize = 4 << 20;
 
 /// One that is dropped unanswered means that the database is away.
 pub enum Request {
@@ -42,54 +42,54 @@ struct Writer<'a> {
 }
 
 pub async fn run(
-    shared: Arc<Instance>,
-    mut session: WriterConnection,
-    mut jobs: mpsc::UnboundedReceiver<Request>,
+    instance: Arc<Instance>,
+    mut connection: WriterConnection,
+    mut requests: mpsc::UnboundedReceiver<Request>,
 ) {
-    let store_id = session.store_id;
+    let store_id = connection.store_id;
     loop {
         let mut writer = Writer {
-            reported_version: session.settings_version.unwrap_or(0),
-            connection: session,
-            requests: &mut jobs,
+            reported_version: connection.settings_version.unwrap_or(0),
+            connection,
+            requests: &mut requests,
             queue: VecDeque::new(),
             claims: Vec::new(),
             unpropagated: Vec::new(),
         };
-        let Err(fault) = writer.serve().await else {
+        let Err(error) = writer.serve().await else {
             return;
         };
-        shared.set_unavailable(&fault);
+        instance.set_unavailable(&error);
         drop(writer);
-        session = tokio::select! {
+        connection = tokio::select! {
             biased;
-            () = refuse(&mut jobs) => return,
-            session = reconnect(&shared, store_id) => match session {
-                Some(session) => session,
+            () = fail_requests(&mut requests) => return,
+            connection = reconnect(&instance, store_id) => match connection {
+                Some(connection) => connection,
                 None => return,
             },
         };
     }
 }
 
-async fn reconnect(shared: &Arc<Instance>, store_id: u64) -> Option<WriterConnection> {
+async fn reconnect(instance: &Arc<Instance>, store_id: u64) -> Option<WriterConnection> {
     loop {
         sleep(RETRY_PAUSE).await;
-        match WriterConnection::start(shared, Some(store_id)).await {
-            Ok(session) => return Some(session),
+        match WriterConnection::start(instance, Some(store_id)).await {
+            Ok(connection) => return Some(connection),
             Err(PgError::Fatal(cause)) => {
-                shared.set_health(Health::Failed(cause));
+                instance.set_health(Health::Failed(cause));
                 return None;
             }
-            Err(fault) => shared.set_unavailable(&fault),
+            Err(error) => instance.set_unavailable(&error),
         }
     }
 }
 
 /// Fails every job, until the store is closed or dropped.
-async fn refuse(jobs: &mut mpsc::UnboundedReceiver<Request>) {
-    while let Some(job) = jobs.recv().await {
-        if let Request::Close(done) = job {
+async fn fail_requests(requests: &mut mpsc::UnboundedReceiver<Request>) {
+    while let Some(request) = requests.recv().await {
+        if let Request::Close(done) = request {
             let _ = done.send(());
             return;
         }
@@ -100,26 +100,26 @@ impl Writer<'_> {
     /// Ends well when the store is closed or dropped.
     async fn serve(&mut self) -> Result<(), PgError> {
         loop {
-            let survey_at = self.connection.poll_at;
-            if survey_at <= Instant::now() {
+            let poll_at = self.connection.poll_at;
+            if poll_at <= Instant::now() {
                 self.poll().await?;
             }
             let busy = !self.queue.is_empty() || !self.claims.is_empty();
             tokio::select! {
                 biased;
-                heard = self.connection.listen() => {
-                    heard?;
+                notified = self.connection.listen() => {
+                    notified?;
                     continue;
                 }
-                job = self.requests.recv() => match job {
-                    Some(job) => self.take(job),
+                request = self.requests.recv() => match request {
+                    Some(request) => self.enqueue(request),
                     None => return Ok(()),
                 },
                 () = std::future::ready(()), if busy => {}
-                () = async { sleep_until(survey_at.into()).await } => continue,
+                () = async { sleep_until(poll_at.into()).await } => continue,
             }
-            self.take_all();
-            if !self.work().await? {
+            self.enqueue_all();
+            if !self.serve_next().await? {
                 return Ok(());
             }
         }
@@ -130,36 +130,37 @@ impl Writer<'_> {
         timeout(QUERY_TIMEOUT, self.connection.poll()).await??;
         if self.connection.settings_version != known {
             // Behind what was submitted so far, which is what `wait_for_other_instances` relies on.
-            self.take_all();
+            self.enqueue_all();
             self.queue
                 .push_back(Request::Report(self.connection.settings_version));
         }
         let seen = self.connection.members.settings_version;
-        for (_, outcomes, answer) in self
+        for (_, outcomes, reply) in self
             .unpropagated
             .extract_if(.., |(version, ..)| *version <= seen)
         {
-            let _ = answer.send(outcomes);
+            let _ = reply.send(outcomes);
         }
         Ok(())
     }
 
-    fn take_all(&mut self) {
-        while let Ok(job) = self.requests.try_recv() {
-            self.take(job);
+    fn enqueue_all(&mut self) {
+        while let Ok(request) = self.requests.try_recv() {
+            self.enqueue(request);
         }
     }
 
-    fn take(&mut self, job: Request) {
-        match job {
-            Request::Claim(claim, answer) => self.claims.push((claim, answer)),
-            job => self.queue.push_back(job),
+    fn enqueue(&mut self, request: Request) {
+        match request {
+            Request::Claim(claim, reply) => self.claims.push((claim, reply)),
+            request => self.queue.push_back(request),
         }
     }
 
     /// Does the first jobs. False once the store is closed.
-    async fn work(&mut self) -> Result<bool, PgError> {
-        let alone = |job: &mut Request| matches!(job, Request::Report(_) | Request::Close(_));
+    async fn serve_next(&mut self) -> Result<bool, PgError> {
+        let alone =
+            |request: &mut Request| matches!(request, Request::Report(_) | Request::Close(_));
         match self.queue.pop_front_if(alone) {
             Some(Request::Report(version)) => {
                 self.reported_version = version.unwrap_or(self.reported_version);
@@ -177,66 +178,59 @@ impl Writer<'_> {
     }
 
     async fn commit(&mut self) -> Result<(), PgError> {
-        let (mut claims, mut claimers) = (Vec::new(), Vec::new());
+        let instance = self.connection.instance.clone();
+        let (mut claims, mut claim_replies) = (Vec::new(), Vec::new());
         let mut targets = foldhash::HashSet::default();
-        for (claim, answer) in self.claims.drain(..) {
-            let is_kept = || {
-                self.connection
-                    .instance
-                    .pinned_targets
-                    .lock()
-                    .contains(&claim.target)
-            };
-            let may_claim = self.connection.members.is_mine(&claim.target) || is_kept();
+        for (claim, reply) in self.claims.drain(..) {
+            let is_pinned = || instance.pinned_targets.lock().contains(&claim.target);
+            let may_claim = self.connection.members.is_mine(&claim.target) || is_pinned();
             if may_claim && targets.insert(claim.target.clone()) {
                 claims.push(claim);
-                claimers.push(answer);
+                claim_replies.push(reply);
             } else {
-                let _ = answer.send(ClaimedBatch::default());
+                let _ = reply.send(ClaimedBatch::default());
             }
         }
-        let (mut commands, mut answers, mut bytes) = (Vec::new(), Vec::new(), 0);
-        while commands.len() < COMMIT_COMMANDS && bytes < COMMIT_BYTES {
-            let joins =
-                |job: &mut Request| matches!(job, Request::Commit(..) | Request::Barrier(_));
+        let (mut commands, mut replies, mut bytes) = (Vec::new(), Vec::new(), 0);
+        while commands.len() < MAX_COMMIT_COMMANDS && bytes < MAX_COMMIT_BYTES {
+            let joins = |request: &mut Request| {
+                matches!(request, Request::Commit(..) | Request::Barrier(_))
+            };
             match self.queue.pop_front_if(joins) {
-                Some(Request::Commit(batch, answer)) => {
+                Some(Request::Commit(batch, reply)) => {
                     bytes += batch.iter().map(Command::bytes).sum::<usize>();
-                    let sets = batch.iter().any(|it| matches!(it, Command::Set { .. }));
-                    answers.push((batch.len(), sets, answer));
+                    let awaits_members = batch.iter().any(|it| matches!(it, Command::Set { .. }));
+                    replies.push((batch.len(), awaits_members, reply));
                     commands.extend(batch);
                 }
-                Some(Request::Barrier(answer)) => answers.push((0, true, answer)),
+                Some(Request::Barrier(reply)) => replies.push((0, true, reply)),
                 _ => break,
             }
         }
-        if claims.is_empty() && answers.is_empty() {
+        if claims.is_empty() && replies.is_empty() {
             return Ok(());
         }
         let bytes = claims
             .iter()
             .fold(bytes, |sum, it| sum.saturating_add(it.max_bytes));
-        let new_version = answers.iter().any(|&(_, sets, _)| sets);
-        let (shared, is_large) = (
-            self.connection.instance.clone(),
-            cost_bytes(&commands) > LARGE_TRANSACTION_BYTES,
-        );
+        let new_version = replies.iter().any(|&(_, awaits_members, _)| awaits_members);
+        let is_large = cost_bytes(&commands) > LARGE_TRANSACTION_BYTES;
         let commit = self.connection.commit(commands, &claims, new_version);
-        let committed = shared
+        let committed = instance
             .while_working(QUERY_TIMEOUT + transfer_time(bytes), is_large, commit)
             .await?;
 
-        for (answer, claimed) in claimers.into_iter().zip(committed.claimed) {
-            let _ = answer.send(claimed);
+        for (reply, claimed) in claim_replies.into_iter().zip(committed.claimed) {
+            let _ = reply.send(claimed);
         }
         let mut outcomes = committed.outcomes.into_iter();
-        for (count, sets, answer) in answers {
+        for (count, awaits_members, reply) in replies {
             let outcomes = outcomes.by_ref().take(count).collect();
-            if sets {
+            if awaits_members {
                 self.unpropagated
-                    .push((committed.settings_version, outcomes, answer));
+                    .push((committed.settings_version, outcomes, reply));
             } else {
-                let _ = answer.send(outcomes);
+                let _ = reply.send(outcomes);
             }
         }
         Ok(())

@@ -9,9 +9,9 @@ use itertools::Itertools;
 use tokio::time::timeout;
 
 use super::columns::{self, bigint, unsigned};
-use super::connection::{Connection, step};
+use super::connection::{Connection, query};
 use super::instance::{Instance, random};
-use super::lock_and_read::Needs;
+use super::lock_and_read::ReadSet;
 use super::members::{self, IDLE_TIMEOUT, Members, Notification};
 use super::plan::Plan;
 use super::timeouts::QUERY_TIMEOUT;
@@ -19,7 +19,7 @@ use super::{PgError, schema, settings, write_back};
 use crate::clock;
 use crate::message::Target;
 use crate::store::rules::Rules;
-use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Outcome};
+use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Loaded, Outcome};
 
 /// A survey is also what keeps the connection from falling silent.
 const POLL_PERIOD: Duration = Duration::from_millis(250);
@@ -27,14 +27,14 @@ const POLL_PERIOD: Duration = Duration::from_millis(250);
 const HORIZON_MS: u64 = 1000;
 const CLEANUP_PERIOD: Duration = Duration::from_secs(60);
 
-const STORE: &str = "
+const CLOCK_AND_VERSION: &str = "
     SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint, settings_version
     FROM xdelay.store";
 const UPCOMING: &str = "
     SELECT vhost, exchange, CASE WHEN claimed > 0 AND holder <> $1 THEN 0 ELSE next_due_ms END
     FROM xdelay.targets WHERE next_due_ms <= $2 OR claimed > 0 AND holder <> $1";
-const BYTES: &str = "SELECT coalesce(sum(bytes), 0)::bigint FROM xdelay.targets";
-const FORGET_TARGETS: &str = "
+const TOTAL_BYTES: &str = "SELECT coalesce(sum(bytes), 0)::bigint FROM xdelay.targets";
+const DELETE_EMPTY_TARGETS: &str = "
     DELETE FROM xdelay.targets WHERE number = ANY(ARRAY(
         SELECT number FROM xdelay.targets WHERE messages = 0 FOR UPDATE SKIP LOCKED))";
 
@@ -64,8 +64,8 @@ pub struct Committed {
 
 impl WriterConnection {
     /// With a `store_id`, no other store will do.
-    pub async fn start(shared: &Arc<Instance>, store_id: Option<u64>) -> Result<Self, PgError> {
-        let mut connection = Connection::open(&shared.address, &shared.writer_name()).await?;
+    pub async fn start(instance: &Arc<Instance>, store_id: Option<u64>) -> Result<Self, PgError> {
+        let mut connection = Connection::open(&instance.address, &instance.writer_name()).await?;
         timeout(QUERY_TIMEOUT, members::configure(&mut connection)).await??;
         let found_id = schema::prepare(&mut connection, random()?).await?;
         if store_id.is_some_and(|id| id != found_id) {
@@ -73,24 +73,22 @@ impl WriterConnection {
             return Err(PgError::Fatal(cause.into()));
         }
         let start = async move {
-            let mut session = Self {
+            let mut writer = Self {
                 store_id: found_id,
                 members: Members::join(&mut connection).await?,
                 settings_version: None,
                 poll_at: Instant::now(),
-                instance: shared.clone(),
+                instance: instance.clone(),
                 connection,
                 origin: random()?,
                 claimed_targets: HashMap::default(),
                 evict_at: Instant::now() + IDLE_TIMEOUT,
                 cleanup_at: Instant::now(),
             };
-            let health = session.read_shared_state().await?;
-            session
-                .report(session.settings_version.unwrap_or(0))
-                .await?;
-            shared.set_health(health);
-            Ok(session)
+            let health = writer.read_shared_state().await?;
+            writer.report(writer.settings_version.unwrap_or(0)).await?;
+            instance.set_health(health);
+            Ok(writer)
         };
         timeout(QUERY_TIMEOUT, start).await?
     }
@@ -113,23 +111,23 @@ impl WriterConnection {
     }
 
     async fn read_shared_state(&mut self) -> Result<Health, PgError> {
-        let (shared, asked) = (self.instance.clone(), Instant::now());
+        let (instance, asked) = (self.instance.clone(), Instant::now());
         self.poll_at = asked + POLL_PERIOD;
-        let store = self.connection.one(step!(STORE)).await?;
+        let store = self.connection.run_one(query!(CLOCK_AND_VERSION)).await?;
         let time = Duration::from_micros(unsigned(&store, 0)?);
-        (shared.on_clock_reading)(clock::Reading { time, asked });
+        (instance.on_clock_reading)(clock::Reading { time, asked });
 
         let version = unsigned(&store, 1)?;
         if Some(version) != self.settings_version {
-            shared.config.set_version(version);
+            instance.config.set_version(version);
             let seen = self.settings_version.replace(version);
-            settings::update(&mut self.connection, &shared.config, seen).await?;
+            settings::update(&mut self.connection, &instance.config, seen).await?;
         }
         // Until then this is a member, and no change is answered that it has not seen.
-        shared.config.set_current_until(asked + IDLE_TIMEOUT);
+        instance.config.set_current_until(asked + IDLE_TIMEOUT);
 
         self.members.refresh(&mut self.connection).await?;
-        shared
+        instance
             .config
             .set_propagated_version(self.members.settings_version);
         if asked >= self.evict_at {
@@ -137,18 +135,22 @@ impl WriterConnection {
             self.connection.run(members::evict()).await?;
         }
         let horizon_ms = bigint(clock::now_ms() + HORIZON_MS);
-        let upcoming = step!(UPCOMING, self.members.own_id, horizon_ms);
+        let upcoming = query!(UPCOMING, self.members.own_id, horizon_ms);
         for row in self.connection.run(upcoming).await? {
             self.wake_if_mine(&columns::target(&row, 0)?, unsigned(&row, 2)?);
         }
         if asked >= self.cleanup_at {
             self.cleanup_at = asked + CLEANUP_PERIOD;
-            let lost = self.members.delete_departed();
-            let sweep = [lost, settings::forget_the_cleared(), step!(FORGET_TARGETS)];
-            self.connection.each(sweep).await?;
+            let departed = self.members.delete_departed();
+            let cleanup = [
+                departed,
+                settings::delete_cleared(),
+                query!(DELETE_EMPTY_TARGETS),
+            ];
+            self.connection.run_each(cleanup).await?;
         }
-        let full = match shared.max_bytes {
-            Some(max) => unsigned(&self.connection.one(step!(BYTES)).await?, 0)? >= max,
+        let full = match instance.max_bytes {
+            Some(max) => unsigned(&self.connection.run_one(query!(TOTAL_BYTES)).await?, 0)? >= max,
             None => false,
         };
         Ok(if full { Health::Full } else { Health::Ready })
@@ -156,16 +158,16 @@ impl WriterConnection {
 
     /// Tells the others whether this instance takes targets, and which settings it has seen.
     pub async fn report(&mut self, settings_version: u64) -> Result<(), PgError> {
-        let volunteer = self.instance.can_release.load(Ordering::Relaxed);
-        let report = self.members.report(volunteer, settings_version);
-        let steps = [report, Notification::Poll.send()];
-        self.connection.each(steps).await?;
+        let can_release = self.instance.can_release.load(Ordering::Relaxed);
+        let report = self.members.report(can_release, settings_version);
+        let queries = [report, Notification::Poll.send()];
+        self.connection.run_each(queries).await?;
         self.members.refresh(&mut self.connection).await
     }
 
     pub async fn leave(&mut self) -> Result<(), PgError> {
-        let steps = [self.members.leave(), Notification::Poll.send()];
-        self.connection.each(steps).await.map(drop)
+        let queries = [self.members.leave(), Notification::Poll.send()];
+        self.connection.run_each(queries).await.map(drop)
     }
 
     /// Makes the claims and then carries out the commands, in one transaction. With `new_version`
@@ -182,37 +184,39 @@ impl WriterConnection {
             origin: self.origin,
             ..Plan::default()
         };
-        let needs = Needs::of(&commands, claims, &self.claimed_targets);
-        let claimed = needs.gather(&mut self.connection, &mut plan).await?;
-        self.track(&commands, &claimed);
+        let read_set = ReadSet::of(&commands, claims, &self.claimed_targets);
+        let claimed = read_set
+            .lock_and_read(&mut self.connection, &mut plan)
+            .await?;
+        self.track_claims(&commands, &claimed);
 
         let outcomes = commands.into_iter().map(|it| plan.execute(it));
         let outcomes = outcomes.try_collect()?;
-        let (mut others, mut settings_version) = (Vec::new(), 0);
+        let (mut notifications, mut settings_version) = (Vec::new(), 0);
         if new_version {
             settings_version = settings::next_version(&mut self.connection).await?;
-            others.push(Notification::Poll.send());
+            notifications.push(Notification::Poll.send());
         }
 
         let horizon_ms = clock::now_ms() + HORIZON_MS;
-        for account in plan.targets.values() {
-            let Some(next) = account.next else { continue };
+        for row in plan.targets.values() {
+            let Some(next) = row.next else { continue };
             // The one whose turn it is has been waiting for these claims to be settled.
-            let handed_over = account.claimed == 0
-                && account.holder == Some(plan.member_id)
-                && !self.members.is_mine(&account.target);
+            let handed_over = row.claimed == 0
+                && row.holder == Some(plan.member_id)
+                && !self.members.is_mine(&row.target);
             // A claim of this instance comes after the commit, so the post can come before it.
-            if (account.needs_wake || handed_over)
-                && !self.wake_if_mine(&account.target, next.due_ms)
+            if (row.needs_wake || handed_over)
+                && !self.wake_if_mine(&row.target, next.due_ms)
                 && next.due_ms <= horizon_ms
             {
-                others.push(Notification::Due(account.target.clone(), next.due_ms).send());
+                notifications.push(Notification::Due(row.target.clone(), next.due_ms).send());
             }
         }
-        let mut steps = write_back::steps(&plan);
-        steps.extend(others);
-        steps.push(step!("COMMIT"));
-        self.connection.all(&steps).await?;
+        let mut queries = write_back::queries(&plan);
+        queries.extend(notifications);
+        queries.push(query!("COMMIT"));
+        self.connection.run_all(&queries).await?;
         Ok(Committed {
             outcomes,
             claimed,
@@ -220,10 +224,10 @@ impl WriterConnection {
         })
     }
 
-    fn track(&mut self, commands: &[Command], claimed: &[ClaimedBatch]) {
-        for stored in claimed.iter().flat_map(|claimed| &claimed.messages) {
-            self.claimed_targets
-                .insert(stored.stored.sequence, stored.stored.record.target.clone());
+    fn track_claims(&mut self, commands: &[Command], claimed: &[ClaimedBatch]) {
+        for Loaded { stored, .. } in claimed.iter().flat_map(|batch| &batch.messages) {
+            let target = stored.record.target.clone();
+            self.claimed_targets.insert(stored.sequence, target);
         }
         for command in commands {
             if let Command::Done { sequence }
