@@ -2,8 +2,9 @@
 
 #![no_main]
 
+use xdelay::accept::check_target;
 use xdelay::amqp::{Table, Value};
-use xdelay::message::{Action, Invalid, RequestHeaders, check_target, headers};
+use xdelay::message::{Action, Invalid, RequestHeaders, headers};
 
 const ARRIVAL_MS: u64 = 1_800_000_000_000;
 const MAX_DELAY_MS: u64 = 3653 * 86_400_000;

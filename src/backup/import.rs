@@ -11,10 +11,12 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 
 use super::line::{self, Line};
 use super::vhost_check::VhostCheck;
+use crate::accept::{Batch, Entry, EntryResult};
 use crate::broker::Endpoint;
 use crate::message::{Receipt, Target};
 use crate::names;
-use crate::store::{Command, Health, Outcome, SettingKind, Store, StoreError, StoreFuture};
+use crate::store::{Command, Front, Health, Mark, Pause, Store, StoreError, StoreFuture};
+use crate::telemetry::Metrics;
 
 /// Enough in flight to share an fsync, and little enough for publishers' commits to queue behind.
 const BATCH_BYTES: usize = 256 << 10;
@@ -26,6 +28,7 @@ const LINE_OVERHEAD: u64 = 2 << 20;
 
 pub struct Import {
     pub store: Store,
+    pub metrics: Arc<Metrics>,
     /// The broker, which is asked whether each vhost exists. Without one, vhosts go unchecked.
     pub endpoint: Option<Arc<Endpoint>>,
     /// Whether to pause all releases before anything is added.
@@ -62,7 +65,13 @@ pub enum ImportError {
     Store(#[from] StoreError),
 }
 
-/// Turns whole lines into commands.
+/// An addition is what one line adds to the store.
+enum Addition {
+    Message(Entry, Bytes),
+    Setting(Target, Command),
+}
+
+/// The parser turns whole lines into additions.
 #[derive(Clone, Copy, Default)]
 struct Parser {
     lines: u64,
@@ -91,7 +100,7 @@ impl Import {
     async fn feed<E: ToString>(
         &self,
         text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
-        commits: &mut VecDeque<StoreFuture<Vec<Outcome>>>,
+        commits: &mut VecDeque<StoreFuture<Vec<EntryResult>>>,
         imported: &mut Imported,
     ) -> Result<(), ImportError> {
         let (mut parser, mut unread) = (Parser::default(), BytesMut::new());
@@ -99,25 +108,38 @@ impl Import {
         let size_max = line::USUAL_SIZE_MAX.max(self.max_message_bytes.unwrap_or(0));
         while let Some(lines) = next_lines(text, &mut unread, &parser, size_max).await? {
             let parse = tokio::task::spawn_blocking(move || {
-                let mut commands = Vec::new();
-                (parser.read(&lines, &mut commands), commands, parser)
+                let mut additions = Vec::new();
+                (parser.read(&lines, &mut additions), additions, parser)
             });
             let (mut verdict, numbered);
             (verdict, numbered, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
             (imported.messages, imported.marks) = (parser.messages, parser.marks);
-            let mut commands = Vec::with_capacity(numbered.len());
-            for (line, command) in numbered {
+            let (mut batch, mut settings) = (Batch::default(), Vec::new());
+            for (line, addition) in numbered {
+                let (target, is_message) = match &addition {
+                    Addition::Message(entry, _) => (&entry.request().target, true),
+                    Addition::Setting(target, _) => (target, false),
+                };
                 if let Some(vhosts) = &mut vhosts
-                    && let Err(cause) = vhosts.check(&command, &mut imported.warnings).await
+                    && let Err(cause) = vhosts
+                        .check(&target.vhost, is_message, &mut imported.warnings)
+                        .await
                 {
                     verdict = Err(ImportError::Line(line, cause));
                     break;
                 }
-                commands.push(command);
+                match addition {
+                    Addition::Message(entry, body) => batch.push(entry, body),
+                    Addition::Setting(_, command) => settings.push(command),
+                }
             }
-            if !self.dry_run && !commands.is_empty() {
+            let has_additions = !batch.is_empty() || !settings.is_empty();
+            if has_additions && !self.dry_run {
                 self.prepare(imported).await?;
-                commits.push_back(self.store.submit(commands));
+                if !settings.is_empty() {
+                    self.store.submit(settings).await?;
+                }
+                commits.push_back(batch.submit(&self.store, &self.metrics));
             }
             verdict?;
             if commits.len() >= BATCHES_IN_FLIGHT
@@ -147,11 +169,7 @@ impl Import {
         }
         if self.pause && !imported.paused {
             // In a commit of its own: release may see a message before the commit that brings it ends.
-            let pause = set(
-                SettingKind::Pause,
-                Target::everything().clone(),
-                Bytes::new(),
-            );
+            let pause = Command::set_if_absent(Target::everything(), Pause);
             self.store.submit(vec![pause]).await?;
             imported.paused = true;
         }
@@ -160,10 +178,10 @@ impl Import {
 }
 
 impl Imported {
-    fn count(&mut self, outcomes: &[Outcome]) {
+    fn count(&mut self, outcomes: &[EntryResult]) {
         for outcome in outcomes {
-            self.added += u64::from(matches!(outcome, Outcome::Stored(_)));
-            self.skipped += u64::from(matches!(outcome, Outcome::Kept(_)));
+            self.added += u64::from(matches!(outcome, EntryResult::Stored { .. }));
+            self.skipped += u64::from(matches!(outcome, EntryResult::Kept(_)));
         }
     }
 }
@@ -217,8 +235,12 @@ fn check_line_length(start: &[u8], size_max: u64) -> Result<(), String> {
 }
 
 impl Parser {
-    /// Gives each command with the number of its line.
-    fn read(&mut self, text: &[u8], commands: &mut Vec<(u64, Command)>) -> Result<(), ImportError> {
+    /// Appends each addition with the number of its line.
+    fn read(
+        &mut self,
+        text: &[u8],
+        additions: &mut Vec<(u64, Addition)>,
+    ) -> Result<(), ImportError> {
         let text = text.strip_suffix(b"\n").unwrap_or(text);
         let mut start = 0;
         for end in memchr::memchr_iter(b'\n', text).chain([text.len()]) {
@@ -226,15 +248,15 @@ impl Parser {
             let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
             (start, self.lines) = (end + 1, self.lines + 1);
             if !line.trim_ascii().is_empty() {
-                let command = self.command(line.trim_ascii());
-                let command = command.map_err(|cause| ImportError::Line(self.lines, cause))?;
-                commands.extend(command.map(|command| (self.lines, command)));
+                let addition = self.read_line(line.trim_ascii());
+                let addition = addition.map_err(|cause| ImportError::Line(self.lines, cause))?;
+                additions.extend(addition.map(|addition| (self.lines, addition)));
             }
         }
         Ok(())
     }
 
-    fn command(&mut self, text: &[u8]) -> Result<Option<Command>, String> {
+    fn read_line(&mut self, text: &[u8]) -> Result<Option<Addition>, String> {
         Ok(Some(match Line::parse(text) {
             Ok(Line::Version(line::VERSION)) => {
                 self.started = true;
@@ -263,32 +285,33 @@ impl Parser {
             }) => {
                 let target = users_exchange(&vhost, &exchange)?;
                 self.marks += 1;
-                set(SettingKind::Mark, target, kind.into())
+                let command = Command::set_if_absent(
+                    &target,
+                    Mark {
+                        routing_type: kind.into(),
+                    },
+                );
+                Addition::Setting(target, command)
             }
             Ok(Line::Front { vhost, exchange }) => {
                 line::target(&vhost, &names::front(&exchange))?;
                 let target = users_exchange(&vhost, &exchange)?;
-                set(SettingKind::Front, target, Bytes::new())
+                // An imported front may have dead letters coming, so it replaces one that is for bindings.
+                let command = Command::set(&target, Front::General);
+                Addition::Setting(target, command)
             }
             Ok(Line::Message(message)) => {
-                let in_doubt = message.in_doubt;
-                let (record, body, receipt, is_invalid) = message.into_record()?;
-                self.invalid += u64::from(is_invalid);
-                self.messages += 1;
                 // The same line at the same place gets the same receipt in a second import, and
                 // two equal lines stay two messages.
-                let receipt = receipt.unwrap_or_else(|| {
-                    let mut hasher = SipHasher13::new_with_keys(self.messages, 0);
+                let (entry, body, is_invalid) = message.into_entry(|| {
+                    let mut hasher = SipHasher13::new_with_keys(self.messages + 1, 0);
                     hasher.write(text);
                     let (origin, number) = hasher.finish128().as_u64();
                     Receipt { origin, number }
-                });
-                Command::Restore {
-                    record,
-                    body,
-                    receipt,
-                    in_doubt,
-                }
+                })?;
+                self.invalid += u64::from(is_invalid);
+                self.messages += 1;
+                Addition::Message(entry, body)
             }
         }))
     }
@@ -317,14 +340,4 @@ fn users_exchange(vhost: &str, exchange: &str) -> Result<Target, String> {
         return Err("the default exchange and xdelay's own cannot be delayed ones".into());
     }
     line::target(vhost, exchange)
-}
-
-fn set(setting: SettingKind, target: Target, value: Bytes) -> Command {
-    Command::Set {
-        setting,
-        target,
-        value: Some(value),
-        // An imported front may have dead letters coming, so it replaces one that is for bindings.
-        if_absent: setting != SettingKind::Front,
-    }
 }

@@ -8,12 +8,10 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::amqp::{Properties, SHORT_STRING_MAX};
+use crate::accept::{self, Entry, Exported, Ingress, Request};
 use crate::clock;
-use crate::message::{Envelope, Failure, Reason, Receipt, Route, Target};
-use crate::message::{check_properties, check_target, time};
-use crate::names;
-use crate::store::{Loaded, Record};
+use crate::message::{Envelope, Failure, Invalid, Reason, Receipt, Route, Target, time};
+use crate::store::Loaded;
 
 pub const VERSION: u32 = 1;
 /// RabbitMQ 4 takes no larger body by default. The line of a larger message starts with its size.
@@ -74,7 +72,7 @@ pub struct Message<'a> {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     reply: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub in_doubt: bool,
+    in_doubt: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<FailedRelease>,
     #[serde(borrow)]
@@ -148,13 +146,12 @@ pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
         false => body,
     };
     let envelope = decoded.unwrap_or_else(|error| Envelope {
-        failure: Some(Box::new(Failure {
-            reason: Reason::Invalid,
-            error: error.to_string(),
-            attempts: 0,
-            exchange: record.target.exchange.to_string(),
-            due_ms: record.due_ms,
-        })),
+        failure: Some(Failure::new(
+            Reason::Invalid,
+            error.to_string(),
+            &record.target,
+            record.due_ms,
+        )),
         properties: Bytes::from_static(&[0, 0]),
         ..Envelope::default()
     });
@@ -214,83 +211,43 @@ pub fn announced_size(start: &[u8]) -> Option<u64> {
 }
 
 impl Message<'_> {
-    /// Checks it as the roads in would, but for the longest delay. Version 0.2 stored properties that
-    /// the broker refuses, so such a message becomes a dead letter, and the flag says that it has.
-    pub fn into_record(self) -> Result<(Record, Bytes, Option<Receipt>, bool), String> {
-        let mut target = target(&self.vhost, &self.exchange)?;
-        let routing_key = read_name("routing_key", self.routing_key, self.routing_key_base64)?
-            .ok_or("it has neither routing_key nor routing_key_base64")?;
-        let mut id = read_name("id", self.id, self.id_base64)?.filter(|id| !id.is_empty());
-        let mut failure = self.failure.map(FailedRelease::into_failure).transpose()?;
-        let properties = decode("properties", &self.properties)?;
-        // What waits for the dead letters may be there because it fails these checks. Release mends
-        // its headers, unless it has been in that queue before.
-        let is_dead = target.is_dead_letters() && failure.is_some();
-        let parsed = Properties::parse(&properties);
-        let refusal = parsed
-            .as_ref()
-            .ok()
-            .and_then(|it| check_properties(it).err());
-        if let Some(refusal) = &refusal
-            && self.queue.as_deref() == Some(names::DEAD)
-        {
-            return Err(refusal.to_string());
-        }
-        let refusal = refusal.filter(|_| !is_dead);
-        if !is_dead {
-            let headers = parsed.map_err(|it| format!("properties is {it}"))?.headers;
-            let checked = match &self.queue {
-                Some(queue) => check_length("queue", queue.as_bytes())
-                    .map(|()| check_target("", queue.as_bytes(), &Default::default()))?,
-                None => check_target(&target.exchange, &routing_key, &headers),
-            };
-            if checked.is_err() || target.is_dead_letters() {
-                return Err("its target is one of xdelay's own exchanges or queues".into());
-            }
-        }
-        self.source
-            .iter()
-            .try_for_each(|source| check_length("source", source.as_bytes()))?;
-        let due_ms = instant(&self.due)?;
-        // It keeps its due time, so that a replay of the dead letter cannot be early.
-        if let Some(refusal) = &refusal {
-            failure = Some(Box::new(Failure {
-                reason: Reason::Invalid,
-                error: refusal.to_string(),
-                attempts: 0,
-                exchange: target.exchange.to_string(),
-                due_ms: failure.map_or(due_ms, |earlier| earlier.due_ms),
-            }));
-            (target, id) = (target.dead_letters(), None);
-        }
+    /// Checks the message, and returns its entry and its body. The flag is true if the message has
+    /// become a dead letter. `default_receipt` gives the receipt for a line that has none.
+    pub fn into_entry(
+        self,
+        default_receipt: impl FnOnce() -> Receipt,
+    ) -> Result<(Entry, Bytes, bool), String> {
         let attempt = self.attempt;
         let envelope = Envelope {
-            route: match self.queue {
-                Some(name) => Route::Queue { name, attempt },
-                None if self.reply => Route::Reply,
-                None => self
-                    .source
-                    .map_or(Route::Exchange, |source| Route::Bound { source }),
+            route: match (self.queue, self.source) {
+                (Some(name), _) => Route::Queue { name, attempt },
+                _ if self.reply => Route::Reply,
+                (None, Some(source)) => Route::Bound { source },
+                (None, None) => Route::Exchange,
             },
-            routing_key,
+            routing_key: read_name("routing_key", self.routing_key, self.routing_key_base64)?
+                .ok_or("it has neither routing_key nor routing_key_base64")?,
             max_lateness_ms: self.max_lateness_ms,
-            failure,
-            properties,
+            failure: self.failure.map(FailedRelease::into_failure).transpose()?,
+            properties: decode("properties", &self.properties)?,
             ..Envelope::default()
         };
-        let record = Record {
-            target,
-            due_ms,
-            id,
-            envelope: envelope.encode(),
-        };
         let receipt = self.receipt.map(|it| it.parse()).transpose()?;
-        Ok((
-            record,
-            decode("body", &self.body)?,
-            receipt,
-            refusal.is_some(),
-        ))
+        let exported = Exported {
+            due_ms: instant(&self.due)?,
+            id: read_name("id", self.id, self.id_base64)?.filter(|id| !id.is_empty()),
+            receipt: receipt.unwrap_or_else(default_receipt),
+            in_doubt: self.in_doubt,
+        };
+        let request = Request {
+            ingress: Ingress::Import,
+            target: target(&self.vhost, &self.exchange)?,
+            envelope,
+        };
+        let (entry, is_invalid) = request
+            .check_exported(exported)
+            .map_err(|Invalid(cause)| cause)?;
+        Ok((entry, decode("body", &self.body)?, is_invalid))
     }
 }
 
@@ -307,8 +264,9 @@ impl FailedRelease {
 }
 
 pub fn target(vhost: &str, exchange: &str) -> Result<Target, String> {
-    check_length("vhost", vhost.as_bytes())?;
-    check_length("exchange", exchange.as_bytes())?;
+    for (field, name) in [("vhost", vhost), ("exchange", exchange)] {
+        accept::check_length(field, name.as_bytes()).map_err(|Invalid(cause)| cause)?;
+    }
     match vhost.is_empty() {
         true => Err("vhost is empty: the default one is \"/\"".into()),
         false => Ok(Target::new(vhost, exchange)),
@@ -334,14 +292,7 @@ fn read_name(
         (None, Some(base64)) => decode(&format!("{field}_base64"), &base64)?,
         (Some(_), Some(_)) => return Err(format!("it has both {field} and {field}_base64")),
     };
-    check_length(field, &name).map(|()| Some(name))
-}
-
-fn check_length(field: &str, name: &[u8]) -> Result<(), String> {
-    match name.len() <= SHORT_STRING_MAX {
-        true => Ok(()),
-        false => Err(format!("{field} is longer than {SHORT_STRING_MAX} bytes")),
-    }
+    Ok(Some(name))
 }
 
 fn decode(field: &str, base64: &str) -> Result<Bytes, String> {

@@ -7,7 +7,6 @@ use foldhash::HashMap;
 use tokio::time::timeout;
 
 use crate::broker::{BrokerError, Connection, Endpoint};
-use crate::store::Command;
 
 const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 const WARNINGS_MAX: usize = 20;
@@ -33,14 +32,10 @@ impl<'a> VhostCheck<'a> {
     /// harm, and an export may have those of a deleted one, so they only get a warning.
     pub async fn check(
         &mut self,
-        command: &Command,
+        vhost: &Arc<str>,
+        is_message: bool,
         warnings: &mut Vec<String>,
     ) -> Result<(), String> {
-        let (vhost, is_message) = match command {
-            Command::Restore { record, .. } => (&record.target.vhost, true),
-            Command::Set { target, .. } => (&target.vhost, false),
-            _ => return Ok(()),
-        };
         if !self.is_broker_silent && !self.refusals.contains_key(vhost) {
             let warning = self.ask(vhost).await;
             warnings.extend(warning.filter(|_| warnings.len() < WARNINGS_MAX));

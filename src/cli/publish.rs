@@ -8,10 +8,11 @@ use anyhow::{Context, bail};
 
 use super::broker_flags::BrokerArgs;
 use super::common_flags::{FormatArgs, parse_name};
+use crate::accept::check_target;
 use crate::amqp::methods;
 use crate::amqp::{Properties, Property, Publish, Table, Value};
 use crate::broker::{ChannelEvent, Connection};
-use crate::message::{check_target, headers, time};
+use crate::message::{headers, time};
 use crate::{clock, names};
 
 #[derive(clap::Args)]

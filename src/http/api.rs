@@ -263,6 +263,7 @@ async fn import(
 ) -> Result<Json<Imported>> {
     let import = Import {
         store: context.store.clone(),
+        metrics: context.metrics.clone(),
         endpoint: Some(context.endpoint.clone()),
         max_message_bytes: parameters.take("max_message_bytes", str::parse)?,
         pause: parameters.flag("pause")? != Some(false),

@@ -13,12 +13,12 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
-use super::ingress::{Arrival, Interpreter};
-use super::request_order::RequestOrder;
+use super::interpreter::{Arrival, Interpreter};
 use super::{VhostIntake, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Connection, Delivered};
+use crate::message::Action;
 use crate::names;
 use crate::store::Health;
 
@@ -29,7 +29,7 @@ const DELIVERIES_MAX: u64 = 1 << 20;
 
 struct CancelReader<'a> {
     intake: &'a VhostIntake,
-    roads: Interpreter,
+    interpreter: Interpreter,
     channels: ConsumerChannels,
     queues: BTreeSet<String>,
     waiting_ids: HashSet<Bytes>,
@@ -41,7 +41,8 @@ struct WaitingCancel {
     queue: String,
     tag: u64,
     id: Bytes,
-    step: Batch,
+    /// This batch holds the cancel alone. Unlike an entry, it does not keep the properties.
+    batch: Batch,
 }
 
 /// Reads until the store has room or `end` is cancelled.
@@ -53,7 +54,7 @@ pub async fn read_cancels(
 ) -> Result<(), BrokerError> {
     let mut reader = CancelReader {
         intake,
-        roads: intake.interpreter(link),
+        interpreter: intake.interpreter(link),
         channels: ConsumerChannels::open(link, PREFETCH, consumers_max)?,
         queues: BTreeSet::new(),
         waiting_ids: HashSet::new(),
@@ -152,17 +153,18 @@ impl CancelReader<'_> {
             routing_key,
             ..Arrival::new(delivered, properties)
         };
-        let mut step = Batch::default();
-        self.roads
-            .admit(arrival, &mut RequestOrder::new(), &mut step);
-        self.waiting_ids.extend(step.last_scheduled_id());
-        if let Some(id) = step.last_cancelled_id() {
-            step.put_cancel_in_line();
+        let Some(entry) = self.interpreter.interpret(arrival) else {
+            return;
+        };
+        self.waiting_ids.extend(entry.scheduled_id().cloned());
+        if let Some(Action::Cancel(id)) = entry.action().cloned() {
+            let mut batch = Batch::default();
+            batch.push(entry, Bytes::new());
             self.cancels.push(WaitingCancel {
                 queue: String::from_utf8_lossy(&delivered.consumer_tag).into(),
                 tag: delivered.tag,
                 id,
-                step,
+                batch,
             });
         }
     }
@@ -177,7 +179,7 @@ impl CancelReader<'_> {
         };
         let (mut batch, mut tags) = (Batch::default(), Vec::new());
         for mut cancel in self.cancels.extract_if(.., may_act) {
-            batch.append(&mut cancel.step);
+            batch.append(&mut cancel.batch);
             tags.push(cancel.tag);
         }
         if !tags.is_empty() {

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::quality::RandomState;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesOrdered;
@@ -17,13 +18,14 @@ use super::ack_counter::AckCounter;
 use super::acks::{AckAction, Acks};
 use super::arrival_stamps::{self, Stamps};
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
-use super::ingress::{Arrival, Interpreter};
+use super::interpreter::{Arrival, Interpreter};
 use super::recovery::Recovery;
-use super::request_order::{ArrivalStamp, RequestOrder};
+use super::request_order::ArrivalStamp;
 use super::{VhostIntake, last_death, poison, store_failed, user_policies};
-use crate::accept::Batch;
+use crate::accept::{Batch, Entry};
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Channel, Connection, Delivered, topology};
+use crate::message::dead_letter::wrap_unreadable;
 use crate::message::headers::QUEUE_ADDED;
 use crate::store::{Health, Outcome, StoreError, StoreFuture};
 use crate::{clock, names};
@@ -45,12 +47,11 @@ const DEATHS_BYTES_MAX: usize = 4096;
 pub struct Consumer<'a> {
     intake: &'a VhostIntake,
     recovery: &'a mut Recovery,
-    roads: Interpreter,
+    interpreter: Interpreter,
     channels: ConsumerChannels,
     frame_max: usize,
     _held_route: Channel,
     stamps: Stamps,
-    order: RequestOrder,
     acks: Acks,
     ack_counter: AckCounter,
     counter_write: Option<StoreFuture<Vec<Outcome>>>,
@@ -61,6 +62,8 @@ pub struct Consumer<'a> {
     /// When a lap that has not met its unreadable message gives up.
     slow_pass_ends_at: Option<Instant>,
     batch: Batch,
+    /// A dropped delivery is counted here and has no entry, since it is acked in its turn.
+    batch_deliveries: usize,
     batch_bytes: usize,
     /// When the batch has waited long enough. `None` if it is empty, or may wait no longer.
     linger_until: Option<Instant>,
@@ -95,13 +98,12 @@ impl<'a> Consumer<'a> {
         let now = Instant::now();
         let mut consumer = Self {
             intake,
-            roads: intake.interpreter(link),
+            interpreter: intake.interpreter(link),
             channels: ConsumerChannels::open(link, prefetch, recovery.consumers_max())?,
             recovery,
             frame_max: link.negotiated.frame_max,
             _held_route,
             stamps,
-            order: RequestOrder::new(),
             acks: Acks::new(now, store.is_shared(), record.has_earlier(), expected),
             ack_counter: record,
             counter_write: None,
@@ -109,6 +111,7 @@ impl<'a> Consumer<'a> {
             expired_at: now,
             slow_pass_ends_at: is_lap.then(|| now + SLOW_PASS_TIMEOUT),
             batch: Batch::default(),
+            batch_deliveries: 0,
             batch_bytes: 0,
             linger_until: None,
             memory_permits: Vec::new(),
@@ -148,8 +151,7 @@ impl<'a> Consumer<'a> {
         // A queue may have come back since the start.
         outages.mark_changed();
         loop {
-            self.order
-                .redeliveries
+            self.interpreter.redeliveries
                 .set_expected(self.acks.expects_redeliveries());
             // While one commit is under way, the next batch gathers.
             if (self.commits.is_empty() && self.linger_until.is_none()) || self.is_batch_full() {
@@ -172,8 +174,8 @@ impl<'a> Consumer<'a> {
                     outcome.map_err(store_failed)?;
                     self.acks.on_counter_written();
                 }
-                Some(()) = OptionFuture::from(self.order.next_poll_at().map(sleep_until)), if may_ask => {
-                    let queues = self.order.queues_to_poll(self.acks.queues());
+                Some(()) = OptionFuture::from(self.interpreter.order.next_poll_at().map(sleep_until)), if may_ask => {
+                    let queues = self.interpreter.order.queues_to_poll(self.acks.queues());
                     self.acks.request_depths(queues);
                 }
                 Some(()) = OptionFuture::from(self.slow_pass_ends_at.map(sleep_until)) => {
@@ -263,7 +265,7 @@ impl<'a> Consumer<'a> {
                 self.acks.on_depth(&queue, depth);
                 // The broker says 0 of everything for a queue that has not answered in time.
                 if depth.consumers > 0 {
-                    self.order.on_depth(&queue, depth.messages);
+                    self.interpreter.order.on_depth(&queue, depth.messages);
                 }
             }
             Input::Delivered(_) | Input::Other => {}
@@ -279,14 +281,22 @@ impl<'a> Consumer<'a> {
             }
             return Ok(());
         };
-        if self.batch.is_empty() {
+        if self.batch_deliveries == 0 {
             self.linger_until = Some(Instant::now() + LINGER);
         }
         self.memory_permits.extend(delivered.memory_permit.take());
-        self.read(&delivered).await;
         let (queue, tag) = (&delivered.consumer_tag, delivered.tag);
-        if self.batch.came_by_queue(self.ack_counter.receipt(tag)) {
-            self.acks.on_id(queue, tag);
+        self.last_tag = tag;
+        self.batch_deliveries += 1;
+        self.batch_bytes += delivered.content.properties.len() + delivered.content.body.len();
+        let mut can_wait = false;
+        if let Some((mut entry, body)) = self.read(&delivered).await {
+            if entry.scheduled_id().is_some() {
+                entry.set_receipt(self.ack_counter.receipt(tag));
+                self.acks.on_id(queue, tag);
+            }
+            can_wait = entry.can_wait(clock::now_ms() + URGENT_MS);
+            self.batch.push(entry, body);
         }
         if self.recovery.slow_pass_queue().is_some() {
             self.linger_until = None;
@@ -297,7 +307,7 @@ impl<'a> Consumer<'a> {
             });
         }
         // A redelivery is not stored early, because its cancel may be redelivered right behind it.
-        if !delivered.redelivered && !self.batch.can_last_wait(clock::now_ms() + URGENT_MS) {
+        if !delivered.redelivered && !can_wait {
             self.linger_until = None;
         }
         if self.expired_left > 0 && *queue == names::EXPIRED {
@@ -309,11 +319,9 @@ impl<'a> Consumer<'a> {
         Ok(())
     }
 
-    /// Adds exactly one step to the batch.
-    async fn read(&mut self, delivered: &Delivered) {
+    /// Returns the entry and the body to store for a delivery, or `None` if it only needs its ack.
+    async fn read(&mut self, delivered: &Delivered) -> Option<(Entry, Bytes)> {
         let (queue, content) = (&delivered.consumer_tag, &delivered.content);
-        self.last_tag = delivered.tag;
-        self.batch_bytes += content.properties.len() + content.body.len();
         let properties = match content.properties.len() > self.frame_max + DEATHS_BYTES_MAX {
             true => Err("its headers are larger than the broker's frame_max".into()),
             false => Properties::parse(&content.properties).map_err(|error| error.to_string()),
@@ -324,16 +332,16 @@ impl<'a> Consumer<'a> {
                 .on_delivery(queue, delivered.tag, fingerprint, delivered.redelivered);
         let mut properties = match properties {
             Ok(properties) => properties,
-            Err(_) if is_repeat => return self.batch.discard(),
+            Err(_) if is_repeat => return None,
             Err(error) => {
-                let queue = self.roads.target(&String::from_utf8_lossy(queue));
-                let key = delivered.routing_key.clone();
-                return poison::add_delivery(&mut self.batch, queue, key, content, &error);
+                let queue = self.interpreter.target(&String::from_utf8_lossy(queue));
+                let (key, content) = (delivered.routing_key.clone(), wrap_unreadable(content));
+                return Some(poison::dead_letter(queue, key, content, error));
             }
         };
         let expiries =
             usize::from(*queue == names::EXPIRED) + 2 * usize::from(*queue == names::HELD);
-        let mut sent = None;
+        let mut stamp = None;
         if let Some(stamp_ms) = arrival_stamps::stamp_ms(&properties.headers) {
             if self.stamps.should_detect_again() {
                 self.stamps = Stamps::detect(&self.intake.context, &self.intake.vhost).await;
@@ -345,29 +353,25 @@ impl<'a> Consumer<'a> {
                     delivered.tag,
                     last_death::count(&properties.headers) <= expiries,
                 );
-                sent = is_direct.then_some(ArrivalStamp { stamp_ms, tag });
+                stamp = is_direct.then_some(ArrivalStamp { stamp_ms, tag });
             }
         }
         let arrival = Arrival {
-            sent,
+            stamp,
             ..Arrival::new(delivered, properties)
         };
-        if is_repeat {
-            // The order still has to know of it.
-            self.roads
-                .admit(arrival, &mut self.order, &mut Batch::default());
-            return self.batch.discard();
-        }
-        self.roads.admit(arrival, &mut self.order, &mut self.batch);
+        // A repeat is interpreted too, because the order of requests has to know of it.
+        let entry = self.interpreter.interpret(arrival).filter(|_| !is_repeat)?;
+        Some((entry, content.body.clone()))
     }
 
     fn is_batch_full(&self) -> bool {
-        self.batch.len() >= BATCH_MAX || self.batch_bytes >= BATCH_BYTES_MAX
+        self.batch_deliveries >= BATCH_MAX || self.batch_bytes >= BATCH_BYTES_MAX
     }
 
     fn submit(&mut self) {
         (self.batch_bytes, self.linger_until) = (0, None);
-        if self.batch.is_empty() {
+        if std::mem::take(&mut self.batch_deliveries) == 0 {
             return;
         }
         let context = &self.intake.context;
@@ -375,7 +379,7 @@ impl<'a> Consumer<'a> {
         let (rooms, tag) = (std::mem::take(&mut self.memory_permits), self.last_tag);
         let commit = commit.map(move |outcome| {
             drop(rooms);
-            outcome.map(|()| tag)
+            outcome.map(|_| tag)
         });
         self.commits.push_back(commit.boxed());
     }

@@ -2,9 +2,7 @@
 
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Table, Value};
 use crate::message::death_history::{DEATHS, LAST_DEATH_EXCHANGE};
-
-/// The broker takes no `expiration` beyond ten years.
-const EXPIRATION_MAX_MS: u64 = 315_360_000_000;
+use crate::message::time::EXPIRATION_MAX_MS;
 
 /// The last time that a message was dead-lettered.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

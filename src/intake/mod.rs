@@ -9,7 +9,7 @@ mod binding_cycle;
 mod cancels_when_full;
 mod consumer;
 mod consumer_channels;
-mod ingress;
+mod interpreter;
 mod last_death;
 mod late_redelivery;
 pub mod poison;
@@ -38,7 +38,7 @@ use crate::store::{Health, SettingKind, StoreError};
 use crate::telemetry::Role;
 use crate::vhosts::VhostState;
 use consumer::Consumer;
-use ingress::Interpreter;
+use interpreter::Interpreter;
 use queue_outages::QueueOutages;
 use reader_lock::{Lock, Ownership};
 use recovery::Recovery;
@@ -391,6 +391,8 @@ impl VhostIntake {
             has_intake: self.options.has_intake,
             max_delay_ms: self.context.max_delay_ms,
             retry_backoff_ms: self.options.retry_backoff_ms.clone(),
+            order: request_order::RequestOrder::new(),
+            redeliveries: Default::default(),
         }
     }
 

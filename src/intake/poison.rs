@@ -24,13 +24,13 @@ use tokio::time::timeout;
 
 use super::consumer_channels::PREFETCH;
 use super::store_failed;
-use crate::accept::Batch;
+use crate::accept::{Batch, Entry, Ingress, Request};
 use crate::amqp::methods::{self, QueueCounts};
-use crate::amqp::{Close, Content, Properties, Property, Value, v1};
+use crate::amqp::{Close, Content, v1};
 use crate::broker::{Amqp1Receiver, Amqp1Session, BrokerError, ChannelEvent, Connection, topology};
 use crate::context::Context;
-use crate::message::headers::out;
-use crate::message::{Message, Reason, Target};
+use crate::message::dead_letter::wrap_amqp1;
+use crate::message::{Reason, Target};
 
 const CONNECTION_NAME: &str = "poison search";
 /// How long a trial waits for a message, which may have expired.
@@ -93,38 +93,12 @@ pub async fn remove(
     outcome
 }
 
-/// Adds the dead letter for a delivery whose properties cannot be read or sent on.
-pub fn add_delivery(batch: &mut Batch, queue: Target, key: Bytes, content: &Content, error: &str) {
-    let mut properties = wrapper("application/vnd.xdelay.amqp-0-9-1");
-    let length = Value::integer(content.properties.len() as i64);
-    properties.headers.set(out::PROPERTIES_BYTES, length);
-    let body = [&content.properties[..], &content.body].concat();
-    add(batch, queue, key, &properties, body, error);
-}
-
-fn wrapper(content_type: &str) -> Properties<'_> {
-    let mut properties = Properties::default();
-    properties.set(Property::ContentType, content_type.as_bytes());
-    properties.set(Property::DeliveryMode, &[2]);
-    properties
-}
-
-fn add(
-    batch: &mut Batch,
-    queue: Target,
-    key: Bytes,
-    properties: &Properties<'_>,
-    body: Vec<u8>,
-    error: &str,
-) {
+/// Logs that a message in `queue` is unreadable, and returns its dead letter with the body.
+pub fn dead_letter(queue: Target, key: Bytes, wrapped: Content, error: String) -> (Entry, Bytes) {
     let (vhost, name) = (&*queue.vhost, &*queue.exchange);
     tracing::warn!(vhost, queue = name, "a message is unreadable: {error}");
-    let content = Content {
-        properties: properties.encode().into(),
-        body: body.into(),
-    };
-    let message = Message::new(key, content);
-    batch.dead_letter(queue, message, Reason::Unreadable, error.into());
+    let request = Request::new(Ingress::Unknown, queue, key, wrapped.properties);
+    (request.dead_letter(Reason::Unreadable, error), wrapped.body)
 }
 
 impl PoisonSearch<'_> {
@@ -290,11 +264,10 @@ impl PoisonSearch<'_> {
     async fn store(&self, message: Vec<u8>) -> Result<(), BrokerError> {
         let mut batch = Batch::default();
         let queue = Target::new(self.vhost.clone(), self.queue);
-        let properties = wrapper("application/vnd.xdelay.amqp-1-0");
-        let (key, error) = (Bytes::new(), CONVERSION_ERROR);
-        add(&mut batch, queue, key, &properties, message, error);
+        let (entry, body) = dead_letter(queue, Bytes::new(), wrap_amqp1(message), CONVERSION_ERROR.into());
+        batch.push(entry, body);
         let commit = batch.submit(&self.context.store, &self.context.metrics);
-        commit.await.map_err(store_failed)
+        commit.await.map(drop).map_err(store_failed)
     }
 }
 

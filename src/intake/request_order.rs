@@ -13,11 +13,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hash;
 use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 use siphasher::sip128::{Hasher128, SipHasher13};
 use tokio::time::Instant;
 
-use super::late_redelivery::Redeliveries;
+use crate::message::Action;
 use crate::names;
 
 /// The most ids that a vhost remembers, at about 100 bytes each.
@@ -49,7 +50,6 @@ pub enum RequestKind {
 }
 
 pub struct RequestOrder {
-    pub redeliveries: Redeliveries,
     hasher: SipHasher13,
     queues: BTreeMap<String, QueueHistory>,
     remembered: usize,
@@ -78,12 +78,23 @@ struct LastStamps {
     tag: u64,
 }
 
+impl RequestKind {
+    /// Returns the id and the kind of a request, or `None` for a message that has no id.
+    pub fn of(action: &Action) -> Option<(&Bytes, Self)> {
+        let kind = match action {
+            Action::Cancel(_) => Self::Cancel,
+            Action::Schedule(schedule) if schedule.keep_existing => Self::Keep,
+            Action::Schedule(_) => Self::Replace,
+        };
+        Some((action.id()?, kind))
+    }
+}
+
 impl RequestOrder {
     pub fn new() -> Self {
         // Publishers choose the ids, and must not be able to find two with one hash.
         let key = || getrandom::u64().unwrap_or(0);
         Self {
-            redeliveries: Redeliveries::default(),
             hasher: SipHasher13::new_with_keys(key(), key()),
             queues: BTreeMap::new(),
             remembered: 0,

@@ -194,7 +194,7 @@ impl SinceRelease {
 }
 
 /// The reason that the broker gives for a death, unless that is a reject.
-fn automatic_reason(reason: &str) -> Option<Reason> {
+pub fn automatic_reason(reason: &str) -> Option<Reason> {
     let reasons = [Reason::Expired, Reason::Maxlen, Reason::DeliveryLimit];
     reasons.into_iter().find(|it| it.as_str() == reason)
 }

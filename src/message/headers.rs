@@ -27,6 +27,9 @@ pub const CONSUMED: [&str; 8] = [
     CANCEL,
 ];
 
+/// These headers list further routing keys, to which the broker routes copies of a message.
+pub const COPIES: [&str; 2] = ["CC", "BCC"];
+
 /// What a quorum queue adds to a message that it delivers.
 pub const QUEUE_ADDED: [&str; 2] = ["x-delivery-count", "x-acquired-count"];
 

@@ -1,10 +1,9 @@
 //! The properties that a message leaves with.
 
 use super::headers::{self, out};
-use super::properties::make_acceptable;
-use super::{Envelope, Failure, Receipt, Route, time};
+use super::{Envelope, Receipt, Route, time};
 use crate::amqp::{Malformed, Properties, Property, Value};
-use crate::clock;
+use crate::{clock, names};
 
 /// The most that release adds to the properties of a message that reaches its target. One that
 /// was dead-lettered to the sidecar also gets a copy of its [history](super::death_history).
@@ -22,10 +21,18 @@ pub struct Outgoing<'a> {
     pub only_user: Option<&'a str>,
 }
 
+impl Envelope {
+    /// Returns true if the message has been in the dead-letter queue before, and so has all the
+    /// headers of a dead letter already.
+    pub fn is_returning_dead_letter(&self) -> bool {
+        matches!(&self.route, Route::Queue { name, .. } if name == names::DEAD)
+    }
+}
+
 impl<'a> Outgoing<'a> {
     /// For the message's target.
     pub fn delivery(self) -> Result<Properties<'a>, Malformed> {
-        if self.envelope.route == Route::Reply || self.is_returning_dead_letter() {
+        if self.envelope.route == Route::Reply || self.envelope.is_returning_dead_letter() {
             return Properties::parse(&self.envelope.properties);
         }
         let mut properties = self.with_common_headers()?;
@@ -58,43 +65,8 @@ impl<'a> Outgoing<'a> {
         Ok(properties)
     }
 
-    /// For the dead-letter queue: the headers as published, and nothing that the broker would act
-    /// on or strip.
-    pub fn dead_letter(self, failure: &'a Failure) -> Result<Properties<'a>, Malformed> {
-        let mut properties = self.with_common_headers()?;
-        let expiration = properties.take(Property::Expiration);
-        let table = &mut properties.headers;
-        table.remove(out::EXPIRATION);
-        table.remove(out::QUEUE);
-        table.remove(out::DEATHS);
-        table.remove(out::DELIVERY_TIME);
-        if let Some(expiration) = expiration {
-            table.set(out::EXPIRATION, Value::text(expiration));
-        }
-        for (name, value) in &mut table.0 {
-            make_acceptable(name, value);
-            if name == b"BCC" {
-                *name = out::BCC.as_bytes();
-            } else if name.eq_ignore_ascii_case(headers::DELIVERY_TIME.as_bytes()) {
-                *name = out::DELIVERY_TIME.as_bytes();
-            }
-        }
-        if let Route::Queue { name, .. } = &self.envelope.route {
-            table.set(out::QUEUE, Value::text(name.as_bytes()));
-        }
-        table.set(out::REASON, Value::text(failure.reason.as_str().as_bytes()));
-        table.set(out::ERROR, Value::text(failure.error.as_bytes()));
-        table.set(out::EXCHANGE, Value::text(failure.exchange.as_bytes()));
-        table.set(out::ROUTING_KEY, Value::text(&*self.envelope.routing_key));
-        Ok(properties)
-    }
-
-    /// Whether it has been in the dead-letter queue before, and so has all of its headers.
-    pub fn is_returning_dead_letter(self) -> bool {
-        matches!(&self.envelope.route, Route::Queue { name, .. } if name == crate::names::DEAD)
-    }
-
-    fn with_common_headers(self) -> Result<Properties<'a>, Malformed> {
+    /// Returns the published properties with the headers that deliveries and dead letters share.
+    pub(super) fn with_common_headers(self) -> Result<Properties<'a>, Malformed> {
         let mut properties = Properties::parse(&self.envelope.properties)?;
         let foreign = self
             .only_user

@@ -7,7 +7,6 @@ use jiff::SignedDuration;
 
 use super::{headers, time};
 use crate::amqp::{SHORT_STRING_MAX, Table, Value};
-use crate::names;
 
 /// The `x-delay*` headers of one message, checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +34,26 @@ pub struct Invalid(pub String);
 /// A message's headers, to be read as a request.
 #[derive(Clone, Copy, Debug)]
 pub struct RequestHeaders<'a>(pub &'a Table<'a>);
+
+impl Action {
+    /// Returns the id that the message has, or that the cancel names.
+    pub fn id(&self) -> Option<&Bytes> {
+        match self {
+            Self::Schedule(schedule) => schedule.id.as_ref(),
+            Self::Cancel(id) => Some(id),
+        }
+    }
+}
+
+impl Schedule {
+    /// Returns a schedule with no id and no limit on lateness.
+    pub fn at(due_ms: u64) -> Self {
+        Self {
+            due_ms,
+            ..Self::default()
+        }
+    }
+}
 
 impl<'a> RequestHeaders<'a> {
     pub fn action(self, arrival_ms: u64, max_delay_ms: u64) -> Result<Action, Invalid> {
@@ -152,37 +171,6 @@ impl<'a> RequestHeaders<'a> {
     }
 }
 
-/// Refuses the sidecar's own exchanges and queues, where a released message would go round again.
-pub fn check_target(exchange: &str, routing_key: &[u8], table: &Table<'_>) -> Result<(), Invalid> {
-    let check = |name: &[u8]| {
-        let name: Vec<u8> = name
-            .iter()
-            .copied()
-            .filter(|byte| !b"\r\n".contains(byte))
-            .collect();
-        if !names::is_own(&name) {
-            return Ok(());
-        }
-        Err(Invalid(format!(
-            "the target is {}, which is xdelay's own: give one of your exchanges in {}, or one of your queues in {}",
-            describe(&Value::text(name)),
-            headers::EXCHANGE,
-            headers::ROUTING_KEY,
-        )))
-    };
-    if !exchange.is_empty() {
-        return check(exchange.as_bytes());
-    }
-    let copies = ["CC", "BCC"].map(|name| table.get_exact(name).and_then(Value::as_array));
-    copies
-        .iter()
-        .flatten()
-        .flatten()
-        .filter_map(Value::as_bytes)
-        .chain([routing_key])
-        .try_for_each(check)
-}
-
 const ID_FORMS: &str = "text of 1 to 255 bytes, or an integer";
 const NAME_FORMS: &str = "text of up to 255 bytes";
 
@@ -195,7 +183,7 @@ pub fn parse_id(value: &Value<'_>) -> Option<Bytes> {
 }
 
 /// Shows a value in an error: short, and with control characters escaped.
-fn describe(value: &Value<'_>) -> String {
+pub fn describe(value: &Value<'_>) -> String {
     const SHOWN: usize = 48;
     if let Some(text) = value.as_bytes() {
         let shown = String::from_utf8_lossy(&text[..text.len().min(SHOWN)]);
@@ -308,15 +296,5 @@ mod tests {
             Ok(5)
         );
         assert!(delay(&[first, ("X-DELAY", Value::integer(6))]).is_err());
-    }
-
-    #[test]
-    fn only_the_sidecars_own_names_are_refused_as_targets() {
-        let none = Table::default();
-        assert!(check_target("x-delayed.dead", b"key", &none).is_err());
-        assert!(check_target("", b"x-delayed", &none).is_err());
-        let copy = Table(vec![(b"CC", Value::array(&[Value::text(b"x-delayed")]))]);
-        assert!(check_target("", b"orders", &copy).is_err());
-        assert!(check_target("x-delayed-orders", b"x-delayed", &copy).is_ok());
     }
 }

@@ -15,6 +15,9 @@ pub const MILLISECOND_INSTANT_FORMS: &str = "a Unix time from 2001 on, in millis
 /// The end of the year 9998, past which a due time could not be written as RFC 3339.
 pub const LAST_DUE_MS: u64 = 253_370_764_799_999;
 
+/// The broker takes no `expiration` beyond ten years.
+pub const EXPIRATION_MAX_MS: u64 = 315_360_000_000;
+
 /// Unix times below this are seconds. In milliseconds it is 1973; in seconds, the year 5138.
 const SECONDS_BELOW: f64 = 1e11;
 

@@ -107,7 +107,7 @@ impl Preflight {
         };
         let (address, properties) = match (&envelope.failure, &envelope.route) {
             (Some(failure), _)
-                if record.target.is_dead_letters() && !outgoing.is_returning_dead_letter() =>
+                if record.target.is_dead_letters() && !envelope.is_returning_dead_letter() =>
             {
                 let declared = self.declare_dead_letters(preflight).await?;
                 (

@@ -4,6 +4,7 @@ mod letter;
 mod scan;
 
 use std::collections::BTreeSet;
+use std::mem::take;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -13,11 +14,12 @@ use super::changes::BulkFlags;
 use super::error::{Error, MATCHES_MAX, Result, ensure_single_match, run_to_completion};
 use super::filter::{Filter, Parameters};
 use super::view::{Content, Match};
+use crate::accept::{Batch, EntryResult};
 use crate::context::Context;
 use crate::intake::poison::{self, SearchOutcome};
-use crate::message::Reason;
+use crate::message::{Invalid, Reason};
 use crate::names;
-use crate::store::{Command, Health, Outcome, SettingKind};
+use crate::store::{Health, SettingKind};
 use letter::Letter;
 use scan::Scan;
 
@@ -107,7 +109,9 @@ struct Replayer {
     context: Arc<Context>,
     limit: usize,
     dry_run: bool,
-    batch: Vec<(u64, Command)>,
+    batch: Batch,
+    /// These are the delivery tags of the letters in the batch.
+    tags: Vec<u64>,
     bytes: usize,
     report: ReplayReport,
 }
@@ -176,7 +180,7 @@ pub async fn replay(
             context: context.clone(),
             limit,
             dry_run,
-            batch: Vec::new(),
+            batch: Batch::default(), tags: Vec::new(),
             bytes: 0,
             report: ReplayReport::default(),
         };
@@ -333,7 +337,8 @@ impl Visitor for Replayer {
     fn snapshot(&self) -> Option<Self> {
         self.dry_run.then(|| Self {
             context: self.context.clone(),
-            batch: Vec::new(),
+            batch: Batch::default(),
+            tags: Vec::new(),
             report: self.report.clone(),
             ..*self
         })
@@ -341,17 +346,12 @@ impl Visitor for Replayer {
 
     fn visit(&mut self, letter: Letter<'_>, tag: u64) {
         match letter.revive() {
-            Err(cause) => self.report.skip(cause),
+            Err(Invalid(cause)) => self.report.skip(cause),
             Ok(_) if self.dry_run => self.report.replayed += 1,
-            Ok((record, body)) => {
-                self.bytes += record.envelope.len() + body.len();
-                let command = Command::Schedule {
-                    record,
-                    body,
-                    keep_existing: true,
-                    receipt: None,
-                };
-                self.batch.push((tag, command));
+            Ok((entry, body)) => {
+                self.bytes += entry.request().envelope.properties.len() + body.len();
+                self.batch.push(entry, body);
+                self.tags.push(tag);
             }
         }
     }
@@ -365,15 +365,17 @@ impl Visitor for Replayer {
         if self.batch.is_empty() || !(due || self.remaining() == 0) {
             return Ok(());
         }
-        let (tags, commands): (Vec<_>, _) = self.batch.drain(..).unzip();
+        let (batch, tags) = (take(&mut self.batch), take(&mut self.tags));
         self.bytes = 0;
         if *self.context.store.health().borrow() == Health::Full {
             let text = "the store is full: free disk space, or raise --max-store-bytes";
             return Err(Error::new(StatusCode::INSUFFICIENT_STORAGE, text));
         }
-        let outcomes = self.context.store.submit(commands).await?;
+        let outcomes = batch
+            .submit(&self.context.store, &self.context.metrics)
+            .await?;
         for (tag, outcome) in tags.into_iter().zip(outcomes) {
-            if let Outcome::Stored(_) = outcome {
+            if let EntryResult::Stored { .. } = outcome {
                 scan.remove(tag);
                 self.report.replayed += 1;
             } else {

@@ -19,6 +19,7 @@ use super::buffered_socket::BufferedSocket;
 use super::metered_stream;
 use super::shared_state::{CONNECTION_BYTES, Gateway, PreLogin};
 use super::upstream::Upstream;
+use crate::accept::EntryResult;
 use crate::amqp::methods::ReplyCode;
 use crate::broker::Stream;
 use crate::clock;
@@ -52,7 +53,7 @@ pub struct Driver<'a> {
     /// the others.
     first_node: usize,
     failover: Option<BoxFuture<'a, Option<Upstream>>>,
-    commits: VecDeque<StoreFuture<()>>,
+    commits: VecDeque<StoreFuture<Vec<EntryResult>>>,
     memory_budgets: [MemoryBudget; 2],
     /// Until its client has logged in, the connection holds this share of the pre-login budget.
     /// Eviction from that budget cancels `pre_login_evicted`.
@@ -339,7 +340,7 @@ impl<'a> Driver<'a> {
             self.commits.pop_front();
             progressed = true;
             match outcome {
-                Ok(()) => self.session.on_durable(),
+                Ok(_) => self.session.on_durable(),
                 Err(error) => {
                     self.commits.clear();
                     self.session.fail(store_failed(&error));

@@ -10,16 +10,14 @@ use super::buffers::MESSAGE_OVERHEAD;
 use super::channel::{Channel, ChannelMode, ChannelState, ContentState, OUT_OF_ORDER};
 use super::consumers::Subscription;
 use super::{ConnectionState, FrameResult, Interrupt, bunny};
+use crate::accept::{Entry, Ingress, Request};
 use crate::amqp::{
-    Acknowledgement, Content, Frame, FrameKind, Method, Properties, Reader, header_fits,
+    Acknowledgement, Frame, FrameKind, Method, Properties, Reader, header_fits,
     parse_content_header, put_frame, put_header,
 };
 use crate::gateway::memory_budget::MemoryUse;
 use crate::gateway::methods;
-use crate::message::{
-    Action, Invalid, Message, Reason, RequestHeaders, Route, Schedule, Target, death_history,
-    headers,
-};
+use crate::message::{Action, Invalid, RequestHeaders, Route, Schedule, death_history, headers};
 use crate::names;
 
 /// A stream keeps a message whatever its consumer does, and other consumers read it too.
@@ -28,13 +26,10 @@ const STREAM_OFFSET: &str = "x-stream-offset";
 /// A delivery that the client does not get.
 #[derive(Debug)]
 pub struct InterceptedDelivery {
-    target: Target,
     subscription: Subscription,
     tag: u64,
     is_get: bool,
-    routing_key: Bytes,
-    properties: Bytes,
-    schedule: Result<Schedule, Invalid>,
+    entry: Entry,
     body: PartialBody,
 }
 
@@ -158,20 +153,23 @@ impl Channel {
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
         // The broker itself ends a cycle that has no front, and a message is caught only once.
         death_history::join_and_flag(table, delivery.exchange);
-        let properties = Bytes::from(properties.encode());
-        let bytes = body_bytes.saturating_add(properties.len() + MESSAGE_OVERHEAD);
+        let encoded = Bytes::from(properties.encode());
+        let bytes = body_bytes.saturating_add(encoded.len() + MESSAGE_OVERHEAD);
         // The header is the last frame of an empty message, and cannot wait once it is taken.
         if body_bytes == 0 {
             core.await_memory(MemoryUse::Store, bytes)?;
         }
+        let routing_key = method.share(delivery.routing_key);
+        let mut request = Request::new(Ingress::Intercepted, target, routing_key, encoded);
+        request.envelope.route = Route::Queue {
+            name: String::from_utf8_lossy(&source.queue).into_owned(),
+            attempt: None,
+        };
         Ok(Some(InterceptedDelivery {
-            target,
             subscription: source,
             tag: delivery.tag,
             is_get: delivery.consumer_tag.is_empty(),
-            routing_key: method.share(delivery.routing_key),
-            properties,
-            schedule,
+            entry: request.check_or_dead_letter(schedule.map(Action::Schedule), &properties),
             body: PartialBody::new(body_bytes, bytes),
         }))
     }
@@ -201,23 +199,10 @@ impl Channel {
 
 impl InterceptedDelivery {
     fn store(self, body: Bytes, core: &mut ConnectionState) {
-        let properties = self.properties;
         core.commits.add_bytes(self.body.message_bytes);
-        let mut message = Message::new(self.routing_key, Content { properties, body });
-        message.envelope.route = Route::Queue {
-            name: String::from_utf8_lossy(&self.subscription.queue).into_owned(),
-            attempt: None,
-        };
         let commit = &mut core.commits.open;
-        commit.bypassed.push(self.target.clone());
-        match self.schedule {
-            Ok(schedule) => commit.batch.schedule(self.target, schedule, message),
-            Err(Invalid(error)) => {
-                commit
-                    .batch
-                    .dead_letter(self.target, message, Reason::Invalid, error)
-            }
-        }
+        commit.bypassed.push(self.entry.request().target.clone());
+        commit.batch.push(self.entry, body);
     }
 }
 

@@ -9,17 +9,14 @@ use super::channel::{Channel, ChannelMode, ContentState, Fence, OUT_OF_ORDER};
 use super::permissions::PermissionCheck;
 use super::reply_to::DIRECT_REPLY_TO;
 use super::{ConnectionState, ControlTask, FrameResult, Interrupt};
-use crate::accept::ReplyTo;
-use crate::amqp::{Content, Frame, FrameKind, Method, Properties, Property, Publish};
+use crate::accept::{Entry, Ingress, Request};
+use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{header_fits, parse_content_header};
 use crate::broker::DryRun;
 use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
 use crate::gateway::memory_budget;
 use crate::gateway::methods::ReplyCode;
-use crate::message::{
-    ADDED_HEADERS_MAX, Action, Message, RequestHeaders, Target, check_readable, headers,
-};
-use crate::names;
+use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, headers};
 
 /// How a header frame starts: with the class `basic`, and a weight of zero.
 const BASIC_HEADER: &[u8] = &[0, 60, 0, 0];
@@ -29,11 +26,7 @@ const EXCHANGES_MAX: usize = 128;
 /// A publish that will be stored, once its body is whole.
 #[derive(Debug)]
 pub struct HeldPublish {
-    target: Target,
-    routing_key: Bytes,
-    action: Action,
-    reply_to: Option<ReplyTo>,
-    properties: Bytes,
+    entry: Entry,
     body: PartialBody,
 }
 
@@ -167,22 +160,23 @@ impl Channel {
             properties.set(Property::ReplyTo, self.await_reply_address(core)?.to_vec());
             changed = Some(Bytes::from(properties.encode()));
         }
-        check_readable(&properties).map_err(refusal)?;
-        let header_bytes = changed.as_deref().unwrap_or(encoded).len();
-        let bytes = self.check_size(header_bytes, body_bytes, core)?;
-        let is_cancel = matches!(action, Action::Cancel(_));
-        let reply_to = is_cancel.then(|| ReplyTo::of(&properties)).flatten();
-        let held = HeldPublish {
+        let encoded = changed.unwrap_or_else(|| header.share(encoded));
+        let header_bytes = encoded.len();
+        let request = Request::new(
+            Ingress::Gateway,
             target,
-            routing_key: method.share(publish.routing_key),
-            action,
-            reply_to: reply_to.filter(|to| !names::is_own(&to.queue)),
-            properties: changed.unwrap_or_else(|| header.share(encoded)),
+            method.share(publish.routing_key),
+            encoded,
+        );
+        let entry = request.check(action, &properties).map_err(refusal)?;
+        let bytes = self.check_size(header_bytes, body_bytes, core)?;
+        let held = HeldPublish {
+            entry,
             body: PartialBody::new(body_bytes as usize, bytes),
         };
         self.authorize(&held, publish, &properties, body_bytes as usize, core)?;
         if !matches!(self.mode, ChannelMode::Transaction(_)) {
-            core.await_store(!is_cancel)?;
+            core.await_store(!held.entry.is_cancel())?;
         }
         // The header is the last frame of an empty message, and cannot wait once it is taken.
         if body_bytes == 0 {
@@ -241,9 +235,9 @@ impl Channel {
     ) -> FrameResult {
         let own = DryRun::new(publish.exchange, publish.routing_key, properties);
         // The answer to a cancel is published for the client, which needs the right to do that.
-        let reply = |to: &ReplyTo| DryRun::new(b"", &to.queue, &Properties::default());
-        let probes: &[DryRun] = match &held.reply_to {
-            Some(to) => &[own, reply(to)],
+        let reply = |queue| DryRun::new(b"", queue, &Properties::default());
+        let probes: &[DryRun] = match held.entry.reply_queue() {
+            Some(queue) => &[own, reply(queue)],
             None => &[own],
         };
         if core.permissions.allow(probes, body_bytes) {
@@ -266,27 +260,17 @@ impl Channel {
         let Some((held, body)) = self.publish.collect(push)? else {
             return Ok(());
         };
-        let (properties, bytes) = (held.properties, held.body.message_bytes);
-        let content = Content { properties, body };
+        let bytes = held.body.message_bytes;
         let batch = match &mut self.mode {
             ChannelMode::Transaction(transaction) => {
-                transaction.needs_free_space |= matches!(held.action, Action::Schedule(_));
+                transaction.needs_free_space |= !held.entry.is_cancel();
                 self.uncommitted_bytes += bytes;
                 core.uncommitted_bytes += bytes;
                 &mut transaction.held
             }
             _ => &mut core.commits.open.batch,
         };
-        match held.action {
-            Action::Schedule(schedule) => {
-                batch.schedule(
-                    held.target,
-                    schedule,
-                    Message::new(held.routing_key, content),
-                );
-            }
-            Action::Cancel(id) => batch.cancel(held.target, held.routing_key, id, held.reply_to),
-        }
+        batch.push(held.entry, body);
         match &mut self.mode {
             ChannelMode::Transaction(_) => return Ok(()),
             ChannelMode::Confirm(confirms) => confirms.hold(core.commits.add_bytes(bytes)),
