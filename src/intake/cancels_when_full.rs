@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
+use super::request_order::DELIVERY_GRACE;
 use super::{VhostIntake, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
@@ -22,8 +23,6 @@ use crate::message::Action;
 use crate::names;
 use crate::store::Health;
 
-/// For deliveries that were under way when their queue was seen empty.
-const DELIVERY_GRACE: Duration = Duration::from_millis(100);
 /// After this many deliveries the reader starts again, which frees their tags.
 const DELIVERIES_MAX: u64 = 1 << 20;
 
@@ -76,7 +75,7 @@ impl CancelReader<'_> {
             let emptied = self.find_emptied().await?;
             self.read_until(Instant::now() + DELIVERY_GRACE).await?;
             if !emptied.is_empty() {
-                self.channels.ping()?;
+                self.channels.ping();
                 while !matches!(self.next().await?, Input::Pong) {}
                 self.submit_cancels(last_tag, &emptied).await?;
             }
@@ -107,9 +106,7 @@ impl CancelReader<'_> {
         &mut self,
         mut queues: BTreeSet<String>,
     ) -> Result<BTreeSet<String>, BrokerError> {
-        queues
-            .iter()
-            .try_for_each(|it| self.channels.request_depth(it))?;
+        queues.iter().for_each(|it| self.channels.request_depth(it));
         let mut answers_owed = queues.len();
         while answers_owed > 0 {
             if let Input::Depth(queue, depth) = self.next().await? {

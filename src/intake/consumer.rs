@@ -157,7 +157,7 @@ impl<'a> Consumer<'a> {
             if (self.commits.is_empty() && self.linger_until.is_none()) || self.is_batch_full() {
                 self.submit();
             }
-            self.run_ack_actions()?;
+            self.run_ack_actions();
             let may_ask = self.expired_left == 0 && self.acks.has_all_replies();
             tokio::select! {
                 biased;
@@ -204,7 +204,7 @@ impl<'a> Consumer<'a> {
         self.await_commits().await?;
         self.acks.finish();
         loop {
-            match self.run_ack_actions()? {
+            match self.run_ack_actions() {
                 Some(true) => return self.ack_counter.remove().await.map_err(store_failed),
                 Some(false) => return Ok(()),
                 None => {
@@ -223,20 +223,20 @@ impl<'a> Consumer<'a> {
     }
 
     /// Does what is due. At the end, it gives whether the queues have all of the acks.
-    fn run_ack_actions(&mut self) -> Result<Option<bool>, BrokerError> {
+    fn run_ack_actions(&mut self) -> Option<bool> {
         while let Some(action) = self.acks.next(Instant::now()) {
             match action {
                 AckAction::Ack(tag) => self.channels.ack_up_to(tag),
-                AckAction::Ping => self.channels.ping()?,
-                AckAction::RequestDepth(queue) => self.channels.request_depth(&queue)?,
+                AckAction::Ping => self.channels.ping(),
+                AckAction::RequestDepth(queue) => self.channels.request_depth(&queue),
                 AckAction::WriteCounter {
                     covered,
                     ends_earlier,
                 } => self.counter_write = Some(self.ack_counter.update(covered, ends_earlier)),
-                AckAction::End { has_all_acks } => return Ok(Some(has_all_acks)),
+                AckAction::End { has_all_acks } => return Some(has_all_acks),
             }
         }
-        Ok(None)
+        None
     }
 
     fn subscribe(&mut self) -> Result<(), BrokerError> {

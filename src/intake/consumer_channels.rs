@@ -94,20 +94,18 @@ impl ConsumerChannels {
     }
 
     /// Asks a queue for its depth, which it answers only after the acks ahead of that.
-    pub fn request_depth(&mut self, queue: &str) -> Result<(), BrokerError> {
+    pub fn request_depth(&mut self, queue: &str) {
         let (channel, _) = &mut self.channels[self.queues.get(queue).copied().unwrap_or(0)];
         channel.send(methods::declare_queue(queue, |it| it.passive = true));
-        Ok(())
     }
 
     /// Asks the channels for an answer that needs no queue. Only one ping may be unanswered.
-    pub fn ping(&mut self) -> Result<(), BrokerError> {
+    pub fn ping(&mut self) {
         for (channel, _) in &mut self.channels {
             channel.send(methods::prefetch(self.prefetch));
             self.prefetch_replies_owed += 1;
         }
         self.is_pinging = true;
-        Ok(())
     }
 
     pub fn ack_up_to(&mut self, tag: u64) {

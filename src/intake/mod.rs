@@ -34,7 +34,7 @@ use crate::amqp::Close;
 use crate::broker::{self, BrokerError, Channel, Connection, topology};
 use crate::context::Context;
 use crate::names;
-use crate::store::{Health, SettingKind, StoreError};
+use crate::store::{Command, Front, Health, Mark, ServedVhost, StoreError};
 use crate::telemetry::Role;
 use crate::vhosts::VhostState;
 use consumer::Consumer;
@@ -127,17 +127,19 @@ impl VhostIntake {
     /// and has no mark or front. One that was served stays so if only some of the rights are missing.
     fn reason_to_leave(&self, fault: &BrokerError) -> Option<VhostState> {
         let settings = self.context.store.config();
-        let has = |setting| !settings.in_vhost(setting, &self.vhost).is_empty();
+        let has_marks = !settings.settings_in::<Mark>(&self.vhost).is_empty();
+        let has_fronts = !settings.settings_in::<Front>(&self.vhost).is_empty();
+        let was_served = settings.has_served(&self.vhost);
         match fault {
             _ if self.context.configured_vhosts.contains(&self.vhost) => None,
             BrokerError::ConnectionClosed(close) if close.is_vhost_missing() => {
                 Some(VhostState::Missing)
             }
-            _ if has(SettingKind::Mark) || has(SettingKind::Front) => None,
+            _ if has_marks || has_fronts => None,
             BrokerError::ConnectionClosed(close) if close.is_vhost_refused() => {
                 Some(VhostState::Denied)
             }
-            BrokerError::ChannelClosed(Close { code: 403, .. }) if !has(SettingKind::Vhost) => {
+            BrokerError::ChannelClosed(Close { code: 403, .. }) if !was_served => {
                 Some(VhostState::Denied)
             }
             _ => None,
@@ -146,7 +148,8 @@ impl VhostIntake {
 
     async fn leave(&self, state: VhostState) -> Result<(), StoreError> {
         let context = &self.context;
-        if let Some(command) = replaced_store::forget(context, &self.vhost) {
+        if context.store.config().has_served(&self.vhost) {
+            let command = Command::clear::<ServedVhost>(&self.vhost);
             context.store.submit(vec![command]).await?;
         }
         context.vhost_states.set(&self.vhost, state);
@@ -374,7 +377,7 @@ impl VhostIntake {
             .context
             .store
             .config()
-            .in_vhost(SettingKind::Front, &self.vhost);
+            .settings_in::<Front>(&self.vhost);
         let mut queues = BTreeSet::from([names::RETRY.into()]);
         queues.extend(self.options.has_intake.then(|| names::INTAKE.into()));
         queues.extend(stored.iter().map(|(it, _)| names::front(&it.exchange)));

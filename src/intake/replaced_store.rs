@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use crate::clock;
 use crate::context::Context;
-use crate::message::Target;
-use crate::store::{Command, SettingKind};
+use crate::store::{Command, ServedVhost};
 use crate::telemetry::Notice;
 
 /// The report lasts this long, also across restarts.
@@ -16,7 +15,7 @@ const ADVICE: &str = "Messages that were pending there are not delivered unless 
 
 /// The command that records the vhost as served, unless the store has that already.
 pub fn record(context: &Context, vhost: &Arc<str>, other_store: Option<String>) -> Option<Command> {
-    let value = match other_store {
+    let replaced_at_ms = match other_store {
         Some(other_store) => {
             let vhost = &**vhost;
             tracing::error!(
@@ -24,37 +23,18 @@ pub fn record(context: &Context, vhost: &Arc<str>, other_store: Option<String>) 
                 other_store,
                 "another store served this vhost before. {ADVICE}"
             );
-            clock::now_ms().to_be_bytes().to_vec()
+            Some(clock::now_ms())
         }
         None if context.store.config().has_served(vhost) => return None,
-        None => Vec::new(),
+        None => None,
     };
-    Some(set(vhost, Some(value)))
-}
-
-/// The command that records the vhost as no longer served, unless the store has that already.
-pub fn forget(context: &Context, vhost: &Arc<str>) -> Option<Command> {
-    context
-        .store
-        .config()
-        .has_served(vhost)
-        .then(|| set(vhost, None))
-}
-
-fn set(vhost: &Arc<str>, value: Option<Vec<u8>>) -> Command {
-    Command::Set {
-        setting: SettingKind::Vhost,
-        target: Target::new(vhost.clone(), ""),
-        value: value.map(Into::into),
-        if_absent: false,
-    }
+    Some(Command::set(vhost, ServedVhost { replaced_at_ms }))
 }
 
 /// Shows the report among the problems and in the metrics, for as long as it lasts.
 pub fn report(context: &Context, vhost: &Arc<str>) {
-    let key = Target::new(vhost.clone(), "");
-    let value = context.store.config().get(SettingKind::Vhost, &key);
-    let found_ms = value.and_then(|it| Some(u64::from_be_bytes(*it.first_chunk()?)));
+    let served = context.store.config().setting::<ServedVhost>(vhost);
+    let found_ms = served.and_then(|it| it.replaced_at_ms);
     let found_ms = found_ms.filter(|it| clock::now_ms() < it.saturating_add(REPORT_MS));
     let gauge = context
         .metrics

@@ -24,7 +24,7 @@ use crate::names;
 /// The most ids that a vhost remembers, at about 100 bytes each.
 const REMEMBERED_MAX: usize = 100_000;
 /// The time for deliveries to arrive that were under way when their queue was seen empty.
-const DELIVERY_GRACE: Duration = Duration::from_millis(100);
+pub const DELIVERY_GRACE: Duration = Duration::from_millis(100);
 /// The time for an expired message to get from its queue to [`names::EXPIRED`].
 const EXPIRY_GRACE: Duration = Duration::from_secs(5);
 

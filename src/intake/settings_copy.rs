@@ -11,7 +11,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -24,7 +23,7 @@ use crate::broker::{
 use crate::context::Context;
 use crate::message::Target;
 use crate::names;
-use crate::store::{Command, SettingKind};
+use crate::store::{Command, Front, Mark, ServedVhost};
 
 /// How long to wait for a message that was counted. Another sidecar may be reading it.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -169,32 +168,22 @@ impl SettingsCopy {
 
     fn current_message(&self, holds_lock: bool) -> SettingsMessage {
         let settings = self.context.store.config();
-        let of = |setting| {
-            let text = |value: Bytes| String::from_utf8_lossy(&value).into_owned();
-            let all = settings.in_vhost(setting, &self.vhost).into_iter();
-            all.map(|(target, value)| (target.exchange.to_string(), text(value)))
-                .collect()
-        };
-        let served = settings.all(SettingKind::Vhost).into_iter();
-        let others = served.filter(|(it, _)| self.is_default() && it.vhost != self.vhost);
+        let marks = settings.settings_in::<Mark>(&self.vhost).into_iter();
+        let fronts = settings.settings_in::<Front>(&self.vhost).into_iter();
+        let served = settings.keys::<ServedVhost>();
+        let others = served.filter(|it| self.is_default() && *it != self.vhost);
         SettingsMessage {
             store: holds_lock.then(|| self.store_id()),
             is_configured: holds_lock && self.context.configured_vhosts.contains(&self.vhost),
-            marks: of(SettingKind::Mark),
-            fronts: of(SettingKind::Front),
-            vhosts: others.map(|(it, _)| it.vhost.to_string()).collect(),
+            marks: marks.map(|(target, mark)| (target.exchange.to_string(), String::from_utf8_lossy(&mark.routing_type).into())).collect(),
+            fronts: fronts.map(|(target, front)| (target.exchange.to_string(), front.name().into())).collect(),
+            vhosts: others.map(|it| it.to_string()).collect(),
         }
     }
 
     async fn adopt(&self, found: &[SettingsMessage], holds_lock: bool) -> Result<(), BrokerError> {
         let (context, settings) = (&self.context, self.context.store.config());
         let target = |exchange: &str| Target::new(self.vhost.clone(), exchange);
-        let set = |setting, target, value: &str| Command::Set {
-            setting,
-            target,
-            value: Some(value.to_owned().into()),
-            if_absent: false,
-        };
         let mut commands = Vec::new();
         let mut other_store = None;
         let is_new = |it: &&SettingsMessage| {
@@ -203,22 +192,18 @@ impl SettingsCopy {
         for content in found.iter().filter(is_new) {
             for (exchange, kind) in &content.marks {
                 // A look-up sets a mark without its routing type.
-                let lacks = settings
-                    .get(SettingKind::Mark, &target(exchange))
-                    .is_none_or(|it| it.is_empty() && !kind.is_empty());
+                let mark = settings.setting::<Mark>(&target(exchange));
+                let lacks = mark.is_none_or(|it| it.routing_type.is_empty() && !kind.is_empty());
                 if lacks && self.exists_on_broker(marks::exists, exchange).await? {
-                    commands.push(set(SettingKind::Mark, target(exchange), kind));
+                    let routing_type = kind.clone().into();
+                    commands.push(Command::set(&target(exchange), Mark { routing_type }));
                 }
             }
-            for (exchange, value) in &content.fronts {
-                if settings
-                    .get(SettingKind::Front, &target(exchange))
-                    .is_none()
-                    && self
-                        .exists_on_broker(topology::has_queue, &names::front(exchange))
-                        .await?
-                {
-                    commands.push(set(SettingKind::Front, target(exchange), value));
+            for (exchange, kind) in &content.fronts {
+                let (target, queue) = (target(exchange), names::front(exchange));
+                let lacks = !settings.has::<Front>(&target);
+                if lacks && self.exists_on_broker(topology::has_queue, &queue).await? {
+                    commands.push(Command::set(&target, Front::from_name(kind.as_bytes())));
                 }
             }
             for vhost in content.vhosts.iter().filter(|_| self.is_default()) {
@@ -242,13 +227,7 @@ impl SettingsCopy {
     async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), BrokerError> {
         let turn = self.context.controls.acquire(&self.vhost).await?;
         let target = Target::new(self.vhost.clone(), exchange);
-        let is_marked = || {
-            self.context
-                .store
-                .config()
-                .get(SettingKind::Mark, &target)
-                .is_some()
-        };
+        let is_marked = || self.context.store.config().has::<Mark>(&target);
         if !marks::exists(&turn.connection, exchange).await? && is_marked() {
             marks::declare(&turn.connection, exchange).await?;
             // A client may have deleted the exchange meanwhile, and made an ordinary one of its name.
