@@ -6,7 +6,6 @@
 //! expired ones. A queue delivers at most [`PREFETCH`] unacked messages, which is therefore the limit.
 
 use std::collections::{BTreeSet, HashSet};
-use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::time::{Instant, sleep_until};
@@ -15,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
 use super::request_order::DELIVERY_GRACE;
-use super::{VhostIntake, store_failed};
+use super::vhost_intake::{VhostIntake, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Connection, Delivered};

@@ -21,7 +21,8 @@ use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
 use super::recovery::Recovery;
 use super::request_order::ArrivalStamp;
-use super::{VhostIntake, last_death, poison, store_failed, user_policies};
+use super::vhost_intake::{VhostIntake, store_failed};
+use super::{last_death, poison, user_policies};
 use crate::accept::{Batch, Entry};
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Channel, Connection, Delivered, topology};
@@ -151,7 +152,8 @@ impl<'a> Consumer<'a> {
         // A queue may have come back since the start.
         outages.mark_changed();
         loop {
-            self.interpreter.redeliveries
+            self.interpreter
+                .redeliveries
                 .set_expected(self.acks.expects_redeliveries());
             // While one commit is under way, the next batch gathers.
             if (self.commits.is_empty() && self.linger_until.is_none()) || self.is_batch_full() {

@@ -23,7 +23,7 @@ use foldhash::quality::RandomState;
 use tokio::time::timeout;
 
 use super::consumer_channels::PREFETCH;
-use super::store_failed;
+use super::vhost_intake::store_failed;
 use crate::accept::{Batch, Entry, Ingress, Request};
 use crate::amqp::methods::{self, QueueCounts};
 use crate::amqp::{Close, Content, v1};
@@ -264,7 +264,12 @@ impl PoisonSearch<'_> {
     async fn store(&self, message: Vec<u8>) -> Result<(), BrokerError> {
         let mut batch = Batch::default();
         let queue = Target::new(self.vhost.clone(), self.queue);
-        let (entry, body) = dead_letter(queue, Bytes::new(), wrap_amqp1(message), CONVERSION_ERROR.into());
+        let (entry, body) = dead_letter(
+            queue,
+            Bytes::new(),
+            wrap_amqp1(message),
+            CONVERSION_ERROR.into(),
+        );
         batch.push(entry, body);
         let commit = batch.submit(&self.context.store, &self.context.metrics);
         commit.await.map(drop).map_err(store_failed)

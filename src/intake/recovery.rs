@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::VhostIntake;
 use super::acks::ExpectedRepeats;
 use super::consumer_channels::PREFETCH;
 use super::poison::{self, SearchOutcome};
+use super::vhost_intake::VhostIntake;
 use crate::amqp::BrokerLimit;
 use crate::broker::BrokerError;
 use crate::names;

@@ -1,13 +1,16 @@
 //! Declaring a vhost's queues again, which mends them, and reporting their depths.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::{REDECLARE_PERIOD, VhostIntake, replaced_store};
+use super::replaced_store;
+use super::vhost_intake::VhostIntake;
 use crate::broker::{BrokerError, Channel, topology};
 use crate::names;
 use crate::telemetry::{Metrics, Notice};
 
+/// The queues are declared again this often.
+pub const REDECLARE_PERIOD: Duration = Duration::from_secs(5);
 const UNREAD_INTAKE: &str = "the queue x-delayed still takes messages, and with --no-intake nobody reads it: let it drain without that flag, then delete the queue and the exchange of that name";
 
 /// These always have a consumer, and the broker says 0 for a queue that does not answer. A check with

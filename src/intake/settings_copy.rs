@@ -14,7 +14,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::{replaced_store, store_failed};
+use super::replaced_store;
+use super::vhost_intake::store_failed;
 use crate::amqp::methods;
 use crate::amqp::{Close, Properties, Property, Publish};
 use crate::broker::{
@@ -175,8 +176,17 @@ impl SettingsCopy {
         SettingsMessage {
             store: holds_lock.then(|| self.store_id()),
             is_configured: holds_lock && self.context.configured_vhosts.contains(&self.vhost),
-            marks: marks.map(|(target, mark)| (target.exchange.to_string(), String::from_utf8_lossy(&mark.routing_type).into())).collect(),
-            fronts: fronts.map(|(target, front)| (target.exchange.to_string(), front.name().into())).collect(),
+            marks: marks
+                .map(|(target, mark)| {
+                    (
+                        target.exchange.to_string(),
+                        String::from_utf8_lossy(&mark.routing_type).into(),
+                    )
+                })
+                .collect(),
+            fronts: fronts
+                .map(|(target, front)| (target.exchange.to_string(), front.name().into()))
+                .collect(),
             vhosts: others.map(|it| it.to_string()).collect(),
         }
     }

@@ -1,0 +1,78 @@
+//! Checks which of a vhost's queues have crashed or have no majority.
+
+use std::time::Duration;
+
+use super::vhost_intake::VhostIntake;
+use crate::broker::{BrokerError, Negotiated, QueueHealthCheck};
+use crate::names;
+
+const PERIOD: Duration = Duration::from_secs(5);
+/// Each check is a write to the queue's log, so the fronts take turns.
+const FRONTS_PER_ROUND: usize = 32;
+
+/// Checks the queues once before a reader consumes them. A channel that waits for a failed queue keeps
+/// what the others have sent it for up to a minute, also after its connection has closed.
+pub async fn check_before_reading(intake: &VhostIntake, terms: &Negotiated) {
+    let mut liveness = QueueHealthCheck::new(&intake.context.endpoint, &intake.vhost, terms);
+    let queues = intake.working_queues().into_iter();
+    let (fronts, others): (Vec<_>, Vec<_>) =
+        queues.partition(|it| it.starts_with(names::FRONT_PREFIX));
+    for queue in others.iter().chain(fronts.iter().take(FRONTS_PER_ROUND)) {
+        match liveness.is_down(queue).await {
+            Ok(true) => intake.set_down(queue, true),
+            Ok(false) => {}
+            Err(_) => break,
+        }
+    }
+    liveness.close().await;
+}
+
+/// Checks the vhost's queues again and again, and never returns.
+pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
+    let VhostIntake { outages, vhost, .. } = intake;
+    let mut connects = outages.connects();
+    let mut liveness = None;
+    let mut next_front = 0;
+    loop {
+        tokio::time::sleep(PERIOD).await;
+        // The broker may have been upgraded.
+        if let (Ok(true), Some(terms)) = (connects.has_changed(), &*connects.borrow_and_update()) {
+            liveness = Some(QueueHealthCheck::new(
+                &intake.context.endpoint,
+                vhost,
+                terms,
+            ));
+        }
+        let Some(liveness) = &mut liveness else {
+            continue;
+        };
+        let mut all = intake.consumed_queues();
+        all.extend([names::DEAD, names::SETTINGS].map(String::from));
+        let is_gone = |it: &&String| it.starts_with(names::FRONT_PREFIX) && !all.contains(*it);
+        let gone = Vec::from_iter(outages.changes().borrow().iter().filter(is_gone).cloned());
+        gone.iter().for_each(|it| intake.set_down(it, false));
+
+        let (fronts, mut due): (Vec<_>, Vec<_>) = all
+            .iter()
+            .partition(|it| it.starts_with(names::FRONT_PREFIX) && !outages.is_down(it));
+        next_front %= fronts.len().max(1);
+        let turn = fronts.iter().cycle().skip(next_front);
+        due.extend(turn.take(FRONTS_PER_ROUND.min(fronts.len())));
+        next_front += FRONTS_PER_ROUND;
+        for queue in due {
+            let verdict = match outages.is_down(queue) {
+                true => liveness.fails(queue).await,
+                false => liveness.is_down(queue).await,
+            };
+            match verdict {
+                Ok(is_down) => intake.set_down(queue, is_down),
+                // The queue is missing or forbidden, which the reader mends or reports.
+                Err(BrokerError::ChannelClosed(_)) => intake.set_down(queue, false),
+                Err(fault) => {
+                    tracing::debug!(vhost = &**vhost, "cannot check the queues: {fault}");
+                    break;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Holds what the parts of one vhost's intake share: which queues it reads, and how healthy it is.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::interpreter::Interpreter;
+use super::late_redelivery::Redeliveries;
+use super::queue_outages::QueueOutages;
+use super::request_order::RequestOrder;
+use crate::broker::{BrokerError, Connection};
+use crate::context::Context;
+use crate::names;
+use crate::store::{Front, StoreError};
+use crate::telemetry::Role;
+use crate::vhosts::VhostState;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Whether each vhost has the `x-delayed` exchange and queue.
+    pub has_intake: bool,
+    /// The exchanges that have a front in every vhost that a flag names.
+    pub fronts: Vec<String>,
+    pub retry_backoff_ms: Vec<u64>,
+}
+
+pub struct VhostIntake {
+    pub context: Arc<Context>,
+    pub options: Arc<Options>,
+    pub vhost: Arc<str>,
+    pub outages: QueueOutages,
+    /// How the reader itself fares. `None` until its first attempt has ended.
+    reader_status: Mutex<Option<Result<(), String>>>,
+}
+
+impl VhostIntake {
+    pub fn new(context: Arc<Context>, options: Arc<Options>, vhost: Arc<str>) -> Self {
+        Self {
+            context,
+            options,
+            vhost,
+            outages: QueueOutages::default(),
+            reader_status: Mutex::default(),
+        }
+    }
+
+    /// All queues that the reader consumes.
+    pub fn consumed_queues(&self) -> BTreeSet<String> {
+        let mut queues = self.ingress_queues();
+        queues.extend([names::EXPIRED, names::HELD].map(String::from));
+        queues
+    }
+
+    pub fn working_queues(&self) -> BTreeSet<String> {
+        let mut queues = self.consumed_queues();
+        queues.retain(|queue| !self.outages.is_down(queue));
+        queues
+    }
+
+    /// The queues that publishers' messages come in by.
+    pub fn ingress_queues(&self) -> BTreeSet<String> {
+        let stored = self
+            .context
+            .store
+            .config()
+            .settings_in::<Front>(&self.vhost);
+        let mut queues = BTreeSet::from([names::RETRY.into()]);
+        queues.extend(self.options.has_intake.then(|| names::INTAKE.into()));
+        queues.extend(stored.iter().map(|(it, _)| names::front(&it.exchange)));
+        if self.context.configured_vhosts.contains(&self.vhost) {
+            queues.extend(self.options.fronts.iter().map(|it| names::front(it)));
+        }
+        queues
+    }
+
+    pub fn interpreter(&self, link: &Connection) -> Interpreter {
+        Interpreter {
+            broker_version: link.negotiated.broker_major_minor().unwrap_or_default(),
+            vhost: self.vhost.clone(),
+            has_intake: self.options.has_intake,
+            max_delay_ms: self.context.max_delay_ms,
+            retry_backoff_ms: self.options.retry_backoff_ms.clone(),
+            order: RequestOrder::new(),
+            redeliveries: Redeliveries::default(),
+        }
+    }
+
+    pub fn set_down(&self, queue: &str, is_down: bool) {
+        if self.outages.set(queue, is_down) {
+            let vhost = &*self.vhost;
+            match is_down {
+                true => tracing::warn!(vhost, queue, "a queue has crashed or has no majority"),
+                false => tracing::info!(vhost, queue, "a queue works again"),
+            }
+            self.update_readiness();
+        }
+    }
+
+    pub fn set_reader_status(&self, verdict: Result<(), String>) {
+        *self.reader_status.lock() = Some(verdict);
+        self.update_readiness();
+    }
+
+    fn update_readiness(&self) {
+        let verdict = match (self.reader_status.lock().clone(), self.outages.problem()) {
+            (Some(Err(fault)), Some(outage)) => Err(format!("{outage}. Also, {fault}")),
+            (_, Some(outage)) => Err(outage),
+            (Some(verdict), None) => verdict,
+            (None, None) => return,
+        };
+        let up = &self.context.metrics.intake_up;
+        up.with_label_values(&[&*self.vhost])
+            .set(verdict.is_ok().into());
+        let state = match verdict {
+            Ok(()) => VhostState::Ready,
+            Err(_) => VhostState::Impaired,
+        };
+        self.context.vhost_states.set(&self.vhost, state);
+        self.context
+            .readiness
+            .set(&self.vhost, Role::Intake, verdict);
+    }
+}
+
+pub fn store_failed(error: StoreError) -> BrokerError {
+    BrokerError::Lost(format!("the store failed: {error}"))
+}

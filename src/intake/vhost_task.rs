@@ -1,0 +1,309 @@
+//! Runs one vhost's task, which connects, takes the lock, reads the queues, and reconnects after errors.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio_util::sync::CancellationToken;
+
+use super::cancels_when_full::read_cancels;
+use super::consumer::Consumer;
+use super::reader_lock::{self, FOREIGN_READER_WARNING, Lock, Ownership};
+use super::recovery::Recovery;
+use super::redeclare::{self, REDECLARE_PERIOD, Redeclarer};
+use super::settings_copy::SettingsCopy;
+use super::vhost_intake::{VhostIntake, store_failed};
+use super::{queue_checks, user_policies};
+use crate::amqp::Close;
+use crate::broker::{self, BrokerError, Channel, Connection, topology};
+use crate::names;
+use crate::store::{Command, Front, Health, Mark, ServedVhost, StoreError};
+use crate::telemetry::Role;
+use crate::vhosts::VhostState;
+
+const STANDBY_PERIOD: Duration = Duration::from_secs(1);
+const PEER_PERIOD: Duration = Duration::from_millis(250);
+/// How long the broker may take to free the lock of a lost connection.
+const UNLOCK_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the reader gets for its last acks when its connection has to end.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a poison search may go on then. One that breaks off leaves its queue out of order.
+const SEARCH_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a reader waits for the last one's consumers to go. A lost node's are counted until it is back.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl VhostIntake {
+    /// Gives the vhost back when the sidecar stops, or when the vhost need not be served.
+    pub async fn run(self) -> Arc<str> {
+        tokio::select! {
+            () = self.keep_reading() => self.vhost.clone(),
+            never = queue_checks::keep_checking(&self) => never,
+        }
+    }
+
+    async fn keep_reading(&self) {
+        let (stop, vhost) = (&self.context.stop, &*self.vhost);
+        let mut pauses = broker::backoff();
+        let mut recovery = Recovery::default();
+        loop {
+            let started = Instant::now();
+            let Err(fault) = self.run_connection(&mut recovery).await else {
+                return;
+            };
+            if let Some(state) = self.reason_to_leave(&fault)
+                && self.leave(state).await.is_ok()
+            {
+                tracing::warn!(vhost, "this vhost is not served: {fault}");
+                return;
+            }
+            tracing::warn!(vhost, "cannot read the intake: {fault}");
+            self.set_reader_status(Err(fault.to_string()));
+            if started.elapsed() > REDECLARE_PERIOD || recovery.take_progress() {
+                pauses = broker::backoff();
+            }
+            let pause = tokio::time::sleep(pauses.next().unwrap_or_default());
+            if stop.run_until_cancelled(pause).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    /// A vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user
+    /// and has no mark or front. One that was served stays so if only some of the rights are missing.
+    fn reason_to_leave(&self, fault: &BrokerError) -> Option<VhostState> {
+        let settings = self.context.store.config();
+        let has_marks = !settings.settings_in::<Mark>(&self.vhost).is_empty();
+        let has_fronts = !settings.settings_in::<Front>(&self.vhost).is_empty();
+        let was_served = settings.has_served(&self.vhost);
+        match fault {
+            _ if self.context.configured_vhosts.contains(&self.vhost) => None,
+            BrokerError::ConnectionClosed(close) if close.is_vhost_missing() => {
+                Some(VhostState::Missing)
+            }
+            _ if has_marks || has_fronts => None,
+            BrokerError::ConnectionClosed(close) if close.is_vhost_refused() => {
+                Some(VhostState::Denied)
+            }
+            BrokerError::ChannelClosed(Close { code: 403, .. }) if !was_served => {
+                Some(VhostState::Denied)
+            }
+            _ => None,
+        }
+    }
+
+    async fn leave(&self, state: VhostState) -> Result<(), StoreError> {
+        let context = &self.context;
+        if context.store.config().has_served(&self.vhost) {
+            let command = Command::clear::<ServedVhost>(&self.vhost);
+            context.store.submit(vec![command]).await?;
+        }
+        context.vhost_states.set(&self.vhost, state);
+        context.readiness.forget(&self.vhost, Role::Intake);
+        redeclare::remove_gauges(&context.metrics, &self.vhost);
+        Ok(())
+    }
+
+    /// One connection's life. It ends well only when the sidecar stops.
+    async fn run_connection(&self, recovery: &mut Recovery) -> Result<(), BrokerError> {
+        let stop = &self.context.stop;
+        let open = Connection::open(&self.context.endpoint, &self.vhost, "intake");
+        let Some(link) = stop.run_until_cancelled(open).await.transpose()? else {
+            return Ok(());
+        };
+        self.outages.on_connect(&link.negotiated);
+        let started = Instant::now();
+        let outcome = self.serve(&link, recovery).await;
+        if let Some(fault) = link.close_reason() {
+            recovery.on_error(&fault, started.elapsed());
+        }
+        link.close().await;
+        outcome
+    }
+
+    async fn serve(&self, link: &Connection, recovery: &mut Recovery) -> Result<(), BrokerError> {
+        let stop = &self.context.stop;
+        let mut copy = SettingsCopy::new(self.context.clone(), self.vhost.clone());
+        let mut survey = Redeclarer::new(self);
+        let mut outage = std::pin::pin!(self.outages.await_another());
+        let (mut control, lock) = tokio::select! {
+            biased;
+            () = stop.cancelled() => return Ok(()),
+            fault = &mut outage => return Err(fault),
+            turn = self.await_lock(link, recovery, &mut copy, &mut survey) => turn?,
+        };
+        let update_copy = async {
+            self.outages.await_up(names::SETTINGS).await;
+            copy.keep_updating(link).await
+        };
+        let end = stop.child_token();
+        let finish_timeout = match recovery.suspects_poison() {
+            true => SEARCH_FINISH_TIMEOUT,
+            false => FINISH_TIMEOUT,
+        };
+        let mut consume = std::pin::pin!(self.consume(link, recovery, &end));
+        let fault = tokio::select! {
+            outcome = &mut consume => return outcome,
+            Err(fault) = keep_redeclaring(survey, &mut control, lock) => fault,
+            fault = outage => fault,
+            never = update_copy => never,
+            never = user_policies::watch_canary(&self.context, &self.vhost, link) => never,
+        };
+        end.cancel();
+        let _ = tokio::time::timeout(finish_timeout, consume).await;
+        Err(fault)
+    }
+
+    /// Waits until this sidecar is the one that reads the vhost's queues.
+    async fn await_lock(
+        &self,
+        link: &Connection,
+        recovery: &Recovery,
+        copy: &mut SettingsCopy,
+        survey: &mut Redeclarer<'_>,
+    ) -> Result<(Channel, Lock), BrokerError> {
+        recovery.search_settings(self).await?;
+        // A store that has served the vhost has its settings already.
+        let skips_copy = self.outages.is_down(names::SETTINGS)
+            && self.context.store.config().has_served(&self.vhost);
+        let mut health = self.context.store.health();
+        let connected_at = Instant::now();
+        let is_anothers = !skips_copy && copy.is_claimed_by_another(link).await?;
+        loop {
+            let _ = health.wait_for(Health::is_up).await;
+            let mut control = link.channel().await?;
+            let ownership = match is_anothers {
+                true => Ownership::Foreign,
+                false => reader_lock::acquire(&mut control, &self.context.store).await?,
+            };
+            let pause = match ownership {
+                Ownership::Ours(lock) => {
+                    // The last reader may still be storing what the broker now delivers again.
+                    self.context
+                        .store
+                        .wait_for_other_instances()
+                        .await
+                        .map_err(store_failed)?;
+                    if !skips_copy {
+                        copy.restore(link).await?;
+                    }
+                    survey.run(&mut control).await?;
+                    self.context
+                        .vhost_states
+                        .set(&self.vhost, VhostState::Ready);
+                    return Ok((control, lock));
+                }
+                Ownership::Peer => {
+                    if survey.is_due() {
+                        survey.run(&mut control).await?;
+                    }
+                    drop(control);
+                    self.set_reader_status(Ok(()));
+                    PEER_PERIOD
+                }
+                Ownership::Foreign => {
+                    // The channel may have a consumer on the lock, which must not stay for long.
+                    drop(control);
+                    copy.update(link, false).await;
+                    // Just after a fault, the holder may be this sidecar's own last connection.
+                    let has_failed =
+                        self.context.vhost_states.state(&self.vhost) == Some(VhostState::Impaired);
+                    if !has_failed || connected_at.elapsed() > UNLOCK_TIMEOUT {
+                        self.set_reader_status(Err(FOREIGN_READER_WARNING.into()));
+                        tracing::warn!(vhost = &*self.vhost, "{}", FOREIGN_READER_WARNING);
+                    }
+                    STANDBY_PERIOD
+                }
+            };
+            // Two that start together see each other, and must not come back together.
+            let jitter = broker::backoff().next().unwrap_or_default();
+            tokio::time::sleep(pause + jitter).await;
+        }
+    }
+
+    /// Reads until `end` is cancelled. While the store is full, it reads only the cancels.
+    async fn consume(
+        &self,
+        link: &Connection,
+        recovery: &mut Recovery,
+        end: &CancellationToken,
+    ) -> Result<(), BrokerError> {
+        let mut health = self.context.store.health();
+        end.run_until_cancelled(queue_checks::check_before_reading(self, &link.negotiated))
+            .await;
+        let mut is_first = true;
+        while !end.is_cancelled() {
+            let now = health.borrow_and_update().clone();
+            // A connection's first ordinary reader starts at once, and looks out for late redeliveries.
+            let must_wait = match now {
+                Health::Ready => !is_first || recovery.suspects_poison(),
+                _ => now == Health::Full,
+            };
+            is_first = false;
+            if must_wait {
+                match end.run_until_cancelled(self.await_handover(link)).await {
+                    Some(outcome) => outcome?,
+                    None => break,
+                }
+            }
+            match now {
+                Health::Ready => {
+                    let deadline = async {
+                        end.cancelled().await;
+                        tokio::time::sleep(SEARCH_FINISH_TIMEOUT).await;
+                    };
+                    tokio::select! {
+                        search = recovery.search(self) => search?,
+                        () = deadline => {}
+                    }
+                    if !end.is_cancelled() {
+                        let consumer = Consumer::start(self, link, recovery).await?;
+                        consumer.run(end).await?;
+                    }
+                }
+                Health::Full => {
+                    self.set_reader_status(Ok(()));
+                    recovery.take_expected(&[]);
+                    // An unreadable message can be removed only when there is room for it.
+                    match recovery.suspects_poison() {
+                        true => _ = end.run_until_cancelled(health.changed()).await,
+                        false => read_cancels(self, link, recovery.consumers_max(), end).await?,
+                    }
+                }
+                // Another instance may still reach the store, and can then take the queues.
+                Health::Unavailable(cause) => return Err(BrokerError::Lost(cause)),
+                Health::Failed(_) => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until the queues have taken back what the last reader held. Before that, a new consumer
+    /// would get later messages first, and so a cancel ahead of its message.
+    async fn await_handover(&self, link: &Connection) -> Result<(), BrokerError> {
+        let all = async {
+            for queue in self.working_queues() {
+                topology::await_consumers(link, &queue, 0).await?;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(HANDOVER_TIMEOUT, all)
+            .await
+            .unwrap_or(Ok(()))
+    }
+}
+
+async fn keep_redeclaring(
+    mut survey: Redeclarer<'_>,
+    control: &mut Channel,
+    mut lock: Lock,
+) -> Result<(), BrokerError> {
+    loop {
+        // Nothing is due on this channel but the news that it has ended.
+        match tokio::time::timeout(REDECLARE_PERIOD, control.next()).await {
+            Ok(event) => drop(event?),
+            Err(_) => {
+                lock.check(control).await?;
+                survey.run(control).await?;
+            }
+        }
+    }
+}
