@@ -1,8 +1,26 @@
-//! Which messages release has taken.
+//! This file tracks the messages that release has claimed, and the lease that covers them.
 //!
-//! Claims live in memory only. What survives a crash is the lease: a durable time, with a list of
-//! the claimed messages that are due after it. It costs one write a second, where a mark would cost
-//! one a message. The list is empty unless release has stalled or the clock has gone back.
+//! After a crash, the store has to know which messages the broker may already have, because a
+//! cancel of those cannot be promised. Claims live in memory only, since a write for each would be
+//! slow. What survives is the *lease*: a durable time, with a list of the claimed messages that are
+//! due after that time. The lease costs one write a second. Its list is empty unless release has
+//! stalled or the clock has gone back.
+//!
+//! # Example
+//!
+//! Message A is due at 10.0 s, B at 12.5 s and C at 14.0 s.
+//!
+//! 1. At 10.0 s release asks for A. No lease covers A, so the store first syncs a lease until 12.0
+//!    s, and then hands A out.
+//! 2. At 11.1 s release claims another message. Less than half of the lease is left, so the store
+//!    renews it until 13.1 s, and the claim does not wait for that.
+//! 3. At 11.5 s the process crashes. The next start finds the lease, and puts in doubt what is
+//!    stored and due by 13.1 s. That is A, which the broker may have, and B, which was never
+//!    claimed. Both are released when due, and a cancel of either is too late. A cancel of C is
+//!    still certain, and so is one of any message that is accepted after the start.
+//!
+//! Suppose instead that there is no crash, and that the broker never confirms A. Two seconds after
+//! the last renewal, the store ends the lease and lists A. A crash then puts only A in doubt.
 
 use foldhash::HashMap;
 use itertools::Itertools;
@@ -40,6 +58,11 @@ pub struct Claim {
 impl Claims {
     /// Claims a message whose row has not been read yet. [`Self::complete`] follows that read.
     pub fn insert(&mut self, target_id: u64, entry: Entry) {
+        debug_assert!(self.covers(entry.time), "the lease does not cover a claim");
+        debug_assert!(
+            !self.is_claimed(entry.sequence),
+            "a message is claimed twice"
+        );
         let (location, body_key) = (Location::without_hashes(target_id, entry), None);
         self.claimed
             .insert(entry.sequence, Claim { location, body_key });
@@ -106,6 +129,12 @@ impl Claims {
         let all = claimed.map(|it| (it.sequence, it.time)).chain(in_doubt);
         let beyond = all.filter(|(_, due_ms)| Some(*due_ms) > lease_ms);
         beyond.sorted_unstable().dedup().collect()
+    }
+
+    /// Returns true if a crash would leave every claimed or doubtful message in doubt.
+    pub fn are_all_durable(&self) -> bool {
+        let beyond = self.beyond_lease(self.lease_ms);
+        beyond.iter().all(|(it, _)| self.listed.contains_key(it))
     }
 
     pub fn covers(&self, due_ms: u64) -> bool {

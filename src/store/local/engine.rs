@@ -295,6 +295,10 @@ impl Engine {
             drop(state);
             journal.commit()?;
             self.state.lock().claims.lease_ms = restart.lease_ms;
+            debug_assert!(
+                self.state.lock().claims.are_all_durable(),
+                "a claim is neither covered nor listed"
+            );
             Ok(())
         })
     }

@@ -1,4 +1,14 @@
-//! What the store holds right now: the tables, seen through the layers that they do not have yet.
+//! This file holds the store's current state: the tables, seen through the two memtables.
+//!
+//! The store keeps these invariants. Debug assertions check them, so the simulation trips on a
+//! breach.
+//!
+//! - Sequences only rise, and each row is added once and removed once.
+//! - A target has totals and a wheel only while it has messages, and its totals add up its rows'
+//!   sizes.
+//! - At most one memtable is frozen, and checkpoints write the generations in order.
+//! - No row, body or wheel entry stays in the tables after its message has left.
+//! - A message has at most one claim, and the lease covers or lists every claimed message.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -79,7 +89,13 @@ impl StoreState {
     pub fn apply(&mut self, change: Change) -> Result<(), Error> {
         match change {
             Change::Follows(_) | Change::Check(_) => {}
-            Change::RestartState(restart) => self.restart = restart,
+            Change::RestartState(restart) => {
+                debug_assert!(
+                    restart.next_sequence >= self.restart.next_sequence,
+                    "the sequence has gone back"
+                );
+                self.restart = restart;
+            }
             Change::AddTarget(target_id, target) => {
                 let totals = TargetTotals {
                     target,
@@ -89,6 +105,10 @@ impl StoreState {
                 self.add_target(target_id, totals);
             }
             Change::Add(location, row) => {
+                debug_assert!(
+                    location.entry.sequence >= self.restart.next_sequence,
+                    "a sequence is used twice"
+                );
                 let target = self.target_mut(location.target_id)?;
                 target.totals.messages += 1;
                 target.totals.bytes += u64::from(location.entry.size);
@@ -100,6 +120,11 @@ impl StoreState {
                 let totals = &mut self.target_mut(location.target_id)?.totals;
                 totals.messages -= 1;
                 totals.bytes -= u64::from(location.entry.size);
+                debug_assert_eq!(
+                    totals.messages == 0,
+                    totals.bytes == 0,
+                    "a target's bytes have drifted"
+                );
                 if totals.messages == 0
                     && let Some(target) = self.targets.remove(&location.target_id)
                 {
@@ -108,6 +133,10 @@ impl StoreState {
                 }
                 self.claims.remove(location.entry.sequence);
                 self.lost.remove(&location.entry.sequence);
+                debug_assert!(
+                    !self.is_removed(location.entry.sequence),
+                    "a row is removed twice"
+                );
                 self.active.remove(location);
             }
             Change::AddBody(key, body) => self.active.add_body(key, body),
@@ -128,6 +157,7 @@ impl StoreState {
 
     /// Sets the active layer aside for a checkpoint, as the end of `generation`.
     pub fn freeze(&mut self, generation: u64) {
+        debug_assert!(self.frozen.is_none(), "a frozen memtable would be dropped");
         let mut memtable = std::mem::take(&mut self.active);
         for (target_id, totals) in &mut memtable.totals {
             *totals = self

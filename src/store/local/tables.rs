@@ -138,6 +138,11 @@ impl Tables {
 
     /// A checkpoint: adds a layer in one durable commit.
     pub fn write(&self, memtable: &Memtable, header: &Header) -> Result<(), Error> {
+        debug_assert_eq!(
+            header.generation,
+            self.generation() + 1,
+            "a checkpoint skips or repeats a journal"
+        );
         let transaction = self.begin_write()?;
         write_memtable(&transaction, memtable)?;
         self.commit(transaction, header, None)
