@@ -29,22 +29,23 @@ use super::entry::Entry;
 use super::format::Location;
 use crate::store::Position;
 
-/// How far ahead of the clock a lease reaches. It is renewed halfway.
+/// A lease reaches this far ahead of the clock, and is renewed halfway.
 pub const LEASE_MS: u64 = 2000;
 
 #[derive(Debug, Default)]
 pub struct Claims {
-    /// By sequence. A place has its names once the row has been read.
+    /// The claims are keyed by sequence.
     claimed: HashMap<u64, Claim>,
-    /// The due times of messages that were superseded while claimed, or put back with no word from
-    /// the broker, by sequence.
+    /// These messages were superseded while claimed, or unclaimed without a reply from the broker.
+    /// The map gives their due times by sequence.
     in_doubt: HashMap<u64, u64>,
-    /// The lease's list as the journal has it: due times by sequence.
-    pub listed: HashMap<u64, u64>,
-    /// The lease that is on the disk and not about to be shortened.
+    /// This is the lease's list as the journal has it, with due times by sequence.
+    pub lease_list: HashMap<u64, u64>,
+    /// A claim may rely on a lease until this time, which is durable and not about to be shortened.
     pub lease_ms: Option<u64>,
-    /// The first sequence that the commit under way has rescheduled a message to. A crash would
-    /// take that message back to a time which the lease may not cover, so it cannot be claimed yet.
+    /// The commit in progress has rescheduled a message to this sequence, and perhaps others to
+    /// later ones. A crash would take such a message back to a due time that the lease may not
+    /// cover, so it cannot be claimed yet.
     pub first_unsynced_move: Option<u64>,
 }
 
@@ -97,7 +98,7 @@ impl Claims {
         self.is_claimed(sequence) || self.in_doubt.contains_key(&sequence)
     }
 
-    /// Leaves a claimed message in doubt, however it is put back.
+    /// Puts a claimed message in doubt, which it stays in when its claim ends.
     pub fn put_in_doubt(&mut self, sequence: u64) {
         if let Some(claim) = self.claimed.get(&sequence) {
             self.in_doubt.insert(sequence, claim.location.entry.time);
@@ -114,15 +115,16 @@ impl Claims {
     pub fn remove(&mut self, sequence: u64) {
         self.claimed.remove(&sequence);
         self.in_doubt.remove(&sequence);
-        self.listed.remove(&sequence);
+        self.lease_list.remove(&sequence);
     }
 
-    /// Puts in doubt what the last run has listed.
+    /// Puts in doubt the messages that the previous run has left in the lease's list.
     pub fn resume(&mut self) {
-        self.in_doubt.clone_from(&self.listed);
+        self.in_doubt.clone_from(&self.lease_list);
     }
 
-    /// The sequence and due time of each message in doubt that this lease does not cover, in order.
+    /// Returns the sequence and due time of each claimed or doubtful message that this lease would
+    /// not cover, in order.
     pub fn beyond_lease(&self, lease_ms: Option<u64>) -> Vec<(u64, u64)> {
         let claimed = self.claimed.values().map(|claim| claim.location.entry);
         let in_doubt = self.in_doubt.iter().map(|(it, due_ms)| (*it, *due_ms));
@@ -134,7 +136,9 @@ impl Claims {
     /// Returns true if a crash would leave every claimed or doubtful message in doubt.
     pub fn are_all_durable(&self) -> bool {
         let beyond = self.beyond_lease(self.lease_ms);
-        beyond.iter().all(|(it, _)| self.listed.contains_key(it))
+        beyond
+            .iter()
+            .all(|(it, _)| self.lease_list.contains_key(it))
     }
 
     pub fn covers(&self, due_ms: u64) -> bool {

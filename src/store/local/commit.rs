@@ -1,4 +1,5 @@
-//! Turning commands into changes.
+//! This file turns commands into changes of the journal and the state, by implementing the shared
+//! [`Rules`] for the local store.
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -16,10 +17,11 @@ use crate::store::rules::{FoundClaim, Pending, Rules, Status};
 use crate::store::setting::decode_number;
 use crate::store::{EncodedSetting, IntakeReader, MessageKey, Record};
 
-/// Sequences stay below this, whatever receipts are restored.
+/// A restored receipt cannot raise the next sequence beyond this number.
 const SEQUENCE_MAX: u64 = 1 << 62;
 
-/// Part of a commit. Each change takes effect in memory at once, so that the next command sees it.
+/// A commit carries out some of its commands under one hold of the state's lock. Each change takes
+/// effect in memory at once, so that the next command sees it.
 pub struct Commit<'a, 'b> {
     pub repairer: &'a dyn Repairer,
     pub state: &'a mut StateGuard<'b>,
@@ -39,23 +41,24 @@ pub trait Repairer {
     fn repair(&self, error: Error, file: u64, tries: &mut usize) -> Result<(), Error>;
 }
 
-/// A message that a command has looked up.
+/// A command has looked up this message, and may remove or move it.
 pub struct FoundMessage {
     row: Row,
     record: Record,
     status: Status,
 }
 
-/// What others are told once the commit is durable.
+/// The engine passes these on once the commit is durable.
 #[derive(Default)]
 pub struct Notifications {
-    /// The earliest due time that was added or put back, by owner.
+    /// This is the earliest due time that the commit has added or unclaimed, by target id.
     pub due: HashMap<u64, (Target, u64)>,
     pub settings: Vec<EncodedSetting>,
 }
 
 impl Commit<'_, '_> {
-    /// A row does not say so itself. Like any lookup, this lets claims in.
+    /// Returns true if the message no longer holds its id, which its row does not show. Like any
+    /// lookup, this may unlock the state, so that claims can happen meanwhile.
     fn is_superseded(&mut self, sequence: u64, record: &Record) -> Result<bool, Error> {
         let Some(key) = record.key() else {
             return Ok(false);
@@ -97,7 +100,7 @@ impl Commit<'_, '_> {
         body_key.map_or(Ok(()), |key| self.change(Change::RemoveBody(key)))
     }
 
-    /// Looks something up, and again after a repair if that meets damage.
+    /// Runs a lookup. If the lookup meets damage, this repairs the tables and runs it again.
     fn read<T>(
         &mut self,
         read: impl Fn(&mut StateGuard<'_>) -> Result<T, Error>,
@@ -229,7 +232,8 @@ impl Rules for Commit<'_, '_> {
         Ok(())
     }
 
-    /// An older copy of this store must not hand out a restored receipt again.
+    /// Skips past a restored receipt, which an older copy of this store would otherwise hand out
+    /// again.
     fn reserve(&mut self, receipt: Receipt) -> Result<(), Error> {
         let unused = self.state.restart.next_sequence..SEQUENCE_MAX;
         if receipt.origin == self.state.id && unused.contains(&receipt.number) {

@@ -1,7 +1,7 @@
-//! Naming the messages that damage has cost, and keeping what is left of them.
+//! This file reports the messages that damage has cost, and keeps what is left of them.
 //!
 //! Each repair leaves two files in the folder `damaged`. `TIME-COUNT.jsonl` has a line for each of
-//! its COUNT messages, and `TIME-COUNT.pages` has the damaged pages as they were.
+//! its COUNT lost messages, and `TIME-COUNT.pages` has the damaged pages as they were.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufWriter, Write};
@@ -26,18 +26,18 @@ const UNFINISHED: &str = "unfinished";
 
 static REPAIRS: AtomicU64 = AtomicU64::new(0);
 
-/// Something that could not be read, with as much of it as is known.
+/// A loss is one line of a report. It describes something unreadable, as far as that is known.
 #[derive(Debug, Default, Serialize)]
 pub struct Loss {
     pub cause: &'static str,
-    /// How many messages it is known to have cost.
+    /// The loss is known to have cost this many messages.
     pub messages: u64,
     pub receipt: Option<String>,
     pub vhost: Option<String>,
     pub exchange: Option<String>,
     pub due: Option<String>,
     pub id: Option<String>,
-    /// What is left of the message as it was stored. It ends with the body.
+    /// This is what is left of the stored message. The bytes end with the body.
     pub bytes_base64: Option<String>,
 }
 
@@ -52,7 +52,7 @@ pub struct LostMessage {
     pub has_explicit_receipt: bool,
 }
 
-/// The list of one repair, while it is written.
+/// A repair writes its list of losses through this report.
 pub struct DamageReport {
     folder: PathBuf,
     list: BufWriter<File>,
@@ -158,7 +158,7 @@ impl DamageReport {
     }
 }
 
-/// The messages in the lists that an operator has not removed yet.
+/// Counts the lost messages in the reports that an operator has not removed yet.
 pub fn damaged_messages(data_folder: &Path) -> u64 {
     let count = |file: fs::DirEntry| {
         let name = file.file_name().into_string().ok()?;
@@ -177,7 +177,7 @@ pub fn log_correction(file: &str, offset: u64) {
     tracing::warn!(offset, "corrected damage in {file}: check the disk");
 }
 
-/// How often this process has corrected a bit or rebuilt the tables.
+/// Returns how often this process has corrected a bit or rebuilt the tables.
 pub fn repairs() -> u64 {
     REPAIRS.load(Relaxed)
 }

@@ -1,4 +1,5 @@
-//! The local store without its threads: every step is a call, and the time is an argument.
+//! This file commits, checkpoints and renews the lease. The engine is the local store without its
+//! threads: each step is a call and the time is an argument, so that the simulation can drive it.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -20,15 +21,16 @@ use super::tables::Tables;
 use crate::store::rules::Rules;
 use crate::store::{Command, Config, Outcome, WakeQueue};
 
-/// A layer is frozen once it takes this much memory, or its journal this much disk. Together they
-/// bound memory and the replay after a crash.
+/// A memtable is frozen once it takes this much memory, or its journal takes [`JOURNAL_BYTES`] of
+/// disk. The two limits bound memory and the replay after a crash.
 const MEMTABLE_BYTES: usize = 14 << 20;
 const JOURNAL_BYTES: u64 = 16 << 20;
-/// A checkpoint copies the pages that lose a row, and the old ones are free only some checkpoints
-/// later. So it plans on one part in this many of the disk's room, or a full store could not drain.
+/// A checkpoint copies each page that loses a row, and the old page is free only some checkpoints
+/// later. So a checkpoint may rewrite only one part in this many of the free disk space, or a full
+/// store could not drain.
 const FREE_SPACE_SHARE: u64 = 8;
 const FREE_SPACE_MIN: u64 = 8 << 20;
-/// Commands carried out before a claim gets its turn.
+/// A commit carries out this many commands before it lets a claim have the state's lock.
 const COMMANDS_PER_LOCK: usize = 32;
 /// Work that still meets damage after this many repairs fails.
 const REPAIRS_MAX: usize = 3;
@@ -38,17 +40,18 @@ pub struct Engine {
     pub(super) seed: Seed,
     pub wake_queue: WakeQueue,
     pub config: Config,
-    /// Taken after `journal`, and never held across a read or a write of the disk.
+    /// This lock is taken after `journal`, and is never held across a read or a write of the disk.
     pub(super) state: Mutex<StoreState>,
     pub(super) journal: Mutex<Journal>,
     pub(super) tables: Mutex<Tables>,
-    /// How often the tables have moved to another file.
+    /// This counts how often the tables have moved to another file.
     file_number: AtomicU64,
-    /// Where a repair puts its files. It comes last, so that the folder's lock outlasts the rest.
+    /// A repair puts its files in this folder, and an engine without one cannot repair. The field
+    /// comes last, so that the folder stays locked until the files are closed.
     pub(super) folder: OnceLock<Arc<Folder>>,
 }
 
-/// New tables, and if a repair has made them, the messages that it has lost.
+/// A replacement is a new set of tables, with their losses if a repair has made them.
 type Replacement = (Tables, Option<Losses>);
 
 impl Engine {
@@ -66,8 +69,8 @@ impl Engine {
         }
     }
 
-    /// Carries out the commands, and returns once they are durable. After an error the engine is
-    /// of no more use: memory is ahead of the disk.
+    /// Carries out the commands, and returns once they are durable. After an error the engine is of
+    /// no more use, because its memory is ahead of the disk.
     pub fn commit(
         &self,
         commands: impl IntoIterator<Item = Command>,
@@ -76,7 +79,7 @@ impl Engine {
     }
 
     /// Locks the journal for `write`, unless an earlier write has failed. Another commit would make
-    /// durable whatever part of its changes that one had pushed.
+    /// a part of that failed write durable.
     fn with_journal<T>(
         &self,
         write: impl FnOnce(&mut Journal) -> Result<T, Error>,
@@ -125,17 +128,19 @@ impl Engine {
         Ok(outcomes)
     }
 
-    /// Every commit ends by removing what a repair has set aside. This one does no more.
+    /// Removes the messages that a repair has lost. Every commit ends with that, so an empty one
+    /// will do.
     pub(super) fn remove_lost(&self) -> Result<(), Error> {
         self.commit([]).map(drop)
     }
 
-    /// Lets messages that are due by `now_ms`, and a little after, be claimed.
+    /// Syncs a lease under which the messages that are due by `now_ms`, and a little later, can be
+    /// claimed.
     pub fn renew_lease(&self, now_ms: u64) -> Result<(), Error> {
         self.update_restart_state(|restart| restart.lease_ms = Some(now_ms + LEASE_MS))
     }
 
-    /// Ends the lease, so that a crash leaves in doubt only the messages that really are.
+    /// Ends the lease, so that a crash leaves in doubt only the messages that were really claimed.
     pub fn end_lease(&self) -> Result<(), Error> {
         self.update_restart_state(|restart| restart.lease_ms = None)
     }
@@ -144,7 +149,7 @@ impl Engine {
         self.state.lock().claims.lease_ms
     }
 
-    /// Whether the active layer is large enough to be frozen, with this much left on the disk.
+    /// Returns true if the active memtable is large enough to be frozen, given the free disk space.
     pub fn needs_checkpoint(&self, writable_bytes: u64) -> bool {
         let length = self.journal.lock().length;
         let memtable = &self.state.lock().active;
@@ -154,7 +159,7 @@ impl Engine {
                 > writable_bytes.max(FREE_SPACE_MIN) / FREE_SPACE_SHARE
     }
 
-    /// Whether the active layer has any changes.
+    /// Returns true if the active memtable has any changes.
     pub fn is_dirty(&self) -> bool {
         !self.state.lock().active.is_empty()
     }
@@ -163,7 +168,8 @@ impl Engine {
         self.state.lock().frozen.is_some()
     }
 
-    /// Sets the active layer aside for [`Self::checkpoint`], unless one is waiting for it already.
+    /// Freezes the active memtable for [`Self::checkpoint`] and starts a new journal, unless a
+    /// frozen memtable is waiting already.
     pub fn freeze(&self) -> Result<(), Error> {
         self.with_journal(|journal| {
             if !self.is_frozen() {
@@ -175,7 +181,7 @@ impl Engine {
         })
     }
 
-    /// Writes the frozen layer to the tables. Commits and claims go on meanwhile.
+    /// Writes the frozen memtable to the tables. Commits and claims go on meanwhile.
     pub fn checkpoint(&self) -> Result<(), Error> {
         let tables = self.tables.lock();
         let Some(frozen) = self.state.lock().frozen.clone() else {
@@ -194,7 +200,8 @@ impl Engine {
         std::mem::swap(&mut state.bloom, &mut bloom);
         let _old = state.replace_snapshot(snapshot);
         state.frozen = None;
-        // The old layer and snapshot are dropped after the lock, since that takes a while.
+        // The old memtable and snapshot are dropped after the lock, because dropping them takes a
+        // while.
         drop(state);
         Ok(())
     }
@@ -247,8 +254,8 @@ impl Engine {
         totals.fold((0, 0), TargetTotals::add_to)
     }
 
-    /// Moves on to the tables that `make` makes of the current ones, and says whether it made any.
-    /// Checkpoints wait meanwhile.
+    /// Replaces the tables with those that `make` derives from them. Returns false if `make`
+    /// returns none. Checkpoints wait meanwhile.
     pub(super) fn replace_tables(
         &self,
         make: impl FnOnce(&Tables) -> Result<Option<Replacement>, Error>,
@@ -264,17 +271,19 @@ impl Engine {
         if let Some(losses) = losses {
             losses.set_aside(&mut state, tables.generation())?;
             state.bloom = BloomFilter::default();
-            // A checkpoint may have met the damage after its commit.
+            // A checkpoint may have met the damage after its commit, and its memtable is then in
+            // the new tables already.
             state
                 .frozen
                 .take_if(|frozen| frozen.1.generation == tables.generation());
         }
         self.file_number.fetch_add(1, Ordering::Release);
-        // The old snapshot closes the old file, after the lock.
+        // Dropping the old snapshot closes the old file, which must not happen under the lock.
         drop(state);
         Ok(true)
     }
 
+    /// Changes the restart state and the lease's list in one durable commit.
     pub(super) fn update_restart_state(
         &self,
         update: impl FnOnce(&mut RestartState),
@@ -284,10 +293,11 @@ impl Engine {
             update(&mut state.restart);
             let restart = state.restart.clone();
             journal.push(&Change::RestartState(restart.clone()));
-            // A shorter lease binds at once, and a longer one when it is durable.
+            // Claims are bound by a shorter lease at once, and may use a longer one only once it is
+            // durable.
             state.claims.lease_ms = state.claims.lease_ms.min(restart.lease_ms);
             let listed = state.claims.beyond_lease(restart.lease_ms);
-            if !(listed.is_empty() && state.claims.listed.is_empty()) {
+            if !(listed.is_empty() && state.claims.lease_list.is_empty()) {
                 let change = Change::LeaseList(listed);
                 journal.push(&change);
                 state.apply(change)?;

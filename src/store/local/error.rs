@@ -27,7 +27,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Once redb has been refused a page, it fails in ways of its own.
+    /// Returns true if a repair may help. Any error of redb counts, because redb fails in ways of
+    /// its own once it has been refused a damaged page.
     pub(super) fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged(_) | Self::Redb(_))
     }

@@ -1,4 +1,5 @@
-//! What the journals add to a damaged store's tables, read past any gaps in them.
+//! This file reads the journals of a damaged store for a repair or a salvage, past any gaps in
+//! them.
 
 use std::collections::BTreeMap;
 
@@ -16,22 +17,23 @@ use crate::store::{Position, SettingKind};
 
 #[derive(Default)]
 pub struct JournalScan {
-    /// By sequence.
+    /// The journals have added these rows and not removed them. The map is by sequence.
     pub added: BTreeMap<u64, Row>,
     /// The journals have added these bodies and not removed them. The map is by key.
     pub bodies: HashMap<u64, Bytes>,
     pub removed: SequenceSet,
     pub targets: HashMap<u64, Target>,
     pub settings: BTreeMap<(SettingKind, Target), Option<Bytes>>,
-    /// If not, any message may have been released, cancelled or moved in the part that is missing.
+    /// If the journals are not complete, any message may have been released, cancelled or moved in
+    /// a gap.
     pub is_complete: bool,
-    /// The messages that were added in a gap, as far as the sequences around it tell.
+    /// These sequences were added in a gap, as far as the sequences around the gap tell.
     pub skipped: Vec<u64>,
-    /// How much of a last commit was dropped, because it never finished.
+    /// This many bytes of a last commit were dropped, because that commit never finished.
     pub unfinished_bytes: usize,
     restart: RestartState,
     lease_list: HashMap<u64, u64>,
-    /// The most messages that the gaps since the last known sequence could hold.
+    /// The gaps since the last known sequence could hold at most this many messages.
     hidden_max: u64,
 }
 
@@ -46,7 +48,8 @@ impl JournalScan {
             generations.extend([1, 2].map(|ahead| header.generation + ahead));
         }
         if !scan.is_complete {
-            // Whatever the files hold is better than nothing.
+            // The expected generations may be gone, so the scan also takes any others that the
+            // files hold.
             generations.extend(journal.generations()?);
             generations.sort_unstable();
             generations.dedup();
@@ -74,10 +77,10 @@ impl JournalScan {
         Ok(scan)
     }
 
-    /// Whether a message may have been released, by what a start would make of the lease.
+    /// Returns true if a start would put the message at this position in doubt.
     pub fn is_in_doubt(&self, position: Position) -> bool {
         Some(position.due_ms) <= self.restart.lease_ms
-            || self.restart.doubts(position)
+            || self.restart.is_in_doubt(position)
             || self.lease_list.contains_key(&position.sequence)
     }
 
@@ -119,7 +122,8 @@ impl JournalScan {
         Ok(())
     }
 
-    /// Sequences rise by one for each message. A start skips far more than a gap could hold.
+    /// Notes the sequences that are missing ahead of this one. Sequences rise by one for each
+    /// message, and a start skips far more of them than a gap could hold.
     fn note_sequence(&mut self, sequence: u64) {
         let next = self.restart.next_sequence;
         if sequence.saturating_sub(next) <= std::mem::take(&mut self.hidden_max) {

@@ -1,7 +1,7 @@
-//! Finding messages in the tables and the layers together.
+//! This file finds messages in the tables and the memtables together.
 //!
-//! A read of the tables may wait for the disk, so the store's lock is given up for it. Whatever a
-//! caller knew of the state before one of these calls may have changed after it.
+//! A read of the tables may wait for the disk, so these functions unlock the state for that read.
+//! Whatever a caller knew of the state before one of these calls may have changed after it.
 
 use std::sync::Arc;
 
@@ -15,12 +15,13 @@ use super::state::StoreState;
 use super::tables::Snapshot;
 use crate::store::{MessageKey, Position, Stored};
 
-/// The most entries that a long scan looks at under one hold of the lock.
+/// A long scan merges at most this many entries under one hold of the state's lock.
 pub const SCAN_BATCH: usize = 4096;
 
 pub type StateGuard<'a> = MutexGuard<'a, StoreState>;
 
-/// What `read` finds in the tables that are the current ones when the lock is back.
+/// Runs `read` on the tables with the state unlocked, and again if the tables were replaced
+/// meanwhile.
 pub fn from_tables<T>(
     state: &mut StateGuard<'_>,
     read: impl Fn(&Snapshot) -> Result<T, Error>,
@@ -28,7 +29,8 @@ pub fn from_tables<T>(
     loop {
         let (snapshot, read) = (state.snapshot.clone(), &read);
         let used = Arc::downgrade(&snapshot);
-        // The last owner of a snapshot may have a file to close.
+        // The closure drops the snapshot outside the lock, since its last owner may have a file to
+        // close.
         let found = MutexGuard::unlocked(state, move || read(&snapshot))?;
         if used.as_ptr() == Arc::as_ptr(&state.snapshot) {
             return Ok(found);
@@ -52,7 +54,8 @@ pub fn find(state: &mut StateGuard<'_>, key: &MessageKey) -> Result<Option<(Row,
     {
         return Ok(Some(found));
     }
-    // A target whose only message is replaced gets a new number, and so its ids new names.
+    // A target whose only message is replaced gets a new target id, which changes the hashes of its
+    // ids. So the lookup repeats until the hash stays the same.
     let mut tried = None;
     while let Some(hash) = hash_of(state, key).filter(|hash| tried != Some(*hash)) {
         if let Some(found) = find_by_hash(state, key, hash)? {
@@ -79,8 +82,9 @@ fn find_by_hash(
     key: &MessageKey,
     hash: u64,
 ) -> Result<Option<(Row, Stored)>, Error> {
-    let recent = |state: &StoreState| with_key(state, key, state.memtable_rows_with_hash(hash));
-    let found = recent(state)?;
+    let in_memtables =
+        |state: &StoreState| with_key(state, key, state.memtable_rows_with_hash(hash));
+    let found = in_memtables(state)?;
     if found.is_some() || !state.bloom.may_contain(hash) {
         return Ok(found);
     }
@@ -92,11 +96,11 @@ fn find_by_hash(
         }
         Ok(rows)
     })?;
-    // It may have been replaced meanwhile.
-    with_key(state, key, rows)?.map_or_else(|| recent(state), |found| Ok(Some(found)))
+    // The message may have been replaced during the read, and its new row is then in a memtable.
+    with_key(state, key, rows)?.map_or_else(|| in_memtables(state), |found| Ok(Some(found)))
 }
 
-/// Up to `count` of an owner's entries, from `from` up to and including `until_ms`.
+/// Returns up to `count` of a target's entries, from `from` up to and including `until_ms`.
 pub fn entries(
     state: &mut StateGuard<'_>,
     target_id: u64,
@@ -110,7 +114,7 @@ pub fn entries(
         let range = from_tables(state, |it| it.read_range(target_id, from, until_ms, enough))?;
         let before = found.len();
         found.extend(state.scan(target_id, &range, from).take(count - before));
-        // Later scans need not walk past the same cancelled messages again.
+        // Moving the cursor saves later scans from walking past the same cancelled messages again.
         if let Some(first) = found.get(before).map(|it| it.position()).or(range.rest())
             && let Some(target) = state.targets.get_mut(&target_id)
             && target.cursor >= from
@@ -124,8 +128,10 @@ pub fn entries(
     }
 }
 
-/// The pending message with this key, if it is among these rows. An index that a repair has made
-/// anew may also have superseded ones. Those are in doubt, and were mostly accepted earlier.
+/// Returns the pending message with this key, if it is among these rows.
+///
+/// A hash index that a repair has rebuilt may also lead to superseded messages. Those are in doubt,
+/// and were mostly accepted earlier than the holder of the id, so they rank lower.
 fn with_key(
     state: &StoreState,
     key: &MessageKey,

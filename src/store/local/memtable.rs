@@ -1,6 +1,7 @@
-//! The changes of one journal generation, held in memory until they are in the tables.
+//! This file holds the changes of one journal generation in memory, until a checkpoint writes them
+//! to the tables.
 //!
-//! A message that comes and goes within one layer leaves nothing, and never reaches the tables.
+//! A message that comes and goes within one memtable leaves nothing, and never reaches the tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,24 +14,25 @@ use super::tombstones::Tombstones;
 use crate::message::Target;
 use crate::store::SettingKind;
 
-/// About what the maps take for each message, beside its row.
+/// The maps take about this much memory for each row or body, beside its bytes.
 const OVERHEAD_BYTES: usize = 160;
 
 #[derive(Debug, Default)]
 pub struct Memtable {
-    /// By sequence.
+    /// The encoded rows are keyed by sequence.
     pub rows: BTreeMap<u64, Bytes>,
     /// These are the bodies that are stored apart from their rows, by key.
     pub bodies: BTreeMap<u64, Bytes>,
-    /// The wheel entries of `rows`, by owner.
+    /// These are the wheel entries of `rows`, each with the target id of its wheel.
     pub entries: BTreeSet<(u64, Entry)>,
-    /// Every name that `entries` has had, which is quicker to ask.
+    /// This set has every hash that `entries` has ever had, and is quicker to ask.
     pub hashes: HashSet<u64>,
     pub tombstones: Tombstones,
-    /// The sequences of the older rows whose ids this layer takes out of the wheel of names.
+    /// This memtable takes the ids of these older rows out of the hash index.
     pub superseded: HashSet<u64>,
     pub settings: BTreeMap<(SettingKind, Target), Option<Bytes>>,
-    /// The owners whose account changed. Their values are filled in when the layer is frozen.
+    /// The totals of these targets have changed. The values are filled in when the memtable is
+    /// frozen, and stay `None` for a target that has no messages left.
     pub totals: HashMap<u64, Option<TargetTotals>>,
     pub memory_bytes: usize,
 }

@@ -1,7 +1,13 @@
-//! The store in a folder: a journal in front of a timing wheel in redb.
+//! This module is the store in a data folder: a journal, memtables and a timing-wheel index over
+//! redb.
 //!
-//! A commit is one append to the journal, and a change to a layer in memory. When the layer has
-//! grown, another thread writes it to redb in one transaction. Reads see redb through the layers.
+//! A commit is one append to the journal, and a change to a memtable. When the memtable has grown,
+//! another thread writes it to redb in one transaction, which is a checkpoint. Reads see redb
+//! through the memtables.
+//!
+//! This file implements [`Backend`], by sending writes to `writer` and reads to blocking threads.
+//! Both call the `engine`, which is the place to start reading. `row`, `body` and `format` say what
+//! is stored. `repair` and `salvage` deal with damage.
 
 mod bit_correction;
 mod blobs;
@@ -67,7 +73,7 @@ use super::{
 use crate::message::{Receipt, Target};
 use writer::{Inner, WriterRequest};
 
-/// Each takes a thread, and that its own memory, while thousands of targets may be due.
+/// Each running claim takes a thread with memory of its own, and thousands of targets may be due.
 const CLAIMS_AT_ONCE: usize = 4;
 
 #[derive(Clone)]
@@ -103,7 +109,7 @@ impl Local {
         reply.map(move |reply| reply.map_err(stopped)).boxed()
     }
 
-    /// A read that meets damage is made again, after a repair.
+    /// Runs a read on a blocking thread. If the read meets damage, it runs again after a repair.
     fn read<T: Send + 'static>(
         &self,
         read: impl Fn(&Inner) -> Result<T, Error> + Send + 'static,

@@ -1,4 +1,5 @@
-//! Claims, lists and counts. Each holds the store's lock briefly, and reads the tables outside it.
+//! This file serves claims, lookups, listings, counts and exports. Each holds the state's lock
+//! briefly, and reads the tables outside it.
 
 use std::sync::Arc;
 
@@ -20,20 +21,21 @@ use crate::store::{
     TargetFilter, TargetStats,
 };
 
-/// A claim reads the wheel up to this far ahead, for those that follow it.
+/// A claim reads the wheel up to this far ahead of the clock, for the claims that follow it.
 const READ_AHEAD_MS: u64 = 1000;
 const EXPORT_BATCH_BYTES: usize = 1 << 20;
 
-/// What a claim would take.
+/// A plan says which entries a claim would take, and which entry it would leave as the first.
 #[derive(Default)]
 struct ClaimPlan {
     taken: Vec<Entry>,
     next: Option<Entry>,
-    /// Whether `next` has to wait for the commit that is under way.
+    /// This is true if `next` cannot be claimed until the commit in progress is durable.
     awaits_sync: bool,
 }
 
-/// What only the state knows of a message. With the snapshot of the same moment, that is all of it.
+/// A read of a row begins under the state's lock, with what only the state knows of the message. It
+/// finishes outside the lock, in the snapshot of the same moment.
 struct RowRead {
     sequence: u64,
     memtable_row: Option<Bytes>,
@@ -41,7 +43,8 @@ struct RowRead {
 }
 
 impl Engine {
-    /// `None` if a message is due that the lease does not cover: renew it, and claim again.
+    /// Claims due messages. Returns `None` if the lease does not cover one of them: the caller then
+    /// has to renew the lease and claim again.
     pub fn claim(&self, claim: &ClaimRequest) -> Result<Option<ClaimedBatch>, Error> {
         let mut state = self.state.lock();
         let (mut fresh, mut least) = (None, 0);
@@ -100,7 +103,7 @@ impl Engine {
         claims.into_iter().for_each(|it| state.claims.complete(it));
         Ok(Some(ClaimedBatch {
             messages,
-            // The commit that is under way posts to the agenda when it is done.
+            // If the next message awaits a commit, that commit wakes the target when it is durable.
             next: plan
                 .next
                 .filter(|_| !plan.awaits_sync)
@@ -108,7 +111,7 @@ impl Engine {
         }))
     }
 
-    /// Whether the lease will soon hold claims up.
+    /// Returns true if the lease has to be renewed, or it would soon hold claims up.
     pub fn needs_lease(&self, now_ms: u64) -> bool {
         self.state.lock().claims.needs_renewal(now_ms)
     }
@@ -138,7 +141,8 @@ impl Engine {
             let read =
                 |it: &Snapshot| it.read_range(HASH_INDEX, Position::at(first), last, |_, _| false);
             let range = lookup::from_tables(&mut state, read)?;
-            // A target that was empty meanwhile has a new number, and so its ids have new names.
+            // A target that was empty meanwhile has a new target id, and so its ids have new
+            // hashes.
             if state.target_ids.get(target) == Some(&target_id) {
                 break (target_id, range);
             }
@@ -169,7 +173,7 @@ impl Engine {
         let wanted = query.max_messages.saturating_add(1);
         let mut first: Vec<(Entry, u64)> = Vec::new();
         for (floor, target_id) in self.selected(&query.targets) {
-            // Once the page is full, a target matters only if it has something earlier.
+            // Once the page is full, a further target matters only if it has an earlier message.
             let until_ms = first
                 .get(wanted - 1)
                 .map_or(query.until_ms, |(last, _)| last.time);
@@ -247,8 +251,9 @@ impl Engine {
         Ok(target_stats)
     }
 
-    /// Gives `send` everything as of the last checkpoint, until it returns false. After a repair it
-    /// goes on in the new tables, which may have later messages too.
+    /// Passes every message as of the last checkpoint to `send` in batches, until `send` returns
+    /// false. After a repair the export goes on in the new tables, which may have later messages
+    /// too.
     pub fn export(&self, mut send: impl FnMut(Vec<Loaded>) -> bool) -> Result<(), Error> {
         let mut next = 0;
         self.with_repair(|| self.export_from(&mut next, &mut send))
@@ -287,14 +292,14 @@ impl Engine {
         Ok(())
     }
 
-    /// Adds the doubt that is not written in the rows.
+    /// Adds the doubt that comes from claims and crashes, which is not written in the rows.
     fn add_doubts<'a>(&self, messages: impl Iterator<Item = &'a mut Stored>) {
         let state = self.state.lock();
         messages.for_each(|it| it.in_doubt |= state.is_in_doubt(it.position()));
     }
 
-    /// For each selected target, a position that none of its messages is ahead of, and its number.
-    /// The earliest comes first.
+    /// Returns the id of each selected target, with a position that none of its messages is ahead
+    /// of. The earliest position comes first.
     fn selected(&self, filter: &TargetFilter) -> Vec<(Position, u64)> {
         let state = self.state.lock();
         let claimed = state.claims.first_positions();
@@ -324,7 +329,7 @@ impl Engine {
 }
 
 impl ClaimPlan {
-    /// `None` if the stretch is too short to tell.
+    /// Plans a claim, or returns `None` if the range of entries is too short to tell.
     fn of(
         state: &StoreState,
         target_id: u64,
@@ -362,7 +367,7 @@ impl RowRead {
         }
     }
 
-    /// For a message whose due time, and so whose doubt, is known only once its row is read.
+    /// Begins the read of a message whose due time, and so whose doubt, only its row can tell.
     fn without_doubt(state: &StoreState, sequence: u64) -> Self {
         Self {
             sequence,
@@ -371,7 +376,8 @@ impl RowRead {
         }
     }
 
-    /// Also returns the message's body, if that is stored apart and a memtable has it.
+    /// Begins a read, and also returns the message's body if that is stored apart and a memtable
+    /// has it.
     fn with_body(state: &StoreState, entry: Entry) -> Result<(Self, Option<Bytes>), Error> {
         let read = Self::of(state, entry);
         // A body is never newer than its row, so a row in the tables has its body there too.

@@ -1,4 +1,4 @@
-//! Reading all that can be read of a data folder, without changing it.
+//! This file reads all that can be read of a data folder for `xdelay salvage`, without changing it.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -31,14 +31,14 @@ const UNACCOUNTED: &str = "these messages were lost along with their index. Copi
 const UNFINISHED: &str = "the last commit never finished, so nobody was told that it had";
 const OTHER_FORMAT: &str = "the format file names no format that this version knows";
 
-/// Settings come first, and messages in order of acceptance.
+/// A salvage yields its settings first, and then its messages in order of acceptance.
 pub enum Salvaged {
     Setting(SettingKind, Target, Bytes),
     Message(Loaded),
     Loss(Loss),
 }
 
-/// A file that may be missing, and whose unreadable blocks read as zeros.
+/// A damaged file may be missing altogether, and its unreadable blocks read as zeros.
 #[derive(Debug)]
 struct DamagedFile(Option<File>);
 

@@ -20,11 +20,11 @@ use super::state::StoreState;
 use super::tables::Tables;
 use crate::store::EncodedSetting;
 
-/// A message can be released before its commit is on the disk. If that commit is lost, its
-/// sequence is skipped, and so its receipt is not given to another.
+/// Each start skips at least this many sequences. A message can be released before its commit is
+/// durable, and if a crash loses that commit, its receipt must not be given to another message.
 const SEQUENCE_GAP: u64 = 1 << 20;
-/// Each start skips up to this many more, at random, so that a copy of the folder does not give out
-/// the receipts that the original has since.
+/// Each start skips up to this many more sequences at random, so that a copy of the folder does not
+/// give out the receipts that the original has given out since.
 const SEQUENCE_SCATTER: u64 = 1 << 36;
 
 /// Locks a data folder and opens its store, after a repair if the tables are damaged.
@@ -51,8 +51,8 @@ pub fn open_folder(path: &Path, max_bytes: Option<u64>) -> Result<(Arc<Folder>, 
 }
 
 impl Engine {
-    /// Opens a store, or starts one if its files are empty. Both random numbers are new for each
-    /// call. Receipts give `random` away, and nothing does `secret`.
+    /// Opens a store, or creates one if its files are empty. Both random numbers have to be new for
+    /// each call. Receipts reveal `random`, and nothing reveals `secret`.
     pub fn open(
         tables: impl StorageBackend,
         journals: JournalFiles,
@@ -104,7 +104,8 @@ impl Engine {
             engine.upgrade()?;
         }
         engine.resume(SEQUENCE_GAP + random % SEQUENCE_SCATTER)?;
-        // From the first checkpoint on, the tables can tell that a journal is missing.
+        // A new store makes a checkpoint at once, because only then can the tables tell that a
+        // journal is missing.
         if generation == 1 {
             engine.freeze()?;
             engine.checkpoint()?;
@@ -112,7 +113,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Takes the steps that [`super::upgrade`] describes.
+    /// Upgrades a store of format 2, in the steps that [`super::upgrade`] describes.
     fn upgrade(&self) -> Result<(), Error> {
         tracing::info!("upgrading the data folder, which reads every message once");
         self.checkpoint()?;
@@ -129,14 +130,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Turns what the last run left of its lease into doubt, and says what the store holds.
+    /// Turns the previous run's lease into doubt, skips sequences, and fills the configuration and
+    /// the wake queue from the store.
     fn resume(&self, skipped: u64) -> Result<(), Error> {
         self.state.lock().claims.resume();
         self.update_restart_state(|restart| {
             restart.next_sequence += skipped;
             if let Some(lease_ms) = restart.lease_ms.take() {
-                restart.doubts.retain(|&(older_ms, _)| older_ms > lease_ms);
-                restart.doubts.push((lease_ms, restart.next_sequence));
+                restart.crashes.retain(|&(older_ms, _)| older_ms > lease_ms);
+                restart.crashes.push((lease_ms, restart.next_sequence));
             }
         })?;
         let state = self.state.lock();

@@ -35,25 +35,26 @@ pub struct StoreState {
     pub seed: Seed,
     pub restart: RestartState,
     pub active: Memtable,
-    /// The layer that the next checkpoint writes, and the header that goes with it.
+    /// The next checkpoint writes this memtable, along with this header.
     pub frozen: Option<Arc<(Memtable, Header)>>,
     pub snapshot: Arc<Snapshot>,
-    /// Of the names in `snapshot`.
+    /// The filter covers the hashes in `snapshot`.
     pub bloom: BloomFilter,
-    /// Of the wheels in `snapshot`.
+    /// Claims keep here what they have read of the wheels in `snapshot`.
     pub read_ahead: ReadAhead,
     pub target_ids: HashMap<Target, u64>,
     pub targets: HashMap<u64, TargetState>,
     pub settings: BTreeMap<(SettingKind, Target), Bytes>,
     pub claims: Claims,
-    /// The messages that a repair has set aside, by sequence, until a commit has removed them.
+    /// A repair has lost these messages, which stay hidden until a commit removes them. The map is
+    /// by sequence.
     pub lost: BTreeMap<u64, Location>,
 }
 
-/// A target's account, and where scans of its wheel can start.
+/// The store keeps this in memory for each target that has messages.
 pub struct TargetState {
     pub totals: TargetTotals,
-    /// No unclaimed message is ahead of this.
+    /// No unclaimed message is ahead of this position, so a claim's scan can start there.
     pub cursor: Position,
 }
 
@@ -78,14 +79,15 @@ impl StoreState {
             claims: Claims::default(),
             lost: BTreeMap::new(),
         };
-        state.claims.listed.extend(header.lease_list);
+        state.claims.lease_list.extend(header.lease_list);
         for (target_id, totals) in totals {
             state.add_target(target_id, totals);
         }
         Ok(state)
     }
 
-    /// The one way that stored data changes, both live and when the journal is replayed.
+    /// Applies a change. Stored data changes in no other way, both in a commit and in the replay of
+    /// a journal.
     pub fn apply(&mut self, change: Change) -> Result<(), Error> {
         match change {
             Change::Follows(_) | Change::Check(_) => {}
@@ -150,12 +152,12 @@ impl StoreState {
                 self.active.settings.insert(key, value);
             }
             Change::Supersede(id_entry) => self.active.supersede(id_entry),
-            Change::LeaseList(listed) => self.claims.listed = listed.into_iter().collect(),
+            Change::LeaseList(listed) => self.claims.lease_list = listed.into_iter().collect(),
         }
         Ok(())
     }
 
-    /// Sets the active layer aside for a checkpoint, as the end of `generation`.
+    /// Freezes the active memtable for a checkpoint, as the end of `generation`.
     pub fn freeze(&mut self, generation: u64) {
         debug_assert!(self.frozen.is_none(), "a frozen memtable would be dropped");
         let mut memtable = std::mem::take(&mut self.active);
@@ -169,18 +171,24 @@ impl StoreState {
             id: self.id,
             generation,
             restart: self.restart.clone(),
-            lease_list: self.claims.listed.clone().into_iter().sorted().collect(),
+            lease_list: self
+                .claims
+                .lease_list
+                .clone()
+                .into_iter()
+                .sorted()
+                .collect(),
         };
         self.frozen = Some(Arc::new((memtable, header)));
     }
 
-    /// Moves on to the tables of a later checkpoint, or another file. Gives the old ones.
+    /// Switches to the tables of a later checkpoint or of another file. Returns the old snapshot.
     pub fn replace_snapshot(&mut self, snapshot: Snapshot) -> Arc<Snapshot> {
         self.read_ahead = ReadAhead::default();
         std::mem::replace(&mut self.snapshot, snapshot.into())
     }
 
-    /// Puts back what a claim has taken and could not read.
+    /// Unclaims the messages that a claim has taken and could not read.
     pub fn undo_claim(&mut self, target_id: u64, taken: &[Entry]) {
         taken
             .iter()
@@ -190,22 +198,23 @@ impl StoreState {
         }
     }
 
-    /// An owner's entries in order, from `from` to the end of a stretch of the current tables.
+    /// Merges a range of the current tables with the memtables. Returns the target's entries in
+    /// order, from `from` to the end of that range.
     pub fn scan(
         &self,
         target_id: u64,
         range: &EntryRange,
         from: Position,
     ) -> impl Iterator<Item = Entry> {
-        let recent =
+        let scan_memtable =
             move |memtable| Memtable::scan(memtable, target_id, Entry::before(from), range.to);
-        let frozen = self.memtables().skip(1).flat_map(recent);
+        let frozen = self.memtables().skip(1).flat_map(scan_memtable);
         let stored = range.entries_from(from).iter().copied();
-        let entries = recent(&self.active).merge(frozen).merge(stored);
+        let entries = scan_memtable(&self.active).merge(frozen).merge(stored);
         entries.filter(|entry| !self.is_removed(entry.sequence))
     }
 
-    /// The row, unless only the tables have it.
+    /// Returns the encoded row if a memtable has it.
     pub fn memtable_row(&self, sequence: u64) -> Option<Bytes> {
         self.memtables()
             .find_map(|memtable| memtable.rows.get(&sequence).cloned())
@@ -256,14 +265,15 @@ impl StoreState {
             || self.lost.contains_key(&sequence)
     }
 
-    /// Whether a layer has taken the row's id out of an older layer or the tables.
+    /// Returns true if a memtable has taken the row's id out of an older memtable or the tables.
     pub fn is_superseded(&self, sequence: u64) -> bool {
         self.memtables().any(|it| it.superseded.contains(&sequence))
     }
 
-    /// Doubt that is not written in the row itself.
+    /// Returns true if a claim or a crash has put the message in doubt. Its row may hold more
+    /// doubt.
     pub fn is_in_doubt(&self, position: Position) -> bool {
-        self.claims.is_in_doubt(position.sequence) || self.restart.doubts(position)
+        self.claims.is_in_doubt(position.sequence) || self.restart.is_in_doubt(position)
     }
 
     pub fn target_mut(&mut self, target_id: u64) -> Result<&mut TargetState, Error> {

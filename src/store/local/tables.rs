@@ -1,4 +1,5 @@
-//! The redb file: everything up to the last checkpoint.
+//! This file opens, writes and copies the tables in redb, which hold everything up to the last
+//! checkpoint.
 
 use std::ops::Bound;
 use std::sync::Arc;
@@ -32,44 +33,45 @@ use crate::store::{Position, SettingKind};
 
 /// Keys are big-endian bytes, which do not depend on how a release of redb encodes numbers.
 type Number = &'static [u8; 8];
-type Blob = &'static [u8];
+type RawBytes = &'static [u8];
 
-const META: TableDefinition<Blob, Blob> = TableDefinition::new("meta");
+const META: TableDefinition<RawBytes, RawBytes> = TableDefinition::new("meta");
 pub const WHEEL: TableDefinition<RunKey, Run> = TableDefinition::new("runs");
-const TOTALS: TableDefinition<Number, Blob> = TableDefinition::new("accounts");
-const SETTINGS: TableDefinition<Blob, Blob> = TableDefinition::new("settings");
+const TOTALS: TableDefinition<Number, RawBytes> = TableDefinition::new("accounts");
+const SETTINGS: TableDefinition<RawBytes, RawBytes> = TableDefinition::new("settings");
 
-/// Every message depends on these small tables, so each has a copy in pages of its own.
+/// Every message depends on these small tables, so each has a duplicate in pages of its own.
 pub const DUPLICATED: [&str; 3] = ["meta", "accounts", "settings"];
 
 pub const HEADER_KEY: &[u8] = b"header";
 pub const SEED_KEY: &[u8] = b"seed";
-/// Unit tests have none, so that they can step into any read.
+/// Unit tests have no cache, so that they can intercept any read.
 const CACHE_BYTES: usize = if cfg!(test) { 0 } else { 12 << 20 };
-/// One sync of a whole copy would hold up those of the journal.
+/// A copy of the tables is synced in steps of this size, because one large sync would hold up the
+/// journal's.
 const COPY_SYNC_BYTES: u64 = 8 << 20;
-/// Each level of a wheel copies what it is given.
+/// A wheel removes this many entries at once, because each of its levels copies the list.
 const REMOVALS_AT_ONCE: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct Tables {
     database: Arc<Database>,
-    /// Of the last header that was written or read.
+    /// This is the generation of the last header that was written or read.
     generation: Arc<AtomicU64>,
 }
 
-/// The tables as one checkpoint left them.
+/// A snapshot sees the tables as one checkpoint left them.
 pub struct Snapshot {
     transaction: ReadTransaction,
     pub rows: BlobReader,
     pub bodies: BlobReader,
     wheel: ReadOnlyTable<RunKey, Run>,
     hash_index_depth: u8,
-    /// A snapshot may outlast a move to another file, and keeps its own open.
+    /// A snapshot may outlast a move to another file, so it keeps its own file open.
     _tables: Tables,
 }
 
-/// All that a snapshot has of one owner's entries, from one position to another.
+/// A range holds all the entries that a snapshot has for one target, from one position to another.
 pub struct EntryRange {
     pub from: Position,
     pub to: Entry,
@@ -77,8 +79,8 @@ pub struct EntryRange {
 }
 
 impl Tables {
-    /// Opens the file. If it is new, `fresh` gives the store's id and seed, or refuses to start one.
-    /// Tables of format 2 have no seed.
+    /// Opens the file. If the file is new, `fresh` returns the store's id and seed, or refuses to
+    /// create a store. Tables of format 2 have no seed.
     pub fn open(
         file: impl StorageBackend,
         fresh: impl FnOnce() -> Result<(u64, Seed), Error>,
@@ -91,7 +93,7 @@ impl Tables {
         if let Some((header, seed)) = found {
             tables.generation.store(header.generation, Relaxed);
             if seed.is_none() {
-                // This creates the tables that format 2 lacks.
+                // An empty write creates the tables of bodies, which format 2 lacks.
                 tables.add(&Memtable::default())?;
             }
             return Ok((tables, header, seed));
@@ -107,12 +109,13 @@ impl Tables {
         Ok((tables, header, Some(seed)))
     }
 
-    /// redb marks a new file as its own last of all, and refuses one where it did not get that far.
+    /// Empties a file whose creation was interrupted. redb writes its magic number last of all, and
+    /// refuses a file that lacks it.
     pub fn clear_if_half_made(file: &impl StorageBackend) -> Result<(), Error> {
-        let mut mark = [0; 8];
-        if file.len()? >= mark.len() as u64 {
-            file.read(0, &mut mark)?;
-            if mark == [0; 8] {
+        let mut magic = [0; 8];
+        if file.len()? >= magic.len() as u64 {
+            file.read(0, &mut magic)?;
+            if magic == [0; 8] {
                 file.set_len(0)?;
             }
         }
@@ -136,7 +139,7 @@ impl Tables {
         self.generation.load(Relaxed)
     }
 
-    /// A checkpoint: adds a layer in one durable commit.
+    /// Makes a checkpoint, which adds a memtable in one durable commit.
     pub fn write(&self, memtable: &Memtable, header: &Header) -> Result<(), Error> {
         debug_assert_eq!(
             header.generation,
@@ -148,30 +151,33 @@ impl Tables {
         self.commit(transaction, header, None)
     }
 
-    /// Gives the tables a seed, and names that follow it, in one durable commit.
+    /// Gives the tables a seed, and a hash index that follows the seed, in one durable commit.
     pub fn write_seed(&self, seed: Seed, header: &Header) -> Result<(), Error> {
         let transaction = self.begin_write()?;
         if header.generation > 0 {
             let rows = ROWS.open(&self.database.begin_read()?)?;
             upgrade::rebuild_hash_index(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
         }
-        // The copies may be from an upgrade that broke off, and that version 0.2 has outdated.
+        // The duplicates may be left from an interrupted upgrade, and version 0.2 may have changed
+        // the originals since.
         for name in DUPLICATED {
-            transaction.delete_table(TableDefinition::<Blob, Blob>::new(&copy_name(name)))?;
+            transaction
+                .delete_table(TableDefinition::<RawBytes, RawBytes>::new(&copy_name(name)))?;
         }
         write_memtable(&transaction, &Memtable::default())?;
         self.commit(transaction, header, Some(seed))
     }
 
-    /// Adds a layer to tables that are being rebuilt. They have no header until [`Self::finish`], so
-    /// that no later repair takes a part of them for the whole.
+    /// Adds a memtable without writing a header. Tables that are being rebuilt have no header until
+    /// [`Self::finish`], so that no later repair takes a part of them for the whole.
     pub fn add(&self, memtable: &Memtable) -> Result<(), Error> {
         let transaction = self.begin_write()?;
         write_memtable(&transaction, memtable)?;
         Ok(transaction.commit()?)
     }
 
-    /// It commits twice, which leaves a later repair a second list of the tables to fall back on.
+    /// Writes the header of rebuilt tables. It commits twice, which leaves a later repair a second
+    /// list of the tables to fall back on.
     pub fn finish(&self, header: &Header, seed: Option<Seed>) -> Result<(), Error> {
         (0..2).try_for_each(|_| self.commit(self.begin_write()?, header, seed))
     }
@@ -191,7 +197,8 @@ impl Tables {
         Ok(())
     }
 
-    /// Writes everything to an empty file, unless `go_on` says no to the bytes copied so far.
+    /// Copies the tables to an empty file. Returns `None` if `go_on` returns false for the bytes
+    /// copied so far.
     pub fn copy(
         &self,
         file: impl StorageBackend,
@@ -257,7 +264,8 @@ impl Snapshot {
         Ok(wheel::scan(&self.wheel, target_id, depth, from, to)?.map(|entry| Ok(entry?)))
     }
 
-    /// Reads up to and including `until`, or until there are `enough`, by their count and the last.
+    /// Reads a target's entries up to and including the time `until`. It stops early once `enough`
+    /// accepts the number of entries and the last of them.
     pub fn read_range(
         &self,
         target_id: u64,
@@ -313,13 +321,13 @@ impl EntryRange {
         &self.entries[self.entries.partition_point(|it| it.position() < from)..]
     }
 
-    /// Where to read on, if it was cut short.
+    /// Returns the position to read on from, if the range was cut short.
     pub fn rest(&self) -> Option<Position> {
         (self.entries.last() == Some(&self.to)).then(|| self.to.position().next())
     }
 }
 
-fn read_meta(meta: &ReadOnlyTable<Blob, Blob>) -> Result<(Header, Option<Seed>), Error> {
+fn read_meta(meta: &ReadOnlyTable<RawBytes, RawBytes>) -> Result<(Header, Option<Seed>), Error> {
     let header = meta.get_owned(HEADER_KEY)?;
     let header = header.ok_or(Error::Damaged("its header is missing"))?;
     let header = Header::decode(verify(HEADER_KEY, header.value())?)?;
@@ -329,7 +337,7 @@ fn read_meta(meta: &ReadOnlyTable<Blob, Blob>) -> Result<(Header, Option<Seed>),
 }
 
 fn copy_table<K: redb::Key>(
-    definition: TableDefinition<K, Blob>,
+    definition: TableDefinition<K, RawBytes>,
     from: &ReadTransaction,
     to: &WriteTransaction,
     go_on: &mut impl FnMut(usize) -> Result<bool, Error>,
@@ -369,15 +377,16 @@ fn write_memtable(transaction: &WriteTransaction, memtable: &Memtable) -> Result
     write_duplicated(transaction, SETTINGS, settings)
 }
 
-/// Sets or removes values in a table and its copy. A copy that is new gets all the others too.
+/// Sets or removes values in a table and in its duplicate. A new duplicate first gets all the other
+/// values.
 fn write_duplicated<K: redb::Key>(
     transaction: &WriteTransaction,
-    definition: TableDefinition<K, Blob>,
+    definition: TableDefinition<K, RawBytes>,
     changes: impl IntoIterator<Item = (Vec<u8>, Option<Vec<u8>>)>,
 ) -> Result<(), Error> {
     let name = copy_name(definition.name());
     let mut table = transaction.open_table(definition)?;
-    let mut copy = transaction.open_table(TableDefinition::<K, Blob>::new(&name))?;
+    let mut copy = transaction.open_table(TableDefinition::<K, RawBytes>::new(&name))?;
     if copy.is_empty()? {
         for pair in table.iter()? {
             let (key, value) = pair?;

@@ -1,7 +1,7 @@
-//! The rows of older layers, or of the tables, that a layer has removed.
+//! This file records what a memtable has removed from an older memtable or from the tables.
 //!
-//! A checkpoint rewrites each page that loses a row. The more removals a layer holds, the more of
-//! them share a page, so they are kept small.
+//! A checkpoint rewrites each page that loses a row. The more tombstones a memtable can hold, the
+//! more of them share a page, so they are kept small.
 
 use std::ops::RangeInclusive;
 
@@ -15,22 +15,25 @@ use super::redb_layout::PAGE_BYTES;
 use super::wheel_slot::run_page_bytes;
 
 const GROUP: u64 = u64::BITS as u64;
-/// Charged for the first removal in a page. It covers a group, and keeps checkpoints short.
+/// The first tombstone in a page counts as this much memory. That covers a group of bits, and keeps
+/// checkpoints short.
 const PAGE_CHARGE_BYTES: usize = 128;
-/// Rows whose sequences are this close are removed in one pass over their pages.
+/// Blobs whose keys are this close are removed in one pass over their pages.
 const NEARBY: u64 = 16;
 
 #[derive(Debug, Default)]
 pub struct Tombstones {
-    /// About the most of the tables that a checkpoint has to write again.
+    /// A checkpoint has to rewrite at most about this many bytes of the tables for these
+    /// tombstones.
     pub rewritten_bytes: u64,
     pub rows: SequenceSet,
     pub bodies: SequenceSet,
-    /// The wheel entries, each with its owner. The lock lets a checkpoint sort them in place.
+    /// These wheel entries are removed, each with its target id. The lock lets a checkpoint sort
+    /// them in place.
     entries: Mutex<Vec<(u64, Entry)>>,
 }
 
-/// A set with a bit for each sequence, by group.
+/// This set of sequences or body keys takes one bit for each, in groups of 64 neighbours.
 #[derive(Debug, Default)]
 pub struct SequenceSet(HashMap<u64, u64>);
 
@@ -61,14 +64,14 @@ impl SequenceSet {
 }
 
 impl Tombstones {
-    /// Gives the memory that it takes.
+    /// Removes a row and its entries. Returns the memory that the tombstones take.
     pub fn add(&mut self, location: Location) -> usize {
         let Entry { sequence, size, .. } = location.entry;
         let (bits, bit) = (
             self.rows.0.entry(sequence / GROUP).or_default(),
             sequence % GROUP,
         );
-        // Its neighbours are taken to be of its own size.
+        // The row's neighbours are assumed to be of its own size.
         let in_page = (PAGE_BYTES as u64 / (u64::from(size) + 1)).clamp(1, GROUP);
         let page = u64::MAX >> (GROUP - in_page) << (bit - bit % in_page);
         let new_pages = usize::from(*bits & page == 0);
@@ -80,9 +83,11 @@ impl Tombstones {
         entries.sum::<usize>() + new_pages * PAGE_CHARGE_BYTES
     }
 
-    /// Removes an entry from a wheel, and leaves its row. Gives the memory that it takes.
+    /// Removes an entry from a wheel, and leaves its row. Returns the memory that the tombstone
+    /// takes.
     pub fn add_entry(&mut self, target_id: u64, entry: Entry) -> usize {
-        // Neighbouring rows may have their entries anywhere in the wheels.
+        // Each entry counts a page, because neighbouring rows may have their entries anywhere in
+        // the wheels.
         self.rewritten_bytes += run_page_bytes(target_id) as u64;
         self.entries.get_mut().push((target_id, entry));
         size_of::<(u64, Entry)>()

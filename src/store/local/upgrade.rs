@@ -1,12 +1,15 @@
-//! Bringing a store of format 2 up to date. That format has no seed: the store's id keys its names
-//! and its journal, and the name of an id does not depend on the routing key.
+//! This file rebuilds the hash index, which is the main work of the upgrade from format 2.
+//!
+//! Format 2 has no seed: the store's id keys its hashes and its journal, and the hash of an id does
+//! not depend on the routing key. The upgrade takes three steps.
 //!
 //! 1. Checkpoints move all that the journals hold into the tables, still in format 2.
 //! 2. The next journal is opened under the seed. Format 2 takes that file for an unused one.
-//! 3. One commit of the tables stores the seed, a new wheel of names, and the generation that makes
-//!    the new journal the current one.
+//! 3. One commit of the tables stores the seed, a new hash index, and the generation that makes the
+//!    new journal the current one.
 //!
-//! Until that commit the store is of format 2, and the next start begins again.
+//! Until that commit the store is of format 2, and the next start begins again. The rows are not
+//! rewritten, so the upgrade needs no space for a second copy of them.
 
 use itertools::Itertools;
 
@@ -18,10 +21,10 @@ use super::seed::Seed;
 use super::wheel;
 use super::wheel_slot::Runs;
 
-/// This bounds the memory, at 24 bytes for each.
+/// The index is built from this many hashes at a time, which take 24 bytes of memory each.
 const HASHES_AT_ONCE: usize = 512 << 10;
 
-/// Replaces the wheel of names with one that is made from the rows.
+/// Replaces the hash index with one that is made from the rows.
 pub fn rebuild_hash_index(runs: &mut Runs<'_>, rows: &BlobReader, seed: Seed) -> Result<(), Error> {
     if !wheel::clear(runs, HASH_INDEX)? {
         return Ok(());

@@ -1,4 +1,5 @@
-//! The two threads that write: one commits to the journal, the other checkpoints.
+//! This file runs the two threads that write: one commits to the journal, and the other makes
+//! checkpoints.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,18 +18,19 @@ use crate::clock;
 use crate::store::{Command, Health, Outcome, StoreError};
 use crate::thread_priority::Priority;
 
-/// How often the room on the disk is looked at, while the store is in use or full.
+/// The free disk space is checked this often, while the store is in use or full.
 const SPACE_PERIOD: Duration = Duration::from_millis(100);
-/// How often a lease is compared with the clock.
+/// A lease is compared with the clock this often.
 const LEASE_PERIOD: Duration = Duration::from_millis(100);
-/// After this long without work, what the journal holds goes to the tables.
+/// After this long without a request, a checkpoint moves what the journal holds to the tables.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
-/// And after this long in any case, so that what has left gives up its room.
+/// A checkpoint starts after this long in any case, so that removed messages give up their disk
+/// space.
 const MEMTABLE_AGE: Duration = Duration::from_secs(60);
 /// A commit takes no more batches once it has this many bytes of messages.
 const COMMIT_BYTES: usize = 4 << 20;
-/// A shrink that has copied this much gives way to the next checkpoint. It tries again after a
-/// pause, or when the store is quiet.
+/// A shrink that has copied this much gives way to the next checkpoint. The shrink is tried again
+/// after a pause, or when the store is idle.
 const SHRINK_BYTES: u64 = 16 << 20;
 const SHRINK_PAUSE: Duration = Duration::from_secs(60);
 
@@ -38,12 +40,12 @@ pub enum WriterRequest {
     Commit(Vec<Command>, oneshot::Sender<Vec<Outcome>>),
     /// Renews the lease for a claim at this time.
     Lease(u64, oneshot::Sender<()>),
-    /// Brings the tables up to date.
+    /// Makes a checkpoint of everything that has been committed.
     Flush(oneshot::Sender<()>),
     Close(oneshot::Sender<()>),
 }
 
-/// The store's handle, its two threads and its reads share this.
+/// The store's handle, its two threads and its reads all share these parts.
 pub struct Inner {
     pub engine: Engine,
     pub folder: Arc<Folder>,
@@ -68,19 +70,21 @@ impl Inner {
 struct Writer {
     inner: Arc<Inner>,
     commit_seconds: Histogram,
-    /// Hands a checkpoint to the thread that runs them.
+    /// This channel hands each checkpoint to the thread that runs them.
     checkpoints: mpsc::Sender<Box<dyn FnOnce() + Send>>,
-    /// It says whether it gave up a shrink. The flag tells it that it is waited for.
+    /// The running checkpoint reports here whether it gave up a shrink. The flag tells the
+    /// checkpoint that the writer is waiting for it.
     checkpoint: Option<(Receiver<bool>, Arc<AtomicBool>)>,
     shrink_after: Instant,
     rotated: Instant,
-    /// When the lease was last renewed, until it has ended.
+    /// The lease was last renewed at this time. There is no time once the lease has ended.
     leased: Option<Instant>,
     space_checked: Instant,
     writable_bytes: u64,
 }
 
-/// Starts the writer. A job that it drops unanswered means that the store has failed or closed.
+/// Starts both threads. If the writer drops a request without a reply, the store has failed or
+/// closed.
 pub fn spawn(
     inner: Arc<Inner>,
     commit_seconds: Histogram,
@@ -121,6 +125,7 @@ pub fn spawn(
 }
 
 impl Writer {
+    /// Serves requests until the store stops. After a request to close, returns the sender of its reply.
     fn run(
         &mut self,
         queue: &Receiver<WriterRequest>,
@@ -146,7 +151,7 @@ impl Writer {
                 worked = Instant::now();
             }
             self.end_stale_lease()?;
-            // A full store does not wait, since a checkpoint may give it room.
+            // A full store counts as idle at once, since a checkpoint may free some space.
             let is_idle =
                 worked.elapsed() >= IDLE_TIMEOUT || *self.inner.health.borrow() == Health::Full;
             match request {
@@ -200,7 +205,8 @@ impl Writer {
         Ok(())
     }
 
-    /// Commits the batches that queued up during the last commit. Gives the job that ended them.
+    /// Commits the batches that queued up during the last commit. Returns the first request that it
+    /// has taken from the queue and left out.
     fn commit(
         &mut self,
         first: WriterRequest,
@@ -228,7 +234,8 @@ impl Writer {
         Ok(next)
     }
 
-    /// Waiting for the last checkpoint here is what slows publishers down to the disk's pace.
+    /// Freezes the active memtable and starts its checkpoint. This first waits for the previous
+    /// checkpoint, which is what slows publishers down to the disk's speed.
     fn rotate(&mut self) -> Result<(), Error> {
         self.await_checkpoint();
         if self.inner.engine.is_frozen() {
@@ -257,7 +264,7 @@ impl Writer {
         self.checkpoint = Some((outcome, awaited));
         let run = Box::new(move || {
             let gave_up = checkpoint(&inner);
-            // Once the outcome is in, nothing here may keep the folder locked.
+            // Once the outcome is sent, nothing on this thread may keep the folder locked.
             drop(inner);
             let _ = sender.send(gave_up);
         });
