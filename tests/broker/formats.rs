@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 use xdelay::message::Target;
-use xdelay::store::{self, MessageKey, Outcome, Record, SettingKind, Stored};
+use xdelay::store::{self, MessageKey, Outcome, Pause, Record, Stored};
 
-use crate::stores::{Home, apply, payload, schedule};
+use crate::stores::{Home, apply, envelope, schedule};
 use crate::support::*;
 
 const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
@@ -129,9 +129,9 @@ async fn assert_whole_and_usable(home: Home) {
 
     // This second start finds the format that the first has left.
     let store = home.open().await;
-    let pauses = store.config().all(SettingKind::Pause).into_iter();
+    let pauses = store.config().keys::<Pause>();
     let paused = [Target::everything().clone(), Target::new("/", "orders")];
-    assert!(pauses.map(|(target, _)| target).eq(paused));
+    assert!(pauses.eq(paused));
     // These have each shape that a message has here, in the tables and in the journal.
     for n in [0, 1, 2, 3, 4, 501, COUNT - 1] {
         assert_id_is_usable(&store, n).await;
@@ -146,7 +146,7 @@ async fn assert_id_is_usable(store: &store::Store, n: usize) {
         target: target.clone(),
         due_ms: 7_000_000_000_000,
         id: Some(id.clone().into()),
-        payload: payload(routing_key, b"new"),
+        envelope: envelope(routing_key),
     };
     let holders = async || {
         let found = store.find_by_id(target.clone(), id.clone().into()).await;
@@ -165,9 +165,9 @@ async fn assert_id_is_usable(store: &store::Store, n: usize) {
     let (own, other) = (on_key(&field("routing_key")), on_key("other"));
     let change = match n % 2 {
         0 => store::Command::Cancel(own.key().unwrap()),
-        _ => schedule(own),
+        _ => schedule((own, "new".into())),
     };
-    apply(store, schedule(other)).await;
+    apply(store, schedule((other, "new".into()))).await;
     assert_eq!(holders().await.len(), 2);
     let outcome = apply(store, change).await;
     assert!(matches!(outcome, Outcome::Removed(..) | Outcome::Stored(_)));

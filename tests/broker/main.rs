@@ -10,7 +10,6 @@ mod command_line;
 mod configured_broker;
 mod connections;
 mod counters;
-#[cfg(any())] // PORT
 mod damage;
 mod data_folder;
 mod dead_letters;
@@ -19,7 +18,6 @@ mod doctor;
 mod embedded;
 mod failing_targets;
 mod forged_history;
-#[cfg(any())] // PORT
 mod formats;
 mod gateway;
 mod harness;
