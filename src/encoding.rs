@@ -1,10 +1,10 @@
-//! Writing stored values with postcard.
+//! This file encodes stored values with postcard.
 
 use serde::Serialize;
 
 const INFALLIBLE: &str = "stored types have known lengths, and a vector grows";
 
-/// In one allocation of the exact size.
+/// Encodes a value into one allocation of the exact size.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut out = Vec::with_capacity(size(value));
     append(&mut out, value);
@@ -15,7 +15,8 @@ pub fn append(out: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, out).expect(INFALLIBLE);
 }
 
-/// For a value that ends in empty bytes: writes what comes ahead of those, had they `tail_bytes`.
+/// Appends a value whose last field is empty bytes, as if that field had `tail_bytes` bytes. The
+/// caller writes those bytes itself, which saves a copy of them.
 pub fn append_head(out: &mut Vec<u8>, value: &impl Serialize, tail_bytes: usize) {
     append(out, value);
     out.pop();

@@ -1,4 +1,5 @@
-//! Any bytes as a stored message: it is shown, released and retried without a panic, and never dropped.
+//! This target takes any bytes as a stored message, which has to be shown, released and retried
+//! without a panic, and never dropped.
 
 #![no_main]
 
@@ -25,8 +26,8 @@ fn check(encoded: Bytes, body: &[u8]) {
         id: None,
         envelope: encoded,
     };
-    let setback = ReleaseError::new(Reason::Nacked, "full");
-    let next = retry::after_failure(record.clone(), setback, 3, NOW_MS);
+    let error = ReleaseError::new(Reason::Nacked, "full");
+    let next = retry::after_failure(record.clone(), error, 3, NOW_MS);
     let Ok(envelope) = Envelope::decode(&record.envelope) else {
         return assert_eq!(next.unwrap().envelope, record.envelope);
     };

@@ -1,4 +1,5 @@
-//! The disk has changed the data folder. The store's own tests damage every page in turn.
+//! These tests run a sidecar on a data folder that the disk has damaged. The store's own tests
+//! damage every page in turn.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -12,7 +13,8 @@ use crate::support::*;
 
 const PAGE: usize = 4096;
 
-/// Changes each place where the store's files have this text. `harm` gives what to write, and where.
+/// Changes each place where the store's files have this text. `harm` returns where to write, and
+/// what.
 fn spoil(folder: &Path, text: &str, harm: impl Fn(usize, u8) -> (usize, Vec<u8>)) {
     let mut places = 0;
     for name in ["store.redb", "journal.0", "journal.1"] {
@@ -57,7 +59,7 @@ async fn release_all(sidecar: &Sidecar) {
     sidecar.ask(&["release", "--all", "--yes"]).await;
 }
 
-/// The export makes a checkpoint, so the messages are in the tables.
+/// Returns a rig whose messages are in the tables, because an export makes a checkpoint.
 async fn rig_with(messages: impl IntoIterator<Item = Message>) -> Rig {
     let rig = Rig::local(&[]).await;
     rig.schedule(messages).await;
@@ -136,7 +138,7 @@ async fn a_damaged_message_is_set_aside_named_and_counted_and_the_rest_go_on() {
 
 #[tokio::test]
 async fn pages_that_are_zeroed_under_a_running_sidecar_cost_only_their_own_messages() {
-    // These are too many for the store's cache, which would hide the damage.
+    // These messages are too many for the store's cache, which would hide the damage.
     const COUNT: usize = 30;
     let large = |n: usize| {
         let padding = " ".repeat(1 << 19);
@@ -171,7 +173,7 @@ async fn a_folder_that_will_not_open_is_salvaged_and_left_as_it_is() {
             .contains("another xdelay")
     );
     rig.sidecar.ask(&["cancel", "--id", "cancelled"]).await;
-    // Each fills its page, so that the damage takes one commit.
+    // Each message fills its page of the journal, so that the damage takes only one commit.
     for name in ["ahead", "wiped", "behind"] {
         let padding = " ".repeat(PAGE);
         let body = format!("{padding}<{name}>{padding}");

@@ -1,4 +1,4 @@
-//! The store is full, damaged, or has more room than it needs.
+//! These tests run a sidecar whose data folder is full, damaged, or much larger than its content.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -18,7 +18,7 @@ use crate::support::*;
 
 const MEGABYTE: usize = 1 << 20;
 
-/// A file system in memory, mounted in a namespace that needs no privilege.
+/// A small disk is a file system in memory, mounted in a namespace that needs no privilege.
 struct SmallDisk {
     path: PathBuf,
     _holder: Process,
@@ -43,7 +43,7 @@ impl SmallDisk {
         }
     }
 
-    /// Takes all the room that is left, until the file is dropped.
+    /// Takes all the free space, until the file is dropped.
     fn fill(&self) -> File {
         let mut file = tempfile::tempfile_in(&self.path).unwrap();
         while file.write_all(&vec![1; MEGABYTE]).is_ok() {}
@@ -101,7 +101,7 @@ async fn on_a_disk_that_another_program_fills_releases_go_on_and_intake_resumes(
     rig.schedule((0..10).map(|n| large(n).until(due))).await;
 
     let filler = disk.fill();
-    // A stop and a start need room too.
+    // A stop and a start need disk space too.
     assert!(rig.sidecar.terminate().await.success());
     rig.sidecar.restart().await;
     rig.sidecar.await_log("the store is full").await;
@@ -172,7 +172,7 @@ async fn a_backlog_larger_than_the_disk_passes_through_and_gives_its_room_back()
 #[tokio::test]
 async fn a_store_that_is_newer_or_past_repair_is_refused_and_left_as_it_is() {
     let mut rig = Rig::local(&[]).await;
-    // Enough for a checkpoint, and then two commits that only the journal has.
+    // These messages cause a checkpoint. The next two commits are then only in the journal.
     rig.schedule((0..15).map(|n| large(n).delay(HOUR_MS))).await;
     for body in ["first in the journal", "second in the journal"] {
         let message = Message::to("q").delay(HOUR_MS).body(body);
@@ -215,7 +215,7 @@ async fn a_folder_opens_under_a_parent_that_cannot_be_listed() {
     let (parent, vhost) = (scratch_dir(), Vhost::new().await);
     let folder = parent.path().join("data");
     fs::create_dir(&folder).unwrap();
-    // This is what 0711 leaves to other users. In a user namespace, it binds root too.
+    // This mode is what 0711 leaves to other users. In a user namespace, it binds root too.
     let set_mode = |mode| fs::set_permissions(&parent, fs::Permissions::from_mode(mode)).unwrap();
     set_mode(0o111);
     let setup = Sidecar::on(&vhost).data_dir(folder);

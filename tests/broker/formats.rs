@@ -1,7 +1,8 @@
-//! Data folders, PostgreSQL schemas and exports of every format, from `tests/formats`.
+//! These tests open the data folders, PostgreSQL schemas and exports of every format in
+//! `tests/formats`.
 //!
-//! A sample there is never changed or removed. Neither is [`line`], which says what it holds. Each
-//! was written by the first version that had its format.
+//! A sample there is never changed or removed once its format is released. Neither is [`line`],
+//! which says what the samples hold. Each was written by the first version that had its format.
 
 use std::fs;
 use std::path::Path;
@@ -22,7 +23,8 @@ const SAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
 const FILES: [&str; 4] = ["format", "store.redb", "journal.0", "journal.1"];
 const DUMP: &str = "dump.sql";
 const EXPORT: &str = "export.jsonl";
-/// Enough to overfill a value of the wheel. The rest, and one cancel, are only in the journal.
+/// This many messages overfill a run of the wheel. The rest, and one cancel, are only in the
+/// journal.
 const IN_TABLES: usize = 1_000;
 const COUNT: usize = 1_010;
 const CANCELLED: usize = 7;
@@ -64,7 +66,7 @@ fn export_of(numbers: impl Iterator<Item = usize>) -> Vec<Value> {
     head.into_iter().chain(numbers.map(line)).collect()
 }
 
-/// Its broker never answers, so nothing leaves the store.
+/// Starts a sidecar whose broker never answers, so that nothing leaves the store.
 async fn sidecar(home: &Home) -> Sidecar {
     let setup = Sidecar::at(&format!("amqp://127.0.0.1:{}/%2f", free_port()));
     let setup = match home {
@@ -102,7 +104,7 @@ async fn database_of(sample: &str) -> Database {
     database
 }
 
-/// The names of the samples of one kind.
+/// Returns the names of the samples of one kind.
 fn samples(kind: &str) -> Vec<String> {
     let names = fs::read_dir(SAMPLES).unwrap();
     let names = names.map(|it| it.unwrap().file_name().into_string().unwrap());
@@ -132,7 +134,7 @@ async fn assert_whole_and_usable(home: Home) {
     let pauses = store.config().keys::<Pause>();
     let paused = [Target::everything().clone(), Target::new("/", "orders")];
     assert!(pauses.eq(paused));
-    // These have each shape that a message has here, in the tables and in the journal.
+    // These messages have each shape that the sample has, in the tables and in the journal.
     for n in [0, 1, 2, 3, 4, 501, COUNT - 1] {
         assert_id_is_usable(&store, n).await;
     }
@@ -215,7 +217,7 @@ async fn an_instance_of_schema_1_cannot_hold_up_the_upgrade_or_work_behind_it() 
             .unwrap();
         (client, tokio::spawn(socket))
     };
-    // Each of its transactions on messages names this column.
+    // Each transaction on messages by the old version names this column.
     let read = "BEGIN; SELECT m.id FROM xdelay.messages AS m LIMIT 1";
     let (old, socket) = connect().await;
     old.batch_execute(read).await.unwrap();
@@ -227,7 +229,7 @@ async fn an_instance_of_schema_1_cannot_hold_up_the_upgrade_or_work_behind_it() 
     assert_eq!(least.await, "t");
 }
 
-/// A sidecar that holds what every sample holds.
+/// Returns a sidecar that holds what every sample holds.
 async fn filled(home: &Home) -> Sidecar {
     let sidecar = sidecar(home).await;
     for numbers in [0..IN_TABLES, IN_TABLES..COUNT] {
@@ -242,7 +244,7 @@ async fn filled(home: &Home) -> Sidecar {
     sidecar
 }
 
-/// Packs the files as a sample, unless there is one of that name. Gives the name if it is new.
+/// Packs the files as a sample, unless there is one of that name. Returns the name if it is new.
 async fn pack(name: String, dir: &Path, files: &[&str]) -> Option<String> {
     let sample = Path::new(SAMPLES).join(format!("{name}.tar.gz"));
     if sample.exists() {

@@ -1,7 +1,7 @@
-//! A disk with a page cache, which fails at a chosen step.
+//! This file simulates a disk with a page cache, which fails at a chosen step.
 //!
-//! It assumes only that a sector is written whole or not at all, and that a sync which succeeds
-//! has stored the writes since the last one.
+//! The disk promises only that a sector is written whole or not at all, and that a sync which
+//! succeeds has stored the writes since the last one.
 
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -32,7 +32,7 @@ pub struct Disk(Arc<Mutex<State>>);
 struct State {
     rng: Rng,
     files: [Contents; 3],
-    /// The next fault, and how many steps come before it.
+    /// This is the next fault, with the number of steps that come before it.
     planned: Option<(Fault, usize)>,
     struck: Option<Fault>,
     meanwhile: Option<Box<dyn FnOnce() + Send>>,
@@ -84,7 +84,7 @@ impl Disk {
         self.0.lock().meanwhile = work;
     }
 
-    /// Gets ready for the next process. Gives the fault that the last one met.
+    /// Prepares the disk for the next process. Returns the fault that the last process met.
     pub fn recover(&self) -> Option<Fault> {
         let state = &mut *self.0.lock();
         if state.struck == Some(Fault::PowerCut) {

@@ -1,7 +1,7 @@
-//! Jobs that schedule their own next run, with one id and `keep`.
+//! This file simulates jobs that schedule their own next run, with one id and `keep`.
 //!
 //! Their consumer drops repeated deliveries, as the docs advise. So a job ends for good if one of
-//! its publishes is confirmed and then comes to nothing.
+//! its publishes is confirmed and then never delivered.
 
 use bytes::Bytes;
 use xdelay::message::Target;
@@ -20,7 +20,7 @@ pub struct Jobs {
 
 struct Job {
     target: Target,
-    /// Whether it has run, and has no confirm yet for the publish of its next run.
+    /// This is true if the job has run, and has no confirm yet for the publish of its next run.
     has_to_publish: bool,
     runs_left: u64,
 }
@@ -38,7 +38,7 @@ impl Jobs {
         }
     }
 
-    /// For the first delivery of any message.
+    /// Takes the first delivery of any message, and runs the job if the message is for one.
     pub fn receive(&mut self, record: &Record) {
         if is_job(record) {
             let job = &mut self.jobs[usize::from(record.id_scope()[0])];
@@ -48,7 +48,7 @@ impl Jobs {
         }
     }
 
-    /// The next runs that are to be published.
+    /// Returns the commands that publish the next runs.
     pub fn publish(&mut self, traffic: &mut Traffic) -> Vec<Command> {
         let mut commands = Vec::new();
         for (number, job) in (0..).zip(&mut self.jobs) {

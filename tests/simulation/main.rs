@@ -1,4 +1,5 @@
-//! The store and its release cycle under seeded faults, with a fake clock and a fake disk.
+//! These tests run the local store and its release cycle under seeded faults, with a fake clock and
+//! a fake disk.
 //!
 //! `XDELAY_TEST_SEEDS=17..18` runs other seeds, or replays one that failed.
 
@@ -19,7 +20,7 @@ use disk::Fault;
 use world::{Totals, World};
 
 const SEEDS: Range<u64> = 0..200;
-/// Starts of the sidecar for each seed.
+/// The sidecar starts this many times for each seed.
 const LIVES: usize = 8;
 
 #[test]
@@ -47,7 +48,7 @@ fn the_promises_hold_through_random_faults() {
     assert!(sum(|it| it.large_bodies_moved) > 0);
 }
 
-/// From the first write of a new store to the last of a clean stop.
+/// The steps run from the first write of a new store to the last write of a clean stop.
 #[test]
 fn the_promises_hold_through_a_fault_at_every_step() {
     for fault in [Fault::PowerCut, Fault::Kill, Fault::WriteError] {

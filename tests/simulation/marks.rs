@@ -1,8 +1,8 @@
-//! Declares, deletes and publishes of one delayed exchange, with their steps in a seeded order.
+//! This test interleaves declares, deletes and publishes of one delayed exchange in a seeded order.
 //!
-//! The gateway's real [`MarkProtocol`] runs between a simulated broker and store. Clients hang up, the
-//! sidecar is killed, and its data folder is lost. No publish that asks for a delay may reach the
-//! exchange, once a client has been told that it is a delayed one.
+//! The gateway's real [`MarkProtocol`] runs between a simulated broker and store. Clients hang up,
+//! the sidecar is killed, and its data folder is lost. No publish that asks for a delay may reach
+//! the exchange, once a client has been told that the exchange is a delayed one.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -19,21 +19,22 @@ use xdelay::gateway::mark_protocol::{ExchangeAccess, ExchangeKind, MarkProtocol}
 const STEPS: usize = 2000;
 const CLIENTS_MAX: usize = 5;
 
-/// A new value for the store's mark, and whether the store has applied it.
+/// A write is a new value for the store's mark, with a flag that the store sets once it is applied.
 type Write = (Option<Bytes>, Rc<Cell<bool>>);
 
 #[derive(Default)]
 struct World {
-    /// The number of the exchange, which rises each time that it is created.
+    /// The exchange has this number, which rises each time that it is created.
     exchange: Cell<Option<u64>>,
     created: Cell<u64>,
-    /// The latest exchange whose declare was answered.
+    /// This is the number of the latest exchange whose declare was answered.
     promised: Cell<u64>,
-    /// Whether a declare was ever broken off, which may leave an exchange that nobody was told of.
+    /// This is true once a declare was interrupted, which may leave an exchange that nobody was
+    /// told of.
     has_lost_a_declare: Cell<bool>,
     broker_mark: Cell<bool>,
     store_mark: RefCell<Option<Bytes>>,
-    /// The store applies these in order, also for a client that has gone.
+    /// The store applies these writes in order, even for a client that has gone.
     writes: RefCell<VecDeque<Write>>,
     unmarked_at: Cell<Option<Instant>>,
     held: Cell<u64>,
@@ -166,7 +167,7 @@ impl World {
 fn simulate(seed: u64) -> Rc<World> {
     let (world, mut random) = (Rc::new(World::default()), fastrand::Rng::with_seed(seed));
     let mut marking = Rc::new(MarkProtocol::default());
-    // Each with whether it declares.
+    // The flag of each client says whether it declares.
     let mut clients: Vec<(LocalBoxFuture<'static, ()>, bool)> = Vec::new();
     let has_faults = seed % 2 == 1;
     for _ in 0..STEPS {

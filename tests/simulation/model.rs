@@ -1,8 +1,8 @@
-//! What xdelay has promised, given all that its users have asked and been told.
+//! This file models what xdelay has promised, given all that its users have asked and been told.
 //!
-//! The model does not work out the store's answers. It is shown each one, objects if that breaks a
-//! promise, and notes what the answer promises in turn. A success is judged by what consumers have
-//! really received, which the store cannot know. A refusal needs a reason that the docs name.
+//! The model does not work out the store's answers. It is shown each answer, objects if that breaks
+//! a promise, and notes what the answer promises in turn. A success is judged by what consumers
+//! have really received, which the store cannot know. A refusal needs a reason that the docs name.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -10,23 +10,23 @@ use bytes::Bytes;
 use xdelay::message::{Envelope, Receipt, Target};
 use xdelay::store::{ClaimRequest, Command, Loaded, MessageKey, Outcome, Record, Stored};
 
-/// The due time, then the order of acceptance.
+/// Messages rank by due time, and then by order of acceptance.
 pub type Rank = (u64, u64);
-/// The serials of the messages that have reached a consumer.
+/// This set has the serials of the messages that have reached a consumer.
 pub type Delivered = HashSet<u64>;
 /// The error names the promise that is broken.
 pub type Verdict = Result<(), String>;
-/// What a publisher names a message by: its exchange, its routing key and its id.
+/// A publisher names a message by its address: the exchange, the routing key and the id.
 type Address = (Target, Bytes, Bytes);
 
 #[derive(Clone, Default)]
 pub struct Model {
-    /// Accepted, and neither confirmed by the broker nor taken back by a user.
+    /// These messages were accepted, and neither confirmed by the broker nor taken back by a user.
     pub owed: BTreeMap<Rank, Message>,
     marks: BTreeMap<Target, Bytes>,
-    /// The message that a cancel or a replacement with this address means.
+    /// Each address leads to the message that a cancel or a replacement would mean by it.
     addressed: HashMap<Address, Rank>,
-    /// By the number that release knows them by.
+    /// These are the claimed messages, by the sequence that release knows them by.
     releasing: HashMap<u64, Rank>,
     accepted: u64,
 }
@@ -35,18 +35,18 @@ pub struct Model {
 pub struct Message {
     pub record: Record,
     pub body: Bytes,
-    /// Unknown if the answer was lost to a crash.
+    /// The receipt is unknown if a crash has lost the answer.
     pub receipt: Option<Receipt>,
-    /// Release has it under this number, and has not said how it ended.
+    /// Release has claimed the message under this sequence, and has not said how the publish ended.
     pub release: Option<u64>,
-    /// Whether xdelay has a reason to think that an earlier release reached the broker.
+    /// This is true if xdelay has a reason to think that an earlier release reached the broker.
     pub may_have_gone: bool,
 }
 
-/// What a user is told.
+/// An answer is what a user is told of a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Answer {
-    /// With the receipt, if the user got to hear it.
+    /// The message was accepted. The receipt is there if the user got to hear it.
     Accepted(Option<Receipt>),
     Dropped,
     Done,
@@ -54,11 +54,11 @@ enum Answer {
     TooLate,
 }
 
-/// What an operator can read of a store that has just started.
+/// A view is what an operator can read of a store that has just started.
 pub struct View {
     pub messages: Vec<Loaded>,
     pub marks: BTreeMap<Target, Bytes>,
-    /// The receipts of those in doubt that their id does not lead to.
+    /// These are the receipts of the messages in doubt that their own id does not lead to.
     pub superseded: HashSet<Receipt>,
 }
 
@@ -101,7 +101,7 @@ impl Model {
         Ok(())
     }
 
-    /// A batch that got no answer may have had any answers that keep the promises.
+    /// Returns a model for each way in which an unanswered batch could have kept the promises.
     pub fn guess(&self, commands: &[Command], delivered: &Delivered) -> Vec<Self> {
         use Answer::*;
         let mut models = vec![self.clone()];
@@ -124,7 +124,7 @@ impl Model {
         models
     }
 
-    /// Judges what release is given, and notes that it has those.
+    /// Judges the messages that a claim has returned, and notes that release has them.
     pub fn release(
         &mut self,
         claim: &ClaimRequest,
@@ -191,7 +191,7 @@ impl Model {
         }
     }
 
-    /// What an operator means by an id with no routing key, in order.
+    /// Returns the messages that an operator means by an id with no routing key, in order.
     pub fn find_by_id(&self, target: &Target, id: &Bytes) -> impl Iterator<Item = &Message> {
         let fits = |(address, _): &(&Address, _)| (&address.0, &address.2) == (target, id);
         let mut ranks = Vec::from_iter(self.addressed.iter().filter(fits).map(|(_, rank)| rank));
@@ -199,14 +199,14 @@ impl Model {
         ranks.into_iter().map(|rank| &self.owed[rank])
     }
 
-    /// The messages that have yet to go to a target, in order, due or not.
+    /// Returns the unclaimed messages of a target in order, whether or not they are due.
     pub fn line(&self, target: &Target) -> impl Iterator<Item = (&Rank, &Message)> {
         self.owed
             .iter()
             .filter(|(_, it)| it.record.target == *target && it.release.is_none())
     }
 
-    /// The owed message that a command is about.
+    /// Returns the owed message that a command is about.
     pub fn meant_by(&self, command: &Command) -> Option<Rank> {
         let by_address = |record| self.addressed.get(&address(record)?).copied();
         let by_receipt = |receipt: &Receipt| self.find(&MessageKey::Receipt(*receipt));
@@ -224,7 +224,7 @@ impl Model {
         }
     }
 
-    /// The promises about answers.
+    /// Checks an answer against the promises that the docs make for its command.
     fn judge(&self, command: &Command, answer: Answer, delivered: &Delivered) -> Verdict {
         use {Answer::*, Command::*};
         if !is_from_user(command) {
@@ -287,7 +287,7 @@ impl Model {
         }
     }
 
-    /// Changes what is owed by what an answer has promised.
+    /// Updates the owed messages with what an answer has promised.
     fn note(&mut self, command: &Command, answer: Answer) {
         let meant = self.meant_by(command);
         match (command, answer, meant) {
@@ -364,7 +364,8 @@ impl Model {
         }
     }
 
-    /// A message whose address goes to the new one stays owed, and counts as in doubt.
+    /// Adds an owed message. One that loses its address to the new message stays owed, and counts
+    /// as in doubt.
     fn accept(
         &mut self,
         record: &Record,
@@ -402,7 +403,7 @@ impl Model {
         );
     }
 
-    /// Also says whether its address led to it.
+    /// Removes a message, and also returns whether its address led to it.
     fn remove(&mut self, rank: Rank) -> (Message, bool) {
         let message = self.owed.remove(&rank).unwrap();
         if let Some(number) = message.release {
@@ -414,7 +415,7 @@ impl Model {
     }
 }
 
-/// What tells a publish from all others, wherever the store moves it.
+/// Returns the number that tells a publish from all others, wherever the store moves it.
 pub fn serial(record: &Record) -> u64 {
     let properties = Envelope::decode(&record.envelope).unwrap().properties;
     u64::from_be_bytes(properties[..].try_into().unwrap())
@@ -426,7 +427,7 @@ fn address(record: &Record) -> Option<Address> {
     Some((record.target.clone(), routing_key, id))
 }
 
-/// The others are xdelay's own, and nobody is promised anything by their answers.
+/// Returns false for xdelay's own commands, whose answers promise nothing to anybody.
 fn is_from_user(command: &Command) -> bool {
     use Command::*;
     !matches!(
@@ -435,7 +436,8 @@ fn is_from_user(command: &Command) -> bool {
     )
 }
 
-/// A message that a consumer has is shown as in doubt. Any other needs a reason for that.
+/// A message that a consumer has must be shown as in doubt. Any other needs a reason to be shown
+/// so.
 fn judge_doubt(stored: &Stored, has_reason: bool, delivered: &Delivered) -> Verdict {
     match stored.in_doubt {
         true => require(has_reason, "needless doubt"),

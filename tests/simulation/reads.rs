@@ -1,4 +1,4 @@
-//! Comparing each way to read the store with the model.
+//! This file compares each way to read the store with the model.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -63,7 +63,7 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
     }
 
     let target = traffic.target();
-    let selection = TargetFilter {
+    let filter = TargetFilter {
         vhost: traffic.rng.bool().then(|| target.vhost.to_string()),
         exchange: traffic.rng.bool().then(|| target.exchange.to_string()),
     };
@@ -71,18 +71,18 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
         let range = model.owed.range((from_ms, 0)..(before_ms, 0));
         range
             .map(|(_, it)| it)
-            .filter(|it| selection.matches(&it.record.target))
+            .filter(|it| filter.matches(&it.record.target))
     };
     let mut edges_ms = [traffic.time(), traffic.time()];
     edges_ms.sort_unstable();
     let [first_ms, last_ms] = edges_ms;
     let counts = [selected(0, first_ms), selected(first_ms, last_ms)].map(|it| it.count() as u64);
-    assert_eq!(engine.timeline(&selection, &edges_ms)?, counts, "timeline");
+    assert_eq!(engine.timeline(&filter, &edges_ms)?, counts, "timeline");
 
     let (mut listed, mut next) = (Vec::new(), Some(Position::at(first_ms)));
     while let Some(from) = next {
         let page = engine.list(&ListQuery {
-            targets: selection.clone(),
+            targets: filter.clone(),
             from,
             until_ms: last_ms,
             max_messages: traffic.rng.usize(1..=2 + model.owed.len() / 2),
@@ -100,9 +100,9 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
             .or_insert((0, record.due_ms))
             .0 += 1;
     }
-    let tallies = engine.target_stats()?.into_iter();
-    let tallies = tallies.map(|it| (it.target, (it.messages, it.first_due_ms)));
-    assert_eq!(BTreeMap::from_iter(tallies), expected, "tallies");
+    let stats = engine.target_stats()?.into_iter();
+    let stats = stats.map(|it| (it.target, (it.messages, it.first_due_ms)));
+    assert_eq!(BTreeMap::from_iter(stats), expected, "stats");
 
     // A row adds a few bytes of its own to the envelope and the body.
     let sizes = model
@@ -117,7 +117,7 @@ pub fn check(engine: &Engine, model: &Model, traffic: &mut Traffic) -> Result<()
     Ok(())
 }
 
-/// The tables have to be up to date.
+/// Compares an export with the model. The tables have to be up to date.
 pub fn check_export(engine: &Engine, model: &Model) -> Result<(), Error> {
     let mut exported = Vec::new();
     engine.export(|batch| {

@@ -1,4 +1,4 @@
-//! What publishers and operators ask of the store, and what time it is.
+//! This file generates the commands of publishers and operators, and keeps the simulated time.
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -9,7 +9,7 @@ use crate::jobs::is_job;
 use crate::model::Model;
 
 pub const STORE_ID: u64 = 0x9e37_79b9_7f4a_7c15;
-/// Few enough for commands to meet on one id, and on one routing key.
+/// There are so few ids and routing keys that commands often meet on one.
 const IDS: u32 = 5;
 const ROUTING_KEYS: u32 = 3;
 
@@ -25,7 +25,7 @@ impl Traffic {
         let targets = [("/", ""), ("/", "orders"), ("shop", "orders")];
         let targets = targets[..rng.usize(1..=3)].iter();
         Self {
-            // Just ahead of a boundary that the slots of all levels share.
+            // The clock starts just ahead of a boundary that the slots of all levels share.
             now_ms: (53 << 35) - rng.u64(..20_000),
             targets: targets
                 .map(|&(vhost, name)| Target::new(vhost, name))
@@ -43,7 +43,7 @@ impl Traffic {
         self.rng.choice(&self.targets).unwrap().clone()
     }
 
-    /// A time that is past, near, far, or at the edge of a slot on any level of the wheel.
+    /// Returns a time that is past, near, far, or at the edge of a slot on any level of the wheel.
     pub fn time(&mut self) -> u64 {
         let slot_ms = 1 << (5 * self.rng.u32(..8));
         match self.rng.u8(..8) {
@@ -62,7 +62,7 @@ impl Traffic {
         };
     }
 
-    /// Mostly the key of a pending message.
+    /// Returns a random key, which is mostly that of a pending message.
     pub fn key(&mut self, model: &Model) -> MessageKey {
         match self.rng.bool() {
             true => MessageKey::Receipt(self.receipt(model)),
@@ -108,7 +108,8 @@ impl Traffic {
         }
     }
 
-    /// Enough messages to overfill a run or a slot, within anything from a millisecond to years.
+    /// Schedules enough messages to overfill a run or a slot, spread over a millisecond or up to
+    /// years.
     pub fn burst(&mut self) -> Vec<Command> {
         let (target, width_ms) = (self.target(), 1 << (5 * self.rng.u32(..8)));
         let (first_ms, naming) = (self.time() - width_ms.min(1024) / 2, self.rng.u8(..4));
@@ -138,7 +139,7 @@ impl Traffic {
 
     fn body(&mut self) -> Bytes {
         let size = match self.rng.u16(..2000) {
-            // More than a journal file has to spare.
+            // This body makes a journal file grow.
             0 => 1 << 20,
             1..10 => self.rng.usize(..100_000),
             10..200 => self.rng.usize(..20_000),
@@ -183,7 +184,7 @@ impl Traffic {
         receipt.unwrap_or_else(|| self.unused_receipt())
     }
 
-    /// From another store, or from a later state of this one.
+    /// Returns a receipt from another store, or from a later state of this one.
     fn unused_receipt(&mut self) -> Receipt {
         Receipt {
             origin: STORE_ID + self.rng.u64(..2),

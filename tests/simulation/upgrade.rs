@@ -1,4 +1,4 @@
-//! The upgrade of a data folder of format 2, with a fault at each of its steps.
+//! These tests upgrade a data folder of format 2, with a fault at each operation on the disk.
 
 use fastrand::Rng;
 use redb::StorageBackend;
@@ -153,7 +153,7 @@ fn start(disk: &Disk, secret: u64) -> Result<Engine, local::Error> {
     Engine::open(disk.file(0), journals, 0, Rng::with_seed(secret).u128(..))
 }
 
-/// Gives the messages as the wheel lists them, once some have been found in every other way too.
+/// Returns the messages as the wheel lists them, after finding some of them in every other way too.
 fn messages(engine: &Engine) -> Vec<Stored> {
     let config = &engine.config;
     let settings = [

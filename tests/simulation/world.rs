@@ -1,4 +1,4 @@
-//! One run: the real store between simulated publishers, consumers, broker, clock and disk.
+//! This file runs the real store between simulated publishers, consumers, broker, clock and disk.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, mpsc};
@@ -24,16 +24,17 @@ pub struct World {
     pub traffic: Traffic,
     pub totals: Totals,
     model: Model,
-    /// What a commit that failed may have made of the model, if it has lasted.
+    /// A failed commit may have lasted in spite of the error, and then one of these models is the
+    /// true one.
     alternatives: Vec<Model>,
     jobs: Jobs,
-    /// Claimed and published, with no word from the broker yet.
+    /// These messages are claimed and published, with no reply from the broker yet.
     in_flight: Vec<Stored>,
-    /// By serial, as the broker and the publishers know them.
+    /// These two sets hold serials, which is how the broker and the publishers know messages.
     delivered: Delivered,
     cancelled: HashSet<u64>,
     receipts: HashMap<Receipt, u64>,
-    /// The latest due time that this run of the sidecar may leave in doubt.
+    /// This run of the sidecar may leave messages in doubt up to this due time.
     doubt_until_ms: u64,
     bursts_left: u8,
 }
@@ -46,7 +47,7 @@ pub struct Totals {
     pub duplicates: u64,
     pub cancels: u64,
     pub job_runs: u64,
-    /// Runs that were published while the one before was still owed.
+    /// This counts the runs of jobs that were published while the run before was still owed.
     pub runs_behind_unconfirmed: u64,
     /// This counts the retries and reschedules of messages whose bodies are larger than a page.
     pub large_bodies_moved: u64,
@@ -73,7 +74,7 @@ impl World {
         }
     }
 
-    /// One run of the sidecar: up to the planned fault, or else `steps` steps and a clean stop.
+    /// Runs the sidecar up to the planned fault, or else for `steps` steps and a clean stop.
     pub fn live(&mut self, fault: Option<(disk::Fault, usize)>, steps: usize) {
         self.disk.plan(fault);
         let result = self.start().and_then(|engine| {
@@ -81,15 +82,15 @@ impl World {
             self.settle(&engine, self.in_flight.len())?;
             self.end_lease(&engine)
         });
-        if let Err(fault) = result {
-            let caused = self.disk.has_struck() && !matches!(fault, Error::Damaged(_));
-            assert!(caused, "the store needs a manual step: {fault}");
+        if let Err(error) = result {
+            let caused = self.disk.has_struck() && !matches!(error, Error::Damaged(_));
+            assert!(caused, "the store needs a manual step: {error}");
         }
         self.totals.crashes += u64::from(self.disk.recover().is_some());
     }
 
-    /// With no more faults, the agenda alone has to lead to every message that is left, and every
-    /// job has to run a few times more.
+    /// Releases everything without faults. The wake queue alone has to lead to every message that
+    /// is left, and every job has to run a few times more.
     pub fn drain(&mut self) -> Result<(), Error> {
         self.disk.plan(None);
         let engine = self.start()?;
@@ -154,7 +155,8 @@ impl World {
         }
     }
 
-    /// From here on, a crash may put in doubt what is in flight now, even if that is put back.
+    /// Ends the lease. From here on, a crash may put in doubt only what is in flight now, even if
+    /// that is unclaimed later.
     fn end_lease(&mut self, engine: &Engine) -> Result<(), Error> {
         engine.end_lease()?;
         let due = self.in_flight.iter().map(|it| it.record.due_ms);
@@ -169,7 +171,8 @@ impl World {
         reads::check_export(engine, &self.model)
     }
 
-    /// At times a claim gets in while the commit is in memory, and not yet on the disk.
+    /// Commits the commands. At times a claim gets in while the commit is in memory and not yet
+    /// durable.
     fn commit(&mut self, engine: &Arc<Engine>, commands: Vec<Command>) -> Result<(), Error> {
         let (sender, raced) = mpsc::channel();
         if self.traffic.one_in(3) {
@@ -191,7 +194,7 @@ impl World {
             } = command
             {
                 self.receipts.remove(receipt);
-                // The store that it comes from has released it.
+                // A restored message in doubt counts as released by the store that it comes from.
                 self.delivered.extend(in_doubt.then(|| serial(record)));
             }
         }
@@ -244,7 +247,10 @@ impl World {
         let Ok(target) = engine.wake_queue.pop_due(now_ms) else {
             let mut due = self.model.owed.range(..(now_ms + 1, 0));
             let stalled = due.find(|(_, it)| it.release.is_none());
-            assert!(stalled.is_none(), "due, and not on the agenda: {stalled:?}");
+            assert!(
+                stalled.is_none(),
+                "due, and not in the wake queue: {stalled:?}"
+            );
             return Ok(());
         };
         let claim = self.claim_on(target);
@@ -338,9 +344,8 @@ impl World {
                     true => (Reason::Unroutable, u32::MAX),
                     false => (Reason::Nacked, 2),
                 };
-                let setback = ReleaseError::new(reason, "refused");
-                let record =
-                    retry::after_failure(record, setback, attempts, traffic.now_ms).unwrap();
+                let error = ReleaseError::new(reason, "refused");
+                let record = retry::after_failure(record, error, attempts, traffic.now_ms).unwrap();
                 Command::Defer {
                     sequence,
                     record,
@@ -360,7 +365,7 @@ fn assert_kept(verdict: Verdict) {
     }
 }
 
-/// Leaves the models by which no promise is broken. There has to be one.
+/// Keeps the models by which no promise is broken, and fails if there is none.
 #[track_caller]
 fn retain_kept(models: &mut Vec<Model>, judge: impl Fn(&mut Model) -> Verdict) {
     let mut verdict = Ok(());

@@ -1,4 +1,4 @@
-//! Each test does something else to the store in the middle of one read of its disk.
+//! These tests change the store in the middle of a read of its disk, as another thread might.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ struct File {
     meanwhile: Arc<Mutex<Option<Work>>>,
 }
 
-/// A store with all its messages in the tables. Message `n` is due at `10n`.
+/// A rig is a store with all its messages in the tables. Message `n` is due at `10n`.
 #[derive(Clone)]
 struct Rig {
     engine: Arc<Engine>,
@@ -51,7 +51,8 @@ impl Rig {
         }
     }
 
-    /// Runs `work` in each read of the tables that `reading` makes, and not in its own.
+    /// Runs `work` in each read of the tables that `reading` makes, but not in the reads of `work`
+    /// itself.
     fn in_each_read<T>(
         &self,
         mut work: impl FnMut(&Self) + Send + 'static,
@@ -83,7 +84,7 @@ impl Rig {
         self.engine.commit([command]).unwrap().remove(0)
     }
 
-    /// Gives the due times.
+    /// Claims messages, and returns their due times.
     fn claim(&self, max_messages: usize) -> Vec<u64> {
         let claim = ClaimRequest {
             target: target(),
@@ -206,7 +207,7 @@ fn a_count_that_skips_cancelled_messages_hides_none_that_is_added_behind_it() {
     let store = Rig::new();
     store.engine.commit((0..1000).map(cancel)).unwrap();
     let add = |it: &Rig| {
-        let has_passed = |book: &TargetState| book.cursor.due_ms > 5;
+        let has_passed = |target: &TargetState| target.cursor.due_ms > 5;
         if it.engine.state.lock().targets.values().all(has_passed) && it.find(&id(0)).is_none() {
             it.commit(schedule(0, 5));
         }

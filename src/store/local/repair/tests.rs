@@ -1,5 +1,5 @@
-//! Each test damages a real folder all over. Every message has to be intact or reported, and none
-//! may be wrong or come back.
+//! These tests damage a real data folder all over. Every message has to be intact or reported, and
+//! none may be wrong or come back.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -36,10 +36,10 @@ const EXCHANGES: [&str; 3] = ["a", "b", "c"];
 /// A page holds no more of the sample's messages than this.
 const IN_ONE_PAGE: usize = 40;
 
-/// The files of a store that was killed, and what it held.
+/// A sample has the files of a store that was killed, and the messages that the store held.
 struct Sample {
     files: BTreeMap<&'static str, Vec<u8>>,
-    /// By due time, which no two share.
+    /// The messages are keyed by due time, which no two share.
     pending: BTreeMap<u64, Loaded>,
 }
 
@@ -54,7 +54,8 @@ enum Harm {
 struct Case(Vec<(&'static str, Harm)>);
 
 impl Sample {
-    /// It has ids, aliases, rows in pieces, old pages, and changes that only the journal has.
+    /// Makes a sample with ids, explicit receipts, large bodies, unused pages, and changes that
+    /// only the journal has.
     fn new() -> Self {
         let (dir, mut rng) = (TempDir::new().unwrap(), Rng::with_seed(1));
         let (_, engine) = open_folder(dir.path(), None).unwrap();
@@ -107,7 +108,7 @@ impl Sample {
         }
     }
 
-    /// Every page that has any content.
+    /// Returns the used part of every page that has any content.
     fn pages(&self, file: &str) -> Vec<Range<usize>> {
         let pages = self.files[file].chunks(PAGE_BYTES).enumerate();
         let used = pages.filter(|(_, page)| page.iter().any(|byte| *byte != 0));
@@ -126,8 +127,8 @@ impl Sample {
         dir
     }
 
-    /// Salvages a damaged copy, and then starts it. Gives the number of messages that the start has
-    /// lost, or `None` if it was refused.
+    /// Salvages a damaged copy, and then starts it. Returns the number of messages that the start
+    /// has lost, or `None` if the start was refused.
     fn try_at_rest(&self, case: &Case) -> Option<usize> {
         let dir = self.unpack();
         case.inflict(dir.path());
@@ -136,21 +137,21 @@ impl Sample {
         assert!(read_files(dir.path()) == harmed, "{case:?}");
         match open_folder(dir.path(), None) {
             Ok((_, engine)) => self.check_store(&engine, dir.path(), case).ok(),
-            Err(fault) => {
-                assert!(fault.to_string().contains("xdelay salvage"), "{case:?}");
-                assert!(read_files(dir.path()) == harmed, "{case:?}: {fault}");
+            Err(error) => {
+                assert!(error.to_string().contains("xdelay salvage"), "{case:?}");
+                assert!(read_files(dir.path()) == harmed, "{case:?}: {error}");
                 None
             }
         }
     }
 
-    /// Damages a store that is running. Gives the number of messages that it has lost.
+    /// Damages a running store. Returns the number of messages that the store has lost.
     fn try_running(&self, case: &Case) -> usize {
         let dir = self.unpack();
         let (_, engine) = open_folder(dir.path(), None).unwrap();
         case.inflict(dir.path());
         let outcome = self.check_store(&engine, dir.path(), case);
-        outcome.unwrap_or_else(|fault| panic!("{case:?}: {fault}"))
+        outcome.unwrap_or_else(|error| panic!("{case:?}: {error}"))
     }
 
     fn check_salvage(&self, folder: &Path, case: &Case) {
@@ -172,7 +173,7 @@ impl Sample {
             self.check_messages(found, &losses, case);
             return;
         }
-        // What has left may come back, but only in doubt. Nothing else may differ.
+        // A message that has left may come back, but only in doubt. Nothing else may differ.
         for Loaded { stored, body } in found {
             match self.pending.get(&stored.record.due_ms) {
                 Some(known) => assert!(
@@ -224,7 +225,8 @@ impl Sample {
                 }))?;
             }
             2 => {
-                // A commit looks each one up. What it adds, because that was lost, goes again.
+                // The commit looks each message up. It restores any that were lost, so those are
+                // purged again.
                 for outcome in engine.commit(self.pending.values().map(keep))? {
                     if let Outcome::Stored(receipt) = outcome {
                         engine.commit([Command::Purge(receipt)])?;
@@ -257,7 +259,7 @@ impl Sample {
         Ok(self.check_messages(listed, &reported(folder), case))
     }
 
-    /// Gives the number of messages that are missing.
+    /// Checks that each message is found or reported. Returns the number that are missing.
     fn check_messages(&self, found: Vec<Loaded>, losses: &[Value], case: &Case) -> usize {
         let mut missing = self.pending.clone();
         for loaded in found {
