@@ -1,10 +1,18 @@
-//! The journal, which makes a commit one write and one fsync.
+//! Writes and replays the journal, which makes a commit one write and one fsync.
 //!
-//! Two files take turns, a generation each. They are overwritten in place, since an fsync that
-//! need not record a new length is quicker. [`super::journal_frames`] has their format.
+//! A generation is the commits that go into one checkpoint. Two files take turns, with one
+//! generation each. They are overwritten in place, since an fsync that need not record a new length
+//! is quicker. [`super::journal_frames`] describes their format.
 //!
-//! A journal whose last frames are wiped out looks like a shorter one. So a third file notes where
-//! the synced frames end. It is never synced, and so may lag behind after a power cut.
+//! A journal whose last frames are wiped out looks like a shorter journal. So a third file records
+//! where the synced frames end. That file is never synced, and may lag behind after a power cut.
+//!
+//! Invariants:
+//! - A generation's frames follow each other from offset 0, without gaps.
+//! - A frame is synced before the next frame is written.
+//! - A frame holds exactly one commit, so a rotation never finds changes that are not committed.
+//! - No commit follows a failed commit.
+//! - Generations are replayed in the order in which they were written.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -21,11 +29,12 @@ use super::journal_frames::{self, Generation, HEAD_BYTES, Tag};
 use super::seed::Seed;
 use crate::encoding;
 
-/// A file grows in steps of this many bytes.
+/// A journal file grows in steps of this many bytes.
 const GROWTH_BYTES: u64 = 1 << 20;
-/// A body of this size is written from where it lies, and not copied into the frame first.
+/// A body of at least this size is written from its own buffer, and is not copied into the frame
+/// first.
 const LARGE_BODY_BYTES: usize = 32 << 10;
-/// A frame's buffer that grew past this is not kept.
+/// After a commit, the frame's buffer shrinks to at most this size.
 const KEPT_BYTES: usize = 4 << 20;
 
 pub type JournalFiles = [Box<dyn StorageBackend>; 2];
@@ -34,22 +43,23 @@ pub struct Journal {
     files: JournalFiles,
     end_file: Option<File>,
     seed: u64,
-    /// Format 2 has no [`Change::Check`].
+    /// This is false for format 2, whose frames have no [`Change::Check`].
     has_checks: bool,
     pub generation: u64,
-    /// Bytes in this generation.
+    /// The current generation has this many bytes, and the next frame is written at this offset.
     pub length: u64,
-    /// The error of a commit that broke off. Its changes may still be in `frame`.
+    /// This holds the error of a commit that failed. That commit's changes may still be in `frame`.
     pub failure: Option<String>,
-    /// The length of this generation's file is at least this.
+    /// The current generation's file is at least this long.
     file_length: u64,
     frame: Vec<u8>,
-    /// Each with its place in `frame`.
+    /// Each large body is paired with the offset in `frame` at which it belongs.
     large_bodies: Vec<(usize, Bytes)>,
 }
 
 impl Journal {
-    /// [`Self::follow`] comes next.
+    /// Creates a journal on these files. The caller must call [`Self::follow`] before it reads or
+    /// writes.
     pub fn new(files: JournalFiles, end_file: Option<File>) -> Self {
         Self {
             files,
@@ -65,19 +75,22 @@ impl Journal {
         }
     }
 
-    /// Turns to the start of the generation behind these tables. [`Self::replay`] moves on to its end.
+    /// Positions the journal at the start of the generation that follows the tables with this
+    /// `header`. [`Self::replay`] then moves to that generation's end.
     pub fn follow(&mut self, header: &Header, seed: Option<Seed>) {
         (self.seed, self.has_checks) = (header.id, false);
         self.generation = header.generation + 1;
         seed.inspect(|seed| self.use_seed(*seed));
     }
 
-    /// It takes effect with the next frame, and so belongs just ahead of a rotation.
+    /// Tags frames with this seed from the next frame on. A generation has one tag, so a journal
+    /// that has frames must rotate next.
     pub fn use_seed(&mut self, seed: Seed) {
         (self.seed, self.has_checks) = (seed.journal, true);
     }
 
-    /// Follows these tables, and says whether their next generation is there.
+    /// Calls [`Self::follow`], and returns true if the journal holds the generation that follows
+    /// these tables, or has never been used.
     pub fn continues(&mut self, header: &Header, seed: Option<Seed>) -> Result<bool, Error> {
         self.follow(header, seed);
         let is_unused = self.generation == 1 && self.generations()?.is_empty();
@@ -88,7 +101,7 @@ impl Journal {
         Ok(self.files[0].len()? + self.files[1].len()?)
     }
 
-    /// The generations that the files start with.
+    /// Returns the generation of the first frame in each file that has one.
     pub fn generations(&self) -> Result<Vec<u64>, Error> {
         let tags = [self.first_tag(0)?, self.first_tag(1)?].map(u64::from_be_bytes);
         let tags = tags.into_iter().filter(|tag| *tag != 0);
@@ -97,7 +110,8 @@ impl Journal {
 
     pub fn read(&self, generation: u64) -> Result<Generation, Error> {
         let (tag, other) = (self.tag(generation), generation ^ 1);
-        // Without the seed, a salvage cannot tell odd generations from even ones.
+        // A salvage that lacks the seed cannot tell odd generations from even ones, so the tag
+        // chooses the file.
         let file = self.file(match self.first_tag(other)? == tag {
             true => other,
             false => generation,
@@ -111,42 +125,47 @@ impl Journal {
         Ok(Generation::parse(bytes, tag, synced))
     }
 
-    /// Applies `generation`. If it has any commits, later ones are added behind them.
+    /// Passes each change of `generation` to `apply`. If that generation has any commits, later
+    /// commits are appended to it.
     pub fn replay(
         &mut self,
         generation: u64,
         mut apply: impl FnMut(Change) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (contents, file) = (self.read(generation)?, self.file(generation));
-        if !contents.is_complete() {
+        let (scanned, file) = (self.read(generation)?, self.file(generation));
+        if !scanned.is_complete() {
             return Err(Error::Damaged("a part of its journal is missing"));
         }
-        for frame in &contents.frames {
-            contents.changes(frame).try_for_each(|it| apply(it?))?;
+        debug_assert!(
+            scanned.frames.is_empty() || generation >= self.generation,
+            "a generation is replayed after a later one"
+        );
+        for frame in &scanned.frames {
+            scanned.changes(frame).try_for_each(|it| apply(it?))?;
         }
-        if contents.unfinished_bytes > 0 {
+        if scanned.unfinished_bytes > 0 {
             tracing::warn!(
-                bytes = contents.unfinished_bytes,
+                bytes = scanned.unfinished_bytes,
                 "discarded the end of the journal, a commit that never finished"
             );
         }
-        // The last commit is about to be built on, and may be in the cache only. If its sync
-        // failed, the system has to be given it again before another sync would store it.
-        if let Some(last) = contents.frames.last() {
-            for frame in contents.corrected.iter().chain([last]) {
-                file.write(frame.start as u64, &contents.bytes[frame.clone()])?;
+        // New commits will build on the last one, which may be only in the page cache. If its sync
+        // failed, another sync stores it only after it has been written again.
+        if let Some(last) = scanned.frames.last() {
+            for frame in scanned.corrected.iter().chain([last]) {
+                file.write(frame.start as u64, &scanned.bytes[frame.clone()])?;
             }
             file.sync_data()?;
             (self.generation, self.length) = (generation, last.end as u64);
         }
-        contents
+        scanned
             .corrected
             .iter()
             .for_each(|it| damage_report::log_correction("the journal", it.start as u64));
         Ok(())
     }
 
-    /// Adds a change to the commit that is being put together.
+    /// Adds a change to the next commit.
     pub fn push(&mut self, change: &Change) {
         match change {
             Change::AddBody(key, body) if body.len() >= LARGE_BODY_BYTES => {
@@ -158,8 +177,9 @@ impl Journal {
         }
     }
 
-    /// Makes the pushed changes durable. Says whether there were any.
+    /// Makes the pushed changes durable. Returns true if there were any.
     pub fn commit(&mut self) -> Result<bool, Error> {
+        debug_assert!(self.failure.is_none(), "a commit follows a failed commit");
         if self.frame.len() == HEAD_BYTES {
             return Ok(false);
         }
@@ -180,7 +200,8 @@ impl Journal {
         if end > self.file_length {
             self.file_length = end.next_multiple_of(GROWTH_BYTES);
             self.file(self.generation).set_len(self.file_length)?;
-            // Zeros claim the blocks now, which a hole would leave to each later commit.
+            // Writing zeros allocates the new blocks at once. With a hole, each later commit would
+            // have to allocate its own.
             self.frame
                 .resize(self.frame.len() + (self.file_length - end) as usize, 0);
         }
@@ -189,6 +210,10 @@ impl Journal {
             file.write(offset, part)?;
             offset += part.len() as u64;
         }
+        debug_assert!(
+            (end..=self.file_length).contains(&offset),
+            "a frame was cut short, or ends beyond its file"
+        );
         file.sync_data()?;
         self.length = end;
         self.write_end();
@@ -198,17 +223,23 @@ impl Journal {
         Ok(true)
     }
 
-    /// Turns to the other file, whose generation has to be in the tables by now.
+    /// Starts the next generation in the other file. The generation that this overwrites must
+    /// already be in the tables.
     pub fn rotate(&mut self) -> Result<(), Error> {
+        debug_assert!(
+            self.frame.len() == HEAD_BYTES,
+            "a rotation would move uncommitted changes to the next generation"
+        );
         self.push(&Change::Follows(self.length));
         (self.generation, self.length, self.file_length) = (self.generation + 1, 0, 0);
         self.commit().map(drop)
     }
 
-    /// The frame from `start` on, with the large bodies in their places.
+    /// Returns the pieces of the frame from offset `start` on, with the large bodies inserted where
+    /// they belong.
     fn parts(&self, start: usize) -> impl Iterator<Item = &[u8]> {
-        let places = self.large_bodies.iter().map(|(place, _)| *place);
-        let cuts = chain!([start], places, [self.frame.len()]).tuple_windows();
+        let offsets = self.large_bodies.iter().map(|(location, _)| *location);
+        let cuts = chain!([start], offsets, [self.frame.len()]).tuple_windows();
         let bodies = self.large_bodies.iter().map(|(_, body)| &body[..]);
         cuts.map(|(from, to)| &self.frame[from..to])
             .interleave(bodies)
@@ -222,7 +253,7 @@ impl Journal {
         (self.seed ^ generation).to_be_bytes()
     }
 
-    /// Zeros if the generation's file is empty.
+    /// Returns the tag at the start of the generation's file, or zeros if the file is empty.
     fn first_tag(&self, generation: u64) -> Result<Tag, Error> {
         let (file, mut tag) = (self.file(generation), Tag::default());
         if file.len()? >= tag.len() as u64 {
@@ -231,7 +262,8 @@ impl Journal {
         Ok(tag)
     }
 
-    /// A failure leaves an older end, which is still true.
+    /// Records where the synced frames end. A failed write is ignored, because it leaves an older
+    /// end, which is still a true lower bound.
     fn write_end(&self) {
         if let Some(file) = &self.end_file {
             let end = [self.generation, self.length].map(u64::to_be_bytes);
@@ -239,11 +271,15 @@ impl Journal {
         }
     }
 
-    /// The seal ties it to the seed, so that the end of another store's journal does not count.
+    /// Returns the generation and length that [`Self::write_end`] recorded. The checksum covers the
+    /// seed, so a record from another store is ignored.
     fn read_end(&self) -> Option<(u64, u64)> {
-        let mut sealed = [0; 16 + CHECKSUM_BYTES];
-        self.end_file.as_ref()?.read_exact_at(&mut sealed, 0).ok()?;
-        let end: [[u8; 8]; 2] = format::decode(verify(&self.tag(0), &sealed).ok()?).ok()?;
+        let mut checksummed = [0; 16 + CHECKSUM_BYTES];
+        self.end_file
+            .as_ref()?
+            .read_exact_at(&mut checksummed, 0)
+            .ok()?;
+        let end: [[u8; 8]; 2] = format::decode(verify(&self.tag(0), &checksummed).ok()?).ok()?;
         Some(end.map(u64::from_be_bytes).into())
     }
 }

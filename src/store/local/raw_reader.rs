@@ -1,4 +1,4 @@
-//! Reading a redb file without redb, past any damage in it. Nothing here writes.
+//! Reads a redb file without redb, and skips any damage in it. This module never writes.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -12,33 +12,34 @@ use super::checksum::{CHECKSUM_BYTES, verify};
 use super::error::Error;
 use super::redb_layout::{HEADER_BYTES, Layout, PAGE_BYTES, Page, PageRef, Roots};
 
-/// A search takes no page to be larger. Rows are cut into pieces of half this size.
+/// A search assumes that no page is larger than this. Rows are cut into pieces of half this size.
 const SEARCHED_PAGE_MAX: usize = 512 << 10;
-/// Trying to correct a page takes milliseconds, so it ends when this many have proved past it.
+/// Trying to correct a page takes milliseconds, so the reader stops trying once this many pages
+/// have proved uncorrectable.
 const CORRECTIONS_MAX: usize = 32;
 
-/// The roots of the tables that have any content, by name.
+/// A directory maps the name of each table that is not empty to the table's root.
 pub type Directory = BTreeMap<Bytes, PageRef>;
 
 pub struct RawReader<'a> {
     file: &'a dyn StorageBackend,
     length: u64,
-    /// The lengths of the damaged pages that were met, by offset.
+    /// This map holds the offset and length of each damaged page that was met.
     damaged: RefCell<BTreeMap<u64, usize>>,
-    /// Rises each time that a walk has to leave something out.
+    /// This counter rises each time that a walk has to skip something.
     gaps: Cell<u64>,
     /// These branches had a flipped bit, which takes too long to find again for each lookup of a body.
     corrected: RefCell<BTreeMap<(u64, u128), Bytes>>,
 }
 
-/// A key and its value, with no seal.
+/// This type holds a key and its value, without the value's checksum.
 pub struct KeyValue {
     pub key: Bytes,
     pub value: Bytes,
-    /// Where the value is in the file.
+    /// The value starts at this offset in the file.
     pub offset: u64,
     pub is_sound: bool,
-    /// Whether a walk has found its page damaged.
+    /// This is true if a walk has found damage in the page that holds the value.
     pub is_in_damaged_page: bool,
 }
 
@@ -53,7 +54,7 @@ impl<'a> RawReader<'a> {
         })
     }
 
-    /// Gives fewer bytes where the file ends.
+    /// Reads `length` bytes at `offset`, or fewer if the file ends first.
     pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; self.length.saturating_sub(offset).min(length as u64) as usize];
         if !bytes.is_empty() {
@@ -62,7 +63,7 @@ impl<'a> RawReader<'a> {
         Ok(bytes)
     }
 
-    /// Gives what `read` gives, and whether its walks met no damage.
+    /// Runs `read`, and returns its result together with true if its walks skipped nothing.
     pub fn track_gaps<T>(
         &self,
         read: impl FnOnce() -> Result<T, Error>,
@@ -75,17 +76,21 @@ impl<'a> RawReader<'a> {
         self.damaged.borrow().clone()
     }
 
-    /// The directory that the file's header names, if both are sound. It is always a single leaf.
+    /// Returns the directory that the file's header points to, if both are intact. A directory is
+    /// always a single leaf.
     pub fn directory(&self) -> Result<Option<Directory>, Error> {
         let Some([Some(current), _]) = Roots::of(&self.read(0, HEADER_BYTES)?) else {
             self.note_gap(0, PAGE_BYTES);
             return Ok(None);
         };
-        let page = current.tables.map(|link| self.page(link)).transpose()?;
+        let page = current
+            .tables
+            .map(|reference| self.page(reference))
+            .transpose()?;
         Ok(page.flatten().map(|page| directory_in(&page)))
     }
 
-    /// Every directory in the file, of whatever age.
+    /// Returns every directory in the file, including those of old commits.
     pub fn search_directories(&self) -> Result<Vec<Directory>, Error> {
         let mut found = Vec::new();
         self.search_leaves(Layout::DIRECTORY, |_, page| {
@@ -94,7 +99,8 @@ impl<'a> RawReader<'a> {
         Ok(found)
     }
 
-    /// The sound pairs of a table, in order. They are current, since sound links lead to them.
+    /// Returns the intact pairs of a table, in key order. They are current, because verified
+    /// references lead to them.
     pub fn walk(&self, root: Option<PageRef>) -> impl Iterator<Item = Result<KeyValue, Error>> {
         self.walk_range(root, 0..=u64::MAX)
     }
@@ -106,21 +112,26 @@ impl<'a> RawReader<'a> {
         root: Option<PageRef>,
         keys: RangeInclusive<u64>,
     ) -> impl Iterator<Item = Result<KeyValue, Error>> {
-        let (mut links, mut pairs) = (Vec::from_iter(root), Vec::new().into_iter());
+        let (mut references, mut pairs) = (Vec::from_iter(root), Vec::new().into_iter());
         std::iter::from_fn(move || {
             loop {
                 if let Some(pair) = pairs.next() {
                     return Some(Ok(pair));
                 }
-                let link = links.pop()?;
-                let page = match self.page(link) {
+                let reference = references.pop()?;
+                let page = match self.page(reference) {
                     Ok(page) => page.unwrap_or_default(),
-                    Err(fault) => return Some(Err(fault)),
+                    Err(error) => return Some(Err(error)),
                 };
-                links.extend(Page::new(&page, link.layout).children(keys.clone()).rev());
-                let mut all = Vec::from_iter(self.pairs_in(&page, link.offset, link.layout));
+                references.extend(
+                    Page::new(&page, reference.layout)
+                        .children(keys.clone())
+                        .rev(),
+                );
+                let mut all =
+                    Vec::from_iter(self.pairs_in(&page, reference.offset, reference.layout));
                 if all.iter().any(|pair| !pair.is_sound) {
-                    self.note_gap(link.offset, link.length);
+                    self.note_gap(reference.offset, reference.length);
                     all.retain(|pair| pair.is_sound);
                 }
                 pairs = all.into_iter();
@@ -128,7 +139,8 @@ impl<'a> RawReader<'a> {
         })
     }
 
-    /// Every pair in the file that has this layout. Many are from pages that are no longer in use.
+    /// Visits every pair in the file that has this layout. Many of them come from pages that are no
+    /// longer in use.
     pub fn search(&self, layout: Layout, mut visit: impl FnMut(KeyValue)) -> Result<(), Error> {
         self.search_leaves(layout, |offset, page| {
             self.pairs_in(&page, offset, layout).for_each(&mut visit);
@@ -154,29 +166,30 @@ impl<'a> RawReader<'a> {
         Ok(())
     }
 
-    fn page(&self, link: PageRef) -> Result<Option<Bytes>, Error> {
-        let key = (link.offset, link.checksum);
+    fn page(&self, reference: PageRef) -> Result<Option<Bytes>, Error> {
+        let key = (reference.offset, reference.checksum);
         if let Some(page) = self.corrected.borrow().get(&key) {
             return Ok(Some(page.clone()));
         }
-        let mut bytes = self.read(link.offset, link.length)?;
-        let is_sound = |it: &[u8]| Page::new(it, link.layout).checksum() == Some(link.checksum);
+        let mut bytes = self.read(reference.offset, reference.length)?;
+        let is_sound =
+            |it: &[u8]| Page::new(it, reference.layout).checksum() == Some(reference.checksum);
         let may_correct = || {
             let damaged = self.damaged.borrow();
-            damaged.len() < CORRECTIONS_MAX && !damaged.contains_key(&link.offset)
+            damaged.len() < CORRECTIONS_MAX && !damaged.contains_key(&reference.offset)
         };
         if is_sound(&bytes) {
             return Ok(Some(bytes.into()));
         }
         if may_correct() && correct_page(&mut bytes, is_sound) {
-            if !Page::new(&bytes, link.layout).is_leaf() {
+            if !Page::new(&bytes, reference.layout).is_leaf() {
                 self.corrected
                     .borrow_mut()
                     .insert(key, bytes.clone().into());
             }
             return Ok(Some(bytes.into()));
         }
-        self.note_gap(link.offset, link.length);
+        self.note_gap(reference.offset, reference.length);
         Ok(None)
     }
 
@@ -187,12 +200,14 @@ impl<'a> RawReader<'a> {
         layout: Layout,
     ) -> impl Iterator<Item = KeyValue> {
         let is_in_damaged_page = self.damaged.borrow().contains_key(&offset);
-        let pair = move |(key, sealed): (Range<usize>, Range<usize>)| {
-            let is_sound = verify(&page[key.clone()], &page[sealed.clone()]).is_ok();
+        let pair = move |(key, checksummed): (Range<usize>, Range<usize>)| {
+            let is_sound = verify(&page[key.clone()], &page[checksummed.clone()]).is_ok();
             KeyValue {
                 key: page.slice(key),
-                offset: offset + sealed.start as u64,
-                value: page.slice(sealed.start..sealed.end - sealed.len().min(CHECKSUM_BYTES)),
+                offset: offset + checksummed.start as u64,
+                value: page.slice(
+                    checksummed.start..checksummed.end - checksummed.len().min(CHECKSUM_BYTES),
+                ),
                 is_sound,
                 is_in_damaged_page,
             }

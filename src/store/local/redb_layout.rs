@@ -1,8 +1,9 @@
-//! The layout of a redb file, as redb's `docs/design.md` gives it.
+//! Parses the pages of a redb file, following redb's `docs/design.md`.
 //!
-//! The file is a tree of trees. Its header links to a directory of tables, the directory to each
-//! table's root, and a branch to its children. Each link has the checksum of the page that it leads
-//! to. Any bytes are safe to read with this module, which gives `None` where they make no sense.
+//! The file is a tree of trees. Its header references a directory of tables, the directory
+//! references each table's root, and a branch references its children. Each reference includes the
+//! checksum of the page that it points to. This module is safe to use on any bytes, and returns
+//! `None` where they make no sense.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -15,12 +16,12 @@ const LEAF: u8 = 1;
 const BRANCH: u8 = 2;
 const REGION_PAGES: u32 = 1 << 20;
 
-/// The widths of a tree's keys and values, where they are fixed.
+/// A layout gives the widths of a tree's keys and values, where those are fixed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     key: Option<usize>,
     value: Option<usize>,
-    /// Its values define tables.
+    /// This is true for a directory, a tree whose values define tables.
     is_directory: bool,
 }
 
@@ -32,10 +33,10 @@ pub struct PageRef {
     pub layout: Layout,
 }
 
-/// The directories of one commit.
+/// These references point to the two directories of one redb commit.
 pub struct Roots {
     pub tables: Option<PageRef>,
-    /// Of redb's own tables.
+    /// This directory lists redb's internal tables.
     pub system: Option<PageRef>,
 }
 
@@ -51,7 +52,8 @@ impl Layout {
         ..Self::keyed(None)
     };
 
-    /// The values of all of xdelay's tables vary in width.
+    /// Returns the layout of a table with this key width. The values in all of xdelay's tables vary
+    /// in width.
     pub const fn keyed(key: Option<usize>) -> Self {
         Self {
             key,
@@ -74,13 +76,14 @@ impl PageRef {
         }
     }
 
-    /// The root of a tree, unless the tree is empty.
+    /// Reads the reference to a tree's root, or returns `None` if the tree is empty.
     fn root(bytes: &[u8], flag: usize, at: usize, layout: Layout) -> Option<Self> {
-        let link = Self::new(field(bytes, at)?, field(bytes, at + 8)?, layout);
-        (*bytes.get(flag)? != 0).then_some(link)
+        let reference = Self::new(field(bytes, at)?, field(bytes, at + 8)?, layout);
+        (*bytes.get(flag)? != 0).then_some(reference)
     }
 
-    /// The root of the table that a value of a directory defines, unless the table is empty.
+    /// Returns the root of the table that a directory's value defines, or `None` if the table is
+    /// empty.
     pub fn of_table(definition: &[u8]) -> Option<Self> {
         let width = |at| Some(number(definition, at + 1).filter(|_| definition[at] != 0));
         let layout = Layout {
@@ -93,8 +96,9 @@ impl PageRef {
 }
 
 impl Roots {
-    /// The current commit and the other one, each if its checksum holds. `None` unless the file has
-    /// the sizes of pages and regions that xdelay makes.
+    /// Reads the roots of the current commit and of the other commit from the file's header. A
+    /// commit whose checksum is wrong is `None`. The whole result is `None` unless the file has the
+    /// page and region sizes that xdelay uses.
     pub fn of(header: &[u8]) -> Option<[Option<Self>; 2]> {
         let header = header.get(..HEADER_BYTES)?;
         let sizes = [12, 16, 20].map(|at| number(header, at));
@@ -119,7 +123,8 @@ impl<'a> Page<'a> {
         self.bytes.first() == Some(&LEAF)
     }
 
-    /// Where the page's content ends. The start of a large page is enough to tell.
+    /// Returns the offset at which the page's content ends. The first 4 KiB of a large page are
+    /// enough to compute it.
     pub fn end(self) -> Option<usize> {
         let last = self.count().checked_sub(1)?;
         match *self.bytes.first()? {
@@ -139,7 +144,7 @@ impl<'a> Page<'a> {
         Some(xxh3_128(self.bytes.get(..self.end()?)?))
     }
 
-    /// Where a leaf has its keys and their values.
+    /// Returns the byte ranges of each key and its value, if the page is a leaf.
     pub fn pairs(self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let count = if self.is_leaf() { self.count() } else { 0 };
         (0..count).filter_map(move |index| {
@@ -178,7 +183,8 @@ impl<'a> Page<'a> {
         })
     }
 
-    /// All the pages that this one leads to.
+    /// Returns every page that this page references: a branch's children, or the table roots in a
+    /// directory's leaf.
     pub fn references(self) -> impl Iterator<Item = PageRef> {
         let definitions = self.layout.is_directory.then(|| self.pairs());
         let table = move |(_, value)| PageRef::of_table(&self.bytes[value]);
@@ -190,7 +196,8 @@ impl<'a> Page<'a> {
         field(self.bytes, 2).map_or(0, |it| u16::from_le_bytes(it).into())
     }
 
-    /// The size of a leaf's list of where its keys end, or its values. Fixed widths need none.
+    /// Returns the size of a leaf's list of end offsets, for its keys or for its values. A fixed
+    /// `width` needs no list.
     fn list_bytes(self, width: Option<usize>) -> usize {
         width.map_or(4 * self.count(), |_| 0)
     }
