@@ -110,32 +110,31 @@ impl BlockFile {
     }
 
     /// Moves the whole blocks of the tail to the file, or else to the `fallback` memory.
-    fn store(&mut self, queue: &mut Contents, fallback: Option<Arc<Semaphore>>) {
+    fn store(&mut self, contents: &mut Contents, fallback: Option<Arc<Semaphore>>) {
         let in_memory = |block: &[u8]| {
             let permit = fallback.clone()?.try_acquire_many_owned(BLOCK_BYTES as u32);
             permit.ok().map(|it| Block::InMemory(block.to_vec(), it))
         };
-        let keep = |block| {
-            match self.write(block) {
+        let keep = |block| match self.write(block) {
             Ok(offset) => Some(Block::InFile(offset)),
             Err(error) => in_memory(block).or_else(|| {
                 tracing::warn!(
-                    "gateway clients wait for memory, because the temporary file takes no more ({error}): give xdelay a data folder with free disk space"
+                    "gateway clients wait for memory, because the temporary file takes no more \
+                     ({error}): give xdelay a data folder with free disk space"
                 );
                 None
             }),
-        }
         };
-        let before = queue.blocks.len();
-        queue
+        let before = contents.blocks.len();
+        contents
             .blocks
-            .extend(queue.tail.chunks_exact(BLOCK_BYTES).map_while(keep));
-        queue.tail = queue.tail[(queue.blocks.len() - before) * BLOCK_BYTES..].to_vec();
+            .extend(contents.tail.chunks_exact(BLOCK_BYTES).map_while(keep));
+        contents.tail = contents.tail[(contents.blocks.len() - before) * BLOCK_BYTES..].to_vec();
     }
 
     /// Reads up to `count` of the oldest blocks into `out`, and leaves the result in `loaded`.
-    fn load(&mut self, queue: &mut Contents, count: usize, mut out: Vec<u8>) {
-        let mut oldest = std::iter::from_fn(|| queue.blocks.pop_front()).take(count);
+    fn load(&mut self, contents: &mut Contents, count: usize, mut out: Vec<u8>) {
+        let mut oldest = std::iter::from_fn(|| contents.blocks.pop_front()).take(count);
         let outcome = oldest.try_for_each(|block| match block {
             Block::InMemory(bytes, _permit) => {
                 out.extend_from_slice(&bytes);
@@ -149,15 +148,15 @@ impl BlockFile {
                 file.read_exact_at(&mut out[start..], offset)
             }
         });
-        if queue.blocks.is_empty() {
-            out.append(&mut queue.tail);
+        if contents.blocks.is_empty() {
+            out.append(&mut contents.tail);
         }
-        queue.loaded = Some(outcome.map(|()| out));
+        contents.loaded = Some(outcome.map(|()| out));
         self.truncate();
     }
 
-    fn discard(&mut self, queue: Contents) {
-        for block in queue.blocks {
+    fn discard(&mut self, contents: Contents) {
+        for block in contents.blocks {
             if let Block::InFile(offset) = block {
                 self.free.insert(offset);
             }
@@ -209,7 +208,7 @@ impl SpillQueue {
         }
         self.last_write = Instant::now();
         let fallback = self.fallback.clone();
-        self.start(move |disk, queue| disk.store(queue, fallback));
+        self.start(move |disk, contents| disk.store(contents, fallback));
         match is_refused {
             true => self.poll_push(cx, bytes),
             false => Poll::Ready(true),
@@ -226,17 +225,17 @@ impl SpillQueue {
                 return Poll::Ready(loaded.inspect(|it| self.bytes -= it.len()));
             }
             let out = Vec::with_capacity(capacity);
-            self.start(move |disk, queue| disk.load(queue, capacity / BLOCK_BYTES, out));
+            self.start(move |disk, contents| disk.load(contents, capacity / BLOCK_BYTES, out));
         }
     }
 
     fn start(&mut self, work: impl FnOnce(&mut BlockFile, &mut Contents) + Send + 'static) {
-        let (mut queue, (done, job)) = (std::mem::take(&mut self.contents), oneshot::channel());
+        let (mut contents, (done, job)) = (std::mem::take(&mut self.contents), oneshot::channel());
         self.job = Some(job);
         self.file.run(move |disk| {
-            work(disk, &mut queue);
-            if let Err(queue) = done.send(queue) {
-                disk.discard(queue);
+            work(disk, &mut contents);
+            if let Err(contents) = done.send(contents) {
+                disk.discard(contents);
             }
         });
     }
@@ -259,8 +258,8 @@ impl Drop for SpillQueue {
             job.close();
             job.try_recv().ok()
         });
-        let queue = returned.unwrap_or_else(|| std::mem::take(&mut self.contents));
-        self.file.run(|disk| disk.discard(queue));
+        let contents = returned.unwrap_or_else(|| std::mem::take(&mut self.contents));
+        self.file.run(|disk| disk.discard(contents));
     }
 }
 

@@ -14,12 +14,11 @@ use super::runner::TaskRunner;
 use super::shared_state::Control;
 use crate::amqp::SHORT_STRING_MAX;
 use crate::amqp::methods::{self, Binding, ExchangeMethod, QueueCounts, ReplyCode};
-use crate::broker::topology;
-use crate::broker::{BrokerError, Channel};
+use crate::broker::{BrokerError, Channel, topology};
 use crate::gateway::session::TaskOutcome;
 use crate::message::Target;
 use crate::names;
-use crate::store::{Config, SettingKind};
+use crate::store::Front;
 
 /// No real binding has these arguments, so an unbind with them changes nothing. They are a table
 /// with one void field.
@@ -62,9 +61,11 @@ impl TaskRunner<'_> {
             .await?;
         topology::declare_exchange_and_queue(&mut control.own_channel(target).await?, &front)
             .await?;
-        let value = control.setting(SettingKind::Front, target);
-        let value = value.unwrap_or(Config::FRONT_FOR_BINDINGS);
-        control.set(SettingKind::Front, target, Some(value)).await?;
+        let setting = control
+            .config()
+            .setting(target)
+            .unwrap_or(Front::ForBindings);
+        control.set(target, Some(setting)).await?;
         self.change_front_binding(target, &binding, ExchangeMethod::Bind)
             .await?;
         // A direct binding that was made without the gateway would deliver a second copy, with no
@@ -140,16 +141,14 @@ impl Control {
         let front = names::front(&target.exchange);
         let channel = &mut self.own_channel(target).await?;
         channel.call(methods::delete_exchange(&front)).await?;
-        let for_bindings = Some(Config::FRONT_FOR_BINDINGS);
-        if self.has_configured_front(target)
-            || self.setting(SettingKind::Front, target) != for_bindings
-        {
+        let for_bindings = Some(Front::ForBindings);
+        if self.has_configured_front(target) || self.config().setting(target) != for_bindings {
             topology::declare_exchange_and_queue(channel, &front).await?;
         } else if wait_for_depth(channel, &front, |it| it.messages == 0).await? {
-            self.set(SettingKind::Front, target, None).await?;
+            self.set::<Front>(target, None).await?;
             let is_idle = wait_for_depth(channel, &front, |it| it.messages + it.consumers == 0);
             if !is_idle.await? {
-                self.set(SettingKind::Front, target, for_bindings).await?;
+                self.set(target, for_bindings).await?;
             } else if !self.has_front(target) {
                 // The intake repairs its fronts, and may have declared the exchange again
                 // meanwhile.
@@ -161,7 +160,7 @@ impl Control {
     }
 
     fn has_front(&self, target: &Target) -> bool {
-        self.has_configured_front(target) || self.setting(SettingKind::Front, target).is_some()
+        self.has_configured_front(target) || self.config().has::<Front>(target)
     }
 
     fn has_configured_front(&self, target: &Target) -> bool {

@@ -13,7 +13,7 @@ use crate::gateway::mark_cache::may_be_delayed;
 use crate::gateway::plugin::PLUGIN_TYPE;
 use crate::gateway::session::{ControlReply, TaskOutcome};
 use crate::message::Target;
-use crate::store::SettingKind;
+use crate::store::AutoDelete;
 
 const ROUTING_TYPE: &str = "x-delayed-type";
 /// For this long after an exchange was found to be the plugin's, a declare first tries the plugin's
@@ -29,20 +29,21 @@ impl TaskRunner<'_> {
     ) -> Result<TaskOutcome, TaskError> {
         // While the store is unavailable, this instance may still know a mark that was removed
         // together with its exchange.
-        if !self.control.context.store.config().is_current() && !self.exists(target).await? {
+        if !self.control.config().is_current() && !self.exists(target).await? {
             self.wait_for_current_marks().await;
         }
         let is_listed = self.control.delayed_exchanges.is_match(&*target.exchange);
-        let (protocol, exchange) = (self.control.mark_protocol(target), self.exchange(target));
-        match self.control.setting(SettingKind::Mark, target) {
+        let (protocol, exchange) = (
+            self.control.mark_protocol(target),
+            self.live_exchange(target),
+        );
+        match self.control.routing_type(target) {
             _ if declare.kind == PLUGIN_TYPE => {
                 let declare = async {
                     let kind = self.declare_delayed(target, &declare, is_listed).await?;
-                    let flag = declare.auto_delete.then(Bytes::new);
-                    if self.control.setting(SettingKind::AutoDelete, target) != flag {
-                        self.control
-                            .set(SettingKind::AutoDelete, target, flag)
-                            .await?;
+                    let flag = declare.auto_delete.then_some(AutoDelete);
+                    if self.control.config().setting(target) != flag {
+                        self.control.set(target, flag).await?;
                     }
                     Ok(kind)
                 };
@@ -71,7 +72,10 @@ impl TaskRunner<'_> {
         target: &Target,
         delete: Delete,
     ) -> Result<TaskOutcome, TaskError> {
-        let (protocol, exchange) = (self.control.mark_protocol(target), self.exchange(target));
+        let (protocol, exchange) = (
+            self.control.mark_protocol(target),
+            self.live_exchange(target),
+        );
         let delete = async { Ok(self.change(ExchangeMethod::Delete(delete)).await?) };
         if let Some(no_declares) = protocol.delete(&exchange, delete).await? {
             self.control
@@ -97,13 +101,13 @@ impl TaskRunner<'_> {
                 ),
             )));
         }
-        let mark = self.control.setting(SettingKind::Mark, target);
+        let mark = self.control.routing_type(target);
         let is_delayed = mark.is_some() || is_listed;
         let mark = mark.filter(|kind| !kind.is_empty());
         let plugins = &self.control.caches.plugins;
         let wanted = routing_type(&declare.arguments);
-        // The routing type of the plugin's exchange can only be guessed. A wrong guess is harmless,
-        // because the plugin does the routing.
+        // Only the plugin knows the routing type of its own exchange, and only the plugin routes by
+        // it. The mark of such an exchange gets this guess.
         let guess = mark
             .clone()
             .or(wanted.clone().ok())

@@ -14,7 +14,7 @@ use crate::broker::{BrokerError, Connection, DryRun, marks, topology};
 use crate::gateway::mark_cache::{LookupReason, MarkLookup};
 use crate::gateway::session::{ControlRequest, TaskOutcome};
 use crate::message::Target;
-use crate::store::SettingKind;
+use crate::store::Mark;
 use crate::vhosts::VhostState;
 
 const LOOKUP_POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -25,25 +25,31 @@ const BROKER_MARK_TIMEOUT: Duration = Duration::from_secs(5);
 /// yet.
 const VHOST_START_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// This type gives the [`MarkProtocol`] access to one exchange in the real store and on the real
+/// This type gives the mark protocol access to one exchange in the real store and on the real
 /// broker.
 pub(super) struct LiveExchange<'a> {
-    pub runner: &'a TaskRunner<'a>,
+    pub control: &'a Control,
     pub target: &'a Target,
-    /// If a publish waits for the lookup, its dry run tests whether the exchange exists, so that
-    /// the client gets the broker's own refusal.
-    pub publish: Option<DryRun>,
-    /// If this is false, xdelay's own user asks whether the exchange exists.
-    pub has_client: bool,
+    pub existence_check: ExistenceCheck<'a>,
+}
+
+/// The broker can be asked in these ways whether an exchange exists.
+pub(super) enum ExistenceCheck<'a> {
+    /// The client's user declares the exchange passively.
+    PassiveDeclare(&'a TaskRunner<'a>),
+    /// The client's user makes a dry run of the publish that waits for the lookup. If the exchange
+    /// is missing, the client gets the broker's own refusal.
+    DryRun(&'a TaskRunner<'a>, DryRun),
+    /// No client is involved, so xdelay's own user asks.
+    OwnUser,
 }
 
 impl TaskRunner<'_> {
-    pub(super) fn exchange<'a>(&'a self, target: &'a Target) -> LiveExchange<'a> {
+    pub(super) fn live_exchange<'a>(&'a self, target: &'a Target) -> LiveExchange<'a> {
         LiveExchange {
-            runner: self,
+            control: self.control,
             target,
-            publish: None,
-            has_client: true,
+            existence_check: ExistenceCheck::PassiveDeclare(self),
         }
     }
 
@@ -52,10 +58,10 @@ impl TaskRunner<'_> {
         target: &Target,
         publish: Option<DryRun>,
     ) -> Result<TaskOutcome, TaskError> {
-        let exchange = LiveExchange {
-            publish,
-            ..self.exchange(target)
-        };
+        let mut exchange = self.live_exchange(target);
+        if let Some(dry_run) = publish {
+            exchange.existence_check = ExistenceCheck::DryRun(self, dry_run);
+        }
         let protocol = self.control.mark_protocol(target);
         Ok(match protocol.look_up(&exchange).await? {
             ExchangeKind::Delayed | ExchangeKind::Ordinary => TaskOutcome::MarksAreCurrent,
@@ -70,7 +76,7 @@ impl LiveExchange<'_> {
         call: impl AsyncFnOnce(&Connection, &str) -> Result<T, BrokerError>,
     ) -> Result<T, BrokerError> {
         let call = async {
-            let controls = &self.runner.control.context.controls;
+            let controls = &self.control.context.controls;
             let guard = controls.acquire(&self.target.vhost).await?;
             call(&guard.connection, &self.target.exchange).await
         };
@@ -87,52 +93,46 @@ impl ExchangeAccess for LiveExchange<'_> {
     type Error = TaskError;
 
     fn mark(&self) -> Option<Bytes> {
-        self.runner.control.setting(SettingKind::Mark, self.target)
+        self.control.routing_type(self.target)
     }
 
     fn unmarked_at(&self) -> Option<Instant> {
-        let store = &self.runner.control.context.store;
-        store.config().mark_removed_at(self.target)
+        self.control.config().mark_removed_at(self.target)
     }
 
     fn is_store_shared(&self) -> bool {
-        self.runner.control.context.store.is_shared()
+        self.control.context.store.is_shared()
     }
 
     async fn set_mark(&self, mark: Option<Bytes>) -> Result<(), TaskError> {
-        let control = self.runner.control;
-        Ok(control.set(SettingKind::Mark, self.target, mark).await?)
+        let mark = mark.map(|routing_type| Mark { routing_type });
+        Ok(self.control.set(self.target, mark).await?)
     }
 
     async fn exists(&self) -> Result<bool, TaskError> {
-        match self.publish.clone() {
-            Some(dry_run) => {
-                self.runner
-                    .ask(ControlRequest::DryRun(vec![dry_run]))
-                    .await?
+        Ok(match &self.existence_check {
+            ExistenceCheck::PassiveDeclare(runner) => runner.exists(self.target).await != Ok(false),
+            ExistenceCheck::DryRun(runner, dry_run) => {
+                let request = ControlRequest::DryRun(vec![dry_run.clone()]);
+                runner.ask(request).await.map(|()| true)?
             }
-            None if !self.has_client => {
-                return Ok(self.on_broker(topology::has_exchange).await != Ok(false));
-            }
-            None => return Ok(self.runner.exists(self.target).await != Ok(false)),
-        }
-        Ok(true)
+            ExistenceCheck::OwnUser => self.on_broker(topology::has_exchange).await != Ok(false),
+        })
     }
 
     async fn has_broker_mark(&self) -> Result<bool, TaskError> {
-        let control = self.runner.control;
-        control.serve_vhost(&self.target.vhost).await;
-        if control.context.vhost_states.state(&self.target.vhost) == Some(VhostState::Denied) {
+        let (control, vhost) = (self.control, &self.target.vhost);
+        control.serve_vhost(vhost).await;
+        if control.context.vhost_states.state(vhost) == Some(VhostState::Denied) {
             return Ok(false);
         }
-        let context = &control.context;
         match self.on_broker(marks::exists).await {
             // xdelay cannot have set a mark where its user has no permissions.
             Err(BrokerError::ChannelClosed(_)) => Ok(false),
             Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_refused() => Ok(false),
             // A store that has served the vhost has already copied the marks that the broker
             // listed.
-            Err(_) if context.store.config().has_served(&self.target.vhost) => Ok(false),
+            Err(_) if control.config().has_served(vhost) => Ok(false),
             Err(error) => Err(BrokerError::Lost(error.to_string()).into()),
             Ok(exists) => Ok(exists),
         }
@@ -160,20 +160,20 @@ impl ExchangeAccess for LiveExchange<'_> {
 
 impl MarkLookup for Control {
     fn is_marked(&self, target: &Target) -> bool {
-        self.setting(SettingKind::Mark, target).is_some()
+        self.config().has::<Mark>(target)
     }
 
-    fn needs_lookup(&self, target: &Target, purpose: LookupReason) -> bool {
+    fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool {
         let context = &self.context;
-        let unmarked_at = context.store.config().mark_removed_at(target);
+        let unmarked_at = self.config().mark_removed_at(target);
         let has_all_marks = match context.vhost_states.state(&target.vhost) {
-            Some(VhostState::Ready) => context.store.config().has_served(&target.vhost),
+            Some(VhostState::Ready) => self.config().has_served(&target.vhost),
             Some(VhostState::Denied) => true,
             _ => false,
         };
         // A bind skips the lookup when it safely can, because the broker logs an error for each
         // lookup, and binds to ordinary exchanges are frequent.
-        let is_needless = purpose == LookupReason::Bind
+        let is_needless = reason == LookupReason::Bind
             && has_all_marks
             && !(context.store.is_shared() && mark_protocol::is_recent(unmarked_at));
         !is_needless && !self.mark_protocol(target).is_known_ordinary(unmarked_at)
@@ -181,11 +181,16 @@ impl MarkLookup for Control {
 }
 
 impl Control {
+    /// Returns the routing type in the exchange's mark, or `None` if the exchange has no mark.
+    pub(super) fn routing_type(&self, target: &Target) -> Option<Bytes> {
+        Some(self.config().setting::<Mark>(target)?.routing_type)
+    }
+
     /// Waits until a client's vhost has xdelay's queues, and the store has the broker's marks.
     pub(super) async fn serve_vhost(&self, vhost: &Arc<str>) {
         let vhosts = &self.context.vhost_states;
         vhosts.request(vhost, Some(VhostState::Missing));
-        if !self.context.store.config().has_served(vhost) {
+        if !self.config().has_served(vhost) {
             let _ = tokio::time::timeout(VHOST_START_TIMEOUT, vhosts.await_start(vhost)).await;
         }
     }

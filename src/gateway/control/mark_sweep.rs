@@ -11,14 +11,13 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::error::TaskError;
-use super::mark_lookup::LiveExchange;
+use super::mark_lookup::{ExistenceCheck, LiveExchange};
 use super::mark_protocol::ExchangeAccess;
-use super::runner::TaskRunner;
 use super::shared_state::Control;
 use crate::amqp::Close;
 use crate::broker::{BrokerError, Connection, marks, topology};
 use crate::message::Target;
-use crate::store::SettingKind;
+use crate::store::AutoDelete;
 use crate::vhosts::VhostState;
 
 const PERIOD: Duration = Duration::from_secs(10);
@@ -27,27 +26,28 @@ const PERIOD: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub async fn run(control: Arc<Control>) {
-    let (runner, context) = (TaskRunner::new(&control).0, &control.context);
     loop {
         sleep(PERIOD).await;
-        for (target, _) in context.store.config().all(SettingKind::AutoDelete) {
-            let is_ready = context.vhost_states.state(&target.vhost) == Some(VhostState::Ready);
-            if is_ready && !matches!(runner.sweep(&target).await, Ok(true)) {
+        for target in control.config().keys::<AutoDelete>() {
+            let is_ready =
+                control.context.vhost_states.state(&target.vhost) == Some(VhostState::Ready);
+            if is_ready && !matches!(control.sweep(&target).await, Ok(true)) {
                 sleep(PAUSE).await;
             }
         }
     }
 }
 
-impl TaskRunner<'_> {
+impl Control {
     /// Removes the exchange's mark if the exchange is gone. Returns true if the exchange needs no
     /// further sweep.
-    async fn sweep(&self, target: &Target) -> Result<bool, TaskError> {
+    async fn sweep(self: &Arc<Self>, target: &Target) -> Result<bool, TaskError> {
         let exchange = LiveExchange {
-            has_client: false,
-            ..self.exchange(target)
+            control: self,
+            target,
+            existence_check: ExistenceCheck::OwnUser,
         };
-        let stop_sweeping = || self.control.set(SettingKind::AutoDelete, target, None);
+        let stop_sweeping = || self.set::<AutoDelete>(target, None);
         match exchange.on_broker(topology::has_exchange).await {
             Ok(false) => {}
             // RabbitMQ replies 541 in place of 404 for a long name that is not ASCII. That does not
@@ -74,14 +74,12 @@ impl TaskRunner<'_> {
                 })),
             }
         };
-        let protocol = self.control.mark_protocol(target);
+        let protocol = self.mark_protocol(target);
         let Some(no_declares) = protocol.delete(&exchange, check).await? else {
             return Ok(false);
         };
         stop_sweeping().await?;
-        self.control
-            .remove_front(target, (protocol, no_declares))
-            .await?;
+        self.remove_front(target, (protocol, no_declares)).await?;
         Ok(true)
     }
 }

@@ -57,7 +57,7 @@ impl<'a> TaskRunner<'a> {
     }
 
     pub(super) async fn wait_for_current_marks(&self) -> TaskOutcome {
-        while !self.control.context.store.config().is_current() {
+        while !self.control.config().is_current() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         TaskOutcome::MarksAreCurrent

@@ -4,7 +4,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use foldhash::HashMap;
 use globset::GlobSet;
 use parking_lot::Mutex;
@@ -13,7 +12,7 @@ use super::mark_protocol::MarkProtocol;
 use crate::broker::{BrokerError, Channel, PermissionCache};
 use crate::context::Context;
 use crate::message::Target;
-use crate::store::{Command, Health, SettingKind, StoreError};
+use crate::store::{Command, Config, Health, Setting, StoreError};
 
 /// Clients choose the exchange names, so each cache holds at most this many.
 const CACHED_MAX: usize = 16_384;
@@ -77,19 +76,18 @@ impl Control {
         protocols.entry(target.clone()).or_default().clone()
     }
 
-    pub(super) fn setting(&self, setting: SettingKind, target: &Target) -> Option<Bytes> {
-        self.context.store.config().get(setting, target)
+    pub(super) fn config(&self) -> &Config {
+        self.context.store.config()
     }
 
     /// Changes a setting durably, and waits while the store is unavailable.
-    pub(super) async fn set(
+    pub(super) async fn set<S: Setting + PartialEq>(
         &self,
-        setting: SettingKind,
-        target: &Target,
-        value: Option<Bytes>,
+        key: &S::Key,
+        value: Option<S>,
     ) -> Result<(), StoreError> {
         let store = &self.context.store;
-        if self.setting(setting, target) == value {
+        if store.config().setting(key) == value {
             // Another task made this change, which may not have reached every instance yet.
             store.config().wait_until_propagated().await;
             return Ok(());
@@ -98,12 +96,7 @@ impl Control {
             .health()
             .wait_for(|it| !matches!(it, Health::Unavailable(_)))
             .await;
-        let set = Command::Set {
-            setting,
-            target: target.clone(),
-            value,
-            if_absent: false,
-        };
+        let set = Command::set_or_clear(key, value);
         store.submit(vec![set]).await.map(drop)
     }
 }
