@@ -1,14 +1,15 @@
-//! The wall clock, in milliseconds since the Unix epoch.
+//! This file gives the wall-clock time, in milliseconds since the Unix epoch.
 //!
-//! The two readings round in opposite directions, so that rounding never makes a message early.
-//! Instances that share a store all follow its clock, and the readings allow for the round trip.
+//! [`now_ms`] rounds down and [`arrival_ms`] rounds up, so that rounding never makes a message
+//! early. A process can [`follow`] another clock, as instances that share a store follow the
+//! database's. The two functions then also allow for the round trip to that clock.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 use parking_lot::RwLock;
 
-/// Two clocks are taken to drift apart by no more than one part in this many.
+/// Two clocks are assumed to drift apart by no more than one part in this many.
 const DRIFT_DIVISOR: u32 = 2000;
 
 static FOLLOWED: RwLock<Option<Followed>> = RwLock::new(None);
@@ -20,32 +21,33 @@ pub struct Reading {
     pub asked: Instant,
 }
 
-/// What another clock read at one instant, as closely as that is known.
+/// At the instant `at`, the followed clock showed a time between `earliest` and `latest`.
 #[derive(Clone, Copy, Debug)]
 struct Followed {
     at: Instant,
     earliest: Duration,
     latest: Duration,
-    /// A closer look must not turn `latest` back, or a message would overtake an earlier one.
+    /// Arrival times never go below this floor. Otherwise a more exact reading could turn them
+    /// back, and a message would overtake an earlier one.
     floor: Duration,
 }
 
-/// The time to compare a due time with.
+/// Returns the time to compare a due time with.
 pub fn now_ms() -> u64 {
     bounds().0.as_millis() as u64
 }
 
-/// The time to count a delay from.
+/// Returns the time to count a delay from.
 pub fn arrival_ms() -> u64 {
     bounds().1.as_nanos().div_ceil(1_000_000) as u64
 }
 
-/// How long ago `time_ms` was; zero if it is still to come.
+/// Returns how long ago `time_ms` was, or zero if that time is still to come.
 pub fn since(time_ms: u64) -> Duration {
     bounds().0.saturating_sub(Duration::from_millis(time_ms))
 }
 
-/// How long it is until `time_ms`; zero if it has passed.
+/// Returns how long it is until `time_ms`, or zero if that time has passed.
 pub fn until(time_ms: u64) -> Duration {
     Duration::from_millis(time_ms).saturating_sub(bounds().0)
 }
@@ -56,14 +58,14 @@ pub fn follow(Reading { time, asked }: Reading) {
     *followed = Some(Followed::new(*followed, time, asked, Instant::now()));
 }
 
-/// RFC 3339 in UTC, with milliseconds.
+/// Formats a time as RFC 3339 in UTC, with milliseconds.
 pub fn format(time_ms: u64) -> String {
     let time = i64::try_from(time_ms).ok();
     let time = time.and_then(|time| Timestamp::from_millisecond(time).ok());
     format!("{:.3}", time.unwrap_or(Timestamp::MAX))
 }
 
-/// The earliest and the latest that it can be.
+/// Returns a lower and an upper bound of the current time.
 fn bounds() -> (Duration, Duration) {
     match &*FOLLOWED.read() {
         Some(followed) => {
@@ -85,7 +87,8 @@ impl Followed {
             latest: reading + (at - asked),
             floor: Duration::ZERO,
         };
-        // A slow answer says little, so what was known still counts, unless the clock has stepped.
+        // A slow reply gives wide bounds, so the earlier bounds still narrow them. If the two do
+        // not overlap, the clock has stepped, and only the new bounds count.
         if let Some(before) = before
             && let (earliest, latest) = before.bounds(at)
             && earliest <= new.latest

@@ -1,28 +1,31 @@
-//! What a store keeps, and the ways to change it.
+//! This file defines a stored message, the commands that change a store, and their outcomes.
 
 use bytes::Bytes;
 
 use super::setting::{EncodedSetting, IntakeReader, Setting, SettingKind};
 use crate::message::{Envelope, Receipt, Target};
 
+/// A record is what a caller says about a message, apart from its body.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub target: Target,
     pub due_ms: u64,
-    /// One message holds an id for each target and routing key. A superseded message, which has
-    /// given its id up to a later one, still has it here and is released with it.
+    /// One message holds an id for each target and routing key. A superseded message has given its
+    /// id up to a later one, but still has the id in this field and is released with it.
     pub id: Option<Bytes>,
     /// This is an encoded [`Envelope`]. The body is kept apart from the record.
     pub envelope: Bytes,
 }
 
+/// A stored message is a record together with what the store knows of it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stored {
     pub receipt: Receipt,
-    /// Rises in order of acceptance. A message that is moved gets a new one, and keeps its receipt.
+    /// The sequence rises in order of acceptance. A message that is deferred or rescheduled gets a
+    /// new sequence, and keeps its receipt.
     pub sequence: u64,
-    /// Whether the broker may have it already: it is claimed, or a release had no clear outcome.
-    /// The claim that hands a message out does not count itself.
+    /// A message is in doubt if the broker may have it already, because it is claimed or because a
+    /// release had no clear outcome. The claim that returns the message does not count.
     pub in_doubt: bool,
     pub record: Record,
     pub body_bytes: usize,
@@ -35,7 +38,7 @@ pub struct Loaded {
     pub body: Bytes,
 }
 
-/// A message's place in the order of release.
+/// A position is a message's place in the order of release.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
     pub due_ms: u64,
@@ -45,49 +48,56 @@ pub struct Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MessageKey {
     Receipt(Receipt),
-    /// The target, the [scope](Envelope::id_scope_in) of the id, and the id.
+    /// The fields are the target, the [scope](Envelope::id_scope_in) of the id, and the id.
     Id(Target, Bytes, Bytes),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// The message that holds the same id is removed, even if it is claimed. With `keep_existing`
-    /// it stays: the new message is dropped, or supersedes it if it may be on its way. A caller
-    /// that gives the `receipt` answers for its being new.
+    /// Adds a message, and removes the one that holds the same id, even if that is claimed. With
+    /// `keep_existing` the old message stays. The new one is then dropped, unless the old one may
+    /// be on its way and is superseded. A caller that gives a `receipt` must make sure that it is
+    /// unused.
     Schedule {
         record: Record,
         body: Bytes,
         keep_existing: bool,
         receipt: Option<Receipt>,
     },
-    /// Adds a message under the receipt that it had before, unless that receipt is pending. Its id
-    /// counts as with `keep_existing`, but a message in doubt is superseded and not dropped.
+    /// Adds a message under the receipt that it had before, unless that receipt is pending. A clash
+    /// of ids is settled as with `keep_existing`, except that a restored message which is in doubt
+    /// is stored as superseded and not dropped.
     Restore {
         record: Record,
         body: Bytes,
         receipt: Receipt,
         in_doubt: bool,
     },
-    /// Removes a message that is certain not to have been released, and not to come in again.
+    /// Removes a message if it is certain not to have been released, and not to be redelivered to
+    /// the intake.
     Cancel(MessageKey),
-    /// A cancel from the broker's queues. It comes in again behind its message, if that does.
+    /// Cancels like [`Self::Cancel`], but needs no ack. If the broker redelivers the message to the
+    /// intake, it also redelivers this cancel behind it.
     CancelFromIntake(MessageKey),
     /// Removes a message that is not claimed, even if it is in doubt.
     Purge(Receipt),
-    /// Refused while the message is claimed, and for a later time while it is in doubt or unacked.
+    /// Gives a message another due time. The store refuses any new time while the message is
+    /// claimed, and a later time while the message is in doubt or unacked.
     Reschedule { receipt: Receipt, due_ms: u64 },
     /// Removes a claimed message, now that the broker has it.
     Done { sequence: u64 },
-    /// Replaces a claimed message with `record`, under the same receipt and with the same body. The record has the same
-    /// target, routing key and id, or no id. A message stays in doubt, or superseded, if it was.
+    /// Ends a claim and gives the message a new `record`, with the same receipt and body. The
+    /// record must have the same target, routing key and id as before, or else no id. A message
+    /// that was in doubt, or superseded, stays so.
     Defer {
         sequence: u64,
         record: Record,
         in_doubt: bool,
     },
-    /// Puts a claimed message back in its place.
+    /// Ends a claim, and leaves the message at its position.
     Unclaim { sequence: u64, in_doubt: bool },
-    /// `None` clears the setting. With `if_absent`, a value that is there stays.
+    /// Changes or clears a setting. With `if_absent`, a value that is there already stays.
+    /// [`Self::set`] and its siblings make this command from typed values.
     Set {
         setting: SettingKind,
         target: Target,
@@ -106,13 +116,13 @@ pub enum Outcome {
     Stored(Receipt),
     /// The message that was pending stays, and the new one is dropped.
     Kept(Receipt),
-    /// Answers a cancel or a purge.
+    /// A cancel or a purge has removed the message.
     Removed(Receipt, Target),
     Applied,
     Missing,
     /// The message may already be on its way. Nothing was changed.
     InDoubt,
-    /// See [`IntakeReader`]. Nothing was changed.
+    /// The broker may redeliver the message, as [`IntakeReader`] explains. Nothing was changed.
     Unacked,
 }
 
@@ -124,12 +134,12 @@ impl MessageKey {
 }
 
 impl Record {
-    /// See [`Envelope::id_scope_in`].
+    /// Returns the scope that the id is unique in, which [`Envelope::id_scope_in`] defines.
     pub fn id_scope(&self) -> &[u8] {
         Envelope::id_scope_in(&self.envelope)
     }
 
-    /// The key of its id, if it has one.
+    /// Returns the key that finds the holder of the record's id, if the record has an id.
     pub fn key(&self) -> Option<MessageKey> {
         let id = self.id.clone()?;
         let scope = Bytes::copy_from_slice(self.id_scope());
@@ -177,7 +187,7 @@ impl Command {
         }
     }
 
-    /// The size of the payload that it brings.
+    /// Returns the bytes of envelope and body that the command carries.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Schedule { record, body, .. } | Self::Restore { record, body, .. } => {
@@ -204,7 +214,7 @@ impl Stored {
 }
 
 impl Position {
-    /// The first position at this time.
+    /// Returns the first position that has this due time.
     pub fn at(due_ms: u64) -> Self {
         Self {
             due_ms,
@@ -212,7 +222,7 @@ impl Position {
         }
     }
 
-    /// The first position behind this one.
+    /// Returns the first position after this one.
     pub fn next(self) -> Self {
         Self {
             sequence: self.sequence.saturating_add(1),

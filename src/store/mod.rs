@@ -1,6 +1,12 @@
-//! The seam between the sidecar and its storage.
+//! This module defines [`Backend`], the interface between the sidecar and its two stores.
 //!
-//! A store keeps payloads by target and due time. Of a payload it reads only the routing key.
+//! A store keeps three things: messages by target and due time, [settings](Setting), and the [ack
+//! counters](IntakeReader) of the intake.
+//!
+//! A store never talks to the broker, and parses no frames, properties or bodies. Of an envelope it
+//! reads only the scope of the id, which is mostly the routing key. It does know some AMQP terms: a
+//! target is a vhost and an exchange, the settings describe exchanges and vhosts, and an ack
+//! counter is a delivery tag that the store compares with the number of a receipt.
 
 mod command;
 mod config;
@@ -31,43 +37,46 @@ pub use wake_queue::WakeQueue;
 
 pub type Store = Arc<dyn Backend>;
 
-/// An answer on its way. Dropping it does not withdraw a submitted command.
+/// This future gives the result of a call. Dropping it does not withdraw a submitted command.
 pub type StoreFuture<T> = BoxFuture<'static, Result<T, StoreError>>;
 
 pub trait Backend: Send + Sync {
-    /// Applies the commands in order and as a whole, and gives one outcome for each once they are
-    /// durable. Batches act in the order of the calls, not of the polls. After an error the batch
-    /// may or may not have been applied.
+    /// Applies the commands in order and atomically, and returns one outcome for each once they are
+    /// durable. Batches take effect in the order of the calls, whenever their futures are polled.
+    /// After an error, the batch may or may not have been applied.
     ///
-    /// The queue behind this has no bound of its own: callers limit what they have in flight, and
-    /// bring no new messages while [`Health::Full`].
+    /// The queue of batches has no bound of its own. Callers must limit what they have in flight,
+    /// and must submit no new messages while the store is [`Health::Full`].
     fn submit(&self, commands: Vec<Command>) -> StoreFuture<Vec<Outcome>>;
 
-    /// Takes the first due messages of a target that are not claimed yet, in order. Each stays
-    /// claimed until [`Command::Done`], [`Command::Defer`] or [`Command::Unclaim`]. One caller at
-    /// a time claims from a target. Nothing is given while another instance releases to it.
+    /// Claims the first due messages of a target that are not claimed yet, in order. Each stays
+    /// claimed until [`Command::Done`], [`Command::Defer`] or [`Command::Unclaim`]. Only one caller
+    /// at a time may claim from a target. The batch is empty while another instance releases to the
+    /// target.
     fn claim(&self, claim: ClaimRequest) -> StoreFuture<ClaimedBatch>;
 
     fn find(&self, key: MessageKey) -> StoreFuture<Option<Stored>>;
 
-    /// Finds a message and reads its body. Only this, a claim and an export return bodies.
+    /// Finds a message and reads its body. Only this method, a claim and an export return bodies.
     fn load(&self, receipt: Receipt) -> StoreFuture<Option<Loaded>>;
 
-    /// The target's messages that hold this id, at most one for each routing key, in any order.
+    /// Returns the target's messages that hold this id, in any order. Each scope of the id has at
+    /// most one.
     fn find_by_id(&self, target: Target, id: bytes::Bytes) -> StoreFuture<Vec<Stored>>;
 
-    /// Pending messages by position.
+    /// Returns one page of pending messages, ordered by [`Position`].
     fn list(&self, query: ListQuery) -> StoreFuture<ListPage>;
 
-    /// How many messages fall due before each of the ascending `edges_ms`, and not before the edge
-    /// ahead of it.
+    /// Counts messages by due time. `edges_ms` must ascend, and each count covers the span from the
+    /// previous edge, or from zero, up to but not including its own edge.
     fn timeline(&self, targets: TargetFilter, edges_ms: Vec<u64>) -> StoreFuture<Vec<u64>>;
 
-    /// Every target that has messages. Its cost does not grow with their number.
+    /// Returns the totals of every target that has messages. The cost does not grow with the number
+    /// of messages.
     fn target_stats(&self) -> StoreFuture<Vec<TargetStats>>;
 
-    /// Every target that has messages at one instant. [`Backend::target_stats`] may miss a target whose
-    /// only message is replaced while it reads.
+    /// Returns every target that has messages at one instant. [`Backend::target_stats`] may miss a
+    /// target whose only message is replaced during the read.
     fn targets(&self) -> StoreFuture<Vec<Target>> {
         let stats = self.target_stats();
         Box::pin(async { Ok(stats.await?.into_iter().map(|it| it.target).collect()) })
@@ -75,32 +84,34 @@ pub trait Backend: Send + Sync {
 
     fn disk_usage(&self) -> StoreFuture<DiskUsage>;
 
-    /// Every message that was pending at one instant, in order of acceptance.
+    /// Streams every message that was pending at one instant, in order of acceptance.
     fn export(&self) -> BoxStream<'static, Result<Vec<Loaded>, StoreError>>;
 
-    /// Tells this store from any other. Instances that share a store have the same.
+    /// Returns the id that tells this store from any other. Instances that share a store get the
+    /// same id.
     fn id(&self) -> u64;
 
-    /// Whether other instances may use this store at the same time.
+    /// Returns true if other instances may use this store at the same time.
     fn is_shared(&self) -> bool;
 
-    /// Says whether this instance can release. A shared store gives it no targets until it can.
+    /// Tells the store whether this instance can release. A shared store assigns it no targets
+    /// until it can.
     fn set_can_release(&self, _can_release: bool) {}
 
-    /// While this instance keeps a target, it goes on claiming from it, though a shared store would
-    /// hand it to another. That one could claim nothing until the claims here are settled.
+    /// Lets this instance go on claiming from a target that a shared store would assign to another
+    /// instance. The other instance could claim nothing anyway until the claims here have ended.
     fn set_pinned(&self, _target: &Target, _is_pinned: bool) {}
 
-    /// Answers once every other instance has finished, or given up, what it has submitted so far.
+    /// Waits until every other instance has finished, or given up, what it has submitted so far.
     fn wait_for_other_instances(&self) -> StoreFuture<()> {
         Box::pin(std::future::ready(Ok(())))
     }
 
-    /// Says when to claim from which target.
+    /// Returns the queue that tells release when to claim from which target.
     fn wake_queue(&self) -> &WakeQueue;
 
-    /// Holds a change by the time that its [`Command::Set`] is answered, on every instance whose
-    /// settings are current.
+    /// Returns this instance's copy of the settings. By the time that a [`Command::Set`] has its
+    /// outcome, the change is in the copy of every instance that [is current](Config::is_current).
     fn config(&self) -> &Config;
 
     /// Returns the vhost's readers that have an ack counter, in any order.
@@ -108,29 +119,29 @@ pub trait Backend: Send + Sync {
 
     fn health(&self) -> watch::Receiver<Health>;
 
-    /// Finishes what was submitted, and lets the next start know that nothing was in flight.
+    /// Finishes the submitted commands, and lets the next start know that nothing was in flight.
     fn close(&self) -> StoreFuture<()>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
     Ready,
-    /// No room for new messages. Everything else goes on.
+    /// The store has no space for new messages. Everything else goes on.
     Full,
-    /// Nothing works for now, and the store is trying to mend that.
+    /// Every call fails for now, and the store is trying to recover.
     Unavailable(String),
-    /// Nothing will work until the process starts again.
+    /// Every call will fail until the process starts again.
     Failed(String),
 }
 
 impl Health {
-    /// Whether the store answers.
+    /// Returns true if the store serves calls.
     pub fn is_up(&self) -> bool {
         matches!(self, Self::Ready | Self::Full)
     }
 }
 
-/// The store could not answer. [`Health`] says whether it will again.
+/// A call to the store has failed. [`Health`] says whether later calls can succeed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct StoreError(pub String);

@@ -1,4 +1,4 @@
-//! Questions to a store, and their answers.
+//! This file defines the arguments and results of claims, listings and statistics.
 
 use super::{Loaded, Position, Stored};
 use crate::message::Target;
@@ -8,19 +8,20 @@ pub struct ClaimRequest {
     pub target: Target,
     pub now_ms: u64,
     pub max_messages: usize,
-    /// Of stored bytes. Never exceeded, not even by the first message.
+    /// This limit on stored bytes is never exceeded, not even by the first message.
     pub max_bytes: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClaimedBatch {
     pub messages: Vec<Loaded>,
-    /// The due time and stored size of the first message that was left. The caller posts it to
-    /// the agenda when it stops claiming.
+    /// This pair is the due time and the stored size of the first message that the claim left. A
+    /// caller that stops claiming must pass that time to
+    /// [`WakeQueue::wake_at`](super::WakeQueue::wake_at).
     pub next: Option<(u64, usize)>,
 }
 
-/// Some targets. An absent name matches all.
+/// A filter selects targets by name. A name that is absent matches every target.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TargetFilter {
     pub vhost: Option<String>,
@@ -30,19 +31,19 @@ pub struct TargetFilter {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListQuery {
     pub targets: TargetFilter,
-    /// Inclusive.
+    /// A message at this position is included.
     pub from: Position,
-    /// Inclusive.
+    /// A message that is due at this time is included.
     pub until_ms: u64,
     pub max_messages: usize,
-    /// The page ends with the message that passes this many bytes.
+    /// The page ends with the message that takes its stored size, bodies included, past this limit.
     pub max_bytes: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ListPage {
     pub messages: Vec<Stored>,
-    /// Where the next page starts, if there is one.
+    /// The next page starts at this position. The last page has none.
     pub next: Option<Position>,
 }
 
@@ -51,18 +52,18 @@ pub struct TargetStats {
     pub target: Target,
     pub messages: u64,
     pub bytes: u64,
-    /// The earliest due time, claimed messages included.
+    /// This is the earliest due time of the target, claimed messages included.
     pub first_due_ms: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DiskUsage {
     pub store_bytes: u64,
-    /// Left on the store's disk, where that can be known.
+    /// The free space on the store's disk is unknown for PostgreSQL.
     pub free_bytes: Option<u64>,
-    /// Those that were set aside, and whose lists are still in the data folder.
+    /// Repairs have set this many messages aside, in lists that are still in the data folder.
     pub damaged_messages: u64,
-    /// How often this process has repaired damage.
+    /// This process has repaired damage this many times.
     pub repairs: u64,
 }
 

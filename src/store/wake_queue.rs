@@ -1,7 +1,8 @@
-//! When to look at which target.
+//! This file holds the queue that tells release when to claim from which target.
 //!
-//! These are hints: one too many costs an empty claim. A store posts every target that has
-//! messages when it starts to serve it, and the due time of whatever it adds or puts back.
+//! The entries are hints, and one too many costs only an empty claim. A store adds every target
+//! that has messages when it starts to serve that target, and the due time of every message that it
+//! adds or unclaims.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,9 +16,9 @@ use tokio::time::timeout;
 use crate::clock;
 use crate::message::Target;
 
-/// Timers run on monotonic time, so a step of the wall clock is noticed only on waking.
+/// Timers run on monotonic time, so a step of the wall clock is noticed only after a sleep ends.
 const MAX_SLEEP: Duration = Duration::from_secs(1);
-/// How late the runtime's timers can be, since they count in milliseconds and round twice. A
+/// The runtime's timers can be this late, because they count in milliseconds and round twice. A
 /// thread's own sleep is exact.
 const TIMER_INACCURACY: Duration = Duration::from_millis(2);
 
@@ -34,7 +35,7 @@ struct Entries {
 }
 
 impl WakeQueue {
-    /// Asks for a look at `target` no later than `due_ms`.
+    /// Makes [`Self::next`] return the target no later than `due_ms`.
     pub fn wake_at(&self, target: &Target, due_ms: u64) {
         let Entries { by_target, by_time } = &mut *self.entries.lock();
         if by_target.get(target).is_some_and(|&known| known <= due_ms) {
@@ -49,9 +50,11 @@ impl WakeQueue {
         by_time.insert((due_ms, target.clone()));
     }
 
-    /// Waits until a target's time has come, and takes it off the agenda. Cancel safe.
+    /// Waits until a target's time has come, and takes it off the queue. This method is cancel
+    /// safe.
     pub async fn next(&self) -> Target {
-        // In a steady stream a late timer is welcome, since it gathers messages.
+        // The exact sleep is used only after an idle wait. In a steady stream a late timer is
+        // welcome, because it makes for larger batches.
         let mut was_idle = false;
         loop {
             let wait = match self.pop_due(clock::now_ms()) {
@@ -71,7 +74,8 @@ impl WakeQueue {
         }
     }
 
-    /// A target that is due, or else the time when one will be.
+    /// Removes and returns a target that is due. Otherwise the error holds the next time in the
+    /// queue, if there is one.
     pub fn pop_due(&self, now_ms: u64) -> Result<Target, Option<u64>> {
         let Entries { by_target, by_time } = &mut *self.entries.lock();
         let &(due_ms, _) = by_time.first().ok_or(None)?;

@@ -1,4 +1,4 @@
-//! Where the database is: a URL as libpq reads it.
+//! This file parses the database's URL as libpq does, and reloads its login and certificates.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::reloading::{Reloading, SecretFile};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);
-/// A server that acknowledges nothing for this long is gone.
+/// A server that acknowledges no TCP data for this long counts as gone.
 const TCP_USER_TIMEOUT: Duration = Duration::from_secs(4);
 const TARGET_SESSION_ATTRS: [&str; 6] = [
     "any",
@@ -34,7 +34,8 @@ pub struct Address {
     check: Verification,
 }
 
-/// What a URL says.
+/// A parsed URL is split into the driver's options and the TLS options that the driver does not
+/// know.
 struct Url {
     config: Config,
     files: tls::Files,
@@ -42,12 +43,14 @@ struct Url {
 }
 
 impl Address {
-    /// No error repeats any part of the URL, but for the name of a file or of a parameter.
+    /// Parses a URL. No error repeats any part of the URL, except the name of a file or of a
+    /// parameter.
     pub fn parse(url: &str) -> anyhow::Result<Self> {
         Self::new(url, None)
     }
 
-    /// Each connection logs in with what the file holds at that time.
+    /// Reads the URL from a file. Each connection logs in with the user and password that the file
+    /// holds at that time.
     pub fn from_file(file: &SecretFile) -> anyhow::Result<Self> {
         Self::new(file.text(), Some(file))
     }
@@ -65,7 +68,7 @@ impl Address {
         })
     }
 
-    /// The hosts that are reached over TCP with no check of their certificate.
+    /// Returns the hosts that are reached over TCP with no check of their certificate.
     pub fn unverified_hosts(&self) -> Vec<String> {
         let unverified = |host: &Host| match host {
             Host::Tcp(name) if self.check == Verification::Nothing => Some(name.clone()),
@@ -85,7 +88,7 @@ impl Url {
         // Part of a password would otherwise be taken for a host, and be sent to a name server.
         ensure!(place.matches('@').count() <= 1, URL_HINT);
 
-        // The driver leaves certificates to its user, and knows none of these.
+        // The driver leaves certificates to its caller, so the TLS parameters are taken out here.
         let (mut mode, mut files, mut others) = (String::new(), tls::Files::default(), Vec::new());
         for parameter in query.split('&').filter(|it| !it.is_empty()) {
             let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
@@ -151,8 +154,9 @@ impl Url {
         })
     }
 
-    /// This URL's settings, with the user and password of another. Nothing else is taken, because a
-    /// URL that is cut short can still be valid, and name another database or lack its `sslmode`.
+    /// Returns this URL's options with the user and password of another URL. Nothing else is taken,
+    /// because a URL that is cut short can still be valid, and may name another database or lack
+    /// its `sslmode`.
     fn with_login_of(&self, url: &str) -> anyhow::Result<Config> {
         let (new, mut config) = (Self::parse(url)?, self.config.clone());
         let mut hosts = new.config.get_hosts().iter();

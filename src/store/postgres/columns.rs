@@ -1,4 +1,4 @@
-//! Between the tables' columns and the store's types.
+//! This file converts between the tables' columns and the store's types.
 
 use bytes::Bytes;
 use tokio_postgres::Row;
@@ -7,7 +7,7 @@ use super::PgError;
 use crate::message::{Receipt, Target};
 use crate::store::{Position, Record, Stored};
 
-/// What a query of `xdelay.messages AS m` selects first.
+/// A query of `xdelay.messages AS m` selects these columns first, for [`Metadata::read`].
 macro_rules! metadata {
     () => {
         "m.sequence, m.target, m.due_ms, m.origin, m.number, m.holder, m.in_doubt, m.delay_id,
@@ -15,8 +15,9 @@ macro_rules! metadata {
     };
 }
 
-/// The messages with the receipt `wanted.origin` and `wanted.number`. Most still have the sequence
-/// that they got their number from, and so need no index of their own.
+/// This subquery finds the message whose receipt is `wanted.origin` and `wanted.number`. Most
+/// messages still have the sequence that their number came from, so only the others need an index
+/// by receipt.
 macro_rules! by_receipt {
     () => {
         "((SELECT * FROM xdelay.messages WHERE sequence = wanted.number
@@ -28,21 +29,23 @@ macro_rules! by_receipt {
 
 pub(super) use {by_receipt, metadata};
 
-/// The first column after those of [`head`].
+/// This is the index of the first column after those of [`metadata`].
 pub const AFTER_METADATA: usize = 11;
 
-/// A message without its envelope and body.
+/// The metadata is a message's row without the envelope and the body.
 #[derive(Clone, Debug)]
 pub struct Metadata {
     pub sequence: u64,
-    /// The number of its target.
+    /// This is the `number` of the target's row.
     pub target: i64,
     pub due_ms: u64,
     pub receipt: Receipt,
+    /// This member has claimed the message. The claim is open only if the member is also the
+    /// target's holder.
     pub holder: Option<i32>,
     pub in_doubt: bool,
     pub id: Option<Bytes>,
-    /// It is set only while the message holds its id.
+    /// This is the scope of the id, which a row has only while the message holds its id.
     pub routing_key: Option<Bytes>,
     pub envelope_bytes: usize,
     pub body_bytes: usize,
@@ -86,7 +89,7 @@ impl Metadata {
         self.in_doubt || self.holder.is_some()
     }
 
-    /// The target's number, the routing key and the id, if it holds that.
+    /// Returns the target's number, the routing key and the id, if the message holds an id.
     pub fn held_id(&self) -> Option<(i64, Bytes, Bytes)> {
         Some((self.target, self.routing_key.clone()?, self.id.clone()?))
     }
@@ -107,7 +110,8 @@ impl Metadata {
     }
 }
 
-/// For times and counts, which keep their order. A receipt keeps its bits instead.
+/// Converts a time or a count, and saturates so that the order is kept. The parts of a receipt are
+/// cast instead, which keeps their bits.
 pub fn bigint(value: impl TryInto<i64>) -> i64 {
     value.try_into().unwrap_or(i64::MAX)
 }
@@ -121,13 +125,13 @@ pub fn bytes(row: &Row, column: usize) -> Result<Option<Bytes>, PgError> {
     Ok(value.map(Bytes::copy_from_slice))
 }
 
-/// The vhost in `column`, and the exchange in the next.
+/// Reads a target, whose vhost is in `column` and whose exchange is in the next column.
 pub fn target(row: &Row, column: usize) -> Result<Target, PgError> {
     let name = |column| str::from_utf8(row.try_get(column)?).map_err(|_| PgError::damaged());
     Ok(Target::new(name(column)?, name(column + 1)?))
 }
 
-/// One field of each item, as an array for `unnest`.
+/// Collects one field of each item, as an array parameter for `unnest`.
 pub fn array<'a, T, U>(items: &'a [T], field: impl FnMut(&'a T) -> U) -> Vec<U> {
     items.iter().map(field).collect()
 }

@@ -1,4 +1,4 @@
-//! One connection to the database, which sends statements without waiting for each answer.
+//! This file wraps one connection to the database, and sends several queries in one round trip.
 
 use std::future::{poll_fn, ready};
 use std::time::Duration;
@@ -13,12 +13,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Address, PgError};
 
-/// For each host. It covers the login, which the driver's own limit does not.
+/// Each host gets this long for the login, which the driver's own timeout does not cover.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A queue's statistics are always out of date, and a plan made for an empty table must do for a
-/// full one. So the planner is left no choice but the indexes. Warnings have to get through, since
-/// only a warning says that a commit has not reached the standby.
+/// Every connection sets these parameters. The statistics of a queue's table are always out of
+/// date, and a plan made for an empty table must do for a full one. So the planner is left no
+/// choice but the indexes. Warnings have to get through, because only a warning says that a commit
+/// has not reached the standby.
 const SESSION_PARAMETERS: &str = "
     SET enable_seqscan = off; SET enable_bitmapscan = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off;
@@ -28,14 +29,15 @@ const SESSION_PARAMETERS: &str = "
     SET statement_timeout = 0; SET lock_timeout = 0; SET client_min_messages = warning;
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5";
 
-/// The first key of every advisory lock that xdelay takes: "xdly".
+/// This number is the first key of every advisory lock that xdelay takes. It spells "xdly" in
+/// ASCII.
 macro_rules! lock_class {
     () => {
         "2019847289"
     };
 }
 
-/// A statement with its parameters.
+/// Makes a [`Query`] from a statement and its parameters.
 macro_rules! query {
     ($sql:expr $(, $parameter:expr)* $(,)?) => {
         $crate::store::postgres::connection::Query {
@@ -52,17 +54,18 @@ pub struct Query<'a> {
     pub parameters: Vec<Box<dyn ToSql + Send + Sync + 'a>>,
 }
 
-/// Dropping it closes the socket, whatever is unanswered.
+/// Dropping a connection closes its socket, even if queries are still running.
 pub struct Connection {
     pub client: Client,
-    /// The payloads of notifications, and at last why the connection ended.
+    /// This channel gives the payload of each notification, and finally the error that ended the
+    /// connection.
     pub notifications: mpsc::UnboundedReceiver<Result<String, PgError>>,
     prepared: HashMap<&'static str, Statement>,
     _driver: AbortOnDropHandle<()>,
 }
 
 impl Connection {
-    /// `name` shows in `pg_stat_activity`.
+    /// Connects under a `name` that shows in `pg_stat_activity`.
     pub async fn open(address: &Address, name: &str) -> Result<Self, PgError> {
         let mut config = address.config.current();
         config.application_name(name);
@@ -77,8 +80,8 @@ impl Connection {
                     Some(Ok(AsyncMessage::Notification(notification))) => {
                         let _ = sender.send(Ok(notification.payload().into()));
                     }
-                    // A commit whose wait for the standby is cancelled reports success, with no
-                    // more than this warning.
+                    // A commit whose wait for the standby is cancelled reports success, and gives
+                    // only this warning.
                     Some(Ok(AsyncMessage::Notice(warning)))
                         if warning.routine() == Some("SyncRepWaitForLSN") =>
                     {
@@ -110,10 +113,12 @@ impl Connection {
         Ok(rows)
     }
 
+    /// Runs a query that must return a row.
     pub async fn run_one(&mut self, query: Query<'_>) -> Result<Row, PgError> {
         self.run(query).await?.pop().ok_or_else(PgError::damaged)
     }
 
+    /// Works like [`Self::run_all`], for a fixed number of queries.
     pub async fn run_each<const N: usize>(
         &mut self,
         queries: [Query<'_>; N],
@@ -122,7 +127,7 @@ impl Connection {
         results.try_into().map_err(|_| PgError::damaged())
     }
 
-    /// Runs the steps in order, in one round trip, and gives the rows of each.
+    /// Runs the queries in order, in one round trip, and returns the rows of each.
     pub async fn run_all(&mut self, queries: &[Query<'_>]) -> Result<Vec<Vec<Row>>, PgError> {
         for query in queries {
             if !self.prepared.contains_key(query.sql) {
@@ -133,7 +138,7 @@ impl Connection {
         let mut sent = Vec::with_capacity(queries.len());
         for query in queries {
             let mut result = Box::pin(self.send(query));
-            // The first poll is what sends it.
+            // The driver sends a query when its future is first polled.
             sent.push(match (&mut result).now_or_never().transpose()? {
                 Some(rows) => ready(Ok(rows)).left_future(),
                 None => result.right_future(),

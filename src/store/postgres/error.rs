@@ -1,17 +1,19 @@
-//! What can go wrong with the database, by what to do about it.
+//! This file sorts the errors of the database by what the store should do about them.
 
 use std::error::Error;
 use std::io;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PgError {
-    /// Try again.
+    /// The error is likely to pass, so the store connects again.
     #[error("{0}")]
     Transient(String),
-    /// At the start this is a mistake in the settings. Later it may pass, as an expired password does.
+    /// The server refuses something. At the start that is a mistake in the options, and the process
+    /// exits. Later the store connects again, because the cause may pass, as an expired password
+    /// does.
     #[error("{0}")]
     Refused(String),
-    /// Stop.
+    /// The store cannot use this database, and stops.
     #[error("{0}")]
     Fatal(String),
 }
@@ -33,9 +35,10 @@ impl PgError {
 impl From<tokio_postgres::Error> for PgError {
     fn from(error: tokio_postgres::Error) -> Self {
         let (is_transient, text) = match (error.as_db_error(), error.source()) {
-            // Only the message: a detail can quote a row.
+            // Only the error's message is kept, because its detail can quote a row.
             (Some(refusal), _) => {
-                // Connection, read-only, rollback, resources, operator, system.
+                // These SQLSTATE classes are for connections, read-only transactions, rollbacks,
+                // resources, operator actions and system errors.
                 let classes = ["08", "25", "40", "53", "57", "58"];
                 let code = refusal.code().code();
                 let is_transient = classes.iter().any(|class| code.starts_with(class));
@@ -43,7 +46,7 @@ impl From<tokio_postgres::Error> for PgError {
             }
             (None, Some(cause)) => {
                 let kind = cause.downcast_ref().map(io::Error::kind);
-                // That kind is how TLS refuses a certificate.
+                // TLS reports a refused certificate as `InvalidData`.
                 let is_transient = kind.is_some_and(|kind| kind != io::ErrorKind::InvalidData);
                 (is_transient, format!("{error}: {cause}"))
             }

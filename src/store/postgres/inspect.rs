@@ -1,4 +1,5 @@
-//! What `xdelay doctor` asks the database. It makes no tables, and does not join the instances.
+//! This file reads the server's configuration for `xdelay doctor`. It creates no tables, and does
+//! not become a member.
 
 use super::connection::{Connection, query};
 use super::{Address, PgError};
@@ -18,7 +19,7 @@ pub struct Inspection {
     pub version: String,
     pub has_fsync: bool,
     pub is_read_only: bool,
-    /// The statement that would give the role its schema, if it can neither use nor make one.
+    /// If the role can neither use nor create the schema, this statement would give it the schema.
     pub missing_grant: Option<String>,
     pub database: String,
     pub awaits_standby: bool,

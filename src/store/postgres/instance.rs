@@ -21,7 +21,7 @@ pub const READER_NAME: &str = "xdelay reader";
 
 pub struct Instance {
     pub address: Address,
-    /// Tells this process's connections from those of others.
+    /// This random number tells the process's writing connections from those of other processes.
     process_id: u64,
     pub max_bytes: Option<u64>,
     pub commit_seconds: Histogram,
@@ -30,7 +30,7 @@ pub struct Instance {
     pub config: Config,
     pub health: watch::Sender<Health>,
     pub can_release: AtomicBool,
-    /// See [`Backend::set_pinned`].
+    /// This instance may claim from these targets even if they are assigned to another.
     pub pinned_targets: Mutex<foldhash::HashSet<Target>>,
     pub idle_readers: Mutex<Vec<Connection>>,
     pub reader_permits: Semaphore,
@@ -59,7 +59,7 @@ impl Instance {
         })
     }
 
-    /// The name of the writing connection in `pg_stat_activity`.
+    /// Returns the name of the writing connection in `pg_stat_activity`.
     pub fn writer_name(&self) -> String {
         format!("xdelay writer {:016x}", self.process_id)
     }
@@ -77,7 +77,7 @@ impl Instance {
         self.config.set_current_until(Instant::now());
         self.config.set_propagated_version(u64::MAX);
         self.set_health(Health::Unavailable(format!("PostgreSQL is away: {error}")));
-        // They may lead to a server that is no longer the primary.
+        // The idle connections may lead to a server that is no longer the primary.
         self.idle_readers.lock().clear();
     }
 

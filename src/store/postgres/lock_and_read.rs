@@ -1,7 +1,8 @@
-//! The first half of a transaction: locking the targets, and reading the rows that it needs.
+//! This file begins a transaction: it locks the targets, and reads the rows that the commands need.
 //!
-//! A target's lock is what orders a cancel and a claim, or two schedules with one id, whichever
-//! instances they come from. Locks are taken in the order of the names, so none can deadlock.
+//! The lock on a target's row orders a cancel and a claim, or two schedules with one id, whichever
+//! instances they come from. Targets are locked in the order of their names, so no two transactions
+//! deadlock.
 
 use std::collections::BTreeSet;
 
@@ -18,6 +19,8 @@ use super::{PgError, ack_counters};
 use crate::message::{Receipt, Target};
 use crate::store::{ClaimRequest, ClaimedBatch, Command, MessageKey, Position, Record};
 
+/// This statement locks the targets' rows. Its eighth column is true if another member has open
+/// claims on the target and is gone, which shows in that its advisory lock can be taken.
 const LOCK: &str = concat!(
     "SELECT t.number, t.messages, t.bytes, t.holder, t.claimed, t.next_due_ms, t.next_sequence,
         t.claimed > 0 AND t.holder <> $3 AND pg_try_advisory_xact_lock_shared(",
@@ -54,7 +57,8 @@ const BY_ID: &str = concat!(
     LATERAL (SELECT * FROM xdelay.messages WHERE target = wanted.target AND delay_id = wanted.id
         AND routing_key = wanted.routing_key LIMIT 1) AS m"
 );
-/// What is due, with the payloads that fit the claim, and the first message that is not due.
+/// This statement selects a target's due messages and the first one that is not due. Only the
+/// messages that fit the claim come with their envelope and body.
 const CLAIM: &str = concat!(
     "SELECT ",
     metadata!(),
@@ -74,16 +78,16 @@ const CLAIM: &str = concat!(
         ORDER BY due_ms, sequence LIMIT 1)"
 );
 
-/// Keeps `+ 1` in a statement from overflowing.
+/// Limits are capped at this value, so that `+ 1` in a statement cannot overflow.
 const MAX_LIMIT: i64 = i64::MAX - 1;
 
-/// What commands and claims refer to.
+/// A read set lists everything that a transaction's commands and claims refer to.
 #[derive(Default)]
 pub struct ReadSet<'a> {
     targets: BTreeSet<Target>,
     sequences: Vec<i64>,
     receipts: Vec<Receipt>,
-    /// Each is a target, a routing key and an id.
+    /// Each entry is a target, a routing key and an id.
     ids: Vec<(&'a Target, &'a [u8], &'a [u8])>,
     new_sequences: i64,
     needs_ack_counters: bool,
@@ -92,7 +96,8 @@ pub struct ReadSet<'a> {
 }
 
 impl<'a> ReadSet<'a> {
-    /// `held` has the targets of claimed messages by sequence, and only saves looking them up.
+    /// Collects the read set. `claimed_targets` gives the targets of claimed messages by sequence,
+    /// which only saves a round trip.
     pub fn of(
         commands: &'a [Command],
         claims: &'a [ClaimRequest],
@@ -214,7 +219,8 @@ impl<'a> ReadSet<'a> {
             query!("BEGIN"),
             query!(LOCK, vhosts, exchanges, plan.member_id),
         ];
-        // Under the locks, so that a target's sequences rise in the order of its commits.
+        // The sequences are drawn under the locks, so that a target's sequences rise in the order
+        // of its commits.
         if self.new_sequences > 0 {
             queries.push(query!(NEW_SEQUENCES, self.new_sequences));
         }

@@ -1,8 +1,10 @@
-//! Which instances are there, which of them releases a target, and what they tell each other.
+//! This file tracks the instances that share the store, assigns targets to them, and defines their
+//! notifications.
 //!
-//! An instance is a member for as long as its one writing connection lasts, which holds an advisory
-//! lock. The server ends that connection when it falls silent. So no clock is compared, and an
-//! instance that has lost its place has lost the means to write with it.
+//! An instance is a *member* for as long as its one writing connection lasts, because that
+//! connection holds an advisory lock. The server ends the connection when it stays idle. So no
+//! clocks are compared, and an instance that is no longer a member cannot write either. The tables
+//! call a member's id its `session`, and call a member that can release a `volunteer`.
 
 use std::time::Duration;
 
@@ -16,12 +18,14 @@ use super::columns::{bigint, unsigned};
 use super::connection::{Connection, Query, lock_class, query};
 use crate::message::Target;
 
-/// How long a member may say nothing, and so the longest that a lost one holds anything up.
+/// The server ends a member's connection that is idle for this long, so a lost member holds nothing
+/// up for longer.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 const SERVER: &str = "
     SELECT current_setting('server_version_num')::integer, current_setting('fsync')::boolean";
-/// Whatever the database's default, a commit waits for the disk and the synchronous standbys.
+/// This statement sets the timeouts, and makes commits wait for the disk and the synchronous
+/// standbys, whatever the database's default is.
 const CONFIGURE: &str = "
     SELECT set_config('idle_session_timeout', $1, false),
         set_config('idle_in_transaction_session_timeout', $1, false),
@@ -30,8 +34,9 @@ const CONFIGURE: &str = "
         set_config('tcp_keepalives_interval', '1', false),
         CASE WHEN current_setting('synchronous_commit') <> 'remote_apply'
             THEN set_config('synchronous_commit', 'on', false) END";
-/// The timeouts miss this instance's earlier connections, if they wait for a lock or a standby, and
-/// any instance that froze halfway through sending a statement or reading its answer.
+/// This statement ends the connections that the timeouts miss. Those are this instance's earlier
+/// connections, which may wait for a lock or a standby, and the connection of any instance that
+/// froze while it sent a statement or read a result.
 const EVICT: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()
@@ -64,20 +69,22 @@ const NOTIFY: &str = "SELECT pg_notify('xdelay', $1)::text";
 
 pub struct Members {
     pub own_id: i32,
+    /// These members can release.
     releasers: Vec<i32>,
-    /// The latest change of settings that every member has seen.
+    /// Every member has reported at least this version of the settings.
     pub settings_version: u64,
 }
 
-/// Only ever a hint: the next survey finds out the same. New kinds go last.
+/// A notification is only a hint, because the next poll finds out the same. New variants go last.
 #[derive(Serialize, Deserialize)]
 pub enum Notification {
     /// Members or settings have changed.
     Poll,
+    /// The target has a message that is due at this time.
     Due(Target, u64),
 }
 
-/// Makes a new connection fit to be a member's.
+/// Checks the server, and prepares a new connection to become a member's.
 pub async fn configure(connection: &mut Connection) -> Result<(), PgError> {
     let server = connection.run_one(query!(SERVER)).await?;
     if server.try_get::<_, i32>(0)? < 14_00_00 {
@@ -116,8 +123,10 @@ impl Members {
         Ok(())
     }
 
-    /// The volunteer with the highest hash has a target, so one that comes or goes moves only its
-    /// own share. Two may disagree for a moment: the target's row still lets only one release.
+    /// Returns true if the target is assigned to this member. Of the members that can release, the
+    /// one with the highest hash gets the target, so a member that comes or goes moves only its own
+    /// share. Two members may disagree for a moment, but the target's row still lets only one
+    /// release.
     pub fn is_mine(&self, target: &Target) -> bool {
         let name = crate::encoding::encode(target);
         let rank = |id: &&i32| SipHasher13::new_with_keys(**id as u64, 0).hash(&name);
@@ -143,7 +152,8 @@ impl Notification {
         postcard::from_bytes(&bytes).unwrap_or(Self::Poll)
     }
 
-    /// Every member gets it when the transaction commits, the sender too.
+    /// Returns the query that sends this notification. Every member, the sender too, gets it when
+    /// the transaction commits.
     pub fn send(&self) -> Query<'static> {
         query!(
             NOTIFY,

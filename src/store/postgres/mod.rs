@@ -1,8 +1,11 @@
-//! The store in PostgreSQL, which any number of instances share.
+//! This module is the store in PostgreSQL, which any number of instances can share.
 //!
-//! Each instance writes on one connection, in transactions that lock their targets, read the rows
-//! that they name, work out the changes in memory and write them in bulk. A target is released by
-//! whichever instance has claims on it that are not settled, and `members` says who goes next.
+//! Each instance writes on one connection, and `writer` groups its requests into transactions. A
+//! transaction has three parts: `lock_and_read` locks the targets and reads the rows that the
+//! commands name, `plan` works out the changes in memory, and `write_back` writes them in bulk.
+//!
+//! Only the instance that has open claims on a target can claim more from it. Once those claims
+//! have ended, `members` decides which instance is next.
 
 mod ack_counters;
 mod address;
@@ -89,6 +92,7 @@ impl Postgres {
         })
     }
 
+    /// Sends a request to the writer task, and returns the future of its reply.
     fn request<T: Send + 'static>(
         &self,
         request: impl FnOnce(oneshot::Sender<T>) -> Request,
@@ -101,6 +105,7 @@ impl Postgres {
             .boxed()
     }
 
+    /// Runs a read on a pooled connection. The read fails as soon as the store is unavailable.
     fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&mut Connection) -> BoxFuture<'_, Result<T, PgError>> + Send + 'static,

@@ -1,4 +1,5 @@
-//! What a transaction does, worked out in memory from the rows that it has locked and read.
+//! This file works out a transaction's changes in memory, from the rows that it has locked and
+//! read.
 
 use std::collections::BTreeMap;
 
@@ -14,17 +15,19 @@ use crate::store::{
     ClaimedBatch, EncodedSetting, IntakeReader, Loaded, MessageKey, Position, Record,
 };
 
-/// A target's row.
+/// This struct is a row of `xdelay.targets`.
 #[derive(Debug)]
 pub struct TargetRow {
     pub target: Target,
     pub messages: i64,
     pub bytes: i64,
+    /// This member claimed last, and `claimed` counts its open claims.
     pub holder: Option<i32>,
     pub claimed: i64,
-    /// No unclaimed message is ahead of this.
+    /// No unclaimed message comes before this position. It is `None` if every message is claimed.
     pub next: Option<Position>,
-    /// Whether whoever releases the target has to look sooner than it knows.
+    /// This is true if `next` has moved to an earlier position, of which the releasing instance
+    /// must be told.
     pub needs_wake: bool,
 }
 
@@ -46,11 +49,11 @@ pub type Candidate = (Metadata, Option<(Bytes, Bytes)>);
 #[derive(Default)]
 pub struct Plan {
     pub member_id: i32,
-    /// Of the receipts that it gives out.
+    /// New receipts get this origin.
     pub origin: u64,
-    /// Enough for every command, highest first.
+    /// These unused sequences are enough for every command. The highest comes first.
     pub sequences: Vec<i64>,
-    /// By number.
+    /// The locked targets are keyed by their `number`.
     pub targets: HashMap<i64, TargetRow>,
     pub target_numbers: HashMap<Target, i64>,
     pub entries: Vec<Entry>,
@@ -63,7 +66,7 @@ pub struct Plan {
     pub setting_changes: Vec<(EncodedSetting, bool)>,
 }
 
-/// Places in `entries`. Some lead to one that was removed.
+/// Each map gives a place in [`Plan::entries`]. The entry there may have been removed.
 #[derive(Default)]
 pub struct Index {
     sequences: HashMap<u64, usize>,
@@ -72,18 +75,21 @@ pub struct Index {
 }
 
 impl TargetRow {
-    /// Its holder is gone. What that had claimed is in doubt, and is released again.
+    /// Ends the claims of a holder that is gone. Its messages are in doubt, and will be released
+    /// again.
     pub fn drop_holder(&mut self) {
         (self.holder, self.claimed) = (None, 0);
         self.rewind_to(Position::default());
     }
 
-    /// Where a claim by `session` starts, unless there is nothing or another has messages out.
+    /// Returns the position where a claim by this member starts. Returns `None` if no message is
+    /// unclaimed, or if another member has open claims.
     pub fn claim_start(&self, member_id: i32) -> Option<Position> {
         self.next
             .filter(|_| self.claimed == 0 || self.holder == Some(member_id))
     }
 
+    /// Returns true if the message has an open claim.
     fn holds(&self, meta: &Metadata) -> bool {
         meta.holder.is_some() && meta.holder == self.holder
     }
@@ -96,7 +102,8 @@ impl TargetRow {
 }
 
 impl Plan {
-    /// Takes note of a row, and gives its place.
+    /// Adds a row that the transaction has read, unless the plan has it already, and returns its
+    /// place.
     pub fn load(&mut self, meta: Metadata) -> usize {
         if let Some(&place) = self.index.sequences.get(&meta.sequence) {
             return place;
@@ -114,7 +121,8 @@ impl Plan {
         })
     }
 
-    /// `rows` are the target's first unclaimed messages, in order.
+    /// Claims the candidates that come with their content. `rows` must be the target's first
+    /// unclaimed messages, in order.
     pub fn claim(&mut self, number: i64, rows: Vec<Candidate>) -> ClaimedBatch {
         let (mut messages, mut left) = (Vec::new(), None);
         let target = self.target_mut(number).target.clone();
@@ -169,7 +177,8 @@ impl Plan {
         assert!(metas.filter_map(Metadata::held_id).all_unique());
     }
 
-    /// Returns the head of an unclaimed message under a new sequence, and counts it in its target.
+    /// Returns the metadata of an unclaimed message under a new sequence, and counts the message in
+    /// its target.
     fn new_metadata(
         &mut self,
         record: &Record,
@@ -330,7 +339,7 @@ impl Rules for Plan {
         )))
     }
 
-    /// The row is updated and not inserted anew, so that its body stays where it is.
+    /// Keeps the entry, so that its row is updated and its body stays where it is.
     fn replace(&mut self, place: usize, record: Record, status: Status) -> Result<(), PgError> {
         self.delete(place)?;
         let old = self.entries[place].meta.clone();

@@ -1,4 +1,5 @@
-//! Lists and counts. They have connections of their own, and lock nothing.
+//! This file has the lookups, listings, counts and exports. They run beside the writing connection,
+//! and lock no rows.
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt};
@@ -14,22 +15,22 @@ use crate::store::{
     DiskUsage, ListPage, ListQuery, Loaded, MessageKey, Stored, TargetFilter, TargetStats,
 };
 
-/// Whether the target `t` is in the selection `$1` and `$2`.
+/// This condition is true if the target `t` has messages, and matches the filter in `$1` and `$2`.
 macro_rules! selected {
     () => {
         "t.messages > 0 AND coalesce(t.vhost = $1, true) AND coalesce(t.exchange = $2, true)"
     };
 }
 
-/// The columns that [`stored`] reads.
+/// This clause selects the columns that [`stored`] reads.
 macro_rules! select_stored {
     () => {
         concat!("SELECT ", metadata!(), ", m.envelope, t.vhost, t.exchange ")
     };
 }
 
-/// The messages of the target `$1` and `$2` that hold the id `$3`, and meet the condition. The
-/// offset keeps the planner from starting at the messages.
+/// This statement selects the messages of the target `$1` and `$2` that have the id `$3` and meet
+/// the condition. The offset keeps the planner from starting its join at the messages.
 macro_rules! by_id {
     ($condition:literal) => {
         concat!(
@@ -57,7 +58,8 @@ const BY_RECEIPT: &str = concat!(select_stored!(), from_receipt!());
 const LOAD: &str = concat!(select_stored!(), ", m.body ", from_receipt!());
 const BY_ID: &str = by_id!("routing_key = $4");
 const BY_ID_ALONE: &str = by_id!("routing_key IS NOT NULL");
-/// One message more than the page holds. Those beyond the page come without their envelope.
+/// This statement selects one message more than a page can hold. Messages beyond the page come
+/// without their envelope.
 const LIST: &str = concat!(
     "SELECT ",
     metadata!(),
@@ -187,7 +189,8 @@ pub async fn disk_usage(connection: &mut Connection) -> Result<DiskUsage, PgErro
     })
 }
 
-/// One statement, and so one snapshot. The server sends no faster than the stream is read.
+/// Streams every message from one statement, and so from one snapshot. The server sends no faster
+/// than the stream is read.
 pub async fn export(
     connection: Connection,
 ) -> Result<impl Stream<Item = Result<Vec<Loaded>, PgError>>, PgError> {

@@ -1,4 +1,4 @@
-//! Making the tables, and bringing them up to date.
+//! This file creates the tables, and migrates them from earlier versions.
 
 use std::time::Duration;
 
@@ -11,8 +11,8 @@ use super::connection::{Connection, lock_class, query};
 use super::timeouts::QUERY_TIMEOUT;
 use crate::message::Envelope;
 
-/// Only ever add to this list. A migration that older code cannot work with must raise
-/// [`LEAST_VERSION`], and so ends rolling upgrades from that code.
+/// A released migration never changes, and new ones go last. A migration that older code cannot
+/// work with must raise [`LEAST_VERSION`], which ends rolling upgrades from that code.
 const MIGRATIONS: &[&str] = &[
     include_str!("migrations/1.sql"),
     include_str!("migrations/2.sql"),
@@ -22,7 +22,8 @@ const LEAST_VERSION: i32 = 2;
 /// A migration may read or rewrite every message.
 const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Instances that start together take turns here. Sessions are numbered from 1.
+/// Instances that start together take turns on this lock. Its key of 0 is free, because members'
+/// ids start at 1.
 const LOCK: &str = concat!(
     "BEGIN; SELECT pg_advisory_xact_lock(",
     lock_class!(),
@@ -34,7 +35,8 @@ const EXISTS: &str = "
 const READ: &str = "SELECT id, version, least_version FROM xdelay.store";
 const CREATE_STORE: &str = "INSERT INTO xdelay.store VALUES ($1, 1, $2, 0)";
 const SET_VERSION: &str = "UPDATE xdelay.store SET version = $1, least_version = $2";
-/// An instance reads `least_version` when it connects, which waits for the lock above.
+/// This statement makes the other instances reconnect. Each then waits for [`LOCK`], and reads the
+/// new `least_version`.
 const DISCONNECT_OTHERS: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND pid <> pg_backend_pid()
@@ -59,15 +61,15 @@ const RECOUNT_BYTES: &str = "
         SELECT coalesce(sum(octet_length(envelope) + octet_length(body)), 0)
         FROM xdelay.messages WHERE target = t.number AND due_ms >= 0)";
 
-/// The row of `xdelay.store`.
+/// This struct is the one row of `xdelay.store`.
 struct StoreRow {
     id: i64,
     version: i32,
     least_version: i32,
 }
 
-/// Gives the store's id, which is `fresh_id` if there was no store. It is one transaction, so a
-/// migration that breaks off leaves the tables as they were.
+/// Creates or migrates the tables, and returns the store's id, which is `fresh_id` for a new store.
+/// All of this is one transaction, so a migration that breaks off leaves the tables as they were.
 pub async fn prepare(connection: &mut Connection, fresh_id: u64) -> Result<u64, PgError> {
     let found = timeout(QUERY_TIMEOUT, lock_and_read(connection, fresh_id)).await??;
     if found.least_version as usize > MIGRATIONS.len() {
@@ -84,7 +86,7 @@ pub async fn prepare(connection: &mut Connection, fresh_id: u64) -> Result<u64, 
 async fn lock_and_read(connection: &mut Connection, fresh_id: u64) -> Result<StoreRow, PgError> {
     connection.script(LOCK).await?;
     let exists = connection.run_one(query!(EXISTS)).await?;
-    // A role may have been given the schema, and no right to make one.
+    // The role may have been given the schema without the right to create one.
     if !exists.try_get::<_, bool>(0)? {
         connection.script("CREATE SCHEMA xdelay").await?;
     }

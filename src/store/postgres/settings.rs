@@ -1,4 +1,4 @@
-//! Changing settings, and keeping this instance's copy of them up to date.
+//! This file writes the table of settings, and keeps this instance's [`Config`] up to date with it.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use super::columns::{self, bigint, unsigned};
 use super::connection::{Connection, Query, query};
 use crate::store::{Config, EncodedSetting};
 
-/// Its lock makes changes commit in the order of their versions.
+/// The row lock that this statement takes makes changes commit in the order of their versions.
 const NEXT_VERSION: &str = "
     UPDATE xdelay.store SET settings_version = settings_version + 1 RETURNING settings_version";
 const SET: &str = "
@@ -21,7 +21,8 @@ const DELETE_CLEARED: &str = "
         WHERE value IS NULL AND version <= (SELECT min(settings_version) FROM xdelay.members)
         FOR UPDATE SKIP LOCKED))";
 
-/// Comes ahead of a transaction's [`set`] steps, and gives their version.
+/// Raises the version of the settings, and returns it. A transaction calls this before its [`set`]
+/// queries, which write that version.
 pub async fn next_version(connection: &mut Connection) -> Result<u64, PgError> {
     unsigned(&connection.run_one(query!(NEXT_VERSION)).await?, 0)
 }
@@ -37,7 +38,8 @@ pub fn set(setting: &EncodedSetting, if_absent: bool) -> Query<'_> {
     )
 }
 
-/// Applies what changed after version `seen`. With none, it replaces everything.
+/// Applies the changes that came after version `seen`. Without a version, it replaces the whole
+/// copy.
 pub async fn update(
     connection: &mut Connection,
     config: &Config,
@@ -67,6 +69,7 @@ pub async fn update(
     Ok(())
 }
 
+/// Returns the query that deletes the rows of cleared settings, once every member has seen them.
 pub fn delete_cleared() -> Query<'static> {
     query!(DELETE_CLEARED)
 }

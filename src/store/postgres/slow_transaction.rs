@@ -1,7 +1,8 @@
-//! Telling a transaction that is slow from a database that is away.
+//! This file tells a slow transaction from a database that is unavailable.
 //!
-//! A publisher's transaction is stored whole, however large it is, and the writes of other instances
-//! to its targets wait for it. To give either up would fail every publisher of that instance.
+//! A publisher's transaction is stored in one commit, however large it is, and other instances'
+//! writes to its targets wait for it. An instance that gave up on either would fail all of its
+//! publishers.
 
 use std::time::Duration;
 
@@ -16,9 +17,9 @@ use super::timeouts::QUERY_TIMEOUT;
 const MAX_EXTENSION: Duration = Duration::from_secs(300);
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
-/// Whether the writer named `$1` has just begun or ended a statement, or has a reason to be slow: its
-/// size (`$2`), or the locks of other writers. None of them may be waiting for a standby or for its
-/// client. The server itself ends a writer that stays idle.
+/// This statement returns true if the writer named `$1` has just begun or ended a statement, or has
+/// a reason to be slow: its size (`$2`), or the locks of other writers. None of those writers may
+/// be waiting for a standby or for its client. The server itself ends a writer that stays idle.
 const IS_WORKING: &str = "
     WITH working AS (
         SELECT pid, application_name, is_recent, pg_blocking_pids(pid) AS blockers
@@ -31,8 +32,8 @@ const IS_WORKING: &str = "
         AND blockers <@ ARRAY(SELECT pid FROM working) AND (is_recent OR $2 OR blockers <> '{}'))";
 
 impl Instance {
-    /// Runs the writer's transaction for its `usual` time, and beyond that for as long as another
-    /// connection sees the server at work on it.
+    /// Lets the writer's transaction run for its `usual` time, and beyond that for as long as
+    /// another connection sees the server at work on it.
     pub(super) async fn while_working<T>(
         &self,
         usual: Duration,

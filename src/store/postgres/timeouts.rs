@@ -10,12 +10,14 @@ pub const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 pub const LARGE_TRANSACTION_BYTES: usize = 8 << 20;
 const ROW_COST_BYTES: usize = 1024;
 
-/// What commands cost the network and both ends, in bytes. A row costs work however small it is.
+/// Estimates what the commands cost the network and both ends, in bytes. Even an empty row has a
+/// cost.
 pub fn cost_bytes(commands: &[Command]) -> usize {
     commands.iter().map(|it| it.bytes() + ROW_COST_BYTES).sum()
 }
 
-/// What a slow network is allowed for this many bytes.
+/// Returns the extra time that a slow network is allowed for this many bytes: a second for each 4
+/// MiB, up to ten minutes.
 pub fn transfer_time(bytes: usize) -> Duration {
     Duration::from_secs((bytes >> 22).min(600) as u64)
 }

@@ -1,4 +1,4 @@
-//! TLS to the database, with libpq's three degrees of trust.
+//! This file configures TLS to the database, with libpq's three levels of verification.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use x509_cert::spki::SubjectPublicKeyInfoOwned;
 
 use crate::tls;
 
-/// What the server's certificate must show.
+/// This enum says how much of the server's certificate is verified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verification {
     Nothing,
     Authority,
-    /// The authority, and the host's name.
+    /// Both the authority and the host's name are verified.
     Name,
 }
 
@@ -59,7 +59,7 @@ pub fn config(files: &Files, check: Verification) -> anyhow::Result<ClientConfig
     Ok(config)
 }
 
-/// Takes a certificate for any host, and from anyone unless there are `roots`.
+/// This verifier accepts a certificate for any host. Without `roots`, it also accepts any issuer.
 #[derive(Debug)]
 struct AnyHostVerifier {
     roots: Option<RootCertStore>,
@@ -116,7 +116,8 @@ impl ServerCertVerifier for AnyHostVerifier {
     }
 }
 
-/// The commands in PostgreSQL's manual make a certificate of X.509 version 1, which rustls cannot read.
+/// Extracts the key without rustls, which cannot read the certificates of X.509 version 1 that the
+/// commands in PostgreSQL's manual make.
 fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoOwned, Error> {
     let parsed = Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)?;
     Ok(parsed.tbs_certificate.subject_public_key_info)

@@ -1,4 +1,5 @@
-//! The second half of a transaction: the statements that make the tables match a plan.
+//! This file ends a transaction: it makes the queries that bring the tables in line with a
+//! [`Plan`].
 
 use std::collections::BTreeMap;
 
@@ -27,7 +28,8 @@ const INSERT: &str = "
     SELECT unnest($1::bigint[]), unnest($2::bigint[]), unnest($3::bigint[]), unnest($4::bigint[]),
         unnest($5::bigint[]), unnest($6::boolean[]), unnest($7::bytea[]), unnest($8::bytea[]),
         unnest($9::bytea[]), unnest($10::bytea[])";
-/// The rows are there. Unlike a join, a conflict has only one way to find them.
+/// This statement only ever updates, because the rows exist. It is an upsert because a conflict has
+/// only one way to find a row, where a join lets the planner choose.
 const UPDATE_TARGETS: &str = "
     INSERT INTO xdelay.targets
         (number, vhost, exchange, messages, bytes, holder, claimed, next_due_ms, next_sequence)
@@ -66,7 +68,7 @@ pub fn queries(plan: &Plan) -> Vec<Query<'_>> {
     for ((holder, in_doubt), sequences) in claim_changes {
         queries.push(query!(SET_CLAIMS, sequences, holder, in_doubt));
     }
-    // These two go ahead of the insert, which may use an id or a receipt again.
+    // The update and the delete go before the insert, which may use an id or a receipt again.
     if !updated.is_empty() {
         queries.push(update(&updated));
     }
@@ -76,8 +78,8 @@ pub fn queries(plan: &Plan) -> Vec<Query<'_>> {
     if !added.is_empty() {
         queries.push(insert(&added));
     }
-    // Also where nothing changed. Only a commit that writes waits for the standby, and an answer
-    // may rest on another's commit whose wait was broken off.
+    // The targets are written even if nothing has changed. Only a commit that writes waits for the
+    // standby, and an outcome may rest on another instance's commit whose wait was broken off.
     if !plan.targets.is_empty() {
         queries.push(update_targets(&Vec::from_iter(&plan.targets)));
     }
@@ -90,7 +92,8 @@ pub fn queries(plan: &Plan) -> Vec<Query<'_>> {
     queries
 }
 
-/// Each row comes with the sequence that it has in the table.
+/// Makes the query for [`UPDATE_ROWS`]. Each entry comes with the sequence that its row has in the
+/// table.
 fn update<'a>(rows: &[(u64, &'a Entry)]) -> Query<'a> {
     query!(
         UPDATE_ROWS,

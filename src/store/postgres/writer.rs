@@ -1,4 +1,5 @@
-//! The task that writes: it forms transactions from what has queued up, and connects again.
+//! This file is the writer task, which groups queued requests into transactions and reconnects
+//! after an error.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,19 +14,23 @@ use super::timeouts::{LARGE_TRANSACTION_BYTES, QUERY_TIMEOUT, cost_bytes, transf
 use super::writer_connection::WriterConnection;
 use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Outcome};
 
-/// Also long enough for every part of the sidecar to notice that the store was away.
+/// This pause before a reconnect is also long enough for every part of the sidecar to notice that
+/// the store was unavailable.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// A transaction takes no more batches past either, since claims wait for its locks.
+/// A transaction takes no further batch once it has reached either limit, because claims wait for
+/// its locks.
 const MAX_COMMIT_COMMANDS: usize = 1024;
 const MAX_COMMIT_BYTES: usize = 4 << 20;
 
-/// One that is dropped unanswered means that the database is away.
+/// The writer drops a request without a reply if the database is unavailable.
 pub enum Request {
     Commit(Vec<Command>, oneshot::Sender<Vec<Outcome>>),
     Claim(ClaimRequest, oneshot::Sender<ClaimedBatch>),
-    /// Answered like a change of settings: once every member has reported it.
+    /// A barrier raises the version of the settings, and gets its reply once every member has
+    /// reported that version.
     Barrier(oneshot::Sender<Vec<Outcome>>),
-    /// Tells the others about this instance, with the version of the settings if that is new.
+    /// A report tells the other members whether this one can release. It carries the version of the
+    /// settings if that is new.
     Report(Option<u64>),
     Close(oneshot::Sender<()>),
 }
@@ -33,10 +38,11 @@ pub enum Request {
 struct Writer<'a> {
     connection: WriterConnection,
     requests: &'a mut mpsc::UnboundedReceiver<Request>,
-    /// In order, but for the claims, which go ahead.
+    /// These requests are served in order. Claims wait apart from them, and join the next
+    /// transaction.
     queue: VecDeque<Request>,
     claims: Vec<(ClaimRequest, oneshot::Sender<ClaimedBatch>)>,
-    /// Answers that wait until every member has this version of the settings.
+    /// Each of these replies waits until every member has its version of the settings.
     unpropagated: Vec<(u64, Vec<Outcome>, oneshot::Sender<Vec<Outcome>>)>,
     reported_version: u64,
 }
@@ -86,7 +92,7 @@ async fn reconnect(instance: &Arc<Instance>, store_id: u64) -> Option<WriterConn
     }
 }
 
-/// Fails every job, until the store is closed or dropped.
+/// Fails every request, until the store is closed or dropped.
 async fn fail_requests(requests: &mut mpsc::UnboundedReceiver<Request>) {
     while let Some(request) = requests.recv().await {
         if let Request::Close(done) = request {
@@ -97,7 +103,7 @@ async fn fail_requests(requests: &mut mpsc::UnboundedReceiver<Request>) {
 }
 
 impl Writer<'_> {
-    /// Ends well when the store is closed or dropped.
+    /// Serves requests and polls the database. Returns `Ok` when the store is closed or dropped.
     async fn serve(&mut self) -> Result<(), PgError> {
         loop {
             let poll_at = self.connection.poll_at;
@@ -129,7 +135,8 @@ impl Writer<'_> {
         let known = self.connection.settings_version;
         timeout(QUERY_TIMEOUT, self.connection.poll()).await??;
         if self.connection.settings_version != known {
-            // Behind what was submitted so far, which is what `wait_for_other_instances` relies on.
+            // The report goes behind everything that was submitted so far, which is what
+            // `wait_for_other_instances` relies on.
             self.enqueue_all();
             self.queue
                 .push_back(Request::Report(self.connection.settings_version));
@@ -157,7 +164,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Does the first jobs. False once the store is closed.
+    /// Serves the requests at the head of the queue. Returns false once the store is closed.
     async fn serve_next(&mut self) -> Result<bool, PgError> {
         let alone =
             |request: &mut Request| matches!(request, Request::Report(_) | Request::Close(_));
@@ -167,7 +174,8 @@ impl Writer<'_> {
                 timeout(QUERY_TIMEOUT, self.connection.report(self.reported_version)).await??;
             }
             Some(Request::Close(done)) => {
-                // Closing the connection says the same, a little later.
+                // An error does not matter here, because the others also notice when the connection
+                // closes.
                 let _ = timeout(RETRY_PAUSE, self.connection.leave()).await;
                 let _ = done.send(());
                 return Ok(false);

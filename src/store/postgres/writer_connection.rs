@@ -1,4 +1,7 @@
-//! One life of an instance's writing connection: its transactions and its surveys.
+//! This file runs an instance's transactions and polls on its writing connection.
+//!
+//! A [`WriterConnection`] is one member of the store. After an error the instance opens a new one,
+//! and so becomes a new member with no claims.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -21,9 +24,9 @@ use crate::message::Target;
 use crate::store::rules::Rules;
 use crate::store::{ClaimRequest, ClaimedBatch, Command, Health, Loaded, Outcome};
 
-/// A survey is also what keeps the connection from falling silent.
+/// Polling this often also keeps the server from ending the connection as idle.
 const POLL_PERIOD: Duration = Duration::from_millis(250);
-/// What falls due later than this is left to a survey to find, and needs no notice.
+/// A message that is due later than this needs no notification, because a poll finds it in time.
 const HORIZON_MS: u64 = 1000;
 const CLEANUP_PERIOD: Duration = Duration::from_secs(60);
 
@@ -41,29 +44,31 @@ const DELETE_EMPTY_TARGETS: &str = "
 pub struct WriterConnection {
     pub store_id: u64,
     pub members: Members,
-    /// The version of this instance's copy of the settings.
+    /// This instance's copy of the settings has this version, once it has been read.
     pub settings_version: Option<u64>,
     pub poll_at: Instant,
     pub instance: Arc<Instance>,
     connection: Connection,
-    /// New for each session, so that no receipt comes twice, even from a restored database.
+    /// Each connection has a new origin for its receipts, so that no receipt comes twice, even from
+    /// a restored database.
     origin: u64,
-    /// The targets of the messages that it has claimed, by sequence.
+    /// This map gives the target of each message that this member has claimed, by sequence.
     claimed_targets: HashMap<u64, Target>,
     evict_at: Instant,
     cleanup_at: Instant,
 }
 
-/// What one transaction gave.
+/// This struct holds the results of one transaction.
 pub struct Committed {
     pub outcomes: Vec<Outcome>,
     pub claimed: Vec<ClaimedBatch>,
-    /// The version of the settings that it made, or else 0.
+    /// The transaction made this version of the settings, or 0 if it made none.
     pub settings_version: u64,
 }
 
 impl WriterConnection {
-    /// With a `store_id`, no other store will do.
+    /// Connects, migrates the tables and joins the members. With a `store_id`, it fails if the
+    /// database holds another store.
     pub async fn start(instance: &Arc<Instance>, store_id: Option<u64>) -> Result<Self, PgError> {
         let mut connection = Connection::open(&instance.address, &instance.writer_name()).await?;
         timeout(QUERY_TIMEOUT, members::configure(&mut connection)).await??;
@@ -93,7 +98,7 @@ impl WriterConnection {
         timeout(QUERY_TIMEOUT, start).await?
     }
 
-    /// Waits for a notice, and acts on it. Cancel safe.
+    /// Waits for a notification, and acts on it. This method is cancel safe.
     pub async fn listen(&mut self) -> Result<(), PgError> {
         let payload = self.connection.notifications.recv().await;
         match Notification::read(&payload.ok_or_else(PgError::closed)??) {
@@ -103,7 +108,7 @@ impl WriterConnection {
         Ok(())
     }
 
-    /// Reads the clock, the settings, the members and what falls due soon.
+    /// Reads the clock, the settings, the members and the targets that are due soon.
     pub async fn poll(&mut self) -> Result<(), PgError> {
         let health = self.read_shared_state().await?;
         self.instance.set_health(health);
@@ -123,7 +128,8 @@ impl WriterConnection {
             let seen = self.settings_version.replace(version);
             settings::update(&mut self.connection, &instance.config, seen).await?;
         }
-        // Until then this is a member, and no change is answered that it has not seen.
+        // This instance stays a member at least until that time, and no change of a setting gets
+        // its outcome before every member has seen it.
         instance.config.set_current_until(asked + IDLE_TIMEOUT);
 
         self.members.refresh(&mut self.connection).await?;
@@ -156,7 +162,7 @@ impl WriterConnection {
         Ok(if full { Health::Full } else { Health::Ready })
     }
 
-    /// Tells the others whether this instance takes targets, and which settings it has seen.
+    /// Tells the other members whether this instance can release, and which settings it has seen.
     pub async fn report(&mut self, settings_version: u64) -> Result<(), PgError> {
         let can_release = self.instance.can_release.load(Ordering::Relaxed);
         let report = self.members.report(can_release, settings_version);
@@ -170,8 +176,8 @@ impl WriterConnection {
         self.connection.run_each(queries).await.map(drop)
     }
 
-    /// Makes the claims and then carries out the commands, in one transaction. With `new_version`
-    /// the settings get one, even if none changes.
+    /// Makes the claims and then carries out the commands, in one transaction. `new_version` raises
+    /// the version of the settings, and must be true if a command changes a setting.
     pub async fn commit(
         &mut self,
         commands: Vec<Command>,
@@ -193,6 +199,7 @@ impl WriterConnection {
         let outcomes = commands.into_iter().map(|it| plan.execute(it));
         let outcomes = outcomes.try_collect()?;
         let (mut notifications, mut settings_version) = (Vec::new(), 0);
+        debug_assert!(new_version || plan.setting_changes.is_empty());
         if new_version {
             settings_version = settings::next_version(&mut self.connection).await?;
             notifications.push(Notification::Poll.send());
@@ -201,11 +208,13 @@ impl WriterConnection {
         let horizon_ms = clock::now_ms() + HORIZON_MS;
         for row in plan.targets.values() {
             let Some(next) = row.next else { continue };
-            // The one whose turn it is has been waiting for these claims to be settled.
+            // If the target is assigned to another member, that member has been waiting for the
+            // claims here to end.
             let handed_over = row.claimed == 0
                 && row.holder == Some(plan.member_id)
                 && !self.members.is_mine(&row.target);
-            // A claim of this instance comes after the commit, so the post can come before it.
+            // This instance can be woken before the commit, because its next claim runs after the
+            // commit.
             if (row.needs_wake || handed_over)
                 && !self.wake_if_mine(&row.target, next.due_ms)
                 && next.due_ms <= horizon_ms
@@ -239,7 +248,8 @@ impl WriterConnection {
         }
     }
 
-    /// Whether the target is this instance's.
+    /// Adds the target to the wake queue and returns true, if the target is assigned to this
+    /// instance.
     fn wake_if_mine(&self, target: &Target, due_ms: u64) -> bool {
         let mine = self.members.is_mine(target);
         if mine {

@@ -1,4 +1,4 @@
-//! The same random calls on both stores, which must answer alike.
+//! This test makes the same random calls on both stores, and expects the same results.
 
 use std::fmt::Debug;
 
@@ -44,7 +44,7 @@ impl Side {
         }
     }
 
-    /// Makes a call, and describes its answer.
+    /// Makes a random call, and describes its result.
     async fn step(&mut self) -> String {
         let store = self.store.clone();
         match self.random.u8(..13) {
@@ -193,7 +193,7 @@ impl Side {
         }
     }
 
-    /// One of the latest, which are the likeliest to be pending.
+    /// Picks one of the latest receipts, which are the likeliest to be pending.
     fn receipt(&mut self) -> Receipt {
         let count = self.receipts.len();
         self.receipts[self.random.usize(count.saturating_sub(20)..count)]

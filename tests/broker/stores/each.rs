@@ -1,4 +1,4 @@
-//! What every store must do. Each test runs once for each.
+//! These tests cover what every store must do. Each runs once on each store.
 
 use super::*;
 use crate::support::within;
@@ -27,7 +27,7 @@ on_each_store!(
     a_superseded_message_stays_so_through_a_crash_and_moves_to_another_store,
     a_claim_that_a_crash_left_is_in_doubt_and_comes_again,
     a_clean_stop_keeps_everything_and_doubts_nothing,
-    names_and_payloads_may_hold_any_bytes,
+    names_and_bodies_may_hold_any_bytes,
     a_full_store_recovers_as_it_drains,
     an_ack_counter_holds_cancels_back_through_a_crash_and_wakes_nobody,
 );
@@ -37,7 +37,7 @@ async fn claims_come_by_due_time_then_acceptance_and_never_early(home: Home) {
     let due = [(30, "d"), (10, "a"), (20, "b"), (20, "c")];
     let commands = due.map(|(due_ms, body)| schedule(record(due_ms, body)));
     store.submit(commands.into()).await.unwrap();
-    assert_eq!(within("a post", store.wake_queue().next()).await, target());
+    assert_eq!(within("a wake-up", store.wake_queue().next()).await, target());
 
     assert_eq!(claim(&store, 9, 9).await, []);
     let first = claim(&store, 29, 2).await;
@@ -147,7 +147,8 @@ async fn a_superseded_message_stays_so_through_a_crash_and_moves_to_another_stor
     let mut store = home.open().await;
     add(&store, named("job", 1, "first")).await;
     claim(&store, 1, 1).await;
-    // The first is claimed when it is superseded, and the second is in doubt from the crash.
+    // The first message is claimed when it is superseded, and the second is in doubt from the
+    // crash.
     apply(&store, keep(named("job", 1, "second"))).await;
     claim(&store, 1, 1).await;
     drop(store);
@@ -191,7 +192,7 @@ async fn a_claim_that_a_crash_left_is_in_doubt_and_comes_again(home: Home) {
     drop(store);
 
     let store = home.open().await;
-    assert_eq!(within("a post", store.wake_queue().next()).await, target());
+    assert_eq!(within("a wake-up", store.wake_queue().next()).await, target());
     assert_eq!(apply(&store, cancel("sent")).await, Outcome::InDoubt);
     let due_ms = 11;
     let later = Command::Reschedule { receipt, due_ms };
@@ -225,7 +226,7 @@ async fn a_clean_stop_keeps_everything_and_doubts_nothing(home: Home) {
     ));
 }
 
-async fn names_and_payloads_may_hold_any_bytes(home: Home) {
+async fn names_and_bodies_may_hold_any_bytes(home: Home) {
     let store = home.open().await;
     let target = Target::new("\0'; --", "é".repeat(127));
     const SIZES: [usize; 3] = [0, 3_000, 9 << 20];
@@ -266,7 +267,7 @@ async fn a_full_store_recovers_as_it_drains(home: Home) {
     })
     .await;
     apply(&store, cancel("big")).await;
-    eventually("room", async || *health.borrow() == Health::Ready).await;
+    eventually("free space", async || *health.borrow() == Health::Ready).await;
 }
 
 async fn an_ack_counter_holds_cancels_back_through_a_crash_and_wakes_nobody(home: Home) {

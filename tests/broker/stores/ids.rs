@@ -1,4 +1,4 @@
-//! What an id reaches, as publishers and consumers see it.
+//! These tests cover which messages an id names, as publishers and consumers see it.
 
 use lapin::types::AMQPValue;
 
@@ -18,7 +18,7 @@ async fn one_id_for_two_queues_is_two_messages_and_a_cancel_takes_its_own() {
     let mut rig = Rig::new().await;
     let mut other = rig.client.inbox("other").await;
     let for_queue = |queue| named(Message::to(queue), "42").delay(HOUR_MS);
-    // Copies play no part in what an id reaches.
+    // A `CC` header plays no part in which message an id names.
     let copies = AMQPValue::FieldArray(vec![text("q")].into());
     let third = for_queue("third").header("CC", copies);
     rig.schedule([for_queue("q"), for_queue("other"), third])
@@ -67,12 +67,12 @@ async fn a_topic_permission_keeps_a_user_from_the_ids_of_other_routing_keys() {
 async fn a_job_that_schedules_its_next_run_with_keep_goes_on() {
     let gated = Gated::new().await;
     let mut inbox = gated.direct.consume("q").await;
-    for (client, road) in [
+    for (client, message) in [
         (&gated.client, later()),
         (&gated.direct, Message::to("q").target("later")),
     ] {
         for run in 0..20 {
-            let job = keeping(road.clone()).delay(10).number(run);
+            let job = keeping(message.clone()).delay(10).number(run);
             client.send(job).await;
             let arrival = inbox.next().await;
             assert_eq!(arrival.number(), run);

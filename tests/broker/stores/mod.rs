@@ -1,4 +1,5 @@
-//! The stores: through their common seam, and where a rule shows to clients, through a broker.
+//! These tests cover both stores through the `Backend` trait, and through a broker where clients
+//! can see a rule.
 
 mod alike;
 mod each;
@@ -20,7 +21,7 @@ use xdelay::telemetry::Metrics;
 
 use crate::support::{Database, eventually, scratch_dir};
 
-/// Where a store's data is.
+/// A home is the folder or the database that holds a store's data.
 pub enum Home {
     Folder(TempDir),
     Database(Database),
@@ -35,7 +36,7 @@ impl Home {
         Self::Database(Database::new().await)
     }
 
-    /// The only store on this data, ready to claim from.
+    /// Opens the only store on this data, ready to claim from.
     pub async fn open(&self) -> Store {
         self.open_with(None).await
     }
@@ -62,7 +63,7 @@ impl Home {
             }
         }
         let store = store.unwrap();
-        volunteer(&store, true).await;
+        set_can_release(&store, true).await;
         store
     }
 }
@@ -77,9 +78,9 @@ async fn connect(url: &str, max_bytes: Option<u64>) -> Result<Store, postgres::P
     ))
 }
 
-/// Returns once every instance knows.
-async fn volunteer(store: &Store, willing: bool) {
-    store.set_can_release(willing);
+/// Sets whether the store can release, and returns once every instance knows.
+async fn set_can_release(store: &Store, can_release: bool) {
+    store.set_can_release(can_release);
     store.wait_for_other_instances().await.unwrap();
 }
 

@@ -1,4 +1,5 @@
-//! A publisher who knows the journal's layout, and all that the sidecar shows.
+//! This test publishes forged journal frames, made from the journal's layout and all that the
+//! sidecar shows.
 
 use crate::support::*;
 
@@ -6,7 +7,8 @@ use crate::support::*;
 const GENERATIONS: u64 = 8;
 const BODY_OFFSETS: u64 = 2_000;
 
-/// An empty frame for each guess, behind room for the commits that overwrite the file's start.
+/// Returns an empty frame for each guess, behind padding for the commits that overwrite the file's
+/// start.
 fn forged_frames(store_id: u64) -> Vec<u8> {
     let mut body = vec![0; 16 << 10];
     for (generation, start) in itertools::iproduct!(0..GENERATIONS, 0..BODY_OFFSETS) {

@@ -1,4 +1,4 @@
-//! Several stores on one database, and what a database can do to them.
+//! These tests cover several instances on one database, and failures of that database.
 
 use std::sync::OnceLock;
 use std::time::{Duration, UNIX_EPOCH};
@@ -53,7 +53,7 @@ async fn later_tables_are_used_unless_they_say_otherwise() {
         "ALTER TABLE xdelay.messages ADD novelty text; UPDATE xdelay.store SET version = 99";
     database.sql(upgrade).await;
     add(&old, record(2, "after")).await;
-    volunteer(&old, true).await;
+    set_can_release(&old, true).await;
     assert_eq!(bodies(&claim(&old, 2, 9).await), ["before", "after"]);
     assert_eq!(instance(&database).await.id(), old.id());
 
@@ -77,22 +77,22 @@ async fn a_database_that_has_lost_the_store_stops_the_instance() {
 async fn a_target_changes_hands_only_once_its_claims_are_settled() {
     let database = Database::new().await;
     let (first, second) = (instance(&database).await, instance(&database).await);
-    volunteer(&first, true).await;
+    set_can_release(&first, true).await;
     add(&second, named("a", 1, "a")).await;
     add(&second, record(2, "b")).await;
-    assert_eq!(within("a post", first.wake_queue().next()).await, target());
+    assert_eq!(within("a wake-up", first.wake_queue().next()).await, target());
     let sequence = claim(&first, 9, 1).await[0].stored.sequence;
     assert_eq!(apply(&second, cancel("a")).await, Outcome::InDoubt);
 
-    volunteer(&first, false).await;
-    volunteer(&second, true).await;
+    set_can_release(&first, false).await;
+    set_can_release(&second, true).await;
     assert_eq!(claim(&first, 9, 9).await, []);
     assert_eq!(claim(&second, 9, 9).await, []);
     apply(&first, Command::Done { sequence }).await;
     assert_eq!(bodies(&claim(&second, 9, 9).await), ["b"]);
 
-    volunteer(&second, false).await;
-    volunteer(&first, true).await;
+    set_can_release(&second, false).await;
+    set_can_release(&first, true).await;
     add(&first, record(3, "c")).await;
     second.set_pinned(&target(), true);
     assert_eq!(bodies(&claim(&second, 9, 9).await), ["c"]);
@@ -102,7 +102,7 @@ async fn a_target_changes_hands_only_once_its_claims_are_settled() {
 async fn of_a_cancel_and_a_claim_on_two_instances_exactly_one_wins() {
     let database = Database::new().await;
     let (releaser, other) = (instance(&database).await, instance(&database).await);
-    volunteer(&releaser, true).await;
+    set_can_release(&releaser, true).await;
     for _ in 0..100 {
         let twice = [&releaser, &other].map(|store| add(store, named("a", 1, "")));
         join_all(twice).await;
@@ -149,7 +149,7 @@ async fn a_silent_instance_loses_its_claims_and_knows_that_its_settings_are_stal
     let proxy = Proxy::to(database.port).await;
     let silent = instance(&database.via(proxy.port)).await;
     let other = instance(&database).await;
-    volunteer(&silent, true).await;
+    set_can_release(&silent, true).await;
     apply(&silent, mark(Some("topic"), false)).await;
     add(&silent, named("a", 1, "a")).await;
     let sequence = claim(&silent, 1, 1).await[0].stored.sequence;
@@ -159,7 +159,7 @@ async fn a_silent_instance_loses_its_claims_and_knows_that_its_settings_are_stal
     let late = silent.submit(vec![Command::Unclaim { sequence, in_doubt }]);
     apply(&other, mark(None, false)).await;
     assert!(!silent.config().is_current());
-    volunteer(&other, true).await;
+    set_can_release(&other, true).await;
     assert!(claim(&other, 1, 1).await[0].stored.in_doubt);
 
     proxy.restore();
@@ -217,7 +217,7 @@ async fn tls_and_logins_follow_the_url() {
     let rules = "hostssl all app 127.0.0.1/32 scram-sha-256\nhost all xdelay 127.0.0.1/32 trust";
     postgres.give("pg_hba.conf", rules);
     postgres.restart().await;
-    // No right but to its own schema.
+    // The role has rights to its own schema only.
     let role = "CREATE ROLE app LOGIN PASSWORD 'p@ss'; CREATE SCHEMA xdelay AUTHORIZATION app";
     postgres.database("postgres").sql(role).await;
 

@@ -1,5 +1,5 @@
--- One row. `version` counts the migrations that have run, and an xdelay that knows at least
--- `least_version` of them can work here.
+-- This table has one row. `version` counts the migrations that have run, and an xdelay that knows
+-- at least `least_version` of them can work here.
 CREATE TABLE xdelay.store (
     id bigint NOT NULL,
     version integer NOT NULL,
@@ -7,7 +7,7 @@ CREATE TABLE xdelay.store (
     settings_version bigint NOT NULL
 );
 
--- One row for each connection of an instance. It counts only while its advisory lock is held.
+-- Each writing connection has a row here, which counts only while its advisory lock is held.
 CREATE TABLE xdelay.members (
     session integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     volunteer boolean NOT NULL DEFAULT false,
@@ -33,10 +33,10 @@ CREATE TABLE xdelay.targets (
     exchange bytea,
     messages bigint NOT NULL DEFAULT 0,
     bytes bigint NOT NULL DEFAULT 0,
-    -- The session that claimed last, and how many messages it has not settled.
+    -- The holder is the member that claimed last, and `claimed` counts its open claims.
     holder integer,
     claimed bigint NOT NULL DEFAULT 0,
-    -- No unclaimed message is ahead of this, so a claim skips what awaits vacuum.
+    -- No unclaimed message comes before this position, so a claim skips the rows that await vacuum.
     next_due_ms bigint,
     next_sequence bigint,
     PRIMARY KEY (vhost, exchange)
@@ -48,16 +48,16 @@ CREATE TABLE xdelay.messages (
     sequence bigint PRIMARY KEY,
     target bigint NOT NULL,
     due_ms bigint NOT NULL,
-    -- The receipt.
+    -- These two columns are the receipt.
     origin bigint NOT NULL,
     number bigint NOT NULL,
-    -- The session that claimed it. Unless that is the target's holder, the message is in doubt.
+    -- This member claimed the message. If it is not the target's holder, the message is in doubt.
     holder integer,
     in_doubt boolean NOT NULL,
     id bytea,
     payload bytea NOT NULL
 ) WITH (
-    -- Room for a claim to write its version on the same page.
+    -- The free space lets a claim write the new version of a row on the same page.
     fillfactor = 90,
     autovacuum_vacuum_scale_factor = 0.05,
     autovacuum_vacuum_threshold = 10000,
