@@ -1,33 +1,44 @@
-//! Why an admin call failed.
-
-use axum::Json;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
-use tracing::Instrument;
+//! Defines the errors of admin operations.
 
 use super::view::Match;
 use crate::broker::BrokerError;
 use crate::store::StoreError;
 
-/// The most matches that a refusal lists.
+/// An error lists at most this many of the messages that share an id.
 pub const MATCHES_MAX: usize = 50;
 
 #[derive(Debug)]
 pub struct Error {
-    pub status: StatusCode,
+    pub kind: ErrorKind,
     pub text: String,
-    /// The messages that an id could mean, if that is why the call was refused.
+    /// If the operation was refused because several messages have the id, this field lists them.
     pub matches: Vec<Match>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The request makes no sense, whatever the sidecar's state.
+    Invalid,
+    /// The message is not pending, or the exchange is unknown.
+    NotFound,
+    /// The request is ambiguous, or the state of a message or a pause forbids it.
+    Conflict,
+    /// The broker could not be read.
+    Broker,
+    /// The store did not answer, or the sidecar is stopping.
+    Unavailable,
+    StoreFull,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A caller that hangs up must not cut in between a commit and its log line or its acks.
+/// Runs `work` in a task of its own, so that a caller who hangs up cannot stop it between a commit
+/// and the log line or the acks that have to follow.
 pub async fn run_to_completion<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let ended = tokio::spawn(work.in_current_span()).await;
-    ended.map_err(|error| Error::new(StatusCode::SERVICE_UNAVAILABLE, error))?
+    let ended = tokio::spawn(work).await;
+    ended.map_err(|error| Error::new(ErrorKind::Unavailable, error))?
 }
 
 /// Refuses a change by an id that several messages have.
@@ -38,48 +49,38 @@ pub fn ensure_single_match(matches: impl ExactSizeIterator<Item = Match>) -> Res
     let text = "several messages have this id, and none was changed: give a receipt, narrow it by vhost, exchange or routing key, or give --all (in the API, all=true)";
     Err(Error {
         matches: matches.take(MATCHES_MAX).collect(),
-        ..Error::new(StatusCode::CONFLICT, text)
+        ..Error::new(ErrorKind::Conflict, text)
     })
 }
 
 impl Error {
-    pub fn new(status: StatusCode, text: impl ToString) -> Self {
+    pub fn new(kind: ErrorKind, text: impl ToString) -> Self {
         Self {
-            status,
+            kind,
             text: text.to_string(),
             matches: Vec::new(),
         }
     }
 
     pub fn invalid(text: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, text)
+        Self::new(ErrorKind::Invalid, text)
     }
 
     pub fn not_pending() -> Self {
         let text = "no such message is pending: it was released, cancelled or replaced, or was never stored";
-        Self::new(StatusCode::NOT_FOUND, text)
+        Self::new(ErrorKind::NotFound, text)
     }
 }
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
         let text = format!("the store did not answer: {error}");
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, text)
+        Self::new(ErrorKind::Unavailable, text)
     }
 }
 
 impl From<BrokerError> for Error {
-    fn from(fault: BrokerError) -> Self {
-        Self::new(StatusCode::BAD_GATEWAY, fault)
-    }
-}
-
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        let mut body = serde_json::json!({ "error": self.text });
-        if !self.matches.is_empty() {
-            body["matches"] = serde_json::json!(self.matches);
-        }
-        (self.status, Json(body)).into_response()
+    fn from(error: BrokerError) -> Self {
+        Self::new(ErrorKind::Broker, error)
     }
 }

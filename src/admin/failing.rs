@@ -1,4 +1,4 @@
-//! Telling which targets' releases are failing, and why.
+//! Works out which targets' releases are failing, and why.
 //!
 //! A failed message waits under the time of its next attempt, so its target does not look late.
 
@@ -12,14 +12,15 @@ use crate::message::{Envelope, Target};
 use crate::release::retry::PAUSE_MAX_MS;
 use crate::store::{ListQuery, MessageKey, Store};
 
-/// How long a dead letter keeps its target failing, unless the target takes a message sooner.
+/// A target counts as failing for this long after a dead letter, unless a release succeeds sooner.
 const DEAD_LETTER_SHOWN_MS: u64 = 300_000;
-/// How much of the store is searched for what another instance or an earlier run has seen fail.
+/// These two limits bound the search for failures that another instance or an earlier run has seen.
 const SAMPLE_MESSAGES: usize = 256;
 const SAMPLE_BYTES: usize = 1 << 20;
 const TARGETS_AT_ONCE: usize = 8;
 
-/// The latest error of each target that is failing. `targets` says of each whether it is overdue.
+/// Returns the latest error of each target that is failing. Each entry of `targets` says whether
+/// that target is overdue.
 pub async fn latest_errors(
     context: &Context,
     targets: Vec<(Target, bool)>,
@@ -34,7 +35,7 @@ pub async fn latest_errors(
     errors
 }
 
-/// The errors that the next messages to fall due carry.
+/// Returns the errors that are stored with the next messages to fall due.
 async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
     let query = ListQuery {
         targets: Default::default(),
@@ -51,7 +52,7 @@ async fn stored_errors(store: &Store) -> BTreeMap<Target, String> {
     failed.collect()
 }
 
-/// The latest error that this instance saw, if it still stands.
+/// Returns the latest error that this instance saw for a target, if that error still applies.
 async fn observed_error(context: &Context, target: &Target, is_overdue: bool) -> Option<String> {
     let metrics = &context.metrics;
     if let Some(stall) = metrics.failures.stall(target) {

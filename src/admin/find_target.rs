@@ -1,26 +1,26 @@
-//! Finding the vhost of an exchange that an operator names.
+//! Finds the target that an operator means by the name of an exchange.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use tokio::time::timeout;
 
-use super::error::{Error, Result};
+use super::error::{Error, ErrorKind, Result};
 use super::filter::shown;
 use crate::broker::{BrokerError, Connection, topology};
 use crate::context::Context;
 use crate::message::Target;
-use crate::store::{SettingKind, TargetFilter};
+use crate::store::{Front, Mark, Pause, TargetFilter};
 
 const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 const VHOSTS_AT_ONCE: usize = 16;
 
-/// The one exchange of this name that the store or the broker knows, in `vhost` if that is given.
-pub async fn exchange(context: &Context, vhost: Option<String>, name: &str) -> Result<Target> {
+/// Finds the one exchange of this name that the store or the broker knows, in `vhost` if that is
+/// given.
+pub async fn existing(context: &Context, vhost: Option<String>, name: &str) -> Result<Target> {
     let selection = TargetFilter {
         vhost: vhost.clone(),
         exchange: Some(name.into()),
@@ -35,7 +35,7 @@ pub async fn exchange(context: &Context, vhost: Option<String>, name: &str) -> R
     for (answer, vhost) in answers {
         match answer {
             Ok(exists) => found.extend(exists.then_some(vhost)),
-            Err(fault) => failure = Some(fault),
+            Err(error) => failure = Some(error),
         }
     }
     single_target(found, name)?.ok_or_else(|| {
@@ -45,26 +45,26 @@ pub async fn exchange(context: &Context, vhost: Option<String>, name: &str) -> R
         };
         let text = format!("xdelay knows no exchange {:?} in {place}", shown(name));
         match failure {
-            None => Error::new(StatusCode::NOT_FOUND, text),
-            Some(fault) => Error::new(
-                StatusCode::BAD_GATEWAY,
-                format!("{text}, and could not ask the broker: {fault}"),
+            None => Error::new(ErrorKind::NotFound, text),
+            Some(error) => Error::new(
+                ErrorKind::Broker,
+                format!("{text}, and could not ask the broker: {error}"),
             ),
         }
     })
 }
 
-/// As [`exchange`], but an exchange that is paused comes first, whether it exists or not.
+/// Finds a target as [`existing`] does, but prefers an exchange that is paused, even if it no
+/// longer exists.
 pub async fn paused(context: &Context, vhost: Option<String>, name: &str) -> Result<Target> {
-    let pauses = context.store.config().all(SettingKind::Pause).into_iter();
+    let pauses = context.store.config().keys::<Pause>();
     let vhosts = pauses
-        .map(|(target, _)| target)
         .filter(|target| target != Target::everything() && &*target.exchange == name)
         .map(|target| target.vhost)
         .filter(|paused| vhost.as_deref().is_none_or(|given| given == &**paused));
     match single_target(vhosts.collect(), name)? {
         Some(target) => Ok(target),
-        None => exchange(context, vhost, name).await,
+        None => existing(context, vhost, name).await,
     }
 }
 
@@ -77,32 +77,33 @@ fn single_target(mut vhosts: BTreeSet<Arc<str>>, name: &str) -> Result<Option<Ta
     let text = format!(
         "the exchange {name:?} is in the vhosts {vhosts}: name one with --vhost (in the API, vhost)"
     );
-    Err(Error::new(StatusCode::CONFLICT, text))
+    Err(Error::new(ErrorKind::Conflict, text))
 }
 
-/// The vhosts of the selected targets that are known without the broker, which may be down.
+/// Returns the vhosts of the selected targets that are known without the broker, which may be down.
 async fn in_store(context: &Context, selection: &TargetFilter) -> Result<BTreeSet<Arc<str>>> {
     let pending = context.store.targets().await?.into_iter();
-    let declared = [SettingKind::Mark, SettingKind::Front].map(|it| context.store.config().all(it));
+    let config = context.store.config();
     let defaults = context.served_vhosts().into_iter();
     let targets = pending
-        .chain(declared.into_iter().flatten().map(|(target, _)| target))
+        .chain(config.keys::<Mark>().chain(config.keys::<Front>()))
         .chain(defaults.map(|vhost| Target::new(vhost, "")));
     let selected = targets.filter(|target| selection.matches(target));
     Ok(selected.map(|target| target.vhost).collect())
 }
 
-/// Asks on a connection of its own, since an alarm may block the one that releases.
+/// Asks the broker whether the exchange exists. The question gets its own connection, since an
+/// alarm may block the connection that releases.
 async fn is_on_broker(
     context: &Context,
     vhost: &str,
     name: &str,
 ) -> std::result::Result<bool, BrokerError> {
-    let silence = |_| BrokerError::Lost("it did not answer in time".into());
+    let timed_out = |_| BrokerError::Lost("it did not answer in time".into());
     let open = Connection::open(&context.endpoint, vhost, "look-up");
-    let link = timeout(BROKER_TIMEOUT, open).await.map_err(silence)??;
-    let ask = async { Ok(name.is_empty() || topology::has_exchange(&link, name).await?) };
+    let connection = timeout(BROKER_TIMEOUT, open).await.map_err(timed_out)??;
+    let ask = async { Ok(name.is_empty() || topology::has_exchange(&connection, name).await?) };
     let answer = timeout(BROKER_TIMEOUT, ask).await;
-    link.close().await;
-    answer.map_err(silence)?
+    connection.close().await;
+    answer.map_err(timed_out)?
 }

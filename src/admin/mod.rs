@@ -1,12 +1,20 @@
 //! Implements what an operator can do to a running sidecar, once for the API and the page.
+//!
+//! Each operation is a method of [`Admin`], which knows its caller. Nothing here knows of HTTP.
 
+pub mod backup;
+mod caller;
 pub mod changes;
 pub mod dead;
 pub mod due_time;
-pub mod error;
+mod error;
 mod failing;
 pub mod filter;
-pub mod find_target;
-pub mod listing;
+mod find_target;
+mod listing;
+pub mod pause;
 pub mod status;
 pub mod view;
+
+pub use caller::{Admin, Caller, Interface};
+pub use error::{Error, ErrorKind};

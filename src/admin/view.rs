@@ -1,4 +1,4 @@
-//! Messages as the API, the commands and the page show them.
+//! Defines the forms in which the API, the commands and the page show a message.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use utoipa::ToSchema;
 
 use crate::amqp::{Properties, Property, Value};
 use crate::clock;
@@ -16,47 +17,53 @@ use crate::store::{Config, Stored};
 /// Headers are shown to this depth. The bytes in `properties_base64` have the rest.
 const NESTING_MAX: usize = 16;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Message)]
 pub struct Summary {
     pub receipt: String,
     pub id: Option<String>,
     pub vhost: String,
     pub exchange: String,
     pub routing_key: String,
+    #[schema(format = DateTime)]
     pub due: String,
+    #[schema(inline)]
     pub state: State,
     pub body_bytes: usize,
-    /// The one queue that it goes back to.
+    /// If the message is a retry, it goes back to this one queue.
     pub queue: Option<String>,
     pub failed_attempts: u32,
-    /// Of the last failed release.
+    /// This field and `error` describe the last failed release.
     pub reason: Option<String>,
     pub error: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
     Waiting,
     Paused,
     /// A release failed, and another is to come.
     Failing,
-    /// The broker may have it already.
+    /// The broker may have the message already.
     InDoubt,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Content {
+    #[schema(value_type = Object)]
     pub properties: BTreeMap<String, Json>,
+    #[schema(value_type = Object)]
     pub headers: BTreeMap<String, Json>,
+    /// This is the AMQP content header from the property flags on, with the headers' exact types.
     pub properties_base64: String,
-    /// If the body is UTF-8.
+    /// The body is here if it is UTF-8.
     pub body: Option<String>,
-    /// If it is not.
+    /// The body is here if it is not UTF-8.
     pub body_base64: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Detail {
     #[serde(flatten)]
     pub summary: Summary,
@@ -64,19 +71,20 @@ pub struct Detail {
     pub content: Content,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Listing {
     pub messages: Vec<Summary>,
     pub next: Option<String>,
 }
 
-/// What tells one message from the others with its id.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// These fields tell one message from the others that have its id.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Match {
     pub receipt: Option<String>,
     pub vhost: String,
     pub exchange: String,
     pub routing_key: String,
+    #[schema(format = DateTime)]
     pub due: Option<String>,
 }
 
@@ -93,7 +101,7 @@ impl Match {
 }
 
 impl Summary {
-    pub fn new(stored: &Stored, envelope: &Envelope, settings: &Config) -> Self {
+    pub fn new(stored: &Stored, envelope: &Envelope, config: &Config) -> Self {
         let (record, failure) = (&stored.record, envelope.failure.as_deref());
         Self {
             receipt: stored.receipt.to_string(),
@@ -104,7 +112,7 @@ impl Summary {
             due: clock::format(record.due_ms),
             state: match failure {
                 _ if stored.in_doubt => State::InDoubt,
-                _ if settings.is_paused(&record.target) => State::Paused,
+                _ if config.is_paused(&record.target) => State::Paused,
                 Some(_) => State::Failing,
                 None => State::Waiting,
             },
@@ -206,7 +214,7 @@ fn header_to_json(value: &Value<'_>, depth: usize) -> Json {
     }
 }
 
-/// A length of time in its two largest units, such as `3d 4h`.
+/// Formats a duration in its two largest units, such as `3d 4h`.
 pub fn format_duration(milliseconds: u64) -> String {
     let seconds = milliseconds / 1000;
     let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86_400);
@@ -219,7 +227,7 @@ pub fn format_duration(milliseconds: u64) -> String {
     }
 }
 
-/// An RFC 3339 time as `in 5m 3s` or `2s ago`.
+/// Formats an RFC 3339 time relative to now, such as `in 5m 3s` or `2s ago`.
 pub fn relative(time: &str) -> String {
     let ahead = time.parse().map_or(SignedDuration::ZERO, |time| {
         jiff::Timestamp::now().duration_until(time)

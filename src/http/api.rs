@@ -1,4 +1,7 @@
-//! The calls under `/api/v1`. `openapi.json` describes them.
+//! Serves the JSON API under `/api/v1`, and the OpenAPI document that describes it.
+//!
+//! One attribute both routes a handler and describes it. The doc comments of the handlers and of
+//! their parameters are the text of that document, so they speak to users of the API.
 
 use std::sync::Arc;
 
@@ -7,314 +10,501 @@ use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::StreamExt;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::{Content, Info, OpenApi, Ref, ResponseBuilder, SecurityRequirement};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
-use super::token::Token;
-use crate::admin::changes::{self, BulkFlags, Change, ChangeReport};
-use crate::admin::dead::{self, DeadFilter, DeadListing, ReplayReport};
+use super::auth::Auth;
+use super::error::{HttpError, Result};
+use super::query::{self, BulkParameters, FilterParameters, Query, path_receipt};
+use crate::admin::backup::ImportOptions;
+use crate::admin::changes::{Cancelled, Change, ChangeCursor, ChangeReport};
+use crate::admin::dead::{DeadListing, ReplayReport};
 use crate::admin::due_time::Move;
-use crate::admin::error::{Error, Result};
-use crate::admin::filter::{Filter, Parameters};
-use crate::admin::status::{self, PauseReport, Status};
+use crate::admin::filter::{Cursor, DeadFilter, Filter};
+use crate::admin::pause::{NamedExchange, PauseReport};
+use crate::admin::status::Status;
 use crate::admin::view::{Detail, Listing};
-use crate::admin::{find_target, listing};
-use crate::backup::{self, Import, ImportError, Imported};
-use crate::context::Context;
-use crate::message::{Receipt, Target};
-use crate::store::{MessageKey, TargetFilter};
+use crate::admin::{Admin, Interface};
+use crate::backup::Imported;
+use crate::message::Reason;
+use crate::store::Selection;
 
-type Shared = State<Arc<Context>>;
+const LIMIT_DEFAULT: usize = 100;
+const PREFIX: &str = "/api/v1";
 
-const PAGE_DEFAULT: usize = 100;
-/// For these an empty value is a value: the default exchange, and the empty key.
-const MAY_BE_EMPTY: &[&str] = &["exchange", "routing_key"];
+// Several calls share these descriptions of their responses.
+const FAILED: &str = "400 for a bad or unknown parameter, 401 without the token, 502 if the broker cannot be read, 503 if the store does not answer, 507 if it is full";
+const NOT_PENDING: &str = "No such message is pending";
+const CANCELLED: &str = "The message was not delivered, and never will be";
+const TOO_LATE: &str = "The message may already be on its way, or the broker may deliver it to xdelay again. Nothing was changed";
+const SEVERAL: &str = "Several messages have this id, and all is not true. Nothing was changed";
+const ONE_STEP: &str =
+    "One step of up to 1,000 messages. Repeat the call with next as cursor until next is null";
+const STATE_NOW: &str = "The state now";
+const NO_EXCHANGE: &str = "Neither the store nor the broker knows this exchange";
 
-pub fn routes(token: Token) -> Router<Arc<Context>> {
-    let bulk = |change| post(move |state, parameters| change_many(state, parameters, change));
-    let calls = Router::new()
-        .route("/status", get(show_status))
-        .route("/messages", get(list).delete(cancel_by_id))
-        .route(
-            "/messages/{receipt}",
-            get(show).delete(cancel).patch(move_one),
-        )
-        .route("/cancel", bulk(Change::Cancel))
-        .route("/purge", bulk(Change::Purge))
-        .route("/release", bulk(Change::Release))
-        .route("/reschedule", post(move_many))
-        .route("/pause", post(pause))
-        .route("/resume", post(resume))
-        .route("/dead", get(list_dead))
-        .route("/dead/replay", post(replay))
-        .route("/openapi.json", get(describe))
-        .route("/export", get(export))
-        .route("/import", post(import))
+pub fn routes(auth: Arc<Auth>) -> Router {
+    let (calls, document) = OpenApiRouter::new()
+        .routes(routes!(status))
+        .routes(routes!(list, cancel_by_id))
+        .routes(routes!(show, cancel, reschedule))
+        .routes(routes!(cancel_many))
+        .routes(routes!(purge_many))
+        .routes(routes!(release_many))
+        .routes(routes!(reschedule_many))
+        .routes(routes!(pause))
+        .routes(routes!(resume))
+        .routes(routes!(list_dead))
+        .routes(routes!(replay))
+        .routes(routes!(export))
+        .routes(routes!(import))
+        .routes(routes!(describe))
+        .split_for_parts();
+    let calls = calls
         .fallback(async || {
             let text = "no such call: /api/v1/openapi.json lists them";
-            Error::new(StatusCode::NOT_FOUND, text)
+            HttpError::new(StatusCode::NOT_FOUND, text)
         })
-        .layer(middleware::from_fn_with_state(token, guard));
-    Router::new().nest("/api/v1", calls)
+        .layer(middleware::from_fn_with_state(auth, require_token))
+        .with_state(Arc::new(complete_document(document)));
+    Router::new().nest(PREFIX, calls)
 }
 
-async fn guard(State(token): State<Token>, request: Request, next: Next) -> Response {
-    if token.is_in(request.headers()) {
-        super::port::exempt_from_eviction(&request);
+/// Adds what all calls have in common: their prefix, the token and the response to a failure.
+fn complete_document(mut document: OpenApi) -> OpenApi {
+    document.info = Info::new("xdelay", "1");
+    document.info.description =
+        Some("Looks at and changes the messages that one xdelay holds.".into());
+    document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document
+        .components
+        .get_or_insert_default()
+        .add_security_scheme("token", bearer);
+    let body = Content::new(Some(Ref::from_schema_name(HttpError::name())));
+    let failed = ResponseBuilder::new()
+        .description(FAILED)
+        .content("application/json", body)
+        .build();
+    for (path, mut item) in std::mem::take(&mut document.paths.paths) {
+        let operations = [
+            &mut item.get,
+            &mut item.post,
+            &mut item.patch,
+            &mut item.delete,
+        ];
+        for operation in operations.into_iter().flatten() {
+            operation
+                .responses
+                .responses
+                .insert("default".into(), failed.clone().into());
+        }
+        document.paths.paths.insert(format!("{PREFIX}{path}"), item);
+    }
+    document
+}
+
+async fn require_token(
+    State(auth): State<Arc<Auth>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    if auth.has_bearer_token(request.headers()) {
+        auth.admit(&mut request, Interface::Api);
         let response = next.run(request).await;
         return ([(header::CACHE_CONTROL, "no-store")], response).into_response();
     }
     let text = "the admin token is missing or wrong: it is XDELAY_ADMIN_TOKEN, or else in the file admin-token in the data folder, and goes in the header Authorization: Bearer TOKEN";
-    let error = Error::new(StatusCode::UNAUTHORIZED, text);
+    let error = HttpError::new(StatusCode::UNAUTHORIZED, text);
     ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
 }
 
-async fn show_status(State(context): Shared) -> Result<Json<Status>> {
-    status::status(&context).await.map(Json)
+/// Returns this description of the API.
+#[utoipa::path(get, path = "/openapi.json", operation_id = "getDescription",
+    responses((status = OK, body = Object, description = "OpenAPI 3.1")))]
+async fn describe(State(document): State<Arc<OpenApi>>) -> Json<Arc<OpenApi>> {
+    Json(document)
 }
 
-async fn list(State(context): Shared, parameters: Parameters) -> Result<Json<Listing>> {
-    let mut parameters = parameters.without_blanks(MAY_BE_EMPTY);
-    let (filter, from) = (parameters.filter()?, parameters.cursor()?);
-    let limit = parameters.limit(listing::PAGE_MAX)?.unwrap_or(PAGE_DEFAULT);
-    parameters.finish()?;
-    listing::list(&context.store, &filter, from, limit)
-        .await
-        .map(Json)
+/// Shows what is pending for each exchange, and whether it is on time.
+#[utoipa::path(get, path = "/status", operation_id = "getStatus",
+    responses((status = OK, body = Status, description = STATE_NOW)))]
+async fn status(admin: Extension<Admin>) -> Result<Json<Status>> {
+    Ok(Json(admin.status().await?))
 }
 
-async fn show(State(context): Shared, path: Path<String>) -> Result<Json<Detail>> {
-    listing::show(&context.store, receipt(&path)?)
-        .await
-        .map(Json)
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct ListParameters {
+    /// Continues from the `next` of the last answer.
+    #[serde(deserialize_with = "query::from_str")]
+    #[param(value_type = Option<String>)]
+    cursor: Option<Cursor>,
+    /// A page has 100 messages by default, and at most 1,000.
+    #[serde(deserialize_with = "query::limit")]
+    limit: Option<usize>,
 }
 
+type ListQuery = Query<FilterParameters, ListParameters>;
+
+/// Lists pending messages by due time.
+#[utoipa::path(get, path = "/messages", operation_id = "listMessages", params(ListQuery),
+    responses((status = OK, body = Listing, description = "A page. It may be short or empty, and is the last only if next is null")))]
+async fn list(admin: Extension<Admin>, Query(filter, page, _): ListQuery) -> Result<Json<Listing>> {
+    let limit = page.limit.unwrap_or(LIMIT_DEFAULT);
+    Ok(Json(admin.list(&filter.into(), page.cursor, limit).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+struct MessagePath {
+    /// A receipt has 32 hexadecimal digits.
+    receipt: String,
+}
+
+/// Shows one message in full.
+#[utoipa::path(get, path = "/messages/{receipt}", operation_id = "getMessage", params(MessagePath),
+    responses((status = OK, body = Detail, description = "The message"),
+        (status = NOT_FOUND, body = HttpError, description = NOT_PENDING)))]
+async fn show(admin: Extension<Admin>, path: Path<MessagePath>) -> Result<Json<Detail>> {
+    Ok(Json(admin.show(path_receipt(&path.receipt)?).await?))
+}
+
+/// Cancels a message.
+#[utoipa::path(delete, path = "/messages/{receipt}", operation_id = "cancelMessage", params(MessagePath),
+    responses((status = OK, body = Cancelled, description = CANCELLED),
+        (status = NOT_FOUND, body = HttpError, description = NOT_PENDING),
+        (status = CONFLICT, body = HttpError, description = TOO_LATE)))]
 async fn cancel(
-    State(context): Shared,
-    path: Path<String>,
-    parameters: Parameters,
-) -> Result<Json<Value>> {
-    parameters.finish()?;
-    let cancelled = changes::cancel(&context, vec![MessageKey::Receipt(receipt(&path)?)]).await;
-    cancelled.and_then(confirm_cancel)
+    admin: Extension<Admin>,
+    path: Path<MessagePath>,
+    _: Query,
+) -> Result<Json<Cancelled>> {
+    Ok(Json(admin.cancel(path_receipt(&path.receipt)?).await?))
 }
 
-async fn cancel_by_id(State(context): Shared, mut parameters: Parameters) -> Result<Json<Value>> {
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct IdParameters {
+    /// Names the message by its x-delay-id.
+    #[serde(deserialize_with = "query::name")]
+    #[param(required = true)]
+    id: Option<String>,
+    /// Matches only messages in this vhost.
+    #[serde(deserialize_with = "query::name")]
+    vhost: Option<String>,
+    /// Matches only messages for this exchange. Empty or amq.default means the default exchange.
+    #[serde(deserialize_with = "query::exchange")]
+    exchange: Option<String>,
+    /// Matches only messages with this routing key.
+    routing_key: Option<String>,
+    /// This flag has to be true when several messages have the id.
+    #[serde(deserialize_with = "query::flag")]
+    all: bool,
+}
+
+/// Cancels a message by its id.
+#[utoipa::path(delete, path = "/messages", operation_id = "cancelById", params(IdParameters),
+    responses((status = OK, body = Cancelled, description = CANCELLED),
+        (status = NOT_FOUND, body = HttpError, description = NOT_PENDING),
+        (status = CONFLICT, body = HttpError, description = "Several messages have this id, or one may be on its way or be delivered to xdelay again")))]
+async fn cancel_by_id(
+    admin: Extension<Admin>,
+    Query(given, ..): Query<IdParameters>,
+) -> Result<Json<Cancelled>> {
+    if given.id.is_none() {
+        let text = "give id; to cancel by filter, POST to /api/v1/cancel";
+        return Err(HttpError::bad_request(text));
+    }
+    let (vhost, exchange) = (given.vhost, given.exchange);
     let filter = Filter {
-        selection: TargetFilter {
-            vhost: parameters.name("vhost")?,
-            exchange: parameters.exchange()?,
-        },
-        routing_key: parameters.text("routing_key")?,
-        id: parameters.name("id")?,
+        selection: Selection { vhost, exchange },
+        routing_key: given.routing_key,
+        id: given.id,
         ..Filter::default()
     };
-    if filter.id.is_none() {
-        let text = "give id; to cancel by filter, POST to /api/v1/cancel";
-        return Err(Error::invalid(text));
-    }
-    let all = parameters.flag("all")? == Some(true);
-    parameters.finish()?;
-    changes::cancel_by_id(&context, &filter, all)
-        .await
-        .and_then(confirm_cancel)
+    Ok(Json(admin.cancel_by_id(&filter, given.all).await?))
 }
 
-fn confirm_cancel(cancelled: Vec<(Receipt, Target)>) -> Result<Json<Value>> {
-    let (receipt, Target { vhost, exchange }) = cancelled.first().ok_or_else(Error::not_pending)?;
-    Ok(Json(json!({
-        "outcome": "cancelled",
-        "count": cancelled.len(),
-        "receipt": receipt.to_string(),
-        "vhost": vhost,
-        "exchange": exchange,
-    })))
+/// A request gives either `due` or `by`.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Patch {
+    /// The new due time is RFC 3339 with an offset, a Unix time as a string or a number, now, or a
+    /// duration from now such as 30m. It cannot be in the past.
+    due: Option<Value>,
+    /// Shifts the message by this duration, such as 1h or -30m.
+    #[schema(value_type = Option<String>)]
+    by: Option<Value>,
 }
 
-/// Any content type will do, since `curl -d` claims to send a form.
-async fn move_one(
-    State(context): Shared,
-    path: Path<String>,
-    parameters: Parameters,
+#[derive(Serialize, ToSchema)]
+struct Rescheduled {
+    receipt: String,
+    #[schema(format = DateTime)]
+    due: String,
+}
+
+/// Gives a message another due time.
+#[utoipa::path(patch, path = "/messages/{receipt}", operation_id = "moveMessage", params(MessagePath),
+    request_body = Patch,
+    responses((status = OK, body = Rescheduled, description = "The message is moved, and keeps its receipt"),
+        (status = NOT_FOUND, body = HttpError, description = NOT_PENDING),
+        (status = CONFLICT, body = HttpError, description = TOO_LATE)))]
+async fn reschedule(
+    admin: Extension<Admin>,
+    path: Path<MessagePath>,
+    _: Query,
     body: Bytes,
-) -> Result<Json<Value>> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Patch {
-        due: Option<Value>,
-        by: Option<Value>,
-    }
-    parameters.finish()?;
+) -> Result<Json<Rescheduled>> {
+    // The content type is ignored, since `curl -d` claims to send a form.
     let Patch { due, by } = serde_json::from_slice(&body).map_err(|error| {
-        Error::invalid(format!(
+        HttpError::bad_request(format!(
             r#"give {{"due": TIME}} or {{"by": DURATION}}: {error}"#
         ))
     })?;
-    let text = |value: Value| {
-        value
-            .as_str()
-            .map_or_else(|| value.to_string(), String::from)
+    let text = |value| match value {
+        Value::String(text) => text,
+        other => other.to_string(),
     };
     let how = Move::parse(due.map(text).as_deref(), by.map(text).as_deref())?;
-    let receipt = receipt(&path)?;
-    let due = changes::reschedule(&context, receipt, how).await?;
-    Ok(Json(json!({ "receipt": receipt.to_string(), "due": due })))
-}
-
-async fn move_many(state: Shared, mut parameters: Parameters) -> Result<Json<ChangeReport>> {
-    let (due, by) = (parameters.text("due")?, parameters.text("by")?);
-    let how = Move::parse(due.as_deref(), by.as_deref())?;
-    change_many(state, parameters, Change::Reschedule(how)).await
-}
-
-async fn change_many(
-    State(context): Shared,
-    mut parameters: Parameters,
-    change: Change,
-) -> Result<Json<ChangeReport>> {
-    let filter = parameters.filter()?;
-    let progress = parameters.take("cursor", str::parse)?.unwrap_or_default();
-    let scope = finish_bulk(parameters, filter != Filter::default())?;
-    changes::change_page(&context, change, &filter, progress, scope)
-        .await
-        .map(Json)
-}
-
-async fn list_dead(State(context): Shared, parameters: Parameters) -> Result<Json<DeadListing>> {
-    let mut parameters = parameters.without_blanks(MAY_BE_EMPTY);
-    let filter = DeadFilter::take(&mut parameters)?;
-    let limit = parameters.limit(dead::LETTERS_MAX)?.unwrap_or(PAGE_DEFAULT);
-    parameters.finish()?;
-    dead::list(context, filter, limit).await.map(Json)
-}
-
-async fn replay(State(context): Shared, mut parameters: Parameters) -> Result<Json<ReplayReport>> {
-    let filter = DeadFilter::take(&mut parameters)?;
-    let limit = parameters.limit(dead::LETTERS_MAX)?;
-    let scope = finish_bulk(parameters, filter != DeadFilter::default())?;
-    // A second dry run would count the same letters again.
-    let limit = limit.unwrap_or(if scope.dry_run {
-        usize::MAX
-    } else {
-        dead::LETTERS_MAX
-    });
-    dead::replay(context, filter, limit, scope).await.map(Json)
-}
-
-/// Reads the rest of a call that changes many messages.
-fn finish_bulk(mut parameters: Parameters, is_filtered: bool) -> Result<BulkFlags> {
-    let scope = BulkFlags {
-        all: parameters.flag("all")? == Some(true),
-        dry_run: parameters.flag("dry_run")? == Some(true),
-    };
-    parameters.finish()?;
-    match is_filtered || scope.all {
-        true => Ok(scope),
-        false => Err(Error::invalid(
-            "give a filter, or all=true for every message",
-        )),
-    }
-}
-
-async fn describe() -> impl IntoResponse {
-    let description = include_str!("openapi.json");
-    ([(header::CONTENT_TYPE, "application/json")], description)
-}
-
-async fn pause(State(context): Shared, parameters: Parameters) -> Result<Json<PauseReport>> {
-    let target = match one_or_all(parameters)? {
-        Some((vhost, name)) => Some(find_target::exchange(&context, vhost, &name).await?),
-        None => None,
-    };
-    status::pause(&context, target.clone()).await?;
-    confirm_pausing(&context, target).await
-}
-
-async fn resume(State(context): Shared, parameters: Parameters) -> Result<Json<PauseReport>> {
-    let target = match one_or_all(parameters)? {
-        Some((vhost, name)) => Some(find_target::paused(&context, vhost, &name).await?),
-        None => None,
-    };
-    status::resume(&context, target.clone()).await?;
-    confirm_pausing(&context, target).await
-}
-
-async fn confirm_pausing(context: &Context, target: Option<Target>) -> Result<Json<PauseReport>> {
-    Ok(Json(PauseReport {
-        vhost: target.map(|target| target.vhost.to_string()),
-        status: status::status(context).await?,
+    let receipt = path_receipt(&path.receipt)?;
+    Ok(Json(Rescheduled {
+        due: admin.reschedule(receipt, how).await?,
+        receipt: receipt.to_string(),
     }))
 }
 
-async fn export(State(context): Shared, parameters: Parameters) -> Result<Response> {
-    parameters.finish()?;
-    tracing::info!(act = "export", "an operator exports the store");
-    let lines = Body::from_stream(backup::export(&context.store));
-    Ok(([(header::CONTENT_TYPE, "application/jsonl")], lines).into_response())
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct CursorParameter {
+    /// Continues from the `next` of the last answer.
+    #[serde(deserialize_with = "query::from_str")]
+    #[param(value_type = Option<String>)]
+    cursor: Option<ChangeCursor>,
 }
 
+type ChangeQuery = Query<FilterParameters, BulkParameters, CursorParameter>;
+
+/// Removes the matching messages that are certain not to have been delivered.
+#[utoipa::path(post, path = "/cancel", operation_id = "cancelMessages", params(ChangeQuery),
+    responses((status = OK, body = ChangeReport, description = ONE_STEP),
+        (status = CONFLICT, body = HttpError, description = SEVERAL)))]
+async fn cancel_many(admin: Extension<Admin>, query: ChangeQuery) -> Result<Json<ChangeReport>> {
+    change_many(&admin, Change::Cancel, query).await
+}
+
+/// Removes the matching messages, including those that are in doubt.
+#[utoipa::path(post, path = "/purge", operation_id = "purgeMessages", params(ChangeQuery),
+    responses((status = OK, body = ChangeReport, description = ONE_STEP),
+        (status = CONFLICT, body = HttpError, description = SEVERAL)))]
+async fn purge_many(admin: Extension<Admin>, query: ChangeQuery) -> Result<Json<ChangeReport>> {
+    change_many(&admin, Change::Purge, query).await
+}
+
+/// Makes the matching messages due now.
+#[utoipa::path(post, path = "/release", operation_id = "releaseMessages", params(ChangeQuery),
+    responses((status = OK, body = ChangeReport, description = ONE_STEP),
+        (status = CONFLICT, body = HttpError, description = SEVERAL)))]
+async fn release_many(admin: Extension<Admin>, query: ChangeQuery) -> Result<Json<ChangeReport>> {
+    change_many(&admin, Change::Release, query).await
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct RescheduleParameters {
+    /// The new due time is RFC 3339 with an offset, or a Unix time. It has to be the same instant
+    /// in each step, and cannot be in the past.
+    due: Option<String>,
+    /// Shifts each message by this duration, such as 1h or -30m, in place of due. The first steps
+    /// only check the messages.
+    by: Option<String>,
+    /// Continues from the `next` of the last answer.
+    #[serde(deserialize_with = "query::from_str")]
+    #[param(value_type = Option<String>)]
+    cursor: Option<ChangeCursor>,
+}
+
+type RescheduleQuery = Query<FilterParameters, BulkParameters, RescheduleParameters>;
+
+/// Gives the matching messages another due time.
+#[utoipa::path(post, path = "/reschedule", operation_id = "moveMessages", params(RescheduleQuery),
+    responses((status = OK, body = ChangeReport, description = ONE_STEP),
+        (status = CONFLICT, body = HttpError, description = SEVERAL)))]
+async fn reschedule_many(
+    admin: Extension<Admin>,
+    query: RescheduleQuery,
+) -> Result<Json<ChangeReport>> {
+    let Query(filter, bulk, RescheduleParameters { due, by, cursor }) = query;
+    let change = Change::Reschedule(Move::parse(due.as_deref(), by.as_deref())?);
+    change_many(
+        &admin,
+        change,
+        Query(filter, bulk, CursorParameter { cursor }),
+    )
+    .await
+}
+
+async fn change_many(
+    admin: &Admin,
+    change: Change,
+    query: ChangeQuery,
+) -> Result<Json<ChangeReport>> {
+    let Query(filter, bulk, CursorParameter { cursor }) = query;
+    let (filter, cursor) = (Filter::from(filter), cursor.unwrap_or_default());
+    let flags = bulk.check(filter != Filter::default())?;
+    Ok(Json(
+        admin.change_page(change, &filter, cursor, flags).await?,
+    ))
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct PauseParameters {
+    /// Names the one exchange, with empty or amq.default for the default exchange. Without it, the
+    /// call is for all exchanges.
+    #[serde(deserialize_with = "query::exchange")]
+    exchange: Option<String>,
+    /// Names the exchange's vhost. The default is the one vhost that has the exchange.
+    #[serde(deserialize_with = "query::name")]
+    vhost: Option<String>,
+}
+
+impl PauseParameters {
+    /// Returns `None` if the call is for all exchanges.
+    fn exchange(self) -> Result<Option<NamedExchange>> {
+        match (self.vhost, self.exchange) {
+            (Some(_), None) => Err(HttpError::bad_request(
+                "give an exchange too, or neither for all",
+            )),
+            (vhost, exchange) => Ok(exchange.map(|name| NamedExchange { vhost, name })),
+        }
+    }
+}
+
+/// Holds back releases, also across restarts.
+#[utoipa::path(post, path = "/pause", params(PauseParameters),
+    responses((status = OK, body = PauseReport, description = STATE_NOW),
+        (status = NOT_FOUND, body = HttpError, description = NO_EXCHANGE),
+        (status = CONFLICT, body = HttpError, description = "Several vhosts have this exchange")))]
+async fn pause(
+    admin: Extension<Admin>,
+    Query(given, ..): Query<PauseParameters>,
+) -> Result<Json<PauseReport>> {
+    Ok(Json(admin.pause(given.exchange()?).await?))
+}
+
+/// Ends every pause, or the pause of one exchange.
+#[utoipa::path(post, path = "/resume", params(PauseParameters),
+    responses((status = OK, body = PauseReport, description = STATE_NOW),
+        (status = NOT_FOUND, body = HttpError, description = NO_EXCHANGE),
+        (status = CONFLICT, body = HttpError, description = "Several vhosts have this exchange, or all exchanges are paused")))]
+async fn resume(
+    admin: Extension<Admin>,
+    Query(given, ..): Query<PauseParameters>,
+) -> Result<Json<PauseReport>> {
+    Ok(Json(admin.resume(given.exchange()?).await?))
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct DeadParameters {
+    /// Matches only dead letters with this x-delayed-reason.
+    #[serde(deserialize_with = "query::reason")]
+    #[param(value_type = Option<String>)]
+    reason: Option<Reason>,
+    /// A call takes at most 10,000 dead letters. By default a list takes 100, a replay takes
+    /// 10,000, and a dry run counts them all.
+    #[serde(deserialize_with = "query::limit")]
+    limit: Option<usize>,
+}
+
+type DeadQuery = Query<FilterParameters, DeadParameters>;
+type ReplayQuery = Query<FilterParameters, DeadParameters, BulkParameters>;
+
+/// Lists the first dead letters that match, which stay in their queue.
+#[utoipa::path(get, path = "/dead", operation_id = "listDeadLetters", params(DeadQuery),
+    responses((status = OK, body = DeadListing, description = "The first dead letters that match")))]
+async fn list_dead(admin: Extension<Admin>, query: DeadQuery) -> Result<Json<DeadListing>> {
+    let Query(filter, DeadParameters { reason, limit }, _) = query;
+    let (common, limit) = (filter.into(), limit.unwrap_or(LIMIT_DEFAULT));
+    Ok(Json(
+        admin
+            .list_dead(DeadFilter { common, reason }, limit)
+            .await?,
+    ))
+}
+
+/// Sends the matching dead letters to their targets again.
+#[utoipa::path(post, path = "/dead/replay", operation_id = "replayDeadLetters", params(ReplayQuery),
+    responses((status = OK, body = ReplayReport, description = "Repeat the call while more is true"),
+        (status = CONFLICT, body = HttpError, description = SEVERAL)))]
+async fn replay(admin: Extension<Admin>, query: ReplayQuery) -> Result<Json<ReplayReport>> {
+    let Query(filter, DeadParameters { reason, limit }, bulk) = query;
+    let common = filter.into();
+    let filter = DeadFilter { common, reason };
+    let flags = bulk.check(filter != DeadFilter::default())?;
+    Ok(Json(admin.replay(filter, limit, flags).await?))
+}
+
+/// Exports the marks, and every message that was pending at one instant.
+#[utoipa::path(get, path = "/export",
+    responses((status = OK, body = String, content_type = "application/jsonl",
+        description = r#"JSON Lines, the first being {"xdelay_export":1}. If the export fails midway, the connection breaks off"#)))]
+async fn export(admin: Extension<Admin>, _: Query) -> impl IntoResponse {
+    let lines = Body::from_stream(admin.export());
+    ([(header::CONTENT_TYPE, "application/jsonl")], lines)
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default)]
+struct ImportParameters {
+    /// Pauses all releases before the import. The default is true.
+    #[serde(deserialize_with = "query::flag")]
+    pause: Option<bool>,
+    /// Limits the bytes of a message whose line does not start with its size. The limit is 16 MiB
+    /// by default, and never less.
+    #[serde(deserialize_with = "query::from_str")]
+    max_message_bytes: Option<u64>,
+    /// Changes nothing, and only checks the lines.
+    #[serde(deserialize_with = "query::flag")]
+    dry_run: bool,
+}
+
+/// Adds the messages of an export.
+#[utoipa::path(post, path = "/import", params(ImportParameters),
+    request_body(content = String, content_type = "application/jsonl", description = r#"JSON Lines, the first being {"xdelay_export":1}"#),
+    responses((status = OK, body = Imported, description = "Every line was read"),
+        (status = BAD_REQUEST, body = HttpError, description = "A bad line, by its number. The lines before it are imported")))]
 async fn import(
-    State(context): Shared,
-    mut parameters: Parameters,
+    admin: Extension<Admin>,
+    Query(given, ..): Query<ImportParameters>,
     body: Body,
 ) -> Result<Json<Imported>> {
-    let import = Import {
-        store: context.store.clone(),
-        metrics: context.metrics.clone(),
-        endpoint: Some(context.endpoint.clone()),
-        max_message_bytes: parameters.take("max_message_bytes", str::parse)?,
-        pause: parameters.flag("pause")? != Some(false),
-        dry_run: parameters.flag("dry_run")? == Some(true),
+    let options = ImportOptions {
+        pause: given.pause.unwrap_or(true),
+        dry_run: given.dry_run,
+        max_message_bytes: given.max_message_bytes,
     };
-    parameters.finish()?;
-    let (mut text, mut imported) = (body.into_data_stream().fuse(), Imported::default());
-    let outcome = import.run(&mut text, &mut imported).await;
-    let Imported { added, paused, .. } = imported;
-    if !import.dry_run {
-        let (skipped, complete) = (imported.skipped, outcome.is_ok());
-        tracing::info!(
-            act = "import",
-            added,
-            skipped,
-            paused,
-            complete,
-            "an operator imported messages"
-        );
+    let mut lines = body.into_data_stream().fuse();
+    let imported = admin.import(options, &mut lines).await;
+    if imported.is_err() {
+        // A client that is still sending would lose the answer if the connection closed now.
+        tokio::spawn(async move { while let Some(Ok(_)) = lines.next().await {} });
     }
-    let Err(error) = outcome else {
-        return Ok(Json(imported));
-    };
-    // A client that is still sending would lose the answer if the connection closed now.
-    tokio::spawn(async move { while let Some(Ok(_)) = text.next().await {} });
-    let status = match error {
-        ImportError::Line(..) | ImportError::Upload(_) => StatusCode::BAD_REQUEST,
-        ImportError::Full => StatusCode::INSUFFICIENT_STORAGE,
-        ImportError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
-    };
-    let mut text = error.to_string();
-    if added > 0 {
-        text += &format!(". Messages added before that: {added}; a second import skips them");
-    }
-    if paused {
-        text += ". Releases are paused";
-    }
-    Err(Error::new(status, text))
-}
-
-pub fn receipt(text: &str) -> Result<Receipt> {
-    text.parse()
-        .map_err(|cause| Error::new(StatusCode::NOT_FOUND, cause))
-}
-
-/// The vhost, if one is given, and the exchange. `None` stands for all exchanges.
-fn one_or_all(mut parameters: Parameters) -> Result<Option<(Option<String>, String)>> {
-    let (vhost, exchange) = (parameters.name("vhost")?, parameters.exchange()?);
-    parameters.finish()?;
-    match (vhost, exchange) {
-        (Some(_), None) => Err(Error::invalid("give an exchange too, or neither for all")),
-        (vhost, exchange) => Ok(exchange.map(|exchange| (vhost, exchange))),
-    }
+    Ok(Json(imported?))
 }

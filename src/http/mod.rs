@@ -2,10 +2,14 @@
 //! and the page. The API and the page only translate between HTTP and the operations in `admin`.
 
 mod api;
+mod auth;
+mod connection;
+mod error;
 mod health;
 mod metrics;
 mod page;
 mod port;
+mod query;
 pub mod token;
 pub mod token_source;
 

@@ -1,4 +1,5 @@
-//! The admin token, and the files by which commands on the same host find the sidecar.
+//! Checks the admin token and signs with it, and writes the files by which commands on the same
+//! host find the sidecar.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -6,7 +7,6 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use axum::http::{HeaderMap, header};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use ring::hmac;
@@ -16,7 +16,7 @@ use crate::reloading::Reloading;
 pub const TOKEN_FILE: &str = "admin-token";
 pub const ADDRESS_FILE: &str = "admin-address";
 
-/// It has no `Debug`, so that nothing prints the token.
+/// This type has no `Debug`, so that nothing can print the token.
 #[derive(Clone)]
 pub struct Token(Reloading<String>);
 
@@ -25,7 +25,7 @@ impl Token {
         Self(secret)
     }
 
-    /// Takes the same time however much of `given` is right.
+    /// Returns true if `given` is the token. The comparison takes constant time.
     pub fn matches(&self, given: &str) -> bool {
         let secret = self.0.current();
         let key = hmac_key(&secret);
@@ -33,23 +33,15 @@ impl Token {
         hmac::verify(&key, given.trim().as_bytes(), own_tag.as_ref()).is_ok()
     }
 
-    pub fn is_in(&self, headers: &HeaderMap) -> bool {
-        let value = headers.get(header::AUTHORIZATION);
-        let parts = value.and_then(|value| value.to_str().ok()?.trim().split_once(' '));
-        parts.is_some_and(|(scheme, given)| {
-            scheme.eq_ignore_ascii_case("bearer") && self.matches(given)
-        })
+    /// Returns a signature of `text` that only a holder of the token can make.
+    pub fn sign(&self, text: &str) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&hmac_key(&self.0.current()), text.as_bytes()))
     }
 
-    /// Proof that a holder of the token stated `claim`.
-    pub fn sign(&self, claim: &str) -> String {
-        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&hmac_key(&self.0.current()), claim.as_bytes()))
-    }
-
-    pub fn verify(&self, claim: &str, proof: &str) -> bool {
-        let tag = BASE64_URL_SAFE_NO_PAD.decode(proof);
+    pub fn verify(&self, text: &str, signature: &str) -> bool {
+        let tag = BASE64_URL_SAFE_NO_PAD.decode(signature);
         let key = hmac_key(&self.0.current());
-        tag.is_ok_and(|tag| hmac::verify(&key, claim.as_bytes(), &tag).is_ok())
+        tag.is_ok_and(|tag| hmac::verify(&key, text.as_bytes(), &tag).is_ok())
     }
 }
 
@@ -63,7 +55,7 @@ pub fn new_secret() -> io::Result<String> {
     Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
 }
 
-/// The address by which this host reaches a listener.
+/// Returns the address by which this host reaches a listener.
 pub fn local_address(mut listener: SocketAddr) -> SocketAddr {
     if listener.ip().is_unspecified() {
         listener.set_ip(match listener {
@@ -74,7 +66,7 @@ pub fn local_address(mut listener: SocketAddr) -> SocketAddr {
     listener
 }
 
-/// Writes one line that only this user can read.
+/// Writes a file of one line that only this user can read.
 pub fn write_private_file(folder: &Path, name: &str, line: &str) -> io::Result<()> {
     DirBuilder::new()
         .recursive(true)

@@ -1,11 +1,12 @@
-//! One dead letter, and the message that it was.
+//! Matches one dead letter against a filter, shows it, and turns it back into a message to store.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{DeadFilter, DeadLetter};
+use super::report::DeadLetter;
 use crate::accept::{Entry, Ingress, Request};
+use crate::admin::filter::DeadFilter;
 use crate::admin::view::{self, lossy_text};
 use crate::amqp::Content;
 use crate::clock;
@@ -40,16 +41,10 @@ impl<'a> Letter<'a> {
         let DeadFilter { common, reason } = filter;
         let (exchange, key) = (self.headers.exchange(), self.headers.routing_key());
         let due_ms = self.headers.due_ms().unwrap_or(0);
-        common.matches(
-            key,
-            self.headers.id().as_deref(),
-            self.headers.receipt(),
-            due_ms,
-        ) && common
-            .selection
-            .exchange
-            .as_ref()
-            .is_none_or(|it| it.as_bytes() == exchange)
+        let (id, receipt) = (self.headers.id(), self.headers.receipt());
+        let wanted_exchange = common.selection.exchange.as_ref();
+        common.matches(key, id.as_deref(), receipt, due_ms)
+            && wanted_exchange.is_none_or(|it| it.as_bytes() == exchange)
             && reason.is_none_or(|reason| self.headers.has_reason(reason))
     }
 

@@ -1,5 +1,5 @@
-//! Reading a dead-letter queue once from front to back. AMQP has no browsing, so the scan holds
-//! what it has seen unacknowledged, and at its end that goes back.
+//! Reads a dead-letter queue once from front to back. AMQP cannot browse a queue, so the scan holds
+//! the letters that it has seen unacknowledged, and gives them back at its end.
 
 use std::time::Duration;
 
@@ -12,34 +12,38 @@ use crate::broker::{
 use crate::intake::poison;
 use crate::names;
 
-/// What one consumer may hold. The queue keeps the order of what one consumer gives back, so the
-/// scan adds another only when it is within [`MARGIN`] of needing it.
+/// One consumer may hold this many letters. The queue keeps the order of letters only if one
+/// consumer gives them back, so the scan adds another consumer only when it is within [`MARGIN`]
+/// letters of needing one.
 const PREFETCH: u16 = 2000;
 const MARGIN: u32 = 200;
-/// For a letter that was counted and may have gone to another consumer, and for the end.
+/// The scan waits this long for a letter that it counted, which may have gone to another consumer,
+/// and for its own end.
 const BROKER_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Scan {
-    /// Of those that were there at the start. What dies later is left for another scan.
+    /// This many of the letters that were in the queue at the start are unread. Letters that arrive
+    /// later are left for another scan.
     pub unread: u32,
-    /// Those that did not come, though the queue had no other consumer.
+    /// This many letters never arrived, though the queue had no other consumer.
     pub missed: u32,
     control: Channel,
     channel: Channel,
     consumers: u32,
     unacked: u32,
-    /// What the queue has again once the scan is over, unless others consume from it.
+    /// The queue will hold this many letters once the scan is over, unless others consume from it.
     expected_depth: u32,
     pending_replies: u32,
 }
 
 impl Scan {
-    /// `None` if there is nothing to read.
+    /// Returns `None` if the queue is missing or empty.
     pub async fn open(endpoint: &Endpoint, vhost: &str) -> Result<Option<Self>, BrokerError> {
-        let link = Connection::open(endpoint, vhost, "dead letters").await?;
+        let connection = Connection::open(endpoint, vhost, "dead letters").await?;
         let opening = async {
-            let (mut control, mut channel) = (link.channel().await?, link.channel().await?);
+            let (mut control, mut channel) =
+                (connection.channel().await?, connection.channel().await?);
             let queue = match topology::queue_counts(&mut control, names::DEAD).await {
                 Err(BrokerError::ChannelClosed(close)) if close.code == 404 => return Ok(None),
                 queue => queue?,
@@ -59,7 +63,7 @@ impl Scan {
         };
         let opened = opening.await;
         if !matches!(opened, Ok(Some(_))) {
-            link.close().await;
+            connection.close().await;
         }
         opened
     }
@@ -96,12 +100,12 @@ impl Scan {
         self.expected_depth = self.expected_depth.saturating_sub(1);
     }
 
-    /// Returns once the queue has the rest back, so that the next scan sees them. It says whether a
-    /// letter has made the broker end the connection.
+    /// Gives the remaining letters back and waits until the queue has them, so that the next scan
+    /// sees them. Returns true if a letter made the broker end the connection.
     pub async fn close(mut self) -> bool {
-        let link = self.control.connection.clone();
+        let connection = self.control.connection.clone();
         let closing = async move {
-            // The queue answers these only after the acks ahead of them.
+            // The queue answers each cancel only after it has processed the acks ahead of it.
             for consumer in 0..self.consumers {
                 self.channel
                     .send(methods::stop_consuming(&consumer.to_string()));
@@ -121,8 +125,10 @@ impl Scan {
             Ok::<_, BrokerError>(())
         };
         let _ = timeout(BROKER_TIMEOUT, closing).await;
-        let has_crashed = link.close_reason().is_some_and(|it| poison::is_crash(&it));
-        link.close().await;
+        let has_crashed = connection
+            .close_reason()
+            .is_some_and(|it| poison::is_crash(&it));
+        connection.close().await;
         has_crashed
     }
 

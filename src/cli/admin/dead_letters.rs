@@ -4,10 +4,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::filter_flags::{FilterArgs, ScopeArgs};
 use super::inspect::print_content;
-use crate::admin::dead::{
-    DeadFilter, DeadLetter, DeadListing, ReplayReport, ScanReport, parse_reason,
-};
-use crate::admin::filter::shown;
+use crate::admin::dead::{DeadLetter, DeadListing, ReplayReport, ScanReport};
+use crate::admin::filter::{DeadFilter, parse_reason, shown};
 use crate::cli::api_client::ClientArgs;
 use crate::cli::terminal::{self, line, messages, table, with_head};
 use crate::message::Reason;
@@ -47,11 +45,11 @@ pub struct DeadLetterArgs {
 }
 
 pub fn run(command: Command) -> Result<()> {
-    let survey = match command {
+    let scan_report = match command {
         Command::List { limit, choice } => list(choice, limit)?,
         Command::Replay { scope, choice } => replay(choice, &scope)?,
     };
-    let problems = terminal::escape_controls(&survey.problems.join("; "));
+    let problems = terminal::escape_controls(&scan_report.problems.join("; "));
     ensure!(
         problems.is_empty(),
         "not every vhost could be read: {problems}"
@@ -94,11 +92,11 @@ fn list(choice: DeadLetterArgs, limit: u32) -> Result<ScanReport> {
             Some(content) => print_content(content)?,
             None => line(format!(
                 "{count} of {} in the dead letters.",
-                listing.survey.total
+                listing.scan_report.total
             ))?,
         }
     }
-    Ok(listing.survey)
+    Ok(listing.scan_report)
 }
 
 fn row(letter: &DeadLetter) -> [String; 8] {
@@ -133,8 +131,8 @@ fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> Result<ScanReport> {
     let mut report: ReplayReport = client.post("dead/replay", &query)?;
     // A replayed message that fails again joins the end of the queue, so the loop is bounded by the
     // initial count.
-    let total = report.survey.total;
-    while report.survey.more && report.replayed + report.skipped < total {
+    let total = report.scan_report.total;
+    while report.scan_report.more && report.replayed + report.skipped < total {
         progress.set_position(report.replayed);
         let (done, left) = (report.replayed, total - report.replayed - report.skipped);
         let query = [&query[..], &[("limit", left.to_string())]].concat();
@@ -143,7 +141,7 @@ fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> Result<ScanReport> {
         report.replayed += done;
     }
     drop(progress);
-    (report.survey.total, report.survey.more) = (total, false);
+    (report.scan_report.total, report.scan_report.more) = (total, false);
     if args.format.json {
         terminal::json(&report)?;
     } else {
@@ -159,5 +157,5 @@ fn replay(choice: DeadLetterArgs, scope: &ScopeArgs) -> Result<ScanReport> {
     ensure!(report.skipped == 0, "{left} cannot be replayed: {causes}");
     let named = filter.common.names_messages();
     ensure!(!named || report.replayed > 0, "no dead letter matches");
-    Ok(report.survey)
+    Ok(report.scan_report)
 }

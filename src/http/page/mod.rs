@@ -1,39 +1,40 @@
-//! The built-in page. It is plain HTML with forms, and its policy lets no script run.
+//! Serves the built-in page. The page is plain HTML with forms, and its policy lets no script run.
 
-mod session;
+mod html;
+mod sign_in;
 mod timeline;
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use askama::Template;
 use axum::extract::{Path, State};
-use axum::http::{StatusCode, header};
-use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::http::{Uri, header};
+use axum::response::{Redirect, Response};
 use axum::routing::{get, post};
-use axum::{Form, Router, middleware};
+use axum::{Extension, Form, Router, middleware};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
-use super::api;
-use super::token::Token;
-use crate::admin::dead::{self, DeadFilter, DeadListing};
-use crate::admin::error::Error;
-use crate::admin::filter::{Filter, Parameters, shown};
-use crate::admin::status::{self, Status, TargetStatus};
+use super::auth::Auth;
+use super::query::{self, FilterParameters, Pairs, path_receipt};
+use crate::admin::Admin;
+use crate::admin::changes::BulkFlags;
+use crate::admin::dead::DeadListing;
+use crate::admin::filter::{Cursor, DeadFilter, Filter, shown};
+use crate::admin::status::{Status, TargetStatus};
 use crate::admin::view::{Content, Detail, Listing, format_duration, relative};
-use crate::admin::{changes, listing};
-use crate::context::Context;
-use crate::store::MessageKey;
-use session::Site;
+use crate::message::Reason;
+use html::{Result, overview_link, render};
+use sign_in::{check_form, form_proof};
 use timeline::Timeline;
 
 const ROWS: usize = 25;
-/// The failing exchanges, and then those with the most messages. `xdelay status` has them all.
+/// The overview shows at most this many targets: first the failing ones, and then those with the
+/// most messages. `xdelay status` shows them all.
 const TARGETS_MAX: usize = 100;
 const BODY_MAX: usize = 64 << 10;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'; base-uri 'none'";
-
-type Shared = State<Arc<Site>>;
-type Submitted = Form<Vec<(String, String)>>;
-type Answer = Result<Response, Problem>;
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -63,14 +64,41 @@ struct DeadPage {
     proof: String,
 }
 
-#[derive(Template)]
-#[template(path = "problem.html")]
-struct Problem {
-    error: Error,
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default)]
+struct OverviewParameters {
+    #[serde(deserialize_with = "query::from_str")]
+    #[param(value_type = Option<String>)]
+    cursor: Option<Cursor>,
+    /// The redirect after a cancel or a release names that act here.
+    done: Option<String>,
+    range: Option<String>,
 }
 
-pub fn routes(context: Arc<Context>, token: Token) -> Router {
-    let site = Arc::new(Site { context, token });
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default)]
+struct DeadParameters {
+    #[serde(deserialize_with = "query::reason")]
+    #[param(value_type = Option<String>)]
+    reason: Option<Reason>,
+    /// The redirect after a replay gives its two counts here.
+    #[serde(deserialize_with = "query::from_str")]
+    replayed: Option<u64>,
+    #[serde(deserialize_with = "query::from_str")]
+    skipped: Option<u64>,
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[serde(default)]
+struct ReplayFields {
+    #[serde(deserialize_with = "query::reason")]
+    #[param(value_type = Option<String>)]
+    reason: Option<Reason>,
+    #[serde(deserialize_with = "query::flag")]
+    all: bool,
+}
+
+pub fn routes(auth: Arc<Auth>) -> Router {
     let headers = [
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::CACHE_CONTROL, "no-store"),
@@ -83,32 +111,34 @@ pub fn routes(context: Arc<Context>, token: Token) -> Router {
         .route("/messages/{receipt}/cancel", post(cancel))
         .route("/messages/{receipt}/release", post(release))
         .route("/dead", get(dead_letters).post(replay))
-        .route("/sign-out", post(session::sign_out))
-        .route_layer(middleware::from_fn_with_state(site.clone(), session::guard))
-        .route("/sign-in", get(Redirect::to("/")).post(session::sign_in))
+        .route("/sign-out", post(sign_in::sign_out))
+        .route_layer(middleware::from_fn_with_state(
+            auth.clone(),
+            sign_in::require_sign_in,
+        ))
+        .route("/sign-in", get(Redirect::to("/")).post(sign_in::sign_in))
         .route_layer(middleware::map_response(harden))
-        .with_state(site)
+        .with_state(auth)
 }
 
-async fn overview(State(site): Shared, parameters: Parameters) -> Answer {
-    let (context, mut parameters) = (&site.context, parameters.trimmed());
-    let (filter, from) = (parameters.filter()?, parameters.cursor()?);
-    let notice = match parameters.text("done")?.as_deref() {
+async fn overview(admin: Extension<Admin>, uri: Uri) -> Result<Response> {
+    let mut pairs = search_fields(&uri);
+    let filter: Filter = query::take::<FilterParameters>(&mut pairs)?.into();
+    let given: OverviewParameters = query::take(&mut pairs)?;
+    let notice = match given.done.as_deref() {
         Some("cancel") => Some("The message is cancelled, and will not be delivered."),
         Some("release") => Some("The message is due now."),
         _ => None,
     };
-    let range = parameters.text("range")?;
-    let mut status = status::status(context).await?;
+    let mut status = admin.status().await?;
     let (timeline, listing) = tokio::try_join!(
-        Timeline::load(&context.store, &filter.selection, range.as_deref(), &status),
-        listing::list(&context.store, &filter, from, ROWS),
+        Timeline::load(&admin, &filter.selection, given.range.as_deref(), &status),
+        async { Ok(admin.list(&filter, given.cursor, ROWS).await?) },
     )?;
-    status
-        .targets
-        .sort_by_key(|target| std::cmp::Reverse((target.failing, target.pending_messages)));
-    let more_targets = status.targets.len().saturating_sub(TARGETS_MAX);
-    status.targets.truncate(TARGETS_MAX);
+    let targets = &mut status.targets;
+    targets.sort_by_key(|target| Reverse((target.failing, target.pending_messages)));
+    let more_targets = targets.len().saturating_sub(TARGETS_MAX);
+    targets.truncate(TARGETS_MAX);
     Ok(render(&Overview {
         status,
         more_targets,
@@ -119,66 +149,89 @@ async fn overview(State(site): Shared, parameters: Parameters) -> Answer {
     }))
 }
 
-async fn message(State(site): Shared, Path(receipt): Path<String>) -> Answer {
+async fn message(
+    auth: State<Arc<Auth>>,
+    admin: Extension<Admin>,
+    path: Path<String>,
+) -> Result<Response> {
     Ok(render(&MessagePage {
-        detail: listing::show(&site.context.store, api::receipt(&receipt)?).await?,
-        proof: site.proof(),
+        detail: admin.show(path_receipt(&path)?).await?,
+        proof: form_proof(&auth),
     }))
 }
 
-async fn cancel(State(site): Shared, Path(receipt): Path<String>, form: Submitted) -> Answer {
-    site.check(form)?;
-    changes::cancel(
-        &site.context,
-        vec![MessageKey::Receipt(api::receipt(&receipt)?)],
-    )
-    .await?;
-    Ok(Redirect::to("/?done=cancel").into_response())
+async fn cancel(
+    auth: State<Arc<Auth>>,
+    admin: Extension<Admin>,
+    path: Path<String>,
+    form: Form<Pairs>,
+) -> Result<Redirect> {
+    check_form(&auth, form)?;
+    admin.cancel(path_receipt(&path)?).await?;
+    Ok(Redirect::to("/?done=cancel"))
 }
 
-async fn release(State(site): Shared, Path(receipt): Path<String>, form: Submitted) -> Answer {
-    site.check(form)?;
-    changes::release(&site.context, api::receipt(&receipt)?).await?;
-    Ok(Redirect::to("/?done=release").into_response())
+async fn release(
+    auth: State<Arc<Auth>>,
+    admin: Extension<Admin>,
+    path: Path<String>,
+    form: Form<Pairs>,
+) -> Result<Redirect> {
+    check_form(&auth, form)?;
+    admin.release(path_receipt(&path)?).await?;
+    Ok(Redirect::to("/?done=release"))
 }
 
-async fn dead_letters(State(site): Shared, parameters: Parameters) -> Answer {
-    let mut parameters = parameters.trimmed();
-    let filter = DeadFilter::take(&mut parameters)?;
+async fn dead_letters(
+    auth: State<Arc<Auth>>,
+    admin: Extension<Admin>,
+    uri: Uri,
+) -> Result<Response> {
+    let mut pairs = search_fields(&uri);
+    let common = query::take::<FilterParameters>(&mut pairs)?.into();
+    let given: DeadParameters = query::take(&mut pairs)?;
+    let reason = given.reason;
+    let filter = DeadFilter { common, reason };
     Ok(render(&DeadPage {
-        replayed: parameters.take("replayed", str::parse)?,
-        skipped: parameters.take("skipped", str::parse)?.unwrap_or(0),
-        listing: dead::list(site.context.clone(), filter.clone(), 4 * ROWS).await?,
+        replayed: given.replayed,
+        skipped: given.skipped.unwrap_or(0),
+        listing: admin.list_dead(filter.clone(), 4 * ROWS).await?,
         filter,
-        proof: site.proof(),
+        proof: form_proof(&auth),
     }))
 }
 
-async fn replay(State(site): Shared, form: Submitted) -> Answer {
-    let mut parameters = site.check(form)?;
-    let filter = DeadFilter::take(&mut parameters)?;
-    let scope = changes::BulkFlags {
-        all: parameters.flag("all")? == Some(true),
-        dry_run: false,
-    };
-    parameters.finish()?;
-    let report = dead::replay(site.context.clone(), filter, dead::LETTERS_MAX, scope).await?;
+async fn replay(
+    auth: State<Arc<Auth>>,
+    admin: Extension<Admin>,
+    form: Form<Pairs>,
+) -> Result<Redirect> {
+    let mut pairs = check_form(&auth, form)?;
+    let common = query::take::<FilterParameters>(&mut pairs)?.into();
+    let ReplayFields { reason, all } = query::take(&mut pairs)?;
+    query::ensure_none_left(&pairs)?;
+    let (filter, dry_run) = (DeadFilter { common, reason }, false);
+    let report = admin
+        .replay(filter, None, BulkFlags { all, dry_run })
+        .await?;
     let (replayed, skipped) = (report.replayed, report.skipped);
-    Ok(Redirect::to(&format!("/dead?replayed={replayed}&skipped={skipped}")).into_response())
+    Ok(Redirect::to(&format!(
+        "/dead?replayed={replayed}&skipped={skipped}"
+    )))
 }
 
-fn render(page: &impl Template) -> Response {
-    match page.render() {
-        Ok(html) => Html(html).into_response(),
-        Err(error) => Error::new(StatusCode::INTERNAL_SERVER_ERROR, error).into_response(),
-    }
+/// Returns the query's values as typed into a search form: trimmed, and without the blank ones.
+fn search_fields(uri: &Uri) -> Pairs {
+    let pairs = query::query_pairs(uri).into_iter();
+    let trimmed = pairs.map(|(name, value)| (name, value.trim().to_owned()));
+    trimmed.filter(|(_, value)| !value.is_empty()).collect()
 }
 
 impl Overview {
     fn next_page(&self) -> Option<String> {
         let mut parameters = self.filter.parameters();
         parameters.push(("cursor", self.listing.next.clone()?));
-        Some(link("/", parameters))
+        Some(overview_link(parameters))
     }
 }
 
@@ -188,11 +241,12 @@ impl TargetStatus {
             ("vhost", self.vhost.clone()),
             ("exchange", shown(&self.exchange)),
         ];
-        link("/", parameters.into())
+        overview_link(parameters.into())
     }
 }
 
 impl Content {
+    /// Returns the start of the body, and whether any of it is left out.
     fn excerpt(&self) -> (&str, bool) {
         let body = self.body.as_ref().or(self.body_base64.as_ref());
         let body = body.map_or("", String::as_str);
@@ -201,22 +255,7 @@ impl Content {
     }
 }
 
-impl From<Error> for Problem {
-    fn from(error: Error) -> Self {
-        Self { error }
-    }
-}
-
-impl IntoResponse for Problem {
-    fn into_response(self) -> Response {
-        (self.error.status, render(&self)).into_response()
-    }
-}
-
-fn link(path: &str, parameters: Vec<(&str, String)>) -> String {
-    let mut query = form_urlencoded::Serializer::new(String::new());
-    format!("{path}?{}", query.extend_pairs(parameters).finish())
-}
+// The templates call the functions below.
 
 fn count(number: &u64) -> indicatif::HumanCount {
     indicatif::HumanCount(*number)

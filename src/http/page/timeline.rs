@@ -1,21 +1,21 @@
-//! The chart of what falls due when.
+//! Computes the overview's bar chart of how many messages fall due when.
 
 use jiff::Timestamp;
 
-use super::link;
-use crate::admin::error::Result;
+use super::html::{Result, overview_link};
+use crate::admin::Admin;
 use crate::admin::filter::Filter;
 use crate::admin::status::Status;
 use crate::clock;
 use crate::message::Target;
-use crate::store::{Store, TargetFilter};
+use crate::store::TargetFilter;
 
 const MINUTE_MS: u64 = 60_000;
 const HOUR_MS: u64 = 60 * MINUTE_MS;
 const LABELS: u64 = 6;
 
-/// A name, the number of bars, the width of one, and how its start is written. One more bar comes
-/// ahead of them, which has begun already.
+/// Each range has a name, a number of bars, the width of a bar, and the format of its label. One
+/// more bar comes ahead of these, for the interval that has begun already.
 const RANGES: [(&str, u64, u64, &str); 4] = [
     ("1 hour", 60, MINUTE_MS, "%H:%M"),
     ("24 hours", 48, HOUR_MS / 2, "%H:%M"),
@@ -27,9 +27,9 @@ pub struct Timeline {
     pub bars: Vec<Bar>,
     pub peak: u64,
     pub overdue: u64,
-    /// Past the last bar.
+    /// This many messages are due after the last bar.
     pub later: u64,
-    /// A name, a link, and whether it is the one shown.
+    /// Each entry has the name of a range, its link, and whether it is the range shown.
     pub ranges: Vec<(&'static str, String, bool)>,
 }
 
@@ -43,7 +43,7 @@ pub struct Bar {
 
 impl Timeline {
     pub async fn load(
-        store: &Store,
+        admin: &Admin,
         selection: &TargetFilter,
         range: Option<&str>,
         status: &Status,
@@ -53,7 +53,9 @@ impl Timeline {
         let now_ms = clock::now_ms();
         let edge = |index: u64| ((now_ms / width_ms + index) * width_ms).max(now_ms);
         let edges: Vec<_> = (0..=bars + 1).map(edge).collect();
-        let counts = store.timeline(selection.clone(), edges.clone()).await?;
+        let counts = admin
+            .count_by_due_time(selection.clone(), edges.clone())
+            .await?;
         let (overdue, counts) = counts.split_first().unwrap_or((&0, &[]));
         let peak = counts.iter().copied().max().unwrap_or(0);
 
@@ -64,10 +66,7 @@ impl Timeline {
                 due_before,
                 ..Filter::default()
             };
-            link(
-                "/",
-                [filter.parameters(), vec![("range", range.into())]].concat(),
-            )
+            overview_link([filter.parameters(), vec![("range", range.into())]].concat())
         };
         let bar = |(index, (&messages, edges)): (u64, (&u64, &[u64]))| {
             let start = Timestamp::from_millisecond(edges[0] as i64).unwrap_or_default();

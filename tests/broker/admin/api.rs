@@ -235,7 +235,10 @@ fn resolve<'a>(description: &'a Value, part: &'a Value) -> &'a Value {
 
 /// Checks the types, and that the fields are exactly the described ones.
 fn assert_fits(description: &Value, schema: &Value, value: &Value) {
-    let schema = resolve(description, schema);
+    // An optional object is described as one of null and that object.
+    let choices = schema["oneOf"].as_array().into_iter().flatten();
+    let mut fitting = choices.filter(|choice| (choice["type"] == "null") == value.is_null());
+    let schema = resolve(description, fitting.next().unwrap_or(schema));
     let parts = schema["allOf"]
         .as_array()
         .map_or(std::slice::from_ref(schema), |it| it);

@@ -37,7 +37,10 @@ async fn claims_come_by_due_time_then_acceptance_and_never_early(home: Home) {
     let due = [(30, "d"), (10, "a"), (20, "b"), (20, "c")];
     let commands = due.map(|(due_ms, body)| schedule(record(due_ms, body)));
     store.submit(commands.into()).await.unwrap();
-    assert_eq!(within("a wake-up", store.wake_queue().next()).await, target());
+    assert_eq!(
+        within("a wake-up", store.wake_queue().next()).await,
+        target()
+    );
 
     assert_eq!(claim(&store, 9, 9).await, []);
     let first = claim(&store, 29, 2).await;
@@ -192,7 +195,10 @@ async fn a_claim_that_a_crash_left_is_in_doubt_and_comes_again(home: Home) {
     drop(store);
 
     let store = home.open().await;
-    assert_eq!(within("a wake-up", store.wake_queue().next()).await, target());
+    assert_eq!(
+        within("a wake-up", store.wake_queue().next()).await,
+        target()
+    );
     assert_eq!(apply(&store, cancel("sent")).await, Outcome::InDoubt);
     let due_ms = 11;
     let later = Command::Reschedule { receipt, due_ms };

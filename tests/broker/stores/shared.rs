@@ -80,7 +80,10 @@ async fn a_target_changes_hands_only_once_its_claims_are_settled() {
     set_can_release(&first, true).await;
     add(&second, named("a", 1, "a")).await;
     add(&second, record(2, "b")).await;
-    assert_eq!(within("a wake-up", first.wake_queue().next()).await, target());
+    assert_eq!(
+        within("a wake-up", first.wake_queue().next()).await,
+        target()
+    );
     let sequence = claim(&first, 9, 1).await[0].stored.sequence;
     assert_eq!(apply(&second, cancel("a")).await, Outcome::InDoubt);
 
