@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use amq_protocol_uri::{AMQPUri, AMQPUserInfo, SASLMechanism};
+use amq_protocol::uri::{AMQPUri, AMQPUserInfo, SASLMechanism};
 use anyhow::{Context, ensure};
 use bytes::Bytes;
 use itertools::Itertools;
@@ -39,7 +39,7 @@ pub struct Endpoint {
 /// the sidecar started with, and `login` has the current one.
 #[derive(Clone)]
 pub struct Node {
-    url: Url,
+    pub(super) url: Url,
     pub(super) login: Reloading<AMQPUserInfo>,
     tls: Option<Reloading<TlsConnector>>,
 }
@@ -156,7 +156,7 @@ impl Node {
         )))
     }
 
-    fn server_name(&self) -> String {
+    pub(super) fn server_name(&self) -> String {
         self.url
             .server_name
             .clone()

@@ -1,6 +1,6 @@
 //! This file logs in to a broker node over AMQP 0-9-1 and opens a vhost.
 
-use amq_protocol_uri::AMQPUserInfo;
+use amq_protocol::uri::AMQPUserInfo;
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio_util::codec::FramedRead;

@@ -7,7 +7,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use amq_protocol_uri::AMQPUserInfo;
+use amq_protocol::uri::AMQPUserInfo;
 
 use super::handshake::try_login;
 use super::{Node, try_node};

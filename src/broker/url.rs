@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use amq_protocol_uri::{AMQPScheme, AMQPUri, AMQPUserInfo};
+use amq_protocol::uri::{AMQPScheme, AMQPUri, AMQPUserInfo};
 use anyhow::{Context, anyhow};
 use percent_encoding::percent_decode_str;
 use tokio_rustls::rustls::pki_types::ServerName;

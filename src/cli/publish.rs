@@ -4,14 +4,16 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
+use lapin::BasicProperties;
+use lapin::options::BasicPublishOptions;
+use lapin::types::{AMQPValue, FieldTable};
 
 use super::broker_flags::BrokerArgs;
 use super::common_flags::{FormatArgs, parse_name};
 use crate::accept::check_target;
-use crate::amqp::methods;
-use crate::amqp::{Properties, Property, Publish, Table, Value};
-use crate::broker::{ChannelEvent, Connection};
+use crate::amqp::Table;
+use crate::broker::connect_lapin;
 use crate::message::{headers, time};
 use crate::{clock, names};
 
@@ -71,41 +73,39 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Some(given) => body = given.into_vec(),
         None => drop(io::stdin().read_to_end(&mut body)?),
     }
-    let until = args.until.map(clock::format);
-    let fields = [
-        (headers::DELAY, args.delay.map(|it| Value::from(it as i64))),
-        (headers::UNTIL, until.as_deref().map(Value::from)),
-        (headers::EXCHANGE, exchange.map(Value::from)),
-        (headers::ID, args.id.as_deref().map(Value::from)),
-    ];
-    let mut properties = Properties::default();
-    properties.headers = fields
-        .into_iter()
-        .filter_map(|(name, value)| Some((name, value?)))
-        .collect();
-    properties.set(Property::DeliveryMode, &[2]);
+    let text = |text: String| AMQPValue::LongString(text.into());
+    let mut fields = FieldTable::default();
+    for (name, value) in [
+        (headers::DELAY, args.delay.map(|it| (it as i64).into())),
+        (headers::UNTIL, args.until.map(clock::format).map(text)),
+        (headers::EXCHANGE, args.exchange.map(text)),
+        (headers::ID, args.id.map(text)),
+    ] {
+        if let Some(value) = value {
+            fields.insert(name.into(), value);
+        }
+    }
+    let properties = BasicProperties::default().with_headers(fields);
+    let properties = properties.with_delivery_mode(2);
 
     let vhost = args.vhost.as_deref().unwrap_or(endpoint.vhost());
-    let connection = Connection::open(&endpoint, vhost, "publish").await?;
-    let mut channel = connection.channel().await?;
-    channel.call(methods::select_confirms()).await?;
+    let connection = connect_lapin(&endpoint, vhost).await?;
+    let channel = connection.create_channel().await?;
+    channel.confirm_select(Default::default()).await?;
     let due_ms = args
         .until
         .unwrap_or(clock::now_ms().saturating_add(args.delay.unwrap_or(0)));
-    let publish = Publish {
-        exchange: names::INTAKE.as_bytes(),
-        routing_key: key.as_bytes(),
+    let options = BasicPublishOptions {
         mandatory: true,
         immediate: false,
     };
-    channel.publish(publish, &properties.encode(), &body);
-    channel.flush();
     let confirm = async {
-        // The return of an unroutable message comes ahead of its ack.
-        match channel.next().await? {
-            ChannelEvent::Ack(_) => Ok(()),
-            _ => bail!("no queue took it"),
-        }
+        let (intake, key) = (names::INTAKE.into(), key.as_str().into());
+        let publish = channel.basic_publish(intake, key, options, &body, properties);
+        let confirm = publish.await?.await?;
+        let is_routed = confirm.is_ack() && confirm.take_message().is_none();
+        ensure!(is_routed, "no queue took it");
+        Ok(())
     };
     let advice = || {
         format!(
@@ -113,7 +113,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         )
     };
     confirm.await.with_context(advice)?;
-    connection.close().await;
+    connection.close(200, "".into()).await?;
 
     let due = clock::format(due_ms);
     match args.format.json {
