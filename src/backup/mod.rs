@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 pub use import::{Import, ImportError, Imported};
 
-use crate::store::{SettingKind, Store, StoreError};
+use crate::store::{Front, Mark, Store, StoreError};
 use line::Line;
 
 /// While an export lasts, the store cannot reuse the space of what is released.
@@ -23,10 +23,10 @@ const READER_TIMEOUT: Duration = Duration::from_secs(300);
 pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + use<> {
     let mut head = Vec::new();
     Line::Version(line::VERSION).put(&mut head);
-    for (target, kind) in store.config().all(SettingKind::Mark) {
-        Line::mark(&target, &kind).put(&mut head);
+    for (target, mark) in store.config().settings::<Mark>() {
+        Line::mark(&target, &mark.routing_type).put(&mut head);
     }
-    for (target, _) in store.config().all(SettingKind::Front) {
+    for target in store.config().keys::<Front>() {
         Line::front(&target).put(&mut head);
     }
     let messages = store.export().and_then(|batch| async {

@@ -29,7 +29,6 @@ mod token_renewal;
 pub mod topology;
 mod url;
 
-pub use crate::amqp::methods;
 pub use amqp1_receiver::Amqp1Receiver;
 pub use amqp1_session::Amqp1Session;
 pub use channel::Channel;

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use super::common_flags::DataDirArgs;
 use super::terminal::{self, line, messages};
 use crate::backup::line::{Line, VERSION, put_message};
-use crate::store::SettingKind;
 use crate::store::local::{self, Salvaged};
+use crate::store::{Front, Mark};
 
 #[derive(clap::Args)]
 #[command(mut_arg("data_dir", |it| it.help("The folder to read. Nothing in it is changed")))]
@@ -73,11 +73,13 @@ fn write_export(folder: &Path, export_file: &File, list_file: &File) -> Result<T
     Line::Version(VERSION).put(&mut text);
     local::salvage(folder, |salvaged| {
         match salvaged {
-            Salvaged::Setting(SettingKind::Mark, target, kind) => {
-                Line::mark(&target, &kind).put(&mut text);
+            Salvaged::Setting(setting) => {
+                if let Some(Mark { routing_type }) = setting.decode() {
+                    Line::mark(&setting.target, &routing_type).put(&mut text);
+                } else if setting.decode::<Front>().is_some() {
+                    Line::front(&setting.target).put(&mut text);
+                }
             }
-            Salvaged::Setting(SettingKind::Front, target, _) => Line::front(&target).put(&mut text),
-            Salvaged::Setting(..) => {}
             Salvaged::Message(message) => {
                 totals.messages += 1;
                 totals.in_doubt += u64::from(message.stored.in_doubt);

@@ -34,7 +34,7 @@ use crate::admin::view::{Detail, Listing};
 use crate::admin::{Admin, Interface};
 use crate::backup::Imported;
 use crate::message::Reason;
-use crate::store::Selection;
+use crate::store::TargetFilter;
 
 const LIMIT_DEFAULT: usize = 100;
 const PREFIX: &str = "/api/v1";
@@ -227,7 +227,7 @@ async fn cancel_by_id(
     }
     let (vhost, exchange) = (given.vhost, given.exchange);
     let filter = Filter {
-        selection: Selection { vhost, exchange },
+        selection: TargetFilter { vhost, exchange },
         routing_key: given.routing_key,
         id: given.id,
         ..Filter::default()

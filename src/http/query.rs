@@ -19,7 +19,7 @@ use crate::admin::changes::BulkFlags;
 use crate::admin::filter::{DEFAULT_EXCHANGE, Filter, parse_name, parse_reason, parse_time};
 use crate::admin::{Error, ErrorKind};
 use crate::message::{Reason, Receipt};
-use crate::store::Selection;
+use crate::store::TargetFilter;
 
 /// For these parameters an empty value has a meaning: the default exchange, and the empty key.
 const MAY_BE_EMPTY: [&str; 2] = ["exchange", "routing_key"];
@@ -78,7 +78,7 @@ pub struct BulkParameters {
 impl From<FilterParameters> for Filter {
     fn from(given: FilterParameters) -> Self {
         Self {
-            selection: Selection {
+            selection: TargetFilter {
                 vhost: given.vhost,
                 exchange: given.exchange,
             },

@@ -8,10 +8,9 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::retry::{self, ReleaseError};
+use crate::amqp::methods;
 use crate::amqp::{Properties, Property, header_fits};
-use crate::broker::{
-    BrokerError, Connection, DryRun, PermissionCache, PreflightConnection, methods,
-};
+use crate::broker::{BrokerError, Connection, DryRun, PermissionCache, PreflightConnection};
 use crate::message::{Envelope, Outgoing, Reason, Route, death_history};
 use crate::store::Loaded;
 use crate::{clock, names};

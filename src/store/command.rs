@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::setting::{EncodedSetting, IntakeReader, Setting, SettingKind};
+use super::setting::{EncodedSetting, IntakeReader, Setting};
 use crate::message::{Envelope, Receipt, Target};
 
 /// A record is what a caller says about a message, apart from its body.
@@ -99,9 +99,7 @@ pub enum Command {
     /// Changes or clears a setting. With `if_absent`, a value that is there already stays.
     /// [`Self::set`] and its siblings make this command from typed values.
     Set {
-        setting: SettingKind,
-        target: Target,
-        value: Option<Bytes>,
+        setting: EncodedSetting,
         if_absent: bool,
     },
     /// Sets a reader's ack counter to a delivery tag, or removes the counter.
@@ -159,32 +157,14 @@ impl Command {
     }
 
     pub fn set_or_clear<S: Setting>(key: &S::Key, value: Option<S>) -> Self {
-        let EncodedSetting {
-            kind,
-            target,
-            value,
-        } = EncodedSetting::new(key, value);
-        Self::Set {
-            setting: kind,
-            target,
-            value,
-            if_absent: false,
-        }
+        let (setting, if_absent) = (EncodedSetting::new(key, value), false);
+        Self::Set { setting, if_absent }
     }
 
     /// Returns the command that gives a setting this value, unless the setting has one already.
     pub fn set_if_absent<S: Setting>(key: &S::Key, value: S) -> Self {
-        let EncodedSetting {
-            kind,
-            target,
-            value,
-        } = EncodedSetting::new(key, Some(value));
-        Self::Set {
-            setting: kind,
-            target,
-            value,
-            if_absent: true,
-        }
+        let (setting, if_absent) = (EncodedSetting::new(key, Some(value)), true);
+        Self::Set { setting, if_absent }
     }
 
     /// Returns the bytes of envelope and body that the command carries.

@@ -157,29 +157,3 @@ impl Config {
             .collect()
     }
 }
-
-/// These untyped forms go once their last callers have moved to the typed ones.
-impl Config {
-    pub const FRONT_FOR_BINDINGS: Bytes = Bytes::from_static(b"bindings");
-
-    pub fn get(&self, kind: SettingKind, target: &Target) -> Option<Bytes> {
-        self.values.read().get(&(kind, target.clone())).cloned()
-    }
-
-    pub fn all(&self, kind: SettingKind) -> Vec<(Target, Bytes)> {
-        let values = self.values.read();
-        let of_kind = values.iter().filter(|((it, _), _)| *it == kind);
-        of_kind
-            .map(|((_, target), value)| (target.clone(), value.clone()))
-            .collect()
-    }
-
-    pub fn in_vhost(&self, kind: SettingKind, vhost: &Arc<str>) -> Vec<(Target, Bytes)> {
-        let values = self.values.read();
-        values
-            .range((kind, vhost.to_target())..)
-            .take_while(|((it, target), _)| *it == kind && target.vhost == *vhost)
-            .map(|((_, target), value)| (target.clone(), value.clone()))
-            .collect()
-    }
-}

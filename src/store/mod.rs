@@ -29,9 +29,10 @@ pub use config::Config;
 pub use query::{
     ClaimRequest, ClaimedBatch, DiskUsage, ListPage, ListQuery, TargetFilter, TargetStats,
 };
+use setting::SettingKind;
 pub use setting::{
     AutoDelete, EncodedSetting, Front, IntakeReader, Mark, MissingVhost, Pause, ServedVhost,
-    Setting, SettingKind,
+    Setting,
 };
 pub use wake_queue::WakeQueue;
 

@@ -198,19 +198,7 @@ pub trait Rules {
                 };
                 self.replace(place, record, status.max(Status::of(in_doubt, false)))?;
             }
-            Command::Set {
-                setting: kind,
-                target,
-                value,
-                if_absent,
-            } => self.set(
-                EncodedSetting {
-                    kind,
-                    target,
-                    value,
-                },
-                if_absent,
-            )?,
+            Command::Set { setting, if_absent } => self.set(setting, if_absent)?,
             Command::SetAcked { reader, tag } => self.set_acked(reader, tag)?,
         }
         Ok(Outcome::Applied)

@@ -3,9 +3,8 @@
 
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
-use xdelay::message::Target;
 use xdelay::store::local::Local;
-use xdelay::store::{Backend, Command, SettingKind};
+use xdelay::store::{Backend, Command, MissingVhost};
 
 use crate::gateway::*;
 use crate::support::*;
@@ -95,12 +94,9 @@ async fn a_deleted_vhost_leaves_status_at_once_and_the_store_after_a_day() {
     assert!(sidecar.terminate().await.success());
     let timer = xdelay::telemetry::Metrics::default().commit_seconds;
     let store = Local::open(&sidecar.setup.data_dir, None, timer).unwrap();
-    let missing_for_a_day = |vhost: &Vhost| Command::Set {
-        setting: SettingKind::MissingVhost,
-        target: Target::new(&*vhost.name, ""),
-        value: Some((now_ms() - 24 * HOUR_MS).to_be_bytes().to_vec().into()),
-        if_absent: false,
-    };
+    let since_ms = (now_ms() - 24 * HOUR_MS) as u64;
+    let missing_for_a_day =
+        |vhost: &Vhost| Command::set(&vhost.name.as_str().into(), MissingVhost { since_ms });
     let commands = [&gone, &pending, &closed].map(missing_for_a_day);
     store.submit(commands.into()).await.unwrap();
     store.close().await.unwrap();

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 use xdelay::message::{Envelope, Receipt, Target};
-use xdelay::store::{ClaimRequest, Command, Loaded, MessageKey, Outcome, Record, Stored};
+use xdelay::store::{ClaimRequest, Command, Loaded, Mark, MessageKey, Outcome, Record, Stored};
 
 /// Messages rank by due time, and then by order of acceptance.
 pub type Rank = (u64, u64);
@@ -347,18 +347,13 @@ impl Model {
                 message.release = None;
                 message.may_have_gone |= in_doubt;
             }
-            (
-                Command::Set {
-                    target,
-                    value,
-                    if_absent,
-                    ..
-                },
-                ..,
-            ) if !(*if_absent && self.marks.contains_key(target)) => {
-                self.marks.remove(target);
-                self.marks
-                    .extend(value.clone().map(|value| (target.clone(), value)));
+            (Command::Set { setting, if_absent }, ..)
+                if !(*if_absent && self.marks.contains_key(&setting.target)) =>
+            {
+                self.marks.remove(&setting.target);
+                if let Some(Mark { routing_type }) = setting.decode() {
+                    self.marks.insert(setting.target.clone(), routing_type);
+                }
             }
             _ => {}
         }

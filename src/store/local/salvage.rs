@@ -19,8 +19,8 @@ use super::raw_reader::RawReader;
 use super::redb_layout::PAGE_BYTES;
 use super::row::Row;
 use super::row_recovery::{Recovered, RowRecovery};
-use crate::message::{Receipt, Target};
-use crate::store::{Loaded, SettingKind};
+use crate::message::Receipt;
+use crate::store::{EncodedSetting, Loaded};
 
 const JOURNAL_GAP: &str = "a part of the journal is missing, with the messages that it added. \
     Any other message may have been delivered, cancelled or moved there, so all are marked in doubt";
@@ -33,7 +33,7 @@ const OTHER_FORMAT: &str = "the format file names no format that this version kn
 
 /// A salvage yields its settings first, and then its messages in order of acceptance.
 pub enum Salvaged {
-    Setting(SettingKind, Target, Bytes),
+    Setting(EncodedSetting),
     Message(Loaded),
     Loss(Loss),
 }
@@ -78,8 +78,12 @@ pub fn salvage(
         .into_iter()
         .map(|(key, value)| (key, Some(value)));
     let settings = std::collections::BTreeMap::from_iter(stored.chain(scan.settings.clone()));
-    for ((setting, target), value) in settings {
-        value.map_or(Ok(()), |it| visit(Salvaged::Setting(setting, target, it)))?;
+    for ((kind, target), value) in settings.into_iter().filter(|(_, it)| it.is_some()) {
+        visit(Salvaged::Setting(EncodedSetting {
+            kind,
+            target,
+            value,
+        }))?;
     }
     let is_known = lock
         .0

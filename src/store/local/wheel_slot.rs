@@ -39,7 +39,7 @@ struct SlotLimits {
 impl Slot {
     pub fn of(target_id: u64, level: u8, time: u64) -> Self {
         Self {
-            target_id: target_id,
+            target_id,
             level,
             prefix: time >> ((LAST_LEVEL - level) * BITS_PER_LEVEL),
         }
