@@ -429,7 +429,7 @@ async fn ping_broker(connections: Arc<VhostConnections>) {
     }
 }
 
-/// The next thing that the broker says on any of the window's channels. Cancel safe.
+/// Returns the broker's next event on any of the window's channels. This function is cancel safe.
 async fn next_event(
     window: &mut Window<PooledChannel>,
 ) -> (usize, Result<ChannelEvent, BrokerError>) {

@@ -6,7 +6,7 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::gateway::bare::{Bare, TUNING, commit};
+use crate::gateway::bare_client::{Bare, TUNING, commit};
 use crate::gateway::{Gated, PENDING, PLUGIN_TYPE, assert_delayed, later, routing};
 use crate::support::*;
 
@@ -53,7 +53,7 @@ async fn dead_letter_to(gated: &Gated, exchange: &str) {
 /// Sends one message by each bypass that leads to `exchange`, and returns their names.
 async fn send_by_every_way_in(gated: &Gated, exchange: &str) -> Vec<&'static str> {
     dead_letter_to(gated, exchange).await;
-    let delayed = |message: Message, road| message.delay(DELAY_MS.into()).body(road);
+    let delayed = |message: Message, way_in| message.delay(DELAY_MS.into()).body(way_in);
     let messages = [
         delayed(Message::to("brief").through(""), "dead letter"),
         delayed(Message::to("q").through(exchange), "own port"),
@@ -88,8 +88,8 @@ async fn assert_delayed_across_a_kill(gated: &mut Gated, sent: i64, mut missing:
 async fn a_front_delays_what_comes_by_any_way_in() {
     let mut gated = Gated::with(&["--front", "later"]).await;
     let sent = now_ms();
-    let roads = send_by_every_way_in(&gated, FRONT).await;
-    assert_delayed_across_a_kill(&mut gated, sent, roads).await;
+    let ways_in = send_by_every_way_in(&gated, FRONT).await;
+    assert_delayed_across_a_kill(&mut gated, sent, ways_in).await;
     assert_eq!(gated.sidecar.metric(BYPASSED).await, 0.0);
 }
 
@@ -99,9 +99,9 @@ async fn a_gateway_consumer_gets_nothing_early_that_came_round_the_gateway() {
     let mut bare = gated.bare().await;
     bare.call(methods::consume("q")).await.unwrap();
     let sent = now_ms();
-    let roads = send_by_every_way_in(&gated, "later").await;
-    gated.sidecar.await_metric(BYPASSED, roads.len()).await;
-    assert_delayed_across_a_kill(&mut gated, sent, roads).await;
+    let ways_in = send_by_every_way_in(&gated, "later").await;
+    gated.sidecar.await_metric(BYPASSED, ways_in.len()).await;
+    assert_delayed_across_a_kill(&mut gated, sent, ways_in).await;
 }
 
 #[tokio::test]
@@ -398,11 +398,11 @@ async fn shovels_and_stomp_are_delayed_by_either_means_and_an_alarm_reaches_the_
     stomp.write_all(login.as_bytes()).await.unwrap();
 
     let sent = now_ms();
-    for (exchange, road) in [(FRONT, "shovel to the front"), ("later", "shovel")] {
-        let queue = road.replace(' ', "-");
+    for (exchange, way_in) in [(FRONT, "shovel to the front"), ("later", "shovel")] {
+        let queue = way_in.replace(' ', "-");
         gated.direct.queue(&queue, Default::default()).await;
         let message = Message::to(&queue).through("").delay(DELAY_MS.into());
-        gated.direct.send(message.body(road)).await;
+        gated.direct.send(message.body(way_in)).await;
         let uri = format!("amqp:///{}", vhost.name);
         let shovel = json!({ "value": {
             "src-uri": uri, "src-queue": queue,
@@ -410,19 +410,19 @@ async fn shovels_and_stomp_are_delayed_by_either_means_and_an_alarm_reaches_the_
         }});
         let path = format!("parameters/shovel/{}/{queue}", vhost.name);
         vhost.management.put(&path, shovel).await;
-        let body = road.replace("shovel", "stomp");
+        let body = way_in.replace("shovel", "stomp");
         let frame = format!(
             "SEND\ndestination:/exchange/{exchange}/q\npersistent:true\nx-delay:{DELAY_MS}\n\n{body}\0"
         );
         stomp.write_all(frame.as_bytes()).await.unwrap();
     }
-    let roads = vec![
+    let ways_in = vec![
         "shovel",
         "shovel to the front",
         "stomp",
         "stomp to the front",
     ];
-    assert_delayed_across_a_kill(&mut gated, sent, roads).await;
+    assert_delayed_across_a_kill(&mut gated, sent, ways_in).await;
 
     broker.set_alarm(true).await;
     let mut bare = gated.bare().await;

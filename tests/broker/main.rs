@@ -1,4 +1,4 @@
-//! The real binary against a real RabbitMQ, one module for each topic.
+//! These tests run the real binary against a real RabbitMQ, with one module for each topic.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -9,27 +9,27 @@ mod clients;
 mod command_line;
 mod configured_broker;
 mod connections;
-mod counters;
 mod damage;
 mod data_folder;
 mod dead_letters;
 mod death_counts;
 mod doctor;
-mod embedded;
 mod failing_targets;
+mod fault_injection;
 mod forged_history;
 mod formats;
 mod gateway;
-mod harness;
 mod headers;
 mod help;
 mod import_checks;
+mod in_process;
 mod instances;
 mod intake;
 mod isolation;
 mod lost_node;
 mod marks;
 mod memory;
+mod metric_counts;
 mod migrate;
 mod monitoring;
 mod permissions;

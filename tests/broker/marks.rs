@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::gateway::bare::declare;
+use crate::gateway::bare_client::declare;
 use crate::gateway::*;
 use crate::support::*;
 
@@ -81,7 +81,7 @@ async fn a_new_store_delays_from_its_first_publish_even_without_the_list_of_name
     assert!(inbox.before("marker").await.is_empty());
     sidecar.await_metric(PENDING, 1).await;
 
-    let mut bare = bare::Bare::connect(&gateway).await;
+    let mut bare = bare_client::Bare::connect(&gateway).await;
     let ordinary = declare("later", "direct", Default::default(), |_| ());
     assert_eq!(bare.call(ordinary).await.unwrap_err().code, 406);
     client

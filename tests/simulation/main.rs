@@ -5,10 +5,10 @@
 
 mod bodies;
 mod disk;
-mod jobs;
 mod marks;
 mod model;
 mod reads;
+mod recurring_jobs;
 mod traffic;
 mod upgrade;
 mod world;

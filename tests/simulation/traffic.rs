@@ -5,8 +5,8 @@ use fastrand::Rng;
 use xdelay::message::{Envelope, Receipt, Target};
 use xdelay::store::{Command, Mark, MessageKey, Record};
 
-use crate::jobs::is_job;
 use crate::model::Model;
+use crate::recurring_jobs::is_job;
 
 pub const STORE_ID: u64 = 0x9e37_79b9_7f4a_7c15;
 /// There are so few ids and routing keys that commands often meet on one.

@@ -10,9 +10,9 @@ use xdelay::store::local::{Engine, Error};
 use xdelay::store::{ClaimRequest, ClaimedBatch, Command, Loaded, Outcome, Stored};
 
 use crate::disk::{self, Disk};
-use crate::jobs::{Jobs, is_job};
 use crate::model::{Delivered, Model, Verdict, serial};
 use crate::reads;
+use crate::recurring_jobs::{Jobs, is_job};
 use crate::traffic::{STORE_ID, Traffic};
 
 /// A crash may put in doubt what is due up to this long after the last claim.

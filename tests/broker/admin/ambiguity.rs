@@ -1,9 +1,9 @@
-//! A command that could mean two things does neither.
+//! These tests check that a command which could mean two things does neither.
 
 use super::{ONE_ATTEMPT, fields, named};
 use crate::support::*;
 
-/// A rig whose sidecar also serves a second vhost.
+/// Returns a rig whose sidecar also serves a second vhost.
 async fn two_vhosts(args: &[&str]) -> (Rig, Vhost) {
     let (first, second) = (Vhost::new().await, Vhost::new().await);
     let vhosts = ["--vhost", &first.name, "--vhost", &second.name];

@@ -1,4 +1,4 @@
-//! The HTTP API, its token and its description.
+//! These tests cover the HTTP API, its token and its OpenAPI description.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{ONE_ATTEMPT, fields, named};
 use crate::support::*;
 
-/// 2035-01-01T00:00:00Z
+/// This time is 2035-01-01T00:00:00Z.
 const FAR_MS: i64 = 2_051_222_400_000;
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! `export` and `import`.
+//! These tests cover the commands `export` and `import`.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
@@ -13,7 +13,7 @@ use crate::support::*;
 
 const HEAD: &str = r#"{"xdelay_export":1}"#;
 
-/// The least that a message needs, with whatever `changes` sets.
+/// Returns an export's line with the least that a message needs, and whatever `changes` sets.
 fn line(vhost: &Vhost, changes: Value) -> String {
     let mut message = json!({
         "vhost": vhost.name, "exchange": "", "routing_key": "q",
@@ -289,7 +289,7 @@ async fn an_export_is_of_one_instant_while_messages_are_replaced() {
             let messages = Vec::from_iter(lines.map(|mut line| line["message"].take()));
             let ids = fields(&messages, "id");
             let ids = Vec::from_iter(ids.iter().map(|id| id.parse::<usize>().unwrap()));
-            // The rest of one round, and then the start of the next.
+            // The export has the rest of one round of ids, and then the start of the next.
             assert_eq!(
                 ids,
                 Vec::from_iter((0..COUNT).map(|nth| (ids[0] + nth) % COUNT))

@@ -1,4 +1,4 @@
-//! A headless Chromium, driven over WebDriver.
+//! This file drives a headless Chromium over WebDriver.
 
 use std::path::Path;
 use std::process::Command;
@@ -27,7 +27,7 @@ impl Browser {
         let url = format!("http://127.0.0.1:{port}/session");
         let args = [
             "--headless",
-            // The sandbox does not start as root, which a container's user often is.
+            // Chromium's sandbox does not start as root, which a container's user often is.
             "--no-sandbox",
             "--disable-dev-shm-usage",
             "--hide-scrollbars",
@@ -87,7 +87,7 @@ impl Browser {
             .await;
     }
 
-    /// The visible text of each element that the CSS selector finds.
+    /// Returns the visible text of each element that the CSS selector finds.
     pub async fn texts(&self, selector: &str) -> Vec<String> {
         let script =
             format!("[...document.querySelectorAll({selector:?})].map(it => it.innerText)");
@@ -104,7 +104,7 @@ impl Browser {
         self.post("execute/sync", script).await
     }
 
-    /// What the browser has complained of since the last call.
+    /// Returns the errors that the browser has logged since the last call.
     pub async fn complaints(&self) -> Value {
         self.post("se/log", json!({ "type": "browser" })).await
     }

@@ -1,4 +1,4 @@
-//! Cancelling and replacing by id.
+//! These tests cancel and replace messages by their ids.
 
 use std::collections::BTreeSet;
 
@@ -9,27 +9,27 @@ use super::{fields, named};
 use crate::support::*;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Road {
+enum WayIn {
     Intake,
     Gateway,
 }
 
-/// A publisher on one of the roads to the exchange `orders`, which leads to `q`.
+/// This publisher uses one of the ways in to the exchange `orders`, which leads to `q`.
 struct Shop {
     rig: Rig,
-    road: Road,
+    way_in: WayIn,
     publisher: Client,
     replies: Inbox,
 }
 
 impl Shop {
-    async fn open(road: Road, args: &[&str]) -> Self {
+    async fn open(way_in: WayIn, args: &[&str]) -> Self {
         let port = free_port();
         let listen = format!("127.0.0.1:{port}");
         let rig = Rig::with(&[args, &["--gateway-listen", &listen]].concat()).await;
-        let (vhost, kind) = match road {
-            Road::Intake => (rig.vhost.clone(), "fanout"),
-            Road::Gateway => (rig.vhost.via(port), "x-delayed-message"),
+        let (vhost, kind) = match way_in {
+            WayIn::Intake => (rig.vhost.clone(), "fanout"),
+            WayIn::Gateway => (rig.vhost.via(port), "x-delayed-message"),
         };
         let publisher = vhost.client().await;
         let arguments = table([("x-delayed-type", text("fanout"))]);
@@ -38,15 +38,15 @@ impl Shop {
         Self {
             replies: publisher.inbox("replies").await,
             rig,
-            road,
+            way_in,
             publisher,
         }
     }
 
     fn addressed(&self, message: Message) -> Message {
-        match self.road {
-            Road::Intake => message.target("orders"),
-            Road::Gateway => message.through("orders"),
+        match self.way_in {
+            WayIn::Intake => message.target("orders"),
+            WayIn::Gateway => message.through("orders"),
         }
     }
 
@@ -65,7 +65,7 @@ impl Shop {
         reply.text().into()
     }
 
-    /// Makes whatever is left due now, and gives the bodies that arrive.
+    /// Makes whatever is left due now, and returns the bodies that arrive.
     async fn flush(&mut self) -> Vec<String> {
         self.send([named("end", 24 * HOUR_MS)]).await;
         let stored = async || !self.rig.sidecar.pending("id=end").await.is_empty();
@@ -84,8 +84,8 @@ fn cancel(id: &str) -> Message {
     })
 }
 
-async fn close_unpaid_orders(road: Road) {
-    let mut shop = Shop::open(road, &[]).await;
+async fn close_unpaid_orders(way_in: WayIn) {
+    let mut shop = Shop::open(way_in, &[]).await;
     let close = |order: &str| named(order, 0).header("x-delay", text("30m"));
     shop.send([close("order-42"), close("order-43")]).await;
 
@@ -110,18 +110,18 @@ async fn close_unpaid_orders(road: Road) {
 
 #[tokio::test]
 async fn a_paid_order_is_not_closed_on_the_intake() {
-    close_unpaid_orders(Road::Intake).await;
+    close_unpaid_orders(WayIn::Intake).await;
 }
 
 #[tokio::test]
 async fn a_paid_order_is_not_closed_at_the_gateway() {
-    close_unpaid_orders(Road::Gateway).await;
+    close_unpaid_orders(WayIn::Gateway).await;
 }
 
 #[tokio::test]
 async fn an_id_replaces_unless_told_to_keep_and_all_acts_in_the_order_sent() {
-    for road in [Road::Intake, Road::Gateway] {
-        let mut shop = Shop::open(road, &[]).await;
+    for way_in in [WayIn::Intake, WayIn::Gateway] {
+        let mut shop = Shop::open(way_in, &[]).await;
         let keep = |message: Message| message.header("X-Delay-If-Exists", text(" Keep "));
         let twin = Message::to("q").with(|it| it.with_message_id("same".into()));
         shop.send([
@@ -146,7 +146,7 @@ async fn an_id_replaces_unless_told_to_keep_and_all_acts_in_the_order_sent() {
 
 #[tokio::test]
 async fn an_id_belongs_to_one_exchange() {
-    let mut shop = Shop::open(Road::Intake, &[]).await;
+    let mut shop = Shop::open(WayIn::Intake, &[]).await;
     shop.rig.schedule([named("a", HOUR_MS)]).await;
     assert_eq!(shop.outcome_of("a").await, "not-found");
     shop.send([named("a", HOUR_MS)]).await;
@@ -161,7 +161,7 @@ async fn a_cancel_reaches_a_message_between_two_release_attempts() {
     let sidecar = &rig.sidecar;
     let failed = async || sidecar.pending("id=a").await[0]["reason"] == "no-exchange";
     eventually("a release to fail", failed).await;
-    // An attempt may be under way at this very moment.
+    // An attempt to release the message may be under way at this very moment.
     eventually("the cancel to succeed", async || {
         let cancel = sidecar.api("DELETE", "messages?exchange=missing&id=a", None);
         let status = cancel.await.status;
@@ -174,9 +174,9 @@ async fn a_cancel_reaches_a_message_between_two_release_attempts() {
 }
 
 /// Each delivery sets off a cancel for a message just behind it, by AMQP or by HTTP.
-async fn race(road: Road) {
+async fn race(way_in: WayIn) {
     const COUNT: usize = 1500;
-    let mut shop = Shop::open(road, &["--release-rate", "500"]).await;
+    let mut shop = Shop::open(way_in, &["--release-rate", "500"]).await;
     let sidecar = &shop.rig.sidecar;
     sidecar.ask(&["pause", "--exchange", "orders"]).await;
     let ids = (0..COUNT).map(|number| number.to_string());
@@ -231,12 +231,12 @@ async fn race(road: Road) {
 
 #[tokio::test]
 async fn no_cancelled_message_is_delivered_when_the_intake_races_release() {
-    race(Road::Intake).await;
+    race(WayIn::Intake).await;
 }
 
 #[tokio::test]
 async fn no_cancelled_message_is_delivered_when_the_gateway_races_release() {
-    race(Road::Gateway).await;
+    race(WayIn::Gateway).await;
 }
 
 #[tokio::test]
@@ -299,7 +299,7 @@ async fn a_message_whose_ack_was_lost_is_not_called_cancelled_until_it_has_come_
         let proxy = Proxy::to(vhost.port).await;
         let mut rig = Rig::start(&vhost, Sidecar::on(&vhost.via(proxy.port))).await;
         rig.schedule([named("acked", HOUR_MS)]).await;
-        // It succeeds once the ack is certain.
+        // The cancel succeeds once the broker is known to have the ack.
         let postpone = |id| ["reschedule", "--id", id, "--delay", "2h"];
         rig.sidecar.ask(&postpone("acked")).await;
         proxy.hold_requests();

@@ -1,4 +1,4 @@
-//! The commands that look at pending messages and change them.
+//! These tests cover the commands that look at pending messages and change them.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Ids, cancels and retries, and what an operator can do.
+//! These tests cover ids, cancels and retries, and what an operator can do.
 
 mod ambiguity;
 mod api;
@@ -6,9 +6,9 @@ mod backup;
 mod browser;
 mod cancels;
 mod commands;
-mod moves;
 mod page;
 mod replay;
+mod reschedule;
 mod retries;
 
 use lapin::types::FieldTable;
@@ -18,7 +18,7 @@ use crate::support::*;
 
 const ONE_ATTEMPT: &[&str] = &["--release-attempts", "1"];
 
-/// For `q`, with its id as its body.
+/// Returns a message for the queue `q`, with its id as its body.
 fn named(id: &str, delay_ms: i64) -> Message {
     let message = Message::to("q").delay(delay_ms).body(id);
     message.header("x-delay-id", text(id))

@@ -1,4 +1,4 @@
-//! The built-in page. `scripts/test-page` runs the tests that need a browser.
+//! These tests cover the built-in page. `scripts/test-page` runs those that need a browser.
 
 use serde_json::json;
 
@@ -180,7 +180,7 @@ async fn in_a_browser_publishers_text_stays_text_and_a_pause_shows_its_lag() {
     assert_eq!(browser.complaints().await, json!([]));
 }
 
-/// A day in a shop: orders to close, reminders with two peaks, and trials that end later.
+/// Schedules a shop's day: orders to close, reminders with two peaks, and trials that end later.
 async fn fill_shop(rig: &Rig) {
     let start_ms = now_ms() + HOUR_MS / 6;
     let message = |exchange: &str, key: &str, id: String, hours: f64| {

@@ -1,4 +1,4 @@
-//! `dead list` and `dead replay`.
+//! These tests cover the commands `dead list` and `dead replay`.
 
 use lapin::types::FieldArray;
 use serde_json::Value;

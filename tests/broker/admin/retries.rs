@@ -1,4 +1,4 @@
-//! The retry road: a rejected message comes back to its queue, later.
+//! These tests check that a message rejected to `x-delayed.retry` returns to its queue later.
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
@@ -9,7 +9,7 @@ use serde_json::json;
 use super::retrying;
 use crate::support::*;
 
-/// A consumer that fails at everything.
+/// This consumer rejects every message.
 struct Rejecter(Consumer);
 
 impl Rejecter {
@@ -35,7 +35,7 @@ impl Rejecter {
         }
     }
 
-    /// Rejects a message until its retries are used up, and checks each.
+    /// Rejects a message until its retries are used up, and checks each retry.
     async fn exhaust(&mut self, pauses_ms: &[i64]) {
         let mut last = self.next().await;
         assert_eq!(last.header("x-delayed-attempt"), None);

@@ -2,7 +2,7 @@
 
 use amq_protocol::protocol::{AMQPClass, basic, channel};
 
-use super::bare::TUNING;
+use super::bare_client::TUNING;
 use super::*;
 
 /// Opens a channel, and asserts that the answer comes on it.

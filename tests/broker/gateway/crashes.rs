@@ -128,7 +128,9 @@ async fn a_stop_confirms_exactly_what_it_stored_and_takes_what_was_on_its_way() 
 async fn a_stop_takes_no_message_that_its_consumer_would_not_get() {
     let mut gated = Gated::new().await;
     let mut bare = gated.bare().await;
-    bare.call(bare::consume_without_acks()).await.unwrap();
+    bare.call(bare_client::consume_without_acks())
+        .await
+        .unwrap();
     gated.sidecar.process.signal(rustix::process::Signal::TERM);
     assert_eq!(bare.reply().await.unwrap_err().code, 320);
     gated.direct.send(later()).await;

@@ -3,7 +3,7 @@
 use amq_protocol::protocol::exchange::Declare;
 use lapin::types::FieldTable;
 
-use super::bare::declare;
+use super::bare_client::declare;
 use super::*;
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use amq_protocol::protocol::connection::AMQPMethod::{Blocked, Unblocked};
 use amq_protocol::protocol::{AMQPClass, basic};
 
-use super::bare::declare;
+use super::bare_client::declare;
 use super::*;
 
 async fn instance(vhost: &Vhost, database: &Database) -> Gated {

@@ -5,7 +5,7 @@ use amq_protocol::protocol::{AMQPClass, basic};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use xdelay::amqp::{FrameKind, PROTOCOL_HEADER, put_frame};
 
-use super::bare::{TUNING, commit};
+use super::bare_client::{TUNING, commit};
 use super::*;
 
 #[tokio::test]
@@ -112,7 +112,9 @@ async fn with_a_full_store() -> Gated {
 async fn a_client_that_dies_while_it_waits_for_the_store_consumes_no_more() {
     let gated = with_a_full_store().await;
     let mut bare = gated.bare().await;
-    bare.call(bare::consume_without_acks()).await.unwrap();
+    bare.call(bare_client::consume_without_acks())
+        .await
+        .unwrap();
     bare.publish(later().delay(HOUR_MS));
     let blocked = bare.reply().await;
     assert!(matches!(blocked, Ok(AMQPClass::Connection(Blocked(_)))));

@@ -1,24 +1,24 @@
 //! These tests use the gateway as a program that was written for the plugin does.
 
-pub mod bare;
+pub mod bare_client;
 mod channels;
-mod configured;
+mod configured_broker;
 mod crashes;
 mod declares;
 mod instances;
+mod intercepted_queue;
 mod limits;
 mod nodes;
-mod passing;
+mod passthrough;
 mod publishes;
 mod replies;
 mod rights;
-mod sources;
 pub mod tls;
 
 use lapin::types::FieldTable;
 
 use crate::support::*;
-use bare::Bare;
+use bare_client::Bare;
 
 pub const PLUGIN_TYPE: &str = "x-delayed-message";
 pub const PENDING: &str = "xdelay_pending_messages";

@@ -67,7 +67,7 @@ async fn a_node_at_its_connection_max_is_skipped() {
         roomy.refuse();
         let mut client = Bare::dial(gated.gateway.port).await;
         let refusal = client
-            .open(&gated.gateway, &User::guest(), bare::TUNING)
+            .open(&gated.gateway, &User::guest(), bare_client::TUNING)
             .await;
         let close = refusal.unwrap_err();
         assert!(close.text.contains("node connection limit"), "{close}");
@@ -77,7 +77,7 @@ async fn a_node_at_its_connection_max_is_skipped() {
 #[tokio::test]
 async fn an_exchange_that_has_not_reached_the_sidecars_node_yet_takes_publishes() {
     // Two separate brokers stand for two nodes, of which the first never catches up.
-    let (lagging, other) = (Vhost::new().await, configured::broker().await);
+    let (lagging, other) = (Vhost::new().await, configured_broker::broker().await);
     let ahead = Vhost {
         port: other.port,
         management: other.management,

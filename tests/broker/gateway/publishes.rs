@@ -7,7 +7,7 @@ use amq_protocol::protocol::AMQPClass;
 use amq_protocol::protocol::basic::AMQPMethod::{Ack, Nack, Return};
 use lapin::types::AMQPValue;
 
-use super::bare::commit;
+use super::bare_client::commit;
 use super::*;
 
 #[tokio::test]

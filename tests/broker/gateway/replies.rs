@@ -4,7 +4,7 @@ use amq_protocol::protocol::basic::AMQPMethod::{Ack, Consume, Return};
 use amq_protocol::protocol::tx::AMQPMethod::CommitOk;
 use amq_protocol::protocol::{AMQPClass, basic};
 
-use super::bare::{TUNING, commit};
+use super::bare_client::{TUNING, commit};
 use super::*;
 
 const DIRECT: &str = "amq.rabbitmq.reply-to";

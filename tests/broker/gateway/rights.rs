@@ -2,7 +2,7 @@
 
 use lapin::types::AMQPValue;
 
-use super::bare::{TUNING, declare};
+use super::bare_client::{TUNING, declare};
 use super::*;
 
 /// Asserts that the gateway gives the same error as the broker does on its own port.

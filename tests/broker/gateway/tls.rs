@@ -1,4 +1,4 @@
-//! TLS toward clients.
+//! These tests cover TLS between clients and the gateway.
 
 use std::fs;
 use std::sync::Arc;

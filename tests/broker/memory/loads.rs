@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::gateway::bare::{Bare, TUNING};
+use crate::gateway::bare_client::{Bare, TUNING};
 use crate::gateway::{Gated, PLUGIN_TYPE, later, routing};
 use crate::support::*;
 

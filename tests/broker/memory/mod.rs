@@ -163,14 +163,14 @@ async fn stalled_uploads_hold_up_nobody_and_can_still_finish() {
 #[tokio::test]
 async fn unfinished_logins_keep_to_a_budget_and_let_others_log_in() {
     let (gated, growth) = gated().await;
-    let mut patient = crate::gateway::bare::Bare::dial(gated.gateway.port).await;
+    let mut patient = crate::gateway::bare_client::Bare::dial(gated.gateway.port).await;
     let mut login = PROTOCOL_HEADER.to_vec();
     put_frame(&mut login, FrameKind::Method, 0, |it| {
         it.extend([0; 130_000])
     });
     login.pop();
     let _sockets = loads::send_and_stall(gated.gateway.port, 600, &login).await;
-    let tuning = crate::gateway::bare::TUNING;
+    let tuning = crate::gateway::bare_client::TUNING;
     patient
         .open(&gated.gateway, &User::guest(), tuning)
         .await

@@ -1,12 +1,12 @@
 //! These tests cover both stores through the `Backend` trait, and through a broker where clients
 //! can see a rule.
 
-mod alike;
-mod each;
+mod contract;
+mod equivalence;
+mod forged_frames;
 mod ids;
 mod postgres_tables;
-mod secret;
-mod shared;
+mod shared_database;
 
 use std::sync::Arc;
 

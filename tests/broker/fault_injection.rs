@@ -1,4 +1,4 @@
-//! The faults that other tests inject do take effect, or those tests would prove nothing.
+//! These tests check that the faults which other tests inject do take effect.
 
 use std::time::Duration;
 

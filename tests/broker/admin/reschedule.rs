@@ -1,4 +1,4 @@
-//! `reschedule`.
+//! These tests cover the command `reschedule`.
 
 use serde_json::json;
 
@@ -69,13 +69,13 @@ async fn a_shift_moves_each_of_thousands_once_and_keeps_their_order() {
     const COUNT: i64 = 2500;
     let rig = Rig::with(&["--max-delay", "30d"]).await;
     let start = now_ms() + HOUR_MS;
-    // They are accepted latest first, and in pairs that are due together.
+    // The messages are accepted latest first, and in pairs that are due together.
     let message = |n: i64| named(&n.to_string(), 0).until(start + (COUNT - n) / 2 * 60_000);
     rig.schedule((0..COUNT).map(message)).await;
     let sidecar = &rig.sidecar;
     let mut expected = due_times(sidecar).await;
 
-    // Only the last of them would pass the longest delay.
+    // Only the last message would pass the longest delay.
     let too_far = ["reschedule", "--all", "--by", "700h"];
     assert!(sidecar.refusal(&too_far).await.contains("longest delay"));
     for (by, shift_ms) in [("+90s", 90_000), ("-30m", -1_800_000)] {

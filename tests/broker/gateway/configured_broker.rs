@@ -4,7 +4,7 @@
 use amq_protocol::protocol::{AMQPClass, basic, connection};
 use tokio::sync::OnceCell;
 
-use super::bare::TUNING;
+use super::bare_client::TUNING;
 use super::*;
 
 pub async fn broker() -> &'static Broker {

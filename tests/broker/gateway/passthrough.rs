@@ -4,7 +4,7 @@ use amq_protocol::protocol::{AMQPClass, channel, connection};
 use futures_util::FutureExt;
 use xdelay::amqp::{FrameKind, HEARTBEAT, Publish, put_body, put_frame, put_header};
 
-use super::bare::{TUNING, commit};
+use super::bare_client::{TUNING, commit};
 use super::*;
 
 #[tokio::test]
