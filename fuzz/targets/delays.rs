@@ -1,4 +1,5 @@
-//! Any values in the headers that schedule: a due time within bounds, or a refusal that is safe to log.
+//! This target puts arbitrary values in the headers that schedule a message. The result has to be a
+//! due time within bounds, a cancel with a valid id, or a refusal that is safe to log.
 
 #![no_main]
 
@@ -19,7 +20,7 @@ const NAMES: [&str; 8] = [
     headers::ROUTING_KEY,
 ];
 
-// A line is a digit for the name, a type letter and a value.
+// Each line of the input has a byte that picks the header's name, a type letter and a value.
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let fields = bytes.split(|&byte| byte == b'\n').filter_map(|line| {
         let (&[name, kind], data) = line.split_first_chunk()?;

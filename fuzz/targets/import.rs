@@ -1,4 +1,5 @@
-//! Any bytes as an export. How the upload is cut into chunks makes no difference.
+//! This target imports arbitrary bytes as an export, and checks that the result does not depend on
+//! how the upload is cut into chunks.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Reading an export into a store, in bounded memory.
+//! Reads an export into a store, in bounded memory.
 
 use std::collections::VecDeque;
 use std::hash::Hasher;
@@ -18,37 +18,38 @@ use crate::names;
 use crate::store::{Command, Front, Health, Mark, Pause, Store, StoreError, StoreFuture};
 use crate::telemetry::Metrics;
 
-/// Enough in flight to share an fsync, and little enough for publishers' commits to queue behind.
+/// These two limits keep enough in flight to share an fsync, and little enough that publishers'
+/// commits do not wait long behind it.
 const BATCH_BYTES: usize = 256 << 10;
 const BATCHES_IN_FLIGHT: usize = 8;
-/// The largest body that RabbitMQ can be set to take.
+/// This is the largest body that RabbitMQ can be set to take.
 const SIZE_MAX: u64 = 512 << 20;
-/// What a line may have beside its body: properties, names and JSON.
+/// A line may have this many bytes beside its body, for properties, names and JSON.
 const LINE_OVERHEAD: u64 = 2 << 20;
 
 pub struct Import {
     pub store: Store,
     pub metrics: Arc<Metrics>,
-    /// The broker, which is asked whether each vhost exists. Without one, vhosts go unchecked.
+    /// This broker is asked whether each vhost exists. Without one, vhosts are not checked.
     pub endpoint: Option<Arc<Endpoint>>,
-    /// Whether to pause all releases before anything is added.
+    /// If this is true, all releases are paused before anything is added.
     pub pause: bool,
-    /// Only check the lines.
+    /// If this is true, the lines are checked and nothing is stored.
     pub dry_run: bool,
-    /// Raises the limit on a message whose line does not start with its size.
+    /// This value raises the size limit for a message whose line does not start with its size.
     pub max_message_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Imported {
-    /// Read so far.
+    /// This many messages have been read so far.
     pub messages: u64,
     pub added: u64,
-    /// Not added, since their receipt or id is pending.
+    /// This many messages were not added, because their receipt or id is pending already.
     pub skipped: u64,
     pub marks: u64,
     pub paused: bool,
-    /// What is amiss and does not stop the import.
+    /// The warnings describe problems that do not stop the import.
     #[serde(default)]
     pub warnings: Vec<String>,
 }
@@ -83,7 +84,7 @@ struct Parser {
 }
 
 impl Import {
-    /// After an error, `imported` says what was done before it.
+    /// Imports the export in `text`. After an error, `imported` says what was done before it.
     pub async fn run<E: ToString>(
         &self,
         text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
@@ -168,7 +169,8 @@ impl Import {
             return Err(ImportError::Full);
         }
         if self.pause && !imported.paused {
-            // In a commit of its own: release may see a message before the commit that brings it ends.
+            // The pause gets a commit of its own, because release may see a message before the
+            // commit that stores it has ended.
             let pause = Command::set_if_absent(Target::everything(), Pause);
             self.store.submit(vec![pause]).await?;
             imported.paused = true;
@@ -186,7 +188,8 @@ impl Imported {
     }
 }
 
-/// About a batch of whole lines. The very last one needs no line break.
+/// Returns whole lines of about one batch in size, or `None` at the end of the input. The very last
+/// line needs no line break.
 async fn next_lines<E: ToString>(
     text: &mut (impl Stream<Item = Result<Bytes, E>> + Unpin),
     unread: &mut BytesMut,
@@ -235,7 +238,7 @@ fn check_line_length(start: &[u8], size_max: u64) -> Result<(), String> {
 }
 
 impl Parser {
-    /// Appends each addition with the number of its line.
+    /// Parses whole lines, and appends each addition with the number of its line.
     fn read(
         &mut self,
         text: &[u8],
@@ -296,7 +299,8 @@ impl Parser {
             Ok(Line::Front { vhost, exchange }) => {
                 line::target(&vhost, &names::front(&exchange))?;
                 let target = users_exchange(&vhost, &exchange)?;
-                // An imported front may have dead letters coming, so it replaces one that is for bindings.
+                // An imported front may have dead letters coming, so it replaces one that is for
+                // bindings.
                 let command = Command::set(&target, Front::General);
                 Addition::Setting(target, command)
             }
@@ -317,10 +321,11 @@ impl Parser {
     }
 }
 
-/// Says what is wrong with a first line: the kind of file that its bytes show, or else `cause`.
+/// Returns the error for a bad first line. It names the kind of file that the bytes show, or else
+/// gives `cause`.
 fn not_an_export(start: &[u8], cause: &str) -> String {
     let cause = match start {
-        // These are gzip, zstd, xz, bzip2 and zip.
+        // These bytes start a gzip, zstd, xz, bzip2 or zip file.
         [0x1f, 0x8b, ..]
         | [0x28, 0xb5, 0x2f, 0xfd, ..]
         | [0xfd, b'7', b'z', ..]

@@ -1,5 +1,5 @@
-//! One line of an export. Readers skip fields that they do not know, so a new optional field
-//! needs no new version.
+//! Writes and parses one line of an export. Readers skip fields that they do not know, so a new
+//! optional field needs no new version.
 
 use std::borrow::Cow;
 
@@ -35,7 +35,7 @@ pub enum Line<'a> {
     },
     #[serde(borrow)]
     Message(Message<'a>),
-    /// Ends an export that lacks messages, because the disk has damaged them.
+    /// This line ends an export that lacks messages, because the disk has damaged them.
     Damaged {
         messages: u64,
     },
@@ -43,7 +43,7 @@ pub enum Line<'a> {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Message<'a> {
-    /// It comes first, so that [`announced_size`] finds it in the start of a line.
+    /// The size comes first, so that [`announced_size`] finds it in the start of a line.
     #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
     size: Option<u64>,
     #[serde(borrow)]
@@ -106,7 +106,7 @@ impl<'a> Line<'a> {
         }
     }
 
-    /// Writes nothing for an export that is complete.
+    /// Appends the line that counts the damaged messages, unless there are none.
     pub fn put_damaged(messages: u64, out: &mut Vec<u8>) {
         if messages > 0 {
             Self::Damaged { messages }.put(out);
@@ -116,7 +116,8 @@ impl<'a> Line<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self, String> {
         let text = str::from_utf8(text).map_err(|_| "it is not UTF-8")?;
         serde_json::from_str(text).map_err(|error| {
-            // serde counts lines too, and may quote a value of any length.
+            // The error from serde has a line number of its own, and may quote a value of any
+            // length.
             let cause = error.to_string().replace(" line 1 column", " column");
             match error.is_eof() {
                 true => "it ends early: was the file cut short?".into(),
@@ -197,7 +198,7 @@ pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
     Line::Message(message).put(out);
 }
 
-/// The bytes of properties and body that the start of a line says it has.
+/// Returns the size of the properties and the body, in bytes, if the start of a line states it.
 pub fn announced_size(start: &[u8]) -> Option<u64> {
     let start = start
         .get(..64)?
@@ -273,7 +274,7 @@ pub fn target(vhost: &str, exchange: &str) -> Result<Target, String> {
     }
 }
 
-/// As text if it is UTF-8, and else as base64.
+/// Returns a name as text if it is UTF-8, and as base64 otherwise.
 fn text_or_base64(name: &[u8]) -> (Option<Cow<'_, str>>, Option<String>) {
     match str::from_utf8(name) {
         Ok(text) => (Some(text.into()), None),

@@ -1,4 +1,4 @@
-//! A store's content as JSON Lines, for backups and for moving between stores.
+//! Exports and imports a store's content as JSON Lines, for backups and for moving between stores.
 
 mod import;
 pub mod line;
@@ -16,10 +16,12 @@ pub use import::{Import, ImportError, Imported};
 use crate::store::{Front, Mark, Store, StoreError};
 use line::Line;
 
-/// While an export lasts, the store cannot reuse the space of what is released.
+/// An export ends if its reader stalls for this long, because the store cannot reuse the space of
+/// released messages while an export lasts.
 const READER_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// The marks, then every message that was pending at one instant, in order of acceptance.
+/// Returns an export: the marks and fronts, and then every message that was pending at one instant,
+/// in order of acceptance.
 pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + use<> {
     let mut head = Vec::new();
     Line::Version(line::VERSION).put(&mut head);
@@ -40,7 +42,7 @@ pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + 
         let encoded = tokio::task::spawn_blocking(encode).await;
         encoded.map_err(|error| StoreError(error.to_string()))
     });
-    // The export itself may have been the first to meet the damage.
+    // Damaged messages are counted last, because the export itself may be the first to find them.
     let store = store.clone();
     let tail = stream::once(async move {
         let mut text = Vec::new();
@@ -53,7 +55,8 @@ pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + 
     )
 }
 
-/// Lets go of `source` if the reader stalls, and ends with an error if it ever reads on.
+/// Returns a stream that drops `source` if the reader stalls. A reader that goes on after that gets
+/// an error.
 fn with_reader_timeout(
     source: impl Stream<Item = Result<Bytes, StoreError>> + Send + 'static,
     patience: Duration,

@@ -1,4 +1,4 @@
-//! Asking the broker about the vhosts that an import names.
+//! Asks the broker whether the vhosts that an import names can be opened.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ const WARNINGS_MAX: usize = 20;
 
 pub struct VhostCheck<'a> {
     endpoint: &'a Endpoint,
-    /// The vhosts that were asked about, each with the broker's refusal if it gave one.
+    /// This map holds each vhost that was asked about, with the broker's refusal if it gave one.
     refusals: HashMap<Arc<str>, Option<String>>,
     /// A backup can be restored while the broker is down, so the import then goes on unchecked.
     is_broker_silent: bool,
@@ -28,8 +28,9 @@ impl<'a> VhostCheck<'a> {
         }
     }
 
-    /// Refuses a message that could never be released. A mark or a front in such a vhost does no
-    /// harm, and an export may have those of a deleted one, so they only get a warning.
+    /// Refuses a message in a vhost that cannot be opened, because it could never be released. A
+    /// mark or a front in such a vhost does no harm, and an export may have those of a deleted one,
+    /// so they only get a warning.
     pub async fn check(
         &mut self,
         vhost: &Arc<str>,
@@ -46,7 +47,7 @@ impl<'a> VhostCheck<'a> {
         }
     }
 
-    /// Gives a warning, unless the broker opens the vhost.
+    /// Asks the broker to open a vhost and records the answer. Returns a warning unless it opens.
     async fn ask(&mut self, vhost: &Arc<str>) -> Option<String> {
         let opened = timeout(
             BROKER_TIMEOUT,

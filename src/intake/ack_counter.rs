@@ -1,7 +1,8 @@
-//! A reader's ack counter in the store, which says how far the broker has its acks.
+//! Keeps a reader's ack counter in the store. The counter is the highest delivery tag whose ack the
+//! broker is known to have processed.
 //!
 //! A message with an id gets a receipt made of its reader and its delivery tag, so the store can
-//! tell whether the record covers it.
+//! tell whether the counter covers it.
 
 use std::sync::Arc;
 
@@ -16,7 +17,7 @@ pub struct AckCounter {
 }
 
 impl AckCounter {
-    /// Once this returns, a cancel on any instance finds the new reader's counter.
+    /// Stores a counter for a new reader. Once this returns, a cancel on any instance finds it.
     pub async fn start(store: &Store, vhost: &Arc<str>) -> Result<Self, StoreError> {
         let mut earlier = store.intake_readers(vhost.clone()).await?;
         earlier.sort();
@@ -60,7 +61,7 @@ impl AckCounter {
         self.store.submit(commands)
     }
 
-    /// For when the queues have answered behind the very last ack.
+    /// Removes the counter. Call this only when the queues are known to have the very last ack.
     pub async fn remove(&self) -> Result<(), StoreError> {
         let reader = self.reader.clone();
         self.store.submit(vec![set(reader, None)]).await.map(drop)

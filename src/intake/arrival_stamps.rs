@@ -1,8 +1,8 @@
-//! When a message reached the broker, if the broker stamps arrivals.
+//! Detects whether the broker stamps each message with its arrival time, and reads those stamps.
 //!
-//! Stamps put the requests for an id in [order](super::request_order). They never shorten a delay, because
-//! nothing proves that a message was in the sidecar's queue at its stamp: the publisher's node may
-//! have a slow clock, and a local shovel keeps the stamp of the first publish.
+//! Stamps put the requests for an id in [order](super::request_order). They never shorten a delay,
+//! because nothing proves that a message was in the sidecar's queue at its stamp: the publisher's
+//! node may have a slow clock, and a local shovel keeps the stamp of the first publish.
 
 use std::time::{Duration, Instant};
 
@@ -14,20 +14,20 @@ use crate::{clock, names};
 
 pub const HEADER: &str = "timestamp_in_ms";
 
-/// An alarm blocks the probe, and the intake has to go on without it.
+/// A broker alarm blocks the probe message, so the intake goes on without it after this time.
 const DETECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long to wait before a probe that got no answer is sent again.
+/// A probe message that got no answer is sent again after this pause.
 const RETRY_PAUSE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Stamps {
     Off,
-    /// The probe at this time got no answer.
+    /// The probe message had got no answer by this time.
     Unknown(Instant),
     On,
 }
 
-/// The probe's stamp, and the sidecar's clock just after it.
+/// A sample holds the stamp of a probe message, and the sidecar's clock just after its delivery.
 #[derive(Clone, Copy, Debug)]
 pub struct StampSample {
     pub stamp_ms: u64,
@@ -55,7 +55,8 @@ pub fn stamp_ms(headers: &Table<'_>) -> Option<u64> {
     headers.get_exact(HEADER)?.as_integer()?.try_into().ok()
 }
 
-/// Sends a message with a stamp of its own, which a broker that can be trusted overwrites.
+/// Sends a probe message whose stamp is zero. Returns a sample if the broker overwrites that stamp,
+/// because only such a broker's stamps can be trusted.
 pub async fn sample(link: &Connection) -> Result<Option<StampSample>, BrokerError> {
     let name = names::temporary();
     let mut channel = link.channel().await?;

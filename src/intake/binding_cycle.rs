@@ -1,4 +1,4 @@
-//! Keeping a message from going round bindings for ever.
+//! Keeps a message from going round a cycle of bindings for ever.
 //!
 //! The broker routes a publish through each exchange once. A binding to a front ends that publish,
 //! and the release starts a new one, so the message has to carry where it has been.
@@ -8,7 +8,8 @@ use crate::message::headers::{self, out};
 use crate::message::{Invalid, time};
 use crate::names;
 
-/// Notes that a message that was published to `source` has come to the front of `target`.
+/// Records that a message that was published to `source` has come to the front of `target`. Fails
+/// if the message has been through `target` already.
 pub fn record_hop(table: &mut Table<'_>, source: &[u8], target: &str) -> Result<(), Invalid> {
     if names::is_own(source) {
         return Ok(());

@@ -1,9 +1,10 @@
-//! Reading the cancels in a vhost's queues while the store takes no new messages.
+//! Reads the cancels in a vhost's queues while the store takes no new messages.
 //!
 //! Every other delivery is left unacked, and only its id is kept. It goes back to its queue, in
-//! order, when the store has room. A cancel must not overtake its own message, so it acts only if
+//! order, when the store has space. A cancel must not overtake its own message, so it acts only if
 //! no such delivery has its id, and no message is still undelivered in its queue or among the
-//! expired ones. A queue delivers at most [`PREFETCH`] unacked messages, which is therefore the limit.
+//! expired ones. A queue delivers at most [`PREFETCH`] unacked messages, so cancels wait while a
+//! queue has a longer backlog.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -43,7 +44,8 @@ struct WaitingCancel {
     batch: Batch,
 }
 
-/// Reads until the store has room or `end` is cancelled.
+/// Reads cancels until the store is no longer full, `end` is cancelled, or the reader has had
+/// [`DELIVERIES_MAX`] deliveries.
 pub async fn read_cancels(
     intake: &VhostIntake,
     link: &Connection,
@@ -79,11 +81,13 @@ impl CancelReader<'_> {
                 self.submit_cancels(last_tag, &emptied).await?;
             }
         }
-        // A bare close could lose the last acks.
+        // The queues are asked once more, because just closing the channel could lose the last
+        // acks.
         self.find_empty(self.queues.clone()).await.map(drop)
     }
 
-    /// The queues with cancels that have no undelivered message, also not among the expired ones.
+    /// Returns the queues that have a waiting cancel and no undelivered message, together with the
+    /// queues for expired messages. Returns none while an expired message is undelivered.
     async fn find_emptied(&mut self) -> Result<BTreeSet<String>, BrokerError> {
         self.cancels.retain(|it| !self.waiting_ids.contains(&it.id));
         let mut queues = BTreeSet::from_iter(self.cancels.iter().map(|it| it.queue.clone()));
@@ -110,7 +114,7 @@ impl CancelReader<'_> {
         while answers_owed > 0 {
             if let Input::Depth(queue, depth) = self.next().await? {
                 answers_owed -= 1;
-                // The broker says 0 of everything for a queue that has not answered in time.
+                // The broker reports both counts as 0 for a queue that has not answered in time.
                 if depth.messages > 0 || depth.consumers == 0 {
                     queues.remove(&queue);
                 }
@@ -129,7 +133,8 @@ impl CancelReader<'_> {
         }
     }
 
-    /// Cancel safe.
+    /// Returns the next input. A delivery is handled here, and returned as [`Input::Other`]. This
+    /// function is cancel safe.
     async fn next(&mut self) -> Result<Input, BrokerError> {
         match self.channels.next().await? {
             Input::Delivered(delivered) => self.on_delivery(&delivered),

@@ -1,4 +1,4 @@
-//! Reading a vhost's queues into the store, and acking each message once it is durable.
+//! Reads a vhost's queues into the store, and acks each message once it is durable.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -31,18 +31,19 @@ use crate::message::headers::QUEUE_ADDED;
 use crate::store::{Health, Outcome, StoreError, StoreFuture};
 use crate::{clock, names};
 
-/// A part of the prefetch, so that the broker sends while the store commits.
+/// A batch is smaller than the prefetch, so that the broker keeps sending while the store commits.
 const BATCH_MAX: usize = 500;
 const BATCH_BYTES_MAX: usize = 1 << 20;
-/// A batch waits this long for company, unless something in it is urgent. Each one costs an fsync
-/// here, and its ack another in the broker.
+/// A batch waits this long for more deliveries, unless one in it is urgent. Each batch costs an
+/// fsync here, and its ack costs another in the broker.
 const LINGER: Duration = Duration::from_millis(20);
 /// A message is urgent if it is due within this time.
 const URGENT_MS: u64 = 100;
-/// How long to wait for expired messages that were counted and do not come.
+/// The consumer waits this long for an expired message that was counted and has not come.
 const EXPIRED_TIMEOUT: Duration = Duration::from_secs(1);
 const SLOW_PASS_TIMEOUT: Duration = Duration::from_secs(5);
-/// Properties that exceed a frame by this much do not fit one without what dead-lettering has added.
+/// Properties that exceed a frame by this much would not fit even without the headers that
+/// dead-lettering has added.
 const DEATHS_BYTES_MAX: usize = 4096;
 
 pub struct Consumer<'a> {
@@ -56,21 +57,23 @@ pub struct Consumer<'a> {
     acks: Acks,
     ack_counter: AckCounter,
     counter_write: Option<StoreFuture<Vec<Outcome>>>,
-    /// Messages that expired earlier. They go first, or a cancel would overtake its message.
+    /// This many messages that expired before the start are still to come. They are read first, or
+    /// a cancel would overtake its message.
     expired_left: u32,
-    /// When the last of them came, or else the start.
+    /// The last of the expired messages came at this time. Before the first, it is the start time.
     expired_at: Instant,
-    /// When a lap that has not met its unreadable message gives up.
+    /// A slow pass that has not met its unreadable message gives up at this time.
     slow_pass_ends_at: Option<Instant>,
     batch: Batch,
-    /// A dropped delivery is counted here and has no entry, since it is acked in its turn.
+    /// This count includes dropped deliveries, which have no entry but are acked in their turn.
     batch_deliveries: usize,
     batch_bytes: usize,
-    /// When the batch has waited long enough. `None` if it is empty, or may wait no longer.
+    /// The batch has waited long enough at this time. The value is `None` if the batch is empty, or
+    /// may wait no longer.
     linger_until: Option<Instant>,
     memory_permits: Vec<OwnedSemaphorePermit>,
     last_tag: u64,
-    /// Each gives the last delivery that it covers.
+    /// Each commit returns the tag of the last delivery that it covers.
     commits: FuturesOrdered<BoxFuture<'static, Result<u64, StoreError>>>,
 }
 
@@ -125,7 +128,7 @@ impl<'a> Consumer<'a> {
         Ok(consumer)
     }
 
-    /// Reads until `end` is cancelled or the store takes no more.
+    /// Reads until `end` is cancelled, the store takes no more messages, or a slow pass ends.
     pub async fn run(mut self, end: &CancellationToken) -> Result<(), BrokerError> {
         let outcome = async {
             self.read_until(end).await?;
@@ -149,13 +152,13 @@ impl<'a> Consumer<'a> {
         let mut end = std::pin::pin!(end.run_until_cancelled(async {
             let _ = health.wait_for(|health| *health != Health::Ready).await;
         }));
-        // A queue may have come back since the start.
+        // A queue may have recovered since the consumer started.
         outages.mark_changed();
         loop {
             self.interpreter
                 .redeliveries
                 .set_expected(self.acks.expects_redeliveries());
-            // While one commit is under way, the next batch gathers.
+            // While one commit is in progress, deliveries collect in the next batch.
             if (self.commits.is_empty() && self.linger_until.is_none()) || self.is_batch_full() {
                 self.submit();
             }
@@ -200,7 +203,7 @@ impl<'a> Consumer<'a> {
         Ok(())
     }
 
-    /// Acks what is stored. What was delivered and not read goes back to its queue.
+    /// Stores and acks what has been read. Deliveries that were not read go back to their queues.
     async fn finish(&mut self) -> Result<(), BrokerError> {
         self.submit();
         self.await_commits().await?;
@@ -224,7 +227,8 @@ impl<'a> Consumer<'a> {
         Ok(())
     }
 
-    /// Does what is due. At the end, it gives whether the queues have all of the acks.
+    /// Runs the actions that [`Acks`] has ready. Returns `None` until [`AckAction::End`], and then
+    /// whether the queues have all of the acks.
     fn run_ack_actions(&mut self) -> Option<bool> {
         while let Some(action) = self.acks.next(Instant::now()) {
             match action {
@@ -248,7 +252,7 @@ impl<'a> Consumer<'a> {
             None if self.expired_left > 0 => [names::EXPIRED, names::HELD].contains(&&***queue),
             None => true,
         };
-        // To cancel the consumer of a queue that has gone down would block the channel.
+        // Cancelling the consumer of a queue that has gone down would block the channel.
         let is_usable = |queue: &&String| {
             !self.intake.outages.is_down(queue) || self.acks.queues().contains(*queue)
         };
@@ -265,7 +269,7 @@ impl<'a> Consumer<'a> {
             Input::Subscribed => self.acks.on_reply(),
             Input::Depth(queue, depth) => {
                 self.acks.on_depth(&queue, depth);
-                // The broker says 0 of everything for a queue that has not answered in time.
+                // The broker reports both counts as 0 for a queue that has not answered in time.
                 if depth.consumers > 0 {
                     self.interpreter.order.on_depth(&queue, depth.messages);
                 }
@@ -362,7 +366,7 @@ impl<'a> Consumer<'a> {
             stamp,
             ..Arrival::new(delivered, properties)
         };
-        // A repeat is interpreted too, because the order of requests has to know of it.
+        // A repeat is interpreted too, because the order of requests has to record it.
         let entry = self.interpreter.interpret(arrival).filter(|_| !is_repeat)?;
         Some((entry, content.body.clone()))
     }
@@ -387,8 +391,8 @@ impl<'a> Consumer<'a> {
     }
 }
 
-/// A hash that is the same for each delivery of a message. A queue adds headers and sorts them, so
-/// properties that cannot be read are left out.
+/// Returns a hash that is the same for each delivery of a message. A queue adds headers and sorts
+/// them, so properties that cannot be parsed are left out.
 fn fingerprint(delivered: &Delivered, properties: Option<&Properties<'_>>) -> u64 {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
     let mut hasher = HASHER.build_hasher();

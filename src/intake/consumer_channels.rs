@@ -1,7 +1,7 @@
-//! The channels on which a reader consumes, as if they were one.
+//! Presents the channels on which a reader consumes as one channel.
 //!
-//! It is one channel unless the broker limits the consumers of a channel. Deliveries get new tags,
-//! which count through all channels.
+//! There is only one channel unless the broker limits the consumers of a channel. Deliveries get
+//! new tags, which are numbered across all channels.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -10,18 +10,19 @@ use futures_util::future::select_all;
 use crate::amqp::methods::{self, OwnedMethod, QueueCounts};
 use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered};
 
-/// A quorum queue sends no more than this ahead, whatever is asked.
+/// A quorum queue sends a consumer at most this many unacked messages, whatever prefetch it asks
+/// for.
 pub const PREFETCH: u16 = 2000;
 
 pub struct ConsumerChannels {
     link: Connection,
     prefetch: u16,
     consumers_max: usize,
-    /// Never empty. Each has the number of its consumers.
+    /// This list holds each channel with the number of its consumers, and is never empty.
     channels: Vec<(Channel, usize)>,
-    /// The queues that are consumed, and on which channel.
+    /// This map holds each consumed queue with the index of its channel.
     queues: BTreeMap<String, usize>,
-    /// The channel and the broker's tag of each delivery after `last_acked`.
+    /// This list holds the channel index and the broker's tag of each delivery after `last_acked`.
     unacked: VecDeque<(usize, u64)>,
     last_acked: u64,
     prefetch_replies_owed: usize,
@@ -30,11 +31,11 @@ pub struct ConsumerChannels {
 
 pub enum Input {
     Delivered(Delivered),
-    /// The answer to [`ConsumerChannels::request_depth`].
+    /// This input answers [`ConsumerChannels::request_depth`].
     Depth(String, QueueCounts),
-    /// The answer to one of the requests of [`ConsumerChannels::subscribe`].
+    /// This input answers one of the requests of [`ConsumerChannels::subscribe`].
     Subscribed,
-    /// The answer to [`ConsumerChannels::ping`].
+    /// This input answers [`ConsumerChannels::ping`].
     Pong,
     Other,
 }
@@ -67,7 +68,7 @@ impl ConsumerChannels {
         Ok(self.channels.len() - 1)
     }
 
-    /// Consumes exactly these queues from now on. Gives the number of requests that this took.
+    /// Consumes exactly these queues from now on. Returns the number of requests that this took.
     pub fn subscribe(&mut self, wanted: &BTreeSet<String>) -> Result<usize, BrokerError> {
         let mut requests = 0;
         for (queue, index) in self.queues.extract_if(.., |it, _| !wanted.contains(it)) {
@@ -93,7 +94,7 @@ impl ConsumerChannels {
         Ok(requests)
     }
 
-    /// Asks a queue for its depth, which it answers only after the acks ahead of that.
+    /// Asks a queue for its depth. The queue answers only after it has processed the earlier acks.
     pub fn request_depth(&mut self, queue: &str) {
         let (channel, _) = &mut self.channels[self.queues.get(queue).copied().unwrap_or(0)];
         channel.send(methods::declare_queue(queue, |it| it.passive = true));
@@ -119,20 +120,20 @@ impl ConsumerChannels {
         }
     }
 
-    /// Not for use together with [`Self::ack_up_to`].
+    /// Acks one delivery. A reader must not use this together with [`Self::ack_up_to`].
     pub fn ack_one(&mut self, tag: u64) {
         let (index, tag) = self.unacked[tag as usize - 1];
         self.channels[index].0.ack(tag, false);
     }
 
-    /// Whether [`Self::next`] has an input at hand.
+    /// Returns true if [`Self::next`] has an input ready.
     pub fn has_more(&self) -> bool {
         self.channels
             .iter()
             .any(|(channel, _)| channel.has_event_ready())
     }
 
-    /// Cancel safe.
+    /// Returns the next input from any of the channels. This function is cancel safe.
     pub async fn next(&mut self) -> Result<Input, BrokerError> {
         let (event, index) = match &mut self.channels[..] {
             [(only, _)] => (only.next().await, 0),

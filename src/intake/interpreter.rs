@@ -77,14 +77,16 @@ impl Interpreter {
         }
     }
 
-    /// Makes a message what it was before one of the sidecar's queues dead-lettered it to the internal
-    /// exchange `via`. Returns `None` if a publisher may have made that history up to gain a right.
+    /// Makes a message what it was before one of the sidecar's queues dead-lettered it to the
+    /// internal exchange `via`. Returns `None` if a publisher may have made that history up to gain
+    /// a right.
     fn undo_expiry(&self, arrival: &mut Arrival<'_>, via: &str) -> Option<Death> {
         let death = Death::last(&arrival.properties.headers)?;
         if arrival.exchange != via || !names::is_own(death.queue.as_bytes()) {
             return None;
         }
-        // A message from one of these two queues is trusted because of the exchange that it went in by.
+        // A message from one of these two queues is trusted because of the exchange that it went in
+        // by.
         let are_deaths_trusted = self.broker_version >= VERSION_WITH_TRUSTED_DEATHS;
         let is_exchange_trusted = are_deaths_trusted
             || (self.broker_version >= VERSION_WITH_TRUSTED_EXCHANGE && death.is_exchange_current);
@@ -95,8 +97,8 @@ impl Interpreter {
         if let Some(key) = &death.routing_key
             && arrival.routing_key != *key
         {
-            // A source exchange has checked the publisher's key against its topic permissions, and a
-            // made-up key would get around that check.
+            // A source exchange has checked the publisher's key against its topic permissions, and
+            // a made-up key would get around that check.
             let has_source = death.queue.starts_with(names::FRONT_PREFIX)
                 && !names::is_own(death.exchange.as_bytes());
             if has_source && !are_deaths_trusted {
@@ -148,16 +150,16 @@ impl Interpreter {
         self.put_in_order(end_cycle(entry, cycle), front, &arrival)
     }
 
-    /// Sends a rejected message back to its queue after a pause, while it has retries left. A message
-    /// that its queue dead-lettered for another reason becomes a dead letter.
+    /// Sends a rejected message back to its queue after a pause, while it has retries left. A
+    /// message that its queue dead-lettered for another reason becomes a dead letter.
     fn on_retry(&self, mut arrival: Arrival<'_>) -> Entry {
         let table = &arrival.properties.headers;
         let Some(death) = Death::last(table).filter(|it| !names::is_own(it.queue.as_bytes()))
         else {
             return self.on_untrusted(&arrival);
         };
-        // Frameworks copy headers onto new messages, so the sidecar's headers count only on a message
-        // that the sidecar may have sent back to its queue.
+        // Frameworks copy headers onto new messages, so the sidecar's headers count only on a
+        // message that the sidecar may have sent back to its queue.
         let by_return_exchange = death.exchange.starts_with(names::BACK_PREFIX);
         let may_be_retry = by_return_exchange
             || death.exchange.is_empty()
@@ -213,8 +215,8 @@ impl Interpreter {
         Some(request.return_dead_letter(pause_ms))
     }
 
-    /// Makes a dead letter of a message of unknown origin. Its target is the sidecar's own queue, so
-    /// that no replay delivers it.
+    /// Makes a dead letter of a message of unknown origin. Its target is the sidecar's own queue,
+    /// so that no replay delivers it.
     fn on_untrusted(&self, arrival: &Arrival<'_>) -> Entry {
         let queue = String::from_utf8_lossy(arrival.queue);
         let error = format!(

@@ -1,22 +1,23 @@
-//! The broker's record of dead-lettering, in `x-death` and the headers beside it.
+//! Reads and undoes the broker's record of dead-lettering, in `x-death` and the headers beside it.
 
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Table, Value};
 use crate::message::death_history::{DEATHS, LAST_DEATH_EXCHANGE};
 use crate::message::time::EXPIRATION_MAX_MS;
 
-/// The last time that a message was dead-lettered.
+/// A death describes the last time that a message was dead-lettered.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Death {
     pub queue: String,
     pub reason: String,
-    /// How often it has died in that queue for that reason.
+    /// The message has been dead-lettered this many times from that queue for that reason.
     pub count: i64,
-    /// Where it had been published.
+    /// The message had been published to this exchange.
     pub exchange: String,
-    /// Whether `exchange` is that of this death. Before RabbitMQ 3.13 it is that of the first.
+    /// This is true if `exchange` belongs to this death. Before RabbitMQ 3.13, it belongs to the
+    /// first death in that queue for that reason.
     pub is_exchange_current: bool,
     pub routing_key: Option<Vec<u8>>,
-    /// The broker takes this property off.
+    /// This is the `expiration` property, which the broker removes when it dead-letters a message.
     pub expiration: Option<Vec<u8>>,
 }
 
@@ -40,7 +41,8 @@ impl Death {
                 .unwrap_or(1),
             is_exchange_current: exchange.is_some(),
             exchange: exchange.or_else(|| text("exchange")).unwrap_or_default(),
-            // RabbitMQ 3 passes a publisher's own values on, and the broker would refuse these.
+            // RabbitMQ 3 passes a publisher's own values on, so values that the broker would refuse
+            // at release are left out.
             routing_key: keys
                 .and_then(|keys| Some(keys.first()?.as_bytes()?.to_vec()))
                 .filter(|key| key.len() <= SHORT_STRING_MAX),
@@ -57,7 +59,7 @@ impl Death {
         }
     }
 
-    /// Makes the message what it was before this death, the last one.
+    /// Restores the message to what it was before this death, which must be its last one.
     pub fn undo(&self, properties: &mut Properties<'_>) {
         self.restore_expiration(properties);
         let headers = &mut properties.headers;
@@ -81,7 +83,7 @@ impl Death {
     }
 }
 
-/// In how many queues, and for how many reasons, a message has been dead-lettered.
+/// Returns the number of entries in `x-death`, which has one for each pair of queue and reason.
 pub fn count(headers: &Table<'_>) -> usize {
     let deaths = headers.get_exact(DEATHS).and_then(Value::as_array);
     deaths.map_or(0, |deaths| deaths.len())

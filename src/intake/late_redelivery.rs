@@ -1,11 +1,12 @@
-//! Finding redeliveries that a later request for the same id has overtaken.
+//! Finds redeliveries that a later request for the same id has overtaken.
 //!
 //! A queue normally returns a lost reader's messages ahead of all others. From RabbitMQ 4.3 it can
 //! keep them for a minute, while the next reader reads on. A message that is stored then would
 //! outlive its cancel, or replace its own replacement.
 //!
-//! What an earlier reader held is older than every first delivery of its stream. So the ids of first
-//! deliveries are remembered for as long as such messages can still come.
+//! A message that an earlier reader held is older than every first delivery with the same queue and
+//! priority. So the ids of first deliveries are remembered for as long as such messages can still
+//! come.
 
 use std::hash::{BuildHasher, Hash, RandomState};
 
@@ -17,14 +18,15 @@ use super::request_order::RequestKind;
 /// one and returned it. So an overtaken request is dead-lettered with this text, and not dropped.
 pub const OVERTAKEN: &str = "the broker delivered it again after a lost connection, and by then another request for its id had come, which was probably sent later";
 
-/// The most ids that a vhost remembers, in 9 MiB.
+/// A vhost remembers at most this many ids, which take 9 MiB.
 const REMEMBERED_MAX: usize = 900_000;
 
 #[derive(Default)]
 pub struct Redeliveries {
     /// The hashes are keyed, since publishers choose the ids.
     hasher: RandomState,
-    /// The hashes of first deliveries. This is `None` when no earlier reader can hold a message.
+    /// This set holds the hashes of first deliveries. It is `None` when no earlier reader can hold
+    /// a message.
     first: Option<HashSet<u64>>,
 }
 
@@ -33,7 +35,7 @@ impl Redeliveries {
         self.first = are_expected.then(|| self.first.take().unwrap_or_default());
     }
 
-    /// Notes a first delivery, or says whether a first delivery has overtaken this redelivery.
+    /// Records a first delivery. For a redelivery, returns true if a first delivery overtook it.
     pub fn is_overtaken(&mut self, id: impl Hash, act: RequestKind, redelivered: bool) -> bool {
         let Some(first) = &mut self.first else {
             return false;

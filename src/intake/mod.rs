@@ -1,4 +1,4 @@
-//! The roads that lead through the broker: the intake, fronts and retries.
+//! Reads the ways in that lead through the broker: the intake, fronts and retries.
 //!
 //! Each vhost has a task and a connection of its own, and fails alone.
 

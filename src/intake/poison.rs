@@ -1,17 +1,18 @@
-//! Moving the messages that xdelay cannot read to the dead letters.
+//! Moves the messages that xdelay cannot read to the dead letters.
 //!
-//! RabbitMQ converts a message as it delivers it. If it cannot convert one to AMQP 0-9-1, such as an
-//! AMQP 1.0 message with a UUID property, it ends the reader's connection and does not say why.
+//! RabbitMQ converts a message as it delivers it. If it cannot convert one to AMQP 0-9-1, such as
+//! an AMQP 1.0 message with a UUID property, it ends the reader's connection and does not say why.
 //! [`remove`] finds such messages by trial:
 //!
 //! 1. An AMQP 1.0 receiver takes the queue's first messages, and holds them.
-//! 2. It gives some back. A quorum queue delivers returned messages first, so a consumer on another
-//!    connection gets exactly those over 0-9-1. Then the receiver takes them again.
+//! 2. The receiver releases some of them. A quorum queue delivers returned messages first, so a
+//!    consumer on another connection gets exactly those over 0-9-1. Then the receiver takes them
+//!    again.
 //! 3. If that connection ended, the next trial has half as many. A message that ends it alone is
 //!    stored as a dead letter, whose body is the message's AMQP 1.0 encoding.
 //!
-//! The others pass their last trial in order, and so go back to the queue in order. How often a
-//! message has been delivered plays no part.
+//! The readable messages pass their last trial in order, and so go back to the queue in order. How
+//! often a message has been delivered plays no part.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::BuildHasher;
@@ -33,17 +34,17 @@ use crate::message::dead_letter::wrap_amqp1;
 use crate::message::{Reason, Target};
 
 const CONNECTION_NAME: &str = "poison search";
-/// How long a trial waits for a message, which may have expired.
+/// A trial waits only this long for a message, because the message may have expired.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
-/// The broker logs the deliveries that were on their way at a crash, which takes it seconds for a
+/// The broker logs the deliveries that were in transit at a crash, which takes it seconds for a
 /// megabyte. So a trial has at most this many bytes, or else one message.
 const TRIAL_BYTES: usize = 24 << 10;
 const STEP_TIMEOUT: Duration = Duration::from_secs(120);
-/// A connection that is lost with no word from the broker blames a message only this often in a row.
+/// A message is blamed for a connection that is lost without a close from the broker only if that
+/// happens this many times in a row.
 const SILENT_LOSSES: usize = 3;
 const CONVERSION_ERROR: &str = "the broker cannot deliver it over AMQP 0-9-1, as with a UUID, char or decimal among its properties";
 
-/// How a search ended.
 #[derive(Debug, PartialEq, Eq)]
 pub enum SearchOutcome {
     Clean,
@@ -54,14 +55,14 @@ pub enum SearchOutcome {
     Obstructed(u32),
 }
 
-/// A message that the receiver holds.
+/// The AMQP 1.0 receiver holds this message, and has neither accepted nor released it.
 struct HeldMessage {
     id: u32,
     fingerprint: u64,
     bytes: usize,
 }
 
-/// The 0-9-1 connection that trials put at risk.
+/// A search runs its trials on a 0-9-1 connection of its own, which any trial may end.
 struct PoisonSearch<'a> {
     context: &'a Context,
     vhost: &'a Arc<str>,
@@ -69,12 +70,14 @@ struct PoisonSearch<'a> {
     link: Connection,
 }
 
-/// Whether the broker has ended a connection as it does over a message that it cannot convert.
+/// Returns true if the broker has ended a connection as it does over a message that it cannot
+/// convert.
 pub fn is_crash(fault: &BrokerError) -> bool {
     matches!(fault, BrokerError::ConnectionClosed(Close { code: 541, text }) if text == "INTERNAL_ERROR")
 }
 
-/// Searches the first `window` messages of a queue, which must include all that it has had returned.
+/// Moves the unreadable messages among the first `window` of a queue to the dead letters. The
+/// window must include every message that was returned to the queue.
 pub async fn remove(
     context: &Context,
     vhost: &Arc<str>,
@@ -182,7 +185,8 @@ impl PoisonSearch<'_> {
                 last = bytes;
             }))
             .await?;
-            // A later message comes in the place of one that has expired, or gone to another consumer.
+            // A later message comes in the place of one that has expired, or gone to another
+            // consumer.
             let (same, others): (Vec<_>, Vec<_>) = taken
                 .into_iter()
                 .partition(|it| tried.contains(&it.fingerprint));
@@ -193,7 +197,8 @@ impl PoisonSearch<'_> {
             match &same[..] {
                 _ if !has_failed => suspects = suspects.saturating_sub(size),
                 [culprit] if size == 1 => {
-                    // If a returned message were ahead of it, the trial would have been of that one.
+                    // If another returned message were ahead of this one, the trial would have
+                    // tested that message instead.
                     let mut again = None;
                     with_timeout(receiver.release(&[culprit.id])).await?;
                     with_timeout(receiver.take(1, |id, bytes| again = Some(held(id, &bytes))))
@@ -213,8 +218,8 @@ impl PoisonSearch<'_> {
         Ok(search)
     }
 
-    /// Whether the queue's next `count` messages end the connection. They are back in the queue
-    /// afterwards, which it shows by having its former number of `consumers`.
+    /// Returns true if the queue's next `count` messages end the connection. Waits until they are
+    /// back in the queue, which shows that by having its former number of `consumers`.
     async fn ends_connection(&mut self, count: usize, consumers: u32) -> Result<bool, BrokerError> {
         for _ in 0..SILENT_LOSSES {
             let outcome = with_timeout(self.receive(count)).await;

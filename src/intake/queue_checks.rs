@@ -7,11 +7,11 @@ use crate::broker::{BrokerError, Negotiated, QueueHealthCheck};
 use crate::names;
 
 const PERIOD: Duration = Duration::from_secs(5);
-/// Each check is a write to the queue's log, so the fronts take turns.
+/// Each check is a write to the queue's log, so a round checks only this many working fronts.
 const FRONTS_PER_ROUND: usize = 32;
 
-/// Checks the queues once before a reader consumes them. A channel that waits for a failed queue keeps
-/// what the others have sent it for up to a minute, also after its connection has closed.
+/// Checks the queues once before a reader consumes them. A channel that waits for a failed queue
+/// holds the other queues' deliveries for up to a minute, even after its connection has closed.
 pub async fn check_before_reading(intake: &VhostIntake, terms: &Negotiated) {
     let mut liveness = QueueHealthCheck::new(&intake.context.endpoint, &intake.vhost, terms);
     let queues = intake.working_queues().into_iter();
@@ -35,7 +35,7 @@ pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
     let mut next_front = 0;
     loop {
         tokio::time::sleep(PERIOD).await;
-        // The broker may have been upgraded.
+        // The check is rebuilt after a reconnect, because the broker may have been upgraded.
         if let (Ok(true), Some(terms)) = (connects.has_changed(), &*connects.borrow_and_update()) {
             liveness = Some(QueueHealthCheck::new(
                 &intake.context.endpoint,
@@ -66,7 +66,7 @@ pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
             };
             match verdict {
                 Ok(is_down) => intake.set_down(queue, is_down),
-                // The queue is missing or forbidden, which the reader mends or reports.
+                // The queue is missing or forbidden, which the reader repairs or reports.
                 Err(BrokerError::ChannelClosed(_)) => intake.set_down(queue, false),
                 Err(fault) => {
                     tracing::debug!(vhost = &**vhost, "cannot check the queues: {fault}");

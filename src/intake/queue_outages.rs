@@ -1,6 +1,6 @@
-//! Finding the queues of a vhost that have crashed or have no majority.
+//! Records which queues of a vhost have crashed or have no majority.
 //!
-//! The reader leaves those alone, because a request to one would block its channel for all queues.
+//! The reader avoids such a queue, because a request to it would block the channel for all queues.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use crate::names;
 #[derive(Default)]
 pub struct QueueOutages {
     down: watch::Sender<BTreeSet<String>>,
-    /// Those of the reader's last connection. Nothing is checked before it has had one.
+    /// This is what the reader's last connection negotiated. No queue is checked before the reader
+    /// has connected.
     negotiated: watch::Sender<Option<Arc<Negotiated>>>,
 }
 
@@ -31,7 +32,7 @@ impl QueueOutages {
         self.down.borrow().contains(queue)
     }
 
-    /// Says whether that is a change.
+    /// Records whether a queue is down, and returns true if that is a change.
     pub fn set(&self, queue: &str, is_down: bool) -> bool {
         self.down.send_if_modified(|down| match is_down {
             true => down.insert(queue.into()),
@@ -51,7 +52,8 @@ impl QueueOutages {
         })
     }
 
-    /// Waits until one more queue is down that the reader's connection may be waiting for.
+    /// Waits until another queue goes down that the reader's connection may be waiting for. Returns
+    /// the error with which to end that connection.
     pub async fn await_another(&self) -> BrokerError {
         let mut changes = self.changes();
         loop {

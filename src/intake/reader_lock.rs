@@ -1,7 +1,8 @@
-//! Making sure that one sidecar reads a vhost's queues.
+//! Makes sure that only one sidecar reads a vhost's queues.
 //!
-//! Two with different stores would each hold half of the messages, and miss half of the cancels.
-//! The lock is to consume from two empty queues, so it ends with its holder's channel.
+//! Two sidecars with different stores would each hold half of the messages, and miss half of the
+//! cancels. A sidecar holds the lock by consuming from two empty queues, so the lock ends with its
+//! holder's channel.
 //!
 //! - [`names::OWNER_ALIVE`] has a single active consumer, and counts only that one. It says whether
 //!   the lock is held, but not who won a race for it.
@@ -28,13 +29,16 @@ pub enum Ownership {
 
 #[derive(Debug)]
 pub struct Lock {
-    /// The count of [`names::OWNER`], with this sidecar and no rival in it.
+    /// This is the number of consumers of [`names::OWNER`], with this sidecar and no rival among
+    /// them.
     contenders: u32,
 }
 
-/// Unless the answer is [`Ownership::Ours`], drop the channel.
+/// Tries to take the lock, and returns who has it. The caller must drop the channel unless the
+/// result is [`Ownership::Ours`].
 pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, BrokerError> {
-    // The holder also consumes from a queue named for its store, which tells its peers.
+    // On a shared store, the holder also consumes from a queue that is named for the store. That
+    // consumer shows the other instances that a peer has the lock.
     let presence = format!("{}.{:016x}", names::OWNER, store.id());
     let expires = || vec![("x-expires", PRESENCE_EXPIRES_MS.into())];
     if let Some(lock) = try_lock(channel).await? {
@@ -57,7 +61,7 @@ pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, 
 
 async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
     loop {
-        // In this order, a rival that is already in the count has been seen to be alive.
+        // The count is read first, so that the check after it sees any live rival in that count.
         let before = contenders(channel).await?;
         let (alive, age) = topology::declare_with_version(channel, names::OWNER_ALIVE).await?;
         if alive.consumers > 0 || is_held_after_election(channel).await? {
@@ -73,8 +77,8 @@ async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
             return Ok(Some(Lock { contenders }));
         }
         // An outdated queue would keep the lock for a minute after the loss of its holder's node.
-        // Only the holder deletes it, and then competes for the new queue as any other sidecar does.
-        // The delete ends this sidecar's last consumer, and with it the channel.
+        // Only the holder deletes it, and then competes for the new queue as any other sidecar
+        // does. The delete ends this sidecar's last consumer, and with it the channel.
         channel.call(methods::stop_consuming(names::OWNER)).await?;
         let mut next = channel.connection.channel().await?;
         topology::delete_own_queue(&mut next, names::OWNER_ALIVE).await?;
@@ -82,8 +86,9 @@ async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
     }
 }
 
-/// A queue without a leader is reported as having no consumer. The broker makes a consumer that
-/// comes and goes wait for the leader, so the count after that is the queue's own.
+/// Returns true if the lock has a holder once its queue has a leader. A queue without a leader is
+/// reported as having no consumer. Adding and cancelling a consumer waits for the leader, so the
+/// count after that is accurate.
 async fn is_held_after_election(channel: &mut Channel) -> Result<bool, BrokerError> {
     channel.call(methods::consume(names::OWNER_ALIVE)).await?;
     channel
@@ -94,10 +99,10 @@ async fn is_held_after_election(channel: &mut Channel) -> Result<bool, BrokerErr
 }
 
 impl Lock {
-    /// Fails if another has taken the lock, as happens while this one's node is cut off.
+    /// Fails if another sidecar has taken the lock, as happens while this one's node is cut off.
     pub async fn check(&mut self, channel: &mut Channel) -> Result<(), BrokerError> {
         match contenders(channel).await? {
-            // A queue that does not answer in time is reported as having none.
+            // A queue that does not answer in time is reported as having no consumer.
             0 => {}
             count if count <= self.contenders => self.contenders = count,
             _ => {

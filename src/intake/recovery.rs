@@ -1,4 +1,4 @@
-//! What a vhost's reader learns from the fault that ends one connection, for the next one.
+//! Carries what a vhost's reader learns from the error that ends one connection over to the next.
 
 use std::time::Duration;
 
@@ -17,21 +17,22 @@ const WIDENINGS_MAX: u32 = 3;
 
 #[derive(Default)]
 pub struct Recovery {
-    /// The broker's limit for one channel, once it has been met.
+    /// This is the broker's limit on the consumers of one channel, once the reader has reached it.
     consumers_max: Option<usize>,
     short_connections: u32,
     suspects_poison: bool,
-    /// How many searches in a row have removed nothing.
+    /// This many searches in a row have removed nothing.
     failed_searches: u32,
-    /// With the readers that had a record then.
+    /// The next reader expects these repeats. The list names the readers that had an ack counter
+    /// when the channel crashed.
     expected: Option<(ExpectedRepeats, Vec<IntakeReader>)>,
     slow_pass: Option<SlowPass>,
     has_progressed: bool,
 }
 
-/// One pass through a queue's returned messages, one at a time, for an [obstructed](SearchOutcome) search.
-/// The readable ones are stored. Each of the others ends a connection and goes to the back, so
-/// those are all that is left to search.
+/// A slow pass reads a queue's returned messages one at a time, after a search was
+/// [obstructed](SearchOutcome). The readable messages are stored. Each of the others ends a
+/// connection and goes to the back, so only those are left to search.
 struct SlowPass {
     queue: String,
     left: u32,
@@ -61,7 +62,8 @@ impl Recovery {
         }
     }
 
-    /// Whether the last connection has dealt with an unreadable message, so that the next need not wait.
+    /// Returns true if the last connection dealt with an unreadable message, so that the backoff
+    /// can start anew. Clears that flag.
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.has_progressed)
     }
@@ -88,9 +90,11 @@ impl Recovery {
             return Ok(());
         }
         let lap = self.slow_pass.take();
-        // A search that breaks off can leave a queue out of order, so this is put back only at the end.
+        // A search that breaks off can leave a queue out of order, so the expected repeats are put
+        // back only at the end.
         let expected = self.expected.take();
-        // A search that missed may have had more returned messages before it than it looked at.
+        // The window doubles after a search that removed nothing, because the queue may have had
+        // more returned messages than that search looked at.
         let widest = u32::from(PREFETCH) << self.failed_searches.min(WIDENINGS_MAX);
         self.failed_searches = self.failed_searches.saturating_add(1);
         for queue in intake.working_queues() {
@@ -115,7 +119,7 @@ impl Recovery {
         Ok(())
     }
 
-    /// The only queue to read, one message at a time.
+    /// Returns the only queue to read during a slow pass, or `None` outside one.
     pub fn slow_pass_queue(&self) -> Option<&str> {
         self.slow_pass.as_ref().map(|lap| &*lap.queue)
     }
@@ -126,7 +130,7 @@ impl Recovery {
         }
     }
 
-    /// For when no returned message is left.
+    /// Ends the slow pass. Call this when no returned message is left.
     pub fn end_slow_pass(&mut self) {
         self.slow_pass = None;
     }
@@ -135,7 +139,8 @@ impl Recovery {
         self.expected = Some((expected, readers));
     }
 
-    /// Nothing is expected if another instance has read the queues meanwhile.
+    /// Takes the expected repeats. There are none if `readers` shows that another instance has read
+    /// the queues meanwhile.
     pub fn take_expected(&mut self, readers: &[IntakeReader]) -> ExpectedRepeats {
         let expected = self.expected.take().filter(|(_, known)| *known == readers);
         expected.map(|(expected, _)| expected).unwrap_or_default()

@@ -1,4 +1,4 @@
-//! Declaring a vhost's queues again, which mends them, and reporting their depths.
+//! Declares a vhost's queues again, which restores deleted ones, and reports their depths.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -13,16 +13,17 @@ use crate::telemetry::{Metrics, Notice};
 pub const REDECLARE_PERIOD: Duration = Duration::from_secs(5);
 const UNREAD_INTAKE: &str = "the queue x-delayed still takes messages, and with --no-intake nobody reads it: let it drain without that flag, then delete the queue and the exchange of that name";
 
-/// These always have a consumer, and the broker says 0 for a queue that does not answer. A check with
-/// a consumer of its own would pass for a rival.
+/// These queues always have a consumer, so a count of 0 shows that one does not answer. The usual
+/// health check adds a consumer, which would look like a rival for the lock.
 const LOCK_QUEUES: [&str; 2] = [names::OWNER, names::OWNER_ALIVE];
 
 pub struct Redeclarer<'a> {
     intake: &'a VhostIntake,
     last_at: Option<Instant>,
-    /// The broker logs an error for each look at a missing queue, so none follows the first.
+    /// The broker logs an error for each check of a missing queue, so the checks end once the
+    /// intake queue is found missing.
     may_have_unread_intake: bool,
-    /// Which of [`LOCK_QUEUES`] counted no consumer last time.
+    /// Each flag is true if that one of [`LOCK_QUEUES`] had no consumer at the last check.
     had_no_consumer: [bool; 2],
 }
 
@@ -52,7 +53,7 @@ impl<'a> Redeclarer<'a> {
         let expired = [names::EXPIRED, names::HELD].map(String::from);
         for queue in expired.into_iter().chain(self.intake.ingress_queues()) {
             let depth = topology::declare_exchange_and_queue(control, &queue).await?;
-            // Fronts share a series, since clients choose their names.
+            // All fronts share one metric series, because clients choose their names.
             let is_front = queue.starts_with(names::FRONT_PREFIX);
             let label = if is_front { names::front("*") } else { queue };
             *depths.entry(label).or_default() += i64::from(depth.messages);
@@ -80,7 +81,7 @@ impl<'a> Redeclarer<'a> {
     }
 }
 
-/// Removes the series that the reader of a vhost has set.
+/// Removes the metric series that the reader of a vhost has set.
 pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
     metrics.dead_letters.remove(vhost);
     for gauges in [

@@ -1,6 +1,6 @@
-//! Reporting that a vhost was served from another store, whose pending messages this one may lack.
+//! Reports that a vhost was served from another store, whose pending messages this one may lack.
 //!
-//! The value of [`Setting::Vhost`] is the time at which that was found, or empty.
+//! [`ServedVhost::replaced_at_ms`] keeps the time at which the other store was found.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use crate::telemetry::Notice;
 const REPORT_MS: u64 = 24 * 3_600_000;
 const ADVICE: &str = "Messages that were pending there are not delivered unless you import them. If the data folder is missing or --postgres-url has changed, go back to the old store";
 
-/// The command that records the vhost as served, unless the store has that already.
+/// Returns the command that records the vhost as served, and logs `other_store` if there is one.
+/// Returns `None` if the store has nothing new to record.
 pub fn record(context: &Context, vhost: &Arc<str>, other_store: Option<String>) -> Option<Command> {
     let replaced_at_ms = match other_store {
         Some(other_store) => {

@@ -1,12 +1,12 @@
-//! Making the requests for one id act in the order sent, when the broker delivers them in another.
+//! Makes the requests for one id act in the order sent, when the broker delivers them in another.
 //!
-//! A queue keeps the order of messages with the same priority, and so does the detour of those that
-//! expire there. Each such group is a [`OrderedGroup`]. Between streams only arrival stamps show the
+//! A queue keeps the order of messages with the same priority, and so does the path of those that
+//! expire there. Each such set is an [`OrderedGroup`]. Between groups, only arrival stamps show the
 //! order. The sidecar therefore remembers the stamp of each request, and drops a later delivery
 //! that the request would have undone, had the two come in order.
 //!
 //! Stamps come from the clocks of several nodes, so they are used as little as possible: never
-//! within a stream, never when they are equal, and only until the queue has been seen empty. After
+//! within a group, never when they are equal, and only until the queue has been seen empty. After
 //! that, nothing that a request has overtaken can still be in it.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,21 +21,21 @@ use tokio::time::Instant;
 use crate::message::Action;
 use crate::names;
 
-/// The most ids that a vhost remembers, at about 100 bytes each.
+/// A vhost remembers at most this many ids, at about 100 bytes each.
 const REMEMBERED_MAX: usize = 100_000;
-/// The time for deliveries to arrive that were under way when their queue was seen empty.
+/// Deliveries that were in transit when their queue was seen empty get this long to arrive.
 pub const DELIVERY_GRACE: Duration = Duration::from_millis(100);
-/// The time for an expired message to get from its queue to [`names::EXPIRED`].
+/// An expired message gets this long to move from its queue to [`names::EXPIRED`].
 const EXPIRY_GRACE: Duration = Duration::from_secs(5);
 
-/// The deliveries of one queue that the broker keeps in order.
+/// A group is a set of one queue's deliveries that the broker keeps in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OrderedGroup {
     pub priority: Option<u8>,
     pub has_expired: bool,
 }
 
-/// When a delivery reached the broker, and its delivery tag.
+/// An arrival stamp holds the time at which a message reached the broker, and its delivery tag.
 #[derive(Clone, Copy, Debug)]
 pub struct ArrivalStamp {
     pub stamp_ms: u64,
@@ -61,18 +61,18 @@ pub struct RequestOrder {
 struct QueueHistory {
     groups: BTreeMap<OrderedGroup, HashMap<u128, LastStamps>>,
     last_tag: u64,
-    /// The last request before the queue was seen empty, and when that was.
+    /// This is the tag of the last request before the queue was seen empty, and the time of that.
     emptied: Option<(u64, Instant)>,
-    /// What the requests up to this tag have overtaken has come, unless it expired.
+    /// Every message that the requests up to this tag have overtaken has come, unless it expired.
     drained_tag: u64,
-    /// `drained_tag` at the last sweep.
+    /// This was the value of `drained_tag` at the last sweep.
     swept_tag: u64,
 }
 
-/// The stamps of the last requests for an id, or zero.
+/// These are the stamps of the last requests for an id. A stamp is zero if there was no request.
 #[derive(Clone, Copy, Default)]
 struct LastStamps {
-    /// A cancel or a replacement, which undoes everything before it.
+    /// This is the stamp of the last cancel or replacement, which undoes every request before it.
     overrides_ms: u64,
     keep_ms: u64,
     tag: u64,
@@ -103,7 +103,7 @@ impl RequestOrder {
         }
     }
 
-    /// Notes a request, and says whether it must have no effect because a later one came first.
+    /// Records a request. Returns true if it must have no effect because a later one came first.
     pub fn is_overtaken(
         &mut self,
         (queue, stream): (String, OrderedGroup),
@@ -152,7 +152,7 @@ impl RequestOrder {
         act == RequestKind::Cancel && is_before_keep
     }
 
-    /// When to ask for the depths of the queues next.
+    /// Returns when to ask for the queues' depths next, or `None` if no request is remembered.
     pub fn next_poll_at(&self) -> Option<Instant> {
         let is_open = self.queues.values().any(|it| it.last_tag > it.drained_tag);
         let pause = if is_open {
@@ -163,7 +163,8 @@ impl RequestOrder {
         (!self.queues.is_empty()).then(|| self.polled_at + pause)
     }
 
-    /// Gives those of the `consumed` queues whose depth matters. Ask only when no reply is owed.
+    /// Returns those of the `consumed` queues whose depth matters. Call this only when no reply is
+    /// outstanding.
     pub fn queues_to_poll(&mut self, consumed: &BTreeSet<String>) -> Vec<String> {
         self.polled_at = Instant::now();
         for (name, queue) in &mut self.queues {
@@ -178,7 +179,7 @@ impl RequestOrder {
         consumed.iter().filter(matters).cloned().collect()
     }
 
-    /// Takes the broker's word for how many messages a queue has not yet delivered.
+    /// Records the broker's count of the messages that a queue has not yet delivered.
     pub fn on_depth(&mut self, name: &str, messages: u32) {
         if let Some(queue) = self.queues.get_mut(name) {
             if let Some((tag, _)) = queue.emptied.take_if(|it| it.1.elapsed() >= DELIVERY_GRACE) {
@@ -208,7 +209,8 @@ impl RequestOrder {
         });
     }
 
-    /// Halves the largest stream, so that a backlog does not push out the few cancels that overtook it.
+    /// Forgets the older half of the largest group, so that a backlog does not push out the few
+    /// cancels that overtook it.
     fn forget_oldest(&mut self) {
         let streams = self
             .queues
@@ -222,7 +224,7 @@ impl RequestOrder {
     }
 }
 
-/// Gives how many ids it has removed.
+/// Removes the ids whose last request has at most this tag, and returns how many it removed.
 fn forget_up_to(ids: &mut HashMap<u128, LastStamps>, tag: u64) -> usize {
     let before = ids.len();
     ids.retain(|_, seen| seen.tag > tag);

@@ -1,11 +1,11 @@
-//! The broker's copy of a vhost's settings, from which a new store learns its marks and fronts.
+//! Keeps a copy of a vhost's marks and fronts in the broker, so that a new store can find them.
 //!
 //! AMQP cannot list exchanges or queues, so one message in `x-delayed.settings` lists their names.
 //! A name in it counts only if the broker has that mark, front or vhost, so neither an old message
 //! nor a made-up one adds anything.
 //!
-//! The sidecar that holds the vhost's lock replaces the message when the settings change. One with
-//! another store adds a message of its own, which the holder then merges.
+//! The sidecar that holds the vhost's lock replaces the message when the settings change. A sidecar
+//! with another store adds a message of its own, which the holder then merges.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,10 +26,10 @@ use crate::message::Target;
 use crate::names;
 use crate::store::{Command, Front, Mark, ServedVhost};
 
-/// How long to wait for a message that was counted. Another sidecar may be reading it.
+/// A read waits this long for a message that was counted, because another sidecar may hold it.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often the holder of the lock looks for messages of others, and for the loss of its own.
+/// The holder of the lock looks this often for other sidecars' messages, and for a loss of its own.
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// The message is written again no sooner than this, plus [`PAUSE_PER_NAME`] for each name in it.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -39,27 +39,27 @@ const PERSISTENT: &[u8] = &[2];
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 struct SettingsMessage {
-    /// The id of the store that serves the vhost. Only the holder of the lock gives it.
+    /// This is the id of the store that serves the vhost. Only the holder of the lock writes it.
     store: Option<String>,
-    /// Whether a flag of that sidecar names the vhost.
+    /// This is true if a flag of the lock's holder names the vhost.
     is_configured: bool,
-    /// By exchange, the value of its setting.
+    /// These two maps hold the routing type of each mark and the kind of each front, by exchange.
     marks: BTreeMap<String, String>,
     fronts: BTreeMap<String, String>,
-    /// The other vhosts that are served. Only the default vhost lists them.
+    /// These other vhosts are served too. Only the default vhost's message lists them.
     vhosts: BTreeSet<String>,
 }
 
 pub struct SettingsCopy {
     context: Arc<Context>,
     vhost: Arc<str>,
-    /// What this process last wrote, or found written already.
+    /// This process last wrote this message, or found it written already.
     written: Option<SettingsMessage>,
-    /// What [`Self::restore`] has found, which is not adopted or reported a second time.
+    /// [`Self::restore`] found these messages, so they are not adopted or reported a second time.
     restored: Vec<SettingsMessage>,
 }
 
-/// The messages of the queue. They go back to it when this is dropped.
+/// These messages were read from the settings queue. They go back to it when this value is dropped.
 struct HeldMessages {
     channel: Channel,
     messages: Vec<SettingsMessage>,
@@ -76,8 +76,8 @@ impl SettingsCopy {
         }
     }
 
-    /// Whether a flag names the vhost at a sidecar with another store, and none does here. This one
-    /// then leaves the lock alone, also while that one restarts.
+    /// Returns true if a flag names the vhost at a sidecar with another store, and no flag does
+    /// here. This sidecar then does not take the lock, even while the other one restarts.
     pub async fn is_claimed_by_another(&self, link: &Connection) -> Result<bool, BrokerError> {
         if self.context.configured_vhosts.contains(&self.vhost) {
             return Ok(false);
@@ -88,7 +88,8 @@ impl SettingsCopy {
         read.requeue().await.map(|()| is_claimed)
     }
 
-    /// Gives the store what it lacks of the broker's copy. Only the holder of the lock calls this.
+    /// Adds the settings that the store lacks from the broker's copy. Only the holder of the lock
+    /// calls this.
     pub async fn restore(&mut self, link: &Connection) -> Result<(), BrokerError> {
         let read = declare_and_read(link).await?;
         self.adopt(&read.messages, true).await?;
@@ -118,8 +119,8 @@ impl SettingsCopy {
         }
     }
 
-    /// Brings the broker's copy up to date, after it has adopted what others have written there.
-    /// A failure is only logged, since the store has the settings.
+    /// Adopts what other sidecars have written to the broker's copy, and then updates that copy. A
+    /// failure is only logged, since the store has the settings.
     pub async fn update(&mut self, link: &Connection, holds_lock: bool) {
         if let Err(fault) = self.try_update(link, holds_lock).await {
             let vhost = &*self.vhost;
@@ -233,14 +234,16 @@ impl SettingsCopy {
         Ok(())
     }
 
-    /// For a mark from an import or an earlier release. The gateway puts those that it sets.
+    /// Declares the broker's mark for an exchange if it is missing, as after an import or an
+    /// upgrade. The gateway itself declares the marks that it sets.
     async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), BrokerError> {
         let turn = self.context.controls.acquire(&self.vhost).await?;
         let target = Target::new(self.vhost.clone(), exchange);
         let is_marked = || self.context.store.config().has::<Mark>(&target);
         if !marks::exists(&turn.connection, exchange).await? && is_marked() {
             marks::declare(&turn.connection, exchange).await?;
-            // A client may have deleted the exchange meanwhile, and made an ordinary one of its name.
+            // A client may have deleted the exchange meanwhile, and made an ordinary one of its
+            // name.
             if !is_marked() {
                 marks::remove(&turn.connection, exchange).await?;
             }
@@ -255,7 +258,7 @@ impl SettingsCopy {
     ) -> Result<bool, BrokerError> {
         let turn = self.context.controls.acquire(&self.vhost).await?;
         match look(&turn.connection, name).await {
-            // RabbitMQ answers so in place of 404 for a long name that is not ASCII.
+            // RabbitMQ answers 541 in place of 404 for a long name that is not ASCII.
             Err(BrokerError::ConnectionClosed(Close { code: 541, .. })) => Ok(false),
             answer => answer,
         }
@@ -272,7 +275,8 @@ impl SettingsCopy {
         }
     }
 
-    /// It goes by the connection for releases, since a broker alarm would stop the intake's.
+    /// Publishes the settings message on the connection for releases, because a broker alarm would
+    /// block the intake's connection if that published.
     async fn write(&self, content: &SettingsMessage) -> Result<(), BrokerError> {
         let mut lease = self
             .context
@@ -318,7 +322,8 @@ impl SettingsMessage {
 }
 
 impl HeldMessages {
-    /// Waits until the queue has the ack, and has taken back what was not acked.
+    /// Requeues the messages that were not acked, and waits until the queue has processed that and
+    /// any ack.
     async fn requeue(mut self) -> Result<(), BrokerError> {
         if let Some(tag) = self.last_tag {
             self.channel.send(methods::requeue_up_to(tag));
@@ -328,9 +333,10 @@ impl HeldMessages {
     }
 }
 
-/// Gives the number of messages.
+/// Declares the settings queue with its exchange, and returns the number of messages in it.
 async fn declare(channel: &mut Channel) -> Result<u32, BrokerError> {
-    // The message is written again if it expires, and must not reach a policy's dead-letter exchange.
+    // The message is written again if it expires, and must not reach a policy's dead-letter
+    // exchange.
     let arguments = vec![
         ("x-delivery-limit", topology::DELIVERY_LIMIT.into()),
         ("x-dead-letter-exchange", names::NOWHERE.into()),

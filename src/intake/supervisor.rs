@@ -1,4 +1,4 @@
-//! Starting a task for each vhost that is to be served.
+//! Starts a task for each vhost that is to be served.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,12 +10,12 @@ use super::vhost_intake::{Options, VhostIntake};
 use crate::context::Context;
 use crate::vhosts::VhostState;
 
-/// How often a vhost that is closed to xdelay's user is tried again, if clients log in there.
+/// A vhost that is closed to xdelay's user is tried again this often, if clients log in there.
 const DENIED_PERIOD: Duration = Duration::from_secs(5);
-/// How often a missing vhost is tried again, if the store has marks or fronts in it.
+/// A missing vhost is tried again this often, if the store has marks or fronts in it.
 const MISSING_PERIOD: Duration = Duration::from_secs(30);
 
-/// Reads until the sidecar stops, then acks what was stored.
+/// Reads every served vhost until the sidecar stops, and then acks what was stored.
 pub async fn run(context: Arc<Context>, options: Options) {
     let options = Arc::new(options);
     let (settings, served) = (context.store.config(), &context.vhost_states);

@@ -1,4 +1,4 @@
-//! What the reader of a vhost does about the user's policies on the sidecar's queues.
+//! Protects the sidecar's queues from the user's policies, and reports policies that drop messages.
 //!
 //! With `message-ttl` and no reader, a message expires in its queue, and again in
 //! [`names::EXPIRED`]. That queue dead-letters to [`names::HELD_ROUTE`], which exists only while a
@@ -17,20 +17,21 @@ use crate::{clock, names};
 const CANARY_PERIOD: Duration = Duration::from_secs(5);
 const WARNING: &str = "a RabbitMQ policy removes messages from xdelay's queues: run `xdelay doctor --definitions`, which prints a policy that exempts them";
 
-/// Lets the broker pass on what it has kept, for as long as the channel that this returns is open.
+/// Declares [`names::HELD_ROUTE`], so that the broker can pass on the expired messages that it has
+/// kept. The route exists for as long as the returned channel is open.
 pub async fn open_held_route(
     link: &Connection,
     outages: &QueueOutages,
 ) -> Result<Channel, BrokerError> {
-    // The broker, or the store, keeps what is sent to these two while they are replaced.
+    // The broker, or the store, keeps what is sent to these two queues while they are replaced.
     for queue in [names::EXPIRED, names::DEAD] {
         if !outages.is_down(queue) {
             topology::replace_if_outdated(link, queue).await?;
         }
     }
     topology::declare_exchange_and_queue(&mut link.channel().await?, names::HELD).await?;
-    // The exchange deletes itself with its only binding, and that goes with this queue. No message
-    // matches the binding, so all take the alternate exchange.
+    // The exchange is deleted with its only binding, which is deleted with this temporary queue. No
+    // message matches the binding, so all go to the alternate exchange.
     let anchor = names::temporary();
     let mut channel = link.channel().await?;
     for method in [
@@ -54,7 +55,8 @@ fn held_route() -> OwnedMethod {
     })
 }
 
-/// Reports each loss of the canary, and never returns: its faults are no reason to stop reading.
+/// Reports each loss of the canary's messages. This function never returns, because a failed check
+/// is no reason to stop reading.
 pub async fn watch_canary<T>(context: &Context, vhost: &str, link: &Connection) -> T {
     let lost_at = &context.metrics.canary_lost_timestamp_seconds;
     let lost_at = lost_at.with_label_values(&[vhost]);
@@ -94,7 +96,7 @@ async fn is_canary_lost(
     if state == CanaryState::Intact {
         return Ok(false);
     }
-    // An alarm would block the reader's acks if its own connection published.
+    // A broker alarm would block the reader's acks if the reader's own connection published.
     let own = Connection::open(&context.endpoint, vhost, "canary").await?;
     let was_whole = canary::declare_and_fill(&own, names::CANARY, Vec::new()).await?;
     own.close().await;

@@ -1,4 +1,4 @@
-//! Holds what the parts of one vhost's intake share: which queues it reads, and how healthy it is.
+//! Holds the state that the parts of one vhost's intake share, such as its queues and its health.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -18,9 +18,9 @@ use crate::vhosts::VhostState;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Whether each vhost has the `x-delayed` exchange and queue.
+    /// This is true if each vhost has the `x-delayed` exchange and queue.
     pub has_intake: bool,
-    /// The exchanges that have a front in every vhost that a flag names.
+    /// These exchanges have a front in every vhost that a flag names.
     pub fronts: Vec<String>,
     pub retry_backoff_ms: Vec<u64>,
 }
@@ -30,7 +30,8 @@ pub struct VhostIntake {
     pub options: Arc<Options>,
     pub vhost: Arc<str>,
     pub outages: QueueOutages,
-    /// How the reader itself fares. `None` until its first attempt has ended.
+    /// This is the reader's own health, apart from outages of queues. It is `None` until the
+    /// reader's first attempt has ended.
     reader_status: Mutex<Option<Result<(), String>>>,
 }
 
@@ -45,7 +46,7 @@ impl VhostIntake {
         }
     }
 
-    /// All queues that the reader consumes.
+    /// Returns all queues that the reader consumes.
     pub fn consumed_queues(&self) -> BTreeSet<String> {
         let mut queues = self.ingress_queues();
         queues.extend([names::EXPIRED, names::HELD].map(String::from));
@@ -58,7 +59,7 @@ impl VhostIntake {
         queues
     }
 
-    /// The queues that publishers' messages come in by.
+    /// Returns the queues through which publishers' messages come in.
     pub fn ingress_queues(&self) -> BTreeSet<String> {
         let stored = self
             .context

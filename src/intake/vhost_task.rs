@@ -1,4 +1,4 @@
-//! Runs one vhost's task, which connects, takes the lock, reads the queues, and reconnects after errors.
+//! Runs one vhost's task, which connects, takes the lock, reads, and reconnects after errors.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,17 +22,19 @@ use crate::vhosts::VhostState;
 
 const STANDBY_PERIOD: Duration = Duration::from_secs(1);
 const PEER_PERIOD: Duration = Duration::from_millis(250);
-/// How long the broker may take to free the lock of a lost connection.
+/// The broker may take this long to free the lock of a lost connection.
 const UNLOCK_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long the reader gets for its last acks when its connection has to end.
+/// The reader gets this long for its last acks when its connection has to end.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a poison search may go on then. One that breaks off leaves its queue out of order.
+/// A poison search gets this long to finish when its connection has to end. A search that breaks
+/// off leaves its queue out of order.
 const SEARCH_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a reader waits for the last one's consumers to go. A lost node's are counted until it is back.
+/// A reader waits this long for the previous reader's consumers to go. The consumers of a lost node
+/// are counted until that node is back.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl VhostIntake {
-    /// Gives the vhost back when the sidecar stops, or when the vhost need not be served.
+    /// Serves the vhost until the sidecar stops or the vhost need not be served. Returns its name.
     pub async fn run(self) -> Arc<str> {
         tokio::select! {
             () = self.keep_reading() => self.vhost.clone(),
@@ -67,8 +69,10 @@ impl VhostIntake {
         }
     }
 
-    /// A vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user
-    /// and has no mark or front. One that was served stays so if only some of the rights are missing.
+    /// Returns the state in which to stop serving the vhost after this error, or `None` to go on. A
+    /// vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user and
+    /// has no mark or front. A vhost that was served stays served if only some of the permissions
+    /// are missing.
     fn reason_to_leave(&self, fault: &BrokerError) -> Option<VhostState> {
         let settings = self.context.store.config();
         let has_marks = !settings.settings_in::<Mark>(&self.vhost).is_empty();
@@ -102,7 +106,8 @@ impl VhostIntake {
         Ok(())
     }
 
-    /// One connection's life. It ends well only when the sidecar stops.
+    /// Opens one connection and serves the vhost on it. Returns `Ok` only when the sidecar stops or
+    /// its store has failed.
     async fn run_connection(&self, recovery: &mut Recovery) -> Result<(), BrokerError> {
         let stop = &self.context.stop;
         let open = Connection::open(&self.context.endpoint, &self.vhost, "intake");
@@ -200,10 +205,10 @@ impl VhostIntake {
                     PEER_PERIOD
                 }
                 Ownership::Foreign => {
-                    // The channel may have a consumer on the lock, which must not stay for long.
+                    // The channel may have a consumer on the lock's queues, which must not stay.
                     drop(control);
                     copy.update(link, false).await;
-                    // Just after a fault, the holder may be this sidecar's own last connection.
+                    // Just after an error, the holder may be this sidecar's own last connection.
                     let has_failed =
                         self.context.vhost_states.state(&self.vhost) == Some(VhostState::Impaired);
                     if !has_failed || connected_at.elapsed() > UNLOCK_TIMEOUT {
@@ -213,7 +218,7 @@ impl VhostIntake {
                     STANDBY_PERIOD
                 }
             };
-            // Two that start together see each other, and must not come back together.
+            // Two sidecars that start together see each other, and must not retry at the same time.
             let jitter = broker::backoff().next().unwrap_or_default();
             tokio::time::sleep(pause + jitter).await;
         }
@@ -232,7 +237,8 @@ impl VhostIntake {
         let mut is_first = true;
         while !end.is_cancelled() {
             let now = health.borrow_and_update().clone();
-            // A connection's first ordinary reader starts at once, and looks out for late redeliveries.
+            // A connection's first ordinary reader starts at once, and checks for late
+            // redeliveries.
             let must_wait = match now {
                 Health::Ready => !is_first || recovery.suspects_poison(),
                 _ => now == Health::Full,
@@ -262,7 +268,7 @@ impl VhostIntake {
                 Health::Full => {
                     self.set_reader_status(Ok(()));
                     recovery.take_expected(&[]);
-                    // An unreadable message can be removed only when there is room for it.
+                    // An unreadable message can be removed only when the store has space for it.
                     match recovery.suspects_poison() {
                         true => _ = end.run_until_cancelled(health.changed()).await,
                         false => read_cancels(self, link, recovery.consumers_max(), end).await?,
@@ -276,7 +282,7 @@ impl VhostIntake {
         Ok(())
     }
 
-    /// Waits until the queues have taken back what the last reader held. Before that, a new consumer
+    /// Waits until the queues have requeued what the last reader held. Before that, a new consumer
     /// would get later messages first, and so a cancel ahead of its message.
     async fn await_handover(&self, link: &Connection) -> Result<(), BrokerError> {
         let all = async {
@@ -297,7 +303,7 @@ async fn keep_redeclaring(
     mut lock: Lock,
 ) -> Result<(), BrokerError> {
     loop {
-        // Nothing is due on this channel but the news that it has ended.
+        // The only event that can come on this channel is its end.
         match tokio::time::timeout(REDECLARE_PERIOD, control.next()).await {
             Ok(event) => drop(event?),
             Err(_) => {

@@ -1,8 +1,9 @@
 //! Writes a failed message as a dead letter, and turns a dead letter back into that message.
 //!
-//! A dead letter has the message's body and its headers as published. Headers from [`out`] say where
-//! it was going and why it failed. Whatever the broker would act on or strip is moved to such a
-//! header too. [`Outgoing::dead_letter`] writes this format, and [`DeadLetterView::undo`] undoes it.
+//! A dead letter has the message's body and its headers as published. Headers from [`out`] say
+//! where it was going and why it failed. Whatever the broker would act on or strip is moved to such
+//! a header too. [`Outgoing::dead_letter`] writes this format, and [`DeadLetterView::undo`] undoes
+//! it.
 
 use bytes::Bytes;
 
@@ -75,7 +76,7 @@ impl<'a> Outgoing<'a> {
 }
 
 impl<'a> DeadLetterView<'a> {
-    /// Unreadable properties count as empty.
+    /// Parses a dead letter's properties. Unreadable properties count as empty.
     pub fn parse(properties: &'a [u8]) -> Self {
         Self(Properties::parse(properties).unwrap_or_default())
     }
@@ -98,7 +99,8 @@ impl<'a> DeadLetterView<'a> {
         if let Some(expiration) = short(out::EXPIRATION) {
             properties.set(Property::Expiration, expiration);
         }
-        // Anyone could have written the header, so it counts only if release would have moved the name.
+        // Anyone could have written the header, so it counts only if release would have moved the
+        // name.
         let was_moved = |user: &&[u8]| only_user.is_some_and(|own| own.as_bytes() != *user);
         if let Some(user) = short(out::USER_ID).filter(was_moved) {
             properties.set(Property::UserId, user);
@@ -203,7 +205,8 @@ impl Failure {
 }
 
 /// Addresses a finished dead letter, which a policy has removed from its queue, back to that queue.
-/// Release then sends it with its headers unchanged. Returns the reason that the store shows for it.
+/// Release then sends it with its headers unchanged. Returns the reason that the store shows for
+/// it.
 pub fn prepare_return(envelope: &mut Envelope, due_ms: u64) -> Reason {
     envelope.route = Route::Queue {
         name: names::DEAD.into(),
@@ -224,8 +227,8 @@ pub fn wrap_unreadable(content: &Content) -> Content {
     wrap(properties, "application/vnd.xdelay.amqp-0-9-1", body)
 }
 
-/// Returns the content of the dead letter for a message that can be read only over AMQP 1.0. Its body
-/// is the message's sections.
+/// Returns the content of the dead letter for a message that can be read only over AMQP 1.0. Its
+/// body is the message's sections.
 pub fn wrap_amqp1(sections: Vec<u8>) -> Content {
     let content_type = "application/vnd.xdelay.amqp-1-0";
     wrap(Properties::default(), content_type, sections)

@@ -1,4 +1,4 @@
-//! Keeping a message's `x-death` whole across a release.
+//! Keeps a message's `x-death` complete across a release.
 //!
 //! A release is a new publish, and RabbitMQ 4 starts `x-death` anew at the first death after a
 //! publish. So a message that was dead-lettered to the sidecar leaves with a copy of its history in
@@ -32,11 +32,11 @@ const REJECTED: &str = "rejected";
 /// publish. A cycle there ends at this count.
 const UNPROVEN_CYCLE_COUNT: u32 = 100;
 
-/// One entry of `x-death`: how often the message died in one queue for one reason.
+/// An entry of `x-death` says how often the message died in one queue for one reason.
 #[derive(Clone, Debug)]
 struct DeathEntry {
     queue: Vec<u8>,
-    /// `None` for a reject.
+    /// The reason is `None` for a reject.
     reason: Option<Reason>,
     count: u32,
     time: u64,
@@ -45,31 +45,33 @@ struct DeathEntry {
     expiration: Option<u64>,
 }
 
-/// What happened to a message since its last release.
+/// This struct describes what has happened to a message since its last release.
 struct SinceRelease {
-    /// The exchange that it was released to.
+    /// The message was released to this exchange.
     exchange: Vec<u8>,
-    /// Its history at the release, newest first.
+    /// This was the message's history at the release, newest entry first.
     before: Vec<DeathEntry>,
-    /// The entries that are new or have grown.
+    /// These entries are new since the release, or have a higher count.
     new_deaths: Vec<DeathEntry>,
-    /// Whether the broker's record shows that these deaths began with the release.
+    /// This is true if the broker's record shows that the new deaths began with the release.
     follows_release: bool,
 }
 
-/// Dead-lettering has led a message back to a queue, with no reject on the way.
+/// In a cycle, dead-lettering has led a message back to a queue, with no reject on the way.
 #[derive(Debug)]
 pub struct DeadLetterCycle {
     pub queue: String,
     pub reason: Reason,
 }
 
-/// Prepares a message that came through `exchange` to be stored. The broker would drop a message
-/// that is in a cycle, but cannot see one that passes through the sidecar.
+/// Prepares a message that came through `exchange` to be stored, and returns the cycle that it is
+/// in, if any. The broker would drop a message that is in a cycle, but cannot see one that passes
+/// through the sidecar.
 pub fn join_and_flag(headers: &mut Table<'_>, exchange: &[u8]) -> Option<DeadLetterCycle> {
     let round = join(headers);
     match &round {
-        // It has not died since, and no binding brought it, so a consumer has copied the headers.
+        // The message has not died since its release, and no binding brought it, so a consumer has
+        // copied the headers.
         Some(round) if round.new_deaths.is_empty() && round.exchange != exchange => return None,
         Some(_) => {}
         None => {
@@ -83,8 +85,8 @@ pub fn join_and_flag(headers: &mut Table<'_>, exchange: &[u8]) -> Option<DeadLet
     round?.cycle()
 }
 
-/// Gives a message that [`join_and_flag`] has flagged its copy, for a release to this address. Any other
-/// copy is a publisher's, and is removed.
+/// Replaces the flag from [`join_and_flag`] with a copy of the history, for a release to this
+/// exchange and routing key. Any other copy is a publisher's, and is removed.
 pub fn attach_copy(headers: &mut Table<'_>, exchange: &[u8], routing_key: &[u8]) {
     let Some(is_flagged) = headers.get_exact(out::DEATHS).map(|it| it.kind == b't') else {
         return;
@@ -103,21 +105,21 @@ pub fn attach_copy(headers: &mut Table<'_>, exchange: &[u8], routing_key: &[u8])
     }
 }
 
-/// Whether encoded properties may have a copy, without parsing them.
+/// Returns true if encoded properties may have a copy of the history. This does not parse them.
 pub fn may_have_copy(properties: &[u8]) -> bool {
     properties
         .windows(out::DEATHS.len())
         .any(|it| it == out::DEATHS.as_bytes())
 }
 
-/// Makes `x-death` whole, and removes the copy. Says whether there was one.
+/// Completes `x-death` from the copy, and removes the copy. Returns true if there was a copy.
 pub fn restore(headers: &mut Table<'_>) -> bool {
     let has_copy = headers.get_exact(out::DEATHS).is_some();
     join(headers);
     has_copy
 }
 
-/// Removes the copy, and adds it to `x-death` if the broker has started anew. Gives `None` if the
+/// Removes the copy, and adds it to `x-death` if the broker has started anew. Returns `None` if the
 /// message has no copy of its own.
 fn join(headers: &mut Table<'_>) -> Option<SinceRelease> {
     let copy = headers.get_exact(out::DEATHS)?.clone();
@@ -141,7 +143,8 @@ fn join(headers: &mut Table<'_>) -> Option<SinceRelease> {
     }
     let mut follows_release = since.iter().any(names_release);
     if is_continued {
-        // A continued entry has the address of its first death. RabbitMQ 3.13 gives the last one's.
+        // A continued entry has the exchange and keys of its first death. From RabbitMQ 3.13, a
+        // separate header gives the exchange of the last death.
         follows_release |= since.first().is_some_and(|it| it.exchange != exchange)
             && field_bytes(headers, LAST_DEATH_EXCHANGE).as_ref() == Some(&exchange);
     } else if follows_release {
@@ -162,7 +165,7 @@ fn join(headers: &mut Table<'_>) -> Option<SinceRelease> {
     })
 }
 
-/// The history that the broker would have written, had there been no release in between.
+/// Returns the history that the broker would have written, had there been no release in between.
 fn merge(before: &[DeathEntry], since: &[DeathEntry]) -> Vec<DeathEntry> {
     let newer = since.iter().map(|new| match new.find_in(before) {
         Some(old) => DeathEntry {
@@ -176,7 +179,8 @@ fn merge(before: &[DeathEntry], since: &[DeathEntry]) -> Vec<DeathEntry> {
 }
 
 impl SinceRelease {
-    /// The broker's rule: the message has died in the same queue before, and no reject lies between.
+    /// Returns the cycle that the message is in, by the broker's rule: the message has died in the
+    /// same queue before, and no reject lies between.
     fn cycle(self) -> Option<DeadLetterCycle> {
         if self.new_deaths.iter().any(|it| it.reason.is_none()) {
             return None;
@@ -193,15 +197,16 @@ impl SinceRelease {
     }
 }
 
-/// The reason that the broker gives for a death, unless that is a reject.
+/// Parses the reason that the broker gives for a death. Returns `None` for a reject, and for a
+/// reason that is unknown.
 pub fn automatic_reason(reason: &str) -> Option<Reason> {
     let reasons = [Reason::Expired, Reason::Maxlen, Reason::DeliveryLimit];
     reasons.into_iter().find(|it| it.as_str() == reason)
 }
 
 impl DeathEntry {
-    /// Takes only what the broker could have written. RabbitMQ 3.13 closes the connection of a
-    /// publisher whose `x-death` has another reason or a malformed expiration.
+    /// Parses an entry, if the broker could have written it. RabbitMQ 3.13 closes the connection of
+    /// a publisher whose `x-death` has another reason or a malformed expiration.
     fn parse(value: &Value<'_>) -> Option<Self> {
         let fields = value.as_table()?;
         let keys = fields.get_exact("routing-keys")?.as_array()?;
@@ -242,7 +247,7 @@ impl DeathEntry {
         Value::table(&fields).into_owned()
     }
 
-    /// The entry for the same queue and reason.
+    /// Returns the one of `entries` that has the same queue and reason.
     fn find_in<'a>(&self, entries: &'a [Self]) -> Option<&'a Self> {
         entries
             .iter()

@@ -1,4 +1,4 @@
-//! A message as the sidecar stores it: an [`Envelope`], and a body that is kept apart from it.
+//! Defines a message as the sidecar stores it: an [`Envelope`], and a body that is kept apart.
 //!
 //! An encoded envelope is part of the stores' formats. It is the byte [`VERSION`], followed in
 //! postcard by the protocol, the route, the routing key, a list of optional [`Field`]s and the
@@ -44,8 +44,8 @@ pub enum Protocol {
     Amqp091,
 }
 
-/// An optional field of an envelope takes no bytes while it is absent. An envelope with a field that
-/// this version does not know is unreadable, so that a retry cannot silently drop the field.
+/// An optional field of an envelope takes no bytes while it is absent. An envelope with a field
+/// that this version does not know is unreadable, so that a retry cannot silently drop the field.
 #[derive(Serialize, Deserialize)]
 enum Field {
     MaxLatenessMs(u64),
@@ -198,7 +198,8 @@ impl Envelope {
     }
 
     /// Converts a payload of version 0.2, which holds a whole message, to an encoded envelope and a
-    /// body. An unreadable payload becomes an unreadable envelope, so that none of its bytes is lost.
+    /// body. An unreadable payload becomes an unreadable envelope, so that none of its bytes is
+    /// lost.
     pub fn split_released(payload: &Bytes) -> (Bytes, Bytes) {
         let Ok((route, routing_key, max_lateness_ms, failure, properties, body)) =
             postcard::from_bytes(payload)
@@ -217,8 +218,8 @@ impl Envelope {
     }
 
     /// Returns the scope that an id is unique in, beside its target. The argument is the first
-    /// kilobyte or more of an encoded envelope, or of a payload of version 0.2. The scope is empty if
-    /// those bytes are unreadable.
+    /// kilobyte or more of an encoded envelope, or of a payload of version 0.2. The scope is empty
+    /// if those bytes are unreadable.
     ///
     /// The scope is the routing key. For [`Route::Bound`] it also has the source exchange, because
     /// whoever may write only there must not cancel or replace a message that came another way.

@@ -1,4 +1,4 @@
-//! Header names.
+//! Names the headers that the sidecar reads and writes.
 
 pub const DELAY: &str = "x-delay";
 pub const UNTIL: &str = "x-delay-until";
@@ -8,14 +8,14 @@ pub const MAX_LATENESS: &str = "x-delay-max-lateness";
 pub const ID: &str = "x-delay-id";
 pub const IF_EXISTS: &str = "x-delay-if-exists";
 pub const CANCEL: &str = "x-delay-cancel";
-/// Another spelling of [`UNTIL`]. From RabbitMQ 4.4 on, a quorum queue acts on it too.
+/// This header is another spelling of [`UNTIL`]. From RabbitMQ 4.4, a quorum queue acts on it too.
 pub const DELIVERY_TIME: &str = "x-opt-delivery-time";
 
 /// A header whose name starts like this is invalid unless it is in [`CONSUMED`].
 pub const PREFIX: &str = "x-delay-";
 
-/// The headers that are removed at release. Frameworks copy headers from a received message onto
-/// new ones, where these would act again.
+/// These headers are removed at release. Frameworks copy headers from a received message onto new
+/// ones, where these would act again.
 pub const CONSUMED: [&str; 8] = [
     UNTIL,
     DELIVERY_TIME,
@@ -30,10 +30,10 @@ pub const CONSUMED: [&str; 8] = [
 /// These headers list further routing keys, to which the broker routes copies of a message.
 pub const COPIES: [&str; 2] = ["CC", "BCC"];
 
-/// What a quorum queue adds to a message that it delivers.
+/// A quorum queue adds these headers to a message that it delivers.
 pub const QUEUE_ADDED: [&str; 2] = ["x-delivery-count", "x-acquired-count"];
 
-/// The headers that the sidecar adds.
+/// The sidecar adds these headers to the messages that it sends.
 pub mod out {
     pub const DUE: &str = "x-delayed-due";
     pub const RECEIPT: &str = "x-delayed-receipt";
@@ -48,12 +48,13 @@ pub mod out {
     pub const EXPIRATION: &str = "x-delayed-expiration";
     pub const BCC: &str = "x-delayed-bcc";
     pub const DELIVERY_TIME: &str = "x-delayed-delivery-time";
-    /// The exchanges that a message has been released to, while bindings lead it from one to the next.
+    /// This header lists the exchanges that a message has been released to, while bindings lead it
+    /// from one to the next.
     pub const VIA: &str = "x-delayed-via";
-    /// A copy of `x-death`, which RabbitMQ 4 would otherwise forget at the next death.
+    /// This header holds a copy of `x-death`, which RabbitMQ 4 would forget at the next death.
     pub const DEATHS: &str = "x-delayed-deaths";
-    /// On an unreadable message, how much of the dead letter's body is its encoded properties.
+    /// This header says how many bytes of an unreadable message's dead letter are its properties.
     pub const PROPERTIES_BYTES: &str = "x-delayed-properties-bytes";
-    /// On the reply to a cancel.
+    /// This header holds the outcome of a cancel, in the reply to that cancel.
     pub const OUTCOME: &str = "x-delayed-outcome";
 }

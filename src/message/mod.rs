@@ -1,5 +1,6 @@
-//! What a delayed message means: the headers that schedule it, the form it is stored in, and the
-//! headers it leaves with. Everything here is a plain function of its input and the time.
+//! Defines a delayed message: the headers that schedule it, the form in which it is stored, and the
+//! headers with which it is released. Everything here is a plain function of its input and the
+//! time.
 
 pub mod dead_letter;
 pub mod death_history;

@@ -1,15 +1,16 @@
-//! The properties that a message leaves with.
+//! Builds the properties with which a message is released.
 
 use super::headers::{self, out};
 use super::{Envelope, Receipt, Route, time};
 use crate::amqp::{Malformed, Properties, Property, Value};
 use crate::{clock, names};
 
-/// The most that release adds to the properties of a message that reaches its target. One that
-/// was dead-lettered to the sidecar also gets a copy of its [history](super::death_history).
+/// Release adds at most this many bytes to the properties of a message that reaches its target. A
+/// message that was dead-lettered to the sidecar also gets a copy of its
+/// [history](super::death_history).
 pub const ADDED_HEADERS_MAX: usize = 512;
 
-/// A stored message on its way out.
+/// This struct describes a stored message that is being released.
 #[derive(Clone, Copy, Debug)]
 pub struct Outgoing<'a> {
     pub envelope: &'a Envelope,
@@ -17,7 +18,7 @@ pub struct Outgoing<'a> {
     pub receipt: Receipt,
     pub due_ms: u64,
     pub id: Option<&'a [u8]>,
-    /// The only `user_id` that the broker takes from the sidecar, unless it takes any.
+    /// The broker takes only this `user_id` from the sidecar. With `None`, it takes any.
     pub only_user: Option<&'a str>,
 }
 
@@ -30,7 +31,7 @@ impl Envelope {
 }
 
 impl<'a> Outgoing<'a> {
-    /// For the message's target.
+    /// Returns the properties with which the message goes to its target.
     pub fn delivery(self) -> Result<Properties<'a>, Malformed> {
         if self.envelope.route == Route::Reply || self.envelope.is_returning_dead_letter() {
             return Properties::parse(&self.envelope.properties);
@@ -44,7 +45,7 @@ impl<'a> Outgoing<'a> {
             }
         }
         if let Route::Queue { attempt, .. } = self.envelope.route {
-            // Copies went to the other queues the first time round.
+            // The first publish has already sent the copies to the other queues.
             table.0.retain(|(name, _)| !matches!(*name, b"CC" | b"BCC"));
             table.set(out::EXCHANGE, Value::text(self.exchange.as_bytes()));
             if let Some(attempt) = attempt {
@@ -54,8 +55,8 @@ impl<'a> Outgoing<'a> {
         Ok(properties)
     }
 
-    /// For a queue that only the default exchange can reach. After its first retry, only the
-    /// message's own header still names the exchange that it first came through.
+    /// Returns the properties for a queue that only the default exchange can reach. After the first
+    /// retry, only the message's own header still names the exchange that it first came through.
     pub fn delivery_by_default_exchange(self) -> Result<Properties<'a>, Malformed> {
         let mut properties = self.delivery()?;
         let stored = Properties::parse(&self.envelope.properties)?.headers;
@@ -80,7 +81,8 @@ impl<'a> Outgoing<'a> {
             out::RECEIPT,
             Value::text(self.receipt.to_string().into_bytes()),
         );
-        // A consumer trusts these two, so a publisher's own must not pass for the sidecar's.
+        // A consumer trusts these two headers, so a publisher's own must not pass for the
+        // sidecar's.
         table.remove(out::ID);
         table.remove(out::USER_ID);
         if let Some(id) = self.id {

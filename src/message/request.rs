@@ -1,4 +1,4 @@
-//! Reading what a publisher asks for from a message's headers.
+//! Reads what a publisher asks for from a message's headers.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use jiff::SignedDuration;
 use super::{headers, time};
 use crate::amqp::{SHORT_STRING_MAX, Table, Value};
 
-/// The `x-delay*` headers of one message, checked.
+/// An action is what the `x-delay*` headers of one message ask for, once they have been checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     Schedule(Schedule),
@@ -18,20 +18,21 @@ pub enum Action {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {
-    /// Never before the arrival, and equal to it when there is no delay.
+    /// The due time is never before the arrival, and is equal to it when there is no delay.
     pub due_ms: u64,
     pub max_lateness_ms: Option<u64>,
     pub id: Option<Bytes>,
-    /// Whether a pending message with the same id stays, rather than being replaced.
+    /// This is true if a pending message with the same id stays, and is not replaced.
     pub keep_existing: bool,
 }
 
-/// A header that cannot be acted on. The text names it, its value, and what would do.
+/// This error says why a request cannot be acted on. For a bad header, the text names the header,
+/// its value, and what would be valid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);
 
-/// A message's headers, to be read as a request.
+/// This view reads a message's headers as a request.
 #[derive(Clone, Copy, Debug)]
 pub struct RequestHeaders<'a>(pub &'a Table<'a>);
 
@@ -76,7 +77,7 @@ impl<'a> RequestHeaders<'a> {
         }))
     }
 
-    /// The target exchange that the headers name.
+    /// Returns the target exchange that the headers name.
     pub fn exchange(self) -> Result<Option<&'a str>, Invalid> {
         self.read(headers::EXCHANGE, NAME_FORMS, |value| {
             // The broker drops line breaks from the names it is given, and so finds the exchange.
@@ -116,7 +117,7 @@ impl<'a> RequestHeaders<'a> {
         )))
     }
 
-    /// The time that the headers name, and the header that names it.
+    /// Returns the name of the header that gives an absolute due time, and that time.
     fn until(self) -> Result<Option<(&'static str, i64)>, Invalid> {
         let (own, other) = (headers::UNTIL, headers::DELIVERY_TIME);
         let until = self.read(own, time::INSTANT_FORMS, time::instant)?;
@@ -151,7 +152,8 @@ impl<'a> RequestHeaders<'a> {
         )))
     }
 
-    /// Parses a header. Given twice, as it can be in two letter cases, it has to agree with itself.
+    /// Parses a header. If it is given twice, as it can be in two letter cases, the values must
+    /// agree.
     fn read<T: PartialEq>(
         self,
         name: &str,
@@ -182,7 +184,7 @@ pub fn parse_id(value: &Value<'_>) -> Option<Bytes> {
     (1..=SHORT_STRING_MAX).contains(&id.len()).then_some(id)
 }
 
-/// Shows a value in an error: short, and with control characters escaped.
+/// Returns a value as text for an error, shortened and with control characters escaped.
 pub fn describe(value: &Value<'_>) -> String {
     const SHOWN: usize = 48;
     if let Some(text) = value.as_bytes() {

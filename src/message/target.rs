@@ -1,4 +1,4 @@
-//! Where a message goes, and the name it is known by on the way.
+//! Defines a message's target, where it goes, and its receipt, which identifies it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::names;
 
-/// An exchange in a vhost: the unit of ordering, rate, pausing and failure.
+/// A target is an exchange in a vhost. It is the unit of ordering, rate, pausing and failure.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Target {
     pub vhost: Arc<str>,
@@ -23,13 +23,13 @@ impl Target {
         }
     }
 
-    /// Stands for all targets in a setting. No vhost has an empty name.
+    /// Returns the value that stands for all targets in a setting. No real vhost has an empty name.
     pub fn everything() -> &'static Self {
         static EVERYTHING: LazyLock<Target> = LazyLock::new(|| Target::new("", ""));
         &EVERYTHING
     }
 
-    /// Where this vhost's dead letters wait until the broker has them.
+    /// Returns the target under which this vhost's dead letters wait until the broker has them.
     pub fn dead_letters(&self) -> Self {
         Self::new(self.vhost.clone(), names::DEAD)
     }
@@ -39,7 +39,8 @@ impl Target {
     }
 }
 
-/// Names one stored message for good: the store that first accepted it, and its number there.
+/// A receipt identifies one stored message permanently. It holds the id of the store or the intake
+/// reader that first accepted the message, and the message's number there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Receipt {
     pub origin: u64,

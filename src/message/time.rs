@@ -1,4 +1,4 @@
-//! Reading durations and instants as people and client libraries write them.
+//! Reads durations and instants as people and client libraries write them.
 //!
 //! Results are milliseconds, rounded up. Numbers too large for 64 bits saturate, so that the check
 //! against the longest delay refuses them.
@@ -12,16 +12,17 @@ pub const DURATION_FORMS: &str =
 pub const INSTANT_FORMS: &str = "RFC 3339 with an offset, such as 2030-01-31T09:00:00Z, or a Unix time from 2001 on, in seconds or milliseconds";
 pub const MILLISECOND_INSTANT_FORMS: &str = "a Unix time from 2001 on, in milliseconds";
 
-/// The end of the year 9998, past which a due time could not be written as RFC 3339.
+/// This is the end of the year 9998, past which a due time could not be written as RFC 3339.
 pub const LAST_DUE_MS: u64 = 253_370_764_799_999;
 
 /// The broker takes no `expiration` beyond ten years.
 pub const EXPIRATION_MAX_MS: u64 = 315_360_000_000;
 
-/// Unix times below this are seconds. In milliseconds it is 1973; in seconds, the year 5138.
+/// A Unix time below this number is in seconds. The number means 1973 in milliseconds, and the year
+/// 5138 in seconds.
 const SECONDS_BELOW: f64 = 1e11;
 
-/// The start of 2001. A smaller number is more likely a delay, or a time in another unit.
+/// This is the start of 2001. A smaller number is more likely a delay, or a time in another unit.
 const FIRST_UNIX_TIME_MS: i64 = 978_307_200_000;
 
 pub fn duration(value: &Value<'_>) -> Option<i64> {
@@ -91,14 +92,14 @@ pub fn parse_instant(text: &str) -> Option<i64> {
     Some(nanoseconds_to_ms(time.as_nanosecond()))
 }
 
-/// Parses a duration given as a setting, where a negative one means nothing.
+/// Parses a duration that is given as a setting, and refuses a negative one.
 pub fn parse_duration_flag(text: &str) -> Result<u64, String> {
     parse_duration(text)
         .and_then(|milliseconds| u64::try_from(milliseconds).ok())
         .ok_or_else(|| format!("give {DURATION_FORMS}"))
 }
 
-/// Whether a unit is `M` alone, with neither hours nor the `T` of ISO 8601 before it.
+/// Returns true if a unit is `M` alone, with neither hours nor the `T` of ISO 8601 before it.
 fn may_mean_months(text: &str) -> bool {
     let mut units = text.split(|letter: char| !letter.is_ascii_alphabetic());
     let before = text.split('M').next().unwrap_or_default();
@@ -109,7 +110,8 @@ fn unix_time(number: f64) -> Option<i64> {
     unix_milliseconds(number * if number < SECONDS_BELOW { 1e3 } else { 1.0 })
 }
 
-/// Zero stays, since it is what many clients send for a time that is not set.
+/// Returns a Unix time rounded up, or `None` if it is before 2001. Zero is accepted, because many
+/// clients send it for a time that is not set.
 fn unix_milliseconds(number: f64) -> Option<i64> {
     round_up(number).filter(|&time_ms| number == 0.0 || time_ms >= FIRST_UNIX_TIME_MS)
 }

@@ -1,17 +1,19 @@
-//! When a reader acks, and how it finds out that the broker has its acks. This does no I/O.
+//! Decides when a reader acks, and finds out when the broker has its acks. This module does no I/O.
 //!
 //! AMQP does not answer an ack, and a message whose ack was lost comes in again. If its id had been
 //! cancelled meanwhile, that copy would be delivered. So the store refuses such a cancel until the
-//! reader's [record](super::ack_counter) covers the message's delivery tag.
+//! reader's [ack counter](super::ack_counter) covers the message's delivery tag.
 //!
-//! A round waits a moment, asks the queues something that they answer behind the acks, and moves
-//! the record on. The records of earlier readers end when no more redeliveries come.
+//! The counter advances in rounds. A round waits briefly, asks the queues for their depths, which
+//! they report only after processing the acks, and then writes the counter. The counters of earlier
+//! readers are removed when no more redeliveries come.
 //!
-//! An ack that a crash of the channel loses doubles its messages, unless [`repeats`] can show the
-//! loss. Where it could not, the ack waits for a ping to show that the channel is alive.
+//! If a crash of the channel loses an ack, its messages are stored twice, unless [`repeats`] can
+//! prove the loss. An ack whose loss could not be proved waits for a ping to show that the channel
+//! is alive.
 //!
-//! The caller reports each event with an `on_` method, and then does what [`Acks::next`] gives until
-//! that is `None`. It calls `next` again at [`Acks::wake_at`].
+//! The caller reports each event with an `on_` method, and then runs the actions that
+//! [`Acks::next`] returns until there is none. It calls `next` again at [`Acks::wake_at`].
 
 mod repeats;
 #[cfg(test)]
@@ -27,14 +29,14 @@ use crate::amqp::methods::QueueCounts;
 pub use repeats::ExpectedRepeats;
 use repeats::Repeats;
 
-/// For a queue to make an ack durable, which it may do after it has answered.
+/// A queue gets this long to make an ack durable, which it may do after it has answered.
 const GRACE: Duration = Duration::from_millis(20);
-/// On a shared store, every instance has to hear of each round.
+/// Rounds are slower on a shared store, because every instance has to be notified of each one.
 const SHARED_GRACE: Duration = Duration::from_millis(100);
-/// For a queue to take back what a lost reader held.
+/// A queue gets this long to requeue the messages that a lost reader held.
 const REDELIVERY_GRACE: Duration = Duration::from_millis(500);
-/// From RabbitMQ 4.3, that takes an outdated queue a minute if the reader's node is lost. The consumer
-/// is counted meanwhile, and for as long as the node stays away.
+/// From RabbitMQ 4.3, an outdated queue takes a minute to requeue messages if their reader's node
+/// is lost. The queue counts that reader's consumer meanwhile, and until the node is back.
 const LOST_NODE_GRACE: Duration = Duration::from_secs(90);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -45,9 +47,11 @@ pub enum AckAction {
     Ping,
     /// Ask this queue for its depth, and call [`Acks::on_depth`].
     RequestDepth(String),
-    /// Store this in the reader's record, and call [`Acks::on_counter_written`].
+    /// Write the reader's ack counter, remove those of earlier readers if `ends_earlier` is true,
+    /// and call [`Acks::on_counter_written`].
     WriteCounter { covered: u64, ends_earlier: bool },
-    /// The last action after [`Acks::finish`]. It says whether the queues have all of the acks.
+    /// This is the last action after [`Acks::finish`]. It says whether the queues have all the
+    /// acks.
     End { has_all_acks: bool },
 }
 
@@ -55,15 +59,17 @@ pub struct Acks {
     grace: Duration,
     started: Instant,
     earlier: EarlierReaders,
-    /// While [`EarlierReaders::Gone`], the queues that may have messages to deliver again, and whether each
-    /// has answered since. A first delivery behind that answer, or a depth of 0, shows that it has none.
+    /// During [`EarlierReaders::Gone`], these queues may have messages to redeliver. The flag is
+    /// true once a queue has reported its depth. A first delivery after that report, or a depth of
+    /// 0, shows that the queue has no such message left.
     returning: BTreeMap<Bytes, bool>,
     queues: BTreeSet<String>,
-    /// Whether `queues` has every queue that an earlier reader may have read.
+    /// This is true if `queues` has every queue that an earlier reader may have read.
     reads_all: bool,
     replies_owed: usize,
     depth_requests: VecDeque<String>,
-    /// By queue, its last delivery with an id, unless the record covers that.
+    /// This map holds the tag of each queue's last delivery with an id, until the counter covers
+    /// it.
     uncovered_ids: BTreeMap<Bytes, u64>,
     repeats: Repeats,
     last_redelivered: u64,
@@ -72,29 +78,30 @@ pub struct Acks {
     last_ackable: u64,
     last_acked: u64,
     last_processed: u64,
-    /// What the record covers, which is at most `last_acked`.
+    /// The ack counter covers the deliveries up to this tag, which is at most `last_acked`.
     covered: u64,
-    /// `last_stored` and `last_acked` when the unanswered ping was sent.
+    /// These were `last_stored` and `last_acked` when the unanswered ping was sent.
     ping: Option<(u64, u64)>,
     round: Round,
-    /// The fewest and the most consumers that a queue has reported since the last round.
+    /// These are the fewest and the most consumers that a queue has reported since the last round.
     consumers: (u32, u32),
     is_finishing: bool,
 }
 
-/// The readers before this one that still have a record.
+/// This is what is known of the readers before this one that still have an ack counter.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum EarlierReaders {
     None,
     MayHoldMessages,
-    /// A round saw no consumer of theirs. What they held may still wait for this reader's credit.
+    /// A round saw no consumer of an earlier reader. The messages that those readers held may still
+    /// be waiting for this reader's prefetch credit.
     Gone,
-    /// The queues have sent all that they held. An answer can overtake those deliveries, so it takes
-    /// one more round.
+    /// The queues have sent all that earlier readers held. A depth reply can overtake those
+    /// deliveries, so one more round is needed.
     Redelivered,
 }
 
-/// With the last delivery that had been acked when it began.
+/// A round advances the ack counter. Its tag is the last one that was acked when the round began.
 #[derive(Clone, Copy)]
 enum Round {
     None,
@@ -142,7 +149,7 @@ impl Acks {
         &self.queues
     }
 
-    /// Whether messages that an earlier reader held can still come.
+    /// Returns true if messages that an earlier reader held can still come.
     pub fn expects_redeliveries(&self) -> bool {
         self.earlier != EarlierReaders::None
     }
@@ -151,11 +158,12 @@ impl Acks {
         self.replies_owed == 0
     }
 
-    /// The reader now consumes these queues. Each of its `requests` gets an [`Self::on_reply`].
+    /// Records which queues the reader now consumes. The caller must call [`Self::on_reply`] for
+    /// the reply to each of the `requests`.
     pub fn on_subscribe(&mut self, queues: BTreeSet<String>, reads_all: bool, requests: usize) {
         if self.earlier != EarlierReaders::None && (requests > 0 || !reads_all) {
             self.earlier = EarlierReaders::MayHoldMessages;
-            // A round that has asked already says nothing of the new queues.
+            // A round that has already begun proves nothing about the new queues.
             if matches!(self.round, Round::Waiting(..) | Round::Asked(_)) {
                 self.round = Round::None;
             }
@@ -164,7 +172,8 @@ impl Acks {
         self.replies_owed += requests;
     }
 
-    /// Says whether an earlier reader has stored the message, which then only needs its ack.
+    /// Records a delivery. Returns true if an earlier reader has stored the message, which then
+    /// only needs its ack.
     pub fn on_delivery(
         &mut self,
         queue: &[u8],
@@ -181,7 +190,7 @@ impl Acks {
             .on_delivery(queue, tag, fingerprint, redelivered)
     }
 
-    /// The delivery is a message with an id.
+    /// Records that the delivery with this tag is a message with an id.
     pub fn on_id(&mut self, queue: &[u8], tag: u64) {
         match self.uncovered_ids.get_mut(queue) {
             Some(last) => *last = tag,
@@ -193,7 +202,7 @@ impl Acks {
         }
     }
 
-    /// All deliveries up to this tag are durable.
+    /// Records that all deliveries up to this tag are durable.
     pub fn on_commit(&mut self, tag: u64) {
         self.last_stored = tag;
     }
@@ -209,7 +218,8 @@ impl Acks {
         self.replies_owed = self.replies_owed.saturating_sub(1);
     }
 
-    /// A queue counts this reader. The broker says 0 for one that has not answered in time.
+    /// Records a queue's reply to a depth request. Its consumers include this reader, so a count of
+    /// 0 means that the queue has not answered the broker in time.
     pub fn on_depth(
         &mut self,
         queue: &str,
@@ -234,7 +244,7 @@ impl Acks {
         }
     }
 
-    /// Has these queues asked for their depths.
+    /// Schedules an [`AckAction::RequestDepth`] for each of these queues.
     pub fn request_depths(&mut self, queues: impl IntoIterator<Item = String>) {
         for queue in queues {
             self.depth_requests.push_back(queue);
@@ -242,12 +252,12 @@ impl Acks {
         }
     }
 
-    /// The reader has stored all that it will, and reports no more deliveries.
+    /// Records that the reader has stored all that it will, and will report no more deliveries.
     pub fn finish(&mut self) {
         self.is_finishing = true;
     }
 
-    /// What the next reader has to expect, after a crash of this one's channel.
+    /// Returns the repeats that the next reader has to expect after a crash of this one's channel.
     pub fn into_expected(self) -> ExpectedRepeats {
         self.repeats
             .into_expected(self.last_stored, self.last_acked)
@@ -340,8 +350,9 @@ impl Acks {
         }
     }
 
-    /// A bare close could lose the last acks. A cancel would keep them too, but a quorum queue then
-    /// puts the deliveries that are under way back ahead of the earlier ones.
+    /// Asks every queue for its depth after the last ack, because just closing the channel could
+    /// lose the last acks. Cancelling the consumers would keep the acks too, but a quorum queue
+    /// then requeues the deliveries in transit ahead of the earlier ones.
     fn advance_end(&mut self) -> Option<AckAction> {
         if self.last_acked == self.last_stored && !matches!(self.round, Round::AskedLast) {
             self.round = Round::AskedLast;

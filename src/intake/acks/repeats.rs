@@ -1,12 +1,12 @@
-//! Recognizing the redeliveries of stored messages, after the broker has crashed a reader's channel.
+//! Recognizes redeliveries of stored messages after the broker has crashed a reader's channel.
 //!
-//! A queue takes back what the reader has not acked, and delivers that first and in the same order.
+//! A queue requeues what the reader has not acked, and delivers that first and in the same order.
 //! Two messages can be the same, so a match of content alone proves nothing. A redelivery counts as
 //! a repeat only where one is certain to come:
 //!
 //! - A delivery that was never acked comes again.
-//! - One whose ack was on its way may not. It has come again if it arrives ahead of one that was
-//!   never acked. Where that cannot be shown, it is stored a second time.
+//! - A delivery whose ack was in transit may not come again. It has come again if it arrives ahead
+//!   of one that was never acked. Where that cannot be shown, it is stored a second time.
 //!
 //! For example, `a b` were acked and `c` was not. If `a` comes first, `a b c` are repeats. If `c`
 //! comes first, only `c` is. Had `c` been acked too, nothing would count as a repeat.
@@ -15,21 +15,22 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 
-/// By queue, the deliveries that an earlier reader has stored and that may come again.
+/// This map holds, by queue, the deliveries that an earlier reader stored and that may come again.
 #[derive(Debug, Default)]
 pub struct ExpectedRepeats(BTreeMap<Bytes, ExpectedInQueue>);
 
 #[derive(Debug, Default)]
 struct ExpectedInQueue {
     fingerprints: VecDeque<u64>,
-    /// How many of the first had their ack on its way.
+    /// This many deliveries at the front of `fingerprints` had their ack in transit.
     uncertain: usize,
 }
 
 #[derive(Debug)]
 pub struct Repeats {
     expected: ExpectedRepeats,
-    /// By queue, this reader's deliveries whose ack the broker is not known to have processed.
+    /// This map holds, by queue, the deliveries whose ack the broker is not known to have
+    /// processed.
     deliveries: BTreeMap<Bytes, VecDeque<Delivery>>,
 }
 
@@ -41,7 +42,8 @@ struct Delivery {
 }
 
 impl ExpectedRepeats {
-    /// For when the broker may have dead-lettered some, so that none is certain to come again.
+    /// Forgets the deliveries whose ack was in transit. Call this if the broker may have
+    /// dead-lettered some messages, because then no later delivery is certain to come again.
     pub fn forget_uncertain(&mut self) {
         for run in self.0.values_mut() {
             run.fingerprints.drain(..std::mem::take(&mut run.uncertain));
@@ -54,7 +56,7 @@ impl ExpectedRepeats {
         };
         let uncertain = std::mem::take(&mut run.uncertain);
         let is_provable = redelivered && uncertain < run.fingerprints.len();
-        // The last match leaves the fewest repeats to come.
+        // The last match is chosen, because it leaves the fewest repeats to expect.
         let mut candidates = run.fingerprints.iter().take(uncertain + 1);
         let Some(index) = candidates
             .rposition(|it| *it == fingerprint)
@@ -76,7 +78,7 @@ impl Repeats {
         }
     }
 
-    /// Notes a delivery, and says whether an earlier reader has stored it.
+    /// Records a delivery, and returns true if an earlier reader has stored it.
     pub fn on_delivery(
         &mut self,
         queue: &[u8],
@@ -101,14 +103,14 @@ impl Repeats {
         is_repeat
     }
 
-    /// Whether the loss of an ack up to `tag` could be shown for every queue.
+    /// Returns true if the loss of an ack up to `tag` could be proved for every queue.
     pub fn would_show_lost_ack(&self, tag: u64) -> bool {
         self.deliveries
             .values()
             .all(|it| it.back().is_none_or(|last| last.tag > tag))
     }
 
-    /// The broker has processed the acks up to `tag`.
+    /// Forgets the deliveries up to `tag`, whose acks the broker has processed.
     pub fn forget_up_to(&mut self, tag: u64) {
         self.deliveries.retain(|_, deliveries| {
             deliveries.drain(..deliveries.partition_point(|it| it.tag <= tag));
@@ -116,7 +118,7 @@ impl Repeats {
         });
     }
 
-    /// What the next reader has to expect.
+    /// Returns the repeats that the next reader has to expect.
     pub fn into_expected(mut self, last_stored: u64, last_acked: u64) -> ExpectedRepeats {
         for (queue, deliveries) in self.deliveries {
             let stored = deliveries

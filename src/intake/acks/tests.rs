@@ -1,14 +1,16 @@
-//! Readers run against a model of the broker and the store, in seeded random orders.
+//! Runs readers against a model of the broker and the store, in seeded random orders.
 //!
 //! Every step of the model is one that can be slow in reality: the socket in each direction, the
 //! channel's mailbox, a queue's log, and the store's commits. Many messages have the same content.
+//! The model checks these rules:
 //!
 //! - A queue gives up a message only after the store has it.
 //! - Each message is stored for the first time in the order of its queue.
 //! - A message that the store would let an operator cancel never comes in again.
-//! - A crash of the channel doubles only messages whose ack was on its way, and none of those if
+//! - A crash of the channel duplicates only messages whose ack was in transit, and none of those if
 //!   all messages differ and the reader has had a later one from their queue.
-//! - Left in peace, the reader acks everything, and every message can be cancelled.
+//! - Once the failures stop, the reader acks everything, and every message with an id can be
+//!   cancelled.
 
 use std::mem::take;
 
@@ -25,7 +27,7 @@ struct Message {
     has_id: bool,
     is_redelivered: bool,
     times_stored: u32,
-    /// The reader and the tag of the copy that the store has.
+    /// The receipt holds the reader and the tag of the copy that the store has.
     receipt: Option<(usize, u64)>,
     is_cancelled: bool,
     may_be_doubled: bool,
@@ -36,11 +38,11 @@ struct Message {
 struct Queue {
     returned: VecDeque<usize>,
     fresh: VecDeque<usize>,
-    /// What the reader's consumer holds, if it has one.
+    /// The reader's consumer holds these messages. The value is `None` if there is no consumer.
     held: Option<Vec<usize>>,
-    /// What each consumer of a lost connection holds, until the broker notices.
+    /// Each consumer of a lost connection holds its messages here, until the broker notices.
     lost: Vec<Vec<usize>>,
-    /// Acks that the channel has passed on.
+    /// The log holds the acks that the channel has passed on and the queue has not yet applied.
     log: Vec<usize>,
 }
 
@@ -59,21 +61,22 @@ enum Reply {
 }
 
 enum Commit {
-    /// With the last tag, and the tags and messages to store.
+    /// A batch has its last tag, and the tags and messages to store.
     Batch(u64, Vec<(u64, usize)>),
     Record(u64, bool),
 }
 
-/// A reader with its connection.
+/// This struct models a reader together with its connection.
 struct Reader {
     number: usize,
     acks: Acks,
     to_broker: VecDeque<Request>,
     from_broker: VecDeque<Reply>,
     mailbox: VecDeque<usize>,
-    /// By tag, from 1.
+    /// These are the delivered messages in the order of their tags, which start at 1.
     deliveries: Vec<usize>,
-    /// The last tags that the reader has read, that it has acked, and that the channel has passed on.
+    /// These are the last tags that the reader has read, that it has acked, and that the channel
+    /// has passed on.
     last_read: u64,
     last_acked: u64,
     last_passed: u64,
@@ -88,14 +91,14 @@ struct World {
     seed: u64,
     random: fastrand::Rng,
     now: Instant,
-    /// How many different contents there are.
+    /// Messages have this many different contents. With `None`, all messages differ.
     contents: Option<u64>,
     messages: Vec<Message>,
     queues: [Queue; 2],
-    /// By reader, the last tag that its record covers.
+    /// This map holds the last tag that each reader's ack counter covers.
     records: BTreeMap<usize, u64>,
     reader: Reader,
-    /// A lost consumer's messages come back behind later ones.
+    /// This is true once a connection was lost, because its messages come back behind later ones.
     has_lost_order: bool,
     repeats: u32,
 }
@@ -120,7 +123,8 @@ impl Reader {
         }
     }
 
-    /// The reader may leave out a queue at first, as it does one that is down.
+    /// Subscribes to the first `count` queues. A reader may leave out a queue at first, as it does
+    /// when that queue is down.
     fn subscribe(&mut self, count: usize) {
         let new = self.acks.queues().len()..count;
         self.to_broker.extend(new.clone().map(Request::Consume));
@@ -194,7 +198,7 @@ impl World {
         self.queues[queue].fresh.push_back(number);
     }
 
-    /// A queue hands out all that the consumer has credit for, in one step.
+    /// Makes a queue deliver, in one step, all that the consumer has credit for.
     fn check_out(&mut self, queue: usize) {
         let queue = &mut self.queues[queue];
         while let Some(held) = queue.held.as_mut().filter(|it| it.len() < PREFETCH)
@@ -397,7 +401,7 @@ impl World {
         self.reader.acks.finish();
     }
 
-    /// The broker drops the end of what the channel has written.
+    /// Crashes the channel. The broker then drops the end of what the channel has written.
     fn crash(&mut self) {
         let written = self.reader.from_broker.len();
         self.reader
