@@ -112,8 +112,8 @@ impl Import {
                 let mut additions = Vec::new();
                 (parser.read(&lines, &mut additions), additions, parser)
             });
-            let (mut verdict, numbered);
-            (verdict, numbered, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
+            let (mut result, numbered);
+            (result, numbered, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
             (imported.messages, imported.marks) = (parser.messages, parser.marks);
             let (mut batch, mut settings) = (Batch::default(), Vec::new());
             for (line, addition) in numbered {
@@ -126,7 +126,7 @@ impl Import {
                         .check(&target.vhost, is_message, &mut imported.warnings)
                         .await
                 {
-                    verdict = Err(ImportError::Line(line, cause));
+                    result = Err(ImportError::Line(line, cause));
                     break;
                 }
                 match addition {
@@ -142,7 +142,7 @@ impl Import {
                 }
                 commits.push_back(batch.submit(&self.store, &self.metrics));
             }
-            verdict?;
+            result?;
             if commits.len() >= BATCHES_IN_FLIGHT
                 && let Some(commit) = commits.pop_front()
             {

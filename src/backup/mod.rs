@@ -59,7 +59,7 @@ pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + 
 /// an error.
 fn with_reader_timeout(
     source: impl Stream<Item = Result<Bytes, StoreError>> + Send + 'static,
-    patience: Duration,
+    timeout: Duration,
 ) -> impl Stream<Item = Result<Bytes, StoreError>> {
     let (sender, mut chunks) = mpsc::channel(1);
     let mut source = source.boxed();
@@ -69,7 +69,7 @@ fn with_reader_timeout(
                 None => return,
                 Some(Err(error)) => break error,
                 Some(chunk) => {
-                    if sender.send_timeout(chunk, patience).await.is_err() {
+                    if sender.send_timeout(chunk, timeout).await.is_err() {
                         break StoreError("its reader stalled or left".into());
                     }
                 }

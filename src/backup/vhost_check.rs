@@ -16,7 +16,7 @@ pub struct VhostCheck<'a> {
     /// This map holds each vhost that was asked about, with the broker's refusal if it gave one.
     refusals: HashMap<Arc<str>, Option<String>>,
     /// A backup can be restored while the broker is down, so the import then goes on unchecked.
-    is_broker_silent: bool,
+    is_broker_down: bool,
 }
 
 impl<'a> VhostCheck<'a> {
@@ -24,7 +24,7 @@ impl<'a> VhostCheck<'a> {
         Self {
             endpoint,
             refusals: HashMap::default(),
-            is_broker_silent: false,
+            is_broker_down: false,
         }
     }
 
@@ -37,7 +37,7 @@ impl<'a> VhostCheck<'a> {
         is_message: bool,
         warnings: &mut Vec<String>,
     ) -> Result<(), String> {
-        if !self.is_broker_silent && !self.refusals.contains_key(vhost) {
+        if !self.is_broker_down && !self.refusals.contains_key(vhost) {
             let warning = self.ask(vhost).await;
             warnings.extend(warning.filter(|_| warnings.len() < WARNINGS_MAX));
         }
@@ -55,18 +55,18 @@ impl<'a> VhostCheck<'a> {
         )
         .await;
         let refusal = match opened.unwrap_or(Err(BrokerError::Lost("it did not answer".into()))) {
-            Ok(link) => {
-                link.close().await;
+            Ok(connection) => {
+                connection.close().await;
                 None
             }
             Err(BrokerError::ConnectionClosed(close)) if close.is_vhost_refused() => Some(format!(
                 "the vhost {vhost:?} cannot be opened ({}): create it and give the user of --amqp-url permissions in it, or change or remove its lines",
                 close.text
             )),
-            Err(fault) => {
-                self.is_broker_silent = true;
+            Err(error) => {
+                self.is_broker_down = true;
                 return Some(format!(
-                    "the broker could not say whether the vhosts exist: {fault}"
+                    "the broker could not say whether the vhosts exist: {error}"
                 ));
             }
         };

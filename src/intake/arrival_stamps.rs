@@ -37,11 +37,11 @@ pub struct StampSample {
 impl Stamps {
     pub async fn detect(context: &Context, vhost: &str) -> Self {
         let probe = async {
-            let link = Connection::open(&context.endpoint, vhost, "probe").await?;
-            sample(&link).await
+            let connection = Connection::open(&context.endpoint, vhost, "probe").await?;
+            sample(&connection).await
         };
         match tokio::time::timeout(DETECT_TIMEOUT, probe).await {
-            Ok(Ok(reading)) => reading.map_or(Self::Off, |_| Self::On),
+            Ok(Ok(sample)) => sample.map_or(Self::Off, |_| Self::On),
             _ => Self::Unknown(Instant::now()),
         }
     }
@@ -57,9 +57,9 @@ pub fn stamp_ms(headers: &Table<'_>) -> Option<u64> {
 
 /// Sends a probe message whose stamp is zero. Returns a sample if the broker overwrites that stamp,
 /// because only such a broker's stamps can be trusted.
-pub async fn sample(link: &Connection) -> Result<Option<StampSample>, BrokerError> {
+pub async fn sample(connection: &Connection) -> Result<Option<StampSample>, BrokerError> {
     let name = names::temporary();
-    let mut channel = link.channel().await?;
+    let mut channel = connection.channel().await?;
     for method in [
         methods::declare_queue(&name, |it| (it.durable, it.exclusive) = (false, true)),
         methods::declare_fanout(&name, |it| it.auto_delete = true),

@@ -48,14 +48,14 @@ struct WaitingCancel {
 /// [`DELIVERIES_MAX`] deliveries.
 pub async fn read_cancels(
     intake: &VhostIntake,
-    link: &Connection,
+    connection: &Connection,
     consumers_max: usize,
     end: &CancellationToken,
 ) -> Result<(), BrokerError> {
     let mut reader = CancelReader {
         intake,
-        interpreter: intake.interpreter(link),
-        channels: ConsumerChannels::open(link, PREFETCH, consumers_max)?,
+        interpreter: intake.interpreter(connection),
+        channels: ConsumerChannels::open(connection, PREFETCH, consumers_max)?,
         queues: BTreeSet::new(),
         waiting_ids: HashSet::new(),
         cancels: Vec::new(),
@@ -94,12 +94,12 @@ impl CancelReader<'_> {
         if queues.is_empty() {
             return Ok(queues);
         }
-        let detour = [names::EXPIRED, names::HELD];
-        queues.extend(detour.map(String::from));
+        let expiry_queues = [names::EXPIRED, names::HELD];
+        queues.extend(expiry_queues.map(String::from));
         queues.retain(|it| self.queues.contains(it));
         let empty = self.find_empty(queues).await?;
         let has_expired = |it: &&str| self.queues.contains(*it) && !empty.contains(*it);
-        Ok(match detour.iter().any(has_expired) {
+        Ok(match expiry_queues.iter().any(has_expired) {
             true => BTreeSet::new(),
             false => empty,
         })
@@ -110,10 +110,10 @@ impl CancelReader<'_> {
         mut queues: BTreeSet<String>,
     ) -> Result<BTreeSet<String>, BrokerError> {
         queues.iter().for_each(|it| self.channels.request_depth(it));
-        let mut answers_owed = queues.len();
-        while answers_owed > 0 {
+        let mut pending_replies = queues.len();
+        while pending_replies > 0 {
             if let Input::Depth(queue, depth) = self.next().await? {
-                answers_owed -= 1;
+                pending_replies -= 1;
                 // The broker reports both counts as 0 for a queue that has not answered in time.
                 if depth.messages > 0 || depth.consumers == 0 {
                     queues.remove(&queue);

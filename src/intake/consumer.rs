@@ -80,40 +80,40 @@ pub struct Consumer<'a> {
 impl<'a> Consumer<'a> {
     pub async fn start(
         intake: &'a VhostIntake,
-        link: &Connection,
+        connection: &Connection,
         recovery: &'a mut Recovery,
     ) -> Result<Self, BrokerError> {
         let store = &intake.context.store;
         let stamps = Stamps::detect(&intake.context, &intake.vhost).await;
-        let _held_route = user_policies::open_held_route(link, &intake.outages).await?;
+        let _held_route = user_policies::open_held_route(connection, &intake.outages).await?;
         let expired =
-            topology::declare_exchange_and_queue(&mut link.channel().await?, names::EXPIRED)
+            topology::declare_exchange_and_queue(&mut connection.channel().await?, names::EXPIRED)
                 .await?;
-        let record = AckCounter::start(store, &intake.vhost)
+        let ack_counter = AckCounter::start(store, &intake.vhost)
             .await
             .map_err(store_failed)?;
-        let mut expected = recovery.take_expected(&record.earlier);
+        let mut expected = recovery.take_expected(&ack_counter.earlier);
         if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
             expected.forget_uncertain();
         }
-        let is_lap = recovery.slow_pass_queue().is_some();
-        let prefetch = if is_lap { 1 } else { PREFETCH };
-        let skips_expired = is_lap || intake.outages.is_down(names::EXPIRED);
+        let is_slow_pass = recovery.slow_pass_queue().is_some();
+        let prefetch = if is_slow_pass { 1 } else { PREFETCH };
+        let skips_expired = is_slow_pass || intake.outages.is_down(names::EXPIRED);
         let now = Instant::now();
         let mut consumer = Self {
             intake,
-            interpreter: intake.interpreter(link),
-            channels: ConsumerChannels::open(link, prefetch, recovery.consumers_max())?,
+            interpreter: intake.interpreter(connection),
+            channels: ConsumerChannels::open(connection, prefetch, recovery.consumers_max())?,
             recovery,
-            frame_max: link.negotiated.frame_max,
+            frame_max: connection.negotiated.frame_max,
             _held_route,
             stamps,
-            acks: Acks::new(now, store.is_shared(), record.has_earlier(), expected),
-            ack_counter: record,
+            acks: Acks::new(now, store.is_shared(), ack_counter.has_earlier(), expected),
+            ack_counter,
             counter_write: None,
             expired_left: if skips_expired { 0 } else { expired.messages },
             expired_at: now,
-            slow_pass_ends_at: is_lap.then(|| now + SLOW_PASS_TIMEOUT),
+            slow_pass_ends_at: is_slow_pass.then(|| now + SLOW_PASS_TIMEOUT),
             batch: Batch::default(),
             batch_deliveries: 0,
             batch_bytes: 0,
@@ -139,7 +139,7 @@ impl<'a> Consumer<'a> {
             self.await_commits().await?;
             OptionFuture::from(self.counter_write).await;
             self.recovery
-                .expect(self.acks.into_expected(), self.ack_counter.known_readers());
+                .expect_repeats(self.acks.into_expected(), self.ack_counter.known_readers());
         }
         outcome
     }
@@ -382,9 +382,9 @@ impl<'a> Consumer<'a> {
         }
         let context = &self.intake.context;
         let commit = std::mem::take(&mut self.batch).submit(&context.store, &context.metrics);
-        let (rooms, tag) = (std::mem::take(&mut self.memory_permits), self.last_tag);
+        let (memory_permits, tag) = (std::mem::take(&mut self.memory_permits), self.last_tag);
         let commit = commit.map(move |outcome| {
-            drop(rooms);
+            drop(memory_permits);
             outcome.map(|_| tag)
         });
         self.commits.push_back(commit.boxed());

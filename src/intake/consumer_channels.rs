@@ -15,7 +15,7 @@ use crate::broker::{BrokerError, Channel, ChannelEvent, Connection, Delivered};
 pub const PREFETCH: u16 = 2000;
 
 pub struct ConsumerChannels {
-    link: Connection,
+    connection: Connection,
     prefetch: u16,
     consumers_max: usize,
     /// This list holds each channel with the number of its consumers, and is never empty.
@@ -25,7 +25,7 @@ pub struct ConsumerChannels {
     /// This list holds the channel index and the broker's tag of each delivery after `last_acked`.
     unacked: VecDeque<(usize, u64)>,
     last_acked: u64,
-    prefetch_replies_owed: usize,
+    pending_prefetch_replies: usize,
     is_pinging: bool,
 }
 
@@ -42,28 +42,28 @@ pub enum Input {
 
 impl ConsumerChannels {
     pub fn open(
-        link: &Connection,
+        connection: &Connection,
         prefetch: u16,
         consumers_max: usize,
     ) -> Result<Self, BrokerError> {
         let mut channels = Self {
-            link: link.clone(),
+            connection: connection.clone(),
             prefetch,
             consumers_max,
             channels: Vec::new(),
             queues: BTreeMap::new(),
             unacked: VecDeque::new(),
             last_acked: 0,
-            prefetch_replies_owed: 0,
+            pending_prefetch_replies: 0,
             is_pinging: false,
         };
         channels.add_channel().map(|_| channels)
     }
 
     fn add_channel(&mut self) -> Result<usize, BrokerError> {
-        let mut channel = self.link.channel_without_waiting()?;
+        let mut channel = self.connection.channel_without_waiting()?;
         channel.send(methods::prefetch(self.prefetch));
-        self.prefetch_replies_owed += 1;
+        self.pending_prefetch_replies += 1;
         self.channels.push((channel, 0));
         Ok(self.channels.len() - 1)
     }
@@ -104,7 +104,7 @@ impl ConsumerChannels {
     pub fn ping(&mut self) {
         for (channel, _) in &mut self.channels {
             channel.send(methods::prefetch(self.prefetch));
-            self.prefetch_replies_owed += 1;
+            self.pending_prefetch_replies += 1;
         }
         self.is_pinging = true;
     }
@@ -162,8 +162,8 @@ impl ConsumerChannels {
                 Input::Depth(String::from_utf8_lossy(queue).into(), counts)
             }
             methods::QOS_OK => {
-                self.prefetch_replies_owed = self.prefetch_replies_owed.saturating_sub(1);
-                match self.prefetch_replies_owed == 0 && std::mem::take(&mut self.is_pinging) {
+                self.pending_prefetch_replies = self.pending_prefetch_replies.saturating_sub(1);
+                match self.pending_prefetch_replies == 0 && std::mem::take(&mut self.is_pinging) {
                     true => Input::Pong,
                     false => Input::Other,
                 }

@@ -36,18 +36,18 @@ impl Redeliveries {
     }
 
     /// Records a first delivery. For a redelivery, returns true if a first delivery overtook it.
-    pub fn is_overtaken(&mut self, id: impl Hash, act: RequestKind, redelivered: bool) -> bool {
+    pub fn is_overtaken(&mut self, id: impl Hash, kind: RequestKind, redelivered: bool) -> bool {
         let Some(first) = &mut self.first else {
             return false;
         };
         let hash = |is_keep: bool| self.hasher.hash_one((&id, is_keep));
         if !redelivered && first.len() < REMEMBERED_MAX {
-            first.insert(hash(act == RequestKind::Keep));
+            first.insert(hash(kind == RequestKind::Keep));
         }
         // A `keep` undoes no message, but an older cancel must not remove it.
         redelivered
             && (first.contains(&hash(false))
-                || (act == RequestKind::Cancel && first.contains(&hash(true))))
+                || (kind == RequestKind::Cancel && first.contains(&hash(true))))
     }
 }
 

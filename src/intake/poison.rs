@@ -67,13 +67,13 @@ struct PoisonSearch<'a> {
     context: &'a Context,
     vhost: &'a Arc<str>,
     queue: &'a str,
-    link: Connection,
+    connection: Connection,
 }
 
 /// Returns true if the broker has ended a connection as it does over a message that it cannot
 /// convert.
-pub fn is_crash(fault: &BrokerError) -> bool {
-    matches!(fault, BrokerError::ConnectionClosed(Close { code: 541, text }) if text == "INTERNAL_ERROR")
+pub fn is_crash(error: &BrokerError) -> bool {
+    matches!(error, BrokerError::ConnectionClosed(Close { code: 541, text }) if text == "INTERNAL_ERROR")
 }
 
 /// Moves the unreadable messages among the first `window` of a queue to the dead letters. The
@@ -84,15 +84,15 @@ pub async fn remove(
     queue: &str,
     window: u32,
 ) -> Result<SearchOutcome, BrokerError> {
-    let link = Connection::open(&context.endpoint, vhost, CONNECTION_NAME).await?;
-    let mut trials = PoisonSearch {
+    let connection = Connection::open(&context.endpoint, vhost, CONNECTION_NAME).await?;
+    let mut search = PoisonSearch {
         context,
         vhost,
         queue,
-        link,
+        connection,
     };
-    let outcome = trials.search(window).await;
-    trials.link.close().await;
+    let outcome = search.search(window).await;
+    search.connection.close().await;
     outcome
 }
 
@@ -107,10 +107,10 @@ pub fn dead_letter(queue: Target, key: Bytes, wrapped: Content, error: String) -
 impl PoisonSearch<'_> {
     async fn search(&mut self, window: u32) -> Result<SearchOutcome, BrokerError> {
         // Only a broker that serves AMQP 1.0 itself keeps messages in that form.
-        if !Amqp1Session::is_supported(&self.link.negotiated) {
+        if !Amqp1Session::is_supported(&self.connection.negotiated) {
             return Ok(SearchOutcome::Clean);
         }
-        let depth = match self.inspect().await {
+        let depth = match self.queue_counts().await {
             Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => {
                 return Ok(SearchOutcome::Clean);
             }
@@ -126,7 +126,7 @@ impl PoisonSearch<'_> {
             .narrow_down(&mut session, count, depth.consumers + 1)
             .await;
         let _ = timeout(DELIVERY_TIMEOUT, session.close()).await;
-        topology::await_consumers(&self.link, self.queue, depth.consumers).await?;
+        topology::await_consumers(&self.connection, self.queue, depth.consumers).await?;
         match outcome {
             Err(BrokerError::ChannelClosed(close) | BrokerError::ConnectionClosed(close))
                 if close.code == 541 =>
@@ -196,14 +196,14 @@ impl PoisonSearch<'_> {
             untried.extend(others);
             match &same[..] {
                 _ if !has_failed => suspects = suspects.saturating_sub(size),
-                [culprit] if size == 1 => {
+                [unreadable] if size == 1 => {
                     // If another returned message were ahead of this one, the trial would have
                     // tested that message instead.
                     let mut again = None;
-                    with_timeout(receiver.release(&[culprit.id])).await?;
+                    with_timeout(receiver.release(&[unreadable.id])).await?;
                     with_timeout(receiver.take(1, |id, bytes| again = Some(held(id, &bytes))))
                         .await?;
-                    let again = again.filter(|it| it.fingerprint == culprit.fingerprint);
+                    let again = again.filter(|it| it.fingerprint == unreadable.fingerprint);
                     let id = again.ok_or_else(changing)?.id;
                     self.store(last).await?;
                     with_timeout(receiver.accept(id)).await?;
@@ -223,25 +223,25 @@ impl PoisonSearch<'_> {
     async fn ends_connection(&mut self, count: usize, consumers: u32) -> Result<bool, BrokerError> {
         for _ in 0..SILENT_LOSSES {
             let outcome = with_timeout(self.receive(count)).await;
-            if self.link.close_reason().is_some() {
-                self.link =
+            if self.connection.close_reason().is_some() {
+                self.connection =
                     Connection::open(&self.context.endpoint, self.vhost, CONNECTION_NAME).await?;
             } else {
                 outcome.clone()?;
             }
-            topology::await_consumers(&self.link, self.queue, consumers).await?;
+            topology::await_consumers(&self.connection, self.queue, consumers).await?;
             match outcome {
                 Ok(()) => return Ok(false),
-                Err(fault) if is_crash(&fault) => break,
+                Err(error) if is_crash(&error) => break,
                 Err(BrokerError::Lost(_)) => {}
-                Err(fault) => return Err(fault),
+                Err(error) => return Err(error),
             }
         }
         Ok(true)
     }
 
     async fn receive(&self, count: usize) -> Result<(), BrokerError> {
-        let mut channel = self.link.channel().await?;
+        let mut channel = self.connection.channel().await?;
         let prefetch = methods::prefetch(count as u16);
         channel.call(prefetch.clone()).await?;
         channel.send(methods::consume(self.queue));
@@ -262,8 +262,8 @@ impl PoisonSearch<'_> {
         Ok(())
     }
 
-    async fn inspect(&self) -> Result<QueueCounts, BrokerError> {
-        topology::queue_counts(&mut self.link.channel().await?, self.queue).await
+    async fn queue_counts(&self) -> Result<QueueCounts, BrokerError> {
+        topology::queue_counts(&mut self.connection.channel().await?, self.queue).await
     }
 
     async fn store(&self, message: Vec<u8>) -> Result<(), BrokerError> {

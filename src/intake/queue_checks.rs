@@ -12,38 +12,41 @@ const FRONTS_PER_ROUND: usize = 32;
 
 /// Checks the queues once before a reader consumes them. A channel that waits for a failed queue
 /// holds the other queues' deliveries for up to a minute, even after its connection has closed.
-pub async fn check_before_reading(intake: &VhostIntake, terms: &Negotiated) {
-    let mut liveness = QueueHealthCheck::new(&intake.context.endpoint, &intake.vhost, terms);
+pub async fn check_before_reading(intake: &VhostIntake, negotiated: &Negotiated) {
+    let mut health_check =
+        QueueHealthCheck::new(&intake.context.endpoint, &intake.vhost, negotiated);
     let queues = intake.working_queues().into_iter();
     let (fronts, others): (Vec<_>, Vec<_>) =
         queues.partition(|it| it.starts_with(names::FRONT_PREFIX));
     for queue in others.iter().chain(fronts.iter().take(FRONTS_PER_ROUND)) {
-        match liveness.is_down(queue).await {
+        match health_check.is_down(queue).await {
             Ok(true) => intake.set_down(queue, true),
             Ok(false) => {}
             Err(_) => break,
         }
     }
-    liveness.close().await;
+    health_check.close().await;
 }
 
 /// Checks the vhost's queues again and again, and never returns.
 pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
     let VhostIntake { outages, vhost, .. } = intake;
     let mut connects = outages.connects();
-    let mut liveness = None;
+    let mut health_check = None;
     let mut next_front = 0;
     loop {
         tokio::time::sleep(PERIOD).await;
         // The check is rebuilt after a reconnect, because the broker may have been upgraded.
-        if let (Ok(true), Some(terms)) = (connects.has_changed(), &*connects.borrow_and_update()) {
-            liveness = Some(QueueHealthCheck::new(
+        if let (Ok(true), Some(negotiated)) =
+            (connects.has_changed(), &*connects.borrow_and_update())
+        {
+            health_check = Some(QueueHealthCheck::new(
                 &intake.context.endpoint,
                 vhost,
-                terms,
+                negotiated,
             ));
         }
-        let Some(liveness) = &mut liveness else {
+        let Some(health_check) = &mut health_check else {
             continue;
         };
         let mut all = intake.consumed_queues();
@@ -56,20 +59,20 @@ pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
             .iter()
             .partition(|it| it.starts_with(names::FRONT_PREFIX) && !outages.is_down(it));
         next_front %= fronts.len().max(1);
-        let turn = fronts.iter().cycle().skip(next_front);
-        due.extend(turn.take(FRONTS_PER_ROUND.min(fronts.len())));
+        let next_fronts = fronts.iter().cycle().skip(next_front);
+        due.extend(next_fronts.take(FRONTS_PER_ROUND.min(fronts.len())));
         next_front += FRONTS_PER_ROUND;
         for queue in due {
-            let verdict = match outages.is_down(queue) {
-                true => liveness.fails(queue).await,
-                false => liveness.is_down(queue).await,
+            let result = match outages.is_down(queue) {
+                true => health_check.fails(queue).await,
+                false => health_check.is_down(queue).await,
             };
-            match verdict {
+            match result {
                 Ok(is_down) => intake.set_down(queue, is_down),
                 // The queue is missing or forbidden, which the reader repairs or reports.
                 Err(BrokerError::ChannelClosed(_)) => intake.set_down(queue, false),
-                Err(fault) => {
-                    tracing::debug!(vhost = &**vhost, "cannot check the queues: {fault}");
+                Err(error) => {
+                    tracing::debug!(vhost = &**vhost, "cannot check the queues: {error}");
                     break;
                 }
             }

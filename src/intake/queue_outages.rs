@@ -20,8 +20,8 @@ pub struct QueueOutages {
 }
 
 impl QueueOutages {
-    pub fn on_connect(&self, terms: &Arc<Negotiated>) {
-        self.negotiated.send_replace(Some(terms.clone()));
+    pub fn on_connect(&self, negotiated: &Arc<Negotiated>) {
+        self.negotiated.send_replace(Some(negotiated.clone()));
     }
 
     pub fn connects(&self) -> watch::Receiver<Option<Arc<Negotiated>>> {

@@ -63,7 +63,7 @@ async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
     loop {
         // The count is read first, so that the check after it sees any live rival in that count.
         let before = contenders(channel).await?;
-        let (alive, age) = topology::declare_with_version(channel, names::OWNER_ALIVE).await?;
+        let (alive, version) = topology::declare_with_version(channel, names::OWNER_ALIVE).await?;
         if alive.consumers > 0 || is_held_after_election(channel).await? {
             return Ok(None);
         }
@@ -73,7 +73,7 @@ async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
         if contenders != before + 1 {
             return Ok(None);
         }
-        if age == QueueVersion::Current {
+        if version == QueueVersion::Current {
             return Ok(Some(Lock { contenders }));
         }
         // An outdated queue would keep the lock for a minute after the loss of its holder's node.

@@ -40,21 +40,21 @@ struct SlowPass {
 }
 
 impl Recovery {
-    pub fn on_error(&mut self, fault: &BrokerError, life: Duration) {
-        let is_short = matches!(fault, BrokerError::Lost(_)) && life < SHORT_CONNECTION;
+    pub fn on_error(&mut self, error: &BrokerError, lifetime: Duration) {
+        let is_short = matches!(error, BrokerError::Lost(_)) && lifetime < SHORT_CONNECTION;
         self.short_connections = if is_short {
             self.short_connections + 1
         } else {
             0
         };
-        if poison::is_crash(fault) || self.short_connections > 1 {
+        if poison::is_crash(error) || self.short_connections > 1 {
             self.suspects_poison = true;
-            if let Some(lap) = self.slow_pass.as_mut().filter(|it| it.left > 0) {
-                (lap.left, lap.crashes) = (lap.left - 1, lap.crashes + 1);
+            if let Some(pass) = self.slow_pass.as_mut().filter(|it| it.left > 0) {
+                (pass.left, pass.crashes) = (pass.left - 1, pass.crashes + 1);
                 self.has_progressed = true;
             }
         }
-        if let BrokerError::ConnectionClosed(close) = fault
+        if let BrokerError::ConnectionClosed(close) = error
             && close.limit() == Some(BrokerLimit::ChannelConsumers)
         {
             let number = close.text.split(['(', ')']).nth(1);
@@ -89,7 +89,7 @@ impl Recovery {
         if !self.suspects_poison || self.slow_pass.as_ref().is_some_and(|it| it.left > 0) {
             return Ok(());
         }
-        let lap = self.slow_pass.take();
+        let pass = self.slow_pass.take();
         // A search that breaks off can leave a queue out of order, so the expected repeats are put
         // back only at the end.
         let expected = self.expected.take();
@@ -98,8 +98,8 @@ impl Recovery {
         let widest = u32::from(PREFETCH) << self.failed_searches.min(WIDENINGS_MAX);
         self.failed_searches = self.failed_searches.saturating_add(1);
         for queue in intake.working_queues() {
-            let lap = lap.as_ref().filter(|it| it.queue == queue);
-            let window = lap.map_or(widest, |it| it.crashes);
+            let pass = pass.as_ref().filter(|it| it.queue == queue);
+            let window = pass.map_or(widest, |it| it.crashes);
             let search = poison::remove(&intake.context, &intake.vhost, &queue, window).await?;
             self.has_progressed |= search != SearchOutcome::Clean;
             if search == SearchOutcome::Removed {
@@ -121,12 +121,12 @@ impl Recovery {
 
     /// Returns the only queue to read during a slow pass, or `None` outside one.
     pub fn slow_pass_queue(&self) -> Option<&str> {
-        self.slow_pass.as_ref().map(|lap| &*lap.queue)
+        self.slow_pass.as_ref().map(|pass| &*pass.queue)
     }
 
     pub fn on_slow_pass_delivery(&mut self) {
-        if let Some(lap) = &mut self.slow_pass {
-            lap.left = lap.left.saturating_sub(1);
+        if let Some(pass) = &mut self.slow_pass {
+            pass.left = pass.left.saturating_sub(1);
         }
     }
 
@@ -135,7 +135,7 @@ impl Recovery {
         self.slow_pass = None;
     }
 
-    pub fn expect(&mut self, expected: ExpectedRepeats, readers: Vec<IntakeReader>) {
+    pub fn expect_repeats(&mut self, expected: ExpectedRepeats, readers: Vec<IntakeReader>) {
         self.expected = Some((expected, readers));
     }
 

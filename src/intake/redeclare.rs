@@ -70,10 +70,10 @@ impl<'a> Redeclarer<'a> {
                 .readiness
                 .set_notice(vhost, Notice::UnreadIntake, text);
         }
-        for (queue, was_silent) in LOCK_QUEUES.into_iter().zip(&mut self.had_no_consumer) {
-            let is_silent = topology::queue_counts(control, queue).await?.consumers == 0;
-            self.intake.set_down(queue, is_silent && *was_silent);
-            *was_silent = is_silent;
+        for (queue, had_none) in LOCK_QUEUES.into_iter().zip(&mut self.had_no_consumer) {
+            let has_none = topology::queue_counts(control, queue).await?.consumers == 0;
+            self.intake.set_down(queue, has_none && *had_none);
+            *had_none = has_none;
         }
         replaced_store::report(context, vhost);
         self.last_at = Some(Instant::now());

@@ -106,9 +106,9 @@ impl RequestOrder {
     /// Records a request. Returns true if it must have no effect because a later one came first.
     pub fn is_overtaken(
         &mut self,
-        (queue, stream): (String, OrderedGroup),
+        (queue, group): (String, OrderedGroup),
         id: impl Hash,
-        act: RequestKind,
+        kind: RequestKind,
         sent: ArrivalStamp,
     ) -> bool {
         if self.remembered >= REMEMBERED_MAX {
@@ -122,20 +122,20 @@ impl RequestOrder {
         let others = queue
             .groups
             .iter_mut()
-            .filter(|(other, _)| **other != stream);
+            .filter(|(other, _)| **other != group);
         let others = others.filter_map(|(_, ids)| ids.get_mut(&id));
         let mut others: Vec<_> = others
-            .filter(|seen| stream.has_expired || seen.tag > queue.drained_tag)
+            .filter(|seen| group.has_expired || seen.tag > queue.drained_tag)
             .collect();
         if others.iter().any(|seen| seen.overrides_ms > sent.stamp_ms) {
             return true;
         }
         let is_before_keep = others.iter().any(|seen| seen.keep_ms > sent.stamp_ms);
-        if act == RequestKind::Replace {
+        if kind == RequestKind::Replace {
             others.iter_mut().for_each(|seen| seen.keep_ms = 0);
         }
 
-        let ids = queue.groups.entry(stream).or_default();
+        let ids = queue.groups.entry(group).or_default();
         let seen = ids.entry(id).or_insert_with(|| {
             self.remembered += 1;
             LastStamps::default()
@@ -143,13 +143,13 @@ impl RequestOrder {
         if seen.tag <= queue.drained_tag {
             *seen = LastStamps::default();
         }
-        match act {
+        match kind {
             RequestKind::Cancel | RequestKind::Replace => seen.overrides_ms = sent.stamp_ms,
             RequestKind::Keep => seen.keep_ms = sent.stamp_ms,
         }
         (seen.tag, queue.last_tag) = (sent.tag, sent.tag);
         // A cancel would remove a message that was sent after it.
-        act == RequestKind::Cancel && is_before_keep
+        kind == RequestKind::Cancel && is_before_keep
     }
 
     /// Returns when to ask for the queues' depths next, or `None` if no request is remembered.
@@ -212,11 +212,11 @@ impl RequestOrder {
     /// Forgets the older half of the largest group, so that a backlog does not push out the few
     /// cancels that overtook it.
     fn forget_oldest(&mut self) {
-        let streams = self
+        let groups = self
             .queues
             .values_mut()
             .flat_map(|it| it.groups.values_mut());
-        if let Some(ids) = streams.max_by_key(|ids| ids.len()) {
+        if let Some(ids) = groups.max_by_key(|ids| ids.len()) {
             let mut tags = Vec::from_iter(ids.values().map(|seen| seen.tag));
             let (_, median, _) = tags.select_nth_unstable(ids.len() / 2);
             self.remembered -= forget_up_to(ids, *median);
@@ -245,26 +245,26 @@ mod tests {
             &mut self,
             priority: u8,
             id: usize,
-            act: RequestKind,
+            kind: RequestKind,
             stamp_ms: u64,
         ) -> bool {
-            let stream = OrderedGroup {
+            let group = OrderedGroup {
                 priority: Some(priority),
                 has_expired: false,
             };
             self.1 += 1;
             let tag = self.1;
             self.0.is_overtaken(
-                (QUEUE.into(), stream),
+                (QUEUE.into(), group),
                 id,
-                act,
+                kind,
                 ArrivalStamp { stamp_ms, tag },
             )
         }
     }
 
     #[test]
-    fn stamps_decide_only_between_streams_and_only_when_they_differ() {
+    fn stamps_decide_only_between_groups_and_only_when_they_differ() {
         let mut reader = Reader(RequestOrder::new(), 0);
         assert!(!reader.is_overtaken(9, 1, RequestKind::Cancel, 50));
         assert!(reader.is_overtaken(0, 1, RequestKind::Replace, 49));
@@ -297,8 +297,8 @@ mod tests {
         for id in 1..2 * REMEMBERED_MAX {
             reader.is_overtaken(0, id, RequestKind::Replace, 10);
         }
-        let streams = reader.0.queues[QUEUE].groups.values();
-        assert!(streams.map(HashMap::len).sum::<usize>() <= REMEMBERED_MAX);
+        let groups = reader.0.queues[QUEUE].groups.values();
+        assert!(groups.map(HashMap::len).sum::<usize>() <= REMEMBERED_MAX);
         assert!(reader.is_overtaken(0, 0, RequestKind::Replace, 49));
     }
 }

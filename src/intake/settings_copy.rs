@@ -78,11 +78,14 @@ impl SettingsCopy {
 
     /// Returns true if a flag names the vhost at a sidecar with another store, and no flag does
     /// here. This sidecar then does not take the lock, even while the other one restarts.
-    pub async fn is_claimed_by_another(&self, link: &Connection) -> Result<bool, BrokerError> {
+    pub async fn is_claimed_by_another(
+        &self,
+        connection: &Connection,
+    ) -> Result<bool, BrokerError> {
         if self.context.configured_vhosts.contains(&self.vhost) {
             return Ok(false);
         }
-        let read = declare_and_read(link).await?;
+        let read = declare_and_read(connection).await?;
         let claims = |it: &SettingsMessage| it.is_configured && it.store != Some(self.store_id());
         let is_claimed = read.messages.iter().any(claims);
         read.requeue().await.map(|()| is_claimed)
@@ -90,18 +93,18 @@ impl SettingsCopy {
 
     /// Adds the settings that the store lacks from the broker's copy. Only the holder of the lock
     /// calls this.
-    pub async fn restore(&mut self, link: &Connection) -> Result<(), BrokerError> {
-        let read = declare_and_read(link).await?;
+    pub async fn restore(&mut self, connection: &Connection) -> Result<(), BrokerError> {
+        let read = declare_and_read(connection).await?;
         self.adopt(&read.messages, true).await?;
         self.restored = read.messages.clone();
         read.requeue().await
     }
 
     /// Keeps the broker's copy up to date for the holder of the lock, and never returns.
-    pub async fn keep_updating<T>(&mut self, link: &Connection) -> T {
+    pub async fn keep_updating<T>(&mut self, connection: &Connection) -> T {
         let mut changes = self.context.store.config().subscribe();
         loop {
-            self.update(link, true).await;
+            self.update(connection, true).await;
             let names = self
                 .written
                 .as_ref()
@@ -121,50 +124,54 @@ impl SettingsCopy {
 
     /// Adopts what other sidecars have written to the broker's copy, and then updates that copy. A
     /// failure is only logged, since the store has the settings.
-    pub async fn update(&mut self, link: &Connection, holds_lock: bool) {
-        if let Err(fault) = self.try_update(link, holds_lock).await {
+    pub async fn update(&mut self, connection: &Connection, holds_lock: bool) {
+        if let Err(error) = self.try_update(connection, holds_lock).await {
             let vhost = &*self.vhost;
-            tracing::warn!(vhost, "cannot update {}: {fault}", names::SETTINGS);
+            tracing::warn!(vhost, "cannot update {}: {error}", names::SETTINGS);
         }
     }
 
-    async fn try_update(&mut self, link: &Connection, holds_lock: bool) -> Result<(), BrokerError> {
-        let mut channel = link.channel().await?;
+    async fn try_update(
+        &mut self,
+        connection: &Connection,
+        holds_lock: bool,
+    ) -> Result<(), BrokerError> {
+        let mut channel = connection.channel().await?;
         let count = declare(&mut channel).await?;
         if self.written == Some(self.current_message(holds_lock)) && (count == 1 || !holds_lock) {
             return Ok(());
         }
         let mut read = read(channel, count).await?;
         self.adopt(&read.messages, holds_lock).await?;
-        let content = self.current_message(holds_lock);
-        for exchange in content.marks.keys() {
+        let message = self.current_message(holds_lock);
+        for exchange in message.marks.keys() {
             let mut known = read.messages.iter().chain(&self.written);
             if !known.any(|it| it.marks.contains_key(exchange)) {
                 match self.ensure_broker_mark(exchange).await {
                     Err(
-                        fault @ (BrokerError::ChannelClosed(_)
+                        error @ (BrokerError::ChannelClosed(_)
                         | BrokerError::ConnectionClosed(Close { code: 541, .. })),
                     ) => {
                         let vhost = &*self.vhost;
-                        tracing::warn!(vhost, exchange, "cannot put the broker's mark: {fault}");
+                        tracing::warn!(vhost, exchange, "cannot put the broker's mark: {error}");
                     }
                     outcome => outcome?,
                 }
             }
         }
         let is_there = match holds_lock {
-            true => read.messages == [content.clone()],
-            false => read.messages.iter().any(|it| it.covers(&content)),
+            true => read.messages == [message.clone()],
+            false => read.messages.iter().any(|it| it.covers(&message)),
         };
         if !is_there {
-            let written = timeout(WRITE_TIMEOUT, self.write(&content)).await;
+            let written = timeout(WRITE_TIMEOUT, self.write(&message)).await;
             written
                 .map_err(|_| BrokerError::Lost("the broker did not confirm it in time".into()))??;
             if let Some(tag) = read.last_tag.take_if(|_| holds_lock) {
                 read.channel.ack(tag, true);
             }
         }
-        self.written = Some(content);
+        self.written = Some(message);
         read.requeue().await
     }
 
@@ -200,8 +207,8 @@ impl SettingsCopy {
         let is_new = |it: &&SettingsMessage| {
             Some(*it) != self.written.as_ref() && !self.restored.contains(it)
         };
-        for content in found.iter().filter(is_new) {
-            for (exchange, kind) in &content.marks {
+        for message in found.iter().filter(is_new) {
+            for (exchange, kind) in &message.marks {
                 // A look-up sets a mark without its routing type.
                 let mark = settings.setting::<Mark>(&target(exchange));
                 let lacks = mark.is_none_or(|it| it.routing_type.is_empty() && !kind.is_empty());
@@ -210,20 +217,20 @@ impl SettingsCopy {
                     commands.push(Command::set(&target(exchange), Mark { routing_type }));
                 }
             }
-            for (exchange, kind) in &content.fronts {
+            for (exchange, kind) in &message.fronts {
                 let (target, queue) = (target(exchange), names::front(exchange));
                 let lacks = !settings.has::<Front>(&target);
                 if lacks && self.exists_on_broker(topology::has_queue, &queue).await? {
                     commands.push(Command::set(&target, Front::from_name(kind.as_bytes())));
                 }
             }
-            for vhost in content.vhosts.iter().filter(|_| self.is_default()) {
+            for vhost in message.vhosts.iter().filter(|_| self.is_default()) {
                 let vhost = Arc::from(&**vhost);
                 if context.vhost_states.state(&vhost).is_none() && self.was_served(&vhost).await? {
                     context.vhost_states.request(&vhost, None);
                 }
             }
-            other_store = other_store.or(content.store.clone().filter(|it| *it != self.store_id()));
+            other_store = other_store.or(message.store.clone().filter(|it| *it != self.store_id()));
         }
         if holds_lock {
             commands.extend(replaced_store::record(context, &self.vhost, other_store));
@@ -237,15 +244,15 @@ impl SettingsCopy {
     /// Declares the broker's mark for an exchange if it is missing, as after an import or an
     /// upgrade. The gateway itself declares the marks that it sets.
     async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), BrokerError> {
-        let turn = self.context.controls.acquire(&self.vhost).await?;
+        let permit = self.context.controls.acquire(&self.vhost).await?;
         let target = Target::new(self.vhost.clone(), exchange);
         let is_marked = || self.context.store.config().has::<Mark>(&target);
-        if !marks::exists(&turn.connection, exchange).await? && is_marked() {
-            marks::declare(&turn.connection, exchange).await?;
+        if !marks::exists(&permit.connection, exchange).await? && is_marked() {
+            marks::declare(&permit.connection, exchange).await?;
             // A client may have deleted the exchange meanwhile, and made an ordinary one of its
             // name.
             if !is_marked() {
-                marks::remove(&turn.connection, exchange).await?;
+                marks::remove(&permit.connection, exchange).await?;
             }
         }
         Ok(())
@@ -253,11 +260,11 @@ impl SettingsCopy {
 
     async fn exists_on_broker(
         &self,
-        look: impl AsyncFnOnce(&Connection, &str) -> Result<bool, BrokerError>,
+        exists: impl AsyncFnOnce(&Connection, &str) -> Result<bool, BrokerError>,
         name: &str,
     ) -> Result<bool, BrokerError> {
-        let turn = self.context.controls.acquire(&self.vhost).await?;
-        match look(&turn.connection, name).await {
+        let permit = self.context.controls.acquire(&self.vhost).await?;
+        match exists(&permit.connection, name).await {
             // RabbitMQ answers 541 in place of 404 for a long name that is not ASCII.
             Err(BrokerError::ConnectionClosed(Close { code: 541, .. })) => Ok(false),
             answer => answer,
@@ -266,8 +273,8 @@ impl SettingsCopy {
 
     async fn was_served(&self, vhost: &str) -> Result<bool, BrokerError> {
         let ask = async {
-            let link = Connection::open(&self.context.endpoint, vhost, "probe").await?;
-            topology::has_queue(&link, names::SETTINGS).await
+            let connection = Connection::open(&self.context.endpoint, vhost, "probe").await?;
+            topology::has_queue(&connection, names::SETTINGS).await
         };
         match ask.await {
             Err(BrokerError::ConnectionClosed(_) | BrokerError::ChannelClosed(_)) => Ok(false),
@@ -277,7 +284,7 @@ impl SettingsCopy {
 
     /// Publishes the settings message on the connection for releases, because a broker alarm would
     /// block the intake's connection if that published.
-    async fn write(&self, content: &SettingsMessage) -> Result<(), BrokerError> {
+    async fn write(&self, message: &SettingsMessage) -> Result<(), BrokerError> {
         let mut lease = self
             .context
             .outlets
@@ -294,7 +301,7 @@ impl SettingsCopy {
             mandatory: true,
             immediate: false,
         };
-        let body = serde_json::to_vec(content).unwrap_or_default();
+        let body = serde_json::to_vec(message).unwrap_or_default();
         channel.publish(publish, &properties.encode(), &body);
         channel.flush();
         let ChannelEvent::Ack(_) = channel.next().await? else {
@@ -351,8 +358,8 @@ async fn declare(channel: &mut Channel) -> Result<u32, BrokerError> {
     Ok(depth.messages)
 }
 
-async fn declare_and_read(link: &Connection) -> Result<HeldMessages, BrokerError> {
-    let mut channel = link.channel().await?;
+async fn declare_and_read(connection: &Connection) -> Result<HeldMessages, BrokerError> {
+    let mut channel = connection.channel().await?;
     let count = declare(&mut channel).await?;
     read(channel, count).await
 }
@@ -379,9 +386,9 @@ async fn read(channel: Channel, count: u32) -> Result<HeldMessages, BrokerError>
         match event.ok().transpose()? {
             Some(ChannelEvent::Delivered(delivered)) => {
                 // Whoever may write to the default exchange can reach the queue too.
-                let content = serde_json::from_slice(&delivered.content.body).ok();
-                let content = content.filter(|_| delivered.exchange == names::SETTINGS);
-                read.messages.push(content.unwrap_or_default());
+                let message = serde_json::from_slice(&delivered.content.body).ok();
+                let message = message.filter(|_| delivered.exchange == names::SETTINGS);
+                read.messages.push(message.unwrap_or_default());
                 read.last_tag = Some(delivered.tag);
             }
             Some(ChannelEvent::Reply(_)) => replies += 1,

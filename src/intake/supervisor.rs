@@ -18,16 +18,16 @@ const MISSING_PERIOD: Duration = Duration::from_secs(30);
 /// Reads every served vhost until the sidecar stops, and then acks what was stored.
 pub async fn run(context: Arc<Context>, options: Options) {
     let options = Arc::new(options);
-    let (settings, served) = (context.store.config(), &context.vhost_states);
-    let (mut configuration, mut requests) = (settings.subscribe(), served.changes());
+    let (settings, vhost_states) = (context.store.config(), &context.vhost_states);
+    let (mut configuration, mut requests) = (settings.subscribe(), vhost_states.changes());
     let [mut denied, mut missing] = [DENIED_PERIOD, MISSING_PERIOD].map(tokio::time::interval);
     let mut running = BTreeSet::new();
     let mut intakes = JoinSet::new();
     loop {
         for vhost in context.configured_vhosts.iter().chain(&settings.vhosts()) {
-            served.request(vhost, Some(VhostState::Denied));
+            vhost_states.request(vhost, Some(VhostState::Denied));
         }
-        for vhost in served.matching(|state| state == VhostState::Starting) {
+        for vhost in vhost_states.matching(|state| state == VhostState::Starting) {
             if running.insert(vhost.clone()) {
                 let intake = VhostIntake::new(context.clone(), options.clone(), vhost);
                 intakes.spawn(intake.run());
@@ -36,8 +36,8 @@ pub async fn run(context: Arc<Context>, options: Options) {
         tokio::select! {
             () = context.stop.cancelled() => break,
             Some(Ok(vhost)) = intakes.join_next() => drop(running.take(&vhost)),
-            _ = denied.tick() => served.forget(VhostState::Denied),
-            _ = missing.tick() => served.forget(VhostState::Missing),
+            _ = denied.tick() => vhost_states.forget(VhostState::Denied),
+            _ = missing.tick() => vhost_states.forget(VhostState::Missing),
             _ = configuration.changed() => {}
             _ = requests.changed() => {}
         }

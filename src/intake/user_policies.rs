@@ -20,27 +20,27 @@ const WARNING: &str = "a RabbitMQ policy removes messages from xdelay's queues: 
 /// Declares [`names::HELD_ROUTE`], so that the broker can pass on the expired messages that it has
 /// kept. The route exists for as long as the returned channel is open.
 pub async fn open_held_route(
-    link: &Connection,
+    connection: &Connection,
     outages: &QueueOutages,
 ) -> Result<Channel, BrokerError> {
     // The broker, or the store, keeps what is sent to these two queues while they are replaced.
     for queue in [names::EXPIRED, names::DEAD] {
         if !outages.is_down(queue) {
-            topology::replace_if_outdated(link, queue).await?;
+            topology::replace_if_outdated(connection, queue).await?;
         }
     }
-    topology::declare_exchange_and_queue(&mut link.channel().await?, names::HELD).await?;
+    topology::declare_exchange_and_queue(&mut connection.channel().await?, names::HELD).await?;
     // The exchange is deleted with its only binding, which is deleted with this temporary queue. No
     // message matches the binding, so all go to the alternate exchange.
-    let anchor = names::temporary();
-    let mut channel = link.channel().await?;
+    let temporary_queue = names::temporary();
+    let mut channel = connection.channel().await?;
     for method in [
-        methods::declare_queue(&anchor, |it| {
+        methods::declare_queue(&temporary_queue, |it| {
             (it.durable, it.exclusive, it.auto_delete) = (false, true, true);
         }),
-        methods::consume(&anchor),
+        methods::consume(&temporary_queue),
         held_route(),
-        methods::bind_with_key(&anchor, names::HELD_ROUTE, &anchor),
+        methods::bind_with_key(&temporary_queue, names::HELD_ROUTE, &temporary_queue),
     ] {
         channel.call(method).await?;
     }
@@ -57,12 +57,12 @@ fn held_route() -> OwnedMethod {
 
 /// Reports each loss of the canary's messages. This function never returns, because a failed check
 /// is no reason to stop reading.
-pub async fn watch_canary<T>(context: &Context, vhost: &str, link: &Connection) -> T {
+pub async fn watch_canary<T>(context: &Context, vhost: &str, connection: &Connection) -> T {
     let lost_at = &context.metrics.canary_lost_timestamp_seconds;
     let lost_at = lost_at.with_label_values(&[vhost]);
     let mut last = LastCheck::None;
     loop {
-        last = match is_canary_lost(context, vhost, link, last).await {
+        last = match is_canary_lost(context, vhost, connection, last).await {
             Ok(is_lost) => {
                 if is_lost {
                     tracing::warn!(vhost, "{WARNING}");
@@ -70,8 +70,8 @@ pub async fn watch_canary<T>(context: &Context, vhost: &str, link: &Connection) 
                 }
                 LastCheck::Intact
             }
-            Err(fault) => {
-                tracing::warn!(vhost, "cannot keep {}: {fault}", names::CANARY);
+            Err(error) => {
+                tracing::warn!(vhost, "cannot keep {}: {error}", names::CANARY);
                 LastCheck::Failed
             }
         };
@@ -89,20 +89,20 @@ enum LastCheck {
 async fn is_canary_lost(
     context: &Context,
     vhost: &str,
-    link: &Connection,
+    connection: &Connection,
     last: LastCheck,
 ) -> Result<bool, BrokerError> {
-    let state = canary::state(link, names::CANARY).await?;
+    let state = canary::state(connection, names::CANARY).await?;
     if state == CanaryState::Intact {
         return Ok(false);
     }
     // A broker alarm would block the reader's acks if the reader's own connection published.
-    let own = Connection::open(&context.endpoint, vhost, "canary").await?;
-    let was_whole = canary::declare_and_fill(&own, names::CANARY, Vec::new()).await?;
-    own.close().await;
+    let publisher = Connection::open(&context.endpoint, vhost, "canary").await?;
+    let was_intact = canary::declare_and_fill(&publisher, names::CANARY, Vec::new()).await?;
+    publisher.close().await;
     Ok(match last {
-        LastCheck::None => !was_whole && state == CanaryState::Depleted,
-        LastCheck::Intact => !was_whole,
+        LastCheck::None => !was_intact && state == CanaryState::Depleted,
+        LastCheck::Intact => !was_intact,
         LastCheck::Failed => false,
     })
 }

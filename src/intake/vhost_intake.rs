@@ -75,9 +75,12 @@ impl VhostIntake {
         queues
     }
 
-    pub fn interpreter(&self, link: &Connection) -> Interpreter {
+    pub fn interpreter(&self, connection: &Connection) -> Interpreter {
         Interpreter {
-            broker_version: link.negotiated.broker_major_minor().unwrap_or_default(),
+            broker_version: connection
+                .negotiated
+                .broker_major_minor()
+                .unwrap_or_default(),
             vhost: self.vhost.clone(),
             has_intake: self.options.has_intake,
             max_delay_ms: self.context.max_delay_ms,
@@ -98,29 +101,29 @@ impl VhostIntake {
         }
     }
 
-    pub fn set_reader_status(&self, verdict: Result<(), String>) {
-        *self.reader_status.lock() = Some(verdict);
+    pub fn set_reader_status(&self, status: Result<(), String>) {
+        *self.reader_status.lock() = Some(status);
         self.update_readiness();
     }
 
     fn update_readiness(&self) {
-        let verdict = match (self.reader_status.lock().clone(), self.outages.problem()) {
-            (Some(Err(fault)), Some(outage)) => Err(format!("{outage}. Also, {fault}")),
+        let status = match (self.reader_status.lock().clone(), self.outages.problem()) {
+            (Some(Err(error)), Some(outage)) => Err(format!("{outage}. Also, {error}")),
             (_, Some(outage)) => Err(outage),
-            (Some(verdict), None) => verdict,
+            (Some(status), None) => status,
             (None, None) => return,
         };
         let up = &self.context.metrics.intake_up;
         up.with_label_values(&[&*self.vhost])
-            .set(verdict.is_ok().into());
-        let state = match verdict {
+            .set(status.is_ok().into());
+        let state = match status {
             Ok(()) => VhostState::Ready,
             Err(_) => VhostState::Impaired,
         };
         self.context.vhost_states.set(&self.vhost, state);
         self.context
             .readiness
-            .set(&self.vhost, Role::Intake, verdict);
+            .set(&self.vhost, Role::Intake, status);
     }
 }
 

@@ -48,17 +48,17 @@ impl VhostIntake {
         let mut recovery = Recovery::default();
         loop {
             let started = Instant::now();
-            let Err(fault) = self.run_connection(&mut recovery).await else {
+            let Err(error) = self.run_connection(&mut recovery).await else {
                 return;
             };
-            if let Some(state) = self.reason_to_leave(&fault)
+            if let Some(state) = self.reason_to_leave(&error)
                 && self.leave(state).await.is_ok()
             {
-                tracing::warn!(vhost, "this vhost is not served: {fault}");
+                tracing::warn!(vhost, "this vhost is not served: {error}");
                 return;
             }
-            tracing::warn!(vhost, "cannot read the intake: {fault}");
-            self.set_reader_status(Err(fault.to_string()));
+            tracing::warn!(vhost, "cannot read the intake: {error}");
+            self.set_reader_status(Err(error.to_string()));
             if started.elapsed() > REDECLARE_PERIOD || recovery.take_progress() {
                 pauses = broker::backoff();
             }
@@ -73,12 +73,12 @@ impl VhostIntake {
     /// vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user and
     /// has no mark or front. A vhost that was served stays served if only some of the permissions
     /// are missing.
-    fn reason_to_leave(&self, fault: &BrokerError) -> Option<VhostState> {
+    fn reason_to_leave(&self, error: &BrokerError) -> Option<VhostState> {
         let settings = self.context.store.config();
         let has_marks = !settings.settings_in::<Mark>(&self.vhost).is_empty();
         let has_fronts = !settings.settings_in::<Front>(&self.vhost).is_empty();
         let was_served = settings.has_served(&self.vhost);
-        match fault {
+        match error {
             _ if self.context.configured_vhosts.contains(&self.vhost) => None,
             BrokerError::ConnectionClosed(close) if close.is_vhost_missing() => {
                 Some(VhostState::Missing)
@@ -111,59 +111,63 @@ impl VhostIntake {
     async fn run_connection(&self, recovery: &mut Recovery) -> Result<(), BrokerError> {
         let stop = &self.context.stop;
         let open = Connection::open(&self.context.endpoint, &self.vhost, "intake");
-        let Some(link) = stop.run_until_cancelled(open).await.transpose()? else {
+        let Some(connection) = stop.run_until_cancelled(open).await.transpose()? else {
             return Ok(());
         };
-        self.outages.on_connect(&link.negotiated);
+        self.outages.on_connect(&connection.negotiated);
         let started = Instant::now();
-        let outcome = self.serve(&link, recovery).await;
-        if let Some(fault) = link.close_reason() {
-            recovery.on_error(&fault, started.elapsed());
+        let outcome = self.serve(&connection, recovery).await;
+        if let Some(error) = connection.close_reason() {
+            recovery.on_error(&error, started.elapsed());
         }
-        link.close().await;
+        connection.close().await;
         outcome
     }
 
-    async fn serve(&self, link: &Connection, recovery: &mut Recovery) -> Result<(), BrokerError> {
+    async fn serve(
+        &self,
+        connection: &Connection,
+        recovery: &mut Recovery,
+    ) -> Result<(), BrokerError> {
         let stop = &self.context.stop;
         let mut copy = SettingsCopy::new(self.context.clone(), self.vhost.clone());
-        let mut survey = Redeclarer::new(self);
+        let mut redeclarer = Redeclarer::new(self);
         let mut outage = std::pin::pin!(self.outages.await_another());
         let (mut control, lock) = tokio::select! {
             biased;
             () = stop.cancelled() => return Ok(()),
-            fault = &mut outage => return Err(fault),
-            turn = self.await_lock(link, recovery, &mut copy, &mut survey) => turn?,
+            error = &mut outage => return Err(error),
+            locked = self.await_lock(connection, recovery, &mut copy, &mut redeclarer) => locked?,
         };
         let update_copy = async {
             self.outages.await_up(names::SETTINGS).await;
-            copy.keep_updating(link).await
+            copy.keep_updating(connection).await
         };
         let end = stop.child_token();
         let finish_timeout = match recovery.suspects_poison() {
             true => SEARCH_FINISH_TIMEOUT,
             false => FINISH_TIMEOUT,
         };
-        let mut consume = std::pin::pin!(self.consume(link, recovery, &end));
-        let fault = tokio::select! {
+        let mut consume = std::pin::pin!(self.consume(connection, recovery, &end));
+        let error = tokio::select! {
             outcome = &mut consume => return outcome,
-            Err(fault) = keep_redeclaring(survey, &mut control, lock) => fault,
-            fault = outage => fault,
+            Err(error) = keep_redeclaring(redeclarer, &mut control, lock) => error,
+            error = outage => error,
             never = update_copy => never,
-            never = user_policies::watch_canary(&self.context, &self.vhost, link) => never,
+            never = user_policies::watch_canary(&self.context, &self.vhost, connection) => never,
         };
         end.cancel();
         let _ = tokio::time::timeout(finish_timeout, consume).await;
-        Err(fault)
+        Err(error)
     }
 
     /// Waits until this sidecar is the one that reads the vhost's queues.
     async fn await_lock(
         &self,
-        link: &Connection,
+        connection: &Connection,
         recovery: &Recovery,
         copy: &mut SettingsCopy,
-        survey: &mut Redeclarer<'_>,
+        redeclarer: &mut Redeclarer<'_>,
     ) -> Result<(Channel, Lock), BrokerError> {
         recovery.search_settings(self).await?;
         // A store that has served the vhost has its settings already.
@@ -171,11 +175,11 @@ impl VhostIntake {
             && self.context.store.config().has_served(&self.vhost);
         let mut health = self.context.store.health();
         let connected_at = Instant::now();
-        let is_anothers = !skips_copy && copy.is_claimed_by_another(link).await?;
+        let is_claimed = !skips_copy && copy.is_claimed_by_another(connection).await?;
         loop {
             let _ = health.wait_for(Health::is_up).await;
-            let mut control = link.channel().await?;
-            let ownership = match is_anothers {
+            let mut control = connection.channel().await?;
+            let ownership = match is_claimed {
                 true => Ownership::Foreign,
                 false => reader_lock::acquire(&mut control, &self.context.store).await?,
             };
@@ -188,17 +192,17 @@ impl VhostIntake {
                         .await
                         .map_err(store_failed)?;
                     if !skips_copy {
-                        copy.restore(link).await?;
+                        copy.restore(connection).await?;
                     }
-                    survey.run(&mut control).await?;
+                    redeclarer.run(&mut control).await?;
                     self.context
                         .vhost_states
                         .set(&self.vhost, VhostState::Ready);
                     return Ok((control, lock));
                 }
                 Ownership::Peer => {
-                    if survey.is_due() {
-                        survey.run(&mut control).await?;
+                    if redeclarer.is_due() {
+                        redeclarer.run(&mut control).await?;
                     }
                     drop(control);
                     self.set_reader_status(Ok(()));
@@ -207,7 +211,7 @@ impl VhostIntake {
                 Ownership::Foreign => {
                     // The channel may have a consumer on the lock's queues, which must not stay.
                     drop(control);
-                    copy.update(link, false).await;
+                    copy.update(connection, false).await;
                     // Just after an error, the holder may be this sidecar's own last connection.
                     let has_failed =
                         self.context.vhost_states.state(&self.vhost) == Some(VhostState::Impaired);
@@ -227,30 +231,36 @@ impl VhostIntake {
     /// Reads until `end` is cancelled. While the store is full, it reads only the cancels.
     async fn consume(
         &self,
-        link: &Connection,
+        connection: &Connection,
         recovery: &mut Recovery,
         end: &CancellationToken,
     ) -> Result<(), BrokerError> {
         let mut health = self.context.store.health();
-        end.run_until_cancelled(queue_checks::check_before_reading(self, &link.negotiated))
-            .await;
+        end.run_until_cancelled(queue_checks::check_before_reading(
+            self,
+            &connection.negotiated,
+        ))
+        .await;
         let mut is_first = true;
         while !end.is_cancelled() {
-            let now = health.borrow_and_update().clone();
+            let current_health = health.borrow_and_update().clone();
             // A connection's first ordinary reader starts at once, and checks for late
             // redeliveries.
-            let must_wait = match now {
+            let must_wait = match current_health {
                 Health::Ready => !is_first || recovery.suspects_poison(),
-                _ => now == Health::Full,
+                _ => current_health == Health::Full,
             };
             is_first = false;
             if must_wait {
-                match end.run_until_cancelled(self.await_handover(link)).await {
+                match end
+                    .run_until_cancelled(self.await_handover(connection))
+                    .await
+                {
                     Some(outcome) => outcome?,
                     None => break,
                 }
             }
-            match now {
+            match current_health {
                 Health::Ready => {
                     let deadline = async {
                         end.cancelled().await;
@@ -261,7 +271,7 @@ impl VhostIntake {
                         () = deadline => {}
                     }
                     if !end.is_cancelled() {
-                        let consumer = Consumer::start(self, link, recovery).await?;
+                        let consumer = Consumer::start(self, connection, recovery).await?;
                         consumer.run(end).await?;
                     }
                 }
@@ -271,7 +281,9 @@ impl VhostIntake {
                     // An unreadable message can be removed only when the store has space for it.
                     match recovery.suspects_poison() {
                         true => _ = end.run_until_cancelled(health.changed()).await,
-                        false => read_cancels(self, link, recovery.consumers_max(), end).await?,
+                        false => {
+                            read_cancels(self, connection, recovery.consumers_max(), end).await?
+                        }
                     }
                 }
                 // Another instance may still reach the store, and can then take the queues.
@@ -284,10 +296,10 @@ impl VhostIntake {
 
     /// Waits until the queues have requeued what the last reader held. Before that, a new consumer
     /// would get later messages first, and so a cancel ahead of its message.
-    async fn await_handover(&self, link: &Connection) -> Result<(), BrokerError> {
+    async fn await_handover(&self, connection: &Connection) -> Result<(), BrokerError> {
         let all = async {
             for queue in self.working_queues() {
-                topology::await_consumers(link, &queue, 0).await?;
+                topology::await_consumers(connection, &queue, 0).await?;
             }
             Ok(())
         };
@@ -298,7 +310,7 @@ impl VhostIntake {
 }
 
 async fn keep_redeclaring(
-    mut survey: Redeclarer<'_>,
+    mut redeclarer: Redeclarer<'_>,
     control: &mut Channel,
     mut lock: Lock,
 ) -> Result<(), BrokerError> {
@@ -308,7 +320,7 @@ async fn keep_redeclaring(
             Ok(event) => drop(event?),
             Err(_) => {
                 lock.check(control).await?;
-                survey.run(control).await?;
+                redeclarer.run(control).await?;
             }
         }
     }

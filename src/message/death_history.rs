@@ -68,11 +68,15 @@ pub struct DeadLetterCycle {
 /// in, if any. The broker would drop a message that is in a cycle, but cannot see one that passes
 /// through the sidecar.
 pub fn join_and_flag(headers: &mut Table<'_>, exchange: &[u8]) -> Option<DeadLetterCycle> {
-    let round = join(headers);
-    match &round {
+    let since_release = join(headers);
+    match &since_release {
         // The message has not died since its release, and no binding brought it, so a consumer has
         // copied the headers.
-        Some(round) if round.new_deaths.is_empty() && round.exchange != exchange => return None,
+        Some(since_release)
+            if since_release.new_deaths.is_empty() && since_release.exchange != exchange =>
+        {
+            return None;
+        }
         Some(_) => {}
         None => {
             let mut entries = read_deaths(headers)?;
@@ -82,7 +86,7 @@ pub fn join_and_flag(headers: &mut Table<'_>, exchange: &[u8]) -> Option<DeadLet
         }
     }
     headers.set(out::DEATHS, Value::new(b't', &[1]));
-    round?.cycle()
+    since_release?.cycle()
 }
 
 /// Replaces the flag from [`join_and_flag`] with a copy of the history, for a release to this

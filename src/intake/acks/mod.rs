@@ -66,7 +66,7 @@ pub struct Acks {
     queues: BTreeSet<String>,
     /// This is true if `queues` has every queue that an earlier reader may have read.
     reads_all: bool,
-    replies_owed: usize,
+    pending_replies: usize,
     depth_requests: VecDeque<String>,
     /// This map holds the tag of each queue's last delivery with an id, until the counter covers
     /// it.
@@ -128,7 +128,7 @@ impl Acks {
             returning: BTreeMap::new(),
             queues: BTreeSet::new(),
             reads_all: false,
-            replies_owed: 0,
+            pending_replies: 0,
             depth_requests: VecDeque::new(),
             uncovered_ids: BTreeMap::new(),
             repeats: Repeats::new(expected),
@@ -155,7 +155,7 @@ impl Acks {
     }
 
     pub fn has_all_replies(&self) -> bool {
-        self.replies_owed == 0
+        self.pending_replies == 0
     }
 
     /// Records which queues the reader now consumes. The caller must call [`Self::on_reply`] for
@@ -169,7 +169,7 @@ impl Acks {
             }
         }
         (self.queues, self.reads_all) = (queues, reads_all);
-        self.replies_owed += requests;
+        self.pending_replies += requests;
     }
 
     /// Records a delivery. Returns true if an earlier reader has stored the message, which then
@@ -215,7 +215,7 @@ impl Acks {
     }
 
     pub fn on_reply(&mut self) {
-        self.replies_owed = self.replies_owed.saturating_sub(1);
+        self.pending_replies = self.pending_replies.saturating_sub(1);
     }
 
     /// Records a queue's reply to a depth request. Its consumers include this reader, so a count of
@@ -248,7 +248,7 @@ impl Acks {
     pub fn request_depths(&mut self, queues: impl IntoIterator<Item = String>) {
         for queue in queues {
             self.depth_requests.push_back(queue);
-            self.replies_owed += 1;
+            self.pending_replies += 1;
         }
     }
 

@@ -45,19 +45,21 @@ impl ExpectedRepeats {
     /// Forgets the deliveries whose ack was in transit. Call this if the broker may have
     /// dead-lettered some messages, because then no later delivery is certain to come again.
     pub fn forget_uncertain(&mut self) {
-        for run in self.0.values_mut() {
-            run.fingerprints.drain(..std::mem::take(&mut run.uncertain));
+        for expected in self.0.values_mut() {
+            expected
+                .fingerprints
+                .drain(..std::mem::take(&mut expected.uncertain));
         }
     }
 
     fn is_next(&mut self, queue: &[u8], fingerprint: u64, redelivered: bool) -> bool {
-        let Some(run) = self.0.get_mut(queue) else {
+        let Some(expected) = self.0.get_mut(queue) else {
             return false;
         };
-        let uncertain = std::mem::take(&mut run.uncertain);
-        let is_provable = redelivered && uncertain < run.fingerprints.len();
+        let uncertain = std::mem::take(&mut expected.uncertain);
+        let is_provable = redelivered && uncertain < expected.fingerprints.len();
         // The last match is chosen, because it leaves the fewest repeats to expect.
-        let mut candidates = run.fingerprints.iter().take(uncertain + 1);
+        let mut candidates = expected.fingerprints.iter().take(uncertain + 1);
         let Some(index) = candidates
             .rposition(|it| *it == fingerprint)
             .filter(|_| is_provable)
@@ -65,7 +67,7 @@ impl ExpectedRepeats {
             self.0.remove(queue);
             return false;
         };
-        run.fingerprints.drain(..=index);
+        expected.fingerprints.drain(..=index);
         true
     }
 }
@@ -124,13 +126,13 @@ impl Repeats {
             let stored = deliveries
                 .iter()
                 .take_while(|it| it.tag <= last_stored || it.is_repeat);
-            let run = self.expected.0.entry(queue).or_default();
-            let still_to_come = std::mem::take(&mut run.fingerprints);
-            run.fingerprints = stored
+            let expected = self.expected.0.entry(queue).or_default();
+            let still_to_come = std::mem::take(&mut expected.fingerprints);
+            expected.fingerprints = stored
                 .map(|it| it.fingerprint)
                 .chain(still_to_come)
                 .collect();
-            run.uncertain = deliveries.partition_point(|it| it.tag <= last_acked);
+            expected.uncertain = deliveries.partition_point(|it| it.tag <= last_acked);
         }
         self.expected
     }

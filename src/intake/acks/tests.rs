@@ -30,7 +30,7 @@ struct Message {
     /// The receipt holds the reader and the tag of the copy that the store has.
     receipt: Option<(usize, u64)>,
     is_cancelled: bool,
-    may_be_doubled: bool,
+    may_be_duplicated: bool,
     is_gone: bool,
 }
 
@@ -50,20 +50,20 @@ enum Request {
     Consume(usize),
     Ack(u64),
     Ping,
-    Ask(usize),
+    RequestDepth(usize),
 }
 
 enum Reply {
     Subscribed,
     Delivery(u64, usize),
     Pong,
-    Answer(usize, QueueCounts),
+    Depth(usize, QueueCounts),
 }
 
 enum Commit {
     /// A batch has its last tag, and the tags and messages to store.
     Batch(u64, Vec<(u64, usize)>),
-    Record(u64, bool),
+    Counter(u64, bool),
 }
 
 /// This struct models a reader together with its connection.
@@ -87,7 +87,7 @@ struct Reader {
     has_crashed: bool,
 }
 
-struct World {
+struct Model {
     seed: u64,
     random: fastrand::Rng,
     now: Instant,
@@ -96,7 +96,7 @@ struct World {
     messages: Vec<Message>,
     queues: [Queue; 2],
     /// This map holds the last tag that each reader's ack counter covers.
-    records: BTreeMap<usize, u64>,
+    counters: BTreeMap<usize, u64>,
     reader: Reader,
     /// This is true once a connection was lost, because its messages come back behind later ones.
     has_lost_order: bool,
@@ -142,29 +142,29 @@ impl Reader {
     }
 }
 
-impl World {
+impl Model {
     fn new(seed: u64) -> Self {
         let now = Instant::now();
-        let mut world = Self {
+        let mut model = Self {
             seed,
             random: fastrand::Rng::with_seed(seed),
             now,
             contents: [None, Some(1), Some(2), Some(4)][seed as usize % 4],
             messages: Vec::new(),
             queues: Default::default(),
-            records: [(0, 0)].into(),
+            counters: [(0, 0)].into(),
             reader: Reader::new(0, now, false, ExpectedRepeats::default()),
             has_lost_order: false,
             repeats: 0,
         };
-        world.reader.subscribe(QUEUES.len());
-        world
+        model.reader.subscribe(QUEUES.len());
+        model
     }
 
-    fn step(&mut self, is_peaceful: bool) {
+    fn step(&mut self, is_settling: bool) {
         let queue = self.random.usize(..QUEUES.len());
         match self.random.u32(..1000) {
-            0..80 if !is_peaceful => self.publish(queue),
+            0..80 if !is_settling => self.publish(queue),
             80..200 => self.check_out(queue),
             200..320 if !self.reader.has_crashed => self.convert(),
             320..480 if !self.reader.has_crashed => self.handle_request(),
@@ -173,12 +173,12 @@ impl World {
             720..780 => self.reader.submit(),
             780..900 => self.commit(),
             900..960 => self.now += Duration::from_millis(self.random.u64(..250)),
-            960..970 if !is_peaceful => self.cancel(),
+            960..970 if !is_settling => self.cancel(),
             970..975 => self.notice_lost(queue),
             975..985 if !self.reader.is_finishing => self.reader.subscribe(QUEUES.len()),
-            985..991 if !is_peaceful => self.crash(),
-            991 if !is_peaceful && self.seed.is_multiple_of(3) => self.lose_connection(),
-            992 if !is_peaceful => self.finish(),
+            985..991 if !is_settling => self.crash(),
+            991 if !is_settling && self.seed.is_multiple_of(3) => self.lose_connection(),
+            992 if !is_settling => self.finish(),
             _ => {}
         }
         self.act();
@@ -238,9 +238,9 @@ impl World {
                 Reply::Subscribed
             }
             Some(Request::Ping) => Reply::Pong,
-            Some(Request::Ask(queue)) if self.random.u8(..10) == 0 => {
+            Some(Request::RequestDepth(queue)) if self.random.u8(..10) == 0 => {
                 let (messages, consumers) = (0, 0);
-                Reply::Answer(
+                Reply::Depth(
                     queue,
                     QueueCounts {
                         messages,
@@ -248,7 +248,7 @@ impl World {
                     },
                 )
             }
-            Some(Request::Ask(queue)) => {
+            Some(Request::RequestDepth(queue)) => {
                 self.apply_log(queue);
                 while !self.reader.mailbox.is_empty() {
                     self.convert();
@@ -267,7 +267,7 @@ impl World {
                     messages: (returned.len() + fresh.len()) as u32,
                     consumers: 1 + lost.len() as u32,
                 };
-                Reply::Answer(queue, depth)
+                Reply::Depth(queue, depth)
             }
         };
         self.reader.from_broker.push_back(reply);
@@ -290,7 +290,7 @@ impl World {
             None => {}
             Some(Reply::Subscribed) => reader.acks.on_reply(),
             Some(Reply::Pong) => reader.acks.on_pong(),
-            Some(Reply::Answer(queue, depth)) => reader.acks.on_depth(QUEUES[queue], depth),
+            Some(Reply::Depth(queue, depth)) => reader.acks.on_depth(QUEUES[queue], depth),
             Some(Reply::Delivery(..)) if reader.is_finishing => {}
             Some(Reply::Delivery(tag, number)) => {
                 let message = &self.messages[number];
@@ -322,9 +322,9 @@ impl World {
                     .for_each(|(tag, number)| self.store(number, tag));
                 self.reader.acks.on_commit(last_tag);
             }
-            Some(Commit::Record(covered, ends_earlier)) => {
-                self.records.retain(|_, _| !ends_earlier);
-                self.records.insert(reader, covered);
+            Some(Commit::Counter(covered, ends_earlier)) => {
+                self.counters.retain(|_, _| !ends_earlier);
+                self.counters.insert(reader, covered);
                 self.reader.acks.on_counter_written();
                 let is_safe = |it: &Message| it.is_gone || !self.can_cancel(it);
                 let seed = self.seed;
@@ -339,7 +339,7 @@ impl World {
         let overtakes = self.messages[..number].iter().any(is_ahead);
         assert!(!overtakes || self.has_lost_order, "seed {seed}: order");
         assert!(!message.is_cancelled, "seed {seed}: came after its cancel");
-        let is_allowed = message.times_stored == 0 || message.may_be_doubled;
+        let is_allowed = message.times_stored == 0 || message.may_be_duplicated;
         assert!(is_allowed, "seed {seed}: doubled");
         let message = &mut self.messages[number];
         message.times_stored += 1;
@@ -347,7 +347,7 @@ impl World {
     }
 
     fn can_cancel(&self, message: &Message) -> bool {
-        let is_covered = |(reader, tag)| self.records.get(&reader).is_none_or(|it| *it >= tag);
+        let is_covered = |(reader, tag)| self.counters.get(&reader).is_none_or(|it| *it >= tag);
         message.has_id && message.receipt.is_some_and(is_covered)
     }
 
@@ -368,19 +368,19 @@ impl World {
                 AckAction::Ping => reader.to_broker.push_back(Request::Ping),
                 AckAction::RequestDepth(name) => {
                     let queue = QUEUES.iter().position(|it| *it == name).unwrap();
-                    reader.to_broker.push_back(Request::Ask(queue));
+                    reader.to_broker.push_back(Request::RequestDepth(queue));
                 }
                 AckAction::WriteCounter {
                     covered,
                     ends_earlier,
                 } => reader
                     .commits
-                    .push_back(Commit::Record(covered, ends_earlier)),
+                    .push_back(Commit::Counter(covered, ends_earlier)),
                 AckAction::End { has_all_acks } => {
                     let number = reader.number;
                     self.await_commits();
-                    self.records.retain(|it, _| *it != number || !has_all_acks);
-                    self.allow_doubles(|_| true);
+                    self.counters.retain(|it, _| *it != number || !has_all_acks);
+                    self.allow_duplicates(|_| true);
                     return self.restart(false, false);
                 }
             }
@@ -427,7 +427,7 @@ impl World {
         let queues =
             BTreeSet::from_iter(lost_acks.filter(|it| is_ambiguous(it)).map(|it| it.queue));
         let has_lost_order = self.has_lost_order;
-        self.allow_doubles(|it| {
+        self.allow_duplicates(|it| {
             has_lost_order || (queues.contains(&it.queue) && it.times_stored > 0)
         });
         self.restart(false, !self.has_lost_order);
@@ -435,14 +435,14 @@ impl World {
 
     fn lose_connection(&mut self) {
         self.await_commits();
-        self.allow_doubles(|_| true);
+        self.allow_duplicates(|_| true);
         self.has_lost_order = true;
         self.restart(true, false);
     }
 
-    fn allow_doubles(&mut self, is_allowed: impl Fn(&Message) -> bool) {
+    fn allow_duplicates(&mut self, is_allowed: impl Fn(&Message) -> bool) {
         for message in &mut self.messages {
-            message.may_be_doubled |= message.times_stored > 0 && is_allowed(message);
+            message.may_be_duplicated |= message.times_stored > 0 && is_allowed(message);
         }
     }
 
@@ -461,12 +461,12 @@ impl World {
             }
         }
         let number = self.reader.number + 1;
-        let new = |expected| Reader::new(number, self.now, !self.records.is_empty(), expected);
+        let new = |expected| Reader::new(number, self.now, !self.counters.is_empty(), expected);
         let old = std::mem::replace(&mut self.reader, new(ExpectedRepeats::default()));
         if remembers {
             self.reader = new(old.acks.into_expected());
         }
-        self.records.insert(number, 0);
+        self.counters.insert(number, 0);
         self.reader.subscribe(self.random.usize(1..=QUEUES.len()));
     }
 
@@ -486,7 +486,7 @@ impl World {
 
     fn is_settled(&self) -> bool {
         let is_done = |it: &Message| it.is_gone && it.has_id == self.can_cancel(it);
-        self.messages.iter().all(is_done) && self.records.len() == 1
+        self.messages.iter().all(is_done) && self.counters.len() == 1
     }
 }
 
@@ -494,15 +494,15 @@ impl World {
 fn no_order_of_events_loses_a_message_or_breaks_a_cancel() {
     let (mut repeats, mut cancels) = (0, 0);
     for seed in 0..SEEDS {
-        let mut world = World::new(seed);
-        (0..1500).for_each(|_| world.step(false));
+        let mut model = Model::new(seed);
+        (0..1500).for_each(|_| model.step(false));
         let has_settled = (0..100_000).any(|_| {
-            world.step(true);
-            world.is_settled()
+            model.step(true);
+            model.is_settled()
         });
         assert!(has_settled, "seed {seed}: stuck");
-        repeats += world.repeats;
-        cancels += world.messages.iter().filter(|it| it.is_cancelled).count();
+        repeats += model.repeats;
+        cancels += model.messages.iter().filter(|it| it.is_cancelled).count();
     }
     assert!(repeats > 1000 && cancels > 1000, "{repeats}, {cancels}");
 }
