@@ -204,17 +204,17 @@ async fn next_lines<E: ToString>(
         let chunk = chunk.map_err(|error| ImportError::Upload(error.to_string()))?;
         whole = memchr::memrchr(b'\n', &chunk).map_or(whole, |end| unread.len() + end + 1);
         unread.extend_from_slice(&chunk);
-        let open = unread.len() - whole;
-        if whole > 0 && open > BATCH_BYTES {
-            break;
-        } else if open > BATCH_BYTES && !parser.started {
-            let cause = not_an_export(unread, "this line is far longer");
-            return Err(ImportError::Line(parser.lines + 1, cause));
-        } else if open > BATCH_BYTES
-            && let Err(cause) = check_line_length(unread, size_max)
-        {
-            return Err(ImportError::Line(parser.lines + 1, cause));
+        if unread.len() - whole <= BATCH_BYTES {
+            continue;
         }
+        if whole > 0 {
+            break;
+        }
+        let checked = match parser.started {
+            true => check_line_length(unread, size_max),
+            false => Err(not_an_export(unread, "this line is far longer")),
+        };
+        checked.map_err(|cause| ImportError::Line(parser.lines + 1, cause))?;
     }
     Ok(Some(unread.split_to(whole)))
 }

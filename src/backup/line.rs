@@ -140,11 +140,13 @@ pub fn damage_warning(messages: u64) -> Option<String> {
 pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
     let record = &stored.record;
     let decoded = Envelope::decode(&record.envelope);
-    let unreadable = decoded.is_err();
     // One damaged message must not cost the backup of all the others. Its bytes become a body.
-    let body = match unreadable {
-        true => &[&record.envelope[..], body].concat().into(),
-        false => body,
+    let (target, body) = match decoded {
+        Ok(_) => (&record.target, body),
+        Err(_) => (
+            &record.target.dead_letters(),
+            &[&record.envelope[..], body].concat().into(),
+        ),
     };
     let envelope = decoded.unwrap_or_else(|error| Envelope {
         failure: Some(Failure::new(
@@ -156,10 +158,6 @@ pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
         properties: Bytes::from_static(&[0, 0]),
         ..Envelope::default()
     });
-    let target = match unreadable {
-        true => &record.target.dead_letters(),
-        false => &record.target,
-    };
     let (routing_key, routing_key_base64) = text_or_base64(&envelope.routing_key);
     let (id, id_base64) = record.id.as_deref().map(text_or_base64).unwrap_or_default();
     let reply = envelope.route == Route::Reply;

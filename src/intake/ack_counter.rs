@@ -34,10 +34,6 @@ impl AckCounter {
         counter.update(0, false).await.map(|_| counter)
     }
 
-    pub fn has_earlier(&self) -> bool {
-        !self.earlier.is_empty()
-    }
-
     /// Returns the readers that have a counter, for as long as no other reader has started.
     pub fn known_readers(&self) -> Vec<IntakeReader> {
         let mut readers = self.earlier.clone();

@@ -92,6 +92,7 @@ impl<'a> Consumer<'a> {
         let ack_counter = AckCounter::start(store, &intake.vhost)
             .await
             .map_err(store_failed)?;
+        let has_earlier = !ack_counter.earlier.is_empty();
         let mut expected = recovery.take_expected(&ack_counter.earlier);
         if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
             expected.forget_uncertain();
@@ -108,7 +109,7 @@ impl<'a> Consumer<'a> {
             frame_max: connection.negotiated.frame_max,
             _held_route,
             stamps,
-            acks: Acks::new(now, store.is_shared(), ack_counter.has_earlier(), expected),
+            acks: Acks::new(now, store.is_shared(), has_earlier, expected),
             ack_counter,
             counter_write: None,
             expired_left: if skips_expired { 0 } else { expired.messages },

@@ -37,26 +37,20 @@ pub struct Lock {
 /// Tries to take the lock, and returns who has it. The caller must drop the channel unless the
 /// result is [`Ownership::Ours`].
 pub async fn acquire(channel: &mut Channel, store: &Store) -> Result<Ownership, BrokerError> {
-    // On a shared store, the holder also consumes from a queue that is named for the store. That
-    // consumer shows the other instances that a peer has the lock.
-    let presence = format!("{}.{:016x}", names::OWNER, store.id());
-    let expires = || vec![("x-expires", PRESENCE_EXPIRES_MS.into())];
-    if let Some(lock) = try_lock(channel).await? {
-        if store.is_shared() {
-            topology::declare_quorum_queue(channel, &presence, expires()).await?;
+    let lock = try_lock(channel).await?;
+    if store.is_shared() {
+        // The holder also consumes from a queue that is named for the store. That consumer shows
+        // the other instances that a peer has the lock.
+        let presence = format!("{}.{:016x}", names::OWNER, store.id());
+        let expires = vec![("x-expires", PRESENCE_EXPIRES_MS.into())];
+        let counts = topology::declare_quorum_queue(channel, &presence, expires).await?;
+        if lock.is_some() {
             channel.call(methods::consume(&presence)).await?;
+        } else if counts.consumers > 0 {
+            return Ok(Ownership::Peer);
         }
-        return Ok(Ownership::Ours(lock));
     }
-    if store.is_shared()
-        && topology::declare_quorum_queue(channel, &presence, expires())
-            .await?
-            .consumers
-            > 0
-    {
-        return Ok(Ownership::Peer);
-    }
-    Ok(Ownership::Foreign)
+    Ok(lock.map_or(Ownership::Foreign, Ownership::Ours))
 }
 
 async fn try_lock(channel: &mut Channel) -> Result<Option<Lock>, BrokerError> {
@@ -116,9 +110,6 @@ impl Lock {
 }
 
 async fn contenders(channel: &mut Channel) -> Result<u32, BrokerError> {
-    Ok(
-        topology::declare_quorum_queue(channel, names::OWNER, Vec::new())
-            .await?
-            .consumers,
-    )
+    let counts = topology::declare_quorum_queue(channel, names::OWNER, Vec::new()).await?;
+    Ok(counts.consumers)
 }

@@ -296,10 +296,8 @@ impl SettingsCopy {
         let mut properties = Properties::default();
         properties.set(Property::DeliveryMode, PERSISTENT);
         let publish = Publish {
-            exchange: names::SETTINGS.as_bytes(),
-            routing_key: b"",
             mandatory: true,
-            immediate: false,
+            ..Publish::to(names::SETTINGS.as_bytes(), b"")
         };
         let body = serde_json::to_vec(message).unwrap_or_default();
         channel.publish(publish, &properties.encode(), &body);

@@ -161,7 +161,7 @@ impl Acks {
     /// Records which queues the reader now consumes. The caller must call [`Self::on_reply`] for
     /// the reply to each of the `requests`.
     pub fn on_subscribe(&mut self, queues: BTreeSet<String>, reads_all: bool, requests: usize) {
-        if self.earlier != EarlierReaders::None && (requests > 0 || !reads_all) {
+        if self.expects_redeliveries() && (requests > 0 || !reads_all) {
             self.earlier = EarlierReaders::MayHoldMessages;
             // A round that has already begun proves nothing about the new queues.
             if matches!(self.round, Round::Waiting(..) | Round::Asked(_)) {
@@ -292,7 +292,7 @@ impl Acks {
     }
 
     fn advance_round(&mut self, now: Instant) -> Option<AckAction> {
-        let awaits_earlier = self.earlier != EarlierReaders::None && self.reads_all;
+        let awaits_earlier = self.expects_redeliveries() && self.reads_all;
         while self.has_all_replies() {
             match self.round {
                 Round::None => {

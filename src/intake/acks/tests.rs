@@ -50,7 +50,7 @@ enum Request {
     Consume(usize),
     Ack(u64),
     Ping,
-    RequestDepth(usize),
+    Depth(usize),
 }
 
 enum Reply {
@@ -238,17 +238,14 @@ impl Model {
                 Reply::Subscribed
             }
             Some(Request::Ping) => Reply::Pong,
-            Some(Request::RequestDepth(queue)) if self.random.u8(..10) == 0 => {
-                let (messages, consumers) = (0, 0);
-                Reply::Depth(
-                    queue,
-                    QueueCounts {
-                        messages,
-                        consumers,
-                    },
-                )
+            Some(Request::Depth(queue)) if self.random.u8(..10) == 0 => {
+                let counts = QueueCounts {
+                    messages: 0,
+                    consumers: 0,
+                };
+                Reply::Depth(queue, counts)
             }
-            Some(Request::RequestDepth(queue)) => {
+            Some(Request::Depth(queue)) => {
                 self.apply_log(queue);
                 while !self.reader.mailbox.is_empty() {
                     self.convert();
@@ -368,7 +365,7 @@ impl Model {
                 AckAction::Ping => reader.to_broker.push_back(Request::Ping),
                 AckAction::RequestDepth(name) => {
                     let queue = QUEUES.iter().position(|it| *it == name).unwrap();
-                    reader.to_broker.push_back(Request::RequestDepth(queue));
+                    reader.to_broker.push_back(Request::Depth(queue));
                 }
                 AckAction::WriteCounter {
                     covered,
