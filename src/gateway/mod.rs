@@ -12,7 +12,6 @@ mod control;
 mod io;
 pub mod mark_cache;
 mod memory_budget;
-mod methods;
 mod plugin;
 pub mod session;
 mod spill;

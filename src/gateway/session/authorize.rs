@@ -24,8 +24,10 @@ use std::time::Instant;
 
 use itertools::Itertools;
 
+use super::control_channel::{ControlReply, ControlRequest};
+use super::control_task::{ControlTask, TaskOutcome};
 use super::permissions::PermissionCheck;
-use super::{ControlReply, ControlRequest, ControlTask, Session, TaskOutcome};
+use super::state::Session;
 use crate::amqp::Close;
 
 impl Session {

@@ -4,32 +4,23 @@
 //! otherwise in the temporary file. Only its last frame waits for the memory that is on its way to
 //! the store. So nobody waits for memory that belongs to a peer which may never finish.
 
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::channel::{BODY_TOO_LONG, OUT_OF_ORDER};
-use super::{ConnectionState, FrameResult, Interrupt};
+use super::buffers::{BODY_BUDGET_BYTES, BodyBuffers};
+use super::connection::ConnectionState;
+use super::interrupt::{BODY_TOO_LONG, FrameResult, Interrupt, OUT_OF_ORDER};
+use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Frame, FrameKind};
 use crate::gateway::memory_budget::MemoryUse;
-use crate::gateway::methods::ReplyCode;
-use crate::gateway::spill::{BLOCK_BYTES, SpillFile, SpillQueue};
+use crate::gateway::spill::{BLOCK_BYTES, SpillQueue};
 
-/// The budget has room for a body of the usual largest size, and for smaller ones beside it.
-const BUDGET_BYTES: usize = 20 << 20;
 /// If the file takes nothing, a body waits this long for the budget, and then exceeds it. Those who
 /// have the budget may never finish.
 const BUDGET_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Where all connections collect bodies.
-#[derive(Clone)]
-pub struct BodyBuffers {
-    memory: Arc<Semaphore>,
-    file: SpillFile,
-}
 
 pub struct PartialBody {
     size: usize,
@@ -42,13 +33,6 @@ pub struct PartialBody {
     waiting_since: Option<Instant>,
     /// The message has been given the memory that it takes once it is whole.
     is_admitted: bool,
-}
-
-impl BodyBuffers {
-    pub fn new(file: SpillFile) -> Self {
-        let memory = Semaphore::new(BUDGET_BYTES).into();
-        Self { memory, file }
-    }
 }
 
 impl std::fmt::Debug for PartialBody {
@@ -130,7 +114,7 @@ impl PartialBody {
     /// Says whether the budget has room for the whole body.
     fn reserve(&mut self, space: &BodyBuffers) -> bool {
         // A larger body has the budget to itself.
-        let bytes = self.size.min(BUDGET_BYTES);
+        let bytes = self.size.min(BODY_BUDGET_BYTES);
         if self.reservation.is_none()
             && let Ok(permit) = space.memory.clone().try_acquire_many_owned(bytes as u32)
         {

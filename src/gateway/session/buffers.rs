@@ -1,13 +1,20 @@
 //! What waits to be read, written or stored, each with the order that it has to keep.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use bytes::BytesMut;
+use tokio::sync::Semaphore;
 
 use crate::accept::Batch;
 use crate::amqp::{Frame, FrameCodec, Malformed};
+use crate::gateway::spill::SpillFile;
 use crate::message::Target;
 
+/// What may wait in each buffer.
+pub const BUFFER_BYTES_MAX: usize = 256 << 10;
+/// The budget has room for a body of the usual largest size, and for smaller ones beside it.
+pub const BODY_BUDGET_BYTES: usize = 20 << 20;
 /// Batches that the store may have at once. While it has them, the next one grows.
 const COMMITS_MAX: usize = 3;
 /// Past this many bytes on their way to the disk, the connection waits, unless they are one batch.
@@ -153,6 +160,20 @@ impl BrokerOutput {
     pub fn len(&self) -> usize {
         let gated = self.deferred.iter().map(|(_, frames)| frames.len());
         self.ready.len() + gated.sum::<usize>()
+    }
+}
+
+/// Where all connections collect bodies.
+#[derive(Clone)]
+pub struct BodyBuffers {
+    pub(super) memory: Arc<Semaphore>,
+    pub(super) file: SpillFile,
+}
+
+impl BodyBuffers {
+    pub fn new(file: SpillFile) -> Self {
+        let memory = Semaphore::new(BODY_BUDGET_BYTES).into();
+        Self { memory, file }
     }
 }
 

@@ -5,40 +5,46 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::buffers::{BrokerOutput, ClientOutput, PendingCommits};
+use super::buffers::{BodyBuffers, BrokerOutput, ClientOutput, PendingCommits};
 use super::control_channel::ControlChannel;
-use super::handshake::{FIRST_FRAME_MAX, HandshakePhase};
-use super::permissions::{PermissionCheck, Permissions};
-use super::{BodyBuffers, ControlTask, Limits, Login, LoginPolicy, Now};
-use crate::amqp::{Close, FrameCodec, Malformed};
+use super::control_task::ControlTask;
+use super::interrupt::{FrameResult, Interrupt};
+use super::login::{Login, LoginPolicy};
+use super::permissions::Permissions;
+use crate::amqp::methods::{self, Tuning};
+use crate::amqp::{Close, FrameCodec};
 use crate::gateway::mark_cache::MarkCache;
 use crate::gateway::memory_budget::MemoryUse;
-use crate::gateway::methods::{self, ReplyCode};
 use crate::gateway::plugin::PLUGIN_CACHE_TTL;
 use crate::message::Target;
 use crate::store::Health;
 
-pub type FrameResult = Result<(), Interrupt>;
+/// The frame size until one is agreed. A login token can be large.
+pub const FIRST_FRAME_MAX: usize = 128 << 10;
 
-/// Why a frame is not done with.
-#[derive(Debug)]
-pub enum Interrupt {
-    /// It is handled again after the next event.
-    Wait,
-    /// It waits for the outcome of this.
-    RunTask(Box<ControlTask>),
-    /// The frame waits for this permission check.
-    Authorize(Box<PermissionCheck>),
-    /// It closes its channel.
-    Refuse(Close),
-    /// It closes the connection.
-    Abort(Close),
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub max_delay_ms: u64,
+    pub max_message_bytes: usize,
+    pub max_transaction_bytes: usize,
 }
 
-impl From<Malformed> for Interrupt {
-    fn from(Malformed(cause): Malformed) -> Self {
-        Self::Abort(ReplyCode::FrameError.because(cause))
-    }
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    /// Read after the input, so that no delay counts from too early.
+    pub arrival_ms: u64,
+    pub instant: Instant,
+}
+
+/// The method that is due next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandshakePhase {
+    StartOk,
+    Tune,
+    TuneOk(Tuning),
+    Open,
+    OpenOk,
+    Running,
 }
 
 pub struct ConnectionState {

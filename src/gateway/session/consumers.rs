@@ -9,10 +9,31 @@ use std::collections::VecDeque;
 use bytes::{BufMut, Bytes};
 use foldhash::{HashMap, HashSet};
 
-use super::Interrupt;
-use super::reply_to::{DIRECT_REPLY_TO, ReplyAddress};
-use crate::amqp::{Frame, Malformed, Reader};
-use crate::gateway::methods::{self, MethodId, without_line_breaks};
+use super::interrupt::Interrupt;
+use crate::amqp::methods::{self, MethodId, without_line_breaks};
+use crate::amqp::{Close, Frame, Malformed, Reader};
+
+pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
+
+/// The states of a lookup, in the order that it goes through them.
+#[derive(Debug, Default)]
+pub enum ReplyAddress {
+    #[default]
+    NoConsumer,
+    Unknown,
+    /// The client may publish to the default exchange, so the lookup will not close its channel.
+    Permitted,
+    Published,
+    /// The return's method has come, and its header is next.
+    Returning,
+    Found(Result<Bytes, Close>),
+}
+
+impl ReplyAddress {
+    pub fn awaits_return(&self) -> bool {
+        matches!(self, Self::Published | Self::Returning)
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Subscription {

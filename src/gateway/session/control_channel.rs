@@ -6,10 +6,10 @@
 //! The broker limits how many channels are open, not their numbers. So when the client uses this
 //! channel's number, the channel closes and takes another one.
 
-use super::{FrameResult, Interrupt};
+use super::interrupt::{FrameResult, Interrupt};
+use crate::amqp::methods::{self, ExchangeMethod, ReplyCode};
 use crate::amqp::{Close, Frame, Malformed, put_content};
 use crate::broker::DryRun;
-use crate::gateway::methods::{self, ExchangeMethod, ReplyCode};
 
 #[derive(Clone, Debug)]
 pub enum ControlRequest {

@@ -7,31 +7,23 @@ use bytes::Bytes;
 
 use super::body::PartialBody;
 use super::buffers::MESSAGE_OVERHEAD;
-use super::channel::{Channel, ChannelMode, ChannelState, ContentState, OUT_OF_ORDER};
-use super::consumers::Subscription;
-use super::{ConnectionState, FrameResult, Interrupt, bunny};
-use crate::accept::{Entry, Ingress, Request};
+use super::bunny;
+use super::channel::{Channel, ChannelState};
+use super::connection::ConnectionState;
+use super::content::{ContentState, InterceptedDelivery};
+use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
+use crate::accept::{Ingress, Request};
+use crate::amqp::methods;
 use crate::amqp::{
-    Acknowledgement, Frame, FrameKind, Method, Properties, Reader, header_fits,
-    parse_content_header, put_frame, put_header,
+    Frame, FrameKind, Method, Properties, Reader, header_fits, parse_content_header, put_frame,
+    put_header,
 };
 use crate::gateway::memory_budget::MemoryUse;
-use crate::gateway::methods;
 use crate::message::{Action, Invalid, RequestHeaders, Route, Schedule, death_history, headers};
 use crate::names;
 
 /// A stream keeps a message whatever its consumer does, and other consumers read it too.
 const STREAM_OFFSET: &str = "x-stream-offset";
-
-/// A delivery that the client does not get.
-#[derive(Debug)]
-pub struct InterceptedDelivery {
-    subscription: Subscription,
-    tag: u64,
-    is_get: bool,
-    entry: Entry,
-    body: PartialBody,
-}
 
 impl Channel {
     pub fn on_broker_content(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
@@ -69,44 +61,6 @@ impl Channel {
             core.to_client.end_message();
         }
         Ok(())
-    }
-
-    /// Sends the broker what it is owed for caught messages, unless the channel is busy. The acks
-    /// are in line ahead of any `multiple` of the client's that covers them.
-    pub fn send_pending_acks(&mut self, core: &mut ConnectionState) {
-        let (acks, others) = (
-            &mut self.consumers.pending_acks,
-            &mut self.consumers.pending_methods,
-        );
-        if (acks.is_empty() && others.is_empty())
-            || self.state != ChannelState::Open
-            || matches!(self.publish, ContentState::Forwarding(_))
-            || matches!(&self.mode, ChannelMode::Transaction(it) if it.is_committing)
-        {
-            return;
-        }
-        core.to_broker.defer_until_durable(&core.commits);
-        let out = core.to_broker.tail();
-        for &tag in &*acks {
-            let (multiple, requeue) = (false, false);
-            let ack = Acknowledgement {
-                tag,
-                multiple,
-                requeue,
-            };
-            ack.put_ack(out, self.number);
-        }
-        match &mut self.mode {
-            ChannelMode::Transaction(it) if it.has_forwarded_work => it.own_acks.append(acks),
-            // An idle consumer would never commit them, and they would use up its prefetch.
-            ChannelMode::Transaction(transaction) if !acks.is_empty() => {
-                methods::put_without_fields(out, self.number, methods::TX_COMMIT);
-                transaction.own_commits += 1;
-            }
-            _ => {}
-        }
-        acks.clear();
-        out.append(others);
     }
 
     /// Whether to catch a delivery. It may be asked again for the same one, after a wait.

@@ -1,10 +1,13 @@
 //! Handing each frame to its channel, and acting on what comes of it.
 
-use super::channel::{Channel, ChannelState, OUT_OF_ORDER};
-use super::handshake::HandshakePhase;
-use super::{BUFFER_BYTES_MAX, ControlTask, FrameResult, Interrupt, Session, TaskOutcome};
+use super::buffers::BUFFER_BYTES_MAX;
+use super::channel::{Channel, ChannelState};
+use super::connection::HandshakePhase;
+use super::control_task::{ControlTask, TaskOutcome};
+use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
+use super::state::Session;
+use crate::amqp::methods::{self, ReplyCode};
 use crate::amqp::{Frame, FrameCodec, FrameKind};
-use crate::gateway::methods::{self, ExchangeMethod, ReplyCode};
 
 impl Session {
     pub(super) fn handle_broker_input(&mut self) {
@@ -55,56 +58,6 @@ impl Session {
                 Err(Interrupt::Authorize(check)) => {
                     self.from_client.waiting_frame = Some(frame);
                     self.start_permission_check(check);
-                }
-            }
-        }
-    }
-
-    /// Returns true while the client's frames wait for a control task or a permission check.
-    pub(super) fn is_client_paused(&self) -> bool {
-        self.awaits_task || self.permission_check.is_some()
-    }
-
-    pub(super) fn start_task(&mut self, task: ControlTask) {
-        (self.next_task, self.awaits_task) = (Some(task), true);
-    }
-
-    /// Stops waiting for a control task or a permission check, whose result is then ignored.
-    pub(super) fn drop_task_and_check(&mut self) {
-        (self.next_task, self.awaits_task) = (None, false);
-        self.permission_check = None;
-    }
-
-    /// Finishes the frame that waited for a control task or a permission check. The cached marks are
-    /// dropped, because the outcome may mean that an exchange has changed.
-    pub(super) fn finish_waiting_frame(&mut self, outcome: TaskOutcome) {
-        self.connection.marks.clear();
-        if let Some(frame) = self.from_client.waiting_frame.take() {
-            self.finish_frame(&frame, outcome);
-        }
-    }
-
-    /// Ends a frame of the client's that was not simply handled.
-    fn finish_frame(&mut self, frame: &Frame, outcome: TaskOutcome) {
-        let core = &mut self.connection;
-        core.set_blocked(false);
-        let channel = self.channels.get_mut(&frame.channel);
-        let Some(channel) = channel.filter(|it| it.state == ChannelState::Open) else {
-            return;
-        };
-        match (outcome, frame.kind, methods::read_id(frame)) {
-            (TaskOutcome::Refused(close), FrameKind::Method, Ok((id, _))) => {
-                channel.refuse(close, id, core)
-            }
-            (TaskOutcome::Refused(close), ..) => channel.refuse(close, methods::PUBLISH, core),
-            (TaskOutcome::Forward, ..) => {
-                channel.forward(frame, core);
-                channel.has_forwarded_change = true;
-            }
-            _ => {
-                if let Ok((_, Some(reply))) = ExchangeMethod::parse(frame) {
-                    core.to_client
-                        .send(|out| methods::put_without_fields(out, frame.channel, reply));
                 }
             }
         }

@@ -5,26 +5,18 @@
 
 use bytes::BytesMut;
 
-use super::{ConnectionState, FrameResult, InputBuffer, Interrupt, Login, Session, bunny, login};
+use super::buffers::InputBuffer;
+use super::bunny;
+use super::connection::{ConnectionState, HandshakePhase};
+use super::interrupt::{FrameResult, Interrupt};
+use super::login::{self, Login};
+use super::state::Session;
 use crate::amqp::methods::{self, ConnectionStart, ReplyCode, Tuning};
 use crate::amqp::{Frame, Method, Table, Value};
 use crate::broker::is_node_specific;
 
-/// The frame size until one is agreed. A login token can be large.
-pub const FIRST_FRAME_MAX: usize = 128 << 10;
 /// The frame size that is offered when the broker sets no limit, or a higher one.
 const FRAME_MAX: u32 = 4 << 20;
-
-/// The method that is due next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HandshakePhase {
-    StartOk,
-    Tune,
-    TuneOk(Tuning),
-    Open,
-    OpenOk,
-    Running,
-}
 
 impl ConnectionState {
     pub(super) fn on_client_handshake(&mut self, frame: &Frame) -> FrameResult {

@@ -4,8 +4,8 @@
 
 use bytes::Bytes;
 
+use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Close, Table};
-use crate::gateway::methods::ReplyCode;
 
 /// Who may log in over one connection.
 #[derive(Clone, Debug, Default)]

@@ -2,8 +2,9 @@
 
 use std::task::Waker;
 
+use super::buffers::{BUFFER_BYTES_MAX, BodyBuffers};
 use super::channel::{Channel, ChannelMode, ChannelState, Fence};
-use super::{BUFFER_BYTES_MAX, BodyBuffers, Session};
+use super::state::Session;
 use crate::amqp::HEARTBEAT;
 use crate::gateway::memory_budget::{MemoryNeed, MemoryUse};
 use crate::store::Health;
@@ -32,6 +33,22 @@ impl Session {
     /// How much it may hold for this purpose. Until it is told, that has no limit.
     pub fn on_memory_budget(&mut self, purpose: MemoryUse, bytes: usize) {
         self.connection.budget_bytes[purpose as usize] = bytes;
+    }
+
+    /// Whether to read from the client, and from the broker.
+    pub fn wants_input(&self) -> (bool, bool) {
+        // Reading ahead of a frame that waits shows a hang-up, lets a client that reads between its
+        // writes get on, and lets one check of rights serve many publishes. Hundreds of connections
+        // may be waiting for memory or for their first check, and those read nothing.
+        let core = &self.connection;
+        let reads_ahead = core.blocked_by_store
+            || core.to_client.ready.len() >= BUFFER_BYTES_MAX
+            || (core.permissions.has_answers() && !core.awaits_memory());
+        let limit = if reads_ahead { BUFFER_BYTES_MAX } else { 0 };
+        (
+            self.from_client.wants_input(limit),
+            self.from_broker.wants_input(0),
+        )
     }
 
     /// Whether the client's input waits until some of its output is taken away, because the

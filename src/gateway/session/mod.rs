@@ -14,60 +14,40 @@ mod body;
 mod buffers;
 mod bunny;
 mod channel;
+mod channel_methods;
 mod confirms;
 mod connection;
 mod consumers;
+mod content;
 mod control_channel;
+mod control_task;
 mod deliver;
 mod dispatch;
 mod handshake;
+mod interrupt;
 mod login;
 mod memory;
 mod permissions;
 mod publish;
 mod reply_to;
 mod shutdown;
+mod state;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bytes::Bytes;
-use foldhash::HashMap;
-
-use self::connection::{ConnectionState, FrameResult, Interrupt};
-use super::mark_cache::MarkCache;
-use super::methods::ExchangeMethod;
 use crate::amqp::{Close, HEARTBEAT};
-use crate::broker::DryRun;
 use crate::message::Target;
 use crate::store::Health;
-pub use body::BodyBuffers;
-pub use buffers::{Commit, InputBuffer};
-use channel::Channel;
+use buffers::BUFFER_BYTES_MAX;
+pub use buffers::{BodyBuffers, Commit, InputBuffer};
+use connection::HandshakePhase;
+pub use connection::{FIRST_FRAME_MAX, Limits, Now};
 pub use control_channel::{ControlReply, ControlRequest};
-pub use handshake::FIRST_FRAME_MAX;
-use handshake::HandshakePhase;
+pub use control_task::{ControlTask, TaskOutcome};
 pub use login::{Login, LoginPolicy};
-use permissions::PermissionCheck;
-
-/// What may wait in each buffer.
-const BUFFER_BYTES_MAX: usize = 256 << 10;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub max_delay_ms: u64,
-    pub max_message_bytes: usize,
-    pub max_transaction_bytes: usize,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Now {
-    /// Read after the input, so that no delay counts from too early.
-    pub arrival_ms: u64,
-    pub instant: Instant,
-}
+pub use state::Session;
 
 /// What a peer did in one heartbeat period.
 #[derive(Clone, Copy, Debug, Default)]
@@ -76,61 +56,7 @@ pub struct PeerActivity {
     pub has_received: bool,
 }
 
-/// Work that takes several steps with the broker or the store. The client's input waits for it.
-#[derive(Clone, Debug)]
-pub enum ControlTask {
-    /// The task checks that xdelay's user may release a body of this size to each of these targets,
-    /// with the routing key beside it.
-    CheckRelease(Vec<(Target, Bytes)>, usize),
-    ChangeExchange(Target, ExchangeMethod),
-    AwaitMarks,
-    /// The client has logged in to this vhost.
-    ServeVhost(Arc<str>),
-    /// The exchange has no mark, and a bind or this publish waits to learn whether it is delayed.
-    LookUpMark(Target, Option<DryRun>),
-}
-
-#[derive(Clone, Debug)]
-pub enum TaskOutcome {
-    /// xdelay's user may release bodies of up to this size to all the targets that were checked.
-    ReleaseAllowed(usize),
-    MarksAreCurrent,
-    Changed,
-    /// The change needs nothing from the gateway after all.
-    Forward,
-    Refused(Close),
-    Failed(Close),
-}
-
-pub struct Session {
-    pub from_client: InputBuffer,
-    pub from_broker: InputBuffer,
-    connection: ConnectionState,
-    /// A map has room for at least four entries, and most connections have one channel.
-    channels: HashMap<u16, Box<Channel>>,
-    next_task: Option<ControlTask>,
-    awaits_task: bool,
-    /// The client's waiting frame is the header of a publish that this check has to allow.
-    permission_check: Option<Box<PermissionCheck>>,
-    control_reply: Option<ControlReply>,
-    shutdown: shutdown::Shutdown,
-}
-
 impl Session {
-    pub fn new(rules: Limits, admission: LoginPolicy, marks: MarkCache, now: Now) -> Self {
-        Self {
-            from_client: InputBuffer::default(),
-            from_broker: InputBuffer::default(),
-            connection: ConnectionState::new(rules, admission, marks, now),
-            channels: HashMap::default(),
-            next_task: None,
-            awaits_task: false,
-            permission_check: None,
-            control_reply: None,
-            shutdown: shutdown::Shutdown::default(),
-        }
-    }
-
     /// Handles all the input that it can.
     pub fn advance(&mut self, now: Now) {
         self.connection.now = now;
@@ -144,22 +70,6 @@ impl Session {
         self.handle_broker_input();
         self.handle_client_input();
         self.advance_shutdown();
-    }
-
-    /// Whether to read from the client, and from the broker.
-    pub fn wants_input(&self) -> (bool, bool) {
-        // Reading ahead of a frame that waits shows a hang-up, lets a client that reads between its
-        // writes get on, and lets one check of rights serve many publishes. Hundreds of connections
-        // may be waiting for memory or for their first check, and those read nothing.
-        let core = &self.connection;
-        let reads_ahead = core.blocked_by_store
-            || core.to_client.ready.len() >= BUFFER_BYTES_MAX
-            || (core.permissions.has_answers() && !core.awaits_memory());
-        let limit = if reads_ahead { BUFFER_BYTES_MAX } else { 0 };
-        (
-            self.from_client.wants_input(limit),
-            self.from_broker.wants_input(0),
-        )
     }
 
     /// What to write to the client, and to the broker. The driver takes away what it writes.
@@ -199,13 +109,6 @@ impl Session {
     /// Report its outcome with [`Self::on_task_outcome`].
     pub fn take_task(&mut self) -> Option<ControlTask> {
         self.next_task.take()
-    }
-
-    /// Asks the broker on an errand's behalf. The answer comes from [`Self::take_control_reply`].
-    pub fn send_control_request(&mut self, question: &ControlRequest) {
-        let core = &mut self.connection;
-        core.control_channel
-            .send(question, core.to_broker.tail(), core.frame_max);
     }
 
     pub fn take_control_reply(&mut self) -> Option<ControlReply> {

@@ -5,30 +5,26 @@ use std::hash::BuildHasher;
 use bytes::Bytes;
 
 use super::body::PartialBody;
-use super::channel::{Channel, ChannelMode, ContentState, Fence, OUT_OF_ORDER};
+use super::channel::{Channel, ChannelMode, Fence};
+use super::connection::ConnectionState;
+use super::consumers::DIRECT_REPLY_TO;
+use super::content::{ContentState, HeldPublish};
+use super::control_task::ControlTask;
+use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
 use super::permissions::PermissionCheck;
-use super::reply_to::DIRECT_REPLY_TO;
-use super::{ConnectionState, ControlTask, FrameResult, Interrupt};
-use crate::accept::{Entry, Ingress, Request};
+use crate::accept::{Ingress, Request};
+use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{header_fits, parse_content_header};
 use crate::broker::DryRun;
 use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
 use crate::gateway::memory_budget;
-use crate::gateway::methods::ReplyCode;
 use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, headers};
 
 /// How a header frame starts: with the class `basic`, and a weight of zero.
 const BASIC_HEADER: &[u8] = &[0, 60, 0, 0];
 /// How many exchanges a channel remembers having passed publishes on to.
 const EXCHANGES_MAX: usize = 128;
-
-/// A publish that will be stored, once its body is whole.
-#[derive(Debug)]
-pub struct HeldPublish {
-    entry: Entry,
-    body: PartialBody,
-}
 
 impl Channel {
     pub fn on_client_content(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {

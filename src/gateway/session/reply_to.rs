@@ -9,13 +9,14 @@
 use bytes::Bytes;
 
 use super::channel::{Channel, ChannelMode};
-use super::{ConnectionState, ControlReply, ControlRequest, FrameResult, Interrupt};
-use crate::amqp::{Close, Frame, FrameKind, Malformed, Properties, Property, Publish};
+use super::connection::ConnectionState;
+use super::consumers::{DIRECT_REPLY_TO, ReplyAddress};
+use super::control_channel::{ControlReply, ControlRequest};
+use super::interrupt::{FrameResult, Interrupt};
+use crate::amqp::methods::{self, ReplyCode};
+use crate::amqp::{Frame, FrameKind, Malformed, Properties, Property, Publish};
 use crate::amqp::{parse_content_header, put_header};
 use crate::broker::DryRun;
-use crate::gateway::methods::{self, ReplyCode};
-
-pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 
 /// No queue can have this name, since the broker lets nobody declare one that starts with `amq.`.
 const LOOKUP: Publish<'static> = Publish {
@@ -24,26 +25,6 @@ const LOOKUP: Publish<'static> = Publish {
     mandatory: true,
     immediate: false,
 };
-
-/// The states of a lookup, in the order that it goes through them.
-#[derive(Debug, Default)]
-pub enum ReplyAddress {
-    #[default]
-    NoConsumer,
-    Unknown,
-    /// The client may publish to the default exchange, so the lookup will not close its channel.
-    Permitted,
-    Published,
-    /// The return's method has come, and its header is next.
-    Returning,
-    Found(Result<Bytes, Close>),
-}
-
-impl ReplyAddress {
-    pub fn awaits_return(&self) -> bool {
-        matches!(self, Self::Published | Self::Returning)
-    }
-}
 
 impl Channel {
     pub fn await_reply_address(&mut self, core: &mut ConnectionState) -> Result<Bytes, Interrupt> {

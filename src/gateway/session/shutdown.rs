@@ -1,24 +1,10 @@
 //! The ways that a session ends. In each, what was accepted is stored first.
 
-use super::handshake::HandshakePhase;
-use super::{Session, buffers};
+use super::buffers;
+use super::connection::HandshakePhase;
+use super::state::Session;
+use crate::amqp::methods::{self, CONNECTION_CLOSE_OK_FRAME, ReplyCode};
 use crate::amqp::{Close, Frame};
-use crate::gateway::methods::{self, CONNECTION_CLOSE_OK_FRAME, ReplyCode};
-
-#[derive(Debug, Default)]
-pub struct Shutdown {
-    /// What the client sends may not even be frames any more.
-    pub ignores_client: bool,
-    /// The gateway has closed the connection, and the client has not answered.
-    awaits_client: bool,
-    /// The broker's answer to a close is for the gateway.
-    sent_close_to_broker: bool,
-    broker_is_done: bool,
-    /// The client has sent a close, and got the answer.
-    closed_by_client: bool,
-    /// Nothing reaches the client any more, though what it sent may still wait for the store.
-    client_is_lost: bool,
-}
 
 impl Session {
     /// Closes the connection once the client has its confirms.

@@ -12,11 +12,12 @@ use fastrand::Rng;
 use globset::GlobSet;
 
 use super::channel::{ChannelState, Fence};
+use super::permissions::PermissionCheck;
 use super::*;
+use crate::amqp::methods::{self, ExchangeMethod, MethodId, ReplyCode};
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Value, put_content};
-use crate::gateway::mark_cache::{LookupReason, MarkLookup};
+use crate::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
 use crate::gateway::memory_budget;
-use crate::gateway::methods::{self, MethodId, ReplyCode};
 use broker::Broker;
 use client::Client;
 

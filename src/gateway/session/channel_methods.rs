@@ -1,0 +1,275 @@
+//! Handles the frames of one channel: methods here, and content in `publish.rs` and `deliver.rs`.
+
+use super::channel::{Channel, ChannelMode, ChannelState, Fence, Transaction};
+use super::confirms::Confirms;
+use super::connection::ConnectionState;
+use super::content::ContentState;
+use super::control_task::ControlTask;
+use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
+use crate::accept::Batch;
+use crate::amqp::methods::{self, ExchangeMethod};
+use crate::amqp::{Frame, FrameKind, Method};
+use crate::gateway::mark_cache::LookupReason;
+use crate::gateway::plugin::PLUGIN_TYPE;
+
+impl Channel {
+    pub fn on_client(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        let in_message = !matches!(self.publish, ContentState::Idle);
+        match (&self.state, frame.kind) {
+            (ChannelState::Refusing(..), _) => Err(Interrupt::Wait),
+            (_, FrameKind::Method) if in_message => Err(OUT_OF_ORDER.into()),
+            (ChannelState::Open, FrameKind::Method) => self.on_client_method(frame, core),
+            (_, FrameKind::Method) => self.on_client_while_closing(frame, core),
+            (life, _) if in_message || *life == ChannelState::Open => {
+                self.on_client_content(frame, core)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn on_broker(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        if self.consumers.reply_address.awaits_return() && self.take_lookup_return(frame)? {
+            return Ok(());
+        }
+        if frame.kind != FrameKind::Method {
+            return self.on_broker_content(frame, core);
+        }
+        let (id, fields) = methods::read_id(frame)?;
+        match (id, &mut self.mode, &mut self.state) {
+            (methods::DELIVER | methods::GET_OK | methods::RETURN, ..) => {
+                self.delivery = ContentState::AwaitingHeader(frame.clone());
+            }
+            (methods::ACK | methods::NACK, ChannelMode::Confirm(confirms), _) => {
+                let (Method::Ack(settle) | Method::Nack(settle)) = Method::parse(frame.payload())?
+                else {
+                    return Ok(());
+                };
+                core.to_client.send(|out| {
+                    confirms.on_broker(settle).for_each(|settle| match id {
+                        methods::ACK => settle.put_ack(out, self.number),
+                        _ => settle.put_nack(out, self.number),
+                    });
+                });
+            }
+            (methods::CHANNEL_FLOW_OK, ..) if self.fence == Fence::Sent => {
+                self.fence = Fence::Clear
+            }
+            (methods::TX_COMMIT_OK, ChannelMode::Transaction(it), _) if it.own_commits > 0 => {
+                it.own_commits -= 1;
+            }
+            (methods::TX_COMMIT_OK, ChannelMode::Transaction(transaction), _) => {
+                transaction.is_committing = false;
+                core.to_client.forward(frame);
+                self.send_pending_acks(core);
+            }
+            // The broker's error is about an earlier frame than the gateway's.
+            (methods::CHANNEL_CLOSE, _, ChannelState::Refusing(close, _)) => {
+                *close = methods::read_close(fields)?;
+                methods::put_without_fields(
+                    core.to_broker.tail(),
+                    self.number,
+                    methods::CHANNEL_CLOSE_OK,
+                );
+            }
+            (methods::CHANNEL_CLOSE_OK, _, ChannelState::Refusing(close, culprit)) => {
+                core.to_client
+                    .send(|out| methods::put_close(out, self.number, close, *culprit));
+                self.state = ChannelState::Refused;
+                self.mode = ChannelMode::Plain;
+            }
+            (methods::CHANNEL_CLOSE, ..) => {
+                self.begin_close(ChannelState::ClosedByBroker, core);
+                self.mode = ChannelMode::Plain;
+                core.to_client.forward(frame);
+            }
+            (
+                methods::CHANNEL_CLOSE_OK,
+                _,
+                life @ (ChannelState::Closing | ChannelState::ClosedByBroker),
+            ) => {
+                *life = ChannelState::Closed;
+                core.to_client.forward(frame);
+            }
+            _ => {
+                if self.consumers.on_broker(id, fields)? {
+                    core.to_client.forward(frame);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn on_client_method(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        let (id, _) = methods::read_id(frame)?;
+        if matches!(self.mode, ChannelMode::Transaction(_))
+            && [
+                methods::PUBLISH,
+                methods::ACK,
+                methods::NACK,
+                methods::REJECT,
+            ]
+            .contains(&id)
+        {
+            // A lookup needs a commit, and so has to come ahead of the client's work.
+            self.look_up_reply_address(core)?;
+        }
+        let is_answered = !matches!(self.mode, ChannelMode::Plain);
+        match (id, &mut self.mode) {
+            // The answer might not reach the client, which would then send it again.
+            (methods::PUBLISH | methods::TX_COMMIT, _) if core.is_stopping && is_answered => {
+                core.discards_input = true;
+                return Ok(());
+            }
+            (methods::PUBLISH, _) => {
+                self.publish = ContentState::AwaitingHeader(frame.clone());
+                return Ok(());
+            }
+            (
+                methods::EXCHANGE_DECLARE
+                | methods::EXCHANGE_DELETE
+                | methods::EXCHANGE_BIND
+                | methods::EXCHANGE_UNBIND,
+                _,
+            ) => {
+                self.on_exchange_change(frame, core)?;
+            }
+            (methods::CONFIRM_SELECT, mode @ ChannelMode::Plain) => {
+                *mode = ChannelMode::Confirm(Confirms::default());
+                core.to_broker.defer_until_durable(&core.commits);
+                core.to_broker.forward(frame);
+                return Ok(());
+            }
+            (methods::TX_SELECT, mode @ ChannelMode::Plain) => {
+                *mode = ChannelMode::Transaction(Transaction::default());
+            }
+            (methods::TX_COMMIT, ChannelMode::Transaction(_)) => return self.commit(frame, core),
+            (methods::TX_ROLLBACK, ChannelMode::Transaction(transaction)) => {
+                transaction.held = Batch::default();
+                (transaction.needs_free_space, transaction.has_forwarded_work) = (false, false);
+                self.consumers
+                    .pending_acks
+                    .append(&mut transaction.own_acks);
+                self.free_buffered_bytes(core);
+                self.forward(frame, core);
+                self.send_pending_acks(core);
+                return Ok(());
+            }
+            (
+                methods::ACK | methods::NACK | methods::REJECT,
+                ChannelMode::Transaction(transaction),
+            ) => {
+                transaction.has_forwarded_work = true;
+            }
+            (methods::CHANNEL_CLOSE, _) => self.begin_close(ChannelState::Closing, core),
+            _ => {
+                let frame = self.consumers.on_client(frame)?;
+                self.forward_bytes(&frame, core);
+                return Ok(());
+            }
+        }
+        self.forward(frame, core);
+        Ok(())
+    }
+
+    fn on_client_while_closing(
+        &mut self,
+        frame: &Frame,
+        core: &mut ConnectionState,
+    ) -> FrameResult {
+        match (methods::read_id(frame)?.0, &self.state) {
+            (methods::CHANNEL_CLOSE, ChannelState::Refused) => {
+                core.to_client.send(|out| {
+                    methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK)
+                });
+            }
+            (methods::CHANNEL_CLOSE_OK, ChannelState::Refused) => self.state = ChannelState::Closed,
+            (methods::CHANNEL_CLOSE, _) => self.forward(frame, core),
+            (methods::CHANNEL_CLOSE_OK, ChannelState::ClosedByBroker) => {
+                self.forward(frame, core);
+                self.state = ChannelState::Closed;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Sends a change to a delayed exchange on an errand. Any other is left to be passed on.
+    fn on_exchange_change(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        let (change, _) = ExchangeMethod::parse(frame)?;
+        let makes_delayed = match &change {
+            ExchangeMethod::Declare(declare) if declare.passive => return Ok(()),
+            ExchangeMethod::Declare(declare) => declare.kind == PLUGIN_TYPE,
+            ExchangeMethod::Bind(it) | ExchangeMethod::Unbind(it)
+                if it.source == it.destination =>
+            {
+                return Ok(());
+            }
+            _ => false,
+        };
+        // Consumers declare, and have to be able to start while the store is away.
+        if !matches!(change, ExchangeMethod::Declare(_)) {
+            core.await_current_marks()?;
+        }
+        let target = match makes_delayed {
+            true => core.marks.target(change.exchange()),
+            false => core.marks.delayed_target(change.exchange()),
+        };
+        let Some(target) = target else {
+            if let ExchangeMethod::Bind(_) | ExchangeMethod::Unbind(_) = change
+                && let Some(target) = core
+                    .marks
+                    .target_to_look_up(change.exchange(), LookupReason::Bind)
+            {
+                self.await_fence(core)?;
+                return Err(Interrupt::RunTask(Box::new(ControlTask::LookUpMark(
+                    target, None,
+                ))));
+            }
+            return Ok(());
+        };
+        self.await_fence(core)?;
+        // Its reply, like any other, tells the client that what it has published is safe.
+        core.to_broker.defer_until_durable(&core.commits);
+        if matches!(change, ExchangeMethod::Delete(_)) {
+            core.permissions = Default::default();
+        }
+        Err(Interrupt::RunTask(Box::new(ControlTask::ChangeExchange(
+            target, change,
+        ))))
+    }
+
+    /// The store commits first: a fault between the two then costs a duplicate, and not a loss.
+    /// A transaction of held publishes alone is answered without the broker.
+    fn commit(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+        match &self.mode {
+            ChannelMode::Transaction(it) if it.commit_batch.is_some() => {
+                return Err(Interrupt::Wait);
+            }
+            ChannelMode::Transaction(it) if !it.held.is_empty() => {
+                core.await_store(it.needs_free_space)?;
+                // If the broker has refused a part of the transaction, none of it may be stored.
+                self.await_fence(core)?;
+            }
+            _ => {}
+        }
+        let ChannelMode::Transaction(transaction) = &mut self.mode else {
+            return Ok(());
+        };
+        let batch = (!transaction.held.is_empty()).then(|| {
+            core.commits.open.batch.append(&mut transaction.held);
+            core.commits.add_bytes(self.buffered_bytes)
+        });
+        transaction.needs_free_space = false;
+        transaction.own_acks.clear();
+        if std::mem::take(&mut transaction.has_forwarded_work) || batch.is_none() {
+            transaction.is_committing = true;
+            self.forward(frame, core);
+        } else {
+            transaction.commit_batch = batch;
+            // The broker could refuse a later publish, and close the channel ahead of the answer.
+            core.to_broker.defer_until_durable(&core.commits);
+        }
+        self.free_buffered_bytes(core);
+        Ok(())
+    }
+}
