@@ -11,9 +11,7 @@ use globset::GlobSet;
 use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Property, Value};
 use xdelay::amqp::{put_content, put_frame};
 use xdelay::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
-use xdelay::gateway::session::{
-    ControlTask, Limits, LoginPolicy, Now, Session, TaskOutcome,
-};
+use xdelay::gateway::session::{ControlTask, Limits, LoginPolicy, Now, Session, TaskOutcome};
 use xdelay::message::Target;
 use xdelay::store::Health;
 
@@ -105,13 +103,13 @@ impl MarkLookup for OneMark {
 
 impl Driver {
     fn new() -> Self {
-        let rules = Limits {
+        let limits = Limits {
             max_delay_ms: 1 << 40,
             max_message_bytes: 200,
             max_transaction_bytes: 2000,
         };
         let marks = MarkCache::new(GlobSet::empty().into(), Arc::new(OneMark));
-        let admission = LoginPolicy {
+        let login_policy = LoginPolicy {
             local_users: Some(vec!["guest".into()]),
         };
         let now = Now {
@@ -119,7 +117,7 @@ impl Driver {
             instant: Instant::now(),
         };
         Self {
-            session: Session::new(rules, admission, marks, now),
+            session: Session::new(limits, login_policy, marks, now),
             now,
             commits: 0,
         }
@@ -162,12 +160,12 @@ impl Driver {
             29 => self.session.on_marks(from_client, channel == 1),
             30 if number == 0 => self.session.stop(),
             30 => self.now.instant += Duration::from_millis(u64::from(number) * 20),
-            _ => self.run_errand(number),
+            _ => self.run_task(number),
         }
         self.feed(from_client, &out);
     }
 
-    fn run_errand(&mut self, number: u8) {
+    fn run_task(&mut self, number: u8) {
         let refusal = Close {
             code: 403,
             text: "no".into(),

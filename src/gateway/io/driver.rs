@@ -98,13 +98,13 @@ impl<'a> Driver<'a> {
         pre_login: PreLogin,
     ) -> Self {
         let options = &gateway.options;
-        let rules = Limits {
+        let limits = Limits {
             max_delay_ms: gateway.context.max_delay_ms,
             max_message_bytes: options.max_message_bytes,
             max_transaction_bytes: options.max_transaction_bytes,
         };
         let marks = MarkCache::new(options.delayed_exchanges.clone(), gateway.control.clone());
-        let mut session = Session::new(rules, broker.admission, marks, now());
+        let mut session = Session::new(limits, broker.login_policy, marks, now());
         session.from_broker.bytes = broker.unread;
         Self {
             gateway,

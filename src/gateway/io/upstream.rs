@@ -41,7 +41,7 @@ pub struct Upstream {
     /// These bytes are the node's latest reply in the handshake, and anything that it sent after
     /// that.
     pub unread: BytesMut,
-    pub admission: LoginPolicy,
+    pub login_policy: LoginPolicy,
 }
 
 /// A rotation keeps the nodes in the order in which the next client tries them.
@@ -125,7 +125,7 @@ impl Connector {
             // This node may be on the gateway's host although the first node was not, and then the
             // login may be forbidden here.
             if upstream
-                .admission
+                .login_policy
                 .check(&login.mechanism, &login.response)
                 .is_err()
             {
@@ -155,7 +155,7 @@ impl Connector {
                 node: index,
                 stream,
                 unread: BytesMut::new(),
-                admission: LoginPolicy { local_users },
+                login_policy: LoginPolicy { local_users },
             };
             // A load balancer accepts the connection even when it has no node for it, so only a
             // reply shows that the node is up.

@@ -32,10 +32,14 @@ use crate::amqp::Close;
 
 impl Session {
     pub(super) fn start_permission_check(&mut self, mut check: Box<PermissionCheck>) {
-        let core = &mut self.connection;
+        let connection = &mut self.connection;
         let unread = &self.from_client.bytes;
-        core.permissions
-            .look_ahead(&mut check, unread, core.codec(), &mut core.marks);
+        connection.permissions.look_ahead(
+            &mut check,
+            unread,
+            connection.codec(),
+            &mut connection.marks,
+        );
         self.send_dry_runs(check);
     }
 

@@ -59,8 +59,8 @@ impl PartialBody {
     pub fn push(
         &mut self,
         frame: &Frame,
-        purpose: MemoryUse,
-        core: &mut ConnectionState,
+        memory_use: MemoryUse,
+        connection: &mut ConnectionState,
     ) -> Result<Option<Bytes>, Interrupt> {
         let part = match frame.kind {
             FrameKind::Body => frame.payload(),
@@ -71,52 +71,52 @@ impl PartialBody {
         let earlier = self.spill.as_ref().map_or(0, |it| it.len()) + self.bytes.len();
         let left = (self.size - earlier).checked_sub(part.len());
         if left.ok_or(BODY_TOO_LONG)? > 0 {
-            return self.collect(part, core).map(|()| None);
+            return self.collect(part, connection).map(|()| None);
         }
         if !self.is_admitted {
-            core.await_memory(purpose, self.message_bytes)?;
+            connection.await_memory(memory_use, self.message_bytes)?;
             self.is_admitted = true;
         }
         if earlier == 0 {
             return Ok(Some(frame.share(part)));
         }
-        self.load(core)?;
+        self.load(connection)?;
         self.bytes.extend_from_slice(part);
         Ok(Some(std::mem::take(&mut self.bytes).into()))
     }
 
-    fn collect(&mut self, part: &[u8], core: &mut ConnectionState) -> FrameResult {
-        let Some((space, waker)) = &core.body_buffers else {
+    fn collect(&mut self, part: &[u8], connection: &mut ConnectionState) -> FrameResult {
+        let Some((buffers, waker)) = &connection.body_buffers else {
             self.bytes.extend_from_slice(part);
             return Ok(());
         };
         let cx = &mut Context::from_waker(waker);
         if self.spill.is_none() {
-            self.reserve(space);
+            self.reserve(buffers);
         }
-        let must_wait = match self.poll_move_to_file(cx, space) {
+        let must_wait = match self.poll_move_to_file(cx, buffers) {
             Poll::Pending => true,
             Poll::Ready(true) => false,
             Poll::Ready(false) => {
-                let since = *self.waiting_since.get_or_insert(core.now.instant);
-                !self.reserve(space) && core.now.instant - since < BUDGET_TIMEOUT
+                let since = *self.waiting_since.get_or_insert(connection.now.instant);
+                !self.reserve(buffers) && connection.now.instant - since < BUDGET_TIMEOUT
             }
         };
         if must_wait {
-            core.awaits_body_buffer = true;
+            connection.awaits_body_buffer = true;
             return Err(Interrupt::Wait);
         }
         self.bytes.extend_from_slice(part);
-        let _ = self.poll_move_to_file(cx, space);
+        let _ = self.poll_move_to_file(cx, buffers);
         Ok(())
     }
 
     /// Says whether the budget has room for the whole body.
-    fn reserve(&mut self, space: &BodyBuffers) -> bool {
+    fn reserve(&mut self, buffers: &BodyBuffers) -> bool {
         // A larger body has the budget to itself.
         let bytes = self.size.min(BODY_BUDGET_BYTES);
         if self.reservation.is_none()
-            && let Ok(permit) = space.memory.clone().try_acquire_many_owned(bytes as u32)
+            && let Ok(permit) = buffers.memory.clone().try_acquire_many_owned(bytes as u32)
         {
             self.bytes
                 .reserve_exact(bytes.saturating_sub(self.bytes.len()));
@@ -126,23 +126,23 @@ impl PartialBody {
     }
 
     /// Says whether all that may not stay in memory is gone from there.
-    fn poll_move_to_file(&mut self, cx: &mut Context<'_>, space: &BodyBuffers) -> Poll<bool> {
+    fn poll_move_to_file(&mut self, cx: &mut Context<'_>, buffers: &BodyBuffers) -> Poll<bool> {
         if self.reservation.is_some() || self.bytes.len() < BLOCK_BYTES {
             return Poll::Ready(true);
         }
         let spill = self
             .spill
-            .get_or_insert_with(|| SpillQueue::new(space.file.clone(), None).into());
+            .get_or_insert_with(|| SpillQueue::new(buffers.file.clone(), None).into());
         spill.poll_push(cx, &mut self.bytes)
     }
 
     /// Brings the start of the body back from the file, if it is there.
-    fn load(&mut self, core: &mut ConnectionState) -> FrameResult {
-        let (Some(spill), Some((_, waker))) = (&mut self.spill, &core.body_buffers) else {
+    fn load(&mut self, connection: &mut ConnectionState) -> FrameResult {
+        let (Some(spill), Some((_, waker))) = (&mut self.spill, &connection.body_buffers) else {
             return Ok(());
         };
         let Poll::Ready(start) = spill.poll_pop(&mut Context::from_waker(waker), self.size) else {
-            core.loading_bytes += self.message_bytes;
+            connection.loading_bytes += self.message_bytes;
             return Err(Interrupt::Wait);
         };
         let start = start.map_err(|error| {

@@ -48,10 +48,10 @@ impl InputBuffer {
         let codec = FrameCodec {
             frame_max: usize::MAX,
         };
-        if let Some(head) = &mut self.waiting_frame
-            && let Ok(Some(copy)) = codec.split(&mut BytesMut::from(&head.wire()[..]))
+        if let Some(waiting) = &mut self.waiting_frame
+            && let Ok(Some(copy)) = codec.split(&mut BytesMut::from(&waiting.wire()[..]))
         {
-            *head = copy;
+            *waiting = copy;
         }
     }
 
@@ -142,8 +142,8 @@ impl BrokerOutput {
     }
 
     /// Makes all later frames wait for what the ledger has now.
-    pub fn defer_until_durable(&mut self, ledger: &PendingCommits) {
-        if let Some(batch) = ledger.last_unstored()
+    pub fn defer_until_durable(&mut self, commits: &PendingCommits) {
+        if let Some(batch) = commits.last_unstored()
             && self.deferred.back().is_none_or(|(last, _)| *last < batch)
         {
             self.deferred.push_back((batch, Vec::new()));
@@ -158,8 +158,8 @@ impl BrokerOutput {
     }
 
     pub fn len(&self) -> usize {
-        let gated = self.deferred.iter().map(|(_, frames)| frames.len());
-        self.ready.len() + gated.sum::<usize>()
+        let deferred = self.deferred.iter().map(|(_, frames)| frames.len());
+        self.ready.len() + deferred.sum::<usize>()
     }
 }
 

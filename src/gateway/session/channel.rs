@@ -83,16 +83,16 @@ pub enum Fence {
 }
 
 impl Channel {
-    pub fn on_durable(&mut self, batch: u64, core: &mut ConnectionState) {
+    pub fn on_durable(&mut self, batch: u64, connection: &mut ConnectionState) {
         match &mut self.mode {
-            ChannelMode::Confirm(confirms) => core.to_client.send(|out| {
+            ChannelMode::Confirm(confirms) => connection.to_client.send(|out| {
                 confirms
                     .on_durable(batch)
                     .for_each(|ack| ack.put_ack(out, self.number));
             }),
             ChannelMode::Transaction(transaction) if transaction.commit_batch == Some(batch) => {
                 transaction.commit_batch = None;
-                core.to_client.send(|out| {
+                connection.to_client.send(|out| {
                     methods::put_without_fields(out, self.number, methods::TX_COMMIT_OK)
                 });
             }
@@ -101,12 +101,19 @@ impl Channel {
     }
 
     /// Closes the channel with an error, as the broker would.
-    pub fn refuse(&mut self, close: Close, culprit: MethodId, core: &mut ConnectionState) {
+    pub fn refuse(
+        &mut self,
+        close: Close,
+        failed_method: MethodId,
+        connection: &mut ConnectionState,
+    ) {
         if self.state == ChannelState::Open {
-            core.to_broker.defer_until_durable(&core.commits);
-            methods::put_normal_close(core.to_broker.tail(), self.number);
-            core.refusals.push(close.clone());
-            self.begin_close(ChannelState::Refusing(close, culprit), core);
+            connection
+                .to_broker
+                .defer_until_durable(&connection.commits);
+            methods::put_normal_close(connection.to_broker.tail(), self.number);
+            connection.refusals.push(close.clone());
+            self.begin_close(ChannelState::Refusing(close, failed_method), connection);
         }
     }
 
@@ -127,22 +134,24 @@ impl Channel {
 
     /// Passes on a method. It may settle a delivery that the client has just published again, on
     /// any channel, so it waits until what the client has published is durable.
-    pub fn forward(&mut self, frame: &Frame, core: &mut ConnectionState) {
-        self.forward_bytes(frame.wire(), core);
+    pub fn forward(&mut self, frame: &Frame, connection: &mut ConnectionState) {
+        self.forward_bytes(frame.wire(), connection);
     }
 
-    pub fn forward_bytes(&mut self, frame: &[u8], core: &mut ConnectionState) {
-        core.to_broker.defer_until_durable(&core.commits);
-        core.to_broker.tail().extend_from_slice(frame);
+    pub fn forward_bytes(&mut self, frame: &[u8], connection: &mut ConnectionState) {
+        connection
+            .to_broker
+            .defer_until_durable(&connection.commits);
+        connection.to_broker.tail().extend_from_slice(frame);
         self.fence = Fence::Needed;
     }
 
     /// Waits until the broker has carried out all that was passed on.
-    pub fn await_fence(&mut self, core: &mut ConnectionState) -> FrameResult {
+    pub fn await_fence(&mut self, connection: &mut ConnectionState) -> FrameResult {
         if self.fence == Fence::Needed {
             // The one method that is always allowed, changes nothing and has a reply.
             methods::put(
-                core.to_broker.tail(),
+                connection.to_broker.tail(),
                 self.number,
                 methods::CHANNEL_FLOW,
                 |out| out.push(1),
@@ -158,7 +167,7 @@ impl Channel {
 
     /// Sends the broker what it is owed for caught messages, unless the channel is busy. The acks
     /// are in line ahead of any `multiple` of the client's that covers them.
-    pub fn send_pending_acks(&mut self, core: &mut ConnectionState) {
+    pub fn send_pending_acks(&mut self, connection: &mut ConnectionState) {
         let (acks, others) = (
             &mut self.consumers.pending_acks,
             &mut self.consumers.pending_methods,
@@ -170,8 +179,10 @@ impl Channel {
         {
             return;
         }
-        core.to_broker.defer_until_durable(&core.commits);
-        let out = core.to_broker.tail();
+        connection
+            .to_broker
+            .defer_until_durable(&connection.commits);
+        let out = connection.to_broker.tail();
         for &tag in &*acks {
             let (multiple, requeue) = (false, false);
             let ack = Acknowledgement {
@@ -194,13 +205,13 @@ impl Channel {
         out.append(others);
     }
 
-    pub fn free_buffered_bytes(&mut self, core: &mut ConnectionState) {
-        core.buffered_bytes -= std::mem::take(&mut self.buffered_bytes);
-        core.uncommitted_bytes -= std::mem::take(&mut self.uncommitted_bytes);
+    pub fn free_buffered_bytes(&mut self, connection: &mut ConnectionState) {
+        connection.buffered_bytes -= std::mem::take(&mut self.buffered_bytes);
+        connection.uncommitted_bytes -= std::mem::take(&mut self.uncommitted_bytes);
     }
 
-    pub fn begin_close(&mut self, life: ChannelState, core: &mut ConnectionState) {
-        self.state = life;
+    pub fn begin_close(&mut self, state: ChannelState, connection: &mut ConnectionState) {
+        self.state = state;
         // The broker expects the rest of a message that it has begun to read.
         if !matches!(self.publish, ContentState::Forwarding(_)) {
             self.publish = ContentState::Idle;
@@ -208,6 +219,6 @@ impl Channel {
         if let ChannelMode::Transaction(transaction) = &mut self.mode {
             transaction.held = Batch::default();
         }
-        self.free_buffered_bytes(core);
+        self.free_buffered_bytes(connection);
     }
 }

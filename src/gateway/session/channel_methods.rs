@@ -13,26 +13,26 @@ use crate::gateway::mark_cache::LookupReason;
 use crate::gateway::plugin::PLUGIN_TYPE;
 
 impl Channel {
-    pub fn on_client(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    pub fn on_client(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
         let in_message = !matches!(self.publish, ContentState::Idle);
         match (&self.state, frame.kind) {
             (ChannelState::Refusing(..), _) => Err(Interrupt::Wait),
             (_, FrameKind::Method) if in_message => Err(OUT_OF_ORDER.into()),
-            (ChannelState::Open, FrameKind::Method) => self.on_client_method(frame, core),
-            (_, FrameKind::Method) => self.on_client_while_closing(frame, core),
-            (life, _) if in_message || *life == ChannelState::Open => {
-                self.on_client_content(frame, core)
+            (ChannelState::Open, FrameKind::Method) => self.on_client_method(frame, connection),
+            (_, FrameKind::Method) => self.on_client_while_closing(frame, connection),
+            (state, _) if in_message || *state == ChannelState::Open => {
+                self.on_client_content(frame, connection)
             }
             _ => Ok(()),
         }
     }
 
-    pub fn on_broker(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    pub fn on_broker(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
         if self.consumers.reply_address.awaits_return() && self.take_lookup_return(frame)? {
             return Ok(());
         }
         if frame.kind != FrameKind::Method {
-            return self.on_broker_content(frame, core);
+            return self.on_broker_content(frame, connection);
         }
         let (id, fields) = methods::read_id(frame)?;
         match (id, &mut self.mode, &mut self.state) {
@@ -44,7 +44,7 @@ impl Channel {
                 else {
                     return Ok(());
                 };
-                core.to_client.send(|out| {
+                connection.to_client.send(|out| {
                     confirms.on_broker(settle).for_each(|settle| match id {
                         methods::ACK => settle.put_ack(out, self.number),
                         _ => settle.put_nack(out, self.number),
@@ -59,47 +59,48 @@ impl Channel {
             }
             (methods::TX_COMMIT_OK, ChannelMode::Transaction(transaction), _) => {
                 transaction.is_committing = false;
-                core.to_client.forward(frame);
-                self.send_pending_acks(core);
+                connection.to_client.forward(frame);
+                self.send_pending_acks(connection);
             }
             // The broker's error is about an earlier frame than the gateway's.
             (methods::CHANNEL_CLOSE, _, ChannelState::Refusing(close, _)) => {
                 *close = methods::read_close(fields)?;
                 methods::put_without_fields(
-                    core.to_broker.tail(),
+                    connection.to_broker.tail(),
                     self.number,
                     methods::CHANNEL_CLOSE_OK,
                 );
             }
-            (methods::CHANNEL_CLOSE_OK, _, ChannelState::Refusing(close, culprit)) => {
-                core.to_client
-                    .send(|out| methods::put_close(out, self.number, close, *culprit));
+            (methods::CHANNEL_CLOSE_OK, _, ChannelState::Refusing(close, failed_method)) => {
+                connection
+                    .to_client
+                    .send(|out| methods::put_close(out, self.number, close, *failed_method));
                 self.state = ChannelState::Refused;
                 self.mode = ChannelMode::Plain;
             }
             (methods::CHANNEL_CLOSE, ..) => {
-                self.begin_close(ChannelState::ClosedByBroker, core);
+                self.begin_close(ChannelState::ClosedByBroker, connection);
                 self.mode = ChannelMode::Plain;
-                core.to_client.forward(frame);
+                connection.to_client.forward(frame);
             }
             (
                 methods::CHANNEL_CLOSE_OK,
                 _,
-                life @ (ChannelState::Closing | ChannelState::ClosedByBroker),
+                state @ (ChannelState::Closing | ChannelState::ClosedByBroker),
             ) => {
-                *life = ChannelState::Closed;
-                core.to_client.forward(frame);
+                *state = ChannelState::Closed;
+                connection.to_client.forward(frame);
             }
             _ => {
                 if self.consumers.on_broker(id, fields)? {
-                    core.to_client.forward(frame);
+                    connection.to_client.forward(frame);
                 }
             }
         }
         Ok(())
     }
 
-    fn on_client_method(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    fn on_client_method(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
         let (id, _) = methods::read_id(frame)?;
         if matches!(self.mode, ChannelMode::Transaction(_))
             && [
@@ -111,13 +112,13 @@ impl Channel {
             .contains(&id)
         {
             // A lookup needs a commit, and so has to come ahead of the client's work.
-            self.look_up_reply_address(core)?;
+            self.look_up_reply_address(connection)?;
         }
         let is_answered = !matches!(self.mode, ChannelMode::Plain);
         match (id, &mut self.mode) {
             // The answer might not reach the client, which would then send it again.
-            (methods::PUBLISH | methods::TX_COMMIT, _) if core.is_stopping && is_answered => {
-                core.discards_input = true;
+            (methods::PUBLISH | methods::TX_COMMIT, _) if connection.is_stopping && is_answered => {
+                connection.discards_input = true;
                 return Ok(());
             }
             (methods::PUBLISH, _) => {
@@ -131,27 +132,31 @@ impl Channel {
                 | methods::EXCHANGE_UNBIND,
                 _,
             ) => {
-                self.on_exchange_change(frame, core)?;
+                self.on_exchange_change(frame, connection)?;
             }
             (methods::CONFIRM_SELECT, mode @ ChannelMode::Plain) => {
                 *mode = ChannelMode::Confirm(Confirms::default());
-                core.to_broker.defer_until_durable(&core.commits);
-                core.to_broker.forward(frame);
+                connection
+                    .to_broker
+                    .defer_until_durable(&connection.commits);
+                connection.to_broker.forward(frame);
                 return Ok(());
             }
             (methods::TX_SELECT, mode @ ChannelMode::Plain) => {
                 *mode = ChannelMode::Transaction(Transaction::default());
             }
-            (methods::TX_COMMIT, ChannelMode::Transaction(_)) => return self.commit(frame, core),
+            (methods::TX_COMMIT, ChannelMode::Transaction(_)) => {
+                return self.commit(frame, connection);
+            }
             (methods::TX_ROLLBACK, ChannelMode::Transaction(transaction)) => {
                 transaction.held = Batch::default();
                 (transaction.needs_free_space, transaction.has_forwarded_work) = (false, false);
                 self.consumers
                     .pending_acks
                     .append(&mut transaction.own_acks);
-                self.free_buffered_bytes(core);
-                self.forward(frame, core);
-                self.send_pending_acks(core);
+                self.free_buffered_bytes(connection);
+                self.forward(frame, connection);
+                self.send_pending_acks(connection);
                 return Ok(());
             }
             (
@@ -160,32 +165,32 @@ impl Channel {
             ) => {
                 transaction.has_forwarded_work = true;
             }
-            (methods::CHANNEL_CLOSE, _) => self.begin_close(ChannelState::Closing, core),
+            (methods::CHANNEL_CLOSE, _) => self.begin_close(ChannelState::Closing, connection),
             _ => {
                 let frame = self.consumers.on_client(frame)?;
-                self.forward_bytes(&frame, core);
+                self.forward_bytes(&frame, connection);
                 return Ok(());
             }
         }
-        self.forward(frame, core);
+        self.forward(frame, connection);
         Ok(())
     }
 
     fn on_client_while_closing(
         &mut self,
         frame: &Frame,
-        core: &mut ConnectionState,
+        connection: &mut ConnectionState,
     ) -> FrameResult {
         match (methods::read_id(frame)?.0, &self.state) {
             (methods::CHANNEL_CLOSE, ChannelState::Refused) => {
-                core.to_client.send(|out| {
+                connection.to_client.send(|out| {
                     methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK)
                 });
             }
             (methods::CHANNEL_CLOSE_OK, ChannelState::Refused) => self.state = ChannelState::Closed,
-            (methods::CHANNEL_CLOSE, _) => self.forward(frame, core),
+            (methods::CHANNEL_CLOSE, _) => self.forward(frame, connection),
             (methods::CHANNEL_CLOSE_OK, ChannelState::ClosedByBroker) => {
-                self.forward(frame, core);
+                self.forward(frame, connection);
                 self.state = ChannelState::Closed;
             }
             _ => {}
@@ -194,7 +199,11 @@ impl Channel {
     }
 
     /// Sends a change to a delayed exchange on an errand. Any other is left to be passed on.
-    fn on_exchange_change(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    fn on_exchange_change(
+        &mut self,
+        frame: &Frame,
+        connection: &mut ConnectionState,
+    ) -> FrameResult {
         let (change, _) = ExchangeMethod::parse(frame)?;
         let makes_delayed = match &change {
             ExchangeMethod::Declare(declare) if declare.passive => return Ok(()),
@@ -208,30 +217,32 @@ impl Channel {
         };
         // Consumers declare, and have to be able to start while the store is away.
         if !matches!(change, ExchangeMethod::Declare(_)) {
-            core.await_current_marks()?;
+            connection.await_current_marks()?;
         }
         let target = match makes_delayed {
-            true => core.marks.target(change.exchange()),
-            false => core.marks.delayed_target(change.exchange()),
+            true => connection.marks.target(change.exchange()),
+            false => connection.marks.delayed_target(change.exchange()),
         };
         let Some(target) = target else {
             if let ExchangeMethod::Bind(_) | ExchangeMethod::Unbind(_) = change
-                && let Some(target) = core
+                && let Some(target) = connection
                     .marks
                     .target_to_look_up(change.exchange(), LookupReason::Bind)
             {
-                self.await_fence(core)?;
+                self.await_fence(connection)?;
                 return Err(Interrupt::RunTask(Box::new(ControlTask::LookUpMark(
                     target, None,
                 ))));
             }
             return Ok(());
         };
-        self.await_fence(core)?;
+        self.await_fence(connection)?;
         // Its reply, like any other, tells the client that what it has published is safe.
-        core.to_broker.defer_until_durable(&core.commits);
+        connection
+            .to_broker
+            .defer_until_durable(&connection.commits);
         if matches!(change, ExchangeMethod::Delete(_)) {
-            core.permissions = Default::default();
+            connection.permissions = Default::default();
         }
         Err(Interrupt::RunTask(Box::new(ControlTask::ChangeExchange(
             target, change,
@@ -240,15 +251,15 @@ impl Channel {
 
     /// The store commits first: a fault between the two then costs a duplicate, and not a loss.
     /// A transaction of held publishes alone is answered without the broker.
-    fn commit(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    fn commit(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
         match &self.mode {
             ChannelMode::Transaction(it) if it.commit_batch.is_some() => {
                 return Err(Interrupt::Wait);
             }
             ChannelMode::Transaction(it) if !it.held.is_empty() => {
-                core.await_store(it.needs_free_space)?;
+                connection.await_store(it.needs_free_space)?;
                 // If the broker has refused a part of the transaction, none of it may be stored.
-                self.await_fence(core)?;
+                self.await_fence(connection)?;
             }
             _ => {}
         }
@@ -256,20 +267,22 @@ impl Channel {
             return Ok(());
         };
         let batch = (!transaction.held.is_empty()).then(|| {
-            core.commits.open.batch.append(&mut transaction.held);
-            core.commits.add_bytes(self.buffered_bytes)
+            connection.commits.open.batch.append(&mut transaction.held);
+            connection.commits.add_bytes(self.buffered_bytes)
         });
         transaction.needs_free_space = false;
         transaction.own_acks.clear();
         if std::mem::take(&mut transaction.has_forwarded_work) || batch.is_none() {
             transaction.is_committing = true;
-            self.forward(frame, core);
+            self.forward(frame, connection);
         } else {
             transaction.commit_batch = batch;
             // The broker could refuse a later publish, and close the channel ahead of the answer.
-            core.to_broker.defer_until_durable(&core.commits);
+            connection
+                .to_broker
+                .defer_until_durable(&connection.commits);
         }
-        self.free_buffered_bytes(core);
+        self.free_buffered_bytes(connection);
         Ok(())
     }
 }

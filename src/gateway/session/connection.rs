@@ -99,10 +99,10 @@ pub struct ConnectionState {
 }
 
 impl ConnectionState {
-    pub fn new(rules: Limits, admission: LoginPolicy, marks: MarkCache, now: Now) -> Self {
+    pub fn new(limits: Limits, login_policy: LoginPolicy, marks: MarkCache, now: Now) -> Self {
         Self {
-            limits: rules,
-            login_policy: admission,
+            limits,
+            login_policy,
             now,
             phase: HandshakePhase::StartOk,
             login: None,
@@ -146,27 +146,27 @@ impl ConnectionState {
     }
 
     /// Waits until the store takes more from the client. A cancel needs no room.
-    pub fn await_store(&mut self, needs_room: bool) -> FrameResult {
-        if self.health != Health::Ready && (needs_room || self.health != Health::Full) {
+    pub fn await_store(&mut self, needs_free_space: bool) -> FrameResult {
+        if self.health != Health::Ready && (needs_free_space || self.health != Health::Full) {
             self.set_blocked(true);
             return Err(Interrupt::Wait);
         }
         self.set_blocked(false);
         // Only a message that comes alone waits for the memory that connections share.
         let may_overlap = self.commits.has_one_batch() && self.buffered_bytes == 0;
-        let has_room = self.commits.has_capacity() || may_overlap;
-        has_room.then_some(()).ok_or(Interrupt::Wait)
+        let has_capacity = self.commits.has_capacity() || may_overlap;
+        has_capacity.then_some(()).ok_or(Interrupt::Wait)
     }
 
     /// Waits for the memory that connections share. A transaction that has some does not wait for
     /// more, since two such transactions could wait for each other.
-    pub fn await_memory(&mut self, purpose: MemoryUse, bytes: usize) -> FrameResult {
-        if (purpose == MemoryUse::Transaction && self.uncommitted_bytes > 0)
-            || self.commits.bytes() + bytes <= self.budget_bytes[purpose as usize]
+    pub fn await_memory(&mut self, memory_use: MemoryUse, bytes: usize) -> FrameResult {
+        if (memory_use == MemoryUse::Transaction && self.uncommitted_bytes > 0)
+            || self.commits.bytes() + bytes <= self.budget_bytes[memory_use as usize]
         {
             return Ok(());
         }
-        self.wanted_bytes[purpose as usize].get_or_insert(bytes);
+        self.wanted_bytes[memory_use as usize].get_or_insert(bytes);
         Err(Interrupt::Wait)
     }
 
@@ -175,8 +175,8 @@ impl ConnectionState {
     }
 
     pub fn await_store_for_intercepted(&self) -> FrameResult {
-        let has_room = self.health == Health::Ready && self.commits.has_capacity();
-        has_room.then_some(()).ok_or(Interrupt::Wait)
+        let has_capacity = self.health == Health::Ready && self.commits.has_capacity();
+        has_capacity.then_some(()).ok_or(Interrupt::Wait)
     }
 
     pub fn await_current_marks(&mut self) -> FrameResult {

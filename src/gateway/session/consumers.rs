@@ -126,12 +126,12 @@ impl Consumers {
                 return Ok(self.declaring.pop_front().unwrap_or(true));
             }
             methods::CONSUME_OK => {
-                if let Some((source, is_awaited)) = self.starting.pop_front() {
+                if let Some((subscription, is_awaited)) = self.starting.pop_front() {
                     let tag = Bytes::copy_from_slice(fields.short_string()?);
-                    if source.queue == DIRECT_REPLY_TO {
+                    if subscription.queue == DIRECT_REPLY_TO {
                         self.reply_tag = Some(tag);
                     } else {
-                        self.by_tag.insert(tag, source);
+                        self.by_tag.insert(tag, subscription);
                     }
                     return Ok(is_awaited);
                 }
@@ -162,11 +162,11 @@ impl Consumers {
 
     /// The client still waits for the answer to its get.
     pub fn repeat_get(&mut self, channel: u16) {
-        if let Some(source) = &self.get {
+        if let Some(subscription) = &self.get {
             methods::put(&mut self.pending_methods, channel, methods::GET, |out| {
                 out.put_u16(0);
-                methods::put_short_string(out, &source.queue);
-                out.put_u8(source.no_ack.into());
+                methods::put_short_string(out, &subscription.queue);
+                out.put_u8(subscription.no_ack.into());
             });
         }
     }

@@ -49,18 +49,18 @@ impl Default for ControlChannel {
 }
 
 impl ControlChannel {
-    pub fn send(&mut self, question: &ControlRequest, out: &mut Vec<u8>, frame_max: usize) {
+    pub fn send(&mut self, request: &ControlRequest, out: &mut Vec<u8>, frame_max: usize) {
         if self.state == ControlChannelState::Closed {
             self.state = ControlChannelState::Opening;
             methods::put(out, self.number, methods::CHANNEL_OPEN, |out| out.push(0));
             methods::put_without_fields(out, self.number, methods::TX_SELECT);
         }
-        match question {
+        match request {
             ControlRequest::Change(change) => change.put(out, self.number),
-            ControlRequest::DryRun(probes) => {
-                for probe in probes {
-                    probe.dry_run_method().put(out, self.number);
-                    put_content(out, self.number, &probe.properties, b"", frame_max);
+            ControlRequest::DryRun(dry_runs) => {
+                for dry_run in dry_runs {
+                    dry_run.dry_run_method().put(out, self.number);
+                    put_content(out, self.number, &dry_run.properties, b"", frame_max);
                 }
                 methods::put_without_fields(out, self.number, methods::TX_ROLLBACK);
             }

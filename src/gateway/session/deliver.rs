@@ -26,24 +26,29 @@ use crate::names;
 const STREAM_OFFSET: &str = "x-stream-offset";
 
 impl Channel {
-    pub fn on_broker_content(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    pub fn on_broker_content(
+        &mut self,
+        frame: &Frame,
+        connection: &mut ConnectionState,
+    ) -> FrameResult {
         let mut amended = None;
         match (&self.delivery, frame.kind) {
             (ContentState::AwaitingHeader(method), FrameKind::Header) => {
                 let (body_bytes, properties) = parse_content_header(frame.payload())?;
-                if let Some(caught) =
-                    self.intercept(method, properties, body_bytes as usize, core)?
+                if let Some(intercepted) =
+                    self.intercept(method, properties, body_bytes as usize, connection)?
                 {
-                    self.delivery = ContentState::Collecting(caught);
-                    return self.collect_delivery(frame, core);
+                    self.delivery = ContentState::Collecting(intercepted);
+                    return self.collect_delivery(frame, connection);
                 }
                 if methods::read_id(method)?.0 == methods::GET_OK {
                     self.consumers.finish_get();
                 }
-                amended = amend_header(frame, core);
+                amended = amend_header(frame, connection);
                 let renamed = restore_original_exchange(method, properties);
-                core.to_client.begin_message();
-                core.to_client
+                connection.to_client.begin_message();
+                connection
+                    .to_client
                     .forward_bytes(renamed.as_deref().unwrap_or(method.wire()));
                 self.delivery = ContentState::after(body_bytes, 0)?;
             }
@@ -51,14 +56,15 @@ impl Channel {
                 self.delivery = ContentState::after(left, frame.payload().len())?;
             }
             (ContentState::Collecting(_), FrameKind::Body) => {
-                return self.collect_delivery(frame, core);
+                return self.collect_delivery(frame, connection);
             }
             _ => return Err(OUT_OF_ORDER.into()),
         }
-        core.to_client
+        connection
+            .to_client
             .forward_bytes(amended.as_deref().unwrap_or(frame.wire()));
         if matches!(self.delivery, ContentState::Idle) {
-            core.to_client.end_message();
+            connection.to_client.end_message();
         }
         Ok(())
     }
@@ -69,21 +75,21 @@ impl Channel {
         method: &Frame,
         encoded: &[u8],
         body_bytes: usize,
-        core: &mut ConnectionState,
+        connection: &mut ConnectionState,
     ) -> Result<Option<InterceptedDelivery>, Interrupt> {
         let (Method::Deliver(delivery) | Method::GetOk(delivery)) =
             Method::parse(method.payload())?
         else {
             return Ok(None);
         };
-        let Some(target) = core.marks.delayed_target(delivery.exchange) else {
+        let Some(target) = connection.marks.delayed_target(delivery.exchange) else {
             return Ok(None);
         };
         let Ok(mut properties) = Properties::parse(encoded) else {
             return Ok(None);
         };
-        let (table, now_ms) = (&mut properties.headers, core.now.arrival_ms);
-        let schedule = match RequestHeaders(table).action(now_ms, core.limits.max_delay_ms) {
+        let (table, now_ms) = (&mut properties.headers, connection.now.arrival_ms);
+        let schedule = match RequestHeaders(table).action(now_ms, connection.limits.max_delay_ms) {
             // The copies in several queues would replace each other if they kept an id.
             Ok(Action::Schedule(it)) if it.due_ms > now_ms => Ok(Schedule { id: None, ..it }),
             // A consumer would take the cancel for the very message that it was meant to stop.
@@ -95,15 +101,15 @@ impl Channel {
             Err(_) if table.get(headers::out::RECEIPT).is_some() => return Ok(None),
             Err(invalid) => Err(invalid),
         };
-        let source = self.consumers.subscription(delivery.consumer_tag);
-        let Some(source) = source.filter(|it| !names::is_own(&it.queue)) else {
+        let subscription = self.consumers.subscription(delivery.consumer_tag);
+        let Some(subscription) = subscription.filter(|it| !names::is_own(&it.queue)) else {
             return Ok(None);
         };
         // Some versions of the plugin leave `x-delay` positive on what they have delayed.
-        if table.get_exact(STREAM_OFFSET).is_some() || core.is_plugin_exchange(&target)? {
+        if table.get_exact(STREAM_OFFSET).is_some() || connection.is_plugin_exchange(&target)? {
             return Ok(None);
         }
-        core.await_store_for_intercepted()?;
+        connection.await_store_for_intercepted()?;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
         // The broker itself ends a cycle that has no front, and a message is caught only once.
         death_history::join_and_flag(table, delivery.exchange);
@@ -111,16 +117,16 @@ impl Channel {
         let bytes = body_bytes.saturating_add(encoded.len() + MESSAGE_OVERHEAD);
         // The header is the last frame of an empty message, and cannot wait once it is taken.
         if body_bytes == 0 {
-            core.await_memory(MemoryUse::Store, bytes)?;
+            connection.await_memory(MemoryUse::Store, bytes)?;
         }
         let routing_key = method.share(delivery.routing_key);
         let mut request = Request::new(Ingress::Intercepted, target, routing_key, encoded);
         request.envelope.route = Route::Queue {
-            name: String::from_utf8_lossy(&source.queue).into_owned(),
+            name: String::from_utf8_lossy(&subscription.queue).into_owned(),
             attempt: None,
         };
         Ok(Some(InterceptedDelivery {
-            subscription: source,
+            subscription,
             tag: delivery.tag,
             is_get: delivery.consumer_tag.is_empty(),
             entry: request.check_or_dead_letter(schedule.map(Action::Schedule), &properties),
@@ -128,49 +134,49 @@ impl Channel {
         }))
     }
 
-    fn collect_delivery(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
-        let push = |it: &mut InterceptedDelivery| it.body.push(frame, MemoryUse::Store, core);
-        let Some((caught, body)) = self.delivery.collect(push)? else {
+    fn collect_delivery(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
+        let push = |it: &mut InterceptedDelivery| it.body.push(frame, MemoryUse::Store, connection);
+        let Some((intercepted, body)) = self.delivery.collect(push)? else {
             return Ok(());
         };
-        if caught.is_get {
+        if intercepted.is_get {
             self.consumers.repeat_get(self.number);
         }
         // What can no longer be acked goes back to its queue, and is caught the next time.
         let can_ack = self.state == ChannelState::Open
             && !self.consumers.is_recovering
-            && !core.is_broker_closing;
-        if caught.subscription.no_ack || can_ack {
+            && !connection.is_broker_closing;
+        if intercepted.subscription.no_ack || can_ack {
             self.consumers
                 .pending_acks
-                .extend((!caught.subscription.no_ack).then_some(caught.tag));
-            caught.store(body, core);
+                .extend((!intercepted.subscription.no_ack).then_some(intercepted.tag));
+            intercepted.store(body, connection);
         }
-        self.send_pending_acks(core);
+        self.send_pending_acks(connection);
         Ok(())
     }
 }
 
 impl InterceptedDelivery {
-    fn store(self, body: Bytes, core: &mut ConnectionState) {
-        core.commits.add_bytes(self.body.message_bytes);
-        let commit = &mut core.commits.open;
+    fn store(self, body: Bytes, connection: &mut ConnectionState) {
+        connection.commits.add_bytes(self.body.message_bytes);
+        let commit = &mut connection.commits.open;
         commit.bypassed.push(self.entry.request().target.clone());
         commit.batch.push(self.entry, body);
     }
 }
 
 /// The header frame that the client gets, unless it is the broker's.
-fn amend_header(frame: &Frame, core: &ConnectionState) -> Option<Vec<u8>> {
+fn amend_header(frame: &Frame, connection: &ConnectionState) -> Option<Vec<u8>> {
     let (body_bytes, encoded) = parse_content_header(frame.payload()).ok()?;
-    if !core.is_bunny && !death_history::may_have_copy(encoded) {
+    if !connection.is_bunny && !death_history::may_have_copy(encoded) {
         return None;
     }
     let mut properties = Properties::parse(encoded).ok()?;
     let is_restored = death_history::restore(&mut properties.headers);
-    let is_widened = core.is_bunny && bunny::widen_delay(&mut properties.headers).is_some();
+    let is_widened = connection.is_bunny && bunny::widen_delay(&mut properties.headers).is_some();
     let amended = (is_restored || is_widened).then(|| properties.encode())?;
-    header_fits(amended.len(), core.frame_max).then(|| {
+    header_fits(amended.len(), connection.frame_max).then(|| {
         let mut out = Vec::new();
         put_header(&mut out, frame.channel, &amended, body_bytes as usize);
         out

@@ -19,11 +19,11 @@ impl Session {
                 Ok(None) => return,
                 Err(error) => return self.fail(ReplyCode::InternalError.because(error)),
             };
-            let step = match self.connection.to_client.ready.len() < BUFFER_BYTES_MAX {
+            let result = match self.connection.to_client.ready.len() < BUFFER_BYTES_MAX {
                 true => self.on_broker(&frame),
                 false => Err(Interrupt::Wait),
             };
-            match step {
+            match result {
                 Ok(()) => {}
                 Err(Interrupt::Abort(close)) => return self.fail(close),
                 Err(_) => return self.from_broker.waiting_frame = Some(frame),
@@ -38,13 +38,13 @@ impl Session {
                 Ok(None) => return,
                 Err(error) => return self.abort(ReplyCode::FrameError.because(error.0)),
             };
-            let has_room =
+            let has_capacity =
                 self.connection.to_broker.len() < BUFFER_BYTES_MAX && self.can_buffer_replies();
-            let step = match has_room {
+            let result = match has_capacity {
                 true => self.on_client(&frame),
                 false => Err(Interrupt::Wait),
             };
-            match step {
+            match result {
                 Ok(()) => self.connection.set_blocked(false),
                 Err(Interrupt::Refuse(close)) => {
                     self.finish_frame(&frame, TaskOutcome::Refused(close))
@@ -64,7 +64,7 @@ impl Session {
     }
 
     fn on_client(&mut self, frame: &Frame) -> FrameResult {
-        let core = &mut self.connection;
+        let connection = &mut self.connection;
         let id = match frame.kind {
             FrameKind::Method => Some(methods::read_id(frame)?.0),
             _ => None,
@@ -73,25 +73,25 @@ impl Session {
             (0, Some(methods::CONNECTION_CLOSE | methods::CONNECTION_CLOSE_OK)) => {
                 self.on_client_close(frame, id == Some(methods::CONNECTION_CLOSE));
             }
-            _ if core.discards_input => {}
-            _ if core.control_channel.is_busy() => return Err(Interrupt::Wait),
-            (0, None) if frame.kind == FrameKind::Heartbeat => core.to_broker.forward(frame),
-            (0, Some(_)) if core.phase != HandshakePhase::Running => {
-                return core.on_client_handshake(frame);
+            _ if connection.discards_input => {}
+            _ if connection.control_channel.is_busy() => return Err(Interrupt::Wait),
+            (0, None) if frame.kind == FrameKind::Heartbeat => connection.to_broker.forward(frame),
+            (0, Some(_)) if connection.phase != HandshakePhase::Running => {
+                return connection.on_client_handshake(frame);
             }
             (0, Some(id)) => {
                 if id == methods::UPDATE_SECRET {
-                    core.permissions = Default::default();
+                    connection.permissions = Default::default();
                 }
-                core.to_broker.forward(frame);
+                connection.to_broker.forward(frame);
             }
-            _ if core.phase == HandshakePhase::OpenOk => return Err(Interrupt::Wait),
-            (number, _) if number == 0 || core.phase != HandshakePhase::Running => {
+            _ if connection.phase == HandshakePhase::OpenOk => return Err(Interrupt::Wait),
+            (number, _) if number == 0 || connection.phase != HandshakePhase::Running => {
                 return Err(OUT_OF_ORDER.into());
             }
             (number, _) => match self.channels.get_mut(&number) {
                 Some(channel) => {
-                    channel.on_client(frame, core)?;
+                    channel.on_client(frame, connection)?;
                     if channel.state == ChannelState::Closed {
                         self.channels.remove(&number);
                     }
@@ -104,19 +104,20 @@ impl Session {
 
     /// The broker says what is wrong with any frame here but `channel.open`.
     fn on_unopened_channel(&mut self, frame: &Frame, is_open: bool) -> FrameResult {
-        let (core, number) = (&mut self.connection, frame.channel);
-        if is_open && self.channels.len() >= core.channel_max.into() {
+        let (connection, number) = (&mut self.connection, frame.channel);
+        if is_open && self.channels.len() >= connection.channel_max.into() {
             return Err(Interrupt::Abort(ReplyCode::NotAllowed.because(
                 format_args!(
                     "number of channels opened ({0}) has reached the negotiated channel_max ({0})",
-                    core.channel_max
+                    connection.channel_max
                 ),
             )));
         }
-        if number == core.control_channel.number {
+        if number == connection.control_channel.number {
             let is_free = |number| !self.channels.contains_key(&number);
-            core.control_channel
-                .renumber(is_free, core.to_broker.tail())?;
+            connection
+                .control_channel
+                .renumber(is_free, connection.to_broker.tail())?;
         }
         if is_open {
             let channel = Channel {
@@ -125,40 +126,42 @@ impl Session {
             };
             self.channels.insert(number, channel.into());
         }
-        core.to_broker.forward(frame);
+        connection.to_broker.forward(frame);
         Ok(())
     }
 
     fn on_broker(&mut self, frame: &Frame) -> FrameResult {
-        let core = &mut self.connection;
+        let connection = &mut self.connection;
         match (frame.channel, frame.kind) {
             (0, FrameKind::Method) => match methods::read_id(frame)?.0 {
                 id @ (methods::CONNECTION_CLOSE | methods::CONNECTION_CLOSE_OK) => {
-                    core.await_other_node(frame)?;
+                    connection.await_other_node(frame)?;
                     self.on_broker_close(frame, id == methods::CONNECTION_CLOSE);
                 }
                 id @ (methods::CONNECTION_BLOCKED | methods::CONNECTION_UNBLOCKED) => {
-                    core.blocked_by_broker = id == methods::CONNECTION_BLOCKED;
-                    if !core.blocked_by_store {
-                        core.to_client.forward(frame);
+                    connection.blocked_by_broker = id == methods::CONNECTION_BLOCKED;
+                    if !connection.blocked_by_store {
+                        connection.to_client.forward(frame);
                     }
                 }
                 id => {
-                    if (core.phase, id) == (HandshakePhase::OpenOk, methods::CONNECTION_OPEN_OK) {
-                        let vhost = core.marks.vhost.clone();
+                    if (connection.phase, id)
+                        == (HandshakePhase::OpenOk, methods::CONNECTION_OPEN_OK)
+                    {
+                        let vhost = connection.marks.vhost.clone();
                         self.start_task(ControlTask::ServeVhost(vhost));
                     }
                     return self.connection.on_broker_handshake(frame);
                 }
             },
-            (_, FrameKind::Method) if core.control_channel.owns(frame) => {
-                let Some(reply) = core
+            (_, FrameKind::Method) if connection.control_channel.owns(frame) => {
+                let Some(reply) = connection
                     .control_channel
-                    .on_broker(frame, core.to_broker.tail())?
+                    .on_broker(frame, connection.to_broker.tail())?
                 else {
                     return Ok(());
                 };
-                match core
+                match connection
                     .control_channel
                     .waiting_channel
                     .take()
@@ -174,12 +177,12 @@ impl Session {
             }
             (number, _) => match self.channels.get_mut(&number) {
                 Some(channel) => {
-                    channel.on_broker(frame, core)?;
+                    channel.on_broker(frame, connection)?;
                     if channel.state == ChannelState::Closed {
                         self.channels.remove(&number);
                     }
                 }
-                None => core.to_client.forward(frame),
+                None => connection.to_client.forward(frame),
             },
         }
         Ok(())

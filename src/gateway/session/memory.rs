@@ -15,24 +15,24 @@ const REPLY_BYTES: usize = 256 << 10;
 impl Session {
     /// Until this is called, bodies are collected in memory without a limit. The `waker` asks for
     /// [`Self::advance`] when the temporary file has finished something.
-    pub fn collect_bodies_in(&mut self, space: BodyBuffers, waker: Waker) {
-        self.connection.body_buffers = Some((space, waker));
+    pub fn collect_bodies_in(&mut self, buffers: BodyBuffers, waker: Waker) {
+        self.connection.body_buffers = Some((buffers, waker));
     }
 
-    pub fn memory_demand(&self, purpose: MemoryUse) -> MemoryNeed {
+    pub fn memory_demand(&self, memory_use: MemoryUse) -> MemoryNeed {
         MemoryNeed {
-            uncommitted_bytes: match purpose {
+            uncommitted_bytes: match memory_use {
                 MemoryUse::Store => 0,
                 MemoryUse::Transaction => self.connection.uncommitted_bytes,
             },
             unstored_bytes: self.connection.commits.bytes() + self.connection.loading_bytes,
-            wanted_bytes: self.connection.wanted_bytes[purpose as usize],
+            wanted_bytes: self.connection.wanted_bytes[memory_use as usize],
         }
     }
 
     /// How much it may hold for this purpose. Until it is told, that has no limit.
-    pub fn on_memory_budget(&mut self, purpose: MemoryUse, bytes: usize) {
-        self.connection.budget_bytes[purpose as usize] = bytes;
+    pub fn on_memory_budget(&mut self, memory_use: MemoryUse, bytes: usize) {
+        self.connection.budget_bytes[memory_use as usize] = bytes;
     }
 
     /// Whether to read from the client, and from the broker.
@@ -40,10 +40,10 @@ impl Session {
         // Reading ahead of a frame that waits shows a hang-up, lets a client that reads between its
         // writes get on, and lets one check of rights serve many publishes. Hundreds of connections
         // may be waiting for memory or for their first check, and those read nothing.
-        let core = &self.connection;
-        let reads_ahead = core.blocked_by_store
-            || core.to_client.ready.len() >= BUFFER_BYTES_MAX
-            || (core.permissions.has_answers() && !core.awaits_memory());
+        let connection = &self.connection;
+        let reads_ahead = connection.blocked_by_store
+            || connection.to_client.ready.len() >= BUFFER_BYTES_MAX
+            || (connection.permissions.has_answers() && !connection.awaits_memory());
         let limit = if reads_ahead { BUFFER_BYTES_MAX } else { 0 };
         (
             self.from_client.wants_input(limit),
@@ -60,8 +60,8 @@ impl Session {
         {
             return false;
         }
-        let head = self.from_client.waiting_frame.as_ref();
-        let channel = head.and_then(|frame| self.channels.get(&frame.channel));
+        let waiting = self.from_client.waiting_frame.as_ref();
+        let channel = waiting.and_then(|frame| self.channels.get(&frame.channel));
         let awaits = |it: &Channel| {
             it.fence == Fence::Sent
                 || matches!(it.state, ChannelState::Refusing(..))
@@ -70,7 +70,7 @@ impl Session {
         self.is_client_paused()
             || self.connection.control_channel.is_busy()
             || channel.is_some_and(|it| awaits(it))
-            || (head.is_some() && !self.can_buffer_replies())
+            || (waiting.is_some() && !self.can_buffer_replies())
     }
 
     /// Whether nothing moves in either direction until the client reads.
@@ -84,12 +84,12 @@ impl Session {
 
     /// How much it keeps for a client that has hung up, if that waits for a store that is full or away.
     pub fn abandoned_bytes(&self) -> Option<usize> {
-        let core = &self.connection;
-        let waits = core.blocked_by_store || self.from_broker.waiting_frame.is_some();
-        let is_abandoned = core.health != Health::Ready && waits && self.has_lost_client();
+        let connection = &self.connection;
+        let waits = connection.blocked_by_store || self.from_broker.waiting_frame.is_some();
+        let is_abandoned = connection.health != Health::Ready && waits && self.has_lost_client();
         is_abandoned.then(|| {
             let unread = self.from_client.bytes.len() + self.from_broker.bytes.len();
-            unread + core.uncommitted_bytes + core.to_client.len()
+            unread + connection.uncommitted_bytes + connection.to_client.len()
         })
     }
 
@@ -102,9 +102,9 @@ impl Session {
 
     /// Whether [`Self::on_tick`] and [`Self::advance`] have something to do even if no input comes.
     pub fn needs_ticks(&self) -> bool {
-        let core = &self.connection;
-        core.awaits_body_buffer
-            || core.permissions.has_answers()
+        let connection = &self.connection;
+        connection.awaits_body_buffer
+            || connection.permissions.has_answers()
             || self.needs_read_ahead()
             || self.may_miss_hang_up()
     }

@@ -137,11 +137,11 @@ impl Session {
         self.connection.pending_plugin_check.as_ref()
     }
 
-    pub fn on_plugin_checked(&mut self, is_plugins: bool, now: Now) {
+    pub fn on_plugin_checked(&mut self, is_plugin: bool, now: Now) {
         if let Some(target) = self.connection.pending_plugin_check.take() {
-            let plugins = &mut self.connection.plugin_checks;
-            plugins.retain(|_, (_, at)| now.instant - *at <= super::plugin::PLUGIN_CACHE_TTL);
-            plugins.insert(target, (is_plugins, now.instant));
+            let checks = &mut self.connection.plugin_checks;
+            checks.retain(|_, (_, at)| now.instant - *at <= super::plugin::PLUGIN_CACHE_TTL);
+            checks.insert(target, (is_plugin, now.instant));
         }
     }
 
@@ -153,12 +153,12 @@ impl Session {
 
     /// Sends a heartbeat for a peer whose frames the gateway has kept from the other one.
     pub fn send_heartbeats(&mut self, client: PeerActivity, broker: PeerActivity) {
-        let client_lives = client.has_sent || self.from_client.waiting_frame.is_some();
-        if client_lives && !broker.has_received && self.connection.to_broker.ready.is_empty() {
+        let is_client_alive = client.has_sent || self.from_client.waiting_frame.is_some();
+        if is_client_alive && !broker.has_received && self.connection.to_broker.ready.is_empty() {
             self.connection.to_broker.ready.extend_from_slice(HEARTBEAT);
         }
-        let broker_lives = broker.has_sent || self.from_broker.waiting_frame.is_some();
-        if broker_lives && !client.has_received && self.connection.to_client.ready.is_empty() {
+        let is_broker_alive = broker.has_sent || self.from_broker.waiting_frame.is_some();
+        if is_broker_alive && !client.has_received && self.connection.to_client.ready.is_empty() {
             self.connection
                 .to_client
                 .send(|out| out.extend_from_slice(HEARTBEAT));

@@ -65,14 +65,14 @@ impl Permissions {
     /// Adds the publishes to delayed exchanges in `unread` that are not proven.
     pub fn look_ahead(
         &self,
-        vetting: &mut PermissionCheck,
+        check: &mut PermissionCheck,
         unread: &[u8],
         codec: FrameCodec,
         marks: &mut MarkCache,
     ) {
         let mut unread = BytesMut::from(&unread[..unread.len().min(LOOK_AHEAD_BYTES)]);
         let frames = std::iter::from_fn(|| codec.split(&mut unread).ok()?);
-        let probes = frames.tuple_windows().filter_map(|(method, header)| {
+        let dry_runs = frames.tuple_windows().filter_map(|(method, header)| {
             let kinds = (method.kind, header.kind);
             let payload =
                 (kinds == (FrameKind::Method, FrameKind::Header)).then(|| method.payload())?;
@@ -91,8 +91,8 @@ impl Permissions {
             ))
         });
         // A probe has a header of its own, and the broker closes the connection for a long frame.
-        let probes = probes.filter(|it| header_fits(it.properties.len(), codec.frame_max));
-        let unproven = probes.filter(|it| !self.cache.contains(it) && !vetting.needed.contains(it));
-        vetting.ahead = unproven.unique().collect();
+        let dry_runs = dry_runs.filter(|it| header_fits(it.properties.len(), codec.frame_max));
+        let uncached = dry_runs.filter(|it| !self.cache.contains(it) && !check.needed.contains(it));
+        check.ahead = uncached.unique().collect();
     }
 }

@@ -27,7 +27,11 @@ const BASIC_HEADER: &[u8] = &[0, 60, 0, 0];
 const EXCHANGES_MAX: usize = 128;
 
 impl Channel {
-    pub fn on_client_content(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
+    pub fn on_client_content(
+        &mut self,
+        frame: &Frame,
+        connection: &mut ConnectionState,
+    ) -> FrameResult {
         match (&self.publish, frame.kind) {
             (ContentState::AwaitingHeader(method), FrameKind::Header)
                 if frame.payload().starts_with(BASIC_HEADER) =>
@@ -42,13 +46,13 @@ impl Channel {
                     publish,
                     properties,
                     body_bytes,
-                    core,
+                    connection,
                 )? {
                     Some(held) => {
                         self.buffered_bytes += held.body.message_bytes;
-                        core.buffered_bytes += held.body.message_bytes;
+                        connection.buffered_bytes += held.body.message_bytes;
                         self.publish = ContentState::Collecting(held);
-                        self.collect_publish(frame, core)
+                        self.collect_publish(frame, connection)
                     }
                     None => {
                         match &mut self.mode {
@@ -59,18 +63,20 @@ impl Channel {
                             }
                         }
                         self.record_forwarded_exchange(publish.exchange);
-                        core.forwarded_publishes += 1;
-                        core.to_broker.forward(&method);
-                        self.forward_content(frame, ContentState::after(body_bytes, 0)?, core)
+                        connection.forwarded_publishes += 1;
+                        connection.to_broker.forward(&method);
+                        self.forward_content(frame, ContentState::after(body_bytes, 0)?, connection)
                     }
                 }
             }
             (&ContentState::Forwarding(left), FrameKind::Body) => self.forward_content(
                 frame,
                 ContentState::after(left, frame.payload().len())?,
-                core,
+                connection,
             ),
-            (ContentState::Collecting(_), FrameKind::Body) => self.collect_publish(frame, core),
+            (ContentState::Collecting(_), FrameKind::Body) => {
+                self.collect_publish(frame, connection)
+            }
             _ => Err(OUT_OF_ORDER.into()),
         }
     }
@@ -85,10 +91,10 @@ impl Channel {
     /// The broker drops what follows a publish that it refuses. Waiting for its verdict on each one
     /// would cost a round trip a message, so a held publish waits only behind the likeliest to be
     /// refused: the first to an exchange. A transaction waits for all of them at its commit.
-    fn await_first_publishes(&mut self, core: &mut ConnectionState) -> FrameResult {
+    fn await_first_publishes(&mut self, connection: &mut ConnectionState) -> FrameResult {
         let must_wait = self.has_new_exchange || self.fence == Fence::Sent;
         if must_wait && !matches!(self.mode, ChannelMode::Transaction(_)) {
-            self.await_fence(core)?;
+            self.await_fence(connection)?;
         }
         Ok(())
     }
@@ -97,12 +103,12 @@ impl Channel {
         &mut self,
         frame: &Frame,
         next: ContentState<HeldPublish>,
-        core: &mut ConnectionState,
+        connection: &mut ConnectionState,
     ) -> FrameResult {
-        core.to_broker.forward(frame);
+        connection.to_broker.forward(frame);
         self.fence = Fence::Needed;
         self.publish = next;
-        self.send_pending_acks(core);
+        self.send_pending_acks(connection);
         Ok(())
     }
 
@@ -113,20 +119,20 @@ impl Channel {
         publish: Publish<'_>,
         encoded: &[u8],
         body_bytes: u64,
-        core: &mut ConnectionState,
+        connection: &mut ConnectionState,
     ) -> Result<Option<HeldPublish>, Interrupt> {
         // The broker refuses `immediate` itself.
         if publish.immediate || !may_be_delayed(publish.exchange) {
             return Ok(None);
         }
-        let target = core.marks.delayed_target(publish.exchange);
+        let target = connection.marks.delayed_target(publish.exchange);
         let mut properties = match Properties::parse(encoded) {
             Err(_) if target.is_none() => return Ok(None),
             properties => properties?,
         };
         let action = RequestHeaders(&properties.headers)
-            .action(core.now.arrival_ms, core.limits.max_delay_ms);
-        if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= core.now.arrival_ms)
+            .action(connection.now.arrival_ms, connection.limits.max_delay_ms);
+        if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= connection.now.arrival_ms)
             && headers::CONSUMED
                 .iter()
                 .all(|name| properties.headers.get(name).is_none())
@@ -134,26 +140,29 @@ impl Channel {
             return Ok(None);
         }
         let Some(target) = target else {
-            core.await_current_marks()?;
-            let Some(target) = core
+            connection.await_current_marks()?;
+            let Some(target) = connection
                 .marks
                 .target_to_look_up(publish.exchange, LookupReason::Publish)
             else {
                 return Ok(None);
             };
             // The client may have declared the exchange just before, without waiting for the reply.
-            self.await_fence(core)?;
-            let probe = DryRun::new(publish.exchange, publish.routing_key, &properties);
+            self.await_fence(connection)?;
+            let dry_run = DryRun::new(publish.exchange, publish.routing_key, &properties);
             return Err(Interrupt::RunTask(Box::new(ControlTask::LookUpMark(
                 target,
-                Some(probe),
+                Some(dry_run),
             ))));
         };
         let action = action.map_err(refusal)?;
-        self.await_first_publishes(core)?;
+        self.await_first_publishes(connection)?;
         let mut changed = None;
         if properties.get(Property::ReplyTo) == Some(DIRECT_REPLY_TO) {
-            properties.set(Property::ReplyTo, self.await_reply_address(core)?.to_vec());
+            properties.set(
+                Property::ReplyTo,
+                self.await_reply_address(connection)?.to_vec(),
+            );
             changed = Some(Bytes::from(properties.encode()));
         }
         let encoded = changed.unwrap_or_else(|| header.share(encoded));
@@ -165,23 +174,23 @@ impl Channel {
             encoded,
         );
         let entry = request.check(action, &properties).map_err(refusal)?;
-        let bytes = self.check_size(header_bytes, body_bytes, core)?;
+        let bytes = self.check_size(header_bytes, body_bytes, connection)?;
         let held = HeldPublish {
             entry,
             body: PartialBody::new(body_bytes as usize, bytes),
         };
-        self.authorize(&held, publish, &properties, body_bytes as usize, core)?;
+        self.authorize(&held, publish, &properties, body_bytes as usize, connection)?;
         if !matches!(self.mode, ChannelMode::Transaction(_)) {
-            core.await_store(!held.entry.is_cancel())?;
+            connection.await_store(!held.entry.is_cancel())?;
         }
         // The header is the last frame of an empty message, and cannot wait once it is taken.
         if body_bytes == 0 {
-            core.await_memory(self.memory_purpose(), bytes)?;
+            connection.await_memory(self.memory_use(), bytes)?;
         }
         Ok(Some(held))
     }
 
-    fn memory_purpose(&self) -> memory_budget::MemoryUse {
+    fn memory_use(&self) -> memory_budget::MemoryUse {
         match self.mode {
             ChannelMode::Transaction(_) => memory_budget::MemoryUse::Transaction,
             _ => memory_budget::MemoryUse::Store,
@@ -193,27 +202,27 @@ impl Channel {
         &self,
         header_bytes: usize,
         body_bytes: u64,
-        core: &ConnectionState,
+        connection: &ConnectionState,
     ) -> Result<usize, Interrupt> {
         let (message_max, buffered_max) = (
-            core.limits.max_message_bytes,
-            core.limits.max_transaction_bytes,
+            connection.limits.max_message_bytes,
+            connection.limits.max_transaction_bytes,
         );
         if body_bytes > message_max as u64 {
             return Err(refusal(format_args!(
                 "message size {body_bytes} is larger than the {message_max} bytes of --gateway-max-message-bytes"
             )));
         }
-        if !header_fits(header_bytes + ADDED_HEADERS_MAX, core.frame_max) {
+        if !header_fits(header_bytes + ADDED_HEADERS_MAX, connection.frame_max) {
             return Err(refusal(format_args!(
                 "properties of {header_bytes} bytes leave no room in a frame of {} for the {ADDED_HEADERS_MAX} that release may add: send fewer headers, or raise frame_max",
-                core.frame_max
+                connection.frame_max
             )));
         }
         let bytes = header_bytes + body_bytes as usize + super::buffers::MESSAGE_OVERHEAD;
         let is_alone =
-            core.buffered_bytes == 0 && !matches!(self.mode, ChannelMode::Transaction(_));
-        if !is_alone && core.buffered_bytes + bytes > buffered_max {
+            connection.buffered_bytes == 0 && !matches!(self.mode, ChannelMode::Transaction(_));
+        if !is_alone && connection.buffered_bytes + bytes > buffered_max {
             return Err(refusal(format_args!(
                 "this connection's uncommitted delayed messages pass the {buffered_max} bytes of --gateway-max-transaction-bytes: commit sooner"
             )));
@@ -227,32 +236,32 @@ impl Channel {
         publish: Publish<'_>,
         properties: &Properties<'_>,
         body_bytes: usize,
-        core: &mut ConnectionState,
+        connection: &mut ConnectionState,
     ) -> FrameResult {
         let own = DryRun::new(publish.exchange, publish.routing_key, properties);
         // The answer to a cancel is published for the client, which needs the right to do that.
         let reply = |queue| DryRun::new(b"", queue, &Properties::default());
-        let probes: &[DryRun] = match held.entry.reply_queue() {
+        let dry_runs: &[DryRun] = match held.entry.reply_queue() {
             Some(queue) => &[own, reply(queue)],
             None => &[own],
         };
-        if core.permissions.allow(probes, body_bytes) {
+        if connection.permissions.allow(dry_runs, body_bytes) {
             return Ok(());
         }
         // A fence's reply waits behind the channel's deliveries, so it is not sent without need.
         if self.has_forwarded_change || self.fence == Fence::Sent {
-            self.await_fence(core)?;
+            self.await_fence(connection)?;
         }
         Err(Interrupt::Authorize(Box::new(PermissionCheck {
             body_bytes,
-            needed: probes.to_vec(),
+            needed: dry_runs.to_vec(),
             ahead: Vec::new(),
         })))
     }
 
-    fn collect_publish(&mut self, frame: &Frame, core: &mut ConnectionState) -> FrameResult {
-        let purpose = self.memory_purpose();
-        let push = |it: &mut HeldPublish| it.body.push(frame, purpose, core);
+    fn collect_publish(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
+        let memory_use = self.memory_use();
+        let push = |it: &mut HeldPublish| it.body.push(frame, memory_use, connection);
         let Some((held, body)) = self.publish.collect(push)? else {
             return Ok(());
         };
@@ -261,18 +270,18 @@ impl Channel {
             ChannelMode::Transaction(transaction) => {
                 transaction.needs_free_space |= !held.entry.is_cancel();
                 self.uncommitted_bytes += bytes;
-                core.uncommitted_bytes += bytes;
+                connection.uncommitted_bytes += bytes;
                 &mut transaction.held
             }
-            _ => &mut core.commits.open.batch,
+            _ => &mut connection.commits.open.batch,
         };
         batch.push(held.entry, body);
         match &mut self.mode {
             ChannelMode::Transaction(_) => return Ok(()),
-            ChannelMode::Confirm(confirms) => confirms.hold(core.commits.add_bytes(bytes)),
-            ChannelMode::Plain => _ = core.commits.add_bytes(bytes),
+            ChannelMode::Confirm(confirms) => confirms.hold(connection.commits.add_bytes(bytes)),
+            ChannelMode::Plain => _ = connection.commits.add_bytes(bytes),
         }
-        self.free_buffered_bytes(core);
+        self.free_buffered_bytes(connection);
         Ok(())
     }
 }

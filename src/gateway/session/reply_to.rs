@@ -27,8 +27,11 @@ const LOOKUP: Publish<'static> = Publish {
 };
 
 impl Channel {
-    pub fn await_reply_address(&mut self, core: &mut ConnectionState) -> Result<Bytes, Interrupt> {
-        self.look_up_reply_address(core)?;
+    pub fn await_reply_address(
+        &mut self,
+        connection: &mut ConnectionState,
+    ) -> Result<Bytes, Interrupt> {
+        self.look_up_reply_address(connection)?;
         let cause = match &self.consumers.reply_address {
             ReplyAddress::Found(found) => return found.clone().map_err(Interrupt::Refuse),
             // Every version of the broker has these words for it.
@@ -43,7 +46,7 @@ impl Channel {
     }
 
     /// Waits until the lookup is over, unless none is needed or possible.
-    pub fn look_up_reply_address(&mut self, core: &mut ConnectionState) -> FrameResult {
+    pub fn look_up_reply_address(&mut self, connection: &mut ConnectionState) -> FrameResult {
         match (&self.consumers.reply_address, &self.mode) {
             (ReplyAddress::NoConsumer | ReplyAddress::Found(_), _) => return Ok(()),
             (ReplyAddress::Published | ReplyAddress::Returning, _) => {}
@@ -51,14 +54,17 @@ impl Channel {
             (_, ChannelMode::Transaction(it)) if it.has_forwarded_work => return Ok(()),
             (_, ChannelMode::Transaction(it)) if it.is_committing => {}
             (ReplyAddress::Unknown, _) => {
-                let probe =
+                let dry_run =
                     DryRun::new(LOOKUP.exchange, LOOKUP.routing_key, &Properties::default());
-                let question = ControlRequest::DryRun(vec![probe]);
-                core.control_channel
-                    .send(&question, core.to_broker.tail(), core.frame_max);
-                core.control_channel.waiting_channel = Some(self.number);
+                let request = ControlRequest::DryRun(vec![dry_run]);
+                connection.control_channel.send(
+                    &request,
+                    connection.to_broker.tail(),
+                    connection.frame_max,
+                );
+                connection.control_channel.waiting_channel = Some(self.number);
             }
-            (ReplyAddress::Permitted, _) => self.publish_lookup(core.to_broker.tail()),
+            (ReplyAddress::Permitted, _) => self.publish_lookup(connection.to_broker.tail()),
         }
         Err(Interrupt::Wait)
     }

@@ -138,14 +138,16 @@ impl Session {
     }
 
     fn close_broker_connection(&mut self) {
-        let core = &mut self.connection;
-        if core.phase == HandshakePhase::Running && !core.is_broker_closing {
-            core.to_broker.defer_until_durable(&core.commits);
-            methods::put_normal_close(core.to_broker.tail(), 0);
+        let connection = &mut self.connection;
+        if connection.phase == HandshakePhase::Running && !connection.is_broker_closing {
+            connection
+                .to_broker
+                .defer_until_durable(&connection.commits);
+            methods::put_normal_close(connection.to_broker.tail(), 0);
             self.shutdown.sent_close_to_broker = true;
         } else if !self.shutdown.sent_close_to_broker {
             self.shutdown.broker_is_done = true;
         }
-        (core.is_broker_closing, core.discards_input) = (true, true);
+        (connection.is_broker_closing, connection.discards_input) = (true, true);
     }
 }

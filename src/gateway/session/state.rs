@@ -44,11 +44,11 @@ pub struct Shutdown {
 }
 
 impl Session {
-    pub fn new(rules: Limits, admission: LoginPolicy, marks: MarkCache, now: Now) -> Self {
+    pub fn new(limits: Limits, login_policy: LoginPolicy, marks: MarkCache, now: Now) -> Self {
         Self {
             from_client: InputBuffer::default(),
             from_broker: InputBuffer::default(),
-            connection: ConnectionState::new(rules, admission, marks, now),
+            connection: ConnectionState::new(limits, login_policy, marks, now),
             channels: HashMap::default(),
             next_task: None,
             awaits_task: false,
@@ -59,10 +59,11 @@ impl Session {
     }
 
     /// Asks the broker on an errand's behalf. The answer comes from [`Self::take_control_reply`].
-    pub fn send_control_request(&mut self, question: &ControlRequest) {
-        let core = &mut self.connection;
-        core.control_channel
-            .send(question, core.to_broker.tail(), core.frame_max);
+    pub fn send_control_request(&mut self, request: &ControlRequest) {
+        let connection = &mut self.connection;
+        connection
+            .control_channel
+            .send(request, connection.to_broker.tail(), connection.frame_max);
     }
 
     /// Returns true while the client's frames wait for a control task or a permission check.
@@ -91,24 +92,27 @@ impl Session {
 
     /// Ends a frame of the client's that was not simply handled.
     pub(super) fn finish_frame(&mut self, frame: &Frame, outcome: TaskOutcome) {
-        let core = &mut self.connection;
-        core.set_blocked(false);
+        let connection = &mut self.connection;
+        connection.set_blocked(false);
         let channel = self.channels.get_mut(&frame.channel);
         let Some(channel) = channel.filter(|it| it.state == ChannelState::Open) else {
             return;
         };
         match (outcome, frame.kind, methods::read_id(frame)) {
             (TaskOutcome::Refused(close), FrameKind::Method, Ok((id, _))) => {
-                channel.refuse(close, id, core)
+                channel.refuse(close, id, connection)
             }
-            (TaskOutcome::Refused(close), ..) => channel.refuse(close, methods::PUBLISH, core),
+            (TaskOutcome::Refused(close), ..) => {
+                channel.refuse(close, methods::PUBLISH, connection)
+            }
             (TaskOutcome::Forward, ..) => {
-                channel.forward(frame, core);
+                channel.forward(frame, connection);
                 channel.has_forwarded_change = true;
             }
             _ => {
                 if let Ok((_, Some(reply))) = ExchangeMethod::parse(frame) {
-                    core.to_client
+                    connection
+                        .to_client
                         .send(|out| methods::put_without_fields(out, frame.channel, reply));
                 }
             }

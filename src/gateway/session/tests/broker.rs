@@ -45,23 +45,25 @@ impl Broker {
     }
 
     pub fn is_idle(&self) -> bool {
-        let has_loose_ends =
+        let awaits_ack =
             |it: &BrokerChannel| it.mode.is_none() && it.unacked.values().any(|it| it.1);
-        self.out.is_empty() && !self.channels.values().any(has_loose_ends)
+        self.out.is_empty() && !self.channels.values().any(awaits_ack)
     }
 
     /// Confirms in any order, finishes commits, and with `busy` delivers.
     pub fn act(&mut self, random: &mut Rng, busy: bool) {
-        let Some((&channel, lane)) = random.choice(&mut self.channels) else {
+        let Some((&channel, state)) = random.choice(&mut self.channels) else {
             return;
         };
-        if std::mem::take(&mut lane.is_committing) {
+        if std::mem::take(&mut state.is_committing) {
             methods::put_without_fields(&mut self.out, channel, methods::TX_COMMIT_OK);
         }
-        if let Some((&tag, &is_ack)) = random.choice(&lane.unconfirmed) {
-            let multiple = lane.unconfirmed.range(..tag).all(|(_, it)| *it == is_ack);
+        if let Some((&tag, &is_ack)) = random.choice(&state.unconfirmed) {
+            let multiple = state.unconfirmed.range(..tag).all(|(_, it)| *it == is_ack);
             let first = if multiple { 0 } else { tag };
-            lane.unconfirmed.retain(|it, _| !(first..=tag).contains(it));
+            state
+                .unconfirmed
+                .retain(|it, _| !(first..=tag).contains(it));
             let settle = Acknowledgement {
                 tag,
                 multiple,
@@ -72,15 +74,16 @@ impl Broker {
                 false => settle.put_nack(&mut self.out, channel),
             }
         }
-        if busy && lane.is_consuming {
+        if busy && state.is_consuming {
             let is_early = random.u8(..3) == 0;
             self.last_number += 1;
-            lane.delivered += 1;
-            lane.unacked
-                .insert(lane.delivered, (self.last_number, is_early));
+            state.delivered += 1;
+            state
+                .unacked
+                .insert(state.delivered, (self.last_number, is_early));
             methods::put(&mut self.out, channel, methods::DELIVER, |out| {
                 out.put_slice(b"\x01t");
-                out.put_u64(lane.delivered);
+                out.put_u64(state.delivered);
                 out.put_slice(b"\0\x05later\x01k");
             });
             let (delay, bytes) = (is_early.then(|| Value::integer(1000)), random.usize(..9000));
@@ -88,7 +91,7 @@ impl Broker {
         }
     }
 
-    pub fn read(&mut self, facts: &mut GroundTruth, client: &Client, random: &mut Rng) {
+    pub fn read(&mut self, truth: &mut GroundTruth, client: &Client, random: &mut Rng) {
         while let Some(frame) = next_frame(&mut self.unread) {
             match (frame.channel, frame.kind) {
                 (0, _) => match methods::read_id(&frame).unwrap().0 {
@@ -100,45 +103,45 @@ impl Broker {
                         methods::put_without_fields(&mut self.out, 0, (class, method + 1))
                     }
                 },
-                (_, FrameKind::Method) => self.on_method(&frame, facts, client),
-                _ => self.on_content(&frame, facts, random),
+                (_, FrameKind::Method) => self.on_method(&frame, truth, client),
+                _ => self.on_content(&frame, truth, random),
             }
         }
     }
 
-    fn on_content(&mut self, frame: &Frame, facts: &mut GroundTruth, random: &mut Rng) {
-        let lane = self.channels.get_mut(&frame.channel).unwrap();
-        let (is_refused, assembly) = lane.incoming.as_mut().unwrap();
+    fn on_content(&mut self, frame: &Frame, truth: &mut GroundTruth, random: &mut Rng) {
+        let state = self.channels.get_mut(&frame.channel).unwrap();
+        let (is_refused, assembly) = state.incoming.as_mut().unwrap();
         let (is_refused, Some(content)) = (*is_refused, assembly.push(frame).unwrap()) else {
             return;
         };
-        lane.incoming = None;
+        state.incoming = None;
         let headers = Properties::parse(&content.properties).unwrap().headers;
         assert!(
             headers.get("x-delay").is_none(),
             "a delayed message got through"
         );
-        if is_refused && !lane.is_closing {
-            *lane = BrokerChannel {
+        if is_refused && !state.is_closing {
+            *state = BrokerChannel {
                 is_closing: true,
                 ..BrokerChannel::default()
             };
             let close = ReplyCode::AccessRefused.because("no");
             methods::put_close(&mut self.out, frame.channel, &close, methods::PUBLISH);
-        } else if lane.mode == Some(methods::CONFIRM_SELECT) {
+        } else if state.mode == Some(methods::CONFIRM_SELECT) {
             let is_ack = random.u8(..5) > 0;
-            lane.published += 1;
-            lane.unconfirmed.insert(lane.published, is_ack);
-            let fate = if is_ack {
-                &mut facts.enqueued
+            state.published += 1;
+            state.unconfirmed.insert(state.published, is_ack);
+            let outcome = if is_ack {
+                &mut truth.enqueued
             } else {
-                &mut facts.nacked
+                &mut truth.nacked
             };
-            fate.push(number(&content.body));
+            outcome.push(number(&content.body));
         }
     }
 
-    fn on_method(&mut self, frame: &Frame, facts: &GroundTruth, client: &Client) {
+    fn on_method(&mut self, frame: &Frame, truth: &GroundTruth, client: &Client) {
         let (channel, id) = (frame.channel, methods::read_id(frame).unwrap().0);
         let mut reply = || methods::put_without_fields(&mut self.out, channel, (id.0, id.1 + 1));
         if id == methods::CHANNEL_OPEN {
@@ -149,62 +152,63 @@ impl Broker {
             );
             return reply();
         }
-        let lane = self.channels.get_mut(&channel).expect("an open channel");
+        let state = self.channels.get_mut(&channel).expect("an open channel");
         assert!(
-            lane.incoming.is_none() && !lane.is_committing,
+            state.incoming.is_none() && !state.is_committing,
             "{frame:?} out of turn"
         );
         match (id, Method::parse(frame.payload()).unwrap()) {
             (_, Method::Publish(it)) => {
-                lane.incoming = Some((it.routing_key == FORBIDDEN, ContentAssembler::default()))
+                state.incoming = Some((it.routing_key == FORBIDDEN, ContentAssembler::default()))
             }
-            (methods::CHANNEL_CLOSE, _) if lane.is_closing => reply(),
+            (methods::CHANNEL_CLOSE, _) if state.is_closing => reply(),
             (methods::CHANNEL_CLOSE | methods::CHANNEL_CLOSE_OK, _) => {
-                assert_eq!(lane.is_closing, id == methods::CHANNEL_CLOSE_OK);
-                (!lane.is_closing).then(reply);
+                assert_eq!(state.is_closing, id == methods::CHANNEL_CLOSE_OK);
+                (!state.is_closing).then(reply);
                 self.channels.remove(&channel);
                 return;
             }
-            _ if lane.is_closing => {}
+            _ if state.is_closing => {}
             (_, Method::Ack(ack)) => {
                 assert!(
-                    lane.unacked.contains_key(&ack.tag),
+                    state.unacked.contains_key(&ack.tag),
                     "an unknown tag: {ack:?}"
                 );
                 let first = if ack.multiple { 0 } else { ack.tag };
-                lane.acked
-                    .extend(lane.unacked.extract_if(first..=ack.tag, |_, _| true));
+                state
+                    .acked
+                    .extend(state.unacked.extract_if(first..=ack.tag, |_, _| true));
             }
-            (methods::CONFIRM_SELECT, _) => lane.mode = Some(id),
+            (methods::CONFIRM_SELECT, _) => state.mode = Some(id),
             (methods::TX_SELECT, _) => {
-                lane.mode = Some(id);
+                state.mode = Some(id);
                 reply();
             }
             // Only a commit with the client's work in it may have to wait for a queue.
-            (methods::TX_COMMIT, _) if lane.acked.values().any(|it| !it.1) => {
-                lane.is_committing = true
+            (methods::TX_COMMIT, _) if state.acked.values().any(|it| !it.1) => {
+                state.is_committing = true
             }
             (methods::TX_ROLLBACK, _) => {
-                lane.unacked.append(&mut lane.acked);
+                state.unacked.append(&mut state.acked);
                 reply();
             }
             (methods::CONSUME, _) => {
-                lane.is_consuming = true;
+                state.is_consuming = true;
                 methods::put(&mut self.out, channel, methods::CONSUME_OK, |out| {
                     out.put_slice(b"\x01t")
                 });
             }
             _ => reply(),
         }
-        if lane.mode != Some(methods::TX_SELECT) || id == methods::TX_COMMIT {
-            for (number, is_early) in std::mem::take(&mut lane.acked).into_values() {
+        if state.mode != Some(methods::TX_SELECT) || id == methods::TX_COMMIT {
+            for (number, is_early) in std::mem::take(&mut state.acked).into_values() {
                 let kept = if is_early {
                     number
                 } else {
                     client.copies[&number]
                 };
                 assert!(
-                    facts.durable.contains(&kept),
+                    truth.durable.contains(&kept),
                     "{number} is acked and not safe"
                 );
                 self.acked_early += usize::from(is_early);

@@ -77,7 +77,7 @@ impl Client {
 
     pub fn act(&mut self, random: &mut Rng) {
         let channel = random.choice(CHANNELS).unwrap();
-        let Some(lane) = self.channels.get_mut(&channel) else {
+        let Some(state) = self.channels.get_mut(&channel) else {
             let modes = [
                 None,
                 Some(methods::CONFIRM_SELECT),
@@ -88,13 +88,13 @@ impl Client {
         let (key, delay) = ([b'a' + random.u8(..20)], Some(Value::integer(1000)));
         let bytes = random.choice([8, 8, 8, 10_000]).unwrap();
         match random.u8(..60) {
-            _ if lane.awaited.is_some() => {}
+            _ if state.awaited.is_some() => {}
             0 => {
                 methods::put_normal_close(&mut self.out, channel);
-                lane.awaited = Some(methods::CHANNEL_CLOSE_OK);
+                state.awaited = Some(methods::CHANNEL_CLOSE_OK);
             }
             1 => {
-                lane.expects_refusal = true;
+                state.expects_refusal = true;
                 match random.u8(..4) {
                     0 => self.publish(channel, FORBIDDEN, None, bytes),
                     1 => self.publish(channel, FORBIDDEN, delay, bytes),
@@ -102,17 +102,17 @@ impl Client {
                     _ => self.publish(channel, &key, delay, 30_000),
                 };
             }
-            2..10 if lane.mode == Some(methods::TX_SELECT) => {
+            2..10 if state.mode == Some(methods::TX_SELECT) => {
                 methods::put_without_fields(&mut self.out, channel, methods::TX_COMMIT);
-                lane.awaited = Some(methods::TX_COMMIT_OK);
+                state.awaited = Some(methods::TX_COMMIT_OK);
             }
-            10..13 if lane.mode == Some(methods::TX_SELECT) => {
+            10..13 if state.mode == Some(methods::TX_SELECT) => {
                 methods::put_without_fields(&mut self.out, channel, methods::TX_ROLLBACK);
-                self.discarded.append(&mut lane.unsettled);
-                lane.awaited = Some(broker::ROLLBACK_OK);
+                self.discarded.append(&mut state.unsettled);
+                state.awaited = Some(broker::ROLLBACK_OK);
             }
-            13..28 if !lane.deliveries.is_empty() && !lane.expects_refusal => {
-                let (tag, original) = lane.deliveries.pop_first().unwrap();
+            13..28 if !state.deliveries.is_empty() && !state.expects_refusal => {
+                let (tag, original) = state.deliveries.pop_first().unwrap();
                 let copy = self.publish(channel, &key, delay, bytes);
                 self.copies.insert(original, copy);
                 // After a rollback, a `multiple` would cover what was acked in vain.
@@ -140,9 +140,9 @@ impl Client {
     }
 
     pub fn close(&mut self) {
-        for (&channel, lane) in &mut self.channels {
+        for (&channel, state) in &mut self.channels {
             methods::put_normal_close(&mut self.out, channel);
-            lane.awaited = Some(methods::CHANNEL_CLOSE_OK);
+            state.awaited = Some(methods::CHANNEL_CLOSE_OK);
         }
         methods::put_normal_close(&mut self.out, 0);
         self.is_closing = true;
@@ -156,18 +156,18 @@ impl Client {
         self.out.is_empty() && !self.is_closing && self.channels.values().all(is_answered)
     }
 
-    pub fn check_the_store(&self, facts: &GroundTruth) {
-        let durable = BTreeSet::from_iter(facts.durable.iter().copied());
-        assert_eq!(durable.len(), facts.durable.len(), "stored twice");
+    pub fn check_the_store(&self, truth: &GroundTruth) {
+        let durable = BTreeSet::from_iter(truth.durable.iter().copied());
+        assert_eq!(durable.len(), truth.durable.len(), "stored twice");
         assert!(self.promised.iter().all(|it| durable.contains(it)));
         assert!(!self.discarded.iter().any(|it| durable.contains(it)));
     }
 
-    pub fn read(&mut self, facts: &GroundTruth) {
+    pub fn read(&mut self, truth: &GroundTruth) {
         while let Some(frame) = next_frame(&mut self.unread) {
             let Some((channel, tag, assembly)) = &mut self.incoming else {
                 if frame.kind != FrameKind::Heartbeat {
-                    self.on_method(&frame, facts);
+                    self.on_method(&frame, truth);
                 }
                 continue;
             };
@@ -175,8 +175,8 @@ impl Client {
             if let Some(content) = assembly.push(&frame).unwrap() {
                 let headers = Properties::parse(&content.properties).unwrap().headers;
                 assert!(headers.get("x-delay").is_none(), "an early delivery");
-                let lane = self.channels.get_mut(channel).unwrap();
-                lane.deliveries.insert(*tag, number(&content.body));
+                let state = self.channels.get_mut(channel).unwrap();
+                state.deliveries.insert(*tag, number(&content.body));
                 self.incoming = None;
             }
         }
@@ -203,76 +203,77 @@ impl Client {
 
     fn publish(&mut self, channel: u16, key: &[u8], delay: Option<Value<'_>>, bytes: usize) -> u64 {
         self.last_number += 1;
-        let (number, lane) = (self.last_number, self.channels.get_mut(&channel).unwrap());
-        lane.published += 1;
-        match lane.mode {
+        let (number, state) = (self.last_number, self.channels.get_mut(&channel).unwrap());
+        state.published += 1;
+        match state.mode {
             Some(methods::CONFIRM_SELECT) => {
-                _ = lane
+                _ = state
                     .unconfirmed
-                    .insert(lane.published, (number, delay.is_some()))
+                    .insert(state.published, (number, delay.is_some()))
             }
-            None if lane.expects_refusal => {}
-            _ => lane.unsettled.extend(delay.is_some().then_some(number)),
+            None if state.expects_refusal => {}
+            _ => state.unsettled.extend(delay.is_some().then_some(number)),
         }
         put_publish(&mut self.out, channel, DELAYED, key);
         put_message(&mut self.out, channel, number, delay, bytes);
         number
     }
 
-    fn on_method(&mut self, frame: &Frame, facts: &GroundTruth) {
+    fn on_method(&mut self, frame: &Frame, truth: &GroundTruth) {
         let (channel, id) = (frame.channel, methods::read_id(frame).unwrap().0);
         assert_ne!(id, methods::CONNECTION_CLOSE, "{frame:?}");
         if channel == 0 {
             self.is_closing &= id != methods::CONNECTION_CLOSE_OK;
             return;
         }
-        let lane = self.channels.get_mut(&channel).unwrap();
-        let is_plain = lane.mode.is_none();
+        let state = self.channels.get_mut(&channel).unwrap();
+        let is_plain = state.mode.is_none();
         match Method::parse(frame.payload()).unwrap() {
             Method::Deliver(it) => {
                 self.incoming = Some((channel, it.tag, ContentAssembler::default()))
             }
             Method::Ack(settle) | Method::Nack(settle) => {
-                assert!(lane.unconfirmed.contains_key(&settle.tag), "{settle:?}");
+                assert!(state.unconfirmed.contains_key(&settle.tag), "{settle:?}");
                 let first = if settle.multiple { 0 } else { settle.tag };
-                for (_, (number, is_delayed)) in
-                    lane.unconfirmed.extract_if(first..=settle.tag, |_, _| true)
+                for (_, (number, is_delayed)) in state
+                    .unconfirmed
+                    .extract_if(first..=settle.tag, |_, _| true)
                 {
                     let truth = match (id, is_delayed) {
-                        (methods::ACK, true) => &facts.durable,
-                        (methods::ACK, false) => &facts.enqueued,
-                        _ => &facts.nacked,
+                        (methods::ACK, true) => &truth.durable,
+                        (methods::ACK, false) => &truth.enqueued,
+                        _ => &truth.nacked,
                     };
                     assert!(truth.contains(&number), "{settle:?} for {number}");
                 }
             }
             Method::ChannelClose(close) => {
-                assert!(lane.expects_refusal, "{close}");
+                assert!(state.expects_refusal, "{close}");
                 self.refusals += 1;
                 methods::put_without_fields(&mut self.out, channel, methods::CHANNEL_CLOSE_OK);
-                let vouched = if is_plain {
+                let outcome = if is_plain {
                     &mut self.promised
                 } else {
                     &mut self.discarded
                 };
-                vouched.append(&mut lane.unsettled);
-                if lane.awaited != Some(methods::CHANNEL_CLOSE_OK) {
+                outcome.append(&mut state.unsettled);
+                if state.awaited != Some(methods::CHANNEL_CLOSE_OK) {
                     self.channels.remove(&channel);
                 }
             }
             _ if [methods::CHANNEL_OPEN_OK, methods::TX_SELECT_OK].contains(&id) => {}
             _ => {
                 assert_eq!(
-                    lane.awaited.take(),
+                    state.awaited.take(),
                     Some(id),
                     "a reply that nobody asked for"
                 );
                 if id == methods::TX_COMMIT_OK || is_plain {
-                    assert!(lane.unsettled.iter().all(|it| facts.durable.contains(it)));
-                    self.promised.append(&mut lane.unsettled);
+                    assert!(state.unsettled.iter().all(|it| truth.durable.contains(it)));
+                    self.promised.append(&mut state.unsettled);
                 }
                 if id == methods::CHANNEL_CLOSE_OK {
-                    self.discarded.append(&mut lane.unsettled);
+                    self.discarded.append(&mut state.unsettled);
                     self.channels.remove(&channel);
                 }
             }

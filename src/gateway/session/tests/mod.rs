@@ -66,7 +66,7 @@ impl Simulation {
             arrival_ms: 1_800_000_000_000,
             instant: Instant::now(),
         };
-        let rules = Limits {
+        let limits = Limits {
             max_delay_ms: 1 << 40,
             max_message_bytes: 20_000,
             max_transaction_bytes: 1 << 20,
@@ -74,7 +74,7 @@ impl Simulation {
         let marks = MarkCache::new(GlobSet::empty().into(), Arc::new(OneMark));
         Self {
             random: Rng::with_seed(seed),
-            session: Session::new(rules, LoginPolicy::default(), marks, now),
+            session: Session::new(limits, LoginPolicy::default(), marks, now),
             client: Client::new(),
             broker: Broker::new(),
             truth: GroundTruth::default(),
@@ -118,12 +118,12 @@ impl Simulation {
             }),
             10 => {
                 self.now.instant += Duration::from_millis(random.u64(..20));
-                for purpose in [
+                for memory_use in [
                     memory_budget::MemoryUse::Store,
                     memory_budget::MemoryUse::Transaction,
                 ] {
                     let is_used_up = busy && random.u8(..4) == 0;
-                    session.on_memory_budget(purpose, if is_used_up { 0 } else { usize::MAX });
+                    session.on_memory_budget(memory_use, if is_used_up { 0 } else { usize::MAX });
                 }
                 session.on_tick(true);
             }
@@ -223,7 +223,7 @@ impl Drop for SeedReporter {
 /// The client and the broker check each frame as it reaches them, which covers a crash at any time.
 #[test]
 fn nothing_is_lost_early_or_confirmed_wrongly_in_any_order_of_events() {
-    let (mut stored, mut caught, mut refused) = (0, 0, 0);
+    let (mut stored, mut intercepted, mut refused) = (0, 0, 0);
     for seed in 0..200 {
         let _seed = SeedReporter(seed);
         let mut world = Simulation::new(seed);
@@ -235,12 +235,12 @@ fn nothing_is_lost_early_or_confirmed_wrongly_in_any_order_of_events() {
         assert_eq!(world.session.connection.buffered_bytes, 0);
         world.client.check_the_store(&world.truth);
         stored += world.truth.submitted;
-        caught += world.broker.acked_early;
+        intercepted += world.broker.acked_early;
         refused += world.client.refusals;
     }
     assert!(
-        stored > 2000 && caught > 200 && refused > 100,
-        "{stored} {caught} {refused}"
+        stored > 2000 && intercepted > 200 && refused > 100,
+        "{stored} {intercepted} {refused}"
     );
 }
 
@@ -352,23 +352,23 @@ fn a_publish_that_the_sidecar_could_not_release_is_refused_and_not_stored() {
 }
 
 #[test]
-fn large_probes_are_not_remembered_by_the_thousand() {
-    let probe = |number: u8| crate::broker::DryRun {
+fn large_dry_runs_are_not_remembered_by_the_thousand() {
+    let dry_run = |number: u8| crate::broker::DryRun {
         exchange: DELAYED.into(),
         routing_key: vec![number].into(),
         properties: vec![0; 100_000].into(),
     };
-    let (mut rights, now) = (permissions::Permissions::default(), Instant::now());
+    let (mut permissions, now) = (permissions::Permissions::default(), Instant::now());
     for number in 0..100 {
-        let vetted = PermissionCheck {
+        let check = PermissionCheck {
             body_bytes: 0,
-            needed: vec![probe(number)],
+            needed: vec![dry_run(number)],
             ahead: Vec::new(),
         };
-        rights.insert(vetted, now);
-        assert!(rights.allow(&[probe(number)], 0));
+        permissions.insert(check, now);
+        assert!(permissions.allow(&[dry_run(number)], 0));
     }
-    assert!(!rights.allow(&[probe(0)], 0));
+    assert!(!permissions.allow(&[dry_run(0)], 0));
 }
 
 #[test]
@@ -377,7 +377,7 @@ fn no_reply_overtakes_a_held_message_on_its_way_to_the_disk() {
         name: DELAYED.into(),
         ..Default::default()
     });
-    for is_errand in [true, false] {
+    for is_task in [true, false] {
         let mut world = Simulation::new(0);
         world.client.open_plain_channel();
         world.settle();
@@ -385,7 +385,7 @@ fn no_reply_overtakes_a_held_message_on_its_way_to_the_disk() {
         session.channels.get_mut(&1).unwrap().fence = Fence::Clear;
         session.connection.commits.add_bytes(1);
         let mut request = Vec::new();
-        match is_errand {
+        match is_task {
             true => declare.put(&mut request, 1),
             false => methods::put_without_fields(&mut request, 1, methods::CONFIRM_SELECT),
         }
