@@ -24,22 +24,54 @@ use std::time::Instant;
 
 use itertools::Itertools;
 
+use super::channel::{Channel, Fence};
+use super::connection::ConnectionState;
+use super::content::HeldPublish;
 use super::control_channel::{ControlReply, ControlRequest};
 use super::control_task::{ControlTask, TaskOutcome};
+use super::interrupt::{FrameResult, Interrupt};
 use super::permissions::PermissionCheck;
 use super::state::Session;
-use crate::amqp::Close;
+use crate::amqp::{Close, Properties, Publish};
+use crate::broker::DryRun;
+
+impl Channel {
+    pub fn authorize(
+        &mut self,
+        held: &HeldPublish,
+        publish: Publish<'_>,
+        properties: &Properties<'_>,
+        body_bytes: usize,
+        connection: &mut ConnectionState,
+    ) -> FrameResult {
+        let own = DryRun::new(publish.exchange, publish.routing_key, properties);
+        // The answer to a cancel is published for the client, which needs the right to do that.
+        let reply = |queue| DryRun::new(b"", queue, &Properties::default());
+        let dry_runs: &[DryRun] = match held.entry.reply_queue() {
+            Some(queue) => &[own, reply(queue)],
+            None => &[own],
+        };
+        if connection.permissions.allow(dry_runs, body_bytes) {
+            return Ok(());
+        }
+        // A fence's reply waits behind the channel's deliveries, so it is not sent without need.
+        if self.has_forwarded_change || self.fence == Fence::Sent {
+            self.await_fence(connection)?;
+        }
+        Err(Interrupt::Authorize(Box::new(PermissionCheck {
+            body_bytes,
+            needed: dry_runs.to_vec(),
+            ahead: Vec::new(),
+        })))
+    }
+}
 
 impl Session {
     pub(super) fn start_permission_check(&mut self, mut check: Box<PermissionCheck>) {
         let connection = &mut self.connection;
-        let unread = &self.from_client.bytes;
-        connection.permissions.look_ahead(
-            &mut check,
-            unread,
-            connection.codec(),
-            &mut connection.marks,
-        );
+        let (unread, codec) = (&self.from_client.bytes, connection.codec());
+        let (permissions, marks) = (&connection.permissions, &mut connection.marks);
+        permissions.look_ahead(&mut check, unread, codec, marks);
         self.send_dry_runs(check);
     }
 

@@ -12,7 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::buffers::{BODY_BUDGET_BYTES, BodyBuffers};
 use super::connection::ConnectionState;
-use super::interrupt::{BODY_TOO_LONG, FrameResult, Interrupt, OUT_OF_ORDER};
+use super::interrupt::{FrameResult, Interrupt};
 use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Frame, FrameKind};
 use crate::gateway::memory_budget::MemoryUse;
@@ -66,11 +66,11 @@ impl PartialBody {
             FrameKind::Body => frame.payload(),
             FrameKind::Header if self.size > 0 => return Ok(None),
             FrameKind::Header => &[],
-            _ => return Err(OUT_OF_ORDER.into()),
+            _ => return Err(Interrupt::out_of_order()),
         };
         let earlier = self.spill.as_ref().map_or(0, |it| it.len()) + self.bytes.len();
         let left = (self.size - earlier).checked_sub(part.len());
-        if left.ok_or(BODY_TOO_LONG)? > 0 {
+        if left.ok_or_else(Interrupt::body_too_long)? > 0 {
             return self.collect(part, connection).map(|()| None);
         }
         if !self.is_admitted {

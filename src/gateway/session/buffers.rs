@@ -7,7 +7,8 @@ use bytes::BytesMut;
 use tokio::sync::Semaphore;
 
 use crate::accept::Batch;
-use crate::amqp::{Frame, FrameCodec, Malformed};
+use crate::amqp::methods::{self, MethodId};
+use crate::amqp::{Frame, FrameCodec, HEARTBEAT, Malformed};
 use crate::gateway::spill::SpillFile;
 use crate::message::Target;
 
@@ -92,6 +93,15 @@ impl ClientOutput {
         }
     }
 
+    /// Writes a method of the gateway's own that has no fields.
+    pub fn send_method(&mut self, channel: u16, id: MethodId) {
+        self.send(|out| methods::put_without_fields(out, channel, id));
+    }
+
+    pub fn send_heartbeat(&mut self) {
+        self.send(|out| out.extend_from_slice(HEARTBEAT));
+    }
+
     pub fn len(&self) -> usize {
         self.ready.len() + self.postponed.len()
     }
@@ -110,13 +120,6 @@ impl ClientOutput {
         self.open_messages -= 1;
         if self.open_messages == 0 {
             self.ready.append(&mut self.postponed);
-        }
-    }
-
-    /// Writes the last frame, even into a message.
-    pub fn send_last(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        if !std::mem::replace(&mut self.is_closed, true) {
-            write(&mut self.ready);
         }
     }
 }

@@ -9,7 +9,7 @@ use super::content::{ContentState, HeldPublish, InterceptedDelivery};
 use super::interrupt::{FrameResult, Interrupt};
 use crate::accept::Batch;
 use crate::amqp::methods::{self, MethodId};
-use crate::amqp::{Acknowledgement, Close, Frame};
+use crate::amqp::{Acknowledgement, Close};
 
 #[derive(Debug, Default)]
 pub struct Channel {
@@ -72,6 +72,14 @@ pub struct Transaction {
     pub commit_batch: Option<u64>,
 }
 
+impl Transaction {
+    /// Writes a commit of the gateway's own, whose reply the client does not get.
+    pub fn put_own_commit(&mut self, out: &mut Vec<u8>, channel: u16) {
+        methods::put_without_fields(out, channel, methods::TX_COMMIT);
+        self.own_commits += 1;
+    }
+}
+
 /// Whether the broker is known to have carried out what was passed on. Its channels run apart, so
 /// the spare one could otherwise overtake this one.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -83,6 +91,10 @@ pub enum Fence {
 }
 
 impl Channel {
+    pub fn is_transactional(&self) -> bool {
+        matches!(self.mode, ChannelMode::Transaction(_))
+    }
+
     pub fn on_durable(&mut self, batch: u64, connection: &mut ConnectionState) {
         match &mut self.mode {
             ChannelMode::Confirm(confirms) => connection.to_client.send(|out| {
@@ -92,9 +104,9 @@ impl Channel {
             }),
             ChannelMode::Transaction(transaction) if transaction.commit_batch == Some(batch) => {
                 transaction.commit_batch = None;
-                connection.to_client.send(|out| {
-                    methods::put_without_fields(out, self.number, methods::TX_COMMIT_OK)
-                });
+                connection
+                    .to_client
+                    .send_method(self.number, methods::TX_COMMIT_OK);
             }
             _ => {}
         }
@@ -108,9 +120,7 @@ impl Channel {
         connection: &mut ConnectionState,
     ) {
         if self.state == ChannelState::Open {
-            connection
-                .to_broker
-                .defer_until_durable(&connection.commits);
+            connection.defer_until_durable();
             methods::put_normal_close(connection.to_broker.tail(), self.number);
             connection.refusals.push(close.clone());
             self.begin_close(ChannelState::Refusing(close, failed_method), connection);
@@ -134,14 +144,8 @@ impl Channel {
 
     /// Passes on a method. It may settle a delivery that the client has just published again, on
     /// any channel, so it waits until what the client has published is durable.
-    pub fn forward(&mut self, frame: &Frame, connection: &mut ConnectionState) {
-        self.forward_bytes(frame.wire(), connection);
-    }
-
-    pub fn forward_bytes(&mut self, frame: &[u8], connection: &mut ConnectionState) {
-        connection
-            .to_broker
-            .defer_until_durable(&connection.commits);
+    pub fn forward(&mut self, frame: &[u8], connection: &mut ConnectionState) {
+        connection.defer_until_durable();
         connection.to_broker.tail().extend_from_slice(frame);
         self.fence = Fence::Needed;
     }
@@ -150,28 +154,19 @@ impl Channel {
     pub fn await_fence(&mut self, connection: &mut ConnectionState) -> FrameResult {
         if self.fence == Fence::Needed {
             // The one method that is always allowed, changes nothing and has a reply.
-            methods::put(
-                connection.to_broker.tail(),
-                self.number,
-                methods::CHANNEL_FLOW,
-                |out| out.push(1),
-            );
+            let out = connection.to_broker.tail();
+            methods::put(out, self.number, methods::CHANNEL_FLOW, |out| out.push(1));
             self.fence = Fence::Sent;
             (self.has_forwarded_change, self.has_new_exchange) = (false, false);
         }
-        match self.fence {
-            Fence::Clear => Ok(()),
-            _ => Err(Interrupt::Wait),
-        }
+        Interrupt::wait_unless(self.fence == Fence::Clear)
     }
 
     /// Sends the broker what it is owed for caught messages, unless the channel is busy. The acks
     /// are in line ahead of any `multiple` of the client's that covers them.
     pub fn send_pending_acks(&mut self, connection: &mut ConnectionState) {
-        let (acks, others) = (
-            &mut self.consumers.pending_acks,
-            &mut self.consumers.pending_methods,
-        );
+        let acks = &mut self.consumers.pending_acks;
+        let others = &mut self.consumers.pending_methods;
         if (acks.is_empty() && others.is_empty())
             || self.state != ChannelState::Open
             || matches!(self.publish, ContentState::Forwarding(_))
@@ -179,16 +174,13 @@ impl Channel {
         {
             return;
         }
-        connection
-            .to_broker
-            .defer_until_durable(&connection.commits);
+        connection.defer_until_durable();
         let out = connection.to_broker.tail();
         for &tag in &*acks {
-            let (multiple, requeue) = (false, false);
             let ack = Acknowledgement {
                 tag,
-                multiple,
-                requeue,
+                multiple: false,
+                requeue: false,
             };
             ack.put_ack(out, self.number);
         }
@@ -196,8 +188,7 @@ impl Channel {
             ChannelMode::Transaction(it) if it.has_forwarded_work => it.own_acks.append(acks),
             // An idle consumer would never commit them, and they would use up its prefetch.
             ChannelMode::Transaction(transaction) if !acks.is_empty() => {
-                methods::put_without_fields(out, self.number, methods::TX_COMMIT);
-                transaction.own_commits += 1;
+                transaction.put_own_commit(out, self.number)
             }
             _ => {}
         }

@@ -5,7 +5,7 @@ use super::confirms::Confirms;
 use super::connection::ConnectionState;
 use super::content::ContentState;
 use super::control_task::ControlTask;
-use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
+use super::interrupt::{FrameResult, Interrupt};
 use crate::accept::Batch;
 use crate::amqp::methods::{self, ExchangeMethod};
 use crate::amqp::{Frame, FrameKind, Method};
@@ -17,7 +17,7 @@ impl Channel {
         let in_message = !matches!(self.publish, ContentState::Idle);
         match (&self.state, frame.kind) {
             (ChannelState::Refusing(..), _) => Err(Interrupt::Wait),
-            (_, FrameKind::Method) if in_message => Err(OUT_OF_ORDER.into()),
+            (_, FrameKind::Method) if in_message => Err(Interrupt::out_of_order()),
             (ChannelState::Open, FrameKind::Method) => self.on_client_method(frame, connection),
             (_, FrameKind::Method) => self.on_client_while_closing(frame, connection),
             (state, _) if in_message || *state == ChannelState::Open => {
@@ -65,11 +65,8 @@ impl Channel {
             // The broker's error is about an earlier frame than the gateway's.
             (methods::CHANNEL_CLOSE, _, ChannelState::Refusing(close, _)) => {
                 *close = methods::read_close(fields)?;
-                methods::put_without_fields(
-                    connection.to_broker.tail(),
-                    self.number,
-                    methods::CHANNEL_CLOSE_OK,
-                );
+                let out = connection.to_broker.tail();
+                methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK);
             }
             (methods::CHANNEL_CLOSE_OK, _, ChannelState::Refusing(close, failed_method)) => {
                 connection
@@ -102,15 +99,8 @@ impl Channel {
 
     fn on_client_method(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
         let (id, _) = methods::read_id(frame)?;
-        if matches!(self.mode, ChannelMode::Transaction(_))
-            && [
-                methods::PUBLISH,
-                methods::ACK,
-                methods::NACK,
-                methods::REJECT,
-            ]
-            .contains(&id)
-        {
+        let is_acknowledgement = matches!(id, methods::ACK | methods::NACK | methods::REJECT);
+        if self.is_transactional() && (id == methods::PUBLISH || is_acknowledgement) {
             // A lookup needs a commit, and so has to come ahead of the client's work.
             self.look_up_reply_address(connection)?;
         }
@@ -131,14 +121,10 @@ impl Channel {
                 | methods::EXCHANGE_BIND
                 | methods::EXCHANGE_UNBIND,
                 _,
-            ) => {
-                self.on_exchange_change(frame, connection)?;
-            }
+            ) => self.on_exchange_change(frame, connection)?,
             (methods::CONFIRM_SELECT, mode @ ChannelMode::Plain) => {
                 *mode = ChannelMode::Confirm(Confirms::default());
-                connection
-                    .to_broker
-                    .defer_until_durable(&connection.commits);
+                connection.defer_until_durable();
                 connection.to_broker.forward(frame);
                 return Ok(());
             }
@@ -155,24 +141,21 @@ impl Channel {
                     .pending_acks
                     .append(&mut transaction.own_acks);
                 self.free_buffered_bytes(connection);
-                self.forward(frame, connection);
+                self.forward(frame.wire(), connection);
                 self.send_pending_acks(connection);
                 return Ok(());
             }
-            (
-                methods::ACK | methods::NACK | methods::REJECT,
-                ChannelMode::Transaction(transaction),
-            ) => {
+            (_, ChannelMode::Transaction(transaction)) if is_acknowledgement => {
                 transaction.has_forwarded_work = true;
             }
             (methods::CHANNEL_CLOSE, _) => self.begin_close(ChannelState::Closing, connection),
             _ => {
                 let frame = self.consumers.on_client(frame)?;
-                self.forward_bytes(&frame, connection);
+                self.forward(&frame, connection);
                 return Ok(());
             }
         }
-        self.forward(frame, connection);
+        self.forward(frame.wire(), connection);
         Ok(())
     }
 
@@ -183,14 +166,14 @@ impl Channel {
     ) -> FrameResult {
         match (methods::read_id(frame)?.0, &self.state) {
             (methods::CHANNEL_CLOSE, ChannelState::Refused) => {
-                connection.to_client.send(|out| {
-                    methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK)
-                });
+                connection
+                    .to_client
+                    .send_method(self.number, methods::CHANNEL_CLOSE_OK);
             }
             (methods::CHANNEL_CLOSE_OK, ChannelState::Refused) => self.state = ChannelState::Closed,
-            (methods::CHANNEL_CLOSE, _) => self.forward(frame, connection),
+            (methods::CHANNEL_CLOSE, _) => self.forward(frame.wire(), connection),
             (methods::CHANNEL_CLOSE_OK, ChannelState::ClosedByBroker) => {
-                self.forward(frame, connection);
+                self.forward(frame.wire(), connection);
                 self.state = ChannelState::Closed;
             }
             _ => {}
@@ -230,23 +213,18 @@ impl Channel {
                     .target_to_look_up(change.exchange(), LookupReason::Bind)
             {
                 self.await_fence(connection)?;
-                return Err(Interrupt::RunTask(Box::new(ControlTask::LookUpMark(
-                    target, None,
-                ))));
+                return Err(Interrupt::run_task(ControlTask::LookUpMark(target, None)));
             }
             return Ok(());
         };
         self.await_fence(connection)?;
         // Its reply, like any other, tells the client that what it has published is safe.
-        connection
-            .to_broker
-            .defer_until_durable(&connection.commits);
+        connection.defer_until_durable();
         if matches!(change, ExchangeMethod::Delete(_)) {
             connection.permissions = Default::default();
         }
-        Err(Interrupt::RunTask(Box::new(ControlTask::ChangeExchange(
-            target, change,
-        ))))
+        let task = ControlTask::ChangeExchange(target, change);
+        Err(Interrupt::run_task(task))
     }
 
     /// The store commits first: a fault between the two then costs a duplicate, and not a loss.
@@ -274,13 +252,11 @@ impl Channel {
         transaction.own_acks.clear();
         if std::mem::take(&mut transaction.has_forwarded_work) || batch.is_none() {
             transaction.is_committing = true;
-            self.forward(frame, connection);
+            self.forward(frame.wire(), connection);
         } else {
             transaction.commit_batch = batch;
             // The broker could refuse a later publish, and close the channel ahead of the answer.
-            connection
-                .to_broker
-                .defer_until_durable(&connection.commits);
+            connection.defer_until_durable();
         }
         self.free_buffered_bytes(connection);
         Ok(())

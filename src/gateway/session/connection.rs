@@ -145,6 +145,16 @@ impl ConnectionState {
         }
     }
 
+    /// Holds back all later frames for the broker until every pending batch is durable.
+    pub fn defer_until_durable(&mut self) {
+        self.to_broker.defer_until_durable(&self.commits);
+    }
+
+    /// Records that the connection to the broker is closing, so that no more frames are sent on it.
+    pub fn begin_close(&mut self) {
+        (self.is_broker_closing, self.discards_input) = (true, true);
+    }
+
     /// Waits until the store takes more from the client. A cancel needs no room.
     pub fn await_store(&mut self, needs_free_space: bool) -> FrameResult {
         if self.health != Health::Ready && (needs_free_space || self.health != Health::Full) {
@@ -154,8 +164,7 @@ impl ConnectionState {
         self.set_blocked(false);
         // Only a message that comes alone waits for the memory that connections share.
         let may_overlap = self.commits.has_one_batch() && self.buffered_bytes == 0;
-        let has_capacity = self.commits.has_capacity() || may_overlap;
-        has_capacity.then_some(()).ok_or(Interrupt::Wait)
+        Interrupt::wait_unless(self.commits.has_capacity() || may_overlap)
     }
 
     /// Waits for the memory that connections share. A transaction that has some does not wait for
@@ -175,8 +184,7 @@ impl ConnectionState {
     }
 
     pub fn await_store_for_intercepted(&self) -> FrameResult {
-        let has_capacity = self.health == Health::Ready && self.commits.has_capacity();
-        has_capacity.then_some(()).ok_or(Interrupt::Wait)
+        Interrupt::wait_unless(self.health == Health::Ready && self.commits.has_capacity())
     }
 
     pub fn await_current_marks(&mut self) -> FrameResult {
@@ -184,7 +192,7 @@ impl ConnectionState {
             return Ok(());
         }
         self.set_blocked(true);
-        Err(Interrupt::RunTask(Box::new(ControlTask::AwaitMarks)))
+        Err(Interrupt::run_task(ControlTask::AwaitMarks))
     }
 
     pub fn is_plugin_exchange(&mut self, target: &Target) -> Result<bool, Interrupt> {

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::body::PartialBody;
-use super::consumers::Subscription;
-use super::interrupt::{BODY_TOO_LONG, Interrupt, OUT_OF_ORDER, UnexpectedFrame};
+
+use super::interrupt::Interrupt;
 use crate::accept::Entry;
 use crate::amqp::Frame;
 
@@ -31,8 +31,8 @@ pub struct HeldPublish {
 /// A delivery that the client does not get.
 #[derive(Debug)]
 pub struct InterceptedDelivery {
-    pub subscription: Subscription,
-    pub tag: u64,
+    /// This is the delivery tag, unless the client consumes without acks.
+    pub tag_to_ack: Option<u64>,
     pub is_get: bool,
     pub entry: Entry,
     pub body: PartialBody,
@@ -40,11 +40,11 @@ pub struct InterceptedDelivery {
 
 impl<T> ContentState<T> {
     /// The state once `part` more bytes of a passing body have gone on.
-    pub fn after(left: u64, part: usize) -> Result<Self, UnexpectedFrame> {
+    pub fn after(left: u64, part: usize) -> Result<Self, Interrupt> {
         match left.checked_sub(part as u64) {
             Some(0) => Ok(Self::Idle),
             Some(left) => Ok(Self::Forwarding(left)),
-            None => Err(BODY_TOO_LONG),
+            None => Err(Interrupt::body_too_long()),
         }
     }
 
@@ -55,7 +55,7 @@ impl<T> ContentState<T> {
         push: impl FnOnce(&mut T) -> Result<Option<Bytes>, Interrupt>,
     ) -> Result<Option<(T, Bytes)>, Interrupt> {
         let Self::Collecting(message) = self else {
-            return Err(OUT_OF_ORDER.into());
+            return Err(Interrupt::out_of_order());
         };
         Ok(push(message)?.and_then(|body| match std::mem::take(self) {
             Self::Collecting(message) => Some((message, body)),

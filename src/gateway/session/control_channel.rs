@@ -27,11 +27,11 @@ pub struct ControlChannel {
     pub number: u16,
     /// The client's channel that waits for the reply. Without one, the reply is for an errand.
     pub waiting_channel: Option<u16>,
-    state: ControlChannelState,
+    state: State,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ControlChannelState {
+enum State {
     Closed,
     Opening,
     Open,
@@ -43,15 +43,15 @@ impl Default for ControlChannel {
         Self {
             number: u16::MAX,
             waiting_channel: None,
-            state: ControlChannelState::Closed,
+            state: State::Closed,
         }
     }
 }
 
 impl ControlChannel {
     pub fn send(&mut self, request: &ControlRequest, out: &mut Vec<u8>, frame_max: usize) {
-        if self.state == ControlChannelState::Closed {
-            self.state = ControlChannelState::Opening;
+        if self.state == State::Closed {
+            self.state = State::Opening;
             methods::put(out, self.number, methods::CHANNEL_OPEN, |out| out.push(0));
             methods::put_without_fields(out, self.number, methods::TX_SELECT);
         }
@@ -69,13 +69,13 @@ impl ControlChannel {
 
     /// Whether the client's input has to wait for the broker's answer on this channel.
     pub fn is_busy(&self) -> bool {
-        self.waiting_channel.is_some() || self.state == ControlChannelState::Closing
+        self.waiting_channel.is_some() || self.state == State::Closing
     }
 
     /// Closes the channel, waits for that, and then takes a number that `is_free`.
     pub fn renumber(&mut self, is_free: impl Fn(u16) -> bool, out: &mut Vec<u8>) -> FrameResult {
-        if self.state != ControlChannelState::Closed {
-            self.state = ControlChannelState::Closing;
+        if self.state != State::Closed {
+            self.state = State::Closing;
             methods::put_normal_close(out, self.number);
             return Err(Interrupt::Wait);
         }
@@ -91,11 +91,11 @@ impl ControlChannel {
     pub fn owns(&self, frame: &Frame) -> bool {
         frame.channel == self.number
             && match self.state {
-                ControlChannelState::Closed => false,
-                ControlChannelState::Opening => {
+                State::Closed => false,
+                State::Opening => {
                     matches!(methods::read_id(frame), Ok((methods::CHANNEL_OPEN_OK, _)))
                 }
-                ControlChannelState::Open | ControlChannelState::Closing => true,
+                State::Open | State::Closing => true,
             }
     }
 
@@ -105,13 +105,13 @@ impl ControlChannel {
         out: &mut Vec<u8>,
     ) -> Result<Option<ControlReply>, Malformed> {
         match methods::read_id(frame)? {
-            (methods::CHANNEL_OPEN_OK, _) => self.state = ControlChannelState::Open,
+            (methods::CHANNEL_OPEN_OK, _) => self.state = State::Open,
             (methods::TX_SELECT_OK, _) => {}
-            (methods::CHANNEL_CLOSE_OK, _) => self.state = ControlChannelState::Closed,
+            (methods::CHANNEL_CLOSE_OK, _) => self.state = State::Closed,
             (methods::CHANNEL_CLOSE, fields) => {
                 methods::put_without_fields(out, self.number, methods::CHANNEL_CLOSE_OK);
-                if self.state != ControlChannelState::Closing {
-                    self.state = ControlChannelState::Closed;
+                if self.state != State::Closing {
+                    self.state = State::Closed;
                     return Ok(Some(Err(methods::read_close(fields)?)));
                 }
             }

@@ -11,12 +11,11 @@ use super::bunny;
 use super::channel::{Channel, ChannelState};
 use super::connection::ConnectionState;
 use super::content::{ContentState, InterceptedDelivery};
-use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
+use super::interrupt::{FrameResult, Interrupt};
 use crate::accept::{Ingress, Request};
 use crate::amqp::methods;
 use crate::amqp::{
-    Frame, FrameKind, Method, Properties, Reader, header_fits, parse_content_header, put_frame,
-    put_header,
+    Frame, FrameKind, Method, Properties, header_fits, parse_content_header, put_frame, put_header,
 };
 use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{Action, Invalid, RequestHeaders, Route, Schedule, death_history, headers};
@@ -58,7 +57,7 @@ impl Channel {
             (ContentState::Collecting(_), FrameKind::Body) => {
                 return self.collect_delivery(frame, connection);
             }
-            _ => return Err(OUT_OF_ORDER.into()),
+            _ => return Err(Interrupt::out_of_order()),
         }
         connection
             .to_client
@@ -126,8 +125,7 @@ impl Channel {
             attempt: None,
         };
         Ok(Some(InterceptedDelivery {
-            subscription,
-            tag: delivery.tag,
+            tag_to_ack: (!subscription.no_ack).then_some(delivery.tag),
             is_get: delivery.consumer_tag.is_empty(),
             entry: request.check_or_dead_letter(schedule.map(Action::Schedule), &properties),
             body: PartialBody::new(body_bytes, bytes),
@@ -146,23 +144,15 @@ impl Channel {
         let can_ack = self.state == ChannelState::Open
             && !self.consumers.is_recovering
             && !connection.is_broker_closing;
-        if intercepted.subscription.no_ack || can_ack {
-            self.consumers
-                .pending_acks
-                .extend((!intercepted.subscription.no_ack).then_some(intercepted.tag));
-            intercepted.store(body, connection);
+        if intercepted.tag_to_ack.is_none() || can_ack {
+            self.consumers.pending_acks.extend(intercepted.tag_to_ack);
+            connection.commits.add_bytes(intercepted.body.message_bytes);
+            let (commit, entry) = (&mut connection.commits.open, intercepted.entry);
+            commit.bypassed.push(entry.request().target.clone());
+            commit.batch.push(entry, body);
         }
         self.send_pending_acks(connection);
         Ok(())
-    }
-}
-
-impl InterceptedDelivery {
-    fn store(self, body: Bytes, connection: &mut ConnectionState) {
-        connection.commits.add_bytes(self.body.message_bytes);
-        let commit = &mut connection.commits.open;
-        commit.bypassed.push(self.entry.request().target.clone());
-        commit.batch.push(self.entry, body);
     }
 }
 
@@ -189,16 +179,14 @@ fn amend_header(frame: &Frame, connection: &ConnectionState) -> Option<Vec<u8>> 
 /// The header is believed only on the sidecar's own way back, where release has set it.
 fn restore_original_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> {
     let payload = method.payload();
-    let mut fields = Reader(payload);
-    if fields.take(4).ok()? == [0, 60, 0, 60] {
+    let (id, mut fields) = methods::read_id(method).ok()?;
+    if id == methods::DELIVER {
         let _consumer_tag = fields.short_string().ok()?;
     }
     let _tag_and_redelivered = fields.take(9).ok()?;
     let ahead = &payload[..payload.len() - fields.0.len()];
-    fields
-        .short_string()
-        .ok()?
-        .strip_prefix(names::BACK_PREFIX.as_bytes())?;
+    let exchange = fields.short_string().ok()?;
+    exchange.strip_prefix(names::BACK_PREFIX.as_bytes())?;
 
     let table = Properties::parse(encoded).ok()?.headers;
     // Without the broker's own word for it, a retry's first exchange may be a publisher's claim.

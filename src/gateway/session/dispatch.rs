@@ -4,7 +4,7 @@ use super::buffers::BUFFER_BYTES_MAX;
 use super::channel::{Channel, ChannelState};
 use super::connection::HandshakePhase;
 use super::control_task::{ControlTask, TaskOutcome};
-use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
+use super::interrupt::{FrameResult, Interrupt};
 use super::state::Session;
 use crate::amqp::methods::{self, ReplyCode};
 use crate::amqp::{Frame, FrameCodec, FrameKind};
@@ -87,7 +87,7 @@ impl Session {
             }
             _ if connection.phase == HandshakePhase::OpenOk => return Err(Interrupt::Wait),
             (number, _) if number == 0 || connection.phase != HandshakePhase::Running => {
-                return Err(OUT_OF_ORDER.into());
+                return Err(Interrupt::out_of_order());
             }
             (number, _) => match self.channels.get_mut(&number) {
                 Some(channel) => {
@@ -155,20 +155,16 @@ impl Session {
                 }
             },
             (_, FrameKind::Method) if connection.control_channel.owns(frame) => {
-                let Some(reply) = connection
-                    .control_channel
-                    .on_broker(frame, connection.to_broker.tail())?
-                else {
+                let control = &mut connection.control_channel;
+                let Some(reply) = control.on_broker(frame, connection.to_broker.tail())? else {
                     return Ok(());
                 };
-                match connection
-                    .control_channel
-                    .waiting_channel
-                    .take()
-                    .map(|it| self.channels.get_mut(&it))
-                {
-                    Some(Some(channel)) => channel.on_lookup_checked(reply),
-                    Some(None) => {}
+                match control.waiting_channel.take() {
+                    Some(number) => {
+                        if let Some(channel) = self.channels.get_mut(&number) {
+                            channel.on_lookup_checked(reply);
+                        }
+                    }
                     None if self.permission_check.is_some() && !self.awaits_task => {
                         self.on_dry_run_reply(reply)
                     }

@@ -102,9 +102,7 @@ impl ConnectionState {
         self.needs_other_node = self.login.is_some()
             && matches!(self.phase, HandshakePhase::Tune | HandshakePhase::OpenOk)
             && matches!(Method::parse(close.payload())?, Method::ConnectionClose(it) if is_node_specific(&it));
-        (!self.needs_other_node)
-            .then_some(())
-            .ok_or(Interrupt::Wait)
+        Interrupt::wait_unless(!self.needs_other_node)
     }
 
     fn on_tune_ok(&mut self, offer: Tuning, mut answer: Tuning) -> FrameResult {

@@ -22,22 +22,30 @@ pub enum Interrupt {
     Abort(Close),
 }
 
-impl From<Malformed> for Interrupt {
-    fn from(Malformed(cause): Malformed) -> Self {
-        Self::Abort(ReplyCode::FrameError.because(cause))
+impl Interrupt {
+    pub fn wait_unless(is_ready: bool) -> FrameResult {
+        is_ready.then_some(()).ok_or(Self::Wait)
+    }
+
+    pub fn run_task(task: ControlTask) -> Self {
+        Self::RunTask(Box::new(task))
+    }
+
+    pub fn precondition_failed(cause: impl std::fmt::Display) -> Self {
+        Self::Refuse(ReplyCode::PreconditionFailed.because(cause))
+    }
+
+    pub fn out_of_order() -> Self {
+        Self::Abort(ReplyCode::UnexpectedFrame.because("a frame out of turn"))
+    }
+
+    pub fn body_too_long() -> Self {
+        Self::Abort(ReplyCode::UnexpectedFrame.because("a body longer than its header says"))
     }
 }
 
-/// A frame that is well formed, and not the one that is due.
-#[derive(Debug)]
-pub struct UnexpectedFrame(&'static str);
-
-pub const OUT_OF_ORDER: UnexpectedFrame = UnexpectedFrame("a frame out of turn");
-
-pub const BODY_TOO_LONG: UnexpectedFrame = UnexpectedFrame("a body longer than its header says");
-
-impl From<UnexpectedFrame> for Interrupt {
-    fn from(UnexpectedFrame(cause): UnexpectedFrame) -> Self {
-        Self::Abort(ReplyCode::UnexpectedFrame.because(cause))
+impl From<Malformed> for Interrupt {
+    fn from(Malformed(cause): Malformed) -> Self {
+        Self::Abort(ReplyCode::FrameError.because(cause))
     }
 }

@@ -5,7 +5,7 @@ use std::task::Waker;
 use super::buffers::{BUFFER_BYTES_MAX, BodyBuffers};
 use super::channel::{Channel, ChannelMode, ChannelState, Fence};
 use super::state::Session;
-use crate::amqp::HEARTBEAT;
+
 use crate::gateway::memory_budget::{MemoryNeed, MemoryUse};
 use crate::store::Health;
 
@@ -45,10 +45,8 @@ impl Session {
             || connection.to_client.ready.len() >= BUFFER_BYTES_MAX
             || (connection.permissions.has_answers() && !connection.awaits_memory());
         let limit = if reads_ahead { BUFFER_BYTES_MAX } else { 0 };
-        (
-            self.from_client.wants_input(limit),
-            self.from_broker.wants_input(0),
-        )
+        let from_client = self.from_client.wants_input(limit);
+        (from_client, self.from_broker.wants_input(0))
     }
 
     /// Whether the client's input waits until some of its output is taken away, because the
@@ -113,9 +111,7 @@ impl Session {
     pub fn on_tick(&mut self, is_quiet: bool) {
         if self.may_miss_hang_up() && self.connection.to_client.len() == 0 {
             // The write fails if the client has gone.
-            self.connection
-                .to_client
-                .send(|out| out.extend_from_slice(HEARTBEAT));
+            self.connection.to_client.send_heartbeat();
         }
         if !is_quiet {
             return;

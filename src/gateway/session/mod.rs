@@ -59,14 +59,13 @@ pub struct PeerActivity {
 impl Session {
     /// Handles all the input that it can.
     pub fn advance(&mut self, now: Now) {
-        self.connection.now = now;
-        (
-            self.connection.wanted_bytes,
-            self.connection.awaits_body_buffer,
-        ) = ([None; 2], false);
-        self.connection.loading_bytes = 0;
-        let congested = self.connection.to_client.ready.len() >= BUFFER_BYTES_MAX / 2;
-        self.connection.permissions.expire(now.instant, congested);
+        let connection = &mut self.connection;
+        connection.now = now;
+        connection.wanted_bytes = [None; 2];
+        connection.awaits_body_buffer = false;
+        connection.loading_bytes = 0;
+        let congested = connection.to_client.ready.len() >= BUFFER_BYTES_MAX / 2;
+        connection.permissions.expire(now.instant, congested);
         self.handle_broker_input();
         self.handle_client_input();
         self.advance_shutdown();
@@ -159,9 +158,7 @@ impl Session {
         }
         let is_broker_alive = broker.has_sent || self.from_broker.waiting_frame.is_some();
         if is_broker_alive && !client.has_received && self.connection.to_client.ready.is_empty() {
-            self.connection
-                .to_client
-                .send(|out| out.extend_from_slice(HEARTBEAT));
+            self.connection.to_client.send_heartbeat();
         }
     }
 
@@ -177,9 +174,7 @@ impl Session {
     /// last call.
     pub fn take_report(&mut self) -> (Vec<Close>, u64) {
         let refusals = std::mem::take(&mut self.connection.refusals);
-        (
-            refusals,
-            std::mem::take(&mut self.connection.forwarded_publishes),
-        )
+        let forwarded = std::mem::take(&mut self.connection.forwarded_publishes);
+        (refusals, forwarded)
     }
 }

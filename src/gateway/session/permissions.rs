@@ -73,10 +73,10 @@ impl Permissions {
         let mut unread = BytesMut::from(&unread[..unread.len().min(LOOK_AHEAD_BYTES)]);
         let frames = std::iter::from_fn(|| codec.split(&mut unread).ok()?);
         let dry_runs = frames.tuple_windows().filter_map(|(method, header)| {
-            let kinds = (method.kind, header.kind);
-            let payload =
-                (kinds == (FrameKind::Method, FrameKind::Header)).then(|| method.payload())?;
-            let Ok(Method::Publish(publish)) = Method::parse(payload) else {
+            if (method.kind, header.kind) != (FrameKind::Method, FrameKind::Header) {
+                return None;
+            }
+            let Ok(Method::Publish(publish)) = Method::parse(method.payload()) else {
                 return None;
             };
             // For a key that is not UTF-8 the broker would close the connection, ahead of time.
@@ -84,14 +84,10 @@ impl Permissions {
             marks.delayed_target(publish.exchange)?;
             let properties =
                 Properties::parse(parse_content_header(header.payload()).ok()?.1).ok()?;
-            Some(DryRun::new(
-                publish.exchange,
-                publish.routing_key,
-                &properties,
-            ))
+            let dry_run = DryRun::new(publish.exchange, publish.routing_key, &properties);
+            // A dry run has its own header, and the broker closes the connection if it is too long.
+            header_fits(dry_run.properties.len(), codec.frame_max).then_some(dry_run)
         });
-        // A probe has a header of its own, and the broker closes the connection for a long frame.
-        let dry_runs = dry_runs.filter(|it| header_fits(it.properties.len(), codec.frame_max));
         let uncached = dry_runs.filter(|it| !self.cache.contains(it) && !check.needed.contains(it));
         check.ahead = uncached.unique().collect();
     }

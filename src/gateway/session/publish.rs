@@ -5,20 +5,21 @@ use std::hash::BuildHasher;
 use bytes::Bytes;
 
 use super::body::PartialBody;
+use super::buffers::MESSAGE_OVERHEAD;
 use super::channel::{Channel, ChannelMode, Fence};
 use super::connection::ConnectionState;
 use super::consumers::DIRECT_REPLY_TO;
 use super::content::{ContentState, HeldPublish};
 use super::control_task::ControlTask;
-use super::interrupt::{FrameResult, Interrupt, OUT_OF_ORDER};
-use super::permissions::PermissionCheck;
+use super::interrupt::{FrameResult, Interrupt};
+
 use crate::accept::{Ingress, Request};
-use crate::amqp::methods::ReplyCode;
+
 use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{header_fits, parse_content_header};
 use crate::broker::DryRun;
 use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
-use crate::gateway::memory_budget;
+use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, headers};
 
 /// How a header frame starts: with the class `basic`, and a weight of zero.
@@ -36,56 +37,47 @@ impl Channel {
             (ContentState::AwaitingHeader(method), FrameKind::Header)
                 if frame.payload().starts_with(BASIC_HEADER) =>
             {
-                let method = method.clone();
-                let Method::Publish(publish) = Method::parse(method.payload())? else {
-                    return Err(OUT_OF_ORDER.into());
-                };
-                let (body_bytes, properties) = parse_content_header(frame.payload())?;
-                match self.decide_publish(
-                    [&method, frame],
-                    publish,
-                    properties,
-                    body_bytes,
-                    connection,
-                )? {
-                    Some(held) => {
-                        self.buffered_bytes += held.body.message_bytes;
-                        connection.buffered_bytes += held.body.message_bytes;
-                        self.publish = ContentState::Collecting(held);
-                        self.collect_publish(frame, connection)
-                    }
-                    None => {
-                        match &mut self.mode {
-                            ChannelMode::Plain => {}
-                            ChannelMode::Confirm(confirms) => confirms.forward(),
-                            ChannelMode::Transaction(transaction) => {
-                                transaction.has_forwarded_work = true
-                            }
-                        }
-                        self.record_forwarded_exchange(publish.exchange);
-                        connection.forwarded_publishes += 1;
-                        connection.to_broker.forward(&method);
-                        self.forward_content(frame, ContentState::after(body_bytes, 0)?, connection)
-                    }
-                }
+                self.on_publish_header(&method.clone(), frame, connection)
             }
-            (&ContentState::Forwarding(left), FrameKind::Body) => self.forward_content(
-                frame,
-                ContentState::after(left, frame.payload().len())?,
-                connection,
-            ),
+            (&ContentState::Forwarding(left), FrameKind::Body) => {
+                self.forward_content(frame, left, frame.payload().len(), connection)
+            }
             (ContentState::Collecting(_), FrameKind::Body) => {
                 self.collect_publish(frame, connection)
             }
-            _ => Err(OUT_OF_ORDER.into()),
+            _ => Err(Interrupt::out_of_order()),
         }
     }
 
-    fn record_forwarded_exchange(&mut self, exchange: &[u8]) {
+    fn on_publish_header(
+        &mut self,
+        method: &Frame,
+        header: &Frame,
+        connection: &mut ConnectionState,
+    ) -> FrameResult {
+        let Method::Publish(publish) = Method::parse(method.payload())? else {
+            return Err(Interrupt::out_of_order());
+        };
+        let (body_bytes, encoded) = parse_content_header(header.payload())?;
+        let frames = [method, header];
+        if let Some(held) = self.decide_publish(frames, publish, encoded, body_bytes, connection)? {
+            self.buffered_bytes += held.body.message_bytes;
+            connection.buffered_bytes += held.body.message_bytes;
+            self.publish = ContentState::Collecting(held);
+            return self.collect_publish(header, connection);
+        }
+        match &mut self.mode {
+            ChannelMode::Plain => {}
+            ChannelMode::Confirm(confirms) => confirms.forward(),
+            ChannelMode::Transaction(transaction) => transaction.has_forwarded_work = true,
+        }
         if self.forwarded_exchanges.len() < EXCHANGES_MAX {
-            let hash = self.forwarded_exchanges.hasher().hash_one(exchange);
+            let hash = self.forwarded_exchanges.hasher().hash_one(publish.exchange);
             self.has_new_exchange |= self.forwarded_exchanges.insert(hash);
         }
+        connection.forwarded_publishes += 1;
+        connection.to_broker.forward(method);
+        self.forward_content(header, body_bytes, 0, connection)
     }
 
     /// The broker drops what follows a publish that it refuses. Waiting for its verdict on each one
@@ -93,7 +85,7 @@ impl Channel {
     /// refused: the first to an exchange. A transaction waits for all of them at its commit.
     fn await_first_publishes(&mut self, connection: &mut ConnectionState) -> FrameResult {
         let must_wait = self.has_new_exchange || self.fence == Fence::Sent;
-        if must_wait && !matches!(self.mode, ChannelMode::Transaction(_)) {
+        if must_wait && !self.is_transactional() {
             self.await_fence(connection)?;
         }
         Ok(())
@@ -102,12 +94,13 @@ impl Channel {
     fn forward_content(
         &mut self,
         frame: &Frame,
-        next: ContentState<HeldPublish>,
+        left: u64,
+        part: usize,
         connection: &mut ConnectionState,
     ) -> FrameResult {
+        self.publish = ContentState::after(left, part)?;
         connection.to_broker.forward(frame);
         self.fence = Fence::Needed;
-        self.publish = next;
         self.send_pending_acks(connection);
         Ok(())
     }
@@ -150,12 +143,10 @@ impl Channel {
             // The client may have declared the exchange just before, without waiting for the reply.
             self.await_fence(connection)?;
             let dry_run = DryRun::new(publish.exchange, publish.routing_key, &properties);
-            return Err(Interrupt::RunTask(Box::new(ControlTask::LookUpMark(
-                target,
-                Some(dry_run),
-            ))));
+            let task = ControlTask::LookUpMark(target, Some(dry_run));
+            return Err(Interrupt::run_task(task));
         };
-        let action = action.map_err(refusal)?;
+        let action = action.map_err(Interrupt::precondition_failed)?;
         self.await_first_publishes(connection)?;
         let mut changed = None;
         if properties.get(Property::ReplyTo) == Some(DIRECT_REPLY_TO) {
@@ -167,20 +158,16 @@ impl Channel {
         }
         let encoded = changed.unwrap_or_else(|| header.share(encoded));
         let header_bytes = encoded.len();
-        let request = Request::new(
-            Ingress::Gateway,
-            target,
-            method.share(publish.routing_key),
-            encoded,
-        );
-        let entry = request.check(action, &properties).map_err(refusal)?;
+        let routing_key = method.share(publish.routing_key);
+        let request = Request::new(Ingress::Gateway, target, routing_key, encoded);
+        let entry = request
+            .check(action, &properties)
+            .map_err(Interrupt::precondition_failed)?;
         let bytes = self.check_size(header_bytes, body_bytes, connection)?;
-        let held = HeldPublish {
-            entry,
-            body: PartialBody::new(body_bytes as usize, bytes),
-        };
+        let body = PartialBody::new(body_bytes as usize, bytes);
+        let held = HeldPublish { entry, body };
         self.authorize(&held, publish, &properties, body_bytes as usize, connection)?;
-        if !matches!(self.mode, ChannelMode::Transaction(_)) {
+        if !self.is_transactional() {
             connection.await_store(!held.entry.is_cancel())?;
         }
         // The header is the last frame of an empty message, and cannot wait once it is taken.
@@ -190,10 +177,10 @@ impl Channel {
         Ok(Some(held))
     }
 
-    fn memory_use(&self) -> memory_budget::MemoryUse {
+    fn memory_use(&self) -> MemoryUse {
         match self.mode {
-            ChannelMode::Transaction(_) => memory_budget::MemoryUse::Transaction,
-            _ => memory_budget::MemoryUse::Store,
+            ChannelMode::Transaction(_) => MemoryUse::Transaction,
+            _ => MemoryUse::Store,
         }
     }
 
@@ -204,59 +191,27 @@ impl Channel {
         body_bytes: u64,
         connection: &ConnectionState,
     ) -> Result<usize, Interrupt> {
-        let (message_max, buffered_max) = (
-            connection.limits.max_message_bytes,
-            connection.limits.max_transaction_bytes,
-        );
+        let message_max = connection.limits.max_message_bytes;
+        let buffered_max = connection.limits.max_transaction_bytes;
         if body_bytes > message_max as u64 {
-            return Err(refusal(format_args!(
+            return Err(Interrupt::precondition_failed(format_args!(
                 "message size {body_bytes} is larger than the {message_max} bytes of --gateway-max-message-bytes"
             )));
         }
         if !header_fits(header_bytes + ADDED_HEADERS_MAX, connection.frame_max) {
-            return Err(refusal(format_args!(
+            return Err(Interrupt::precondition_failed(format_args!(
                 "properties of {header_bytes} bytes leave no room in a frame of {} for the {ADDED_HEADERS_MAX} that release may add: send fewer headers, or raise frame_max",
                 connection.frame_max
             )));
         }
-        let bytes = header_bytes + body_bytes as usize + super::buffers::MESSAGE_OVERHEAD;
-        let is_alone =
-            connection.buffered_bytes == 0 && !matches!(self.mode, ChannelMode::Transaction(_));
+        let bytes = header_bytes + body_bytes as usize + MESSAGE_OVERHEAD;
+        let is_alone = connection.buffered_bytes == 0 && !self.is_transactional();
         if !is_alone && connection.buffered_bytes + bytes > buffered_max {
-            return Err(refusal(format_args!(
+            return Err(Interrupt::precondition_failed(format_args!(
                 "this connection's uncommitted delayed messages pass the {buffered_max} bytes of --gateway-max-transaction-bytes: commit sooner"
             )));
         }
         Ok(bytes)
-    }
-
-    fn authorize(
-        &mut self,
-        held: &HeldPublish,
-        publish: Publish<'_>,
-        properties: &Properties<'_>,
-        body_bytes: usize,
-        connection: &mut ConnectionState,
-    ) -> FrameResult {
-        let own = DryRun::new(publish.exchange, publish.routing_key, properties);
-        // The answer to a cancel is published for the client, which needs the right to do that.
-        let reply = |queue| DryRun::new(b"", queue, &Properties::default());
-        let dry_runs: &[DryRun] = match held.entry.reply_queue() {
-            Some(queue) => &[own, reply(queue)],
-            None => &[own],
-        };
-        if connection.permissions.allow(dry_runs, body_bytes) {
-            return Ok(());
-        }
-        // A fence's reply waits behind the channel's deliveries, so it is not sent without need.
-        if self.has_forwarded_change || self.fence == Fence::Sent {
-            self.await_fence(connection)?;
-        }
-        Err(Interrupt::Authorize(Box::new(PermissionCheck {
-            body_bytes,
-            needed: dry_runs.to_vec(),
-            ahead: Vec::new(),
-        })))
     }
 
     fn collect_publish(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
@@ -266,26 +221,19 @@ impl Channel {
             return Ok(());
         };
         let bytes = held.body.message_bytes;
-        let batch = match &mut self.mode {
-            ChannelMode::Transaction(transaction) => {
-                transaction.needs_free_space |= !held.entry.is_cancel();
-                self.uncommitted_bytes += bytes;
-                connection.uncommitted_bytes += bytes;
-                &mut transaction.held
-            }
-            _ => &mut connection.commits.open.batch,
-        };
-        batch.push(held.entry, body);
-        match &mut self.mode {
-            ChannelMode::Transaction(_) => return Ok(()),
-            ChannelMode::Confirm(confirms) => confirms.hold(connection.commits.add_bytes(bytes)),
-            ChannelMode::Plain => _ = connection.commits.add_bytes(bytes),
+        if let ChannelMode::Transaction(transaction) = &mut self.mode {
+            transaction.needs_free_space |= !held.entry.is_cancel();
+            self.uncommitted_bytes += bytes;
+            connection.uncommitted_bytes += bytes;
+            transaction.held.push(held.entry, body);
+            return Ok(());
+        }
+        connection.commits.open.batch.push(held.entry, body);
+        let batch = connection.commits.add_bytes(bytes);
+        if let ChannelMode::Confirm(confirms) = &mut self.mode {
+            confirms.hold(batch);
         }
         self.free_buffered_bytes(connection);
         Ok(())
     }
-}
-
-fn refusal(cause: impl std::fmt::Display) -> Interrupt {
-    Interrupt::Refuse(ReplyCode::PreconditionFailed.because(cause))
 }

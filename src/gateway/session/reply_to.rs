@@ -40,9 +40,7 @@ impl Channel {
                 "for a delayed request, consume from amq.rabbitmq.reply-to before the first publish or ack of the transaction"
             }
         };
-        Err(Interrupt::Refuse(
-            ReplyCode::PreconditionFailed.because(cause),
-        ))
+        Err(Interrupt::precondition_failed(cause))
     }
 
     /// Waits until the lookup is over, unless none is needed or possible.
@@ -108,10 +106,7 @@ impl Channel {
         match &mut self.mode {
             ChannelMode::Plain => {}
             ChannelMode::Confirm(confirms) => confirms.skip(),
-            ChannelMode::Transaction(transaction) => {
-                methods::put_without_fields(out, self.number, methods::TX_COMMIT);
-                transaction.own_commits += 1;
-            }
+            ChannelMode::Transaction(transaction) => transaction.put_own_commit(out, self.number),
         }
         self.consumers.reply_address = ReplyAddress::Published;
     }

@@ -71,21 +71,18 @@ impl Session {
         if self.from_client.is_drained() || self.from_broker.is_drained() {
             self.connection.is_broker_closing = true;
         }
+        if self.connection.is_broker_closing {
+            return;
+        }
         // A delivery that needs no ack is lost if the client does not get it.
-        if (self.connection.is_stopping || self.shutdown.client_is_lost)
-            && !self.connection.is_broker_closing
-        {
+        if self.connection.is_stopping || self.shutdown.client_is_lost {
             for channel in self.channels.values_mut() {
                 channel.consumers.cancel_all(channel.number);
                 channel.send_pending_acks(&mut self.connection);
             }
         }
         // The client's answer comes behind all that it has published without confirms.
-        if self.connection.is_stopping
-            && !self.connection.is_broker_closing
-            && !self.connection.to_client.is_closed
-            && self.channels.values().all(|it| it.is_settled())
-        {
+        if self.connection.is_stopping && self.channels.values().all(|it| it.is_settled()) {
             self.send_close(Self::stopping_error());
         }
     }
@@ -104,50 +101,40 @@ impl Session {
             }
             return self.close_broker_connection();
         }
-        self.connection
-            .to_broker
-            .defer_until_durable(&self.connection.commits);
+        self.connection.defer_until_durable();
         self.connection.to_broker.forward(frame);
-        (
-            self.connection.is_broker_closing,
-            self.connection.discards_input,
-        ) = (true, true);
+        self.connection.begin_close();
     }
 
     pub(super) fn on_broker_close(&mut self, frame: &Frame, is_request: bool) {
         self.connection.to_client.forward(frame);
         self.shutdown.closed_by_client |= !is_request && !self.connection.to_client.is_closed;
         self.shutdown.broker_is_done |= self.shutdown.sent_close_to_broker || !is_request;
-        (
-            self.connection.is_broker_closing,
-            self.connection.discards_input,
-        ) = (true, true);
+        self.connection.begin_close();
         self.drop_task_and_check();
     }
 
     fn send_close(&mut self, close: Close) {
-        if !self.connection.to_client.is_closed {
-            self.connection
-                .to_client
-                .send_last(|out| methods::put_close(out, 0, &close, (0, 0)));
+        let to_client = &mut self.connection.to_client;
+        if !std::mem::replace(&mut to_client.is_closed, true) {
+            // The close is written even between the frames of a message.
+            methods::put_close(&mut to_client.ready, 0, &close, (0, 0));
             self.shutdown.awaits_client = true;
-            self.connection
-                .refusals
-                .extend((!self.connection.is_stopping).then_some(close));
+            if !self.connection.is_stopping {
+                self.connection.refusals.push(close);
+            }
         }
     }
 
     fn close_broker_connection(&mut self) {
         let connection = &mut self.connection;
         if connection.phase == HandshakePhase::Running && !connection.is_broker_closing {
-            connection
-                .to_broker
-                .defer_until_durable(&connection.commits);
+            connection.defer_until_durable();
             methods::put_normal_close(connection.to_broker.tail(), 0);
             self.shutdown.sent_close_to_broker = true;
         } else if !self.shutdown.sent_close_to_broker {
             self.shutdown.broker_is_done = true;
         }
-        (connection.is_broker_closing, connection.discards_input) = (true, true);
+        connection.begin_close();
     }
 }

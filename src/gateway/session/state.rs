@@ -106,14 +106,12 @@ impl Session {
                 channel.refuse(close, methods::PUBLISH, connection)
             }
             (TaskOutcome::Forward, ..) => {
-                channel.forward(frame, connection);
+                channel.forward(frame.wire(), connection);
                 channel.has_forwarded_change = true;
             }
             _ => {
                 if let Ok((_, Some(reply))) = ExchangeMethod::parse(frame) {
-                    connection
-                        .to_client
-                        .send(|out| methods::put_without_fields(out, frame.channel, reply));
+                    connection.to_client.send_method(frame.channel, reply);
                 }
             }
         }

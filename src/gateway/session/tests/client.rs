@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
-use crate::amqp::{Acknowledgement, ContentAssembler, Method, Publish};
+use crate::amqp::{Acknowledgement, ContentAssembler, Method};
 
 /// The last two are the numbers that the gateway takes first for its own channel.
 const CHANNELS: [u16; 3] = [1, u16::MAX, u16::MAX - 1];
@@ -38,16 +38,6 @@ struct ClientChannel {
     unsettled: Vec<u64>,
     /// By tag.
     deliveries: BTreeMap<u64, u64>,
-}
-
-pub fn put_publish(out: &mut Vec<u8>, channel: u16, exchange: &[u8], routing_key: &[u8]) {
-    let publish = Publish {
-        exchange,
-        routing_key,
-        mandatory: false,
-        immediate: false,
-    };
-    publish.put(out, channel);
 }
 
 impl Client {
@@ -214,7 +204,7 @@ impl Client {
             None if state.expects_refusal => {}
             _ => state.unsettled.extend(delay.is_some().then_some(number)),
         }
-        put_publish(&mut self.out, channel, DELAYED, key);
+        Publish::to(DELAYED, key).put(&mut self.out, channel);
         put_message(&mut self.out, channel, number, delay, bytes);
         number
     }

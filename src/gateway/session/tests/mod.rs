@@ -15,9 +15,9 @@ use super::channel::{ChannelState, Fence};
 use super::permissions::PermissionCheck;
 use super::*;
 use crate::amqp::methods::{self, ExchangeMethod, MethodId, ReplyCode};
-use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Value, put_content};
+use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Publish, Value, put_content};
 use crate::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
-use crate::gateway::memory_budget;
+use crate::gateway::memory_budget::MemoryUse;
 use broker::Broker;
 use client::Client;
 
@@ -118,10 +118,7 @@ impl Simulation {
             }),
             10 => {
                 self.now.instant += Duration::from_millis(random.u64(..20));
-                for memory_use in [
-                    memory_budget::MemoryUse::Store,
-                    memory_budget::MemoryUse::Transaction,
-                ] {
+                for memory_use in [MemoryUse::Store, MemoryUse::Transaction] {
                     let is_used_up = busy && random.u8(..4) == 0;
                     session.on_memory_budget(memory_use, if is_used_up { 0 } else { usize::MAX });
                 }
@@ -291,7 +288,7 @@ fn a_delay_waits_while_the_marks_may_be_out_of_date() {
     session.on_marks(false, false);
     for (delay, passes) in [(None, true), (Some(Value::integer(5)), false)] {
         let mut out = Vec::new();
-        client::put_publish(&mut out, 1, b"unheard-of", b"key");
+        Publish::to(b"unheard-of", b"key").put(&mut out, 1);
         put_message(&mut out, 1, 0, delay, 8);
         session.from_client.bytes.extend_from_slice(&out);
         session.advance(world.now);
@@ -328,7 +325,7 @@ fn a_publish_that_the_sidecar_could_not_release_is_refused_and_not_stored() {
     let (session, broker) = (&mut world.session, &mut world.broker);
     let mut out = Vec::new();
     for key in [b"a", b"b"] {
-        client::put_publish(&mut out, 1, DELAYED, key);
+        Publish::to(DELAYED, key).put(&mut out, 1);
         put_message(&mut out, 1, 0, Some(Value::integer(5)), 8);
     }
     session.from_client.bytes.extend_from_slice(&out);
