@@ -1,5 +1,5 @@
-//! A gateway session under any frames from either peer, and any order of events. It never panics,
-//! and sends nothing but whole frames.
+//! Feeds a gateway session any frames from either peer, and events in any order. The session must
+//! never panic, and must send only whole frames.
 
 #![no_main]
 
@@ -16,7 +16,7 @@ use xdelay::message::Target;
 use xdelay::store::Health;
 
 const TUNING: &[u8] = b"\0\x08\0\0\x10\0\0\x0a";
-/// Whether the client sends it, its class and method, and its fields.
+/// This tuple says whether the client sends the method, and has its class, its id and its fields.
 type Method = (bool, [u8; 2], &'static [u8]);
 const HANDSHAKE: [Method; 6] = [
     (false, [10, 10], b"\0\x09\0\0\0\0\0\0\0\x05PLAIN\0\0\0\0"),
@@ -26,7 +26,7 @@ const HANDSHAKE: [Method; 6] = [
     (true, [10, 40], b"\x01/\0\0"),
     (false, [10, 41], b"\0"),
 ];
-/// Well-formed methods, which take the fuzzer past the parsers.
+/// These methods are well formed, so that the fuzzer gets past the parsers.
 const METHODS: [Method; 24] = [
     (true, [20, 10], b"\0"),
     (true, [85, 10], b"\0"),
@@ -66,7 +66,7 @@ const METHODS: [Method; 24] = [
     (false, [60, 50], b"\x01\x38\0\0\x13amq.xdelay.reply-to"),
 ];
 
-// Steps are separated by 0xff. Each is an action, a number that varies it, and any bytes.
+// The byte 0xff separates steps. Each step is an action, a number that varies it, and any bytes.
 libfuzzer_sys::fuzz_target!(|script: &[u8]| {
     let mut driver = Driver::new();
     if script.first().is_some_and(|&byte| byte != 0) {

@@ -45,7 +45,7 @@ impl Channel {
         connection: &mut ConnectionState,
     ) -> FrameResult {
         let own = DryRun::new(publish.exchange, publish.routing_key, properties);
-        // The answer to a cancel is published for the client, which needs the right to do that.
+        // The reply to a cancel is published on the client's behalf, so it needs permission too.
         let reply = |queue| DryRun::new(b"", queue, &Properties::default());
         let dry_runs: &[DryRun] = match held.entry.reply_queue() {
             Some(queue) => &[own, reply(queue)],

@@ -1,8 +1,8 @@
-//! The body of a held or caught message, from its header to its last frame.
+//! Collects the body of a held publish or an intercepted delivery.
 //!
-//! A body of several frames is collected in memory if the shared budget has room for all of it, and
-//! otherwise in the temporary file. Only its last frame waits for the memory that is on its way to
-//! the store. So nobody waits for memory that belongs to a peer which may never finish.
+//! A body of several frames is collected in memory if the budget of [`BodyBuffers`] covers all of
+//! it, and otherwise in the temporary file. Only the last frame waits for the connection's memory
+//! budget, so that no connection waits for memory that belongs to a peer which may never finish.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -18,20 +18,20 @@ use crate::amqp::{Frame, FrameKind};
 use crate::gateway::memory_budget::MemoryUse;
 use crate::gateway::spill::{BLOCK_BYTES, SpillQueue};
 
-/// If the file takes nothing, a body waits this long for the budget, and then exceeds it. Those who
-/// have the budget may never finish.
+/// If the temporary file takes nothing, a body waits this long for the budget and then exceeds it,
+/// because the bodies that have the budget may never be completed.
 const BUDGET_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct PartialBody {
     size: usize,
-    /// What the whole message takes in a batch.
+    /// The complete message takes this many bytes in a batch.
     pub message_bytes: usize,
     reservation: Option<OwnedSemaphorePermit>,
-    /// The start of the body, if that is in the file, and what has come since.
+    /// The start of the body may be in `spill`, and `bytes` has what arrived after it.
     spill: Option<Box<SpillQueue>>,
     bytes: Vec<u8>,
     waiting_since: Option<Instant>,
-    /// The message has been given the memory that it takes once it is whole.
+    /// The connection's memory budget has been found to cover `message_bytes`.
     is_admitted: bool,
 }
 
@@ -54,8 +54,8 @@ impl PartialBody {
         }
     }
 
-    /// Takes the header or a body frame, and gives the body once it is whole. After [`Interrupt::Wait`]
-    /// the frame has not been taken.
+    /// Takes the header or a body frame, and returns the body once it is complete. After
+    /// [`Interrupt::Wait`] the frame has not been taken.
     pub fn push(
         &mut self,
         frame: &Frame,
@@ -111,9 +111,9 @@ impl PartialBody {
         Ok(())
     }
 
-    /// Says whether the budget has room for the whole body.
+    /// Tries to reserve memory for the whole body. Returns true if the body has a reservation.
     fn reserve(&mut self, buffers: &BodyBuffers) -> bool {
-        // A larger body has the budget to itself.
+        // A body that is larger than the budget reserves all of it.
         let bytes = self.size.min(BODY_BUDGET_BYTES);
         if self.reservation.is_none()
             && let Ok(permit) = buffers.memory.clone().try_acquire_many_owned(bytes as u32)
@@ -125,7 +125,8 @@ impl PartialBody {
         self.reservation.is_some()
     }
 
-    /// Says whether all that may not stay in memory is gone from there.
+    /// Moves a full block of a body without a reservation to the temporary file. Returns false if
+    /// the file cannot take it.
     fn poll_move_to_file(&mut self, cx: &mut Context<'_>, buffers: &BodyBuffers) -> Poll<bool> {
         if self.reservation.is_some() || self.bytes.len() < BLOCK_BYTES {
             return Poll::Ready(true);
@@ -136,7 +137,7 @@ impl PartialBody {
         spill.poll_push(cx, &mut self.bytes)
     }
 
-    /// Brings the start of the body back from the file, if it is there.
+    /// Reads the start of the body back from the temporary file, if it is there.
     fn load(&mut self, connection: &mut ConnectionState) -> FrameResult {
         let (Some(spill), Some((_, waker))) = (&mut self.spill, &connection.body_buffers) else {
             return Ok(());

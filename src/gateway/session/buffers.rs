@@ -1,4 +1,4 @@
-//! What waits to be read, written or stored, each with the order that it has to keep.
+//! Defines the buffers for what waits to be handled, written or stored.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,22 +12,22 @@ use crate::amqp::{Frame, FrameCodec, HEARTBEAT, Malformed};
 use crate::gateway::spill::SpillFile;
 use crate::message::Target;
 
-/// What may wait in each buffer.
+/// The session stops adding to an input or output buffer that has this many bytes.
 pub const BUFFER_BYTES_MAX: usize = 256 << 10;
-/// The budget has room for a body of the usual largest size, and for smaller ones beside it.
+/// The memory of [`BodyBuffers`] fits a body of the usual largest size, and smaller ones beside it.
 pub const BODY_BUDGET_BYTES: usize = 20 << 20;
-/// Batches that the store may have at once. While it has them, the next one grows.
+/// A connection submits at most this many batches at once. Meanwhile its open batch grows.
 const COMMITS_MAX: usize = 3;
-/// Past this many bytes on their way to the disk, the connection waits, unless they are one batch.
+/// A connection waits once this many of its bytes are not yet durable, unless they are one batch.
 const UNSTORED_BYTES_MAX: usize = 2 << 20;
-/// What a message takes in a batch beside its content.
+/// A message counts for this many bytes in a batch, in addition to its content.
 pub const MESSAGE_OVERHEAD: usize = 256;
 
-/// What a peer sent. Frames are handled in order, so one that has to wait holds up the rest.
+/// An input buffer has the bytes that a peer has sent and the session has not handled.
 #[derive(Debug, Default)]
 pub struct InputBuffer {
     pub bytes: BytesMut,
-    /// The frame that waits.
+    /// This frame could not be handled yet, and blocks the frames in `bytes`.
     pub waiting_frame: Option<Frame>,
     pub ended: bool,
 }
@@ -44,7 +44,8 @@ impl InputBuffer {
         !self.ended && (self.waiting_frame.is_none() || self.bytes.len() < limit)
     }
 
-    /// Copies the frame that waits, which otherwise keeps all of the buffer that it was read into.
+    /// Copies the waiting frame, which otherwise keeps alive the whole buffer that it was read
+    /// into.
     pub fn detach_waiting_frame(&mut self) {
         let codec = FrameCodec {
             frame_max: usize::MAX,
@@ -56,20 +57,21 @@ impl InputBuffer {
         }
     }
 
-    /// Whether the peer has gone, and all that it sent is handled.
+    /// Returns true if the peer's stream has ended and no frame waits.
     pub fn is_drained(&self) -> bool {
         self.ended && self.waiting_frame.is_none()
     }
 }
 
-/// Frames for the client. Some clients take a message's frames to follow each other, as they do
-/// from the broker, so the gateway's own frames never come between them.
+/// This buffer has the frames for the client. Some clients expect a message's frames to be
+/// consecutive, as they are from the broker, so the gateway's own frames are postponed until the
+/// message is complete.
 #[derive(Debug, Default)]
 pub struct ClientOutput {
     pub ready: Vec<u8>,
     postponed: Vec<u8>,
     open_messages: usize,
-    /// The client has been told that the connection is closed.
+    /// The gateway has sent `connection.close` to the client, and later frames are dropped.
     pub is_closed: bool,
 }
 
@@ -124,7 +126,8 @@ impl ClientOutput {
     }
 }
 
-/// Frames for the broker. Those behind a gate go out once its batch is durable.
+/// This buffer has the frames for the broker. Each group in `deferred` becomes ready once the batch
+/// with that number is durable.
 #[derive(Debug, Default)]
 pub struct BrokerOutput {
     pub ready: Vec<u8>,
@@ -132,7 +135,7 @@ pub struct BrokerOutput {
 }
 
 impl BrokerOutput {
-    /// Where the next frame goes.
+    /// Returns the buffer to which the next frame is appended.
     pub fn tail(&mut self) -> &mut Vec<u8> {
         match self.deferred.back_mut() {
             Some((_, frames)) => frames,
@@ -144,7 +147,7 @@ impl BrokerOutput {
         self.tail().extend_from_slice(frame.wire());
     }
 
-    /// Makes all later frames wait for what the ledger has now.
+    /// Holds back all later frames until every batch that is now in `commits` is durable.
     pub fn defer_until_durable(&mut self, commits: &PendingCommits) {
         if let Some(batch) = commits.last_unstored()
             && self.deferred.back().is_none_or(|(last, _)| *last < batch)
@@ -166,7 +169,7 @@ impl BrokerOutput {
     }
 }
 
-/// Where all connections collect bodies.
+/// All connections collect incomplete bodies in this memory and this temporary file.
 #[derive(Clone)]
 pub struct BodyBuffers {
     pub(super) memory: Arc<Semaphore>,
@@ -180,26 +183,27 @@ impl BodyBuffers {
     }
 }
 
-/// One batch for the store.
+/// The driver submits a commit to the store as one batch.
 #[derive(Debug, Default)]
 pub struct Commit {
     pub batch: Batch,
-    /// One for each message in it that came round the gateway.
+    /// This list has the target of each message in the batch that bypassed the gateway.
     pub bypassed: Vec<Target>,
 }
 
-/// The connection's batches, numbered from 1. They become durable in order.
+/// A connection's batches are numbered from 1 and become durable in order. This type tracks those
+/// that are not durable yet.
 #[derive(Debug, Default)]
 pub struct PendingCommits {
     pub open: Commit,
     open_bytes: usize,
-    /// The bytes in each batch that the store has.
+    /// This queue has the size in bytes of each batch that the store is writing, oldest first.
     submitted: VecDeque<usize>,
     durable: u64,
 }
 
 impl PendingCommits {
-    /// Notes what was added to the open batch, overhead included, and gives that batch's number.
+    /// Counts bytes that were added to the open batch, and returns that batch's number.
     pub fn add_bytes(&mut self, bytes: usize) -> u64 {
         self.open_bytes += bytes;
         self.durable + self.submitted.len() as u64 + 1
@@ -209,7 +213,7 @@ impl PendingCommits {
         self.bytes() < UNSTORED_BYTES_MAX
     }
 
-    /// Then the next message may be read meanwhile, however large that batch is.
+    /// Returns true if the store is writing one batch and the open batch is empty.
     pub fn has_one_batch(&self) -> bool {
         self.submitted.len() == 1 && self.open_bytes == 0
     }
@@ -226,14 +230,14 @@ impl PendingCommits {
         })
     }
 
-    /// The oldest batch is durable. Gives its number.
+    /// Records that the oldest submitted batch is durable, and returns its number.
     pub fn on_durable(&mut self) -> u64 {
         self.submitted.pop_front();
         self.durable += 1;
         self.durable
     }
 
-    /// The newest batch that is not durable yet.
+    /// Returns the number of the newest batch that is not durable yet.
     pub fn last_unstored(&self) -> Option<u64> {
         let count = self.submitted.len() as u64 + u64::from(self.open_bytes > 0);
         (count > 0).then_some(self.durable + count)

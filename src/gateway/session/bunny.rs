@@ -1,12 +1,13 @@
-//! Bunny reads a signed 32-bit field as an unsigned one. It would take a negated `x-delay` for 49
-//! days, and a consumer that copies headers would ask for that. It reads 64 bits as signed.
+//! Works around the Ruby client Bunny, which reads a signed 32-bit field as unsigned. Bunny would
+//! take a negated `x-delay` for 49 days, and a consumer that copies headers would ask for that
+//! delay. It reads a 64-bit field as signed.
 
 use crate::amqp::{Table, Value};
 use crate::message::headers;
 
 pub const PRODUCT: &str = "Bunny";
 
-/// Gives a released message its delay in 64 bits. Gives `None` if the headers stay as they are.
+/// Rewrites a released message's delay in 64 bits. Returns `None` if the headers are unchanged.
 pub fn widen_delay(table: &mut Table<'_>) -> Option<()> {
     table.get(headers::out::RECEIPT)?;
     let (_, delay) = table.0.iter_mut().find(|(name, it)| {

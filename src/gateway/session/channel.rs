@@ -1,4 +1,4 @@
-//! One of the client's channels: its life, its mode, and the methods that carry no message.
+//! Defines the state of one of the client's channels, and the steps that its frame handlers share.
 
 use foldhash::HashSet;
 
@@ -19,16 +19,16 @@ pub struct Channel {
     pub publish: ContentState<HeldPublish>,
     pub delivery: ContentState<InterceptedDelivery>,
     pub consumers: Consumers,
-    /// Its part of [`ConnectionState::buffered_bytes`].
+    /// This is the channel's part of [`ConnectionState::buffered_bytes`].
     pub buffered_bytes: usize,
-    /// Its part of [`ConnectionState::uncommitted_bytes`].
+    /// This is the channel's part of [`ConnectionState::uncommitted_bytes`].
     pub uncommitted_bytes: usize,
     pub fence: Fence,
-    /// Whether a change to a delayed exchange was passed on since the last fence.
+    /// A change to a delayed exchange has been forwarded since the last fence was sent.
     pub has_forwarded_change: bool,
-    /// The hashes of the exchanges that publishes were passed on to.
+    /// This set has the hashes of the exchanges to which publishes have been forwarded.
     pub forwarded_exchanges: HashSet<u64>,
-    /// Whether one of them has had its first publish since the last fence.
+    /// An exchange has been added to `forwarded_exchanges` since the last fence was sent.
     pub has_new_exchange: bool,
 }
 
@@ -36,14 +36,15 @@ pub struct Channel {
 pub enum ChannelState {
     #[default]
     Open,
-    /// The client has sent a close, which the broker answers.
+    /// The client has sent `channel.close`, and the broker has not replied.
     Closing,
-    /// The broker has sent one, and so has no more to deliver. Only now may the client answer.
+    /// The broker has sent `channel.close`, and so delivers no more. Only in this state is the
+    /// client's `channel.close-ok` forwarded.
     ClosedByBroker,
-    /// The gateway is closing it on the broker. The client hears once that is done, so that earlier
-    /// confirms reach it first and the number is free on both sides.
+    /// The gateway is closing the channel on the broker. The client gets the error afterwards, so
+    /// that earlier confirms reach it first and the channel number is free on both sides.
     Refusing(Close, MethodId),
-    /// The gateway has closed it, and waits for the client's answer.
+    /// The gateway has sent `channel.close` to the client, and waits for the reply.
     Refused,
     Closed,
 }
@@ -59,16 +60,18 @@ pub enum ChannelMode {
 #[derive(Debug, Default)]
 pub struct Transaction {
     pub held: Batch,
-    /// Whether `held` has anything but cancels, which a full store still takes.
+    /// This is true if `held` has anything but cancels, which even a full store takes.
     pub needs_free_space: bool,
-    /// Whether the broker has a publish or an ack of the client's in it.
+    /// The broker's side of the transaction has a publish or an acknowledgement from the client.
     pub has_forwarded_work: bool,
-    /// The broker takes nothing else on the channel until it has answered the client's commit.
+    /// The client's commit has been forwarded, and the broker accepts nothing else on the channel
+    /// until it has replied.
     pub is_committing: bool,
-    /// The gateway's acks that stand or fall with the client's work.
+    /// The gateway has acked these tags in the client's transaction, and repeats that on a
+    /// rollback.
     pub own_acks: Vec<u64>,
     pub own_commits: usize,
-    /// The batch whose being durable answers the client's commit, if the broker has no part in it.
+    /// A commit that was not forwarded is answered when this batch is durable.
     pub commit_batch: Option<u64>,
 }
 
@@ -80,8 +83,8 @@ impl Transaction {
     }
 }
 
-/// Whether the broker is known to have carried out what was passed on. Its channels run apart, so
-/// the spare one could otherwise overtake this one.
+/// A fence shows that the broker has processed all that was forwarded on a channel. The broker runs
+/// channels independently, so the control channel could otherwise overtake a client's channel.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub enum Fence {
     #[default]
@@ -127,9 +130,9 @@ impl Channel {
         }
     }
 
-    /// Whether the client has its last delivery, and its answer to every publish and commit.
+    /// Returns true if the client has its last delivery, and a reply to every publish and commit.
     pub fn is_settled(&self) -> bool {
-        // The gateway's own answers wait for the end of a message.
+        // The gateway's own replies are postponed until a forwarded delivery is complete.
         if matches!(self.delivery, ContentState::Forwarding(_))
             || (self.state == ChannelState::Open && !self.consumers.is_empty())
         {
@@ -142,18 +145,18 @@ impl Channel {
         }
     }
 
-    /// Passes on a method. It may settle a delivery that the client has just published again, on
-    /// any channel, so it waits until what the client has published is durable.
+    /// Forwards a method frame once the client's earlier publishes are durable. The method may
+    /// acknowledge a delivery that the client has just republished, on any channel.
     pub fn forward(&mut self, frame: &[u8], connection: &mut ConnectionState) {
         connection.defer_until_durable();
         connection.to_broker.tail().extend_from_slice(frame);
         self.fence = Fence::Needed;
     }
 
-    /// Waits until the broker has carried out all that was passed on.
+    /// Waits until the broker has processed all that was forwarded on this channel.
     pub fn await_fence(&mut self, connection: &mut ConnectionState) -> FrameResult {
         if self.fence == Fence::Needed {
-            // The one method that is always allowed, changes nothing and has a reply.
+            // Only `channel.flow` is always allowed, changes nothing and has a reply.
             let out = connection.to_broker.tail();
             methods::put(out, self.number, methods::CHANNEL_FLOW, |out| out.push(1));
             self.fence = Fence::Sent;
@@ -162,8 +165,8 @@ impl Channel {
         Interrupt::wait_unless(self.fence == Fence::Clear)
     }
 
-    /// Sends the broker what it is owed for caught messages, unless the channel is busy. The acks
-    /// are in line ahead of any `multiple` of the client's that covers them.
+    /// Sends the gateway's own acks, gets and cancels to the broker, unless the channel is busy.
+    /// The acks are queued ahead of any `multiple` ack from the client that covers them.
     pub fn send_pending_acks(&mut self, connection: &mut ConnectionState) {
         let acks = &mut self.consumers.pending_acks;
         let others = &mut self.consumers.pending_methods;
@@ -186,7 +189,8 @@ impl Channel {
         }
         match &mut self.mode {
             ChannelMode::Transaction(it) if it.has_forwarded_work => it.own_acks.append(acks),
-            // An idle consumer would never commit them, and they would use up its prefetch.
+            // An idle consumer would never commit the acks, and its prefetch limit would be used
+            // up.
             ChannelMode::Transaction(transaction) if !acks.is_empty() => {
                 transaction.put_own_commit(out, self.number)
             }

@@ -62,7 +62,7 @@ impl Channel {
                 connection.to_client.forward(frame);
                 self.send_pending_acks(connection);
             }
-            // The broker's error is about an earlier frame than the gateway's.
+            // The broker's error is about an earlier frame, so it replaces the gateway's error.
             (methods::CHANNEL_CLOSE, _, ChannelState::Refusing(close, _)) => {
                 *close = methods::read_close(fields)?;
                 let out = connection.to_broker.tail();
@@ -101,12 +101,13 @@ impl Channel {
         let (id, _) = methods::read_id(frame)?;
         let is_acknowledgement = matches!(id, methods::ACK | methods::NACK | methods::REJECT);
         if self.is_transactional() && (id == methods::PUBLISH || is_acknowledgement) {
-            // A lookup needs a commit, and so has to come ahead of the client's work.
+            // A reply address lookup needs a commit, so it has to precede the client's work.
             self.look_up_reply_address(connection)?;
         }
         let is_answered = !matches!(self.mode, ChannelMode::Plain);
         match (id, &mut self.mode) {
-            // The answer might not reach the client, which would then send it again.
+            // The confirm or `tx.commit-ok` might not reach the client, which would then send the
+            // message again.
             (methods::PUBLISH | methods::TX_COMMIT, _) if connection.is_stopping && is_answered => {
                 connection.discards_input = true;
                 return Ok(());
@@ -181,7 +182,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Sends a change to a delayed exchange on an errand. Any other is left to be passed on.
+    /// Starts a control task for a change to a delayed exchange. Returns `Ok` for any other change,
+    /// which the caller forwards.
     fn on_exchange_change(
         &mut self,
         frame: &Frame,
@@ -198,7 +200,8 @@ impl Channel {
             }
             _ => false,
         };
-        // Consumers declare, and have to be able to start while the store is away.
+        // A declaration does not wait, because consumers must be able to start while the store is
+        // unavailable.
         if !matches!(change, ExchangeMethod::Declare(_)) {
             connection.await_current_marks()?;
         }
@@ -218,7 +221,7 @@ impl Channel {
             return Ok(());
         };
         self.await_fence(connection)?;
-        // Its reply, like any other, tells the client that what it has published is safe.
+        // The reply to the change, like any reply, tells the client that its publishes are safe.
         connection.defer_until_durable();
         if matches!(change, ExchangeMethod::Delete(_)) {
             connection.permissions = Default::default();
@@ -227,8 +230,9 @@ impl Channel {
         Err(Interrupt::run_task(task))
     }
 
-    /// The store commits first: a fault between the two then costs a duplicate, and not a loss.
-    /// A transaction of held publishes alone is answered without the broker.
+    /// Commits to the store and then to the broker, so that a failure between the two causes a
+    /// duplicate and not a loss. A transaction of only held publishes is answered without the
+    /// broker.
     fn commit(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {
         match &self.mode {
             ChannelMode::Transaction(it) if it.commit_batch.is_some() => {
@@ -255,7 +259,7 @@ impl Channel {
             self.forward(frame.wire(), connection);
         } else {
             transaction.commit_batch = batch;
-            // The broker could refuse a later publish, and close the channel ahead of the answer.
+            // The broker could refuse a later publish, and close the channel before this reply.
             connection.defer_until_durable();
         }
         self.free_buffered_bytes(connection);

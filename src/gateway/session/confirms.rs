@@ -1,7 +1,7 @@
-//! The confirm numbers of one channel.
+//! Translates the confirm numbers of one channel.
 //!
-//! The client numbers all its publishes, and the broker only those that reach it. Each is settled
-//! exactly once, and a `multiple` never reaches past one that is still open.
+//! The client numbers all its publishes, and the broker only those that reach it. Each publish is
+//! confirmed exactly once, and a `multiple` never covers one that is still unconfirmed.
 
 use std::collections::VecDeque;
 
@@ -11,22 +11,22 @@ use crate::amqp::Acknowledgement;
 pub struct Confirms {
     published_count: u64,
     forwarded_count: u64,
-    /// Open publishes, in order: the client's number beside the batch that stores the message.
+    /// Each unconfirmed held publish has the client's number and its batch number here, in order.
     held: VecDeque<(u64, u64)>,
-    /// Open publishes, in order: the client's number beside the broker's.
+    /// Each unconfirmed forwarded publish has the client's number and the broker's here, in order.
     forwarded: VecDeque<(u64, u64)>,
-    /// The client's numbers that are being settled. Kept for its allocation.
+    /// This scratch buffer has the client's numbers that are being confirmed.
     settling: Vec<u64>,
 }
 
 impl Confirms {
-    /// A publish goes to the store in this batch. Batch numbers never fall.
+    /// Records a publish that goes to the store in this batch. Batch numbers never decrease.
     pub fn hold(&mut self, batch: u64) {
         self.published_count += 1;
         self.held.push_back((self.published_count, batch));
     }
 
-    /// A publish goes to the broker.
+    /// Records a publish that goes to the broker.
     pub fn forward(&mut self) {
         self.published_count += 1;
         self.forwarded_count += 1;
@@ -34,12 +34,12 @@ impl Confirms {
             .push_back((self.published_count, self.forwarded_count));
     }
 
-    /// A publish of the gateway's own goes to the broker. The client does not get its confirm.
+    /// Records a publish of the gateway's own, whose confirm the client does not get.
     pub fn skip(&mut self) {
         self.forwarded_count += 1;
     }
 
-    /// Every batch up to this one is durable. Gives the acks for the client.
+    /// Returns the acks for the client now that every batch up to this one is durable.
     pub fn on_durable(&mut self, batch: u64) -> impl Iterator<Item = Acknowledgement> {
         let count = self.held.partition_point(|&(_, it)| it <= batch);
         self.settling
@@ -47,7 +47,7 @@ impl Confirms {
         self.settle()
     }
 
-    /// Turns an ack or a nack of the broker's into those for the client.
+    /// Translates an ack or a nack from the broker into those for the client.
     pub fn on_broker(&mut self, settle: Acknowledgement) -> impl Iterator<Item = Acknowledgement> {
         let last = match settle.tag {
             0 if settle.multiple => u64::MAX,
@@ -71,7 +71,8 @@ impl Confirms {
         self.settling.shrink_to_fit();
     }
 
-    /// One frame for all that lie below the first open publish, and one for each of the others.
+    /// Returns one confirm for all numbers in `settling` that are below the first unconfirmed
+    /// publish, and one for each of the others.
     fn settle(&mut self) -> impl Iterator<Item = Acknowledgement> {
         let open = [self.held.front(), self.forwarded.front()].into_iter();
         let first_open = open.flatten().map(|&(number, _)| number).min();
@@ -95,7 +96,7 @@ mod tests {
 
     use super::*;
 
-    /// Settles as a client does, and gives the publishes that the frames meant.
+    /// Applies the confirms as a client does, and returns the publishes that they covered.
     fn apply(open: &mut BTreeSet<u64>, frames: impl Iterator<Item = Acknowledgement>) -> Vec<u64> {
         let mut settled = Vec::new();
         for frame in frames {

@@ -1,4 +1,5 @@
-//! What the channels of a session share, and the things that a frame may have to wait for.
+//! Holds the state that a session's channels share, and decides when a frame has to wait for the
+//! store, for memory, for the marks or for a plugin check.
 
 use std::task::Waker;
 use std::time::Instant;
@@ -19,7 +20,7 @@ use crate::gateway::plugin::PLUGIN_CACHE_TTL;
 use crate::message::Target;
 use crate::store::Health;
 
-/// The frame size until one is agreed. A login token can be large.
+/// This frame size applies until one is negotiated. It is large because a login token can be.
 pub const FIRST_FRAME_MAX: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug)]
@@ -31,12 +32,12 @@ pub struct Limits {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
-    /// Read after the input, so that no delay counts from too early.
+    /// The driver reads this time after the input, so that no delay starts too early.
     pub arrival_ms: u64,
     pub instant: Instant,
 }
 
-/// The method that is due next.
+/// A phase is named for the handshake method that is expected next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HandshakePhase {
     StartOk,
@@ -52,10 +53,10 @@ pub struct ConnectionState {
     pub login_policy: LoginPolicy,
     pub now: Now,
     pub phase: HandshakePhase,
-    /// What the broker has got from the client in the handshake, while another node may need it.
+    /// The client's login is kept during the handshake, in case it has to be sent to another node.
     pub login: Option<Login>,
     pub needs_other_node: bool,
-    /// How many channels the client may have open.
+    /// The client may have this many channels open.
     pub channel_max: u16,
     pub frame_max: usize,
     pub heartbeat_seconds: u16,
@@ -66,22 +67,23 @@ pub struct ConnectionState {
     pub permissions: Permissions,
     pub marks: MarkCache,
     pub health: Health,
-    /// Held messages that are not in the ledger: unfinished ones, and open transactions.
+    /// These bytes are held publishes that are incomplete or in an open transaction.
     pub buffered_bytes: usize,
-    /// The part of them that is whole messages in open transactions.
+    /// This part of `buffered_bytes` is complete messages in open transactions.
     pub uncommitted_bytes: usize,
-    /// For each [`Purpose`], the most that it may hold, and the size of a message that waits for more.
+    /// For each [`MemoryUse`], the session may hold `budget_bytes`, and `wanted_bytes` is the size
+    /// of a message that waits for a larger budget.
     pub budget_bytes: [usize; 2],
     pub wanted_bytes: [Option<usize>; 2],
     pub body_buffers: Option<(BodyBuffers, Waker)>,
-    /// Whole messages that are being read back from the temporary file.
+    /// These bytes are complete messages that are being read back from the temporary file.
     pub loading_bytes: usize,
     /// A body waits until there is space for it, in memory or in the temporary file.
     pub awaits_body_buffer: bool,
     pub marks_are_current: bool,
-    /// Whether an exchange was the plugin's, and when.
+    /// This cache records whether an exchange had the plugin's type, and when that was checked.
     pub plugin_checks: HashMap<Target, (bool, Instant)>,
-    /// The exchange that a delivery waits to hear that of.
+    /// A delivery waits until it is known whether this exchange has the plugin's type.
     pub pending_plugin_check: Option<Target>,
     pub supports_blocked: bool,
     pub is_bunny: bool,
@@ -89,11 +91,11 @@ pub struct ConnectionState {
     pub blocked_by_store: bool,
     /// The sidecar is stopping.
     pub is_stopping: bool,
-    /// The client's frames are dropped, but for those that close the connection.
+    /// The client's frames are dropped, except for those that close the connection.
     pub discards_input: bool,
     /// The broker acts on no more frames.
     pub is_broker_closing: bool,
-    /// For the log and the metrics.
+    /// The driver takes `refusals` and `forwarded_publishes` for the log and the metrics.
     pub refusals: Vec<Close>,
     pub forwarded_publishes: u64,
 }
@@ -150,25 +152,26 @@ impl ConnectionState {
         self.to_broker.defer_until_durable(&self.commits);
     }
 
-    /// Records that the connection to the broker is closing, so that no more frames are sent on it.
+    /// Records that the broker connection is closing, so that no more client frames are forwarded.
     pub fn begin_close(&mut self) {
         (self.is_broker_closing, self.discards_input) = (true, true);
     }
 
-    /// Waits until the store takes more from the client. A cancel needs no room.
+    /// Waits until the store can take more from the client. A cancel needs no free space.
     pub fn await_store(&mut self, needs_free_space: bool) -> FrameResult {
         if self.health != Health::Ready && (needs_free_space || self.health != Health::Full) {
             self.set_blocked(true);
             return Err(Interrupt::Wait);
         }
         self.set_blocked(false);
-        // Only a message that comes alone waits for the memory that connections share.
+        // The next message may be read while one batch of any size is being stored, unless other
+        // messages are buffered too.
         let may_overlap = self.commits.has_one_batch() && self.buffered_bytes == 0;
         Interrupt::wait_unless(self.commits.has_capacity() || may_overlap)
     }
 
-    /// Waits for the memory that connections share. A transaction that has some does not wait for
-    /// more, since two such transactions could wait for each other.
+    /// Waits until the memory budget covers `bytes` more. A connection with uncommitted messages
+    /// does not wait for more transaction memory, since two such connections could deadlock.
     pub fn await_memory(&mut self, memory_use: MemoryUse, bytes: usize) -> FrameResult {
         if (memory_use == MemoryUse::Transaction && self.uncommitted_bytes > 0)
             || self.commits.bytes() + bytes <= self.budget_bytes[memory_use as usize]
@@ -205,7 +208,8 @@ impl ConnectionState {
         }
     }
 
-    /// The client is told that it is blocked while the store or the broker holds it up.
+    /// Records whether the store blocks the client. The client is told that it is blocked for as
+    /// long as either the store or the broker blocks it.
     pub fn set_blocked(&mut self, blocked: bool) {
         let changed = std::mem::replace(&mut self.blocked_by_store, blocked) != blocked;
         if !changed || !self.supports_blocked || self.blocked_by_broker {

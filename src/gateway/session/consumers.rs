@@ -1,7 +1,7 @@
-//! Which queue each delivery on a channel comes from. The delivery itself does not say.
+//! Tracks the queue that each delivery on a channel comes from, which the delivery does not name.
 //!
-//! A caught message is published to that queue with the sidecar's rights. So only the broker's
-//! replies are believed, and a request that asks for none is sent as one that does.
+//! An intercepted message is later published to that queue with the sidecar's permissions. So only
+//! the broker's replies are trusted, and the no-wait bit is cleared from the client's requests.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -15,7 +15,7 @@ use crate::amqp::{Close, Frame, Malformed, Reader};
 
 pub const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
 
-/// The states of a lookup, in the order that it goes through them.
+/// The lookup of a channel's reply address (`reply_to.rs`) passes through these states in order.
 #[derive(Debug, Default)]
 pub enum ReplyAddress {
     #[default]
@@ -24,7 +24,7 @@ pub enum ReplyAddress {
     /// The client may publish to the default exchange, so the lookup will not close its channel.
     Permitted,
     Published,
-    /// The return's method has come, and its header is next.
+    /// The method frame of the lookup's return has arrived, and its header frame is next.
     Returning,
     Found(Result<Bytes, Close>),
 }
@@ -43,32 +43,34 @@ pub struct Subscription {
 
 #[derive(Debug, Default)]
 pub struct Consumers {
-    /// Caught deliveries that the broker is still to get an ack for.
+    /// The gateway has yet to ack the intercepted deliveries with these tags.
     pub pending_acks: Vec<u64>,
-    /// The gateway's own gets and cancels, which wait for the channel to be free.
+    /// These bytes are the gateway's own gets and cancels, which wait until the channel is not
+    /// busy.
     pub pending_methods: Vec<u8>,
-    /// What is delivered while a `basic.recover` is under way has gone back to its queue.
+    /// A `basic.recover` is under way, so the broker has requeued whatever arrives until its reply.
     pub is_recovering: bool,
     pub reply_address: ReplyAddress,
-    /// The consumer of direct replies. The gateway never cancels it, as it has no queue to keep them.
+    /// This tag is the direct reply-to consumer's. The gateway never cancels that consumer, because
+    /// it has no queue to keep its replies.
     reply_tag: Option<Bytes>,
     by_tag: HashMap<Bytes, Subscription>,
-    /// Unanswered consumes, each with whether the client waits for the reply.
+    /// This queue has each unanswered consume, and whether the client expects the reply.
     starting: VecDeque<(Subscription, bool)>,
-    /// The same for queue declarations.
+    /// This queue says for each unanswered queue declaration whether the client expects the reply.
     declaring: VecDeque<bool>,
-    /// Unanswered cancels whose reply the client does not wait for.
+    /// These tags have an unanswered cancel whose reply the client does not expect.
     cancelling: HashSet<Bytes>,
     get: Option<Subscription>,
-    /// What an empty queue name stands for.
+    /// An empty queue name stands for this queue.
     last_declared: Bytes,
 }
 
 impl Consumers {
-    /// Gives the frame that the broker gets.
+    /// Records a method from the client, and returns the frame to forward to the broker.
     pub fn on_client<'a>(&mut self, frame: &'a Frame) -> Result<Cow<'a, [u8]>, Interrupt> {
         let (id, mut fields) = methods::read_id(frame)?;
-        // The no-wait bit to clear, in the last byte that was read.
+        // Each arm yields the no-wait bit to clear in the last byte that it has read.
         let no_wait = match id {
             methods::QUEUE_DECLARE => {
                 queue(&mut fields)?;
@@ -87,7 +89,8 @@ impl Consumers {
                     .push_back((Subscription { queue, no_ack }, no_wait == 0));
                 no_wait
             }
-            // The first may have to be sent again, and the replies would change places.
+            // The earlier get may have to be repeated, and the two replies would then change
+            // places.
             methods::GET if self.get.is_some() => return Err(Interrupt::Wait),
             methods::GET => {
                 let queue = self.resolve(queue(&mut fields)?)?;
@@ -95,7 +98,7 @@ impl Consumers {
                 self.get = Some(Subscription { queue, no_ack });
                 0
             }
-            // The broker leaves out a `consume-ok` that a cancel overtakes, and delivers all the same.
+            // The broker omits a `consume-ok` that a cancel overtakes, but still delivers.
             methods::CANCEL if !self.starting.is_empty() => return Err(Interrupt::Wait),
             methods::CANCEL => {
                 let (tag, no_wait) = (fields.short_string()?, fields.u8()? & 1 != 0);
@@ -111,14 +114,14 @@ impl Consumers {
         };
         let mut wire = Cow::Borrowed(&frame.wire()[..]);
         if no_wait != 0 {
-            // The end marker follows the fields.
+            // The unread fields and the frame's end marker follow the byte with the bit.
             let place = wire.len() - 1 - fields.0.len() - 1;
             wire.to_mut()[place] &= !no_wait;
         }
         Ok(wire)
     }
 
-    /// Says whether the client gets the method.
+    /// Records a method from the broker, and returns true if it is to be forwarded to the client.
     pub fn on_broker(&mut self, id: MethodId, mut fields: Reader<'_>) -> Result<bool, Malformed> {
         match id {
             methods::QUEUE_DECLARE_OK => {
@@ -148,7 +151,7 @@ impl Consumers {
         Ok(true)
     }
 
-    /// For an empty tag, the source of the unanswered get.
+    /// Returns the subscription of a consumer tag, or of the unanswered get if the tag is empty.
     pub fn subscription(&self, tag: &[u8]) -> Option<Subscription> {
         match tag {
             b"" => self.get.clone(),
@@ -160,7 +163,7 @@ impl Consumers {
         self.get = None;
     }
 
-    /// The client still waits for the answer to its get.
+    /// Repeats a get whose message was intercepted, because the client still waits for a reply.
     pub fn repeat_get(&mut self, channel: u16) {
         if let Some(subscription) = &self.get {
             methods::put(&mut self.pending_methods, channel, methods::GET, |out| {
@@ -186,12 +189,12 @@ impl Consumers {
         }
     }
 
-    /// Whether the broker has no consumer to deliver to.
+    /// Returns true if the channel has no consumer, apart from one for direct replies.
     pub fn is_empty(&self) -> bool {
         self.by_tag.is_empty() && self.starting.is_empty()
     }
 
-    /// An empty name stands for the queue that was declared last, which the broker may have named.
+    /// Resolves an empty name to the queue that was declared last, which the broker may have named.
     fn resolve(&self, queue: Bytes) -> Result<Bytes, Interrupt> {
         match queue.is_empty() {
             false => Ok(queue),

@@ -8,27 +8,27 @@ use super::interrupt::Interrupt;
 use crate::accept::Entry;
 use crate::amqp::Frame;
 
-/// The message that is on its way in one direction.
+/// A channel has one content state for publishes and one for deliveries.
 #[derive(Debug, Default)]
 pub enum ContentState<T> {
     #[default]
     Idle,
-    /// Its method is kept back until its header says where it goes.
+    /// The method frame is kept until the header frame shows where the message goes.
     AwaitingHeader(Frame),
-    /// It goes on to the other peer, and this much of its body is still to come.
+    /// The message is forwarded to the other peer, and this many body bytes are still to come.
     Forwarding(u64),
-    /// It goes to the store.
+    /// The message is collected for the store.
     Collecting(T),
 }
 
-/// A publish that will be stored, once its body is whole.
+/// A held publish goes to the store instead of the broker, once its body is complete.
 #[derive(Debug)]
 pub struct HeldPublish {
     pub entry: Entry,
     pub body: PartialBody,
 }
 
-/// A delivery that the client does not get.
+/// An intercepted delivery goes to the store instead of the client, once its body is complete.
 #[derive(Debug)]
 pub struct InterceptedDelivery {
     /// This is the delivery tag, unless the client consumes without acks.
@@ -39,7 +39,7 @@ pub struct InterceptedDelivery {
 }
 
 impl<T> ContentState<T> {
-    /// The state once `part` more bytes of a passing body have gone on.
+    /// Returns the state after `part` bytes of the `left` that remained have been forwarded.
     pub fn after(left: u64, part: usize) -> Result<Self, Interrupt> {
         match left.checked_sub(part as u64) {
             Some(0) => Ok(Self::Idle),
@@ -48,8 +48,8 @@ impl<T> ContentState<T> {
         }
     }
 
-    /// Lets `push` add a frame to the message that is being taken. Gives the message and its body
-    /// once that is whole.
+    /// Lets `push` add a frame to the message that is being collected. Returns the message and its
+    /// body once the body is complete.
     pub fn collect(
         &mut self,
         push: impl FnOnce(&mut T) -> Result<Option<Bytes>, Interrupt>,

@@ -1,10 +1,10 @@
-//! The channel that the gateway keeps for itself on a client's connection.
+//! Runs the control channel, which the gateway keeps for itself on a client's connection.
 //!
-//! What is asked here is asked with the client's rights, and a refusal closes none of the client's
-//! channels. It is in a transaction that is never committed, so nothing published on it arrives.
+//! A request on it has the client's permissions, and a refusal closes none of the client's
+//! channels. Its transaction is never committed, so nothing that is published on it is delivered.
 //!
-//! The broker limits how many channels are open, not their numbers. So when the client uses this
-//! channel's number, the channel closes and takes another one.
+//! The broker limits how many channels are open, but not their numbers. So when the client uses the
+//! control channel's number, the control channel closes and takes another number.
 
 use super::interrupt::{FrameResult, Interrupt};
 use crate::amqp::methods::{self, ExchangeMethod, ReplyCode};
@@ -14,18 +14,19 @@ use crate::broker::DryRun;
 #[derive(Clone, Debug)]
 pub enum ControlRequest {
     Change(ExchangeMethod),
-    /// Whether the broker would take all of these.
+    /// The request asks whether the broker would accept all of these publishes.
     DryRun(Vec<DryRun>),
 }
 
 pub type ControlReply = Result<(), Close>;
 
-/// Takes one question at a time.
+/// The control channel carries one request at a time.
 #[derive(Debug)]
 pub struct ControlChannel {
     /// The client has no channel with this number.
     pub number: u16,
-    /// The client's channel that waits for the reply. Without one, the reply is for an errand.
+    /// This channel of the client's waits for the reply, to look up its reply address. Otherwise a
+    /// reply is for a permission check or a control task.
     pub waiting_channel: Option<u16>,
     state: State,
 }
@@ -67,12 +68,12 @@ impl ControlChannel {
         }
     }
 
-    /// Whether the client's input has to wait for the broker's answer on this channel.
+    /// Returns true if the client's input has to wait for the broker's reply on this channel.
     pub fn is_busy(&self) -> bool {
         self.waiting_channel.is_some() || self.state == State::Closing
     }
 
-    /// Closes the channel, waits for that, and then takes a number that `is_free`.
+    /// Closes the channel, waits until it is closed, and then takes a number that `is_free`.
     pub fn renumber(&mut self, is_free: impl Fn(u16) -> bool, out: &mut Vec<u8>) -> FrameResult {
         if self.state != State::Closed {
             self.state = State::Closing;
@@ -86,8 +87,8 @@ impl ControlChannel {
         Ok(())
     }
 
-    /// Whether a method from the broker is for this channel. One that comes ahead of `open-ok` is
-    /// for the client's channel that had the number before.
+    /// Returns true if a method from the broker is for this channel. A method that arrives before
+    /// `channel.open-ok` is for the client's channel that had the number earlier.
     pub fn owns(&self, frame: &Frame) -> bool {
         frame.channel == self.number
             && match self.state {

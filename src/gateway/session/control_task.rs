@@ -9,7 +9,8 @@ use crate::amqp::methods::ExchangeMethod;
 use crate::broker::DryRun;
 use crate::message::Target;
 
-/// Work that takes several steps with the broker or the store. The client's input waits for it.
+/// A control task takes several steps with the broker or the store. The client's input is paused
+/// until the task ends.
 #[derive(Clone, Debug)]
 pub enum ControlTask {
     /// The task checks that xdelay's user may release a body of this size to each of these targets,
@@ -29,7 +30,7 @@ pub enum TaskOutcome {
     ReleaseAllowed(usize),
     MarksAreCurrent,
     Changed,
-    /// The change needs nothing from the gateway after all.
+    /// The change needs nothing from the gateway, so the client's frame is forwarded to the broker.
     Forward,
     Refused(Close),
     Failed(Close),

@@ -1,7 +1,7 @@
-//! A message from the broker: passed on to the client, or caught because it is early.
+//! Forwards a message from the broker to the client, or intercepts it because it is early.
 //!
-//! A release negates `x-delay`. So a delivery that names a delayed exchange, and still asks for a
-//! delay, came round the gateway. It is stored for its queue, and acked in the consumer's place.
+//! A release negates `x-delay`. So a delivery that names a delayed exchange and still asks for a
+//! delay has bypassed the gateway. It is stored for its queue, and acked on the consumer's behalf.
 
 use bytes::Bytes;
 
@@ -21,7 +21,8 @@ use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{Action, Invalid, RequestHeaders, Route, Schedule, death_history, headers};
 use crate::names;
 
-/// A stream keeps a message whatever its consumer does, and other consumers read it too.
+/// This header marks a delivery from a stream, which is never intercepted: a stream keeps a message
+/// whatever its consumer does, and other consumers read it too.
 const STREAM_OFFSET: &str = "x-stream-offset";
 
 impl Channel {
@@ -68,7 +69,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Whether to catch a delivery. It may be asked again for the same one, after a wait.
+    /// Returns the intercepted delivery, or `None` if the delivery is to be forwarded. After an
+    /// interrupt it is called again for the same delivery.
     fn intercept(
         &self,
         method: &Frame,
@@ -96,7 +98,7 @@ impl Channel {
                 "it is a cancel that came round the gateway, and has cancelled nothing: send it through the gateway or to the exchange's front".into(),
             )),
             Ok(_) => return Ok(None),
-            // A release has an `x-delay` that nobody read if `x-delay-until` was given too.
+            // A released message can have an invalid `x-delay` that `x-delay-until` overrode.
             Err(_) if table.get(headers::out::RECEIPT).is_some() => return Ok(None),
             Err(invalid) => Err(invalid),
         };
@@ -110,7 +112,8 @@ impl Channel {
         }
         connection.await_store_for_intercepted()?;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
-        // The broker itself ends a cycle that has no front, and a message is caught only once.
+        // A dead-letter cycle is ignored here: the broker itself ends a cycle that has no front,
+        // and a message is intercepted only once.
         death_history::join_and_flag(table, delivery.exchange);
         let encoded = Bytes::from(properties.encode());
         let bytes = body_bytes.saturating_add(encoded.len() + MESSAGE_OVERHEAD);
@@ -140,7 +143,7 @@ impl Channel {
         if intercepted.is_get {
             self.consumers.repeat_get(self.number);
         }
-        // What can no longer be acked goes back to its queue, and is caught the next time.
+        // A delivery that cannot be acked any more is requeued, and is intercepted the next time.
         let can_ack = self.state == ChannelState::Open
             && !self.consumers.is_recovering
             && !connection.is_broker_closing;
@@ -156,7 +159,8 @@ impl Channel {
     }
 }
 
-/// The header frame that the client gets, unless it is the broker's.
+/// Returns a header frame with the death history restored and the delay widened for Bunny, or
+/// `None` if the client gets the broker's frame unchanged.
 fn amend_header(frame: &Frame, connection: &ConnectionState) -> Option<Vec<u8>> {
     let (body_bytes, encoded) = parse_content_header(frame.payload()).ok()?;
     if !connection.is_bunny && !death_history::may_have_copy(encoded) {
@@ -173,10 +177,12 @@ fn amend_header(frame: &Frame, connection: &ConnectionState) -> Option<Vec<u8>> 
     })
 }
 
-/// The method of a catch or a retry that has come back to its queue, with the exchange that the
-/// message first came through. Frameworks republish to the exchange that a delivery names.
+/// Returns the method frame of an intercepted or retried message that is back in its queue, with
+/// the exchange that the message first came through. Frameworks republish to the exchange that a
+/// delivery names.
 ///
-/// The header is believed only on the sidecar's own way back, where release has set it.
+/// The header with that exchange is trusted only on a delivery from one of the sidecar's own return
+/// exchanges, where release has set it.
 fn restore_original_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> {
     let payload = method.payload();
     let (id, mut fields) = methods::read_id(method).ok()?;
@@ -189,7 +195,7 @@ fn restore_original_exchange(method: &Frame, encoded: &[u8]) -> Option<Vec<u8>> 
     exchange.strip_prefix(names::BACK_PREFIX.as_bytes())?;
 
     let table = Properties::parse(encoded).ok()?.headers;
-    // Without the broker's own word for it, a retry's first exchange may be a publisher's claim.
+    // Unless the broker has recorded a death, a retry's first exchange may be a publisher's claim.
     if table.get_exact(headers::out::ATTEMPT).is_some() {
         table.get_exact(death_history::LAST_DEATH_EXCHANGE)?;
     }

@@ -1,4 +1,4 @@
-//! Handing each frame to its channel, and acting on what comes of it.
+//! Passes each frame to its handler, and acts on the handler's [`Interrupt`].
 
 use super::buffers::BUFFER_BYTES_MAX;
 use super::channel::{Channel, ChannelState};
@@ -11,7 +11,7 @@ use crate::amqp::{Frame, FrameCodec, FrameKind};
 
 impl Session {
     pub(super) fn handle_broker_input(&mut self) {
-        // The broker sends a header of any size, whatever was agreed.
+        // The broker sends a header frame of any size, whatever frame size was negotiated.
         let frame_max = usize::MAX;
         while !self.from_broker.bytes.is_empty() || self.from_broker.waiting_frame.is_some() {
             let frame = match self.from_broker.next(FrameCodec { frame_max }) {
@@ -102,7 +102,8 @@ impl Session {
         Ok(())
     }
 
-    /// The broker says what is wrong with any frame here but `channel.open`.
+    /// Forwards a frame for a channel that is not open, and creates the channel if the frame is
+    /// `channel.open`. The broker reports the error for any other frame.
     fn on_unopened_channel(&mut self, frame: &Frame, is_open: bool) -> FrameResult {
         let (connection, number) = (&mut self.connection, frame.channel);
         if is_open && self.channels.len() >= connection.channel_max.into() {

@@ -1,7 +1,7 @@
-//! From `connection.start` to `connection.open-ok`.
+//! Forwards the handshake, from `connection.start` to `connection.open-ok`.
 //!
-//! The gateway changes two things: it hides some mechanisms, and it keeps one of the channels
-//! that the broker allows for itself.
+//! The gateway hides some login mechanisms, limits the frame size, and keeps one of the channels
+//! that the broker allows for its control channel.
 
 use bytes::BytesMut;
 
@@ -15,7 +15,7 @@ use crate::amqp::methods::{self, ConnectionStart, ReplyCode, Tuning};
 use crate::amqp::{Frame, Method, Table, Value};
 use crate::broker::is_node_specific;
 
-/// The frame size that is offered when the broker sets no limit, or a higher one.
+/// The gateway offers this frame size when the broker sets no limit, or a higher one.
 const FRAME_MAX: u32 = 4 << 20;
 
 impl ConnectionState {
@@ -97,7 +97,7 @@ impl ConnectionState {
         Ok(())
     }
 
-    /// Keeps a close from the client while another node may still take its connection.
+    /// Withholds the broker's close from the client while another node may still accept the login.
     pub(super) fn await_other_node(&mut self, close: &Frame) -> FrameResult {
         self.needs_other_node = self.login.is_some()
             && matches!(self.phase, HandshakePhase::Tune | HandshakePhase::OpenOk)
@@ -136,7 +136,7 @@ impl ConnectionState {
 }
 
 impl Session {
-    /// The login that the present node has refused, and that another one may take.
+    /// Returns the login that the current node has refused, if another node may accept it.
     pub fn refused_login(&self) -> Option<&Login> {
         self.connection
             .login
@@ -144,8 +144,8 @@ impl Session {
             .filter(|_| self.connection.needs_other_node)
     }
 
-    /// Takes another node's answer to that login, if there is one. Says whether the session goes on
-    /// with that node. If it does not, the client gets the refusal.
+    /// Takes another node's reply to the refused login, if there is one. Returns true if the
+    /// session continues with that node. Otherwise the client gets the first node's refusal.
     pub fn on_other_node(&mut self, answer: Option<BytesMut>) -> bool {
         self.connection.login = None;
         let Some(bytes) = answer.filter(|_| !self.connection.is_broker_closing) else {

@@ -7,18 +7,18 @@ use crate::amqp::{Close, Malformed};
 
 pub type FrameResult = Result<(), Interrupt>;
 
-/// Why a frame is not done with.
+/// An interrupt says why a frame could not be handled, and what happens to it next.
 #[derive(Debug)]
 pub enum Interrupt {
-    /// It is handled again after the next event.
+    /// The frame is handled again at the next call of `Session::advance`.
     Wait,
-    /// It waits for the outcome of this.
+    /// The frame waits for the outcome of this control task.
     RunTask(Box<ControlTask>),
     /// The frame waits for this permission check.
     Authorize(Box<PermissionCheck>),
-    /// It closes its channel.
+    /// The frame's channel is closed with this error.
     Refuse(Close),
-    /// It closes the connection.
+    /// The connection is closed with this error.
     Abort(Close),
 }
 

@@ -1,31 +1,32 @@
-//! Keeping the gateway's own standing with the broker from rubbing off on its clients.
+//! Keeps clients from logging in with privileges that belong to the gateway.
 //!
-//! The broker sees the gateway's address and certificate. It checks the password itself.
+//! The broker sees the gateway's address and certificate, not the client's. The broker still checks
+//! the client's password itself.
 
 use bytes::Bytes;
 
 use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Close, Table};
 
-/// Who may log in over one connection.
+/// A login policy decides who may log in over one connection.
 #[derive(Clone, Debug, Default)]
 pub struct LoginPolicy {
-    /// Set when the client is on another host, and the broker would take it for a local one: the
-    /// users that only local clients may be.
+    /// These users may log in only from the broker's host. The field is set when the client is on
+    /// another host and the broker would take it for a local client.
     pub local_users: Option<Vec<String>>,
 }
 
-/// A client's side of the handshake so far. It has the password, and so no `Debug`.
+/// A login is the client's side of the handshake so far. It has the password, and so no `Debug`.
 #[derive(Clone)]
 pub struct Login {
     pub mechanism: Bytes,
     pub response: Bytes,
-    /// The frames for the broker, in groups that each get one method in answer.
+    /// These frames are for the broker, which replies to each group with one method.
     pub requests: Vec<Vec<u8>>,
 }
 
 impl LoginPolicy {
-    /// Only those whose user can be read, and that do not rest on a certificate.
+    /// Returns true for a mechanism that uses no certificate and cannot hide a local-only user.
     pub fn allows_mechanism(&self, mechanism: &[u8]) -> bool {
         match mechanism {
             b"PLAIN" | b"AMQPLAIN" => true,
@@ -51,7 +52,7 @@ impl LoginPolicy {
     }
 }
 
-/// Whether a broker could read this user from the response. Versions differ in how lax they are.
+/// Returns true if any broker version could read this user from the response.
 fn may_name(mechanism: &[u8], response: &[u8], user: &[u8]) -> bool {
     if mechanism == b"PLAIN" {
         let mut all_but_the_password = response.rsplit(|&byte| byte == 0).skip(1);
@@ -62,7 +63,7 @@ fn may_name(mechanism: &[u8], response: &[u8], user: &[u8]) -> bool {
     })
 }
 
-/// Whether the client's properties say that it understands `connection.blocked`.
+/// Returns what the client's properties say about its support for `connection.blocked`.
 pub fn supports_blocked(properties: &Table<'_>) -> Option<bool> {
     let capabilities = properties.get_exact("capabilities")?.as_table()?;
     Some(*capabilities.get_exact("connection.blocked")?.data == [1])

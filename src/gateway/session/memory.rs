@@ -1,4 +1,4 @@
-//! What a session tells its driver about memory, and what it gives back.
+//! Tells the driver when to read and how much memory the session needs, and frees unused memory.
 
 use std::task::Waker;
 
@@ -9,12 +9,13 @@ use super::state::Session;
 use crate::gateway::memory_budget::{MemoryNeed, MemoryUse};
 use crate::store::Health;
 
-/// What may wait for the client beside deliveries: confirms, and other replies of the gateway's own.
+/// The gateway's own replies, such as confirms, may exceed the client's output limit by this much.
 const REPLY_BYTES: usize = 256 << 10;
 
 impl Session {
-    /// Until this is called, bodies are collected in memory without a limit. The `waker` asks for
-    /// [`Self::advance`] when the temporary file has finished something.
+    /// Sets where bodies are collected. Until then they are collected in memory without a limit.
+    /// The `waker` asks for [`Self::advance`] when a read or write of the temporary file has
+    /// finished.
     pub fn collect_bodies_in(&mut self, buffers: BodyBuffers, waker: Waker) {
         self.connection.body_buffers = Some((buffers, waker));
     }
@@ -30,16 +31,17 @@ impl Session {
         }
     }
 
-    /// How much it may hold for this purpose. Until it is told, that has no limit.
+    /// Sets how many bytes the session may hold for this use. Until then there is no limit.
     pub fn on_memory_budget(&mut self, memory_use: MemoryUse, bytes: usize) {
         self.connection.budget_bytes[memory_use as usize] = bytes;
     }
 
-    /// Whether to read from the client, and from the broker.
+    /// Returns whether to read from the client, and whether to read from the broker.
     pub fn wants_input(&self) -> (bool, bool) {
-        // Reading ahead of a frame that waits shows a hang-up, lets a client that reads between its
-        // writes get on, and lets one check of rights serve many publishes. Hundreds of connections
-        // may be waiting for memory or for their first check, and those read nothing.
+        // Reading past a waiting frame detects a hang-up, unblocks a client that reads only between
+        // its writes, and lets one permission check serve many publishes. A connection that waits
+        // for memory or for its first check does not read ahead, because there may be hundreds of
+        // them.
         let connection = &self.connection;
         let reads_ahead = connection.blocked_by_store
             || connection.to_client.ready.len() >= BUFFER_BYTES_MAX
@@ -49,9 +51,9 @@ impl Session {
         (from_client, self.from_broker.wants_input(0))
     }
 
-    /// Whether the client's input waits until some of its output is taken away, because the
-    /// broker's reply is behind deliveries that the client has not read. A client that reads only
-    /// between its writes would never get on unless the driver kept that output somewhere.
+    /// Returns true if the client's input waits for a reply that is behind deliveries which the
+    /// client has not read. A client that reads only between its writes would then deadlock, unless
+    /// the driver moves that output to the temporary file.
     pub fn needs_read_ahead(&self) -> bool {
         if self.connection.to_client.ready.len() < BUFFER_BYTES_MAX
             || self.connection.blocked_by_store
@@ -71,7 +73,7 @@ impl Session {
             || (waiting.is_some() && !self.can_buffer_replies())
     }
 
-    /// Whether nothing moves in either direction until the client reads.
+    /// Returns true if nothing moves in either direction until the client reads.
     pub fn is_stuck(&self) -> bool {
         self.needs_read_ahead() && !self.wants_input().0 && !self.connection.blocked_by_broker
     }
@@ -80,7 +82,8 @@ impl Session {
         self.connection.to_client.len() < BUFFER_BYTES_MAX + self.connection.frame_max + REPLY_BYTES
     }
 
-    /// How much it keeps for a client that has hung up, if that waits for a store that is full or away.
+    /// Returns the bytes kept for a client that has hung up, while the store is full or
+    /// unavailable.
     pub fn abandoned_bytes(&self) -> Option<usize> {
         let connection = &self.connection;
         let waits = connection.blocked_by_store || self.from_broker.waiting_frame.is_some();
@@ -98,7 +101,7 @@ impl Session {
         }
     }
 
-    /// Whether [`Self::on_tick`] and [`Self::advance`] have something to do even if no input comes.
+    /// Returns true if [`Self::on_tick`] and [`Self::advance`] have work even without new input.
     pub fn needs_ticks(&self) -> bool {
         let connection = &self.connection;
         connection.awaits_body_buffer
@@ -107,10 +110,11 @@ impl Session {
             || self.may_miss_hang_up()
     }
 
-    /// `is_quiet` says that neither peer has sent anything since the last tick.
+    /// Probes for a hang-up, and frees memory if `is_quiet`, which means that neither peer has sent
+    /// anything since the last tick.
     pub fn on_tick(&mut self, is_quiet: bool) {
         if self.may_miss_hang_up() && self.connection.to_client.len() == 0 {
-            // The write fails if the client has gone.
+            // Writing the heartbeat fails if the client has hung up.
             self.connection.to_client.send_heartbeat();
         }
         if !is_quiet {
@@ -129,7 +133,7 @@ impl Session {
         }
     }
 
-    /// The end of the client's stream is behind input that has to stay unread for now.
+    /// Returns true if a hang-up would go unnoticed, because the client's input is not being read.
     fn may_miss_hang_up(&self) -> bool {
         self.connection.blocked_by_store && !self.wants_input().0 && !self.has_lost_client()
     }

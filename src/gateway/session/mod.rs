@@ -1,13 +1,11 @@
-//! One client's connection, as a state machine without I/O. Only a large body may pass through a file.
+//! Handles one client's connection, as a state machine without I/O. The only exception is that a
+//! large body may pass through the temporary file.
 //!
-//! Its driver fills the two inboxes, reports events, calls [`Session::advance`], and carries out
-//! what the session then has for the two peers, the store and the errands.
-//!
-//! Invariants:
-//! - Each side's frames are handled in order. One that cannot be handled yet holds up its side.
-//! - The client hears that a message is safe, and the broker gets a later ack, commit or close, only
-//!   once that message is durable.
-//! - Every buffer has a bound, past which the session asks for no more input.
+//! The session keeps these invariants:
+//! - Each peer's frames are handled in order. A frame that has to wait blocks the ones behind it.
+//! - The client is told that a message is safe, and the broker gets a later ack, commit or close,
+//!   only once that message is durable.
+//! - Every buffer has a limit, past which the session asks for no more input.
 
 mod authorize;
 mod body;
@@ -49,7 +47,8 @@ pub use control_task::{ControlTask, TaskOutcome};
 pub use login::{Login, LoginPolicy};
 pub use state::Session;
 
-/// What a peer did in one heartbeat period.
+/// The driver reports with this type whether it has read bytes from a peer (`has_sent`) and written
+/// bytes to it (`has_received`) in one heartbeat interval.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PeerActivity {
     pub has_sent: bool,
@@ -57,7 +56,7 @@ pub struct PeerActivity {
 }
 
 impl Session {
-    /// Handles all the input that it can.
+    /// Handles frames from both input buffers until each is used up or has a frame that must wait.
     pub fn advance(&mut self, now: Now) {
         let connection = &mut self.connection;
         connection.now = now;
@@ -71,7 +70,7 @@ impl Session {
         self.advance_shutdown();
     }
 
-    /// What to write to the client, and to the broker. The driver takes away what it writes.
+    /// Returns the output for the client and for the broker. The driver removes what it writes.
     pub fn output(&mut self) -> (&mut Vec<u8>, &mut Vec<u8>) {
         (
             &mut self.connection.to_client.ready,
@@ -79,7 +78,8 @@ impl Session {
         )
     }
 
-    /// The next batch to store. Report each with [`Self::on_durable`], in order.
+    /// Returns the next batch to store. The driver reports each with [`Self::on_durable`], in
+    /// order.
     pub fn take_commit(&mut self) -> Option<Commit> {
         self.connection.commits.take()
     }
@@ -96,8 +96,9 @@ impl Session {
         self.connection.health = health;
     }
 
-    /// Call it after reading input. On a shared store the marks are not current while another
-    /// instance could have told a client of one that this instance has not heard of.
+    /// Takes the state of the marks, which the driver reports after each read. On a shared store
+    /// the marks are not current while another instance may have told a client of a mark that this
+    /// instance has not seen.
     pub fn on_marks(&mut self, are_current: bool, have_changed: bool) {
         self.connection.marks_are_current = are_current;
         if have_changed {
@@ -105,7 +106,7 @@ impl Session {
         }
     }
 
-    /// Report its outcome with [`Self::on_task_outcome`].
+    /// Returns the next control task to run. Its outcome goes to [`Self::on_task_outcome`].
     pub fn take_task(&mut self) -> Option<ControlTask> {
         self.next_task.take()
     }
@@ -131,7 +132,7 @@ impl Session {
         }
     }
 
-    /// The exchange of which a delivery needs to know whether it is still the plugin's.
+    /// Returns the exchange for which a waiting delivery needs a plugin check.
     pub fn pending_plugin_check(&self) -> Option<&Target> {
         self.connection.pending_plugin_check.as_ref()
     }
@@ -144,13 +145,13 @@ impl Session {
         }
     }
 
-    /// How often to call [`Self::send_heartbeats`], once that is known.
+    /// Returns how often to call [`Self::send_heartbeats`], once heartbeats have been negotiated.
     pub fn heartbeat_interval(&self) -> Option<Duration> {
         let seconds = self.connection.heartbeat_seconds;
         (seconds > 0).then(|| Duration::from_secs(seconds.into()) / 3)
     }
 
-    /// Sends a heartbeat for a peer whose frames the gateway has kept from the other one.
+    /// Sends a heartbeat on behalf of a live peer if none of its frames has reached the other peer.
     pub fn send_heartbeats(&mut self, client: PeerActivity, broker: PeerActivity) {
         let is_client_alive = client.has_sent || self.from_client.waiting_frame.is_some();
         if is_client_alive && !broker.has_received && self.connection.to_broker.ready.is_empty() {
@@ -170,8 +171,7 @@ impl Session {
         self.connection.blocked_by_store
     }
 
-    /// The errors that the gateway has given, and how many publishes it has passed on, since the
-    /// last call.
+    /// Returns the gateway's refusals and the number of forwarded publishes since the last call.
     pub fn take_report(&mut self) -> (Vec<Close>, u64) {
         let refusals = std::mem::take(&mut self.connection.refusals);
         let forwarded = std::mem::take(&mut self.connection.forwarded_publishes);

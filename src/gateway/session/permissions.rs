@@ -1,4 +1,4 @@
-//! The publishes that the broker has lately said it would take from this client.
+//! Caches the publishes that have recently passed the permission check of `authorize.rs`.
 
 use std::time::{Duration, Instant};
 
@@ -10,26 +10,26 @@ use crate::broker::{DryRun, PermissionCache};
 use crate::gateway::mark_cache::MarkCache;
 
 const PERMISSION_CACHE_TTL: Duration = Duration::from_secs(2);
-/// While the client is behind with its reading, the broker's next answer would wait behind its
-/// deliveries. The broker's own channels remember a permission for this long.
+/// This TTL applies while the client reads slowly, because the reply to a dry run would wait behind
+/// its deliveries. The broker's own channels cache a permission for as long.
 const CONGESTED_CACHE_TTL: Duration = Duration::from_secs(60);
-/// A probe's `CC` header may fill a frame, so the limit is on bytes.
+/// A dry run's `CC` header may fill a frame, so the cache is limited in bytes and not in entries.
 const CACHE_BYTES_MAX: usize = 2 << 20;
 const LOOK_AHEAD_BYTES: usize = 256 << 10;
 
-/// What has to be asked before a publish is held.
+/// A permission check has the dry runs that must succeed before a publish is held.
 #[derive(Clone, Debug)]
 pub struct PermissionCheck {
     pub body_bytes: usize,
     pub needed: Vec<DryRun>,
-    /// For the publishes that wait behind this one, so that one round trip serves them all.
+    /// These dry runs are for later publishes, so that one round trip serves them all.
     pub ahead: Vec<DryRun>,
 }
 
 #[derive(Debug, Default)]
 pub struct Permissions {
     cache: PermissionCache<DryRun, (), CACHE_BYTES_MAX>,
-    /// The largest body that the sidecar is known to be able to release.
+    /// The sidecar is known to be able to release a body of up to this size.
     largest_body: usize,
 }
 
@@ -62,7 +62,7 @@ impl Permissions {
         self.cache.expire(now, ttl);
     }
 
-    /// Adds the publishes to delayed exchanges in `unread` that are not proven.
+    /// Fills `check.ahead` with the uncached publishes to delayed exchanges that are in `unread`.
     pub fn look_ahead(
         &self,
         check: &mut PermissionCheck,
@@ -79,7 +79,7 @@ impl Permissions {
             let Ok(Method::Publish(publish)) = Method::parse(method.payload()) else {
                 return None;
             };
-            // For a key that is not UTF-8 the broker would close the connection, ahead of time.
+            // A key that is not UTF-8 would make the broker close the connection too early.
             str::from_utf8(publish.routing_key).ok()?;
             marks.delayed_target(publish.exchange)?;
             let properties =

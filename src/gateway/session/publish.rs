@@ -1,4 +1,4 @@
-//! A client's publish: passed on to the broker, or held for the store.
+//! Decides whether a client's publish is forwarded to the broker or held for the store.
 
 use std::hash::BuildHasher;
 
@@ -22,9 +22,9 @@ use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
 use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, headers};
 
-/// How a header frame starts: with the class `basic`, and a weight of zero.
+/// A header frame's payload starts with the class `basic` and a weight of zero.
 const BASIC_HEADER: &[u8] = &[0, 60, 0, 0];
-/// How many exchanges a channel remembers having passed publishes on to.
+/// A channel remembers at most this many exchanges to which it has forwarded publishes.
 const EXCHANGES_MAX: usize = 128;
 
 impl Channel {
@@ -80,9 +80,11 @@ impl Channel {
         self.forward_content(header, body_bytes, 0, connection)
     }
 
-    /// The broker drops what follows a publish that it refuses. Waiting for its verdict on each one
-    /// would cost a round trip a message, so a held publish waits only behind the likeliest to be
-    /// refused: the first to an exchange. A transaction waits for all of them at its commit.
+    /// Waits for a fence if the channel has just forwarded its first publish to an exchange.
+    ///
+    /// The broker drops what follows a publish that it refuses, so a held publish should not be
+    /// stored either. A fence for every forwarded publish would cost a round trip each, so only the
+    /// likeliest to be refused gets one. A transaction waits for all its publishes at its commit.
     fn await_first_publishes(&mut self, connection: &mut ConnectionState) -> FrameResult {
         let must_wait = self.has_new_exchange || self.fence == Fence::Sent;
         if must_wait && !self.is_transactional() {
@@ -105,7 +107,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Whether to hold a publish. It may be asked again for the same one, after a wait.
+    /// Returns the held publish, or `None` if the publish is to be forwarded. After an interrupt it
+    /// is called again for the same publish.
     fn decide_publish(
         &mut self,
         [method, header]: [&Frame; 2],
@@ -184,7 +187,8 @@ impl Channel {
         }
     }
 
-    /// Gives the memory that the message takes.
+    /// Refuses a message that is too large, and otherwise returns the bytes that it takes in a
+    /// batch.
     fn check_size(
         &self,
         header_bytes: usize,

@@ -1,10 +1,10 @@
-//! Finding the address that `amq.rabbitmq.reply-to` stands for on one of the client's channels.
+//! Finds the address that `amq.rabbitmq.reply-to` stands for on one of the client's channels.
 //!
-//! The broker makes up an address for each reply consumer, and puts it into `reply_to` when a request
-//! is published on that consumer's channel. A held request is released on another connection, so it
-//! is stored with the address in place. To learn it, the gateway publishes an empty, mandatory and
-//! unroutable message on the client's channel, and reads the return. The client sees neither that
-//! return nor its confirm.
+//! The broker generates an address for each reply consumer, and puts it into `reply_to` when a
+//! request is published on that consumer's channel. A held request is released on another
+//! connection, so it is stored with the address in place. To learn the address, the gateway
+//! publishes an empty, mandatory and unroutable message on the client's channel, and reads the
+//! return. The client sees neither that return nor its confirm.
 
 use bytes::Bytes;
 
@@ -18,7 +18,8 @@ use crate::amqp::{Frame, FrameKind, Malformed, Properties, Property, Publish};
 use crate::amqp::{parse_content_header, put_header};
 use crate::broker::DryRun;
 
-/// No queue can have this name, since the broker lets nobody declare one that starts with `amq.`.
+/// The lookup is unroutable, because the broker lets nobody declare a queue that starts with
+/// `amq.`.
 const LOOKUP: Publish<'static> = Publish {
     exchange: b"",
     routing_key: b"amq.xdelay.reply-to",
@@ -34,7 +35,7 @@ impl Channel {
         self.look_up_reply_address(connection)?;
         let cause = match &self.consumers.reply_address {
             ReplyAddress::Found(found) => return found.clone().map_err(Interrupt::Refuse),
-            // Every version of the broker has these words for it.
+            // Every version of the broker uses this text for the error.
             ReplyAddress::NoConsumer => "fast reply consumer does not exist",
             _ => {
                 "for a delayed request, consume from amq.rabbitmq.reply-to before the first publish or ack of the transaction"
@@ -43,7 +44,7 @@ impl Channel {
         Err(Interrupt::precondition_failed(cause))
     }
 
-    /// Waits until the lookup is over, unless none is needed or possible.
+    /// Waits until the lookup is over, unless no lookup is needed or possible.
     pub fn look_up_reply_address(&mut self, connection: &mut ConnectionState) -> FrameResult {
         match (&self.consumers.reply_address, &self.mode) {
             (ReplyAddress::NoConsumer | ReplyAddress::Found(_), _) => return Ok(()),
@@ -78,7 +79,7 @@ impl Channel {
         };
     }
 
-    /// Says whether a frame from the broker belongs to the lookup's return.
+    /// Consumes a broker's frame that belongs to the lookup's return, and returns true if it did.
     pub fn take_lookup_return(&mut self, frame: &Frame) -> Result<bool, Malformed> {
         let address = &mut self.consumers.reply_address;
         *address = match (&*address, frame.kind) {

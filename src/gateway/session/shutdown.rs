@@ -1,4 +1,5 @@
-//! The ways that a session ends. In each, what was accepted is stored first.
+//! Ends a session. The messages that it has accepted are stored first, unless the store or the
+//! broker has failed.
 
 use super::buffers;
 use super::connection::HandshakePhase;
@@ -20,7 +21,7 @@ impl Session {
         self.shutdown.client_is_lost || self.from_client.ended
     }
 
-    /// Closes the connection now. What the client has sent, and is not handled yet, is dropped.
+    /// Closes the connection now, and drops the client's frames that have not been handled.
     pub fn abort(&mut self, close: Close) {
         self.send_close(close);
         self.shutdown.ignores_client = true;
@@ -29,8 +30,8 @@ impl Session {
         self.close_broker_connection();
     }
 
-    /// Aborts when the store or the broker cannot be relied on. The broker gets nothing that waits
-    /// for the store, so it puts back what the client had acked.
+    /// Aborts when the store or the broker has failed. The frames that wait for the store are
+    /// dropped, so the broker requeues the deliveries that they would have acked.
     pub fn fail(&mut self, close: Close) {
         self.abort(close);
         self.connection.commits = buffers::PendingCommits::default();
@@ -39,19 +40,19 @@ impl Session {
         self.from_broker.ended = true;
     }
 
-    /// Whether it only waits for a peer to finish, which deserves no more than a moment.
+    /// Returns true if the session only waits for a peer to finish, which gets a short timeout.
     pub fn is_closing(&self) -> bool {
         self.connection.to_client.is_closed || self.from_broker.ended
     }
 
-    /// Whether the client has gone, and all that it sent is in the output or the store.
+    /// Returns true if the client's stream has ended, and all that it sent is written or durable.
     pub fn has_no_more_for_broker(&self) -> bool {
         self.from_client.is_drained()
             && self.connection.commits.last_unstored().is_none()
             && self.connection.to_broker.len() == 0
     }
 
-    /// Whether nothing is left to do but to write the output.
+    /// Returns true if nothing is left to do but to write the output.
     pub fn is_finished(&self) -> bool {
         (self.shutdown.broker_is_done || self.from_broker.is_drained())
             && self.connection.commits.last_unstored().is_none()
@@ -74,14 +75,14 @@ impl Session {
         if self.connection.is_broker_closing {
             return;
         }
-        // A delivery that needs no ack is lost if the client does not get it.
+        // Consumers are cancelled, because a delivery without an ack is lost if it is not written.
         if self.connection.is_stopping || self.shutdown.client_is_lost {
             for channel in self.channels.values_mut() {
                 channel.consumers.cancel_all(channel.number);
                 channel.send_pending_acks(&mut self.connection);
             }
         }
-        // The client's answer comes behind all that it has published without confirms.
+        // The client's `close-ok` arrives after all its publishes, even those without confirms.
         if self.connection.is_stopping && self.channels.values().all(|it| it.is_settled()) {
             self.send_close(Self::stopping_error());
         }
@@ -91,7 +92,7 @@ impl Session {
         ReplyCode::ConnectionForced.because("xdelay is stopping")
     }
 
-    /// `is_request` tells a close from the answer to one.
+    /// Handles the client's `connection.close` if `is_request`, and otherwise its `close-ok`.
     pub(super) fn on_client_close(&mut self, frame: &Frame, is_request: bool) {
         if std::mem::take(&mut self.shutdown.awaits_client) {
             if is_request {

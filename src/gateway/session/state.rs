@@ -1,5 +1,4 @@
-//! Defines the state of a session, and how a frame of the client's starts and stops waiting for a
-//! control task.
+//! Defines the state of a session, and pauses and resumes the client's input for control tasks.
 
 use foldhash::HashMap;
 
@@ -18,11 +17,11 @@ pub struct Session {
     pub from_client: InputBuffer,
     pub from_broker: InputBuffer,
     pub(super) connection: ConnectionState,
-    /// A map has room for at least four entries, and most connections have one channel.
+    /// The channels are boxed because a map allocates four entries, and most clients use one.
     pub(super) channels: HashMap<u16, Box<Channel>>,
     pub(super) next_task: Option<ControlTask>,
     pub(super) awaits_task: bool,
-    /// The client's waiting frame is the header of a publish that this check has to allow.
+    /// While this check runs, the client's waiting frame is the header of the publish to authorize.
     pub(super) permission_check: Option<Box<PermissionCheck>>,
     pub(super) control_reply: Option<ControlReply>,
     pub(super) shutdown: Shutdown,
@@ -30,16 +29,16 @@ pub struct Session {
 
 #[derive(Debug, Default)]
 pub struct Shutdown {
-    /// What the client sends may not even be frames any more.
+    /// The client's input is dropped unparsed, because it may no longer consist of frames.
     pub ignores_client: bool,
-    /// The gateway has closed the connection, and the client has not answered.
+    /// The gateway has sent `connection.close` to the client, which has not replied.
     pub awaits_client: bool,
-    /// The broker's answer to a close is for the gateway.
+    /// The gateway has sent its own `connection.close` to the broker.
     pub sent_close_to_broker: bool,
     pub broker_is_done: bool,
-    /// The client has sent a close, and got the answer.
+    /// The client has sent `connection.close` and has been given the reply.
     pub closed_by_client: bool,
-    /// Nothing reaches the client any more, though what it sent may still wait for the store.
+    /// No output reaches the client any more, though its publishes may still wait for the store.
     pub client_is_lost: bool,
 }
 
@@ -58,7 +57,8 @@ impl Session {
         }
     }
 
-    /// Asks the broker on an errand's behalf. The answer comes from [`Self::take_control_reply`].
+    /// Sends a request on the control channel. The reply to a control task's request comes from
+    /// [`Self::take_control_reply`].
     pub fn send_control_request(&mut self, request: &ControlRequest) {
         let connection = &mut self.connection;
         connection
@@ -81,8 +81,8 @@ impl Session {
         self.permission_check = None;
     }
 
-    /// Finishes the frame that waited for a control task or a permission check. The cached marks are
-    /// dropped, because the outcome may mean that an exchange has changed.
+    /// Finishes the frame that waited for a control task or a permission check. The cached marks
+    /// are dropped, because the outcome may mean that an exchange has changed.
     pub(super) fn finish_waiting_frame(&mut self, outcome: TaskOutcome) {
         self.connection.marks.clear();
         if let Some(frame) = self.from_client.waiting_frame.take() {
@@ -90,7 +90,7 @@ impl Session {
         }
     }
 
-    /// Ends a frame of the client's that was not simply handled.
+    /// Refuses, forwards or answers a client's frame, as `outcome` says.
     pub(super) fn finish_frame(&mut self, frame: &Frame, outcome: TaskOutcome) {
         let connection = &mut self.connection;
         connection.set_blocked(false);

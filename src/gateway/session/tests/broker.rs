@@ -1,4 +1,4 @@
-//! A broker that is as strict as RabbitMQ, and checks that an ack never costs a message.
+//! Simulates a broker that is as strict as RabbitMQ, and checks that an ack never loses a message.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ pub const ROLLBACK_OK: MethodId = (90, 31);
 pub struct Broker {
     pub out: Vec<u8>,
     pub unread: BytesMut,
-    /// How many of the messages that it delivered early were acked.
+    /// The gateway has acked this many of the messages that the broker delivered early.
     pub acked_early: usize,
     channels: BTreeMap<u16, BrokerChannel>,
     last_number: u64,
@@ -22,13 +22,13 @@ struct BrokerChannel {
     is_closing: bool,
     is_consuming: bool,
     is_committing: bool,
-    /// Whether the publish that is coming in will be refused, and its content.
+    /// This field says whether the incoming publish will be refused, and assembles its content.
     incoming: Option<(bool, ContentAssembler)>,
     published: u64,
-    /// By confirm number, whether each is acked.
+    /// This map says for each confirm number whether the publish will be acked or nacked.
     unconfirmed: BTreeMap<u64, bool>,
     delivered: u64,
-    /// By tag, each message and whether it is early.
+    /// This map has the message number of each delivery tag, and whether the message is early.
     unacked: BTreeMap<u64, (u64, bool)>,
     acked: BTreeMap<u64, (u64, bool)>,
 }
@@ -50,7 +50,7 @@ impl Broker {
         self.out.is_empty() && !self.channels.values().any(awaits_ack)
     }
 
-    /// Confirms in any order, finishes commits, and with `busy` delivers.
+    /// Sends confirms in any order and finishes commits. With `busy`, it also delivers a message.
     pub fn act(&mut self, random: &mut Rng, busy: bool) {
         let Some((&channel, state)) = random.choice(&mut self.channels) else {
             return;

@@ -1,25 +1,27 @@
-//! A client that does all sorts on a few channels, and checks what it is told.
+//! Simulates a client that sends random methods on a few channels, and checks every reply.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
 use crate::amqp::{Acknowledgement, ContentAssembler, Method};
 
-/// The last two are the numbers that the gateway takes first for its own channel.
+/// The last two channel numbers are those that the gateway takes first for its control channel.
 const CHANNELS: [u16; 3] = [1, u16::MAX, u16::MAX - 1];
 
 pub struct Client {
     pub out: Vec<u8>,
     pub unread: BytesMut,
     pub refusals: usize,
-    /// By the number of a delivered message, the delayed copy that was published ahead of its ack.
+    /// This map has, for each delivered message, the delayed copy that was published before its
+    /// ack.
     pub copies: BTreeMap<u64, u64>,
     channels: BTreeMap<u16, ClientChannel>,
     last_number: u64,
-    /// Delayed messages that the client has been told are safe, and that it has taken back.
+    /// The client has been told that these delayed messages are safe. Those in `discarded` were
+    /// never committed, and must not be stored.
     promised: Vec<u64>,
     discarded: Vec<u64>,
-    /// The delivery whose content is coming in.
+    /// This field has the channel, the tag and the content so far of the incoming delivery.
     incoming: Option<(u16, u64, ContentAssembler)>,
     is_closing: bool,
 }
@@ -27,21 +29,21 @@ pub struct Client {
 #[derive(Default)]
 struct ClientChannel {
     mode: Option<MethodId>,
-    /// The reply that it waits for, and sends nothing until.
+    /// The client sends nothing on the channel until this reply arrives.
     awaited: Option<MethodId>,
-    /// It has sent something that will be refused.
+    /// The client has sent a publish that will be refused.
     expects_refusal: bool,
     published: u64,
-    /// By confirm number, each message and whether it is delayed.
+    /// This map has the message of each confirm number, and whether the message is delayed.
     unconfirmed: BTreeMap<u64, (u64, bool)>,
-    /// Delayed messages that a commit or a close will vouch for.
+    /// The reply to a commit or a close will settle these delayed messages.
     unsettled: Vec<u64>,
-    /// By tag.
+    /// This map has the message number of each unacked delivery tag.
     deliveries: BTreeMap<u64, u64>,
 }
 
 impl Client {
-    /// It sends its whole handshake at once.
+    /// Returns a client that sends its whole handshake at once.
     pub fn new() -> Self {
         let mut out = Vec::new();
         methods::put(&mut out, 0, methods::CONNECTION_START_OK, |out| {
@@ -105,7 +107,7 @@ impl Client {
                 let (tag, original) = state.deliveries.pop_first().unwrap();
                 let copy = self.publish(channel, &key, delay, bytes);
                 self.copies.insert(original, copy);
-                // After a rollback, a `multiple` would cover what was acked in vain.
+                // After a rollback, a `multiple` would also cover the acks that were rolled back.
                 let multiple =
                     random.bool() && self.channels[&channel].mode != Some(methods::TX_SELECT);
                 let requeue = false;
@@ -138,7 +140,7 @@ impl Client {
         self.is_closing = true;
     }
 
-    /// Whether it has every answer that it is owed.
+    /// Returns true if the client has sent all its output and has every reply that it expects.
     pub fn has_all_replies(&self) -> bool {
         let is_answered = |it: &ClientChannel| {
             it.awaited.is_none() && it.unconfirmed.is_empty() && !it.expects_refusal

@@ -1,4 +1,4 @@
-//! A session between a made-up client, broker and store, which take turns in a seeded order.
+//! Tests a session with a simulated client, broker and store, which take turns in a seeded order.
 
 mod broker;
 mod client;
@@ -23,16 +23,16 @@ use client::Client;
 
 const FRAME_MAX: usize = 4096;
 const DELAYED: &[u8] = b"later";
-/// The broker refuses a publish with this key.
+/// The simulated broker refuses a publish with this routing key.
 const FORBIDDEN: &[u8] = b"forbidden";
 
-/// What the three parties know between them. A message is known by its number.
+/// The ground truth records what has really happened to each message, by the message's number.
 #[derive(Default)]
 struct GroundTruth {
-    /// How many messages the session has handed to the store, and how many of them are durable.
+    /// The session has submitted this many messages, and `durable` has those that are stored.
     submitted: usize,
     durable: Vec<u64>,
-    /// What the broker has taken, and what it has nacked.
+    /// The broker has enqueued these publishes, and has rejected those in `nacked`.
     enqueued: Vec<u64>,
     nacked: Vec<u64>,
 }
@@ -47,7 +47,7 @@ struct Simulation {
     now: Now,
 }
 
-/// Only [`DELAYED`] is a delayed exchange, and that is known without a look-up.
+/// This lookup has a mark only for [`DELAYED`], and never asks the broker.
 struct OneMark;
 
 impl MarkLookup for OneMark {
@@ -83,7 +83,7 @@ impl Simulation {
         }
     }
 
-    /// One party does one thing. With `busy`, the client and the broker also start new work.
+    /// Lets one party take one step. With `busy`, the client and the broker also start new work.
     fn step(&mut self, busy: bool) {
         let (random, session) = (&mut self.random, &mut self.session);
         let (reads_client, reads_broker) = session.wants_input();
@@ -140,7 +140,7 @@ impl Simulation {
         session.on_task_outcome(outcome, self.now);
     }
 
-    /// Lets everybody finish what they have begun.
+    /// Takes steps until all parties have finished the work that they have begun.
     fn settle(&mut self) {
         for _ in 0..100_000 {
             if self.is_quiet() {
@@ -162,7 +162,7 @@ impl Simulation {
     }
 }
 
-/// Moves some bytes, cutting frames anywhere.
+/// Moves a random number of bytes, which may end in the middle of a frame.
 fn move_some_bytes(random: &mut Rng, from: &mut Vec<u8>, to: &mut BytesMut) {
     let count = match random.bool() {
         true => from.len(),
@@ -206,7 +206,7 @@ fn put_tuning(out: &mut Vec<u8>, id: MethodId, channel_max: u16) {
     });
 }
 
-/// Names the seed when a check fails.
+/// This guard prints the seed when an assertion fails.
 struct SeedReporter(u64);
 
 impl Drop for SeedReporter {
@@ -217,7 +217,7 @@ impl Drop for SeedReporter {
     }
 }
 
-/// The client and the broker check each frame as it reaches them, which covers a crash at any time.
+/// The client and the broker check each frame on arrival, so a crash at any time would be safe.
 #[test]
 fn nothing_is_lost_early_or_confirmed_wrongly_in_any_order_of_events() {
     let (mut stored, mut intercepted, mut refused) = (0, 0, 0);
