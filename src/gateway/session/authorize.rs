@@ -1,9 +1,10 @@
-//! Checks that a publish is permitted before the session holds it.
+//! Checks that a publish is permitted before the session holds it. The functions in this file are
+//! in the order in which they run.
 //!
 //! The broker never sees a held publish, and so cannot refuse it. The session therefore makes sure
 //! that the broker would accept the publish from the client now, and from the sidecar later:
 //!
-//! 1. At the header frame, `publish.rs` looks for the publish in the connection's permission cache.
+//! 1. At the header frame, [`Channel::authorize`] looks for the publish in the permission cache.
 //!    Most publishes are found there, and skip the other steps.
 //! 2. On a miss, the header frame waits. [`Session::start_permission_check`] sends a dry run of the
 //!    publish on the control channel, where the client's permissions apply. It adds the uncached

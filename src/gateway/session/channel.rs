@@ -83,8 +83,18 @@ impl Transaction {
     }
 }
 
-/// A fence shows that the broker has processed all that was forwarded on a channel. The broker runs
-/// channels independently, so the control channel could otherwise overtake a client's channel.
+/// A fence shows that the broker has processed all that was forwarded on a channel. It is a
+/// `channel.flow` from the gateway, to which the broker replies in order. Without a fence, the
+/// store or the control channel could act on a frame although the broker refuses an earlier one.
+///
+/// For example, a client sends publish 1 without a delay to an exchange that is new to the channel,
+/// and then publish 2 with a delay:
+///
+/// 1. Publish 1 is forwarded, and the fence goes from `Clear` to `Needed`.
+/// 2. The header of publish 2 waits. The gateway sends `channel.flow`, and the fence is `Sent`.
+/// 3. The broker's `channel.flow-ok` makes the fence `Clear`, and publish 2 is held. If the broker
+///    refuses publish 1, it sends `channel.close` instead, and publish 2 is dropped.
+/// 4. A delayed publish 3 needs no round trip, because nothing has been forwarded since the fence.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub enum Fence {
     #[default]

@@ -1,6 +1,28 @@
 //! Handles one client's connection, as a state machine without I/O. The only exception is that a
 //! large body may pass through the temporary file.
 //!
+//! The driver (`io/driver.rs`) calls [`Session::new`] and [`Session::collect_bodies_in`] once, and
+//! then repeats these steps until [`Session::is_finished`]:
+//!
+//! 1. It reads into `from_client` and `from_broker`, as far as [`Session::wants_input`] allows.
+//! 2. It reports the state of the process: `on_health`, `on_marks` and `on_memory_budget`.
+//! 3. It calls [`Session::advance`], which handles the frames.
+//! 4. It starts the work that the session asks for, and reports the results as they arrive:
+//!    - `take_commit` is answered by `on_durable`, or by `fail`.
+//!    - `take_task` is answered by `on_task_outcome`. Meanwhile the task may call
+//!      `send_control_request`, and gets the reply from `take_control_reply`.
+//!    - `pending_plugin_check` is answered by `on_plugin_checked`.
+//!    - `refused_login` is answered by `on_other_node`.
+//!    - `memory_demand` is answered by the next `on_memory_budget`.
+//! 5. It writes [`Session::output`] to the two sockets.
+//!
+//! Timers call `send_heartbeats` and `on_tick`, and `stop`, `abort` and `fail` end the session
+//! early. Each event must be followed by `advance`, because only `advance` retries a waiting frame.
+//!
+//! A frame goes from `dispatch.rs` to `channel_methods.rs`, and content goes on to `publish.rs` or
+//! `deliver.rs`. A handler that cannot finish returns an `Interrupt`. A publish that goes to the
+//! store is called held, and `authorize.rs` describes its permission check.
+//!
 //! The session keeps these invariants:
 //! - Each peer's frames are handled in order. A frame that has to wait blocks the ones behind it.
 //! - The client is told that a message is safe, and the broker gets a later ack, commit or close,
