@@ -115,6 +115,7 @@ impl ClientOutput {
     }
 
     pub fn begin_message(&mut self) {
+        debug_assert!(self.open_messages > 0 || self.postponed.is_empty());
         self.open_messages += 1;
     }
 
@@ -154,6 +155,16 @@ impl BrokerOutput {
         {
             self.deferred.push_back((batch, Vec::new()));
         }
+    }
+
+    pub fn check_invariants(&self, commits: &PendingCommits) {
+        let batches = || self.deferred.iter().map(|&(batch, _)| batch);
+        debug_assert!(batches().is_sorted_by(|a, b| a < b));
+        debug_assert!(
+            batches().all(|it| commits.is_pending(it)),
+            "frames wait for a batch that is not pending"
+        );
+        debug_assert!(commits.open_bytes > 0 || commits.open.batch.is_empty());
     }
 
     pub fn on_durable(&mut self, durable: u64) {
@@ -207,6 +218,10 @@ impl PendingCommits {
     pub fn add_bytes(&mut self, bytes: usize) -> u64 {
         self.open_bytes += bytes;
         self.durable + self.submitted.len() as u64 + 1
+    }
+
+    pub fn is_pending(&self, batch: u64) -> bool {
+        self.durable < batch && Some(batch) <= self.last_unstored()
     }
 
     pub fn has_capacity(&self) -> bool {

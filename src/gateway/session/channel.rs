@@ -104,6 +104,34 @@ pub enum Fence {
 }
 
 impl Channel {
+    pub fn check_invariants(&self, connection: &ConnectionState) {
+        let incomplete_bytes = match &self.publish {
+            ContentState::Collecting(held) => held.body.message_bytes,
+            _ => 0,
+        };
+        debug_assert_eq!(
+            self.buffered_bytes,
+            self.uncommitted_bytes + incomplete_bytes
+        );
+        debug_assert!(self.is_transactional() || self.uncommitted_bytes == 0);
+        debug_assert!(self.state == ChannelState::Open || self.buffered_bytes == 0);
+        debug_assert_ne!(self.state, ChannelState::Closed, "a closed channel is kept");
+        debug_assert!(
+            self.fence == Fence::Needed || !(self.has_new_exchange || self.has_forwarded_change),
+            "a forwarded frame is not marked as needing a fence"
+        );
+        let awaited_batch = match &self.mode {
+            ChannelMode::Plain => None,
+            ChannelMode::Confirm(confirms) => confirms.oldest_batch(),
+            ChannelMode::Transaction(transaction) => transaction.commit_batch,
+        };
+        debug_assert!(
+            connection.to_client.is_closed
+                || awaited_batch.is_none_or(|it| connection.commits.is_pending(it)),
+            "a reply waits for a batch that is not pending"
+        );
+    }
+
     pub fn is_transactional(&self) -> bool {
         matches!(self.mode, ChannelMode::Transaction(_))
     }

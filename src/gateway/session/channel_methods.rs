@@ -249,6 +249,11 @@ impl Channel {
             return Ok(());
         };
         let batch = (!transaction.held.is_empty()).then(|| {
+            debug_assert_eq!(
+                self.fence,
+                Fence::Clear,
+                "a commit has overtaken the broker"
+            );
             connection.commits.open.batch.append(&mut transaction.held);
             connection.commits.add_bytes(self.buffered_bytes)
         });

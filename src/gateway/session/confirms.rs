@@ -22,6 +22,7 @@ pub struct Confirms {
 impl Confirms {
     /// Records a publish that goes to the store in this batch. Batch numbers never decrease.
     pub fn hold(&mut self, batch: u64) {
+        debug_assert!(self.held.back().is_none_or(|&(_, last)| last <= batch));
         self.published_count += 1;
         self.held.push_back((self.published_count, batch));
     }
@@ -61,6 +62,10 @@ impl Confirms {
         self.settle()
     }
 
+    pub fn oldest_batch(&self) -> Option<u64> {
+        self.held.front().map(|&(_, batch)| batch)
+    }
+
     pub fn are_settled(&self) -> bool {
         self.held.is_empty() && self.forwarded.is_empty()
     }
@@ -76,6 +81,11 @@ impl Confirms {
     fn settle(&mut self) -> impl Iterator<Item = Acknowledgement> {
         let open = [self.held.front(), self.forwarded.front()].into_iter();
         let first_open = open.flatten().map(|&(number, _)| number).min();
+        debug_assert!(self.settling.is_sorted_by(|a, b| a < b));
+        debug_assert!(
+            first_open.is_none_or(|it| !self.settling.contains(&it)),
+            "a publish is both confirmed and unconfirmed"
+        );
         let below = self
             .settling
             .partition_point(|&it| first_open.is_none_or(|open| it < open));

@@ -90,6 +90,9 @@ impl Session {
         self.handle_broker_input();
         self.handle_client_input();
         self.advance_shutdown();
+        if cfg!(debug_assertions) {
+            self.check_invariants();
+        }
     }
 
     /// Returns the output for the client and for the broker. The driver removes what it writes.

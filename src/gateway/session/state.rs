@@ -66,6 +66,29 @@ impl Session {
             .send(request, connection.to_broker.tail(), connection.frame_max);
     }
 
+    /// Asserts what is true after every [`Self::advance`], whatever the peers have sent.
+    pub(super) fn check_invariants(&self) {
+        let (connection, channels) = (&self.connection, &self.channels);
+        let total =
+            |part: fn(&Channel) -> usize| channels.values().map(|it| part(it)).sum::<usize>();
+        debug_assert_eq!(connection.buffered_bytes, total(|it| it.buffered_bytes));
+        debug_assert_eq!(
+            connection.uncommitted_bytes,
+            total(|it| it.uncommitted_bytes)
+        );
+        debug_assert!(channels.len() <= connection.channel_max.into());
+        debug_assert!(!channels.contains_key(&connection.control_channel.number));
+        let waiting = self.from_client.waiting_frame.as_ref().map(|it| it.kind);
+        debug_assert!(
+            self.permission_check.is_none() || waiting == Some(FrameKind::Header),
+            "a permission check has lost its publish"
+        );
+        connection.to_broker.check_invariants(&connection.commits);
+        channels
+            .values()
+            .for_each(|it| it.check_invariants(connection));
+    }
+
     /// Returns true while the client's frames wait for a control task or a permission check.
     pub(super) fn is_client_paused(&self) -> bool {
         self.awaits_task || self.permission_check.is_some()
