@@ -78,7 +78,8 @@ impl Session {
 
     fn send_dry_runs(&mut self, check: Box<PermissionCheck>) {
         let dry_runs = [&check.needed[..], &check.ahead].concat();
-        self.send_control_request(&ControlRequest::DryRun(dry_runs));
+        let request = ControlRequest::DryRun(dry_runs);
+        self.connection.send_control_request(&request);
         self.permission_check = Some(check);
     }
 

@@ -22,6 +22,7 @@ use crate::gateway::spill::{BLOCK_BYTES, SpillQueue};
 /// because the bodies that have the budget may never be completed.
 const BUDGET_TIMEOUT: Duration = Duration::from_secs(5);
 
+#[derive(Default)]
 pub struct PartialBody {
     size: usize,
     /// The complete message takes this many bytes in a batch.
@@ -35,22 +36,12 @@ pub struct PartialBody {
     is_admitted: bool,
 }
 
-impl std::fmt::Debug for PartialBody {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "a body of {} bytes", self.size)
-    }
-}
-
 impl PartialBody {
     pub fn new(size: usize, message_bytes: usize) -> Self {
         Self {
             size,
             message_bytes,
-            reservation: None,
-            spill: None,
-            bytes: Vec::new(),
-            waiting_since: None,
-            is_admitted: false,
+            ..Self::default()
         }
     }
 

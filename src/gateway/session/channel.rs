@@ -11,7 +11,7 @@ use crate::accept::Batch;
 use crate::amqp::methods::{self, MethodId};
 use crate::amqp::{Acknowledgement, Close};
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Channel {
     pub number: u16,
     pub state: ChannelState,
@@ -153,19 +153,12 @@ impl Channel {
         }
     }
 
-    /// Closes the channel with an error, as the broker would.
-    pub fn refuse(
-        &mut self,
-        close: Close,
-        failed_method: MethodId,
-        connection: &mut ConnectionState,
-    ) {
-        if self.state == ChannelState::Open {
-            connection.defer_until_durable();
-            methods::put_normal_close(connection.to_broker.tail(), self.number);
-            connection.refusals.push(close.clone());
-            self.begin_close(ChannelState::Refusing(close, failed_method), connection);
-        }
+    /// Closes an open channel with an error about the method `id`, as the broker would.
+    pub fn refuse(&mut self, close: Close, id: MethodId, connection: &mut ConnectionState) {
+        connection.defer_until_durable();
+        methods::put_normal_close(connection.to_broker.tail(), self.number);
+        connection.refusals.push(close.clone());
+        self.begin_close(ChannelState::Refusing(close, id), connection);
     }
 
     /// Returns true if the client has its last delivery, and a reply to every publish and commit.

@@ -83,9 +83,9 @@ impl Channel {
             (
                 methods::CHANNEL_CLOSE_OK,
                 _,
-                state @ (ChannelState::Closing | ChannelState::ClosedByBroker),
+                ChannelState::Closing | ChannelState::ClosedByBroker,
             ) => {
-                *state = ChannelState::Closed;
+                self.state = ChannelState::Closed;
                 connection.to_client.forward(frame);
             }
             _ => {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use super::buffers::{BodyBuffers, BrokerOutput, ClientOutput, PendingCommits};
-use super::control_channel::ControlChannel;
+use super::control_channel::{ControlChannel, ControlRequest};
 use super::control_task::ControlTask;
 use super::interrupt::{FrameResult, Interrupt};
 use super::login::{Login, LoginPolicy};
@@ -152,6 +152,11 @@ impl ConnectionState {
         self.to_broker.defer_until_durable(&self.commits);
     }
 
+    pub fn send_control_request(&mut self, request: &ControlRequest) {
+        let out = self.to_broker.tail();
+        self.control_channel.send(request, out, self.frame_max);
+    }
+
     /// Records that the broker connection is closing, so that no more client frames are forwarded.
     pub fn begin_close(&mut self) {
         (self.is_broker_closing, self.discards_input) = (true, true);
@@ -184,10 +189,6 @@ impl ConnectionState {
 
     pub fn awaits_memory(&self) -> bool {
         self.wanted_bytes != [None; 2] || self.awaits_body_buffer || self.loading_bytes > 0
-    }
-
-    pub fn await_store_for_intercepted(&self) -> FrameResult {
-        Interrupt::wait_unless(self.health == Health::Ready && self.commits.has_capacity())
     }
 
     pub fn await_current_marks(&mut self) -> FrameResult {

@@ -9,7 +9,7 @@ use crate::accept::Entry;
 use crate::amqp::Frame;
 
 /// A channel has one content state for publishes and one for deliveries.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub enum ContentState<T> {
     #[default]
     Idle,
@@ -22,14 +22,12 @@ pub enum ContentState<T> {
 }
 
 /// A held publish goes to the store instead of the broker, once its body is complete.
-#[derive(Debug)]
 pub struct HeldPublish {
     pub entry: Entry,
     pub body: PartialBody,
 }
 
 /// An intercepted delivery goes to the store instead of the client, once its body is complete.
-#[derive(Debug)]
 pub struct InterceptedDelivery {
     /// This is the delivery tag, unless the client consumes without acks.
     pub tag_to_ack: Option<u64>,

@@ -7,7 +7,7 @@
 //! control channel's number, the control channel closes and takes another number.
 
 use super::interrupt::{FrameResult, Interrupt};
-use crate::amqp::methods::{self, ExchangeMethod, ReplyCode};
+use crate::amqp::methods::{self, ExchangeMethod};
 use crate::amqp::{Close, Frame, Malformed, put_content};
 use crate::broker::DryRun;
 
@@ -81,8 +81,7 @@ impl ControlChannel {
             return Err(Interrupt::Wait);
         }
         let mut others = (1..=u16::MAX).rev().filter(|&it| it != self.number);
-        let none_free =
-            || Interrupt::Abort(ReplyCode::NotAllowed.because("no channel number is free"));
+        let none_free = || Interrupt::not_allowed("no channel number is free");
         self.number = others.find(|&it| is_free(it)).ok_or_else(none_free)?;
         Ok(())
     }

@@ -20,6 +20,7 @@ use crate::amqp::{
 use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{Action, Invalid, RequestHeaders, Route, Schedule, death_history, headers};
 use crate::names;
+use crate::store::Health;
 
 /// This header marks a delivery from a stream, which is never intercepted: a stream keeps a message
 /// whatever its consumer does, and other consumers read it too.
@@ -47,9 +48,8 @@ impl Channel {
                 amended = amend_header(frame, connection);
                 let renamed = restore_original_exchange(method, properties);
                 connection.to_client.begin_message();
-                connection
-                    .to_client
-                    .forward_bytes(renamed.as_deref().unwrap_or(method.wire()));
+                let wire = renamed.as_deref().unwrap_or(method.wire());
+                connection.to_client.forward_bytes(wire);
                 self.delivery = ContentState::after(body_bytes, 0)?;
             }
             (&ContentState::Forwarding(left), FrameKind::Body) => {
@@ -60,9 +60,8 @@ impl Channel {
             }
             _ => return Err(Interrupt::out_of_order()),
         }
-        connection
-            .to_client
-            .forward_bytes(amended.as_deref().unwrap_or(frame.wire()));
+        let wire = amended.as_deref().unwrap_or(frame.wire());
+        connection.to_client.forward_bytes(wire);
         if matches!(self.delivery, ContentState::Idle) {
             connection.to_client.end_message();
         }
@@ -110,7 +109,8 @@ impl Channel {
         if table.get_exact(STREAM_OFFSET).is_some() || connection.is_plugin_exchange(&target)? {
             return Ok(None);
         }
-        connection.await_store_for_intercepted()?;
+        let is_ready = connection.health == Health::Ready;
+        Interrupt::wait_unless(is_ready && connection.commits.has_capacity())?;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
         // A dead-letter cycle is ignored here: the broker itself ends a cycle that has no front,
         // and a message is intercepted only once.

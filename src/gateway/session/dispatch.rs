@@ -107,11 +107,9 @@ impl Session {
     fn on_unopened_channel(&mut self, frame: &Frame, is_open: bool) -> FrameResult {
         let (connection, number) = (&mut self.connection, frame.channel);
         if is_open && self.channels.len() >= connection.channel_max.into() {
-            return Err(Interrupt::Abort(ReplyCode::NotAllowed.because(
-                format_args!(
-                    "number of channels opened ({0}) has reached the negotiated channel_max ({0})",
-                    connection.channel_max
-                ),
+            return Err(Interrupt::not_allowed(format_args!(
+                "number of channels opened ({0}) has reached the negotiated channel_max ({0})",
+                connection.channel_max
             )));
         }
         if number == connection.control_channel.number {

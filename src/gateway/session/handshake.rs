@@ -79,7 +79,7 @@ impl ConnectionState {
                 };
                 if offer.channel_max == 0 {
                     let cause = "the gateway needs a channel_max of 2 or more on the broker";
-                    return Err(Interrupt::Abort(ReplyCode::NotAllowed.because(cause)));
+                    return Err(Interrupt::not_allowed(cause));
                 }
                 if !(1..=FRAME_MAX).contains(&offer.frame_max) {
                     offer.frame_max = FRAME_MAX;
@@ -107,11 +107,9 @@ impl ConnectionState {
 
     fn on_tune_ok(&mut self, offer: Tuning, mut answer: Tuning) -> FrameResult {
         if answer.frame_max > offer.frame_max {
-            return Err(Interrupt::Abort(ReplyCode::NotAllowed.because(
-                format_args!(
-                    "negotiated frame_max = {} is higher than the maximum allowed value ({})",
-                    answer.frame_max, offer.frame_max
-                ),
+            return Err(Interrupt::not_allowed(format_args!(
+                "negotiated frame_max = {} is higher than the maximum allowed value ({})",
+                answer.frame_max, offer.frame_max
             )));
         }
         if answer.frame_max == 0 {
@@ -138,10 +136,8 @@ impl ConnectionState {
 impl Session {
     /// Returns the login that the current node has refused, if another node may accept it.
     pub fn refused_login(&self) -> Option<&Login> {
-        self.connection
-            .login
-            .as_ref()
-            .filter(|_| self.connection.needs_other_node)
+        let login = self.connection.login.as_ref();
+        login.filter(|_| self.connection.needs_other_node)
     }
 
     /// Takes another node's reply to the refused login, if there is one. Returns true if the

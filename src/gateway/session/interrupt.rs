@@ -35,6 +35,10 @@ impl Interrupt {
         Self::Refuse(ReplyCode::PreconditionFailed.because(cause))
     }
 
+    pub fn not_allowed(cause: impl std::fmt::Display) -> Self {
+        Self::Abort(ReplyCode::NotAllowed.because(cause))
+    }
+
     pub fn out_of_order() -> Self {
         Self::Abort(ReplyCode::UnexpectedFrame.because("a frame out of turn"))
     }

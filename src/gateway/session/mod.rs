@@ -136,6 +136,11 @@ impl Session {
         self.next_task.take()
     }
 
+    /// Sends a control task's request, whose reply comes from [`Self::take_control_reply`].
+    pub fn send_control_request(&mut self, request: &ControlRequest) {
+        self.connection.send_control_request(request);
+    }
+
     pub fn take_control_reply(&mut self) -> Option<ControlReply> {
         self.control_reply.take()
     }

@@ -12,9 +12,7 @@ use super::consumers::DIRECT_REPLY_TO;
 use super::content::{ContentState, HeldPublish};
 use super::control_task::ControlTask;
 use super::interrupt::{FrameResult, Interrupt};
-
 use crate::accept::{Ingress, Request};
-
 use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{header_fits, parse_content_header};
 use crate::broker::DryRun;
@@ -37,24 +35,30 @@ impl Channel {
             (ContentState::AwaitingHeader(method), FrameKind::Header)
                 if frame.payload().starts_with(BASIC_HEADER) =>
             {
-                self.on_publish_header(&method.clone(), frame, connection)
+                self.publish = self.begin_publish(&method.clone(), frame, connection)?;
             }
             (&ContentState::Forwarding(left), FrameKind::Body) => {
-                self.forward_content(frame, left, frame.payload().len(), connection)
+                self.publish = ContentState::after(left, frame.payload().len())?;
             }
-            (ContentState::Collecting(_), FrameKind::Body) => {
-                self.collect_publish(frame, connection)
-            }
-            _ => Err(Interrupt::out_of_order()),
+            (ContentState::Collecting(_), FrameKind::Body) => {}
+            _ => return Err(Interrupt::out_of_order()),
         }
+        if matches!(self.publish, ContentState::Collecting(_)) {
+            return self.collect_publish(frame, connection);
+        }
+        connection.to_broker.forward(frame);
+        self.fence = Fence::Needed;
+        self.send_pending_acks(connection);
+        Ok(())
     }
 
-    fn on_publish_header(
+    /// Starts to hold or to forward a publish, and returns the state in which its header is taken.
+    fn begin_publish(
         &mut self,
         method: &Frame,
         header: &Frame,
         connection: &mut ConnectionState,
-    ) -> FrameResult {
+    ) -> Result<ContentState<HeldPublish>, Interrupt> {
         let Method::Publish(publish) = Method::parse(method.payload())? else {
             return Err(Interrupt::out_of_order());
         };
@@ -63,8 +67,7 @@ impl Channel {
         if let Some(held) = self.decide_publish(frames, publish, encoded, body_bytes, connection)? {
             self.buffered_bytes += held.body.message_bytes;
             connection.buffered_bytes += held.body.message_bytes;
-            self.publish = ContentState::Collecting(held);
-            return self.collect_publish(header, connection);
+            return Ok(ContentState::Collecting(held));
         }
         match &mut self.mode {
             ChannelMode::Plain => {}
@@ -77,34 +80,7 @@ impl Channel {
         }
         connection.forwarded_publishes += 1;
         connection.to_broker.forward(method);
-        self.forward_content(header, body_bytes, 0, connection)
-    }
-
-    /// Waits for a fence if the channel has just forwarded its first publish to an exchange.
-    ///
-    /// The broker drops what follows a publish that it refuses, so a held publish should not be
-    /// stored either. A fence for every forwarded publish would cost a round trip each, so only the
-    /// likeliest to be refused gets one. A transaction waits for all its publishes at its commit.
-    fn await_first_publishes(&mut self, connection: &mut ConnectionState) -> FrameResult {
-        let must_wait = self.has_new_exchange || self.fence == Fence::Sent;
-        if must_wait && !self.is_transactional() {
-            self.await_fence(connection)?;
-        }
-        Ok(())
-    }
-
-    fn forward_content(
-        &mut self,
-        frame: &Frame,
-        left: u64,
-        part: usize,
-        connection: &mut ConnectionState,
-    ) -> FrameResult {
-        self.publish = ContentState::after(left, part)?;
-        connection.to_broker.forward(frame);
-        self.fence = Fence::Needed;
-        self.send_pending_acks(connection);
-        Ok(())
+        ContentState::after(body_bytes, 0)
     }
 
     /// Returns the held publish, or `None` if the publish is to be forwarded. After an interrupt it
@@ -137,10 +113,8 @@ impl Channel {
         }
         let Some(target) = target else {
             connection.await_current_marks()?;
-            let Some(target) = connection
-                .marks
-                .target_to_look_up(publish.exchange, LookupReason::Publish)
-            else {
+            let reason = LookupReason::Publish;
+            let Some(target) = connection.marks.target_to_look_up(publish.exchange, reason) else {
                 return Ok(None);
             };
             // The client may have declared the exchange just before, without waiting for the reply.
@@ -150,13 +124,16 @@ impl Channel {
             return Err(Interrupt::run_task(task));
         };
         let action = action.map_err(Interrupt::precondition_failed)?;
-        self.await_first_publishes(connection)?;
+        // The broker drops what follows a publish that it refuses, so this one must not be stored
+        // either. A fence for every forwarded publish would cost a round trip each, so only the
+        // first to an exchange gets one. A transaction waits for all of them at its commit.
+        if (self.has_new_exchange || self.fence == Fence::Sent) && !self.is_transactional() {
+            self.await_fence(connection)?;
+        }
         let mut changed = None;
         if properties.get(Property::ReplyTo) == Some(DIRECT_REPLY_TO) {
-            properties.set(
-                Property::ReplyTo,
-                self.await_reply_address(connection)?.to_vec(),
-            );
+            let address = self.await_reply_address(connection)?;
+            properties.set(Property::ReplyTo, address.to_vec());
             changed = Some(Bytes::from(properties.encode()));
         }
         let encoded = changed.unwrap_or_else(|| header.share(encoded));

@@ -55,12 +55,7 @@ impl Channel {
             (ReplyAddress::Unknown, _) => {
                 let dry_run =
                     DryRun::new(LOOKUP.exchange, LOOKUP.routing_key, &Properties::default());
-                let request = ControlRequest::DryRun(vec![dry_run]);
-                connection.control_channel.send(
-                    &request,
-                    connection.to_broker.tail(),
-                    connection.frame_max,
-                );
+                connection.send_control_request(&ControlRequest::DryRun(vec![dry_run]));
                 connection.control_channel.waiting_channel = Some(self.number);
             }
             (ReplyAddress::Permitted, _) => self.publish_lookup(connection.to_broker.tail()),

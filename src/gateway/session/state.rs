@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::buffers::InputBuffer;
 use super::channel::{Channel, ChannelState};
 use super::connection::{ConnectionState, Limits, Now};
-use super::control_channel::{ControlReply, ControlRequest};
+use super::control_channel::ControlReply;
 use super::control_task::{ControlTask, TaskOutcome};
 use super::login::LoginPolicy;
 use super::permissions::PermissionCheck;
@@ -57,25 +57,17 @@ impl Session {
         }
     }
 
-    /// Sends a request on the control channel. The reply to a control task's request comes from
-    /// [`Self::take_control_reply`].
-    pub fn send_control_request(&mut self, request: &ControlRequest) {
-        let connection = &mut self.connection;
-        connection
-            .control_channel
-            .send(request, connection.to_broker.tail(), connection.frame_max);
-    }
-
     /// Asserts what is true after every [`Self::advance`], whatever the peers have sent.
     pub(super) fn check_invariants(&self) {
         let (connection, channels) = (&self.connection, &self.channels);
-        let total =
-            |part: fn(&Channel) -> usize| channels.values().map(|it| part(it)).sum::<usize>();
-        debug_assert_eq!(connection.buffered_bytes, total(|it| it.buffered_bytes));
-        debug_assert_eq!(
-            connection.uncommitted_bytes,
-            total(|it| it.uncommitted_bytes)
-        );
+        let (mut buffered, mut uncommitted) = (0, 0);
+        for channel in channels.values() {
+            channel.check_invariants(connection);
+            buffered += channel.buffered_bytes;
+            uncommitted += channel.uncommitted_bytes;
+        }
+        debug_assert_eq!(connection.buffered_bytes, buffered);
+        debug_assert_eq!(connection.uncommitted_bytes, uncommitted);
         debug_assert!(channels.len() <= connection.channel_max.into());
         debug_assert!(!channels.contains_key(&connection.control_channel.number));
         let waiting = self.from_client.waiting_frame.as_ref().map(|it| it.kind);
@@ -84,9 +76,6 @@ impl Session {
             "a permission check has lost its publish"
         );
         connection.to_broker.check_invariants(&connection.commits);
-        channels
-            .values()
-            .for_each(|it| it.check_invariants(connection));
     }
 
     /// Returns true while the client's frames wait for a control task or a permission check.
@@ -121,14 +110,15 @@ impl Session {
         let Some(channel) = channel.filter(|it| it.state == ChannelState::Open) else {
             return;
         };
-        match (outcome, frame.kind, methods::read_id(frame)) {
-            (TaskOutcome::Refused(close), FrameKind::Method, Ok((id, _))) => {
-                channel.refuse(close, id, connection)
+        match outcome {
+            TaskOutcome::Refused(close) => {
+                let id = match (frame.kind, methods::read_id(frame)) {
+                    (FrameKind::Method, Ok((id, _))) => id,
+                    _ => methods::PUBLISH,
+                };
+                channel.refuse(close, id, connection);
             }
-            (TaskOutcome::Refused(close), ..) => {
-                channel.refuse(close, methods::PUBLISH, connection)
-            }
-            (TaskOutcome::Forward, ..) => {
+            TaskOutcome::Forward => {
                 channel.forward(frame.wire(), connection);
                 channel.has_forwarded_change = true;
             }
