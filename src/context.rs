@@ -13,8 +13,8 @@ use crate::vhosts::{VhostState, VhostStates};
 pub struct Context {
     pub store: Store,
     pub endpoint: Arc<Endpoint>,
-    pub outlets: PublishConnections,
-    pub controls: ControlConnections,
+    pub publish_connections: PublishConnections,
+    pub control_connections: ControlConnections,
     pub metrics: Arc<Metrics>,
     pub readiness: Readiness,
     /// This list holds the vhosts that flags name. It is never empty, and its first vhost is the

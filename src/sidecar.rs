@@ -81,8 +81,8 @@ impl Sidecar {
         };
         let context = Arc::new(Context {
             store,
-            outlets: PublishConnections::new(endpoint.clone(), gauges),
-            controls: ControlConnections::new(endpoint.clone()),
+            publish_connections: PublishConnections::new(endpoint.clone(), gauges),
+            control_connections: ControlConnections::new(endpoint.clone()),
             endpoint,
             metrics,
             readiness: Readiness::new(&options.vhosts),
@@ -129,8 +129,8 @@ impl Sidecar {
             tracing::warn!("stopping with messages unconfirmed, which may arrive twice");
         }
         let (_, _, closed) = tokio::join!(
-            timeout(CLOSE_TIMEOUT, context.outlets.close()),
-            timeout(CLOSE_TIMEOUT, context.controls.close()),
+            timeout(CLOSE_TIMEOUT, context.publish_connections.close()),
+            timeout(CLOSE_TIMEOUT, context.control_connections.close()),
             timeout(2 * CLOSE_TIMEOUT, context.store.close()),
         );
         closed.context("the store did not close in time")??;

@@ -23,6 +23,7 @@ static IMPORT: LazyLock<Import> = LazyLock::new(|| {
     );
     Import {
         store: Arc::new(store.unwrap()),
+        metrics: Arc::default(),
         endpoint: None,
         pause: false,
         dry_run: true,

@@ -14,7 +14,7 @@ const NOW_MS: u64 = 1_800_000_000_000;
 
 libfuzzer_sys::fuzz_target!(|payload: &[u8]| {
     let payload = payload.to_vec().into();
-    let (converted, body) = Envelope::split_released(&payload);
+    let (converted, body) = Envelope::split_legacy_payload(&payload);
     check(converted, &body);
     check(payload, &body);
 });

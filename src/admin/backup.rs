@@ -18,8 +18,7 @@ pub struct ImportOptions {
 
 impl Admin {
     pub fn export(&self) -> impl Stream<Item = std::result::Result<Bytes, StoreError>> + use<> {
-        self.caller
-            .log(|| tracing::info!(act = "export", "an operator exports the store"));
+        tracing::info!(act = "export", "an operator exports the store");
         backup::export(&self.context.store)
     }
 
@@ -43,16 +42,14 @@ impl Admin {
         let Imported { added, paused, .. } = imported;
         if !import.dry_run {
             let (skipped, complete) = (imported.skipped, outcome.is_ok());
-            self.caller.log(|| {
-                tracing::info!(
-                    act = "import",
-                    added,
-                    skipped,
-                    paused,
-                    complete,
-                    "an operator imported messages"
-                )
-            });
+            tracing::info!(
+                act = "import",
+                added,
+                skipped,
+                paused,
+                complete,
+                "an operator imported messages"
+            );
         }
         let Err(error) = outcome else {
             return Ok(imported);

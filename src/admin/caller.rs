@@ -3,6 +3,9 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use tracing::{Instrument, Span};
+
+use super::error::{Error, ErrorKind, Result};
 use crate::context::Context;
 
 /// A caller is someone who acts with the admin token, which allows every operation.
@@ -33,15 +36,28 @@ impl Admin {
     pub fn new(context: Arc<Context>, caller: Caller) -> Self {
         Self { context, caller }
     }
+
+    /// Runs `work` in a task of its own, so that a caller who hangs up cannot stop it between a
+    /// commit and the log line or the acks that have to follow.
+    pub(super) async fn run_to_completion<T: Send + 'static, Work>(
+        &self,
+        work: impl FnOnce(Self) -> Work,
+    ) -> Result<T>
+    where
+        Work: Future<Output = Result<T>> + Send + 'static,
+    {
+        let ended = tokio::spawn(work(self.clone()).instrument(self.caller.span())).await;
+        ended.map_err(|error| Error::new(ErrorKind::Unavailable, error))?
+    }
 }
 
 impl Caller {
-    /// Runs `write_line` inside a span that puts the caller on the log line.
-    pub fn log(&self, write_line: impl FnOnce()) {
+    /// Returns a span that puts the caller on each line that is logged inside it.
+    pub fn span(&self) -> Span {
         let via = match self.interface {
             Interface::Api => "api",
             Interface::Page => "page",
         };
-        tracing::info_span!("admin", caller = %self.address, via).in_scope(write_line);
+        tracing::info_span!(parent: None, "admin", caller = %self.address, via)
     }
 }

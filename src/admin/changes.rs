@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::caller::Admin;
 use super::due_time::Move;
-use super::error::{Error, ErrorKind, Result, ensure_single_match, run_to_completion};
+use super::error::{Error, ErrorKind, Result, ensure_single_match};
 use super::filter::{Cursor, Filter};
 use super::listing;
 use super::view::Match;
@@ -184,10 +184,9 @@ impl Admin {
             (report.changed, report.in_doubt) = (commands.len() as u64 - refused, refused);
             return Ok(Some(report));
         }
-        let report = self
-            .clone()
-            .commit(change, filter.clone(), commands, report)
-            .await?;
+        let logged = filter.clone();
+        let commit = |admin: Self| admin.commit(change, logged, commands, report);
+        let report = self.run_to_completion(commit).await?;
         Ok((filter.id.is_none() || report.changed + report.in_doubt > 0).then_some(report))
     }
 
@@ -198,7 +197,6 @@ impl Admin {
         commands: Vec<Command>,
         mut report: ChangeReport,
     ) -> Result<ChangeReport> {
-        run_to_completion(async move {
         for outcome in self.submit_all(commands).await? {
             match outcome {
                 Outcome::Missing => {}
@@ -216,12 +214,8 @@ impl Admin {
             Change::Reschedule(Move::By(shift_ms)) => (None, Some(shift_ms)),
             _ => (None, None),
         };
-        self.caller.log(|| {
-                tracing::info!(act = change.name(), %filter, due, by_ms, changed, in_doubt, "an operator changed messages")
-});
+        tracing::info!(act = change.name(), %filter, due, by_ms, changed, in_doubt, "an operator changed messages");
         Ok(report)
-    })
-    .await
     }
 
     /// Cancels the messages that have the filter's id. If there are several, `all` has to be true.
@@ -233,7 +227,8 @@ impl Admin {
             ensure_single_match(to_matches(&found.messages))?;
         }
         let keys = found.messages.iter().map(|it| cancel_key(it, filter));
-        let cancelled = self.clone().cancel_keys(keys.collect()).await;
+        let cancel = |admin: Self| admin.cancel_keys(keys.collect());
+        let cancelled = self.run_to_completion(cancel).await;
         if cancelled.is_err() {
             let named = || {
                 let selection = filter.selection.clone();
@@ -252,8 +247,8 @@ impl Admin {
     }
 
     pub async fn cancel(&self, receipt: Receipt) -> Result<Cancelled> {
-        self.clone()
-            .cancel_keys(vec![MessageKey::Receipt(receipt)])
+        let keys = vec![MessageKey::Receipt(receipt)];
+        self.run_to_completion(|admin| admin.cancel_keys(keys))
             .await
     }
 
@@ -261,7 +256,6 @@ impl Admin {
         if keys.is_empty() {
             return Err(Error::not_pending());
         }
-        run_to_completion(async move {
         let (mut cancelled, mut refused) = (Vec::new(), None);
         let commands = keys.into_iter().map(Command::Cancel).collect();
         for outcome in self.submit_all(commands).await? {
@@ -269,9 +263,7 @@ impl Admin {
                 Outcome::Removed(receipt, target) => {
                     self.context.metrics.of(&target).cancelled.inc();
                     let (vhost, exchange) = (&*target.vhost, &*target.exchange);
-                    self.caller.log(|| {
-                tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message")
-});
+                    tracing::info!(act = "cancel", %receipt, vhost, exchange, "an operator cancelled a message");
                     cancelled.push((receipt, target));
                 }
                 Outcome::Missing => {}
@@ -293,51 +285,41 @@ impl Admin {
                 Err(Error::new(error.kind, text))
             }
         }
-    })
-    .await
     }
 
     /// Moves one message, and returns its new due time.
     pub async fn reschedule(&self, receipt: Receipt, how: Move) -> Result<String> {
-        let stored = self
-            .context
-            .store
-            .find(MessageKey::Receipt(receipt))
-            .await?;
-        let old_ms = stored.ok_or_else(Error::not_pending)?.record.due_ms;
+        let old_ms = self.due_ms(receipt).await?;
         how.check(&self.context, old_ms)?;
-        self.clone().set_due(receipt, how.apply(old_ms)).await
+        let work = |admin: Self| admin.set_due(receipt, how.apply(old_ms));
+        self.run_to_completion(work).await
     }
 
     /// Makes one message due now. A message that is due already keeps its place.
     pub async fn release(&self, receipt: Receipt) -> Result<()> {
-        let stored = self
-            .context
-            .store
-            .find(MessageKey::Receipt(receipt))
-            .await?;
-        let now_ms = clock::now_ms();
-        if stored.ok_or_else(Error::not_pending)?.record.due_ms > now_ms {
-            self.clone().set_due(receipt, now_ms).await?;
+        let (old_ms, now_ms) = (self.due_ms(receipt).await?, clock::now_ms());
+        if old_ms > now_ms {
+            let work = |admin: Self| admin.set_due(receipt, now_ms);
+            self.run_to_completion(work).await?;
         }
         Ok(())
     }
 
+    async fn due_ms(&self, receipt: Receipt) -> Result<u64> {
+        let found = self.context.store.find(MessageKey::Receipt(receipt));
+        Ok(found.await?.ok_or_else(Error::not_pending)?.record.due_ms)
+    }
+
     async fn set_due(self, receipt: Receipt, due_ms: u64) -> Result<String> {
-        run_to_completion(async move {
-            let command = Command::Reschedule { receipt, due_ms };
-            match self.submit_all(vec![command]).await?.pop() {
-                Some(Outcome::Applied) => {
-                    let due = clock::format(due_ms);
-                    self.caller.log(|| {
-                tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message")
-});
-                    Ok(due)
-                }
-                outcome => Err(outcome_error(&outcome.unwrap_or(Outcome::Missing))),
+        let command = Command::Reschedule { receipt, due_ms };
+        match self.submit_all(vec![command]).await?.pop() {
+            Some(Outcome::Applied) => {
+                let due = clock::format(due_ms);
+                tracing::info!(act = "reschedule", %receipt, due, "an operator moved a message");
+                Ok(due)
             }
-        })
-        .await
+            outcome => Err(outcome_error(&outcome.unwrap_or(Outcome::Missing))),
+        }
     }
 
     /// Submits commands, and repeats those that wait for the broker to have an ack. The outcomes are in

@@ -32,15 +32,6 @@ pub enum ErrorKind {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Runs `work` in a task of its own, so that a caller who hangs up cannot stop it between a commit
-/// and the log line or the acks that have to follow.
-pub async fn run_to_completion<T: Send + 'static>(
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    let ended = tokio::spawn(work).await;
-    ended.map_err(|error| Error::new(ErrorKind::Unavailable, error))?
-}
-
 /// Refuses a change by an id that several messages have.
 pub fn ensure_single_match(matches: impl ExactSizeIterator<Item = Match>) -> Result<()> {
     if matches.len() <= 1 {

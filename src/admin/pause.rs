@@ -68,8 +68,7 @@ impl Admin {
             .as_ref()
             .map(|it| (&*it.vhost, &*it.exchange))
             .unzip();
-        self.caller
-            .log(|| tracing::info!(act, vhost, exchange, "{text}"));
+        tracing::info!(act, vhost, exchange, "{text}");
         Ok(PauseReport {
             vhost: vhost.map(String::from),
             status: self.status().await?,

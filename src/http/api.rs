@@ -111,14 +111,9 @@ fn complete_document(mut document: OpenApi) -> OpenApi {
     document
 }
 
-async fn require_token(
-    State(auth): State<Arc<Auth>>,
-    mut request: Request,
-    next: Next,
-) -> Response {
+async fn require_token(State(auth): State<Arc<Auth>>, request: Request, next: Next) -> Response {
     if auth.has_bearer_token(request.headers()) {
-        auth.admit(&mut request, Interface::Api);
-        let response = next.run(request).await;
+        let response = auth.admit(request, next, Interface::Api).await;
         return ([(header::CACHE_CONTROL, "no-store")], response).into_response();
     }
     let text = "the admin token is missing or wrong: it is XDELAY_ADMIN_TOKEN, or else in the file admin-token in the data folder, and goes in the header Authorization: Bearer TOKEN";

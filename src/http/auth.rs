@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use tracing::Instrument;
 
 use super::connection::HttpConnection;
 use super::token::Token;
@@ -28,15 +31,18 @@ impl Auth {
         })
     }
 
-    /// Admits a request that has shown its credentials: its connection is no longer evicted, and
+    /// Serves a request that has shown its credentials: its connection is no longer evicted, and
     /// its handler can extract an [`Admin`]. A handler has no other way to reach an operation.
-    pub fn admit(&self, request: &mut Request, interface: Interface) {
-        if let Some(connection) = request.extensions().get::<Arc<HttpConnection>>() {
-            connection.exempt_from_eviction();
-            let address = connection.address;
-            let admin = Admin::new(self.context.clone(), Caller { interface, address });
-            request.extensions_mut().insert(admin);
-        }
+    pub async fn admit(&self, mut request: Request, next: Next, interface: Interface) -> Response {
+        let Some(connection) = request.extensions().get::<Arc<HttpConnection>>() else {
+            return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+        };
+        connection.exempt_from_eviction();
+        let address = connection.address;
+        let caller = Caller { interface, address };
+        let admin = Admin::new(self.context.clone(), caller);
+        request.extensions_mut().insert(admin);
+        next.run(request).instrument(caller.span()).await
     }
 
     /// Names the page's cookie after the store, so that sidecars on one host do not sign each

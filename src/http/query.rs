@@ -27,7 +27,8 @@ const MAY_BE_EMPTY: [&str; 2] = ["exchange", "routing_key"];
 pub type Pairs = Vec<(String, String)>;
 
 /// This extractor shares a query string out among up to three structs. It refuses a parameter that
-/// none of them has, since a misspelt filter must not widen a purge. A GET may leave values blank.
+/// none of them has, since a misspelt filter must not widen a purge. A GET that has parameters may
+/// leave values blank.
 pub struct Query<A = NoParameters, B = NoParameters, C = NoParameters>(pub A, pub B, pub C);
 
 #[derive(Deserialize)]
@@ -114,7 +115,8 @@ where
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let mut pairs = query_pairs(&parts.uri);
-        if matches!(parts.method, Method::GET | Method::HEAD) {
+        let has_parameters = !Self::into_params(|| None).is_empty();
+        if has_parameters && matches!(parts.method, Method::GET | Method::HEAD) {
             pairs.retain(|(name, value)| {
                 !value.trim().is_empty() || MAY_BE_EMPTY.contains(&&**name)
             });

@@ -388,6 +388,8 @@ impl<'a> Consumer<'a> {
             drop(memory_permits);
             outcome.map(|_| tag)
         });
+        // A batch of only dropped deliveries needs no commit. Its ack still waits for the commits
+        // before it, because this queue yields in order.
         self.commits.push_back(commit.boxed());
     }
 }

@@ -244,7 +244,11 @@ impl SettingsCopy {
     /// Declares the broker's mark for an exchange if it is missing, as after an import or an
     /// upgrade. The gateway itself declares the marks that it sets.
     async fn ensure_broker_mark(&self, exchange: &str) -> Result<(), BrokerError> {
-        let permit = self.context.controls.acquire(&self.vhost).await?;
+        let permit = self
+            .context
+            .control_connections
+            .acquire(&self.vhost)
+            .await?;
         let target = Target::new(self.vhost.clone(), exchange);
         let is_marked = || self.context.store.config().has::<Mark>(&target);
         if !marks::exists(&permit.connection, exchange).await? && is_marked() {
@@ -263,7 +267,11 @@ impl SettingsCopy {
         exists: impl AsyncFnOnce(&Connection, &str) -> Result<bool, BrokerError>,
         name: &str,
     ) -> Result<bool, BrokerError> {
-        let permit = self.context.controls.acquire(&self.vhost).await?;
+        let permit = self
+            .context
+            .control_connections
+            .acquire(&self.vhost)
+            .await?;
         match exists(&permit.connection, name).await {
             // RabbitMQ answers 541 in place of 404 for a long name that is not ASCII.
             Err(BrokerError::ConnectionClosed(Close { code: 541, .. })) => Ok(false),
@@ -287,7 +295,7 @@ impl SettingsCopy {
     async fn write(&self, message: &SettingsMessage) -> Result<(), BrokerError> {
         let mut lease = self
             .context
-            .outlets
+            .publish_connections
             .for_vhost(&self.vhost)
             .pool
             .check_out(ChannelRequest::Shared)

@@ -200,7 +200,7 @@ impl Envelope {
     /// Converts a payload of version 0.2, which holds a whole message, to an encoded envelope and a
     /// body. An unreadable payload becomes an unreadable envelope, so that none of its bytes is
     /// lost.
-    pub fn split_released(payload: &Bytes) -> (Bytes, Bytes) {
+    pub fn split_legacy_payload(payload: &Bytes) -> (Bytes, Bytes) {
         let Ok((route, routing_key, max_lateness_ms, failure, properties, body)) =
             postcard::from_bytes(payload)
         else {
@@ -292,7 +292,7 @@ mod tests {
     #[test]
     fn a_released_payload_keeps_its_fields_its_body_and_the_scope_of_its_id() {
         let payload = Bytes::from_static(b"\x03\x02in\x03key\x01\x05\0\x02\0\0\x04body");
-        let (encoded, body) = Envelope::split_released(&payload);
+        let (encoded, body) = Envelope::split_legacy_payload(&payload);
         assert_eq!(Envelope::decode(&encoded), Ok(bound_envelope()));
         assert_eq!(body, "body");
         let scope = bound_envelope().id_scope();
@@ -303,7 +303,7 @@ mod tests {
 
         let cut_short = payload.slice(..9);
         assert_eq!(
-            Envelope::split_released(&cut_short),
+            Envelope::split_legacy_payload(&cut_short),
             (cut_short, Bytes::new())
         );
     }

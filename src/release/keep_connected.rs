@@ -32,7 +32,7 @@ pub async fn run(context: Arc<Context>) {
 
 /// Reconnects for as long as the vhost is served, and then returns the name of the vhost.
 async fn stay_connected(context: Arc<Context>, vhost: Arc<str>) -> Arc<str> {
-    let connections = context.outlets.for_vhost(&vhost);
+    let connections = context.publish_connections.for_vhost(&vhost);
     let report = |result| {
         context.readiness.set(&vhost, Role::Release, result);
         context

@@ -104,7 +104,7 @@ impl Lane {
         let retry_slots = retry_slots.unwrap_or_else(|| RetrySlots::new(rate));
         Self {
             outcomes: OutcomeWriter::new(shared.clone(), &target, retry_slots),
-            connections: shared.context.outlets.for_vhost(&target.vhost),
+            connections: shared.context.publish_connections.for_vhost(&target.vhost),
             shared,
             target,
             signals,

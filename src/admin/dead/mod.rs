@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::caller::Admin;
 use super::changes::BulkFlags;
-use super::error::{Error, ErrorKind, MATCHES_MAX, Result, ensure_single_match, run_to_completion};
+use super::error::{Error, ErrorKind, MATCHES_MAX, Result, ensure_single_match};
 use super::filter::DeadFilter;
 use super::view::Match;
 use crate::accept::{Batch, EntryResult};
@@ -67,8 +67,7 @@ impl Admin {
     /// Lists the first letters that match, sorted by the time that they were due. The letters stay in
     /// their queue.
     pub async fn list_dead(&self, filter: DeadFilter, limit: usize) -> Result<DeadListing> {
-        let context = self.context.clone();
-        run_to_completion(async move {
+        self.run_to_completion(|Self { context, .. }| async move {
             let in_full = filter.common.receipt.is_some();
             let mut lister = Lister {
                 messages: Vec::new(),
@@ -112,38 +111,39 @@ impl Admin {
             None if dry_run => usize::MAX,
             limit => limit.unwrap_or(LETTERS_MAX).min(LETTERS_MAX),
         };
-        let Self { context, caller } = self.clone();
-        run_to_completion(async move {
-        let new_replayer = |dry_run| Replayer {
-            context: context.clone(),
-            limit,
-            dry_run,
-            batch: Batch::default(), tags: Vec::new(),
-            bytes: 0,
-            report: ReplayReport::default(),
-        };
-        // A dry run goes first and clears away unreadable letters. Such a letter would end the
-        // connection, and so lose the acks of letters already replayed.
-        if !dry_run {
-            scan_all(&context, &filter, &mut new_replayer(true)).await?;
-        }
-        let mut replayer = new_replayer(dry_run);
-        let scan_report = scan_all(&context, &filter, &mut replayer).await;
-        let ReplayReport {
-            replayed, skipped, ..
-        } = replayer.report;
-        if !dry_run {
-            let (filter, reason) = (&filter.common, filter.reason.map(Reason::as_str));
-            caller.log(|| {
-                    tracing::info!(act = "replay", %filter, reason, replayed, skipped, "an operator replayed dead letters")
-});
-        }
-        Ok(ReplayReport {
-            scan_report: scan_report?,
-            ..replayer.report
+        self.run_to_completion(|Self { context, .. }| async move {
+            let new_replayer = |dry_run| Replayer {
+                context: context.clone(),
+                limit,
+                dry_run,
+                batch: Batch::default(),
+                tags: Vec::new(),
+                bytes: 0,
+                report: ReplayReport::default(),
+            };
+            // A dry run goes first and clears away unreadable letters. Such a letter would end the
+            // connection, and so lose the acks of letters already replayed.
+            if !dry_run {
+                scan_all(&context, &filter, &mut new_replayer(true)).await?;
+            }
+            let mut replayer = new_replayer(dry_run);
+            let scan_report = scan_all(&context, &filter, &mut replayer).await;
+            let ReplayReport {
+                replayed, skipped, ..
+            } = replayer.report;
+            if !dry_run {
+                let (filter, reason) = (&filter.common, filter.reason.map(Reason::as_str));
+                tracing::info!(
+                    act = "replay", %filter, reason, replayed, skipped,
+                    "an operator replayed dead letters"
+                );
+            }
+            Ok(ReplayReport {
+                scan_report: scan_report?,
+                ..replayer.report
+            })
         })
-    })
-    .await
+        .await
     }
 }
 
@@ -153,19 +153,19 @@ async fn scan_all(
     visitor: &mut impl Visitor,
 ) -> Result<ScanReport> {
     let _lock = SCAN_LOCK.lock().await;
-    let mut scan_report = ScanReport::default();
+    let mut report = ScanReport::default();
     let vhosts = vhosts(context, filter).await?;
     for vhost in &vhosts {
-        match scan_vhost_with_retry(context, vhost, filter, visitor, &mut scan_report).await {
+        match scan_vhost_with_retry(context, vhost, filter, visitor, &mut report).await {
             Err(error) if error.kind == ErrorKind::Broker && vhosts.len() > 1 => {
-                scan_report
+                report
                     .problems
                     .push(format!("vhost {vhost:?}: {}", error.text));
             }
             outcome => outcome?,
         }
     }
-    Ok(scan_report)
+    Ok(report)
 }
 
 /// Scans one vhost. If an unreadable letter ends the connection, this function replaces that letter
@@ -175,19 +175,11 @@ async fn scan_vhost_with_retry(
     vhost: &Arc<str>,
     filter: &DeadFilter,
     visitor: &mut impl Visitor,
-    scan_report: &mut ScanReport,
+    report: &mut ScanReport,
 ) -> Result<()> {
-    let snapshot = visitor.snapshot().map(|it| (it, scan_report.clone()));
+    let snapshot = visitor.snapshot().map(|it| (it, report.clone()));
     let mut has_crashed = false;
-    let outcome = scan_vhost(
-        context,
-        vhost,
-        filter,
-        visitor,
-        scan_report,
-        &mut has_crashed,
-    )
-    .await;
+    let outcome = scan_vhost(context, vhost, filter, visitor, report, &mut has_crashed).await;
     let Some(snapshot) = snapshot.filter(|_| has_crashed) else {
         return outcome;
     };
@@ -197,16 +189,8 @@ async fn scan_vhost_with_retry(
         let text = "one letter can be read only over AMQP 1.0, and another only over 0-9-1: take them out with such clients";
         return Err(Error::new(ErrorKind::Broker, text));
     }
-    (*visitor, *scan_report) = snapshot;
-    scan_vhost(
-        context,
-        vhost,
-        filter,
-        visitor,
-        scan_report,
-        &mut has_crashed,
-    )
-    .await
+    (*visitor, *report) = snapshot;
+    scan_vhost(context, vhost, filter, visitor, report, &mut has_crashed).await
 }
 
 async fn scan_vhost(
@@ -214,7 +198,7 @@ async fn scan_vhost(
     vhost: &Arc<str>,
     filter: &DeadFilter,
     visitor: &mut impl Visitor,
-    scan_report: &mut ScanReport,
+    report: &mut ScanReport,
     has_crashed: &mut bool,
 ) -> Result<()> {
     let is_named =
@@ -227,10 +211,10 @@ async fn scan_vhost(
     let Some(mut scan) = scan else {
         return Ok(());
     };
-    scan_report.total += u64::from(scan.unread);
+    report.total += u64::from(scan.unread);
     let reading = async {
         let preflight = context
-            .outlets
+            .publish_connections
             .for_vhost(vhost)
             .preflight_connection()
             .await?;
@@ -250,15 +234,13 @@ async fn scan_vhost(
     };
     let outcome: Result<()> = reading.await;
     let outcome = outcome.and(visitor.flush(&mut scan, true).await);
-    scan_report.more |= outcome.is_ok() && scan.unread > 0;
+    report.more |= outcome.is_ok() && scan.unread > 0;
     if scan.missed > 0 {
         let cause = format!(
             "{} letters did not come from the broker in time",
             scan.missed
         );
-        scan_report
-            .problems
-            .push(format!("vhost {vhost:?}: {cause}"));
+        report.problems.push(format!("vhost {vhost:?}: {cause}"));
     }
     *has_crashed = scan.close().await;
     outcome

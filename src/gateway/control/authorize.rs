@@ -45,7 +45,7 @@ impl Control {
             })
             .collect();
         let dry_runs: Vec<_> = dry_runs.iter().collect();
-        let connections = self.context.outlets.for_vhost(&first.vhost);
+        let connections = self.context.publish_connections.for_vhost(&first.vhost);
         let check = async {
             let preflight = connections.preflight_connection().await?;
             if preflight.connection.is_blocked() {

@@ -76,7 +76,7 @@ impl LiveExchange<'_> {
         call: impl AsyncFnOnce(&Connection, &str) -> Result<T, BrokerError>,
     ) -> Result<T, BrokerError> {
         let call = async {
-            let controls = &self.control.context.controls;
+            let controls = &self.control.context.control_connections;
             let guard = controls.acquire(&self.target.vhost).await?;
             call(&guard.connection, &self.target.exchange).await
         };

@@ -61,7 +61,11 @@ impl Control {
     /// Opens a channel as xdelay's own user. The channel may be kept for seconds, so it does not
     /// keep the vhost's control connection locked.
     pub(super) async fn own_channel(&self, target: &Target) -> Result<Channel, BrokerError> {
-        let guard = self.context.controls.acquire(&target.vhost).await?;
+        let guard = self
+            .context
+            .control_connections
+            .acquire(&target.vhost)
+            .await?;
         guard.connection.channel().await
     }
 

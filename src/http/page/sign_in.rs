@@ -63,7 +63,7 @@ pub fn check_form(auth: &Auth, Form(mut fields): Form<Pairs>) -> Result<Pairs> {
 
 pub async fn require_sign_in(
     State(auth): State<Arc<Auth>>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Response {
     let lines = request.headers().get_all(header::COOKIE).iter();
@@ -73,8 +73,7 @@ pub async fn require_sign_in(
     if !is_signed_in && !auth.has_bearer_token(request.headers()) {
         return ask_for_token(false);
     }
-    auth.admit(&mut request, Interface::Page);
-    next.run(request).await
+    auth.admit(request, next, Interface::Page).await
 }
 
 pub async fn sign_in(
@@ -89,13 +88,13 @@ pub async fn sign_in(
         Err(_) => return (StatusCode::REQUEST_TIMEOUT, "the form took too long\n").into_response(),
     };
     let (interface, address) = (Interface::Page, connection.address);
-    let caller = Caller { interface, address };
+    let _span = Caller { interface, address }.span().entered();
     let is_token = |(name, value): &(String, String)| name == "token" && auth.token.matches(value);
     if !fields.iter().any(is_token) {
-        caller.log(|| tracing::warn!("someone gave the page a wrong token"));
+        tracing::warn!("someone gave the page a wrong token");
         return ask_for_token(true);
     }
-    caller.log(|| tracing::info!(act = "sign-in", "an operator signed in to the page"));
+    tracing::info!(act = "sign-in", "an operator signed in to the page");
     let end_ms = (clock::now_ms() + COOKIE_SECONDS * 1000).to_string();
     let cookie = format!("{end_ms}.{}", auth.token.sign(&end_ms));
     redirect_with_cookie(&auth, &cookie, COOKIE_SECONDS)

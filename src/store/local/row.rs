@@ -67,7 +67,7 @@ impl Row {
             postcard::take_from_bytes(&encoded).or(Err(UNREADABLE))?;
         let envelope = encoded.slice_ref(envelope);
         let (envelope, body) = if rest.is_empty() {
-            let (envelope, body) = Envelope::split_released(&envelope);
+            let (envelope, body) = Envelope::split_legacy_payload(&envelope);
             (envelope, Body::Inline(body))
         } else {
             match format::decode(rest)? {

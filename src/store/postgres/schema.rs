@@ -128,7 +128,7 @@ async fn split_payloads(connection: &mut Connection) -> Result<(), PgError> {
         let mut batch = Vec::new();
         for row in connection.run(query!(READ_PAYLOADS, after)).await? {
             let payload = Bytes::copy_from_slice(row.try_get(1)?);
-            let (envelope, body) = Envelope::split_released(&payload);
+            let (envelope, body) = Envelope::split_legacy_payload(&payload);
             after = row.try_get(0)?;
             batch.push((after, envelope, body.len() as i32));
         }

@@ -174,6 +174,7 @@ async fn a_slip_in_a_call_changes_nothing_and_is_named() {
         ("POST", "pause?vhost=x", "exchange"),
         ("POST", "dead/replay", "all=true"),
         ("DELETE", "messages?exchange=", "give id"),
+        ("GET", "export?vhost=", "no parameter"),
         ("GET", "messages?limit=0", "limit is"),
         ("GET", "messages?cursor=x", "cursor is"),
     ] {
