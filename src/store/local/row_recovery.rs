@@ -116,17 +116,19 @@ impl<'a> RowRecovery<'a> {
         Ok(recovery)
     }
 
-    /// Visits the messages in order of sequence, and then those of whose rows nothing is left.
+    /// Visits the messages in order of sequence. A repair depends on that order, because a wheel
+    /// takes its entries only in it.
     pub fn for_each(
         &self,
         mut visit: impl FnMut(Recovered) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut seen = SequenceSet::default();
+        let mut all_missing = self.missing.iter().peekable();
         self.for_each_blob(ALL_ROWS, |sequence, parts| {
-            let missing = self.missing.get(&sequence);
-            if missing.is_some() {
-                seen.insert(sequence);
+            // Nothing is left of the row of a missing message that the walk has passed.
+            while let Some((_, location)) = all_missing.next_if(|it| *it.0 < sequence) {
+                visit(self.lost_row(*location, &[])?)?;
             }
+            let missing = all_missing.next_if(|it| *it.0 == sequence).map(|it| it.1);
             let row =
                 sound_row(sequence, parts).filter(|row| missing.is_none_or(|it| row.is_at(it)));
             let is_pending = missing.is_some() || self.reachable.contains(sequence);
@@ -143,9 +145,7 @@ impl<'a> RowRecovery<'a> {
                 _ => Ok(()),
             }
         })?;
-        let missing = self.missing.values();
-        let mut gone = missing.filter(|it| !seen.contains(it.entry.sequence));
-        gone.try_for_each(|location| visit(self.lost_row(*location, &[])?))
+        all_missing.try_for_each(|(_, location)| visit(self.lost_row(*location, &[])?))
     }
 
     /// Returns the body of a sound row, or else describes the message as lost.

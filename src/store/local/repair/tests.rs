@@ -473,6 +473,49 @@ fn damage_within_one_body_costs_that_message_alone_and_its_bytes_are_kept() {
 }
 
 #[test]
+fn a_repair_of_several_memtables_leaves_no_trace_of_a_row_that_is_wholly_gone() {
+    let dir = TempDir::new().unwrap();
+    let (folder, engine) = open_folder(dir.path(), None).unwrap();
+    // The messages fit one slot of the wheel. Only the first has its body in its row, which leaves
+    // space for one more row in that page.
+    let count = 1000;
+    let body = |number: usize| match number {
+        0 => "first".repeat(800),
+        _ => "-".repeat(2 * super::MEMTABLE_BYTES / count),
+    };
+    let schedule = |number| Command::Schedule {
+        record: Record {
+            target: Target::new("/", "a"),
+            due_ms: number as u64,
+            id: None,
+            envelope: Default::default(),
+        },
+        body: body(number).into(),
+        keep_existing: false,
+        receipt: None,
+    };
+    engine.commit((0..count).map(schedule)).unwrap();
+    checkpoint(&engine).unwrap();
+    let tables = fs::read(folder.tables_path()).unwrap();
+    let pages = memchr::memmem::find_iter(&tables, body(0).as_bytes())
+        .map(|at| at / PAGE_BYTES * PAGE_BYTES)
+        .map(|at| (TABLES, Harm::Zero(at..at + PAGE_BYTES)))
+        .collect();
+    Case(pages).inflict(dir.path());
+
+    repair(&engine);
+    engine.commit([]).unwrap();
+    checkpoint(&engine).unwrap();
+    let left = list(&engine).unwrap();
+    assert_eq!((left.len(), reported(dir.path()).len()), (count - 2, 2));
+    assert_eq!(engine.totals().0, left.len() as u64);
+    let cancel = |it: &Loaded| Command::Cancel(MessageKey::Receipt(it.stored.receipt));
+    engine.commit(left.iter().map(cancel)).unwrap();
+    checkpoint(&engine).unwrap();
+    assert!(list(&engine).unwrap().is_empty() && engine.totals() == (0, 0));
+}
+
+#[test]
 fn a_mostly_empty_store_shrinks_past_damage() {
     let sample = Sample::new();
     let dir = sample.unpack();
