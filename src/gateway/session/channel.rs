@@ -24,6 +24,9 @@ pub struct Channel {
     /// This is the channel's part of [`ConnectionState::uncommitted_bytes`].
     pub uncommitted_bytes: usize,
     pub fence: Fence,
+    /// The broker has yet to answer this many `channel.flow` of the gateway's, and of the client's.
+    pub own_flows: usize,
+    pub client_flows: usize,
     /// A change to a delayed exchange has been forwarded since the last fence was sent.
     pub has_forwarded_change: bool,
     /// This set has the hashes of the exchanges to which publishes have been forwarded.
@@ -191,9 +194,24 @@ impl Channel {
             let out = connection.to_broker.tail();
             methods::put(out, self.number, methods::CHANNEL_FLOW, |out| out.push(1));
             self.fence = Fence::Sent;
+            self.own_flows += 1;
             (self.has_forwarded_change, self.has_new_exchange) = (false, false);
         }
         Interrupt::wait_unless(self.fence == Fence::Clear)
+    }
+
+    /// Counts a `channel.flow-ok`, and returns true if it is for the client. All these replies look
+    /// the same, so the client gets the last ones, and only the very last clears a fence.
+    pub fn on_flow_ok(&mut self) -> bool {
+        let is_for_client = self.own_flows == 0;
+        match is_for_client {
+            true => self.client_flows = self.client_flows.saturating_sub(1),
+            false => self.own_flows -= 1,
+        }
+        if self.fence == Fence::Sent && self.own_flows + self.client_flows == 0 {
+            self.fence = Fence::Clear;
+        }
+        is_for_client
     }
 
     /// Sends the gateway's own acks, gets and cancels to the broker, unless the channel is busy.

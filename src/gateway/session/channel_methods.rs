@@ -51,8 +51,10 @@ impl Channel {
                     });
                 });
             }
-            (methods::CHANNEL_FLOW_OK, ..) if self.fence == Fence::Sent => {
-                self.fence = Fence::Clear
+            (methods::CHANNEL_FLOW_OK, ..) => {
+                if self.on_flow_ok() {
+                    connection.to_client.forward(frame);
+                }
             }
             (methods::TX_COMMIT_OK, ChannelMode::Transaction(it), _) if it.own_commits > 0 => {
                 it.own_commits -= 1;
@@ -149,6 +151,7 @@ impl Channel {
             (_, ChannelMode::Transaction(transaction)) if is_acknowledgement => {
                 transaction.has_forwarded_work = true;
             }
+            (methods::CHANNEL_FLOW, _) => self.client_flows += 1,
             (methods::CHANNEL_CLOSE, _) => self.begin_close(ChannelState::Closing, connection),
             _ => {
                 let frame = self.consumers.on_client(frame)?;

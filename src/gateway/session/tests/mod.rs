@@ -302,6 +302,32 @@ fn a_delay_waits_while_the_marks_may_be_out_of_date() {
 }
 
 #[test]
+fn a_fence_clears_only_with_its_own_reply_which_the_client_never_gets() {
+    let mut world = Simulation::new(0);
+    world.client.open_plain_channel();
+    world.settle();
+    let (session, now) = (&mut world.session, world.now);
+    let mut flow = Vec::new();
+    methods::put(&mut flow, 1, methods::CHANNEL_FLOW, |out| out.push(1));
+    let mut flow_ok = Vec::new();
+    methods::put(&mut flow_ok, 1, methods::CHANNEL_FLOW_OK, |out| out.push(1));
+    // The client's own `channel.flow` and a fence take turns, and none has its reply yet.
+    for _ in 0..2 {
+        session.from_client.bytes.extend_from_slice(&flow);
+        session.advance(now);
+        let channel = session.channels.get_mut(&1).unwrap();
+        assert!(channel.await_fence(&mut session.connection).is_err());
+    }
+    assert_eq!(*session.output().1, flow.repeat(4));
+    for reply in 1..=4 {
+        session.from_broker.bytes.extend_from_slice(&flow_ok);
+        session.advance(now);
+        assert_eq!(session.channels[&1].fence == Fence::Clear, reply == 4);
+    }
+    assert_eq!(*session.output().0, flow_ok.repeat(2));
+}
+
+#[test]
 fn replies_that_wait_behind_half_a_delivery_stop_the_reading() {
     let mut world = Simulation::new(0);
     world.client.open_plain_channel();
