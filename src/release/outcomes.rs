@@ -14,7 +14,7 @@ use super::retry_slots::RetrySlots;
 use super::window::Outcome;
 use crate::clock;
 use crate::message::{Reason, Target};
-use crate::store::{Command, Stored};
+use crate::store::{Command, Record, Stored};
 use crate::telemetry::TargetMetrics;
 
 /// Outcomes are collected for this long, which saves the store an fsync for each confirm.
@@ -82,11 +82,8 @@ impl OutcomeWriter {
             Outcome::Postponed(stored) => {
                 let now_ms = clock::now_ms();
                 let due_ms = self.retry_slots.reserve(now_ms + POSTPONE_MS, now_ms);
-                self.push(Command::Defer {
-                    sequence: stored.sequence,
-                    record: retry::postponed(stored.record, due_ms),
-                    in_doubt: false,
-                });
+                let record = retry::postponed(stored.record, due_ms);
+                self.defer(stored.sequence, record, stored.body_bytes, false);
             }
         }
     }
@@ -96,6 +93,7 @@ impl OutcomeWriter {
             sequence,
             receipt,
             record,
+            body_bytes,
             ..
         } = stored;
         let (target, reason) = (record.target.clone(), release_error.reason);
@@ -125,6 +123,13 @@ impl OutcomeWriter {
             let released = (record.target != target).then(|| self.metrics.released.get());
             metrics.failures.record(&target, receipt, error, released);
         }
+        self.defer(sequence, record, body_bytes, in_doubt);
+    }
+
+    /// The body counts toward the backlog, because the store has to copy a body that shares its
+    /// row. Every body does so in a row of format 2, however large it is.
+    fn defer(&mut self, sequence: u64, record: Record, body_bytes: usize, in_doubt: bool) {
+        self.bytes += body_bytes;
         self.push(Command::Defer {
             sequence,
             record,
