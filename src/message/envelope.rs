@@ -13,6 +13,8 @@ use crate::encoding::{append, size};
 
 /// This byte starts every envelope. A payload of version 0.2 starts with a route, which is below 4.
 const VERSION: u8 = 0x81;
+/// A smaller body shares the envelope's allocation. The local store keeps a larger one apart.
+const OWN_BUFFER_BYTES: usize = 4 << 10;
 /// A smaller body is copied, because it may be a slice that would keep a much larger buffer alive.
 const UNCOPIED_BODY_BYTES: usize = 512 << 10;
 
@@ -150,6 +152,9 @@ impl Message {
             let body = Vec::from(self.body).into_boxed_slice();
             return (self.envelope.encode(), body.into());
         }
+        if self.body.len() >= OWN_BUFFER_BYTES {
+            return (self.envelope.encode(), Bytes::copy_from_slice(&self.body));
+        }
         let mut envelope = self.envelope.encode_followed_by(&self.body);
         let body = envelope.split_off(envelope.len() - self.body.len());
         (envelope, body)
@@ -217,16 +222,14 @@ impl Envelope {
         (envelope.encode(), payload.slice_ref(body))
     }
 
-    /// Returns the scope that an id is unique in, beside its target. The argument is the first
-    /// kilobyte or more of an encoded envelope, or of a payload of version 0.2. The scope is empty
-    /// if those bytes are unreadable.
+    /// Returns the scope that an id is unique in, beside its target. The scope is empty if the encoded
+    /// envelope is unreadable.
     ///
     /// The scope is the routing key. For [`Route::Bound`] it also has the source exchange, because
     /// whoever may write only there must not cancel or replace a message that came another way.
     pub fn id_scope_in(encoded: &[u8]) -> &[u8] {
-        let address = match encoded {
-            [VERSION, _protocol, address @ ..] => address,
-            released => released,
+        let [VERSION, _protocol, address @ ..] = encoded else {
+            return &[];
         };
         match postcard::take_from_bytes::<(Route, &[u8])>(address) {
             Ok(((Route::Bound { .. }, _), rest)) => &address[..address.len() - rest.len()],
@@ -290,16 +293,12 @@ mod tests {
     }
 
     #[test]
-    fn a_released_payload_keeps_its_fields_its_body_and_the_scope_of_its_id() {
+    fn a_legacy_payload_keeps_its_fields_its_body_and_the_scope_of_its_id() {
         let payload = Bytes::from_static(b"\x03\x02in\x03key\x01\x05\0\x02\0\0\x04body");
         let (encoded, body) = Envelope::split_legacy_payload(&payload);
         assert_eq!(Envelope::decode(&encoded), Ok(bound_envelope()));
         assert_eq!(body, "body");
-        let scope = bound_envelope().id_scope();
-        assert_eq!(
-            [&payload, &encoded].map(|it| Envelope::id_scope_in(it)),
-            [&scope; 2]
-        );
+        assert_eq!(Envelope::id_scope_in(&encoded), bound_envelope().id_scope());
 
         let cut_short = payload.slice(..9);
         assert_eq!(

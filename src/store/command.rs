@@ -124,13 +124,6 @@ pub enum Outcome {
     Unacked,
 }
 
-impl MessageKey {
-    /// Names the message that was published with this routing key and id.
-    pub fn id(target: Target, routing_key: Bytes, id: Bytes) -> Self {
-        Self::Id(target, routing_key, id)
-    }
-}
-
 impl Record {
     /// Returns the scope that the id is unique in, which [`Envelope::id_scope_in`] defines.
     pub fn id_scope(&self) -> &[u8] {
@@ -141,7 +134,7 @@ impl Record {
     pub fn key(&self) -> Option<MessageKey> {
         let id = self.id.clone()?;
         let scope = Bytes::copy_from_slice(self.id_scope());
-        Some(MessageKey::id(self.target.clone(), scope, id))
+        Some(MessageKey::Id(self.target.clone(), scope, id))
     }
 }
 

@@ -66,7 +66,7 @@ impl Traffic {
     pub fn key(&mut self, model: &Model) -> MessageKey {
         match self.rng.bool() {
             true => MessageKey::Receipt(self.receipt(model)),
-            false => MessageKey::id(self.target(), self.id(ROUTING_KEYS), self.id(IDS)),
+            false => MessageKey::Id(self.target(), self.id(ROUTING_KEYS), self.id(IDS)),
         }
     }
 

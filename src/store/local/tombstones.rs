@@ -146,7 +146,7 @@ mod tests {
         engine.commit((0..20_000).map(schedule)).unwrap();
         let before = checkpoint();
         let cancel =
-            |number| Command::Cancel(MessageKey::id(target.clone(), "".into(), id(number)));
+            |number| Command::Cancel(MessageKey::Id(target.clone(), "".into(), id(number)));
         engine.commit((0..40).map(cancel)).unwrap();
         let estimate = engine.state.lock().active.tombstones.rewritten_bytes;
         let after = checkpoint();

@@ -189,7 +189,7 @@ impl Side {
     fn key(&mut self) -> MessageKey {
         match self.random.bool() {
             true => MessageKey::Receipt(self.receipt()),
-            false => MessageKey::id(self.target(), self.routing_key().into(), self.id()),
+            false => MessageKey::Id(self.target(), self.routing_key().into(), self.id()),
         }
     }
 

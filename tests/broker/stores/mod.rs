@@ -134,7 +134,7 @@ fn keep((record, body): NewMessage) -> Command {
 }
 
 fn cancel(id: &'static str) -> Command {
-    Command::Cancel(MessageKey::id(target(), "".into(), id.into()))
+    Command::Cancel(MessageKey::Id(target(), "".into(), id.into()))
 }
 
 fn reader() -> IntakeReader {

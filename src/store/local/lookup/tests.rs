@@ -236,7 +236,7 @@ fn target() -> Target {
 }
 
 fn id(number: u64) -> MessageKey {
-    MessageKey::id(target(), "".into(), number.to_string().into())
+    MessageKey::Id(target(), "".into(), number.to_string().into())
 }
 
 fn cancel(number: u64) -> Command {
