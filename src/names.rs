@@ -40,7 +40,8 @@ pub const FRONT_PREFIX: &str = "x-delayed.to.";
 pub const MARK_PREFIX: &str = "x-delayed.mark.";
 pub const TEMPORARY_PREFIX: &str = "x-delayed.probe.";
 
-/// Each of these names is a fanout exchange that leads to a quorum queue of the same name, as each front is.
+/// Each of these names is a fanout exchange that leads to a quorum queue of the same name, as each
+/// front is.
 pub const FIXED_QUEUES: [&str; 5] = [INTAKE, EXPIRED, HELD, RETRY, DEAD];
 /// This regular expression matches the names for which [`is_own`] is true.
 pub const OWN_PATTERN: &str = "x-delayed([.].*)?";

@@ -22,8 +22,8 @@ use crate::{clock, deleted_vhosts, gateway, http, intake, release};
 /// The two timeouts of a stop add up to less than the 10 s that Docker allows after SIGTERM.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
-/// Instances that share a store use a short AMQP heartbeat, because an instance that is cut off from
-/// the broker keeps its targets for two heartbeats, and the intake for three.
+/// Instances that share a store use a short AMQP heartbeat, because an instance that is cut off
+/// from the broker keeps its targets for two heartbeats, and the intake for three.
 const SHARED_STORE_HEARTBEAT_SECONDS: u16 = 2;
 
 pub struct Options {
@@ -53,12 +53,13 @@ pub struct Sidecar {
 impl Sidecar {
     /// Opens the store and the ports, and starts every part without waiting for the broker.
     ///
-    /// No message is accepted or released before the last `await`, so the caller may cancel a start.
+    /// No message is accepted or released before the last `await`, so the caller may cancel a
+    /// start.
     pub async fn start(options: Options) -> Result<Self> {
         let (mut endpoint, data_dir) = (options.endpoint, &options.data_dir);
         let metrics = Arc::new(Metrics::default());
-        // The store opens first and locks the data folder, so that a second sidecar on the same folder
-        // fails before it overwrites the address file.
+        // The store opens first and locks the data folder, so that a second sidecar on the same
+        // folder fails before it overwrites the address file.
         let max_bytes = options.max_store_bytes;
         let store = open_store(options.postgres, data_dir, max_bytes, &metrics).await?;
         if store.is_shared() {
@@ -147,7 +148,8 @@ async fn open_store(
 ) -> Result<Store> {
     let commit_seconds = metrics.commit_seconds.clone();
     if let Some(address) = postgres {
-        // Instances that share a store must agree on the time, so each follows the database's clock.
+        // Instances that share a store must agree on the time, so each follows the database's
+        // clock.
         let store = Postgres::open(address, max_bytes, commit_seconds, clock::follow).await;
         let store = store.context("cannot use the database of --postgres-url")?;
         return Ok(Arc::new(store));

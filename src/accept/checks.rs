@@ -16,7 +16,8 @@ pub fn check_length(field: &str, name: &[u8]) -> Result<(), Invalid> {
     Err(Invalid(error))
 }
 
-/// Refuses the sidecar's own exchanges and queues, from which a released message would come in again.
+/// Refuses the sidecar's own exchanges and queues, from which a released message would come in
+/// again.
 pub fn check_target(exchange: &str, routing_key: &[u8], table: &Table<'_>) -> Result<(), Invalid> {
     if !exchange.is_empty() {
         return check_not_own(exchange.as_bytes());

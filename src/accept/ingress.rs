@@ -42,7 +42,8 @@ impl Ingress {
     }
 
     /// Returns true if a cancel comes through the broker's queues. If its message is delivered
-    /// again, such a cancel is delivered again behind it, so it need not wait for the message's ack.
+    /// again, such a cancel is delivered again behind it, so it need not wait for the message's
+    /// ack.
     pub(super) fn is_queued(self) -> bool {
         matches!(self, Self::Intake | Self::Front)
     }
@@ -55,8 +56,8 @@ impl Ingress {
     /// Returns true if the sidecar may send the outcome of a cancel to this queue.
     ///
     /// A front's user need not have any right to the default exchange, and must not borrow the
-    /// sidecar's. Such a user gets a reply only in a queue that the broker has named, since only its
-    /// owner is likely to know that name. The gateway checks the client's own right instead.
+    /// sidecar's. Such a user gets a reply only in a queue that the broker has named, since only
+    /// its owner is likely to know that name. The gateway checks the client's own right instead.
     pub(super) fn may_reply_to(self, queue: &[u8]) -> bool {
         match self {
             Self::Front => queue.starts_with(b"amq."),

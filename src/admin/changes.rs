@@ -58,7 +58,8 @@ pub struct ChangeReport {
     pub next: Option<String>,
 }
 
-/// A cancel that succeeds removes at least one message. None of them was delivered, or ever will be.
+/// A cancel that succeeds removes at least one message. None of them was delivered, or ever will
+/// be.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct Cancelled {
     /// The outcome is always `cancelled`.
@@ -131,8 +132,8 @@ impl Admin {
         Err(Error::new(ErrorKind::Conflict, text))
     }
 
-    /// Returns `None` if the message that an id named was gone by the time of the change. A replacement
-    /// may have taken the id, so the step is worth another try.
+    /// Returns `None` if the message that an id named was gone by the time of the change. A
+    /// replacement may have taken the id, so the step is worth another try.
     async fn try_change_page(
         &self,
         change: Change,
@@ -322,8 +323,8 @@ impl Admin {
         }
     }
 
-    /// Submits commands, and repeats those that wait for the broker to have an ack. The outcomes are in
-    /// no particular order.
+    /// Submits commands, and repeats those that wait for the broker to have an ack. The outcomes
+    /// are in no particular order.
     async fn submit_all(&self, mut commands: Vec<Command>) -> Result<Vec<Outcome>> {
         let deadline = Instant::now() + ACK_TIMEOUT;
         let mut outcomes = Vec::new();

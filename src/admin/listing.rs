@@ -19,8 +19,8 @@ const PAGE_BYTES: usize = 4 << 20;
 const FINDS_AT_ONCE: usize = 8;
 
 impl Admin {
-    /// Returns the matching messages from a position on. A page may be short, or even empty, without
-    /// being the last.
+    /// Returns the matching messages from a position on. A page may be short, or even empty,
+    /// without being the last.
     pub(super) async fn read_page(
         &self,
         filter: &Filter,

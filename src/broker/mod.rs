@@ -1,9 +1,9 @@
 //! This module is the sidecar's own RabbitMQ client.
 //!
 //! An [`Endpoint`] lists the broker's nodes, a [`Connection`] is open to one of them, and a
-//! [`Channel`] carries requests and messages. [`PublishConnections`] and [`ControlConnections`] keep
-//! each vhost's long-lived connections. [`topology`], [`marks`] and [`canary`] declare what the
-//! sidecar keeps on the broker.
+//! [`Channel`] carries requests and messages. [`PublishConnections`] and [`ControlConnections`]
+//! keep each vhost's long-lived connections. [`topology`], [`marks`] and [`canary`] declare what
+//! the sidecar keeps on the broker.
 
 mod amqp1_receiver;
 mod amqp1_session;

@@ -1,4 +1,5 @@
-//! Serves `/metrics`: the process's metrics, and gauges that are read from the store at each scrape.
+//! Serves `/metrics`: the process's metrics, and gauges that are read from the store at each
+//! scrape.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -96,7 +97,7 @@ async fn read_gauges(context: &Context) -> Registry {
     let repairs = IntCounter::new("xdelay_store_repairs_total", help);
     register(&registry, repairs).inc_by(usage.repairs);
     if let Some(free) = usage.free_bytes {
-        gauge("xdelay_store_free_bytes", "Room left on the store's disk.").set(free as f64);
+        gauge("xdelay_store_free_bytes", "Free space on the store's disk.").set(free as f64);
     }
 
     let per_target = [

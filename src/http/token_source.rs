@@ -1,4 +1,5 @@
-//! Finds the admin token in a flag, in a file or in the data folder, and creates one if there is none.
+//! Finds the admin token in a flag, in a file or in the data folder, and creates one if there is
+//! none.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,8 @@ use anyhow::{Context, ensure};
 use super::token::{self, ADDRESS_FILE, TOKEN_FILE, Token};
 use crate::reloading::{Reloading, SecretFile};
 
-/// A reloaded token counts as half written if it is shorter than both this length and the old token.
+/// A reloaded token counts as half written if it is shorter than both this length and the old
+/// token.
 const RELOADED_LENGTH_MIN: usize = 16;
 
 /// The token comes from `file` if that is given, else from `value`, else from the data folder.

@@ -86,8 +86,9 @@ impl CancelReader<'_> {
         self.find_empty(self.queues.clone()).await.map(drop)
     }
 
-    /// Returns the queues that have a waiting cancel and no undelivered message, together with the
-    /// queues for expired messages. Returns none while an expired message is undelivered.
+    /// Returns the queues whose waiting cancels can no longer overtake a message, because nothing
+    /// in them is undelivered. The set includes the queues for expired messages, and is empty while
+    /// one of those has an undelivered message.
     async fn find_emptied(&mut self) -> Result<BTreeSet<String>, BrokerError> {
         self.cancels.retain(|it| !self.waiting_ids.contains(&it.id));
         let mut queues = BTreeSet::from_iter(self.cancels.iter().map(|it| it.queue.clone()));

@@ -23,7 +23,7 @@ pub struct Redeclarer<'a> {
     /// The broker logs an error for each check of a missing queue, so the checks end once the
     /// intake queue is found missing.
     may_have_unread_intake: bool,
-    /// Each flag is true if that one of [`LOCK_QUEUES`] had no consumer at the last check.
+    /// For each of [`LOCK_QUEUES`], a flag says whether it had no consumer at the last check.
     had_no_consumer: [bool; 2],
 }
 

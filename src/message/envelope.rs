@@ -222,8 +222,8 @@ impl Envelope {
         (envelope.encode(), payload.slice_ref(body))
     }
 
-    /// Returns the scope that an id is unique in, beside its target. The scope is empty if the encoded
-    /// envelope is unreadable.
+    /// Returns the scope that an id is unique in, beside its target. The scope is empty if the
+    /// encoded envelope is unreadable.
     ///
     /// The scope is the routing key. For [`Route::Bound`] it also has the source exchange, because
     /// whoever may write only there must not cancel or replace a message that came another way.

@@ -15,7 +15,7 @@ use serde_json::error::Category;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::definitions_folder;
+use super::merge_definitions;
 use super::policy_pattern::Pattern;
 
 const SECTIONS: [&str; 10] = [
@@ -37,7 +37,8 @@ const SECTIONS: [&str; 10] = [
 pub struct Definitions(Value);
 
 impl Definitions {
-    /// Reads a file, a folder, standard input (`-`), or the management API at an `http` or `https` URL.
+    /// Reads a file, a folder, standard input (`-`), or the management API at an `http` or `https`
+    /// URL.
     pub fn load(source: &str) -> Result<Self> {
         let source = source.trim();
         if source.contains("://") {
@@ -47,9 +48,9 @@ impl Definitions {
         if source == "-" || !path.is_dir() {
             return Self::read(path);
         }
-        let files = definitions_folder::files(path)?;
+        let files = merge_definitions::files(path)?;
         let files = files.iter().map(|file| Ok(Self::read(file)?.0));
-        Ok(Self(definitions_folder::merge(
+        Ok(Self(merge_definitions::merge(
             files.collect::<Result<_>>()?,
         )))
     }

@@ -1,7 +1,8 @@
 //! Finds the policies that harm xdelay's queues, and makes the policy that exempts those queues.
 //!
 //! A queue obeys one policy and one operator policy: of each kind, the match with the highest
-//! priority. No queue argument can lift a policy's limit, so the remedy is a policy that outranks it.
+//! priority. No queue argument can lift a policy's limit, so the remedy is a policy that outranks
+//! it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

@@ -7,11 +7,11 @@
 
 pub mod convert;
 pub mod definitions;
-mod definitions_folder;
 mod exchange_graph;
 pub mod harmful_policies;
 pub mod import_checks;
 pub mod inventory;
+mod merge_definitions;
 mod own_topology;
 pub mod pending_messages;
 pub mod plugin_status;

@@ -3,11 +3,12 @@
 //! A store implements the lookups and changes of [`Rules`] over its own storage, and
 //! [`Rules::execute`] carries out every command in terms of those.
 //!
-//! One message holds an id for each target and routing key, and a [`MessageKey::Id`] finds only that
-//! message. A message that may be on its way to the broker cannot stand in for a new one that asks
-//! for `keep`, because its own consumer may have sent the new one. The old message is *superseded*
-//! instead: it gives up the id, and stays in the store until the broker confirms it. A superseded
-//! message is in doubt, which is all that an export has to say for an import to keep both messages.
+//! One message holds an id for each target and routing key, and a [`MessageKey::Id`] finds only
+//! that message. A message that may be on its way to the broker cannot stand in for a new one that
+//! asks for `keep`, because its own consumer may have sent the new one. The old message is
+//! *superseded* instead: it gives up the id, and stays in the store until the broker confirms it. A
+//! superseded message is in doubt, which is all that an export has to say for an import to keep
+//! both messages.
 
 use bytes::Bytes;
 

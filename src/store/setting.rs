@@ -2,8 +2,8 @@
 //!
 //! A setting is a small durable value under a key, such as the mark of one exchange. Callers read
 //! settings from [`Config`](super::Config) and change them with [`Command::set`](super::Command).
-//! A new type of setting needs a [`SettingKind`] and an implementation of [`Setting`], and no change
-//! to either store.
+//! A new type of setting needs a [`SettingKind`] and an implementation of [`Setting`], and no
+//! change to either store.
 
 use std::sync::Arc;
 
@@ -94,9 +94,9 @@ pub struct EncodedSetting {
 /// This type identifies one consumer of a vhost's queues, for the life of its channel.
 ///
 /// A store keeps an ack counter for each reader: the highest delivery tag whose ack the broker is
-/// known to have processed. The broker may deliver a later message again, which would undo a cancel,
-/// so the store refuses that cancel for now. A counter changes many times a second. It is therefore
-/// not part of the configuration, and a change of it wakes nobody.
+/// known to have processed. The broker may deliver a later message again, which would undo a
+/// cancel, so the store refuses that cancel for now. A counter changes many times a second. It is
+/// therefore not part of the configuration, and a change of it wakes nobody.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct IntakeReader {
     pub vhost: Arc<str>,
@@ -140,7 +140,8 @@ impl IntakeReader {
 }
 
 impl Front {
-    /// Returns the name under which the stores and the broker's copy of the settings keep this value.
+    /// Returns the name under which the stores and the broker's copy of the settings keep this
+    /// value.
     pub fn name(self) -> &'static str {
         match self {
             Self::General => "",

@@ -145,7 +145,7 @@ impl Default for Metrics {
             released: counter("released_total", "Releases that the broker confirmed."),
             cancelled: counter("cancelled_total", "Pending messages cancelled or purged."),
             cancel_missed: counter("cancel_missed_total", "Cancels that removed nothing."),
-            bypassed: counter("bypassed_total", "Messages that came round the gateway."),
+            bypassed: counter("bypassed_total", "Messages that bypassed the gateway."),
             dead_lettered: by_reason("dead_lettered_total", "Messages given up on."),
             release_failures: by_reason("release_failures_total", "Release attempts that failed."),
             lag: register(into, HistogramVec::new(lag, TARGET)),

@@ -229,7 +229,8 @@ async fn send_apart(rig: &Rig, messages: impl IntoIterator<Item = Message>) {
     }
 }
 
-/// Starts the sidecar, lets it read its backlog, and gives the sorted bodies of what is then pending.
+/// Starts the sidecar, lets it read its backlog, and gives the sorted bodies of what is then
+/// pending.
 async fn pending_after_the_backlog(rig: &mut Rig) -> Vec<String> {
     // Each priority keeps its own order, so a message behind each shows that all have been read.
     let last = [0, 9].map(|it| Message::to("q").with(|last| last.with_priority(it)));

@@ -56,7 +56,8 @@ fn counts(properties: &BasicProperties) -> String {
     counts.join(", ")
 }
 
-/// Sends a delayed message to `work`, rejects it three times, and gives the counts at each delivery.
+/// Sends a delayed message to `work`, rejects it three times, and gives the counts at each
+/// delivery.
 async fn counts_while_rejecting(gated: &Gated, client: &Client) -> Vec<String> {
     let mut consumer = consume(client).await;
     gated

@@ -135,7 +135,8 @@ async fn its_commands_cure_permissions_and_topology() {
     let url = vhost.url_as(&user);
     let examine = async || Report::of(doctor(&url, dir.path()).args(["--exchange", target])).await;
 
-    // Each of these patterns fails to match the intake's own name in one way.
+    // The pattern matches every `x-delayed.*` name but not `x-delayed` itself. The loop tries it as
+    // each of the three permissions.
     let most = "^x-delayed[.]";
     for [configure, write, read] in [[most, ".*", ".*"], [".*", most, ".*"], [".*", ".*", most]] {
         vhost.permit(&user, configure, write, read).await;

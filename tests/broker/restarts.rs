@@ -170,7 +170,7 @@ async fn steps_of_the_clock_make_nothing_early_and_stall_nothing() {
     assert_eq!(rig.inbox.numbers(3).await, [1, 2, 3]);
     rig.assert_idle().await;
 
-    // This message is due before times that the store has already passed.
+    // The clock goes back, so the next two messages are due before times that the store has passed.
     step(&clock, -48);
     rig.schedule([6, 5].map(in_hours)).await;
     rig.assert_idle().await;

@@ -1,4 +1,5 @@
-//! These tests count the bytes that the store reads and writes when it lists or moves a large message.
+//! These tests count the bytes that the store reads and writes when it lists or moves a large
+//! message.
 
 use bytes::Bytes;
 use fastrand::Rng;

@@ -20,7 +20,7 @@ use disk::Fault;
 use world::{Totals, World};
 
 const SEEDS: Range<u64> = 0..200;
-/// The sidecar starts this many times for each seed.
+/// Each seed runs the sidecar this many times with a planned fault, and then once without.
 const LIVES: usize = 8;
 
 #[test]

@@ -108,7 +108,8 @@ impl World {
         self.flush(&engine)
     }
 
-    /// Opens the store, which has to hold all that it acknowledged, and a commit whole or not at all.
+    /// Opens the store, which has to hold all that it acknowledged, and a commit whole or not at
+    /// all.
     fn start(&mut self) -> Result<Arc<Engine>, Error> {
         let journals = [1, 2].map(|number| Box::new(self.disk.file(number)) as _);
         let engine = Engine::open(self.disk.file(0), journals, STORE_ID, SECRET)?;

@@ -64,8 +64,8 @@ struct Replayer {
 }
 
 impl Admin {
-    /// Lists the first letters that match, sorted by the time that they were due. The letters stay in
-    /// their queue.
+    /// Lists the first letters that match, sorted by the time that they were due. The letters stay
+    /// in their queue.
     pub async fn list_dead(&self, filter: DeadFilter, limit: usize) -> Result<DeadListing> {
         self.run_to_completion(|Self { context, .. }| async move {
             let in_full = filter.common.receipt.is_some();
@@ -85,8 +85,8 @@ impl Admin {
         .await
     }
 
-    /// Puts the matching letters back in the store, and removes each from its queue once the store has
-    /// it durably.
+    /// Puts the matching letters back in the store, and removes each from its queue once the store
+    /// has it durably.
     pub async fn replay(
         &self,
         mut filter: DeadFilter,
@@ -101,13 +101,14 @@ impl Admin {
                     ..ReplayReport::default()
                 });
             };
-            // The replay goes by receipt, since another letter with this id may arrive before it reads
-            // the queue.
+            // The replay goes by receipt, since another letter with this id may arrive before it
+            // reads the queue.
             filter.common.receipt = first.receipt.as_ref().and_then(|it| it.parse().ok());
             ensure_single_match(found.messages.into_iter().map(Match::from))?;
         }
         let limit = match limit {
-            // A second dry run would count the same letters again, so the first has to count them all.
+            // A second dry run would count the same letters again, so the first has to count them
+            // all.
             None if dry_run => usize::MAX,
             limit => limit.unwrap_or(LETTERS_MAX).min(LETTERS_MAX),
         };

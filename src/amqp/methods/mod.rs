@@ -1,4 +1,5 @@
-//! This module reads and writes AMQP 0-9-1 methods, for the gateway and for the sidecar's own client.
+//! This module reads and writes AMQP 0-9-1 methods, for the gateway and for the sidecar's own
+//! client.
 //!
 //! Names and tables stay bytes, so a name need not be UTF-8 and a nested table costs no stack.
 //!

@@ -187,7 +187,7 @@ impl Channel {
         self.fence = Fence::Needed;
     }
 
-    /// Waits until the broker has processed all that was forwarded on this channel.
+    /// Makes the frame wait until the broker has processed all that was forwarded on this channel.
     pub fn await_fence(&mut self, connection: &mut ConnectionState) -> FrameResult {
         if self.fence == Fence::Needed {
             // Only `channel.flow` is always allowed, changes nothing and has a reply.

@@ -162,7 +162,8 @@ impl ConnectionState {
         (self.is_broker_closing, self.discards_input) = (true, true);
     }
 
-    /// Waits until the store can take more from the client. A cancel needs no free space.
+    /// Makes the frame wait until the store can take more from the client. A cancel needs no free
+    /// space.
     pub fn await_store(&mut self, needs_free_space: bool) -> FrameResult {
         if self.health != Health::Ready && (needs_free_space || self.health != Health::Full) {
             self.set_blocked(true);
@@ -175,8 +176,9 @@ impl ConnectionState {
         Interrupt::wait_unless(self.commits.has_capacity() || may_overlap)
     }
 
-    /// Waits until the memory budget covers `bytes` more. A connection with uncommitted messages
-    /// does not wait for more transaction memory, since two such connections could deadlock.
+    /// Makes the frame wait until the memory budget covers `bytes` more. A connection with
+    /// uncommitted messages does not wait for more transaction memory, since two such connections
+    /// could deadlock.
     pub fn await_memory(&mut self, memory_use: MemoryUse, bytes: usize) -> FrameResult {
         if (memory_use == MemoryUse::Transaction && self.uncommitted_bytes > 0)
             || self.commits.bytes() + bytes <= self.budget_bytes[memory_use as usize]

@@ -94,7 +94,7 @@ impl Channel {
             Ok(Action::Schedule(it)) if it.due_ms > now_ms => Ok(Schedule { id: None, ..it }),
             // A consumer would take the cancel for the very message that it was meant to stop.
             Ok(Action::Cancel(_)) => Err(Invalid(
-                "it is a cancel that came round the gateway, and has cancelled nothing: send it through the gateway or to the exchange's front".into(),
+                "it is a cancel that bypassed the gateway, and has cancelled nothing: send it through the gateway or to the exchange's front".into(),
             )),
             Ok(_) => return Ok(None),
             // A released message can have an invalid `x-delay` that `x-delay-until` overrode.

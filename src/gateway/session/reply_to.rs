@@ -44,7 +44,7 @@ impl Channel {
         Err(Interrupt::precondition_failed(cause))
     }
 
-    /// Waits until the lookup is over, unless no lookup is needed or possible.
+    /// Makes the frame wait until the lookup is over, unless no lookup is needed or possible.
     pub fn look_up_reply_address(&mut self, connection: &mut ConnectionState) -> FrameResult {
         match (&self.consumers.reply_address, &self.mode) {
             (ReplyAddress::NoConsumer | ReplyAddress::Found(_), _) => return Ok(()),

@@ -6,8 +6,8 @@
 use super::checksum;
 use super::redb_layout::{Layout, PAGE_BYTES, Page};
 
-/// These are the key widths of rows, pieces and runs, the three kinds of value that fill large
-/// pages.
+/// The table of a damaged page is unknown, so each key width of a table with large pages is tried:
+/// that of rows, of the pieces in `blobs.rs`, and of the runs in `wheel_slot.rs`.
 const KEY_WIDTHS: [usize; 3] = [8, 10, 26];
 /// A large page has few values, so this many bytes at its start cover their keys and end offsets.
 const LARGE_HEAD_BYTES: usize = 64;

@@ -1,4 +1,5 @@
-//! This file stores byte strings of any size in redb under a number. Rows and bodies are such blobs.
+//! This file stores byte strings of any size in redb under a number. Rows and bodies are such
+//! blobs.
 //!
 //! redb rounds a page up to a power of two, and common bodies are a power of two already. So the
 //! start of a large blob is cut into *pieces* that each fill a page. Only the *rest* of the blob is

@@ -1,9 +1,9 @@
 //! This file decides where a message's body is stored: in its row, or apart from it under a key.
 //!
-//! A body of less than a page stays in its row, where it costs no write or read of its own. A larger
-//! body is stored once, and its row holds only the key. A retry or a reschedule copies that key into
-//! the new row, so neither these nor a listing touch the body. The commit that removes a message
-//! also removes its body.
+//! A body of less than a page stays in its row, where it costs no write or read of its own. A
+//! larger body is stored once, and its row holds only the key. A retry or a reschedule copies that
+//! key into the new row, so neither these nor a listing touch the body. The commit that removes a
+//! message also removes its body.
 
 use bytes::Bytes;
 use redb::TableDefinition;

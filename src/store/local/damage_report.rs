@@ -60,7 +60,8 @@ pub struct DamageReport {
 }
 
 impl LostMessage {
-    /// Describes a message whose row is sound. `body` is what is left of a body that is stored apart.
+    /// Describes a message whose row is sound. `body` is what is left of a body that is stored
+    /// apart.
     pub fn with_row(row: Row, body: &[u8]) -> Self {
         Self {
             location: Location::without_hashes(row.target_id, row.entry()),

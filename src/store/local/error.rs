@@ -16,7 +16,7 @@ pub enum Error {
     )]
     Damaged(&'static str),
     #[error(
-        "{0}: check --data-dir, its owner and permissions, and the room on its disk. If the disk has bad blocks, use `xdelay salvage`"
+        "{0}: check --data-dir, its owner and permissions, and the free space on its disk. If the disk has bad blocks, use `xdelay salvage`"
     )]
     Io(io::Error),
     #[error("{0}: if the folder is damaged, use `xdelay salvage`")]

@@ -1,4 +1,5 @@
-//! This file names the files of the data folder, and opens them so that no other user can read them.
+//! This file names the files of the data folder, and opens them so that no other user can read
+//! them.
 
 use std::fs::File;
 use std::io;

@@ -112,7 +112,8 @@ impl Folder {
         )
     }
 
-    /// Returns true if the tables' file is so much larger than its content that a copy is worthwhile.
+    /// Returns true if the tables' file is so much larger than its content that a copy is
+    /// worthwhile.
     pub fn is_mostly_empty(&self, totals: (u64, u64)) -> io::Result<bool> {
         Ok(self.size_of(TABLES)? >= 4 * used_bytes(totals) + SLACK_BYTES)
     }

@@ -106,7 +106,8 @@ impl Location {
         self.hashes[0].map(|time| Entry { time, ..self.entry })
     }
 
-    /// Returns all the row's entries, each with the target id of its wheel.
+    /// Returns the row's entries in the hash index, each paired with [`HASH_INDEX`], and then its
+    /// entry in the index by due time, paired with its target's id.
     pub fn entries(self) -> impl Iterator<Item = (u64, Entry)> {
         let hashes = self.hashes.into_iter().flatten();
         let hashes = hashes.map(move |time| (HASH_INDEX, Entry { time, ..self.entry }));

@@ -11,8 +11,9 @@
 //! From format 3 on, the last change is a [`Change::Check`] of the other changes.
 //!
 //! Each frame is synced before the next is written. So an invalid frame is a commit that never
-//! finished, unless an intact frame follows it or it is known to have been synced. Old message bodies
-//! lie beyond the last frame, and only the secret seed keeps such a body from passing for a frame.
+//! finished, unless an intact frame follows it or it is known to have been synced. Old message
+//! bodies lie beyond the last frame, and only the secret seed keeps such a body from passing for a
+//! frame.
 
 use std::ops::Range;
 

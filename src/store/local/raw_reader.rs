@@ -28,7 +28,8 @@ pub struct RawReader<'a> {
     damaged: RefCell<BTreeMap<u64, usize>>,
     /// This counter rises each time that a walk has to skip something.
     gaps: Cell<u64>,
-    /// These branches had a flipped bit, which takes too long to find again for each lookup of a body.
+    /// These branches had a flipped bit, which takes too long to find again for each lookup of a
+    /// body.
     corrected: RefCell<BTreeMap<(u64, u128), Bytes>>,
 }
 

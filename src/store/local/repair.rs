@@ -7,9 +7,9 @@
 //! 3. The new file replaces the damaged one.
 //! 4. An ordinary commit removes the lost messages.
 //!
-//! A large message that has moved since the last checkpoint has its row in a journal and its body in
-//! the tables. It survives the loss of its old row, and is lost with its body. A body that no row
-//! refers to is not copied.
+//! A large message that has moved since the last checkpoint has its row in a journal and its body
+//! in the tables. It survives the loss of its old row, and is lost with its body. A body that no
+//! row refers to is not copied.
 //!
 //! A repair never guesses. If it cannot tell which messages are pending, it leaves the folder as it
 //! is, for `xdelay salvage`.
@@ -101,7 +101,7 @@ fn rebuild(
     let totals = catalog.totals.values().fold((0, 0), TargetTotals::add_to);
     if !folder.has_space_to_copy(totals)? {
         return Err(Error::Damaged(
-            "its disk needs room for a second copy to repair it",
+            "its disk needs space for a second copy to repair it",
         ));
     }
     tracing::warn!("the store is damaged: copying all that can be read to a new file");

@@ -88,8 +88,8 @@ impl Row {
         })
     }
 
-    /// Returns the row's entry in its target's wheel. The size includes a body that is stored apart,
-    /// so that the totals and a claim's byte budget count the whole message.
+    /// Returns the row's entry in its target's wheel. The size includes a body that is stored
+    /// apart, so that the totals and a claim's byte budget count the whole message.
     pub fn entry(&self) -> Entry {
         let apart_bytes = self.body.key().map_or(0, |_| self.body.length());
         Entry {

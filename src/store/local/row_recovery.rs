@@ -1,8 +1,8 @@
 //! This file gets the messages out of damaged tables, and tells which ones are lost.
 //!
 //! The rows and the wheels each say which messages are pending, so either makes up for the other.
-//! Rows and bodies never change. So if a pending message's row or body cannot be reached, any copy of
-//! it in the file will do, even one in a page that is no longer in use. If both the rows and the
+//! Rows and bodies never change. So if a pending message's row or body cannot be reached, any copy
+//! of it in the file will do, even one in a page that is no longer in use. If both the rows and the
 //! wheels have gaps, the targets' totals say how many messages are unaccounted for, and a copy may
 //! as well be of a message that has left.
 
@@ -302,8 +302,8 @@ fn part_key(key: &[u8]) -> PartKey {
 /// Returns true if a pair has the form of a part.
 ///
 /// A search cannot tell which table a leaf is from, and the only pair in a leaf passes its checksum
-/// with any width of key. A target's id is the sequence of its first row, so the target's totals and
-/// the runs of its wheel could otherwise pass for that row.
+/// with any width of key. A target's id is the sequence of its first row, so the target's totals
+/// and the runs of its wheel could otherwise pass for that row.
 fn may_be_part(index: u16, KeyValue { key, value, .. }: &KeyValue) -> bool {
     if index != REST {
         return piece_lengths(value.len()).next() == Some(value.len());

@@ -1,4 +1,5 @@
-//! This file starts a store: it opens the tables, replays the journals, and upgrades or repairs them.
+//! This file starts a store: it opens the tables, replays the journals, and upgrades or repairs
+//! them.
 
 use std::io;
 use std::path::Path;

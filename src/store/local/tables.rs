@@ -297,7 +297,8 @@ impl Snapshot {
         totals.collect()
     }
 
-    /// Returns true unless the tables hold more rows or bodies than messages, or entries without any.
+    /// Returns true unless the tables hold more rows or bodies than messages, or entries without
+    /// any.
     pub fn has_no_leak(&self) -> Result<bool, Error> {
         let messages: u64 = self.totals()?.iter().map(|(_, it)| it.messages).sum();
         Ok(self.rows.count()?.max(self.bodies.count()?) <= messages

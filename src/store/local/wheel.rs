@@ -1,5 +1,5 @@
-//! Implements the hierarchical timing wheel, an index of [`Entry`] by time that is cheap to write in
-//! any order.
+//! Implements the hierarchical timing wheel, an index of [`Entry`] by time that is cheap to write
+//! in any order.
 //!
 //! Each target has a wheel of its own. A slot on level 0 spans about a year, and each level below
 //! cuts a slot into 32, down to one millisecond. New entries go into level 0. A slot that overflows

@@ -125,7 +125,8 @@ pub fn spawn(
 }
 
 impl Writer {
-    /// Serves requests until the store stops. After a request to close, returns the sender of its reply.
+    /// Serves requests until the store stops. After a request to close, returns the sender of its
+    /// reply.
     fn run(
         &mut self,
         queue: &Receiver<WriterRequest>,
@@ -191,8 +192,9 @@ impl Writer {
         }
     }
 
-    /// Ends a lease that release has stopped renewing, or that was taken before the clock went back.
-    /// A crash would otherwise put in doubt what is accepted later, and due within that lease.
+    /// Ends a lease that release has stopped renewing, or that was taken before the clock went
+    /// back. A crash would otherwise put in doubt what is accepted later, and due within that
+    /// lease.
     fn end_stale_lease(&mut self) -> Result<(), Error> {
         let Some(age) = self.leased.map(|since| since.elapsed()) else {
             return Ok(());

@@ -108,7 +108,8 @@ impl Url {
                 _ => {
                     let parameter = parameter.replace('@', "%40");
                     let is_known = format!("postgres://?{parameter}").parse::<Config>().is_ok();
-                    // With a `?` in the password, what looks like a name is a part of that password.
+                    // With a `?` in the password, what looks like a name is a part of that
+                    // password.
                     ensure!(
                         is_known || query.contains('@'),
                         "xdelay does not know the parameter {name:?}, or its value"

@@ -12,13 +12,13 @@ mod address;
 mod columns;
 mod connection;
 mod error;
-mod inspect;
 mod instance;
 mod lock_and_read;
 mod members;
 mod plan;
 mod reads;
 mod schema;
+mod server_config;
 mod settings;
 mod slow_transaction;
 mod timeouts;
@@ -39,7 +39,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use address::Address;
 pub use error::PgError;
-pub use inspect::inspect;
+pub use server_config::inspect;
 
 use super::{
     Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, IntakeReader,

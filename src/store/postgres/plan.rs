@@ -21,7 +21,8 @@ pub struct TargetRow {
     pub target: Target,
     pub messages: i64,
     pub bytes: i64,
-    /// This member claimed last, and `claimed` counts its open claims.
+    /// The holder is the member id of the instance that last claimed from the target, and `claimed`
+    /// counts that instance's open claims.
     pub holder: Option<i32>,
     pub claimed: i64,
     /// No unclaimed message comes before this position. It is `None` if every message is claimed.
@@ -43,7 +44,8 @@ pub struct Entry {
     pub removed: bool,
 }
 
-/// A candidate for a claim is an unclaimed message, with its envelope and body if the claim takes it.
+/// A candidate for a claim is an unclaimed message, with its envelope and body if the claim takes
+/// it.
 pub type Candidate = (Metadata, Option<(Bytes, Bytes)>);
 
 #[derive(Default)]

@@ -11,8 +11,9 @@ use super::{ack_counters, settings};
 const DELETE: &str = "DELETE FROM xdelay.messages WHERE sequence = ANY($1)";
 const SET_CLAIMS: &str =
     "UPDATE xdelay.messages SET holder = $2, in_doubt = $3 WHERE sequence = ANY($1)";
-/// This statement moves or supersedes rows, and does not touch their bodies. A join by `ctid` leaves
-/// the planner one plan, where a join by `sequence` could scan a table that it takes to be empty.
+/// This statement moves or supersedes rows, and does not touch their bodies. A join by `ctid`
+/// leaves the planner one plan, where a join by `sequence` could scan a table that it takes to be
+/// empty.
 const UPDATE_ROWS: &str = "
     UPDATE xdelay.messages AS m
     SET sequence = new.sequence, target = new.target, due_ms = new.due_ms, holder = new.holder,

@@ -89,7 +89,7 @@ pub fn later() -> Message {
     Message::to("q").through("later")
 }
 
-/// Asserts that a message came no sooner than `delay_ms` after `sent_ms`, as a release.
+/// Asserts that a message came no sooner than `delay_ms` after `sent_ms`, with `x-delay` negated.
 pub fn assert_delayed(arrival: &Arrival, sent_ms: i64, delay_ms: i32) {
     let waited = arrival.at_ms() - sent_ms;
     assert!(waited >= delay_ms.into(), "after {waited} ms: {arrival:?}");

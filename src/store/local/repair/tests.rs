@@ -87,7 +87,8 @@ impl Sample {
                 match number % 40 {
                     0 | 1 => commands.push(Command::Cancel(MessageKey::Receipt(receipt))),
                     2 => commands.push(Command::Reschedule { receipt, due_ms }),
-                    // Some large messages have moved in the tables, some in the journal, some never.
+                    // Some large messages have moved in the tables, some in the journal, some
+                    // never.
                     _ if body.len() > PAGE_BYTES
                         && (stored.sequence + round as u64).is_multiple_of(4)
                         && round % 2 == 0 =>
