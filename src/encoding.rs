@@ -23,6 +23,6 @@ pub fn append_head(out: &mut Vec<u8>, value: &impl Serialize, tail_bytes: usize)
     append(out, &tail_bytes);
 }
 
-pub fn size(value: &impl Serialize) -> usize {
+fn size(value: &impl Serialize) -> usize {
     postcard::experimental::serialized_size(value).expect(INFALLIBLE)
 }

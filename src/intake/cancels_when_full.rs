@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
 use super::request_order::DELIVERY_GRACE;
-use super::vhost_intake::{VhostIntake, store_failed};
+use super::shared_state::{VhostIntake, store_failed};
 use crate::accept::Batch;
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Connection, Delivered};

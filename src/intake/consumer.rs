@@ -21,7 +21,7 @@ use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
 use super::recovery::Recovery;
 use super::request_order::ArrivalStamp;
-use super::vhost_intake::{VhostIntake, store_failed};
+use super::shared_state::{VhostIntake, store_failed};
 use super::{last_death, poison, user_policies};
 use crate::accept::{Batch, Entry};
 use crate::amqp::Properties;

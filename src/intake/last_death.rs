@@ -11,7 +11,7 @@ pub struct Death {
     pub reason: String,
     /// The message has been dead-lettered this many times from that queue for that reason.
     pub count: i64,
-    /// The message had been published to this exchange.
+    /// This is the exchange that the message was published to before it was dead-lettered.
     pub exchange: String,
     /// This is true if `exchange` belongs to this death. Before RabbitMQ 3.13, it belongs to the
     /// first death in that queue for that reason.

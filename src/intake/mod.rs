@@ -21,10 +21,10 @@ mod redeclare;
 mod replaced_store;
 mod request_order;
 mod settings_copy;
+mod shared_state;
 mod supervisor;
 mod user_policies;
-mod vhost_intake;
 mod vhost_task;
 
+pub use shared_state::Options;
 pub use supervisor::run;
-pub use vhost_intake::Options;

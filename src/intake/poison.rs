@@ -24,7 +24,7 @@ use foldhash::quality::RandomState;
 use tokio::time::timeout;
 
 use super::consumer_channels::PREFETCH;
-use super::vhost_intake::store_failed;
+use super::shared_state::store_failed;
 use crate::accept::{Batch, Entry, Ingress, Request};
 use crate::amqp::methods::{self, QueueCounts};
 use crate::amqp::{Close, Content, v1};

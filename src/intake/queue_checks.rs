@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::vhost_intake::VhostIntake;
+use super::shared_state::VhostIntake;
 use crate::broker::{BrokerError, Negotiated, QueueHealthCheck};
 use crate::names;
 

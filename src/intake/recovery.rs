@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::acks::ExpectedRepeats;
 use super::consumer_channels::PREFETCH;
 use super::poison::{self, SearchOutcome};
-use super::vhost_intake::VhostIntake;
+use super::shared_state::VhostIntake;
 use crate::amqp::BrokerLimit;
 use crate::broker::BrokerError;
 use crate::names;

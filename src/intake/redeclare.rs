@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::replaced_store;
-use super::vhost_intake::VhostIntake;
+use super::shared_state::VhostIntake;
 use crate::broker::{BrokerError, Channel, topology};
 use crate::names;
 use crate::telemetry::{Metrics, Notice};

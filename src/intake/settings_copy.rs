@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::replaced_store;
-use super::vhost_intake::store_failed;
+use super::shared_state::store_failed;
 use crate::amqp::methods;
 use crate::amqp::{Close, Properties, Property, Publish};
 use crate::broker::{

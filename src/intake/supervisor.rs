@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::vhost_intake::{Options, VhostIntake};
+use super::shared_state::{Options, VhostIntake};
 use crate::context::Context;
 use crate::vhosts::VhostState;
 

@@ -11,7 +11,7 @@ use super::reader_lock::{self, FOREIGN_READER_WARNING, Lock, Ownership};
 use super::recovery::Recovery;
 use super::redeclare::{self, REDECLARE_PERIOD, Redeclarer};
 use super::settings_copy::SettingsCopy;
-use super::vhost_intake::{VhostIntake, store_failed};
+use super::shared_state::{VhostIntake, store_failed};
 use super::{queue_checks, user_policies};
 use crate::amqp::Close;
 use crate::broker::{self, BrokerError, Channel, Connection, topology};

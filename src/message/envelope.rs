@@ -9,12 +9,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::amqp::{Content, Malformed};
-use crate::encoding::{append, size};
+use crate::encoding::encode;
 
 /// This byte starts every envelope. A payload of version 0.2 starts with a route, which is below 4.
 const VERSION: u8 = 0x81;
-/// A smaller body shares the envelope's allocation. The local store keeps a larger one apart.
-const OWN_BUFFER_BYTES: usize = 4 << 10;
 /// A smaller body is copied, because it may be a slice that would keep a much larger buffer alive.
 const UNCOPIED_BODY_BYTES: usize = 512 << 10;
 
@@ -148,25 +146,16 @@ impl Message {
 
     /// Returns the encoded envelope and the body. Neither keeps the buffer of a socket alive.
     pub fn encode(self) -> (Bytes, Bytes) {
-        if self.body.len() >= UNCOPIED_BODY_BYTES && self.body.is_unique() {
-            let body = Vec::from(self.body).into_boxed_slice();
-            return (self.envelope.encode(), body.into());
-        }
-        if self.body.len() >= OWN_BUFFER_BYTES {
-            return (self.envelope.encode(), Bytes::copy_from_slice(&self.body));
-        }
-        let mut envelope = self.envelope.encode_followed_by(&self.body);
-        let body = envelope.split_off(envelope.len() - self.body.len());
-        (envelope, body)
+        let body = match self.body.len() >= UNCOPIED_BODY_BYTES && self.body.is_unique() {
+            true => Vec::from(self.body).into_boxed_slice().into(),
+            false => Bytes::copy_from_slice(&self.body),
+        };
+        (self.envelope.encode(), body)
     }
 }
 
 impl Envelope {
     pub fn encode(self) -> Bytes {
-        self.encode_followed_by(&[])
-    }
-
-    fn encode_followed_by(self, tail: &[u8]) -> Bytes {
         let max_lateness = self.max_lateness_ms.map(Field::MaxLatenessMs);
         let fields = Vec::from_iter(
             max_lateness
@@ -174,11 +163,7 @@ impl Envelope {
                 .chain(self.failure.map(Field::Failure)),
         );
         let address = (self.route, self.routing_key);
-        let value = (VERSION, self.protocol, address, fields, self.properties);
-        let mut out = Vec::with_capacity(size(&value) + tail.len());
-        append(&mut out, &value);
-        out.extend_from_slice(tail);
-        out.into()
+        encode(&(VERSION, self.protocol, address, fields, self.properties)).into()
     }
 
     /// Decodes an envelope without copying its routing key or its properties.
@@ -241,9 +226,7 @@ impl Envelope {
     /// Returns what [`Self::id_scope_in`] would return for this envelope once it is encoded.
     pub fn id_scope(&self) -> Bytes {
         match self.route {
-            Route::Bound { .. } => {
-                crate::encoding::encode(&(&self.route, &self.routing_key)).into()
-            }
+            Route::Bound { .. } => encode(&(&self.route, &self.routing_key)).into(),
             _ => self.routing_key.clone(),
         }
     }

@@ -3,9 +3,9 @@
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
+use super::definition_checks::{self, Mirroring};
 use super::definitions::{Definitions, vhost_suffix};
 use super::harmful_policies::{missing_exemptions, served_vhosts};
-use super::import_checks::{self, Mirroring};
 use super::inventory::{DelayedExchange, delayed_exchanges};
 use super::own_topology;
 
@@ -32,7 +32,7 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
     // Mirroring is dropped before the exemptions are worked out, because a policy that loses its
     // mirroring keys starts to cover quorum queues.
     let mut notes = match mirroring {
-        Some(Mirroring::Drop) => import_checks::drop_mirroring(definitions),
+        Some(Mirroring::Drop) => definition_checks::drop_mirroring(definitions),
         _ => Vec::new(),
     };
     let vhosts = served_vhosts(definitions, &exchanges);
@@ -43,7 +43,7 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
             vhost_suffix(&exemption.vhost)
         ));
     }
-    notes.extend(import_checks::check(definitions, mirroring)?);
+    notes.extend(definition_checks::check(definitions, mirroring)?);
     Ok(notes)
 }
 

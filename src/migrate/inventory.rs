@@ -8,9 +8,9 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 use super::PLUGIN_TYPE;
+use super::definition_checks::exchange_type_error;
 use super::definitions::{Definitions, Entry, vhost_suffix};
 use super::exchange_graph::ExchangeGraph;
-use super::import_checks::exchange_type_error;
 use crate::amqp::SHORT_STRING_MAX;
 use crate::names::{self, behind_front};
 

@@ -6,10 +6,10 @@
 //! exchange's type or see inside the plugin.
 
 pub mod convert;
+pub mod definition_checks;
 pub mod definitions;
 mod exchange_graph;
 pub mod harmful_policies;
-pub mod import_checks;
 pub mod inventory;
 mod merge_definitions;
 mod own_topology;

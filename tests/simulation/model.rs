@@ -151,8 +151,9 @@ impl Model {
         Ok(())
     }
 
-    /// Judges what a start has found. A crash may raise doubt up to `doubt_until_ms`. The store is
-    /// then held to the doubt that it has shown.
+    /// Checks the store's contents after a restart. After a crash, any message that is due by
+    /// `doubt_until_ms` may be in doubt. The model copies each message's `in_doubt` flag, and later
+    /// checks expect that value.
     pub fn restart(&mut self, view: &View, doubt_until_ms: u64, delivered: &Delivered) -> Verdict {
         let (owed, found) = (self.owed.len(), view.messages.len());
         let differs = format!("lost or changed: {owed} messages are owed, and {found} are found");

@@ -53,7 +53,7 @@ fn an_upgrade_that_breaks_off_at_any_step_is_finished_by_a_later_start() {
     }
 }
 
-/// A row of format 2 holds its body, which is stored apart when the message first moves.
+/// A row of format 2 holds its body, which is stored apart when the message is first rescheduled.
 #[test]
 fn a_large_old_row_keeps_its_body_through_a_fault_at_any_step_of_its_first_move() {
     let files = sample();

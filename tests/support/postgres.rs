@@ -64,7 +64,7 @@ impl Postgres {
         postgres
     }
 
-    /// Returns a standby that follows this server, and boots at `restart`.
+    /// Returns a standby that follows this server. The standby runs once `restart` is called.
     pub async fn standby(&self) -> Self {
         let standby = Self::empty();
         let data = format!("--pgdata={}", standby.data().display());

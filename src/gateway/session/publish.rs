@@ -117,7 +117,8 @@ impl Channel {
             let Some(target) = connection.marks.target_to_look_up(publish.exchange, reason) else {
                 return Ok(None);
             };
-            // The client may have declared the exchange just before, without waiting for the reply.
+            // The lookup waits until the broker has processed the channel's earlier frames, because
+            // the client may have declared the exchange without waiting for the reply.
             self.await_fence(connection)?;
             let dry_run = DryRun::new(publish.exchange, publish.routing_key, &properties);
             let task = ControlTask::LookUpMark(target, Some(dry_run));
@@ -164,8 +165,8 @@ impl Channel {
         }
     }
 
-    /// Refuses a message that is too large, and otherwise returns the bytes that it takes in a
-    /// batch.
+    /// Refuses a message whose body or properties are too large, or that would take the connection's
+    /// buffered bytes over their limit. Otherwise returns the message's size in a batch.
     fn check_size(
         &self,
         header_bytes: usize,

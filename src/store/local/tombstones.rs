@@ -15,8 +15,8 @@ use super::redb_layout::PAGE_BYTES;
 use super::wheel_slot::run_page_bytes;
 
 const GROUP: u64 = u64::BITS as u64;
-/// The first tombstone in a page counts as this much memory. That covers a group of bits, and keeps
-/// checkpoints short.
+/// The first tombstone in a page counts as this much of the memtable's memory, which is more than
+/// it takes. So scattered removals start a checkpoint before it has many pages to rewrite.
 const PAGE_CHARGE_BYTES: usize = 128;
 /// Blobs whose keys are this close are removed in one pass over their pages.
 const NEARBY: u64 = 16;

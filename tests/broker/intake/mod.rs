@@ -2,8 +2,8 @@
 
 mod full_store;
 mod limits;
-mod outages;
 mod poison;
+mod queue_outages;
 
 use crate::support::{Sidecar, Vhost, xdelay};
 

@@ -3,7 +3,7 @@
 
 use crate::support::*;
 
-/// The publisher has to guess the generation, and where in the file its body begins.
+/// The forger tries this many generations of the journal, and this many offsets of its body there.
 const GENERATIONS: u64 = 8;
 const BODY_OFFSETS: u64 = 2_000;
 

@@ -1,7 +1,7 @@
 //! Tests a session with a simulated client, broker and store, which take turns in a seeded order.
 
-mod broker;
-mod client;
+mod simulated_broker;
+mod simulated_client;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,8 +18,8 @@ use crate::amqp::methods::{self, ExchangeMethod, MethodId, ReplyCode};
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Publish, Value, put_content};
 use crate::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
 use crate::gateway::memory_budget::MemoryUse;
-use broker::Broker;
-use client::Client;
+use simulated_broker::Broker;
+use simulated_client::Client;
 
 const FRAME_MAX: usize = 4096;
 const DELAYED: &[u8] = b"later";

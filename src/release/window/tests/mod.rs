@@ -1,15 +1,15 @@
 //! These tests run the window against a model of the broker, in fixed cases and in seeded orders of
 //! events.
 
-mod broker;
-mod lane;
+mod simulated_broker;
+mod simulated_lane;
 
 use itertools::Itertools;
 
 use super::*;
 use crate::release::unconfirmed::SLOW_TICKS;
-use broker::{Fate, close};
-use lane::{Lane, MEMORY};
+use simulated_broker::{Fate, close};
+use simulated_lane::{Lane, MEMORY};
 
 const STUCK: u8 = 0;
 const HEALTHY: u8 = 1;

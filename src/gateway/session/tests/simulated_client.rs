@@ -101,7 +101,7 @@ impl Client {
             10..13 if state.mode == Some(methods::TX_SELECT) => {
                 methods::put_without_fields(&mut self.out, channel, methods::TX_ROLLBACK);
                 self.discarded.append(&mut state.unsettled);
-                state.awaited = Some(broker::ROLLBACK_OK);
+                state.awaited = Some(simulated_broker::ROLLBACK_OK);
             }
             13..28 if !state.deliveries.is_empty() && !state.expects_refusal => {
                 let (tag, original) = state.deliveries.pop_first().unwrap();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::broker::{Broker, ModelChannel, receipt};
+use super::simulated_broker::{Broker, ModelChannel, receipt};
 use crate::broker::{ChannelRequest, DryRun};
 use crate::message::{Reason, Target};
 use crate::release::preflight::{Prepared, PreparedPublish};
