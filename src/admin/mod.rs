@@ -4,7 +4,7 @@
 
 pub mod backup;
 mod caller;
-pub mod changes;
+pub mod change_pending;
 pub mod dead;
 pub mod due_time;
 mod error;

@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes, BytesMut};
 
 use super::frame::{FRAME_OVERHEAD, Frame, FrameKind, put_frame};
-use super::reader::{Malformed, Reader};
+use super::primitives::{Malformed, Reader};
 
 /// The class, the weight and the body size take this many bytes ahead of a header frame's
 /// properties.

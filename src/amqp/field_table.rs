@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use super::reader::{Malformed, Reader, put_length_prefixed, put_short_string};
+use super::primitives::{Malformed, Reader, put_length_prefixed, put_short_string};
 
 /// A `Value` is a field's type letter and its encoded bytes, without any length prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]

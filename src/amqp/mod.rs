@@ -9,8 +9,8 @@ mod content;
 mod field_table;
 mod frame;
 pub mod methods;
+mod primitives;
 mod properties;
-mod reader;
 pub mod v1;
 
 pub use broker_limit::BrokerLimit;
@@ -23,5 +23,5 @@ pub use frame::{
     FRAME_OVERHEAD, Frame, FrameCodec, FrameKind, HEARTBEAT, PROTOCOL_HEADER, put_frame,
 };
 pub use methods::{Acknowledgement, Close, Delivery, Method, Publish};
+pub use primitives::{Malformed, Reader, SHORT_STRING_MAX};
 pub use properties::{Properties, Property};
-pub use reader::{Malformed, Reader, SHORT_STRING_MAX};

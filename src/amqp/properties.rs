@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use super::field_table::Table;
-use super::reader::{Malformed, Reader, put_short_string};
+use super::primitives::{Malformed, Reader, put_short_string};
 
 /// A `Property` is any property but the headers. Its number is its position on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

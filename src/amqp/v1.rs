@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::reader::{Malformed, Reader, put_length_prefixed};
+use super::primitives::{Malformed, Reader, put_length_prefixed};
 
 pub const SASL_HEADER: &[u8; 8] = b"AMQP\x03\x01\x00\x00";
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x01\x00\x00";

@@ -17,7 +17,7 @@ use tokio_util::either::Either;
 
 use super::{BrokerError, TlsFiles, Url};
 use crate::amqp::{Close, methods};
-use crate::reloading::{Reloading, SecretFile};
+use crate::reloaded_files::{Reloading, SecretFile};
 use crate::tls::{self, certificates, private_key};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

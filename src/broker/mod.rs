@@ -7,7 +7,6 @@
 
 mod amqp1_receiver;
 mod amqp1_session;
-pub mod canary;
 mod channel;
 mod channel_pool;
 mod connection;
@@ -21,6 +20,7 @@ mod handshake;
 mod lapin_client;
 pub mod marks;
 mod permission_cache;
+pub mod policy_canary;
 mod preflight_connection;
 mod publish_connections;
 mod queue_health;

@@ -16,7 +16,7 @@ use super::token_flags::TokenArgs;
 use crate::admin::filter::shown;
 use crate::admin::view::Match;
 use crate::http::token::{self, ADDRESS_FILE, TOKEN_FILE};
-use crate::reloading::SecretFile;
+use crate::reloaded_files::SecretFile;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// This timeout runs from the end of a request to the start of its response.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::broker::{Endpoint, TlsFiles, Url};
-use crate::reloading::SecretFile;
+use crate::reloaded_files::SecretFile;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Broker")]

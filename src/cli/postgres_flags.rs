@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use crate::reloading::SecretFile;
+use crate::reloaded_files::SecretFile;
 use crate::store::postgres::Address;
 
 #[derive(clap::Args)]

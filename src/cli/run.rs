@@ -19,7 +19,7 @@ use crate::broker::Endpoint;
 use crate::message::time::parse_duration_flag;
 use crate::sidecar::{self, Sidecar};
 use crate::telemetry::log;
-use crate::{intake, names, release, reloading};
+use crate::{intake, names, release, reloaded_files};
 
 /// The files of secrets and certificates are checked for changes this often, and also at each use.
 const RELOAD_PERIOD: Duration = Duration::from_secs(1);
@@ -167,7 +167,7 @@ async fn keep_reloading(mut hangups: Signal) {
         if is_hangup {
             tracing::info!("SIGHUP: reading the files of secrets and certificates again");
         }
-        let _ = tokio::task::spawn_blocking(move || reloading::refresh_all(is_hangup)).await;
+        let _ = tokio::task::spawn_blocking(move || reloaded_files::refresh_all(is_hangup)).await;
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::broker::{VhostContext, split_refusal};
 use super::{Report, Requirements};
 use crate::amqp::methods;
-use crate::broker::canary::{self, CanaryState};
+use crate::broker::policy_canary::{self, CanaryState};
 use crate::broker::{BrokerError, Connection};
 use crate::migrate::definitions::Definitions;
 use crate::migrate::harmful_policies::{
@@ -92,7 +92,7 @@ impl Report {
             // The sidecar's own canary can reveal a longer TTL, because its messages are older,
             // especially if no sidecar has run for a while.
             Ok(true)
-                if canary::state(context.connection, names::CANARY).await?
+                if policy_canary::state(context.connection, names::CANARY).await?
                     == CanaryState::Depleted =>
             {
                 fix.push("# Once that is done, `xdelay run` refills the queue".into());
@@ -114,14 +114,14 @@ impl Report {
 
 async fn does_new_canary_last(connection: &Connection) -> Result<bool, BrokerError> {
     let name = names::temporary();
-    canary::declare_and_fill(
+    policy_canary::declare_and_fill(
         connection,
         &name,
         vec![("x-expires", CANARY_EXPIRES_MS.into())],
     )
     .await?;
     tokio::time::sleep(CANARY_WAIT).await;
-    let state = canary::state(connection, &name).await?;
+    let state = policy_canary::state(connection, &name).await?;
     let mut channel = connection.channel().await?;
     channel.call(methods::delete_queue(&name)).await?;
     Ok(state == CanaryState::Intact)

@@ -12,7 +12,7 @@ mod control;
 mod io;
 pub mod mark_cache;
 mod memory_budget;
-mod plugin;
+mod plugin_constants;
 pub mod session;
 mod spill;
 

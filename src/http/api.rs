@@ -24,7 +24,7 @@ use super::auth::Auth;
 use super::error::{HttpError, Result};
 use super::query::{self, BulkParameters, FilterParameters, Query, path_receipt};
 use crate::admin::backup::ImportOptions;
-use crate::admin::changes::{Cancelled, Change, ChangeCursor, ChangeReport};
+use crate::admin::change_pending::{Cancelled, Change, ChangeCursor, ChangeReport};
 use crate::admin::dead::{DeadListing, ReplayReport};
 use crate::admin::due_time::Move;
 use crate::admin::filter::{Cursor, DeadFilter, Filter};

@@ -21,7 +21,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use crate::eviction::{BudgetShare, EvictingBudget};
+use crate::connection_eviction::{BudgetShare, EvictingBudget};
 
 /// A connection buffers at most this much, which also limits a request's headers.
 const BUFFER_BYTES: usize = 64 << 10;

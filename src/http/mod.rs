@@ -8,9 +8,9 @@ mod error;
 mod health;
 mod metrics;
 mod page;
-mod port;
 mod query;
+mod server;
 pub mod token;
 pub mod token_source;
 
-pub use port::serve;
+pub use server::serve;

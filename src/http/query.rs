@@ -15,7 +15,7 @@ use utoipa::IntoParams;
 use utoipa::openapi::path::{Parameter, ParameterIn};
 
 use super::error::{HttpError, Result};
-use crate::admin::changes::BulkFlags;
+use crate::admin::change_pending::BulkFlags;
 use crate::admin::filter::{DEFAULT_EXCHANGE, Filter, parse_name, parse_reason, parse_time};
 use crate::admin::{Error, ErrorKind};
 use crate::message::{Reason, Receipt};

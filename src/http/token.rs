@@ -11,7 +11,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use ring::hmac;
 
-use crate::reloading::Reloading;
+use crate::reloaded_files::Reloading;
 
 pub const TOKEN_FILE: &str = "admin-token";
 pub const ADDRESS_FILE: &str = "admin-address";

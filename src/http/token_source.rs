@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::token::{self, ADDRESS_FILE, TOKEN_FILE, Token};
-use crate::reloading::{Reloading, SecretFile};
+use crate::reloaded_files::{Reloading, SecretFile};
 
 /// A reloaded token counts as half written if it is shorter than both this length and the old
 /// token.

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::cancels_when_full::read_cancels;
-use super::consumer::Consumer;
+use super::queue_upkeep::{self, REDECLARE_PERIOD, Redeclarer};
+use super::reader::Consumer;
 use super::reader_lock::{self, FOREIGN_READER_WARNING, Lock, Ownership};
-use super::recovery::Recovery;
-use super::redeclare::{self, REDECLARE_PERIOD, Redeclarer};
+use super::reconnect_state::Recovery;
 use super::settings_copy::SettingsCopy;
 use super::shared_state::{VhostIntake, store_failed};
-use super::{queue_checks, user_policies};
+use super::{policy_protection, queue_checks};
 use crate::amqp::Close;
 use crate::broker::{self, BrokerError, Channel, Connection, topology};
 use crate::names;
@@ -102,7 +102,7 @@ impl VhostIntake {
         }
         context.vhost_states.set(&self.vhost, state);
         context.readiness.forget(&self.vhost, Role::Intake);
-        redeclare::remove_gauges(&context.metrics, &self.vhost);
+        queue_upkeep::remove_gauges(&context.metrics, &self.vhost);
         Ok(())
     }
 
@@ -154,7 +154,7 @@ impl VhostIntake {
             Err(error) = keep_redeclaring(redeclarer, &mut control, lock) => error,
             error = outage => error,
             never = update_copy => never,
-            never = user_policies::watch_canary(&self.context, &self.vhost, connection) => never,
+            never = policy_protection::watch_canary(&self.context, &self.vhost, connection) => never,
         };
         end.cancel();
         let _ = tokio::time::timeout(finish_timeout, consume).await;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::amqp::{Content, Malformed};
-use crate::encoding::encode;
+use crate::stored_encoding::encode;
 
 /// This byte starts every envelope. A payload of version 0.2 starts with a route, which is below 4.
 const VERSION: u8 = 0x81;

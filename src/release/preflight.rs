@@ -75,7 +75,7 @@ impl Preflight {
             });
         }
         self.dry_run(preflight, &mut results).await?;
-        // A queue that is missing now may be there for the next message.
+        // Failed lookups are forgotten, because a missing queue may exist for the next message.
         self.return_exchanges.retain(|_, found| found.is_ok());
         self.dead_letters.take_if(|declared| declared.is_err());
         Ok(results)

@@ -9,12 +9,12 @@
 //! counter is a delivery tag that the store compares with the number of a receipt.
 
 mod command;
-mod config;
 pub mod local;
 pub mod postgres;
 mod query;
 mod rules;
 mod setting;
+mod settings_cache;
 mod wake_queue;
 
 use std::sync::Arc;
@@ -25,7 +25,6 @@ use tokio::sync::watch;
 
 use crate::message::{Receipt, Target};
 pub use command::{Command, Loaded, MessageKey, Outcome, Position, Record, Stored};
-pub use config::Config;
 pub use query::{
     ClaimRequest, ClaimedBatch, DiskUsage, ListPage, ListQuery, TargetFilter, TargetStats,
 };
@@ -34,6 +33,7 @@ pub use setting::{
     AutoDelete, EncodedSetting, Front, IntakeReader, Mark, MissingVhost, Pause, ServedVhost,
     Setting,
 };
+pub use settings_cache::Config;
 pub use wake_queue::WakeQueue;
 
 pub type Store = Arc<dyn Backend>;

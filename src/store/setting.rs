@@ -268,7 +268,7 @@ mod tests {
     where
         S: Setting + Clone + Debug + PartialEq,
     {
-        assert_eq!(crate::encoding::encode(&S::KIND), [kind]);
+        assert_eq!(crate::stored_encoding::encode(&S::KIND), [kind]);
         assert_eq!(setting.clone().encode(), value);
         assert_eq!(S::decode(&value.into()), Some(setting));
     }
@@ -289,7 +289,7 @@ mod tests {
         let (vhost, origin) = ("/".into(), 0xab);
         let reader = IntakeReader { vhost, origin };
         let counter = reader.encode(Some(258));
-        assert_eq!(crate::encoding::encode(&counter.kind), [3]);
+        assert_eq!(crate::stored_encoding::encode(&counter.kind), [3]);
         assert_eq!(counter.target, Target::new("/", "00000000000000ab"));
         assert_eq!(counter.value.as_deref(), Some(TIME));
         let key = (counter.kind, counter.target);

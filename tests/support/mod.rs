@@ -17,12 +17,13 @@
 #![allow(dead_code, unused_imports)]
 
 mod broker;
-mod churn;
 mod client;
+mod exchange_delete_race;
 mod frame_client;
 mod host;
 mod http;
 mod inbox;
+mod intake_rig;
 mod majority;
 mod message;
 pub mod methods;
@@ -33,18 +34,18 @@ mod postgres;
 mod process;
 mod proxy;
 mod requested_times;
-mod rig;
 mod sidecar;
 mod vhost;
 mod wait;
 
 pub use broker::{Broker, BrokerSetup};
-pub use churn::delete_while_declaring;
 pub use client::Client;
+pub use exchange_delete_race::delete_while_declaring;
 pub use frame_client::FrameClient;
 pub use host::{free_port, installed, python, scratch_dir};
 pub use http::{Management, Response, request};
 pub use inbox::{Arrival, Inbox};
+pub use intake_rig::Rig;
 pub use message::{Message, table, text};
 pub use metrics::Metrics;
 pub use operator::CommandOutput;
@@ -52,7 +53,6 @@ pub use poison::Poison;
 pub use postgres::{Database, Postgres};
 pub use process::{Process, output_of};
 pub use proxy::Proxy;
-pub use rig::Rig;
 pub use sidecar::{Sidecar, SidecarSetup, xdelay};
 pub use vhost::{User, Vhost};
 pub use wait::{TEST_TIMEOUT, eventually, now_ms, sleep_until_ms, test_timeout, within};

@@ -9,7 +9,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::caller::Admin;
-use super::changes::BulkFlags;
+use super::change_pending::BulkFlags;
 use super::error::{Error, ErrorKind, MATCHES_MAX, Result, ensure_single_match};
 use super::filter::DeadFilter;
 use super::view::Match;

@@ -4,7 +4,7 @@ use bytes::BufMut;
 
 use super::encoding::put;
 use super::id::{CHANNEL_CLOSE, CONNECTION_CLOSE, MethodId};
-use crate::amqp::reader::{Malformed, Reader, put_short_string};
+use crate::amqp::primitives::{Malformed, Reader, put_short_string};
 
 /// A client sends this whole frame to acknowledge that its connection is closed.
 pub const CONNECTION_CLOSE_OK_FRAME: &[u8] = b"\x01\0\0\0\0\0\x04\0\x0a\0\x33\xce";

@@ -5,7 +5,7 @@ use bytes::{BufMut, Bytes};
 use super::id::MethodId;
 use crate::amqp::field_table::{Table, Value};
 use crate::amqp::frame::{Frame, FrameKind, put_frame};
-use crate::amqp::reader::{Malformed, Reader, put_long_string, put_short_string};
+use crate::amqp::primitives::{Malformed, Reader, put_long_string, put_short_string};
 
 /// Returns the id of the method in a frame, and a reader for the method's fields.
 pub fn read_id(frame: &Frame) -> Result<(MethodId, Reader<'_>), Malformed> {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::encoding::{OwnedMethod, read_bits, read_id};
 use super::id::{self, MethodId};
 use crate::amqp::frame::Frame;
-use crate::amqp::reader::Malformed;
+use crate::amqp::primitives::Malformed;
 
 /// These are the fields of `exchange.declare`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use super::encoding::OwnedMethod;
 use super::id::{self, MethodId};
-use crate::amqp::reader::{Malformed, Reader};
+use crate::amqp::primitives::{Malformed, Reader};
 
 /// These are the fields of `connection.start`, with which a server greets a client.
 #[derive(Clone, Copy, Debug)]

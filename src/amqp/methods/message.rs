@@ -6,7 +6,7 @@ use bytes::BufMut;
 use super::close::{Close, read_close};
 use super::encoding::{pack_bits, put, read_bits};
 use super::id::{self, MethodId};
-use crate::amqp::reader::{Malformed, Reader, put_short_string};
+use crate::amqp::primitives::{Malformed, Reader, put_short_string};
 
 /// A `Method` is a parsed method that borrows its names from the frame.
 #[derive(Clone, Debug, PartialEq, Eq)]

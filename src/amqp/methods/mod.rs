@@ -17,7 +17,7 @@ mod requests;
 #[cfg(test)]
 mod tests;
 
-pub use super::reader::put_short_string;
+pub use super::primitives::put_short_string;
 pub use close::*;
 pub use encoding::*;
 pub use exchange::*;

@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use super::encoding::OwnedMethod;
 use super::id::{self, MethodId};
-use crate::amqp::reader::Malformed;
+use crate::amqp::primitives::Malformed;
 
 /// These are the fields of `queue.declare`, apart from the queue's name.
 #[derive(Debug, Default)]

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::filter_flags::{FilterArgs, ScopeArgs};
-use crate::admin::changes::{Change, ChangeReport};
+use crate::admin::change_pending::{Change, ChangeReport};
 use crate::admin::due_time::{Move, parse_delay, parse_due, parse_shift};
 use crate::admin::filter::{Filter, shown};
 use crate::admin::pause::PauseReport;

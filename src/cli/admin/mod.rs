@@ -8,7 +8,7 @@ mod inspect;
 
 use super::api_client::ClientArgs;
 use super::terminal;
-use crate::admin::changes::Change;
+use crate::admin::change_pending::Change;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -10,7 +10,7 @@ use super::runner::TaskRunner;
 use crate::amqp::methods::{Declare, Delete, ExchangeMethod, ReplyCode};
 use crate::amqp::{Close, Table, Value};
 use crate::gateway::mark_cache::may_be_delayed;
-use crate::gateway::plugin::PLUGIN_TYPE;
+use crate::gateway::plugin_constants::PLUGIN_TYPE;
 use crate::gateway::session::{ControlReply, TaskOutcome};
 use crate::message::Target;
 use crate::store::AutoDelete;

@@ -4,7 +4,6 @@
 //! Every request that tests a permission goes over the client's own connection. xdelay's user does
 //! only what the broker has shown that the client may ask for.
 
-mod authorize;
 mod bind;
 mod declare;
 mod error;
@@ -12,6 +11,7 @@ mod mark_lookup;
 pub mod mark_protocol;
 pub mod mark_sweep;
 mod plugin_check;
+mod release_permission;
 mod runner;
 mod shared_state;
 

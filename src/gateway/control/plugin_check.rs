@@ -9,7 +9,7 @@ use super::shared_state::Control;
 use crate::amqp::Close;
 use crate::amqp::methods;
 use crate::broker::BrokerError;
-use crate::gateway::plugin::{PLUGIN_CACHE_TTL, PLUGIN_TYPE};
+use crate::gateway::plugin_constants::{PLUGIN_CACHE_TTL, PLUGIN_TYPE};
 use crate::message::Target;
 
 const ORDINARY_CACHE_TTL: Duration = Duration::from_secs(60);

@@ -23,7 +23,7 @@ use crate::accept::EntryResult;
 use crate::amqp::methods::ReplyCode;
 use crate::broker::Stream;
 use crate::clock;
-use crate::eviction::BudgetShare;
+use crate::connection_eviction::BudgetShare;
 use crate::gateway::control::{PendingRequest, TaskRunner, store_failed};
 use crate::gateway::mark_cache::MarkCache;
 use crate::gateway::memory_budget::{MemoryBudget, MemoryUse};

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::eviction::BudgetShare;
+use crate::connection_eviction::BudgetShare;
 
 pub struct MeteredStream<S> {
     stream: S,

@@ -9,7 +9,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
-use crate::reloading::Reloading;
+use crate::reloaded_files::Reloading;
 use crate::tls::{certificates, private_key, tls_provider};
 
 /// These paths name the PEM files that the gateway's TLS is configured from.

@@ -26,12 +26,12 @@ use std::time::Instant;
 use itertools::Itertools;
 
 use super::channel::{Channel, Fence};
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::content::HeldPublish;
 use super::control_channel::{ControlReply, ControlRequest};
 use super::control_task::{ControlTask, TaskOutcome};
 use super::interrupt::{FrameResult, Interrupt};
-use super::permissions::PermissionCheck;
+use super::permission_cache::PermissionCheck;
 use super::state::Session;
 use crate::amqp::{Close, Properties, Publish};
 use crate::broker::DryRun;

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::buffers::{BODY_BUDGET_BYTES, BodyBuffers};
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::interrupt::{FrameResult, Interrupt};
 use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Frame, FrameKind};

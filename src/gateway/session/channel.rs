@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 
 use super::confirms::Confirms;
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::consumers::Consumers;
 use super::content::{ContentState, HeldPublish, InterceptedDelivery};
 use super::interrupt::{FrameResult, Interrupt};

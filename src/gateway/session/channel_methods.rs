@@ -2,7 +2,7 @@
 
 use super::channel::{Channel, ChannelMode, ChannelState, Fence, Transaction};
 use super::confirms::Confirms;
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::content::ContentState;
 use super::control_task::ControlTask;
 use super::interrupt::{FrameResult, Interrupt};
@@ -10,7 +10,7 @@ use crate::accept::Batch;
 use crate::amqp::methods::{self, ExchangeMethod};
 use crate::amqp::{Frame, FrameKind, Method};
 use crate::gateway::mark_cache::LookupReason;
-use crate::gateway::plugin::PLUGIN_TYPE;
+use crate::gateway::plugin_constants::PLUGIN_TYPE;
 
 impl Channel {
     pub fn on_client(&mut self, frame: &Frame, connection: &mut ConnectionState) -> FrameResult {

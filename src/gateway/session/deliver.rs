@@ -9,7 +9,7 @@ use super::body::PartialBody;
 use super::buffers::MESSAGE_OVERHEAD;
 use super::bunny;
 use super::channel::{Channel, ChannelState};
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::content::{ContentState, InterceptedDelivery};
 use super::interrupt::{FrameResult, Interrupt};
 use crate::accept::{Ingress, Request};
@@ -159,8 +159,8 @@ impl Channel {
     }
 }
 
-/// Returns a header frame with the death history restored and the delay widened for Bunny, or
-/// `None` if the client gets the broker's frame unchanged.
+/// Returns a header frame with the death history restored and, for Ruby's Bunny client, `x-delay`
+/// in 64 bits. Returns `None` if the client gets the broker's frame unchanged.
 fn amend_header(frame: &Frame, connection: &ConnectionState) -> Option<Vec<u8>> {
     let (body_bytes, encoded) = parse_content_header(frame.payload()).ok()?;
     if !connection.is_bunny && !death_history::may_have_copy(encoded) {

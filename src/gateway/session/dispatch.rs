@@ -2,7 +2,7 @@
 
 use super::buffers::BUFFER_BYTES_MAX;
 use super::channel::{Channel, ChannelState};
-use super::connection::HandshakePhase;
+use super::connection_state::HandshakePhase;
 use super::control_task::{ControlTask, TaskOutcome};
 use super::interrupt::{FrameResult, Interrupt};
 use super::state::Session;

@@ -7,9 +7,9 @@ use bytes::BytesMut;
 
 use super::buffers::InputBuffer;
 use super::bunny;
-use super::connection::{ConnectionState, HandshakePhase};
+use super::connection_state::{ConnectionState, HandshakePhase};
 use super::interrupt::{FrameResult, Interrupt};
-use super::login::{self, Login};
+use super::login_restrictions::{self, Login};
 use super::state::Session;
 use crate::amqp::methods::{self, ConnectionStart, ReplyCode, Tuning};
 use crate::amqp::{Frame, Method, Table, Value};
@@ -25,7 +25,7 @@ impl ConnectionState {
             (HandshakePhase::Tune | HandshakePhase::OpenOk, _) => return Err(Interrupt::Wait),
             (HandshakePhase::StartOk, methods::CONNECTION_START_OK) => {
                 let client = Table::parse(fields.long_string()?).unwrap_or_default();
-                self.supports_blocked = login::supports_blocked(&client) == Some(true);
+                self.supports_blocked = login_restrictions::supports_blocked(&client) == Some(true);
                 self.is_bunny =
                     client.get("product").and_then(Value::as_str) == Some(bunny::PRODUCT);
                 let (mechanism, response) = (fields.short_string()?, fields.long_string()?);

@@ -1,7 +1,7 @@
 //! Defines the reasons for which the handling of a frame stops early.
 
 use super::control_task::ControlTask;
-use super::permissions::PermissionCheck;
+use super::permission_cache::PermissionCheck;
 use crate::amqp::methods::ReplyCode;
 use crate::amqp::{Close, Malformed};
 

@@ -36,7 +36,7 @@ mod bunny;
 mod channel;
 mod channel_methods;
 mod confirms;
-mod connection;
+mod connection_state;
 mod consumers;
 mod content;
 mod control_channel;
@@ -45,9 +45,9 @@ mod deliver;
 mod dispatch;
 mod handshake;
 mod interrupt;
-mod login;
+mod login_restrictions;
 mod memory;
-mod permissions;
+mod permission_cache;
 mod publish;
 mod reply_to;
 mod shutdown;
@@ -62,11 +62,11 @@ use crate::message::Target;
 use crate::store::Health;
 use buffers::BUFFER_BYTES_MAX;
 pub use buffers::{BodyBuffers, Commit, InputBuffer};
-use connection::HandshakePhase;
-pub use connection::{FIRST_FRAME_MAX, Limits, Now};
+use connection_state::HandshakePhase;
+pub use connection_state::{FIRST_FRAME_MAX, Limits, Now};
 pub use control_channel::{ControlReply, ControlRequest};
 pub use control_task::{ControlTask, TaskOutcome};
-pub use login::{Login, LoginPolicy};
+pub use login_restrictions::{Login, LoginPolicy};
 pub use state::Session;
 
 /// The driver reports with this type whether it has read bytes from a peer (`has_sent`) and written
@@ -170,7 +170,9 @@ impl Session {
     pub fn on_plugin_checked(&mut self, is_plugin: bool, now: Now) {
         if let Some(target) = self.connection.pending_plugin_check.take() {
             let checks = &mut self.connection.plugin_checks;
-            checks.retain(|_, (_, at)| now.instant - *at <= super::plugin::PLUGIN_CACHE_TTL);
+            checks.retain(|_, (_, at)| {
+                now.instant - *at <= super::plugin_constants::PLUGIN_CACHE_TTL
+            });
             checks.insert(target, (is_plugin, now.instant));
         }
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::body::PartialBody;
 use super::buffers::MESSAGE_OVERHEAD;
 use super::channel::{Channel, ChannelMode, Fence};
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::consumers::DIRECT_REPLY_TO;
 use super::content::{ContentState, HeldPublish};
 use super::control_task::ControlTask;

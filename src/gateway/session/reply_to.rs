@@ -9,7 +9,7 @@
 use bytes::Bytes;
 
 use super::channel::{Channel, ChannelMode};
-use super::connection::ConnectionState;
+use super::connection_state::ConnectionState;
 use super::consumers::{DIRECT_REPLY_TO, ReplyAddress};
 use super::control_channel::{ControlReply, ControlRequest};
 use super::interrupt::{FrameResult, Interrupt};

@@ -2,7 +2,7 @@
 //! broker has failed.
 
 use super::buffers;
-use super::connection::HandshakePhase;
+use super::connection_state::HandshakePhase;
 use super::state::Session;
 use crate::amqp::methods::{self, CONNECTION_CLOSE_OK_FRAME, ReplyCode};
 use crate::amqp::{Close, Frame};

@@ -4,11 +4,11 @@ use foldhash::HashMap;
 
 use super::buffers::InputBuffer;
 use super::channel::{Channel, ChannelState};
-use super::connection::{ConnectionState, Limits, Now};
+use super::connection_state::{ConnectionState, Limits, Now};
 use super::control_channel::ControlReply;
 use super::control_task::{ControlTask, TaskOutcome};
-use super::login::LoginPolicy;
-use super::permissions::PermissionCheck;
+use super::login_restrictions::LoginPolicy;
+use super::permission_cache::PermissionCheck;
 use crate::amqp::methods::{self, ExchangeMethod};
 use crate::amqp::{Frame, FrameKind};
 use crate::gateway::mark_cache::MarkCache;

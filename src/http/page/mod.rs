@@ -19,7 +19,7 @@ use utoipa::IntoParams;
 use super::auth::Auth;
 use super::query::{self, FilterParameters, Pairs, path_receipt};
 use crate::admin::Admin;
-use crate::admin::changes::BulkFlags;
+use crate::admin::change_pending::BulkFlags;
 use crate::admin::dead::DeadListing;
 use crate::admin::filter::{Cursor, DeadFilter, Filter, shown};
 use crate::admin::status::{Status, TargetStatus};

@@ -8,10 +8,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::entry::{Entry, HASH_BITS, HASH_INDEX};
 use super::error::Error;
 use super::memtable::Memtable;
 use super::tables::Snapshot;
+use super::wheel_entry::{Entry, HASH_BITS, HASH_INDEX};
 use crate::store::Position;
 
 const PARTITIONS: usize = 64;

@@ -25,8 +25,8 @@
 use foldhash::HashMap;
 use itertools::Itertools;
 
-use super::entry::Entry;
 use super::format::Location;
+use super::wheel_entry::Entry;
 use crate::store::Position;
 
 /// A lease reaches this far ahead of the clock, and is renewed halfway.

@@ -7,8 +7,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
+use super::wheel_entry::{Entry, HASH_INDEX};
 use crate::message::Target;
 use crate::store::{Position, SettingKind};
 

@@ -25,9 +25,9 @@ use super::checksum::{CHECKSUM_BYTES, verify, with_checksum};
 use super::damage_report;
 use super::error::Error;
 use super::format::{self, Change, Header};
+use super::hash_seed::Seed;
 use super::journal_frames::{self, Generation, HEAD_BYTES, Tag};
-use super::seed::Seed;
-use crate::encoding;
+use crate::stored_encoding;
 
 /// A journal file grows in steps of this many bytes.
 const GROWTH_BYTES: u64 = 1 << 20;
@@ -170,10 +170,10 @@ impl Journal {
         match change {
             Change::AddBody(key, body) if body.len() >= LARGE_BODY_BYTES => {
                 let without = Change::AddBody(*key, Bytes::new());
-                encoding::append_head(&mut self.frame, &without, body.len());
+                stored_encoding::append_head(&mut self.frame, &without, body.len());
                 self.large_bodies.push((self.frame.len(), body.clone()));
             }
-            _ => encoding::append(&mut self.frame, change),
+            _ => stored_encoding::append(&mut self.frame, change),
         }
     }
 

@@ -24,7 +24,7 @@ use super::bit_correction::correct;
 use super::checksum::locate_flipped_bit;
 use super::error::Error;
 use super::format::Change;
-use crate::encoding::encode;
+use crate::stored_encoding::encode;
 
 pub const HEAD_BYTES: usize = 20;
 /// An encoded [`Change::Check`] has this size.

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::MutexGuard;
 
-use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
 use super::row::Row;
 use super::state::StoreState;
 use super::tables::Snapshot;
+use super::wheel_entry::{Entry, HASH_INDEX};
 use crate::store::{MessageKey, Position, Stored};
 
 /// A long scan merges at most this many entries under one hold of the state's lock.

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
-use super::entry::{Entry, HASH_INDEX};
 use super::format::{Location, TargetTotals};
 use super::tombstones::Tombstones;
+use super::wheel_entry::{Entry, HASH_INDEX};
 use crate::message::Target;
 use crate::store::SettingKind;
 

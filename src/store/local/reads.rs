@@ -9,12 +9,12 @@ use itertools::Itertools;
 
 use super::claims::Claim;
 use super::engine::Engine;
-use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
 use super::lookup::{self, MISSING_ROW, SCAN_BATCH};
 use super::row::Row;
 use super::state::{MISSING_TARGET, StoreState};
 use super::tables::{EntryRange, Snapshot};
+use super::wheel_entry::{Entry, HASH_INDEX};
 use crate::message::{Receipt, Target};
 use crate::store::{
     ClaimRequest, ClaimedBatch, ListPage, ListQuery, Loaded, MessageKey, Position, Stored,

@@ -12,13 +12,13 @@ use redb::TableDefinition;
 
 use super::blobs::BlobTables;
 use super::body::Body;
-use super::entry::Entry;
 use super::error::Error;
 use super::format::{self, Location, UNREADABLE};
-use super::seed::Seed;
-use crate::encoding::encode;
+use super::hash_seed::Seed;
+use super::wheel_entry::Entry;
 use crate::message::{Envelope, Receipt, Target};
 use crate::store::{Record, Stored};
+use crate::stored_encoding::encode;
 
 pub const ROWS: BlobTables = BlobTables {
     rests: TableDefinition::new("rows"),

@@ -16,9 +16,8 @@ use redb::TableHandle;
 
 use super::blobs::{has_pieces, piece_lengths, split_rest};
 use super::body::{self, BODIES, FIRST_BODY_KEY};
-use super::catalog::Catalog;
+use super::catalog_recovery::Catalog;
 use super::damage_report::LostMessage;
-use super::entry::HASH_INDEX;
 use super::error::Error;
 use super::format::{Location, TargetTotals};
 use super::raw_reader::{KeyValue, RawReader};
@@ -26,6 +25,7 @@ use super::redb_layout::Layout;
 use super::row::{ROWS, Row};
 use super::tables::WHEEL;
 use super::tombstones::SequenceSet;
+use super::wheel_entry::HASH_INDEX;
 use super::wheel_slot;
 
 /// A part is named by the key of its blob, and by the index of a piece or [`REST`].

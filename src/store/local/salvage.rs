@@ -8,13 +8,13 @@ use std::path::Path;
 use bytes::Bytes;
 use redb::{BackendError, StorageBackend};
 
-use super::catalog::Catalog;
+use super::catalog_recovery::Catalog;
 use super::damage_report::{Loss, LostMessage};
 use super::error::Error;
 use super::files::{FORMAT, JOURNAL_END, JOURNALS, TABLES};
 use super::folder;
 use super::journal::Journal;
-use super::journal_scan::JournalScan;
+use super::journal_recovery::JournalScan;
 use super::raw_reader::RawReader;
 use super::redb_layout::PAGE_BYTES;
 use super::row::Row;

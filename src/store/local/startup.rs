@@ -14,9 +14,9 @@ use super::error::Error;
 use super::files::TABLES;
 use super::folder::Folder;
 use super::format::Change;
+use super::hash_seed::Seed;
 use super::journal::{Journal, JournalFiles};
 use super::repair;
-use super::seed::Seed;
 use super::state::StoreState;
 use super::tables::Tables;
 use crate::store::EncodedSetting;
@@ -114,7 +114,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Upgrades a store of format 2, in the steps that [`super::upgrade`] describes.
+    /// Upgrades a store of format 2, in the steps that [`super::hash_index_rebuild`] describes.
     fn upgrade(&self) -> Result<(), Error> {
         tracing::info!("upgrading the data folder, which reads every message once");
         self.checkpoint()?;

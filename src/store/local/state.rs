@@ -8,7 +8,8 @@
 //!   sizes.
 //! - At most one memtable is frozen, and checkpoints write the generations in order.
 //! - No row, body or wheel entry stays in the tables after its message has left.
-//! - A message has at most one claim, and the lease covers or lists every claimed message.
+//! - A message has at most one claim. Each claimed message is due by the time of the
+//!   [lease](super::claims) or is in its list, so a restart knows that it may have been sent.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,14 +20,14 @@ use itertools::Itertools;
 
 use super::bloom::BloomFilter;
 use super::claims::Claims;
-use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
 use super::format::{Change, Header, Location, RestartState, TargetTotals};
+use super::hash_seed::Seed;
 use super::memtable::Memtable;
 use super::read_ahead::ReadAhead;
 use super::row::Row;
-use super::seed::Seed;
 use super::tables::{EntryRange, Snapshot};
+use super::wheel_entry::{Entry, HASH_INDEX};
 use crate::message::Target;
 use crate::store::{Position, SettingKind, Stored};
 

@@ -18,18 +18,18 @@ use super::body::BODIES;
 use super::checked_file::CheckedFile;
 use super::checksum::{verify, with_checksum};
 use super::deferred_writes::DeferredWrites;
-use super::entry::{Entry, HASH_INDEX};
 use super::error::Error;
 use super::format::{self, Header, RestartState, TargetTotals};
+use super::hash_index_rebuild;
+use super::hash_seed::Seed;
 use super::memtable::Memtable;
 use super::row::ROWS;
-use super::seed::Seed;
-use super::upgrade;
 use super::wheel;
+use super::wheel_entry::{Entry, HASH_INDEX};
 use super::wheel_slot::{Run, RunKey, Runs};
-use crate::encoding::encode;
 use crate::message::Target;
 use crate::store::{Position, SettingKind};
+use crate::stored_encoding::encode;
 
 /// Keys are big-endian bytes, which do not depend on how a release of redb encodes numbers.
 type Number = &'static [u8; 8];
@@ -156,7 +156,11 @@ impl Tables {
         let transaction = self.begin_write()?;
         if header.generation > 0 {
             let rows = ROWS.open(&self.database.begin_read()?)?;
-            upgrade::rebuild_hash_index(&mut transaction.open_table(WHEEL)?, &rows, seed)?;
+            hash_index_rebuild::rebuild_hash_index(
+                &mut transaction.open_table(WHEEL)?,
+                &rows,
+                seed,
+            )?;
         }
         // The duplicates may be left from an interrupted upgrade, and version 0.2 may have changed
         // the originals since.

@@ -9,9 +9,9 @@ use foldhash::HashMap;
 use itertools::Itertools;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::entry::Entry;
 use super::format::Location;
 use super::redb_layout::PAGE_BYTES;
+use super::wheel_entry::Entry;
 use super::wheel_slot::run_page_bytes;
 
 const GROUP: u64 = u64::BITS as u64;

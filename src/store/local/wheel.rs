@@ -36,7 +36,7 @@ use std::iter::Peekable;
 use itertools::{Itertools, KMerge};
 use redb::{ReadOnlyTable, ReadableTable, StorageError};
 
-use super::entry::Entry;
+use super::wheel_entry::Entry;
 use super::wheel_slot::{self, Key, LAST_LEVEL, Run, RunKey, Runs, Slot};
 
 /// Adds entries to a target's wheel. The entries must be sorted, and must have higher sequences
@@ -155,8 +155,8 @@ mod tests {
     use redb::backends::InMemoryBackend;
     use redb::{Database, ReadableDatabase, ReadableTableMetadata};
 
-    use super::super::entry::HASH_INDEX;
     use super::super::tables::WHEEL;
+    use super::super::wheel_entry::HASH_INDEX;
     use super::*;
     use crate::store::Position;
 

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use redb::{OwnedAccessGuard, ReadableTable, StorageError, Table};
 
 use super::checksum::{verify, with_checksum};
-use super::entry::{Entry, HASH_INDEX};
+use super::wheel_entry::{Entry, HASH_INDEX};
 
 /// A run's key is its slot's target id, level and time prefix, followed by the run's first sequence
 /// and its index in the slot. All numbers are big-endian.

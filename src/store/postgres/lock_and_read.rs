@@ -13,7 +13,7 @@ use tokio_postgres::Row;
 use super::columns::{self, AFTER_METADATA, Metadata, array, bigint, by_receipt, metadata};
 use super::connection::{Connection, Query, lock_class, query};
 use super::members::IDLE_TIMEOUT;
-use super::plan::{Candidate, Plan, TargetRow};
+use super::planned_changes::{Candidate, Plan, TargetRow};
 use super::timeouts::{LARGE_TRANSACTION_BYTES, cost_bytes, transfer_time};
 use super::{PgError, ack_counters};
 use crate::message::{Receipt, Target};

@@ -128,7 +128,7 @@ impl Members {
     /// share. Two members may disagree for a moment, but the target's row still lets only one
     /// release.
     pub fn is_mine(&self, target: &Target) -> bool {
-        let name = crate::encoding::encode(target);
+        let name = crate::stored_encoding::encode(target);
         let rank = |id: &&i32| SipHasher13::new_with_keys(**id as u64, 0).hash(&name);
         self.releasers.iter().max_by_key(rank) == Some(&self.own_id)
     }
@@ -157,7 +157,7 @@ impl Notification {
     pub fn send(&self) -> Query<'static> {
         query!(
             NOTIFY,
-            BASE64_STANDARD.encode(crate::encoding::encode(self))
+            BASE64_STANDARD.encode(crate::stored_encoding::encode(self))
         )
     }
 }

@@ -2,20 +2,20 @@
 //!
 //! Each instance writes on one connection, and `writer` groups its requests into transactions. A
 //! transaction has three parts: `lock_and_read` locks the targets and reads the rows that the
-//! commands name, `plan` works out the changes in memory, and `write_back` writes them in bulk.
+//! commands name, `planned_changes` works out the changes in memory, and `write_back` writes them
+//! in bulk.
 //!
 //! Only the instance that has open claims on a target can claim more from it. Once those claims
 //! have ended, `members` decides which instance is next.
 
 mod ack_counters;
-mod address;
 mod columns;
 mod connection;
 mod error;
 mod instance;
 mod lock_and_read;
 mod members;
-mod plan;
+mod planned_changes;
 mod reads;
 mod schema;
 mod server_config;
@@ -23,6 +23,7 @@ mod settings;
 mod slow_transaction;
 mod timeouts;
 mod tls;
+mod url;
 mod write_back;
 mod writer;
 mod writer_connection;
@@ -37,9 +38,9 @@ use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
 use prometheus::Histogram;
 use tokio::sync::{mpsc, oneshot, watch};
 
-pub use address::Address;
 pub use error::PgError;
 pub use server_config::inspect;
+pub use url::Address;
 
 use super::{
     Backend, ClaimRequest, ClaimedBatch, Command, Config, DiskUsage, Health, IntakeReader,

@@ -30,7 +30,7 @@ pub async fn next_version(connection: &mut Connection) -> Result<u64, PgError> {
 pub fn set(setting: &EncodedSetting, if_absent: bool) -> Query<'_> {
     query!(
         SET,
-        crate::encoding::encode(&setting.kind),
+        crate::stored_encoding::encode(&setting.kind),
         setting.target.vhost.as_bytes(),
         setting.target.exchange.as_bytes(),
         setting.value.as_deref(),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::columns::{array, bigint};
 use super::connection::{Query, query};
-use super::plan::{Entry, Plan, TargetRow};
+use super::planned_changes::{Entry, Plan, TargetRow};
 use super::{ack_counters, settings};
 
 const DELETE: &str = "DELETE FROM xdelay.messages WHERE sequence = ANY($1)";

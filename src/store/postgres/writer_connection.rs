@@ -16,7 +16,7 @@ use super::connection::{Connection, query};
 use super::instance::{Instance, random};
 use super::lock_and_read::ReadSet;
 use super::members::{self, IDLE_TIMEOUT, Members, Notification};
-use super::plan::Plan;
+use super::planned_changes::Plan;
 use super::timeouts::QUERY_TIMEOUT;
 use super::{PgError, schema, settings, write_back};
 use crate::clock;

@@ -3,13 +3,13 @@
 mod ambiguity;
 mod api;
 mod backup;
-mod browser;
 mod cancels;
 mod commands;
 mod page;
 mod replay;
 mod reschedule;
-mod retries;
+mod retry_exchange;
+mod webdriver;
 
 use lapin::types::FieldTable;
 use serde_json::Value;

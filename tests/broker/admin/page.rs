@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::browser::Browser;
+use super::webdriver::Browser;
 use super::{ONE_ATTEMPT, fields, named};
 use crate::support::*;
 

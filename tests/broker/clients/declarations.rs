@@ -1,6 +1,6 @@
 //! These tests check that the gateway answers declarations as the plugin does.
 
-use super::case::*;
+use super::test_connection::*;
 use crate::support::*;
 
 fn without_a_usable_type() -> [Declare; 6] {

@@ -7,8 +7,8 @@ use lapin::Confirmation;
 use lapin::options::BasicConsumeOptions;
 use lapin::types::{AMQPValue, DecimalValue};
 
-use super::case::Fate::{Closed, Delivered, Held};
-use super::case::*;
+use super::test_connection::Fate::{Closed, Delivered, Held};
+use super::test_connection::*;
 use crate::support::*;
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use lapin::options::BasicNackOptions;
 use lapin::types::AMQPValue;
 use serde_json::json;
 
-use super::case::*;
+use super::test_connection::*;
 use crate::support::*;
 
 const INT: AMQPValue = AMQPValue::LongInt(DELAY_MS as i32);

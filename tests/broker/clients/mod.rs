@@ -4,9 +4,9 @@
 //! `XDELAY_TEST_PLUGIN_URL` names a broker with the plugin. Where the gateway and the plugin
 //! differ, a test asserts the behaviour of each.
 
-mod case;
 mod declarations;
 mod differences;
 mod frameworks;
 mod programs;
 mod routing;
+mod test_connection;

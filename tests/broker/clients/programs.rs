@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tokio::process::Command;
 
-use super::case::Case;
+use super::test_connection::Case;
 use crate::support::*;
 
 /// Debian's packages put the Java client at these paths.

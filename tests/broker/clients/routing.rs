@@ -3,7 +3,7 @@
 use lapin::types::{AMQPValue, FieldArray};
 use lapin::uri::AMQPUri;
 
-use super::case::*;
+use super::test_connection::*;
 use crate::support::*;
 
 #[tokio::test]

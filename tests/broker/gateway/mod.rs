@@ -2,7 +2,6 @@
 
 pub mod bare_client;
 mod channels;
-mod configured_broker;
 mod crashes;
 mod declares;
 mod instances;
@@ -14,6 +13,7 @@ mod publishes;
 mod replies;
 mod rights;
 pub mod tls;
+mod unusual_broker_settings;
 
 use lapin::types::FieldTable;
 

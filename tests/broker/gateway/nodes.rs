@@ -77,7 +77,7 @@ async fn a_node_at_its_connection_max_is_skipped() {
 #[tokio::test]
 async fn an_exchange_that_has_not_reached_the_sidecars_node_yet_takes_publishes() {
     // Two separate brokers stand for two nodes, of which the first never catches up.
-    let (lagging, other) = (Vhost::new().await, configured_broker::broker().await);
+    let (lagging, other) = (Vhost::new().await, unusual_broker_settings::broker().await);
     let ahead = Vhost {
         port: other.port,
         management: other.management,

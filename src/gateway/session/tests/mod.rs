@@ -12,7 +12,7 @@ use fastrand::Rng;
 use globset::GlobSet;
 
 use super::channel::{ChannelState, Fence};
-use super::permissions::PermissionCheck;
+use super::permission_cache::PermissionCheck;
 use super::*;
 use crate::amqp::methods::{self, ExchangeMethod, MethodId, ReplyCode};
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Publish, Value, put_content};
@@ -381,7 +381,7 @@ fn large_dry_runs_are_not_remembered_by_the_thousand() {
         routing_key: vec![number].into(),
         properties: vec![0; 100_000].into(),
     };
-    let (mut permissions, now) = (permissions::Permissions::default(), Instant::now());
+    let (mut permissions, now) = (permission_cache::Permissions::default(), Instant::now());
     for number in 0..100 {
         let check = PermissionCheck {
             body_bytes: 0,

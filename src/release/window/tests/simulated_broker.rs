@@ -48,7 +48,7 @@ pub struct Broker {
 pub struct Channel {
     pub events: VecDeque<Result<ChannelEvent, BrokerError>>,
     pub is_exclusive: bool,
-    pub is_leased: bool,
+    pub is_borrowed: bool,
     pub is_closed: bool,
     /// Each entry is a publish with its confirm number, routing key and message number, or `None`
     /// for a ping.
@@ -57,7 +57,7 @@ pub struct Channel {
     pending: Vec<(u64, u8, u64)>,
     known_queues: BTreeSet<u8>,
     published: u64,
-    published_in_lease: usize,
+    published_since_borrowed: usize,
 }
 
 pub struct ModelChannel {
@@ -66,8 +66,9 @@ pub struct ModelChannel {
 }
 
 impl Broker {
-    pub fn lease(&mut self, is_exclusive: bool) -> usize {
-        let fits = |it: &Channel| !it.is_leased && !it.is_closed && it.is_exclusive == is_exclusive;
+    pub fn borrow_channel(&mut self, is_exclusive: bool) -> usize {
+        let fits =
+            |it: &Channel| !it.is_borrowed && !it.is_closed && it.is_exclusive == is_exclusive;
         let index = self.channels.iter().position(fits).unwrap_or_else(|| {
             self.channels.push(Channel {
                 is_exclusive,
@@ -76,13 +77,14 @@ impl Broker {
             self.channels.len() - 1
         });
         (
-            self.channels[index].is_leased,
-            self.channels[index].published_in_lease,
+            self.channels[index].is_borrowed,
+            self.channels[index].published_since_borrowed,
         ) = (true, 0);
         index
     }
 
-    /// Lets a channel work off up to `steps` of its mailbox, and its queues confirm.
+    /// Routes up to `steps` items from a channel's mailbox, and then confirms those whose queues are
+    /// not stuck.
     pub fn work(&mut self, index: usize, steps: usize) {
         if self.has_alarm || self.is_paused {
             return;
@@ -150,9 +152,9 @@ impl PublishChannel for ModelChannel {
     fn publish(&mut self, prepared: PreparedPublish) -> u64 {
         let channel = &mut self.broker.borrow_mut().channels[self.index];
         channel.published += 1;
-        channel.published_in_lease += 1;
+        channel.published_since_borrowed += 1;
         assert!(
-            channel.is_exclusive || channel.published_in_lease < CREDIT,
+            channel.is_exclusive || channel.published_since_borrowed < CREDIT,
             "a stuck queue could block the shared connection"
         );
         let number = u64::from_le_bytes(prepared.body[..].try_into().unwrap());
@@ -186,7 +188,7 @@ impl PublishChannel for ModelChannel {
         let channel = &mut self.broker.borrow_mut().channels[self.index];
         let is_clean = channel.mailbox.is_empty() && channel.pending.is_empty();
         assert!(is_clean && channel.events.iter().all(Result::is_err));
-        channel.is_leased = false;
+        channel.is_borrowed = false;
     }
 }
 

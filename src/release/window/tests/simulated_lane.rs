@@ -64,7 +64,7 @@ impl Lane {
                 self.window.need(),
                 ChannelRequest::Exclusive | ChannelRequest::ExclusiveIfIdle
             );
-            let index = self.broker.borrow_mut().lease(is_exclusive);
+            let index = self.broker.borrow_mut().borrow_channel(is_exclusive);
             let broker = self.broker.clone();
             self.window.open(ModelChannel { broker, index });
         }

@@ -11,7 +11,7 @@ use tokio_postgres::config::{Host, LoadBalanceHosts, SslMode, TargetSessionAttrs
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls::{self, Verification};
-use crate::reloading::{Reloading, SecretFile};
+use crate::reloaded_files::{Reloading, SecretFile};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const KEEPALIVE_PERIOD: Duration = Duration::from_secs(1);

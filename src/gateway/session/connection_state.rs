@@ -10,13 +10,13 @@ use super::buffers::{BodyBuffers, BrokerOutput, ClientOutput, PendingCommits};
 use super::control_channel::{ControlChannel, ControlRequest};
 use super::control_task::ControlTask;
 use super::interrupt::{FrameResult, Interrupt};
-use super::login::{Login, LoginPolicy};
-use super::permissions::Permissions;
+use super::login_restrictions::{Login, LoginPolicy};
+use super::permission_cache::Permissions;
 use crate::amqp::methods::{self, Tuning};
 use crate::amqp::{Close, FrameCodec};
 use crate::gateway::mark_cache::MarkCache;
 use crate::gateway::memory_budget::MemoryUse;
-use crate::gateway::plugin::PLUGIN_CACHE_TTL;
+use crate::gateway::plugin_constants::PLUGIN_CACHE_TTL;
 use crate::message::Target;
 use crate::store::Health;
 

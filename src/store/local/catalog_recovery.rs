@@ -9,9 +9,9 @@ use itertools::Itertools;
 
 use super::error::Error;
 use super::format::{self, Header, TargetTotals};
+use super::hash_seed::Seed;
 use super::raw_reader::{Directory, RawReader};
 use super::redb_layout::{Layout, PageRef};
-use super::seed::Seed;
 use super::tables::{self, HEADER_KEY, SEED_KEY};
 use crate::message::Target;
 use crate::store::SettingKind;

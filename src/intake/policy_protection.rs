@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::queue_outages::QueueOutages;
 use crate::amqp::methods::{self, OwnedMethod};
-use crate::broker::canary::{self, CanaryState};
+use crate::broker::policy_canary::{self, CanaryState};
 use crate::broker::{BrokerError, Channel, Connection, topology};
 use crate::context::Context;
 use crate::{clock, names};
@@ -92,13 +92,13 @@ async fn is_canary_lost(
     connection: &Connection,
     last: LastCheck,
 ) -> Result<bool, BrokerError> {
-    let state = canary::state(connection, names::CANARY).await?;
+    let state = policy_canary::state(connection, names::CANARY).await?;
     if state == CanaryState::Intact {
         return Ok(false);
     }
     // A broker alarm would block the reader's acks if the reader's own connection published.
     let publisher = Connection::open(&context.endpoint, vhost, "canary").await?;
-    let was_intact = canary::declare_and_fill(&publisher, names::CANARY, Vec::new()).await?;
+    let was_intact = policy_canary::declare_and_fill(&publisher, names::CANARY, Vec::new()).await?;
     publisher.close().await;
     Ok(match last {
         LastCheck::None => !was_intact && state == CanaryState::Depleted,

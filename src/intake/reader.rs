@@ -19,10 +19,10 @@ use super::acks::{AckAction, Acks};
 use super::arrival_stamps::{self, Stamps};
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
-use super::recovery::Recovery;
+use super::reconnect_state::Recovery;
 use super::request_order::ArrivalStamp;
 use super::shared_state::{VhostIntake, store_failed};
-use super::{last_death, poison, user_policies};
+use super::{last_death, poison, policy_protection};
 use crate::accept::{Batch, Entry};
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Channel, Connection, Delivered, topology};
@@ -85,7 +85,7 @@ impl<'a> Consumer<'a> {
     ) -> Result<Self, BrokerError> {
         let store = &intake.context.store;
         let stamps = Stamps::detect(&intake.context, &intake.vhost).await;
-        let _held_route = user_policies::open_held_route(connection, &intake.outages).await?;
+        let _held_route = policy_protection::open_held_route(connection, &intake.outages).await?;
         let expired =
             topology::declare_exchange_and_queue(&mut connection.channel().await?, names::EXPIRED)
                 .await?;

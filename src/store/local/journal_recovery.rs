@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::catalog::Catalog;
+use super::catalog_recovery::Catalog;
 use super::error::Error;
 use super::format::{Change, RestartState};
 use super::journal::Journal;

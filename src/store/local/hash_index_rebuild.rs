@@ -14,11 +14,11 @@
 use itertools::Itertools;
 
 use super::blobs::BlobReader;
-use super::entry::HASH_INDEX;
 use super::error::Error;
+use super::hash_seed::Seed;
 use super::row::Row;
-use super::seed::Seed;
 use super::wheel;
+use super::wheel_entry::HASH_INDEX;
 use super::wheel_slot::Runs;
 
 /// The index is built from this many hashes at a time, which take 24 bytes of memory each.

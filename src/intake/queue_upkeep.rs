@@ -1,4 +1,5 @@
-//! Declares a vhost's queues again, which restores deleted ones, and reports their depths.
+//! Declares a vhost's queues again at intervals, which restores deleted ones. Each pass also reports
+//! their depths, an unread intake, lock queues that lack their consumer, and a replaced store.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
-use super::entry::{HASH_BITS, HASH_INDEX};
+use super::wheel_entry::{HASH_BITS, HASH_INDEX};
 use crate::message::Receipt;
 
 /// These low bits of an id's hash also depend on the routing key, and the other bits do not. So the
