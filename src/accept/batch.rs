@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{FutureExt, future};
 
+use super::arena::Arena;
 use super::cancel_reply::{CancelOutcome, ReplyTo};
 use super::entry::{Effect, Entry, Request};
 use crate::clock;
@@ -24,6 +25,7 @@ pub struct Batch {
     /// Each command is paired with the index of its entry, because [`Self::submit`] sorts them.
     commands: Vec<(usize, Command)>,
     after_commit: Vec<AfterCommit>,
+    arena: Arena,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +62,8 @@ impl Batch {
         let (command, after_commit) = match entry.effect {
             Effect::Action(Action::Schedule(schedule)) => {
                 message.envelope.max_lateness_ms = schedule.max_lateness_ms;
-                let command = schedule_command(target.clone(), schedule, message, entry.receipt);
+                let parts = self.arena.encode(message);
+                let command = schedule_command(target.clone(), schedule, parts, entry.receipt);
                 (command, AfterCommit::CountAccepted(target))
             }
             Effect::Action(Action::Cancel(id)) => {
@@ -77,11 +80,22 @@ impl Batch {
                 AfterCommit::AnswerCancel(target, id, entry.reply_to),
             ),
             Effect::DeadLetter { due_ms, reason } => (
-                schedule_command(target.dead_letters(), Schedule::at(due_ms), message, None),
+                schedule_command(
+                    target.dead_letters(),
+                    Schedule::at(due_ms),
+                    message.encode(),
+                    None,
+                ),
                 AfterCommit::CountDeadLetter(target, reason),
             ),
             Effect::Restore(exported) => {
-                let (record, body) = encode(target, exported.due_ms, exported.id, message);
+                let (envelope, body) = self.arena.encode(message);
+                let record = Record {
+                    target,
+                    due_ms: exported.due_ms,
+                    id: exported.id,
+                    envelope,
+                };
                 let command = Command::Restore {
                     record,
                     body,
@@ -197,7 +211,7 @@ impl AfterCommit {
                 }
                 let reply = reply_to?.reply(&id, outcome);
                 let (target, now) = (Target::new(target.vhost, ""), Schedule::at(clock::now_ms()));
-                return Some(schedule_command(target, now, reply, None));
+                return Some(schedule_command(target, now, reply.encode(), None));
             }
             _ => {}
         }
@@ -208,27 +222,21 @@ impl AfterCommit {
 fn schedule_command(
     target: Target,
     schedule: Schedule,
-    message: Message,
+    (envelope, body): (Bytes, Bytes),
     receipt: Option<Receipt>,
 ) -> Command {
-    let (record, body) = encode(target, schedule.due_ms, schedule.id, message);
+    let record = Record {
+        target,
+        due_ms: schedule.due_ms,
+        id: schedule.id,
+        envelope,
+    };
     Command::Schedule {
         record,
         body,
         keep_existing: schedule.keep_existing,
         receipt,
     }
-}
-
-fn encode(target: Target, due_ms: u64, id: Option<Bytes>, message: Message) -> (Record, Bytes) {
-    let (envelope, body) = message.encode();
-    let record = Record {
-        target,
-        due_ms,
-        id,
-        envelope,
-    };
-    (record, body)
 }
 
 /// Returns the due time of the command's message, or zero for a cancel.

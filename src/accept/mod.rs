@@ -10,6 +10,7 @@
 //!
 //! [`Ingress`] lists how the ways in differ, and why.
 
+mod arena;
 mod batch;
 mod cancel_reply;
 mod checks;
