@@ -1,7 +1,7 @@
 //! Copies a batch's small messages into shared allocations.
 //!
 //! The store frees a message on another thread than the one that allocated it, which is slow. With
-//! an allocation for each envelope and each body, the gateway accepts about a tenth fewer messages.
+//! an allocation for each envelope and each body, the gateway accepts about 5% fewer messages.
 
 use bytes::{Bytes, BytesMut};
 

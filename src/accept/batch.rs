@@ -198,6 +198,7 @@ impl EntryResult {
 impl AfterCommit {
     /// Counts the entry, and returns the command that stores a cancel's reply. A reply goes through
     /// the store, so that release sends it like any other message.
+    #[inline]
     fn run(self, result: EntryResult, metrics: &Metrics) -> Option<Command> {
         match (self, result) {
             (Self::CountAccepted(target), EntryResult::Stored { .. }) => {

@@ -50,6 +50,7 @@ pub struct Exported {
 }
 
 impl Request {
+    #[inline]
     pub fn new(ingress: Ingress, target: Target, routing_key: Bytes, properties: Bytes) -> Self {
         let envelope = Envelope {
             routing_key,
@@ -65,6 +66,7 @@ impl Request {
 
     /// Checks the request, and refuses it if it is invalid. `properties` must be the parsed form of
     /// the envelope's properties, which are not parsed a second time.
+    #[inline]
     pub fn check(self, action: Action, properties: &Properties<'_>) -> Result<Entry, Invalid> {
         self.verify(&action, properties)?;
         Ok(self.verified(action, properties))
@@ -179,6 +181,7 @@ impl Request {
         checks::check_expiration(properties)
     }
 
+    #[inline]
     fn verified(self, action: Action, properties: &Properties<'_>) -> Entry {
         let reply_to = match action {
             Action::Cancel(_) => ReplyTo::of(properties, self.ingress),
@@ -190,6 +193,7 @@ impl Request {
         }
     }
 
+    #[inline]
     fn entry(self, effect: Effect) -> Entry {
         Entry {
             request: self,

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 
 use super::body::PartialBody;
-
 use super::interrupt::Interrupt;
 use crate::accept::Entry;
 use crate::amqp::Frame;
@@ -18,7 +17,7 @@ pub enum ContentState<T> {
     /// The message is forwarded to the other peer, and this many body bytes are still to come.
     Forwarding(u64),
     /// The message is collected for the store.
-    Collecting(T),
+    Collecting(Box<T>),
 }
 
 /// A held publish goes to the store instead of the broker, once its body is complete.
@@ -51,7 +50,7 @@ impl<T> ContentState<T> {
     pub fn collect(
         &mut self,
         push: impl FnOnce(&mut T) -> Result<Option<Bytes>, Interrupt>,
-    ) -> Result<Option<(T, Bytes)>, Interrupt> {
+    ) -> Result<Option<(Box<T>, Bytes)>, Interrupt> {
         let Self::Collecting(message) = self else {
             return Err(Interrupt::out_of_order());
         };

@@ -39,7 +39,7 @@ impl Channel {
                 if let Some(intercepted) =
                     self.intercept(method, properties, body_bytes as usize, connection)?
                 {
-                    self.delivery = ContentState::Collecting(intercepted);
+                    self.delivery = ContentState::Collecting(intercepted.into());
                     return self.collect_delivery(frame, connection);
                 }
                 if methods::read_id(method)?.0 == methods::GET_OK {

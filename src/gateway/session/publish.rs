@@ -92,7 +92,7 @@ impl Channel {
         encoded: &[u8],
         body_bytes: u64,
         connection: &mut ConnectionState,
-    ) -> Result<Option<HeldPublish>, Interrupt> {
+    ) -> Result<Option<Box<HeldPublish>>, Interrupt> {
         // The broker refuses `immediate` itself.
         if publish.immediate || !may_be_delayed(publish.exchange) {
             return Ok(None);
@@ -146,7 +146,7 @@ impl Channel {
             .map_err(Interrupt::precondition_failed)?;
         let bytes = self.check_size(header_bytes, body_bytes, connection)?;
         let body = PartialBody::new(body_bytes as usize, bytes);
-        let held = HeldPublish { entry, body };
+        let held = Box::new(HeldPublish { entry, body });
         self.authorize(&held, publish, &properties, body_bytes as usize, connection)?;
         if !self.is_transactional() {
             connection.await_store(!held.entry.is_cancel())?;
