@@ -26,7 +26,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut assembly = ContentAssembler::default();
     for frame in whole.into_iter().chain(split([&framed[..]])) {
         if frame.kind == FrameKind::Method {
-            let _ = (Method::parse(frame.payload()), ExchangeMethod::parse(&frame));
+            let _ = (
+                Method::parse(frame.payload()),
+                ExchangeMethod::parse(&frame),
+            );
         } else if let Ok(Some(content)) = assembly.push(&frame) {
             read_properties(&content.properties);
         }

@@ -4,8 +4,8 @@
 
 use lapin::tcp::{AsyncTcpStream, OwnedIdentity, OwnedTLSConfig};
 
-use super::endpoint::{Endpoint, Node};
 use super::error::BrokerError;
+use super::nodes::{Endpoint, Node};
 use super::url::TlsFiles;
 use crate::amqp::Close;
 use crate::tls::read;

@@ -21,7 +21,7 @@ mod reader_lock;
 mod reconnect_state;
 mod replaced_store;
 mod request_order;
-mod settings_copy;
+mod settings_backup_in_broker;
 mod shared_state;
 mod supervisor;
 mod vhost_task;

@@ -10,7 +10,7 @@ use super::queue_upkeep::{self, REDECLARE_PERIOD, Redeclarer};
 use super::reader::Consumer;
 use super::reader_lock::{self, FOREIGN_READER_WARNING, Lock, Ownership};
 use super::reconnect_state::Recovery;
-use super::settings_copy::SettingsCopy;
+use super::settings_backup_in_broker::SettingsCopy;
 use super::shared_state::{VhostIntake, store_failed};
 use super::{policy_protection, queue_checks};
 use crate::amqp::Close;

@@ -75,7 +75,7 @@ impl Session {
         if self.connection.is_broker_closing {
             return;
         }
-        // Consumers are cancelled, because a delivery without an ack is lost if it is not written.
+        // Consumers are cancelled, because a no-ack delivery is lost if it never reaches the client.
         if self.connection.is_stopping || self.shutdown.client_is_lost {
             for channel in self.channels.values_mut() {
                 channel.consumers.cancel_all(channel.number);

@@ -3,7 +3,7 @@
 mod ambiguity;
 mod api;
 mod backup;
-mod cancels;
+mod cancel_and_replace_by_id;
 mod commands;
 mod page;
 mod replay;

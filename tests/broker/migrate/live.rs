@@ -121,8 +121,9 @@ impl Shop {
         }
     }
 
-    /// The declare tells the gateway that the plugin delays for this exchange. A swap then makes
-    /// that untrue.
+    /// A declare tells the gateway that the plugin delays this exchange's messages. `xdelay migrate
+    /// swap` then replaces the exchange with an ordinary one. A message that is sent right
+    /// afterwards must still not arrive early.
     async fn swap_right_after_a_declare(&self) {
         let url = format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.gateway_port);
         let (direct, moved) = (&self.client, Client::connect(&url).await);

@@ -184,8 +184,9 @@ impl Broker {
                 state.mode = Some(id);
                 reply();
             }
-            // Only a commit with the client's work in it may have to wait for a queue.
-            (methods::TX_COMMIT, _) if state.acked.values().any(|it| !it.1) => {
+            // A commit is answered later only if it has an ack from the client. The acks of early
+            // messages are the gateway's own.
+            (methods::TX_COMMIT, _) if state.acked.values().any(|(_, is_early)| !is_early) => {
                 state.is_committing = true
             }
             (methods::TX_ROLLBACK, _) => {
