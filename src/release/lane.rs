@@ -12,6 +12,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::context::{BUDGET_BYTES, ReleaseContext};
 use super::lane_queue::TargetHealth;
@@ -148,7 +149,10 @@ impl Lane {
                 (resources, asked_for) = (Some(Box::pin(self.acquire_resources(size))), need);
             }
             if ping.is_none() && self.window.wants_ping() {
-                ping = Some(Box::pin(ping_broker(self.connections.clone())));
+                // The ping is a task, so that it goes on while the lane awaits a release. That
+                // release may be waiting for the dry-run permit that the ping holds.
+                let task = tokio::spawn(ping_broker(self.connections.clone()));
+                ping = Some(AbortOnDropHandle::new(task));
             }
             let is_idle = self.window.is_empty() && self.outcomes.is_idle() && self.due.is_none();
             let idle_max = if self.has_sent { IDLE } else { Duration::ZERO };
@@ -157,7 +161,7 @@ impl Lane {
                 biased;
                 _ = ticks.tick(), if has_unconfirmed => self.tick(),
                 (index, event) = next_event(&mut self.window) => self.on_event(index, event),
-                Some(()) = OptionFuture::from(ping.as_mut()) => {
+                Some(_) = OptionFuture::from(ping.as_mut()) => {
                     ping = None;
                     self.window.on_ping();
                 }

@@ -191,3 +191,42 @@ async fn a_flood_of_missing_exchanges_keeps_no_other_target_waiting() {
     let failures = rig.sidecar.metric(FAILURES).await;
     assert!(failures < 2500.0, "{failures} went first");
 }
+
+/// A lane whose confirms are late pings the broker, and a new routing key makes the same lane wait
+/// for a dry run. Pings and dry runs share a few channels, which the pings must give back.
+#[tokio::test]
+async fn releases_go_on_after_many_targets_have_met_a_silent_broker_and_a_new_routing_key() {
+    const BURST_TARGETS: usize = 60;
+    const STEADY_TARGETS: usize = 6;
+    let vhost = Vhost::new().await;
+    let proxy = Proxy::to(vhost.port).await;
+    let mut rig = Rig::start(&vhost, Sidecar::on(&vhost.via(proxy.port))).await;
+    for target in 0..BURST_TARGETS {
+        rig.fanout(&target.to_string()).await;
+    }
+    let start = now_ms() + 2_000;
+    let message = |target: usize, key, after_ms: i64| {
+        let message = Message::to(key).target(&target.to_string());
+        message.until(start + after_ms)
+    };
+    // Each burst meets a short silence, in which the pool grows. So every stalled lane can later get
+    // a second channel.
+    let bursts = [0, 400, 800];
+    let burst = |after_ms| (0..BURST_TARGETS).map(move |it| message(it, "old", after_ms));
+    let mut messages = Vec::from_iter(bursts.into_iter().flat_map(burst));
+    for target in 0..STEADY_TARGETS {
+        messages.extend((10..20).map(|step| message(target, "old", 100 * step)));
+        messages.push(message(target, "new", 3_300));
+    }
+    let count = messages.len();
+    let numbered = messages.into_iter().zip(0..).map(|(it, n)| it.number(n));
+    rig.schedule(numbered).await;
+    let short_silences = bursts.map(|after_ms| (after_ms - 50, after_ms + 100));
+    for (from_ms, until_ms) in short_silences.into_iter().chain([(1_550, 3_600)]) {
+        sleep_until_ms(start + from_ms).await;
+        proxy.hold_replies();
+        sleep_until_ms(start + until_ms).await;
+        proxy.restore();
+    }
+    rig.inbox.each_at_least_once(count).await;
+}
