@@ -6,6 +6,7 @@ use itertools::Itertools;
 use tokio_util::sync::CancellationToken;
 
 use crate::broker::{ControlConnections, Endpoint, PublishConnections};
+use crate::shim::state::Shim;
 use crate::store::Store;
 use crate::telemetry::{Metrics, Readiness};
 use crate::vhosts::{VhostState, VhostStates};
@@ -21,6 +22,7 @@ pub struct Context {
     /// default.
     pub configured_vhosts: Vec<Arc<str>>,
     pub vhost_states: VhostStates,
+    pub shim: Arc<Shim>,
     pub max_delay_ms: u64,
     /// When this token is cancelled, each part finishes the messages that it has in flight and
     /// returns.

@@ -38,6 +38,14 @@ pub const FRONT_PREFIX: &str = "x-delayed.to.";
 /// This prefix and an exchange's name make the name of its mark on the broker, which records that
 /// the exchange is a delayed one.
 pub const MARK_PREFIX: &str = "x-delayed.mark.";
+/// The shim declares this queue in each vhost that has a delayed exchange. The names of its other
+/// queues start with this name too.
+pub const SHIM: &str = "x-delayed.shim";
+/// This prefix and an exchange's name make the name of the shim's queue for that exchange alone. For
+/// a long or non-ASCII name, the shim uses a hash instead.
+pub const SHIM_FOR_EXCHANGE_PREFIX: &str = "x-delayed.shim.to.";
+/// This prefix and an internal exchange's name make the name of a fanout exchange that leads to it.
+const INTO_PREFIX: &str = "x-delayed.into.";
 pub const TEMPORARY_PREFIX: &str = "x-delayed.probe.";
 
 /// Each of these names is a fanout exchange that leads to a quorum queue of the same name, as each
@@ -49,6 +57,19 @@ pub const OWN_PATTERN: &str = "x-delayed([.].*)?";
 pub fn is_own(name: &[u8]) -> bool {
     name.strip_prefix(INTAKE.as_bytes())
         .is_some_and(|rest| matches!(rest.first(), None | Some(b'.')))
+}
+
+pub fn is_shim_queue(name: &str) -> bool {
+    name.starts_with(SHIM)
+}
+
+/// Returns true for the queues of which a vhost may have any number, and that come and go.
+pub fn is_front_or_shim_queue(name: &str) -> bool {
+    name.starts_with(FRONT_PREFIX) || is_shim_queue(name)
+}
+
+pub fn into(exchange: &str) -> String {
+    prefixed(INTO_PREFIX, exchange, SHORT_STRING_MAX)
 }
 
 pub fn front(exchange: &str) -> String {

@@ -17,7 +17,7 @@ use crate::store::local::Local;
 use crate::store::postgres::{Address, Postgres};
 use crate::store::{Health, Store};
 use crate::telemetry::{Metrics, Readiness};
-use crate::{clock, deleted_vhosts, gateway, http, intake, release};
+use crate::{clock, deleted_vhosts, gateway, http, intake, release, shim};
 
 /// The two timeouts of a stop add up to less than the 10 s that Docker allows after SIGTERM.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
@@ -89,6 +89,7 @@ impl Sidecar {
             readiness: Readiness::new(&options.vhosts),
             configured_vhosts: options.vhosts,
             vhost_states: Default::default(),
+            shim: Arc::default(),
             max_delay_ms: options.max_delay_ms,
             stop: CancellationToken::new(),
         });
@@ -100,6 +101,7 @@ impl Sidecar {
             tracing::info!(address = %listener.local_addr()?, "the gateway listens");
             parts.spawn(gateway::run(context.clone(), listener, options));
         }
+        parts.spawn(shim::poll::run(context.clone()));
         parts.spawn(intake::run(context.clone(), options.intake));
         parts.spawn(release::run(context.clone(), options.release));
         parts.close();

@@ -18,6 +18,11 @@ pub enum Ingress {
     Intake,
     /// The message came to the front of its target exchange.
     Front,
+    /// The shim routed the message to one of its queues.
+    Shim {
+        /// The shim has found that the publisher may write to the default exchange.
+        may_reply_anywhere: bool,
+    },
     /// A user's queue dead-lettered the message to the retry exchange.
     Retry,
     /// The message was in one of the sidecar's queues, but is unreadable or of unknown origin.
@@ -45,7 +50,7 @@ impl Ingress {
     /// again, such a cancel is delivered again behind it, so it need not wait for the message's
     /// ack.
     pub(super) fn is_queued(self) -> bool {
-        matches!(self, Self::Intake | Self::Front)
+        matches!(self, Self::Intake | Self::Front | Self::Shim { .. })
     }
 
     /// Returns false for messages that the metrics counted when they first came in.
@@ -57,10 +62,14 @@ impl Ingress {
     ///
     /// A front's user need not have any right to the default exchange, and must not borrow the
     /// sidecar's. Such a user gets a reply only in a queue that the broker has named, since only
-    /// its owner is likely to know that name. The gateway checks the client's own right instead.
+    /// its owner is likely to know that name. The gateway and the shim check the client's own
+    /// right instead.
     pub(super) fn may_reply_to(self, queue: &[u8]) -> bool {
         match self {
-            Self::Front => queue.starts_with(b"amq."),
+            Self::Front
+            | Self::Shim {
+                may_reply_anywhere: false,
+            } => queue.starts_with(b"amq."),
             _ => !queue.is_empty() && !names::is_own(queue),
         }
     }

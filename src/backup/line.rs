@@ -73,6 +73,8 @@ pub struct Message<'a> {
     reply: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     in_doubt: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    from_shim: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<FailedRelease>,
     #[serde(borrow)]
@@ -183,6 +185,7 @@ pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
         source,
         reply,
         in_doubt: stored.in_doubt,
+        from_shim: envelope.is_from_shim,
         failure: envelope.failure.map(|failure| FailedRelease {
             reason: failure.reason,
             error: failure.error,
@@ -227,6 +230,7 @@ impl Message<'_> {
             routing_key: read_name("routing_key", self.routing_key, self.routing_key_base64)?
                 .ok_or("it has neither routing_key nor routing_key_base64")?,
             max_lateness_ms: self.max_lateness_ms,
+            is_from_shim: self.from_shim,
             failure: self.failure.map(FailedRelease::into_failure).transpose()?,
             properties: decode("properties", &self.properties)?,
             ..Envelope::default()

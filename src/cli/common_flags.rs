@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::rabbitmqctl::Rabbitmqctl;
+
 #[derive(clap::Args)]
 pub struct DataDirArgs {
     // Each command supplies its own help for this flag, with `mut_arg`.
@@ -25,4 +27,17 @@ pub struct FormatArgs {
 /// Parses the name of a vhost, an exchange or a queue.
 pub fn parse_name(text: &str) -> Result<String, &'static str> {
     crate::admin::filter::parse_name(text.trim())
+}
+
+#[derive(clap::Args)]
+pub struct RabbitmqctlArgs {
+    /// How to run rabbitmqctl for any one node, such as 'docker exec -i rabbit rabbitmqctl'
+    #[arg(
+        long,
+        value_name = "COMMAND",
+        env = "XDELAY_RABBITMQCTL",
+        hide_env_values = true,
+        default_value = "rabbitmqctl"
+    )]
+    pub rabbitmqctl: Rabbitmqctl,
 }

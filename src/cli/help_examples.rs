@@ -50,6 +50,7 @@ pub fn add_examples(command: Command) -> Command {
             "xdelay import backup.jsonl",
         ],
         "salvage" => &["xdelay salvage --data-dir /var/lib/xdelay salvaged.jsonl"],
+        "shim" => &["xdelay shim build --output /usr/lib/rabbitmq/plugins"],
         "migrate" => &[
             "xdelay migrate report definitions.json",
             "xdelay migrate swap --dry-run",

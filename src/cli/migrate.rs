@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::builder::FalseyValueParser;
 
 use super::api_client::{ApiClient, ClientArgs};
-use super::common_flags::{FormatArgs, parse_name};
+use super::common_flags::{FormatArgs, RabbitmqctlArgs, parse_name};
 use super::terminal;
 use crate::backup::Imported;
 use crate::message::time::parse_duration_flag;
@@ -17,7 +17,6 @@ use crate::migrate::harmful_policies::{missing_exemptions, served_vhosts};
 use crate::migrate::inventory::delayed_exchanges;
 use crate::migrate::pending_messages;
 use crate::migrate::plugin_status::{DisableCheck, PluginStatus};
-use crate::migrate::rabbitmqctl::Rabbitmqctl;
 use crate::migrate::report::Report;
 use crate::migrate::swap::Plan;
 
@@ -58,19 +57,6 @@ pub struct DefinitionsArgs {
     /// A definitions file or a folder of them, - for standard input, or the management API as http://USER:PASSWORD@HOST:15672
     #[arg(env = "XDELAY_DEFINITIONS", hide_env_values = true)]
     definitions: String,
-}
-
-#[derive(clap::Args)]
-pub struct RabbitmqctlArgs {
-    /// How to run rabbitmqctl for any one node, such as 'docker exec -i rabbit rabbitmqctl'
-    #[arg(
-        long,
-        value_name = "COMMAND",
-        env = "XDELAY_RABBITMQCTL",
-        hide_env_values = true,
-        default_value = "rabbitmqctl"
-    )]
-    rabbitmqctl: Rabbitmqctl,
 }
 
 #[derive(clap::Args)]

@@ -14,6 +14,7 @@ mod postgres_flags;
 mod publish;
 mod run;
 mod salvage;
+mod shim;
 mod terminal;
 mod token_flags;
 
@@ -45,6 +46,9 @@ enum Command {
     Health(health::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
+    /// Build the RabbitMQ plugin that hands delayed messages to xdelay
+    #[command(subcommand)]
+    Shim(shim::Command),
     /// Leave the delayed-message plugin, with its pending messages
     #[command(subcommand)]
     Migrate(Box<migrate::Command>),
@@ -61,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(args) => block_on(doctor::run(*args)),
         Command::Health(args) => health::run(args),
         Command::Completions(args) => completions::run(args, Cli::command()),
+        Command::Shim(command) => shim::run(command),
         Command::Migrate(command) => migrate::run(*command),
     };
     match outcome {

@@ -1,7 +1,7 @@
 //! Works out what a delivery asks for, by the queue that it came from. This file does no I/O.
 //!
 //! [`Interpreter::interpret`] tells the ways in apart. A new way in through the broker needs an arm
-//! there, an [`Ingress`], and its queue among the vhost's `ingress_queues`.
+//! there, an [`Ingress`], and its queue among the vhost's `consumed_queues`.
 
 use std::sync::Arc;
 
@@ -17,6 +17,8 @@ use crate::broker::Delivered;
 use crate::message::death_history::{self, DeadLetterCycle, LAST_DEATH_EXCHANGE};
 use crate::message::headers::{self, out};
 use crate::message::{Action, Invalid, Reason, RequestHeaders, Route, Schedule, Target};
+use crate::shim::notes::{self, Notes, Trust};
+use crate::shim::state::Shim;
 use crate::{clock, names};
 
 /// RabbitMQ 3 builds on the `x-death` that a publisher sends. From this version on, the broker
@@ -24,6 +26,8 @@ use crate::{clock, names};
 const VERSION_WITH_TRUSTED_EXCHANGE: (u32, u32) = (3, 13);
 /// From this version on, the broker writes all of `x-death` itself.
 const VERSION_WITH_TRUSTED_DEATHS: (u32, u32) = (4, 0);
+/// From this version on, the shim writes a note on each delivery.
+const VERSION_WITH_ROUTED_NOTE: (u32, u32) = (4, 2);
 /// A dead letter that returns to a full queue pushes another one out, so it waits this long first.
 const FULL_QUEUE_PAUSE_MS: u64 = 60_000;
 
@@ -34,6 +38,9 @@ pub struct Interpreter {
     pub has_intake: bool,
     pub max_delay_ms: u64,
     pub retry_backoff_ms: Vec<u64>,
+    pub shim: Arc<Shim>,
+    /// The delay of the last delivery from the shim counts from this time, if the shim gave one.
+    pub last_start_ms: Option<u64>,
     pub order: RequestOrder,
     pub redeliveries: Redeliveries,
 }
@@ -45,7 +52,9 @@ pub struct Arrival<'a> {
     pub exchange: Bytes,
     pub routing_key: Bytes,
     pub properties: Properties<'a>,
+    /// A delay counts from this time.
     pub arrival_ms: u64,
+    pub tag: u64,
     pub stamp: Option<ArrivalStamp>,
     pub redelivered: bool,
 }
@@ -55,6 +64,7 @@ impl Interpreter {
     pub fn interpret(&mut self, mut arrival: Arrival<'_>) -> Option<Entry> {
         let table = &mut arrival.properties.headers;
         headers::QUEUE_ADDED.iter().for_each(|it| table.remove(it));
+        let notes = Notes::take(table);
         if self.broker_version < VERSION_WITH_TRUSTED_EXCHANGE {
             // These brokers do not write the header, so it is a publisher's.
             table.remove(LAST_DEATH_EXCHANGE);
@@ -69,6 +79,7 @@ impl Interpreter {
         let queue = expiry.as_ref().map_or(&*delivered_from, |it| &it.queue);
         match (queue, queue.strip_prefix(names::FRONT_PREFIX), &expiry) {
             (_, Some(exchange), _) => self.on_front(queue, exchange, arrival),
+            _ if names::is_shim_queue(queue) => self.on_shim(queue, &notes, arrival),
             (names::INTAKE, ..) if self.has_intake => self.on_intake(arrival),
             // The retry exchange is internal, so only dead-lettering gives a delivery its name.
             (names::RETRY, ..) if arrival.exchange == names::RETRY => Some(self.on_retry(arrival)),
@@ -99,7 +110,7 @@ impl Interpreter {
         {
             // A source exchange has checked the publisher's key against its topic permissions, and
             // a made-up key would get around that check.
-            let has_source = death.queue.starts_with(names::FRONT_PREFIX)
+            let has_source = names::is_front_or_shim_queue(&death.queue)
                 && !names::is_own(death.exchange.as_bytes());
             if has_source && !are_deaths_trusted {
                 return None;
@@ -129,7 +140,11 @@ impl Interpreter {
         }
         let action = exchange.and(key).and_then(|_| self.action(&arrival));
         let entry = request.check_or_dead_letter(action, &arrival.properties);
-        self.put_in_order(end_cycle(entry, cycle), names::INTAKE, &arrival)
+        self.put_in_order(
+            end_cycle(entry, cycle),
+            (names::INTAKE, arrival.priority()),
+            &arrival,
+        )
     }
 
     /// On a front, the target is the front's exchange, whatever the headers say.
@@ -147,7 +162,59 @@ impl Interpreter {
             request.envelope.route = Route::Bound { source };
         }
         let entry = request.check_or_dead_letter(action, &arrival.properties);
-        self.put_in_order(end_cycle(entry, cycle), front, &arrival)
+        self.put_in_order(
+            end_cycle(entry, cycle),
+            (front, arrival.priority()),
+            &arrival,
+        )
+    }
+
+    /// In the shim's queue for a vhost, the target is the exchange that the delivery names. Its other
+    /// queues are each for one target.
+    fn on_shim(&mut self, queue: &str, notes: &Notes, mut arrival: Arrival<'_>) -> Option<Entry> {
+        let source = String::from_utf8_lossy(&arrival.exchange).into_owned();
+        let exchange = match queue {
+            names::SHIM => Some(source.clone()),
+            _ => self.shim.exchange_of(queue),
+        };
+        // Anybody may publish to a queue through the default exchange, which the shim never serves.
+        // A message that asks for nothing came by a binding to the queue, and so would its release.
+        let is_request = RequestHeaders(&arrival.properties.headers).is_request();
+        let Some(exchange) = exchange.filter(|_| !source.is_empty() && is_request) else {
+            return Some(self.on_untrusted(&arrival));
+        };
+        let trust = Trust {
+            published: queue == names::SHIM,
+            routed: self.broker_version >= VERSION_WITH_ROUTED_NOTE,
+        };
+        // The queue has ordered the message by the priority that it had there.
+        let priority = arrival.priority();
+        let facts = notes.apply(trust, &mut arrival.properties);
+        // A direct publish with headers from another message has a note, so this death is its own.
+        let died = || notes::last_death_time(&arrival.properties.headers);
+        let time = facts
+            .time
+            .or_else(|| died().filter(|_| trust.published && !trust.routed));
+        if let Some(time) = time {
+            arrival.arrival_ms = self.shim.start_ms(time, arrival.arrival_ms);
+            self.last_start_ms = Some(arrival.arrival_ms);
+            let (stamp_ms, tag) = (time.wall_us.max(0) as u64 / 1000, arrival.tag);
+            arrival.stamp = Some(ArrivalStamp { stamp_ms, tag });
+        }
+        let cycle = arrival.join_death_history();
+        let may_reply_anywhere = facts.may_reply_anywhere;
+        let ingress = Ingress::Shim { may_reply_anywhere };
+        let action = self.action(&arrival);
+        if facts.is_from_bunny && action.is_ok() {
+            notes::negate_in_64_bits(&mut arrival.properties.headers);
+        }
+        let mut request = arrival.request(ingress, self.target(&exchange));
+        request.envelope.is_from_shim = true;
+        if action.as_ref().is_ok_and(|it| it.id().is_some()) && source != exchange {
+            request.envelope.route = Route::Bound { source };
+        }
+        let entry = request.check_or_dead_letter(action, &arrival.properties);
+        self.put_in_order(end_cycle(entry, cycle), (queue, priority), &arrival)
     }
 
     /// Sends a rejected message back to its queue after a pause, while it has retries left. A
@@ -231,8 +298,13 @@ impl Interpreter {
     }
 
     /// Keeps a request from undoing one for the same id that was sent later, but delivered earlier.
-    /// The request was published to `queue`, and may have expired there.
-    fn put_in_order(&mut self, entry: Entry, queue: &str, arrival: &Arrival<'_>) -> Option<Entry> {
+    /// The request was published to `queue` with that priority, and may have expired there.
+    fn put_in_order(
+        &mut self,
+        entry: Entry,
+        (queue, priority): (&str, Option<u8>),
+        arrival: &Arrival<'_>,
+    ) -> Option<Entry> {
         let Some((id, kind)) = entry.action().and_then(RequestKind::of) else {
             return Some(entry);
         };
@@ -240,9 +312,6 @@ impl Interpreter {
             target, envelope, ..
         } = entry.request();
         let scoped_id = (target, envelope.id_scope(), id);
-        let priority = arrival.properties.get(Property::Priority);
-        let priority = priority.and_then(|it| it.first().copied());
-
         let key = (arrival.queue, queue, priority, &scoped_id);
         if self
             .redeliveries
@@ -302,9 +371,14 @@ impl<'a> Arrival<'a> {
             routing_key: delivered.routing_key.clone(),
             properties,
             arrival_ms: clock::arrival_ms(),
+            tag: delivered.tag,
             stamp: None,
             redelivered: delivered.redelivered,
         }
+    }
+
+    fn priority(&self) -> Option<u8> {
+        self.properties.get(Property::Priority)?.first().copied()
     }
 
     fn join_death_history(&mut self) -> Option<DeadLetterCycle> {

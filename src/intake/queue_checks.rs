@@ -7,7 +7,8 @@ use crate::broker::{BrokerError, Negotiated, QueueHealthCheck};
 use crate::names;
 
 const PERIOD: Duration = Duration::from_secs(5);
-/// Each check is a write to the queue's log, so a round checks only this many working fronts.
+/// Each check is a write to the queue's log, so a round checks only this many of the working
+/// fronts and queues of the shim.
 const FRONTS_PER_ROUND: usize = 32;
 
 /// Checks the queues once before a reader consumes them. A channel that waits for a failed queue
@@ -17,7 +18,7 @@ pub async fn check_before_reading(intake: &VhostIntake, negotiated: &Negotiated)
         QueueHealthCheck::new(&intake.context.endpoint, &intake.vhost, negotiated);
     let queues = intake.working_queues().into_iter();
     let (fronts, others): (Vec<_>, Vec<_>) =
-        queues.partition(|it| it.starts_with(names::FRONT_PREFIX));
+        queues.partition(|it| names::is_front_or_shim_queue(it));
     for queue in others.iter().chain(fronts.iter().take(FRONTS_PER_ROUND)) {
         match health_check.is_down(queue).await {
             Ok(true) => intake.set_down(queue, true),
@@ -51,13 +52,13 @@ pub async fn keep_checking<T>(intake: &VhostIntake) -> T {
         };
         let mut all = intake.consumed_queues();
         all.extend([names::DEAD, names::SETTINGS].map(String::from));
-        let is_gone = |it: &&String| it.starts_with(names::FRONT_PREFIX) && !all.contains(*it);
+        let is_gone = |it: &&String| names::is_front_or_shim_queue(it) && !all.contains(*it);
         let gone = Vec::from_iter(outages.changes().borrow().iter().filter(is_gone).cloned());
         gone.iter().for_each(|it| intake.set_down(it, false));
 
         let (fronts, mut due): (Vec<_>, Vec<_>) = all
             .iter()
-            .partition(|it| it.starts_with(names::FRONT_PREFIX) && !outages.is_down(it));
+            .partition(|it| names::is_front_or_shim_queue(it) && !outages.is_down(it));
         next_front %= fronts.len().max(1);
         let next_fronts = fronts.iter().cycle().skip(next_front);
         due.extend(next_fronts.take(FRONTS_PER_ROUND.min(fronts.len())));

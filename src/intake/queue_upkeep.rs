@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::replaced_store;
 use super::shared_state::VhostIntake;
-use crate::broker::{BrokerError, Channel, topology};
+use crate::amqp::Close;
+use crate::broker::{BrokerError, Channel, Connection, topology};
 use crate::names;
 use crate::telemetry::{Metrics, Notice};
 
@@ -59,6 +60,9 @@ impl<'a> Redeclarer<'a> {
             let label = if is_front { names::front("*") } else { queue };
             *depths.entry(label).or_default() += i64::from(depth.messages);
         }
+        for (_, messages) in shim_depths(self.intake, &control.connection).await? {
+            *depths.entry(names::SHIM.into()).or_default() += i64::from(messages);
+        }
         for (queue, depth) in depths {
             let gauges = &context.metrics.intake_queue_messages;
             gauges.with_label_values(&[&**vhost, &queue]).set(depth);
@@ -82,6 +86,35 @@ impl<'a> Redeclarer<'a> {
     }
 }
 
+/// Returns each working queue of the shim with the number of its messages. Only the shim declares
+/// those queues, so one that is missing is left out from now on.
+pub async fn shim_depths(
+    intake: &VhostIntake,
+    connection: &Connection,
+) -> Result<Vec<(String, u32)>, BrokerError> {
+    let (shim, vhost) = (&intake.context.shim, &intake.vhost);
+    let (mut depths, mut spare) = (Vec::new(), None);
+    for queue in shim.queues(vhost) {
+        if intake.outages.is_down(&queue) {
+            continue;
+        }
+        let mut channel = match spare.take() {
+            Some(channel) => channel,
+            None => connection.channel().await?,
+        };
+        match topology::queue_counts(&mut channel, &queue).await {
+            Err(BrokerError::ChannelClosed(Close { code: 404, .. })) => {
+                shim.forget_queue(vhost, &queue);
+            }
+            counts => {
+                depths.push((queue, counts?.messages));
+                spare = Some(channel);
+            }
+        }
+    }
+    Ok(depths)
+}
+
 /// Removes the metric series that the reader of a vhost has set.
 pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
     metrics.dead_letters.remove(vhost);
@@ -96,6 +129,7 @@ pub fn remove_gauges(metrics: &Metrics, vhost: &str) {
     for queue in [
         names::INTAKE,
         names::RETRY,
+        names::SHIM,
         names::EXPIRED,
         names::HELD,
         &fronts,

@@ -22,12 +22,13 @@ use super::interpreter::{Arrival, Interpreter};
 use super::reconnect_state::Recovery;
 use super::request_order::ArrivalStamp;
 use super::shared_state::{VhostIntake, store_failed};
-use super::{last_death, poison, policy_protection};
+use super::{last_death, poison, policy_protection, queue_upkeep};
 use crate::accept::{Batch, Entry};
 use crate::amqp::Properties;
 use crate::broker::{BrokerError, Channel, Connection, Delivered, topology};
 use crate::message::dead_letter::wrap_unreadable;
 use crate::message::headers::QUEUE_ADDED;
+use crate::shim::catch_up::Backlog;
 use crate::store::{Health, Outcome, StoreError, StoreFuture};
 use crate::{clock, names};
 
@@ -73,8 +74,16 @@ pub struct Consumer<'a> {
     linger_until: Option<Instant>,
     memory_permits: Vec<OwnedSemaphorePermit>,
     last_tag: u64,
-    /// Each commit returns the tag of the last delivery that it covers.
-    commits: FuturesOrdered<BoxFuture<'static, Result<u64, StoreError>>>,
+    backlog: Backlog,
+    /// This is true if the batch has a message of the backlog.
+    has_backlog: bool,
+    commits: FuturesOrdered<BoxFuture<'static, Result<Committed, StoreError>>>,
+}
+
+struct Committed {
+    last_tag: u64,
+    /// If the batch was part of the shim's backlog, this is the limit on releases after it.
+    release_limit_ms: Option<Option<u64>>,
 }
 
 impl<'a> Consumer<'a> {
@@ -97,6 +106,12 @@ impl<'a> Consumer<'a> {
         if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
             expected.forget_uncertain();
         }
+        let mut backlog = Backlog::default();
+        for (queue, messages) in queue_upkeep::shim_depths(intake, connection).await? {
+            backlog.add_queue(queue, messages);
+        }
+        let release_limits = &intake.context.shim.release_limits;
+        release_limits.set(&intake.vhost, backlog.limit_ms());
         let is_slow_pass = recovery.slow_pass_queue().is_some();
         let prefetch = if is_slow_pass { 1 } else { PREFETCH };
         let skips_expired = is_slow_pass || intake.outages.is_down(names::EXPIRED);
@@ -121,6 +136,8 @@ impl<'a> Consumer<'a> {
             linger_until: None,
             memory_permits: Vec::new(),
             last_tag: 0,
+            backlog,
+            has_backlog: false,
             commits: FuturesOrdered::new(),
         };
         consumer.subscribe()?;
@@ -150,6 +167,7 @@ impl<'a> Consumer<'a> {
         let mut health = context.store.health();
         let mut changes = context.store.config().subscribe();
         let mut outages = self.intake.outages.changes();
+        let mut shim_changes = context.shim.changes();
         let mut end = std::pin::pin!(end.run_until_cancelled(async {
             let _ = health.wait_for(|health| *health != Health::Ready).await;
         }));
@@ -168,9 +186,8 @@ impl<'a> Consumer<'a> {
             tokio::select! {
                 biased;
                 _ = &mut end => break,
-                Some(commit) = self.commits.next() => {
-                    self.acks.on_commit(commit.map_err(store_failed)?);
-                }
+                Some(commit) = self.commits.next() => self.on_commit(commit.map_err(store_failed)?),
+                Ok(()) = shim_changes.changed() => self.subscribe()?,
                 Ok(()) = changes.changed() => self.subscribe()?,
                 Ok(()) = outages.changed() => self.subscribe()?,
                 Some(()) = OptionFuture::from(self.linger_until.map(sleep_until)) => self.linger_until = None,
@@ -223,9 +240,17 @@ impl<'a> Consumer<'a> {
 
     async fn await_commits(&mut self) -> Result<(), BrokerError> {
         while let Some(commit) = self.commits.next().await {
-            self.acks.on_commit(commit.map_err(store_failed)?);
+            self.on_commit(commit.map_err(store_failed)?);
         }
         Ok(())
+    }
+
+    fn on_commit(&mut self, commit: Committed) {
+        self.acks.on_commit(commit.last_tag);
+        if let Some(limit_ms) = commit.release_limit_ms {
+            let VhostIntake { context, vhost, .. } = self.intake;
+            context.shim.release_limits.set(vhost, limit_ms);
+        }
     }
 
     /// Runs the actions that [`Acks`] has ready. Returns `None` until [`AckAction::End`], and then
@@ -305,6 +330,11 @@ impl<'a> Consumer<'a> {
             can_wait = entry.can_wait(clock::now_ms() + URGENT_MS);
             self.batch.push(entry, body);
         }
+        let start_ms = self.interpreter.last_start_ms.take();
+        if !self.backlog.is_empty() {
+            let queue = String::from_utf8_lossy(queue);
+            self.has_backlog |= self.backlog.on_delivery(&queue, start_ms);
+        }
         if self.recovery.slow_pass_queue().is_some() {
             self.linger_until = None;
             self.recovery.on_slow_pass_delivery();
@@ -383,10 +413,15 @@ impl<'a> Consumer<'a> {
         }
         let context = &self.intake.context;
         let commit = std::mem::take(&mut self.batch).submit(&context.store, &context.metrics);
-        let (memory_permits, tag) = (std::mem::take(&mut self.memory_permits), self.last_tag);
+        let memory_permits = std::mem::take(&mut self.memory_permits);
+        let committed = Committed {
+            last_tag: self.last_tag,
+            release_limit_ms: std::mem::take(&mut self.has_backlog)
+                .then(|| self.backlog.limit_ms()),
+        };
         let commit = commit.map(move |outcome| {
             drop(memory_permits);
-            outcome.map(|_| tag)
+            outcome.map(|_| committed)
         });
         // A batch of only dropped deliveries needs no commit. Its ack still waits for the commits
         // before it, because this queue yields in order.

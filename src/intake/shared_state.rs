@@ -49,6 +49,7 @@ impl VhostIntake {
     /// Returns all queues that the reader consumes.
     pub fn consumed_queues(&self) -> BTreeSet<String> {
         let mut queues = self.ingress_queues();
+        queues.extend(self.context.shim.queues(&self.vhost));
         queues.extend([names::EXPIRED, names::HELD].map(String::from));
         queues
     }
@@ -59,7 +60,7 @@ impl VhostIntake {
         queues
     }
 
-    /// Returns the queues through which publishers' messages come in.
+    /// Returns the queues that the sidecar declares for publishers' messages.
     pub fn ingress_queues(&self) -> BTreeSet<String> {
         let stored = self
             .context
@@ -85,6 +86,8 @@ impl VhostIntake {
             has_intake: self.options.has_intake,
             max_delay_ms: self.context.max_delay_ms,
             retry_backoff_ms: self.options.retry_backoff_ms.clone(),
+            shim: self.context.shim.clone(),
+            last_start_ms: None,
             order: RequestOrder::new(),
             redeliveries: Redeliveries::default(),
         }

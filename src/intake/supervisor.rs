@@ -20,12 +20,16 @@ pub async fn run(context: Arc<Context>, options: Options) {
     let options = Arc::new(options);
     let (settings, vhost_states) = (context.store.config(), &context.vhost_states);
     let (mut configuration, mut requests) = (settings.subscribe(), vhost_states.changes());
+    let mut shim_changes = context.shim.changes();
     let [mut denied, mut missing] = [DENIED_PERIOD, MISSING_PERIOD].map(tokio::time::interval);
     let mut running = BTreeSet::new();
     let mut intakes = JoinSet::new();
     loop {
         for vhost in context.configured_vhosts.iter().chain(&settings.vhosts()) {
             vhost_states.request(vhost, Some(VhostState::Denied));
+        }
+        for vhost in context.shim.vhosts() {
+            vhost_states.request(&vhost, Some(VhostState::Denied));
         }
         for vhost in vhost_states.matching(|state| state == VhostState::Starting) {
             if running.insert(vhost.clone()) {
@@ -39,6 +43,7 @@ pub async fn run(context: Arc<Context>, options: Options) {
             _ = denied.tick() => vhost_states.forget(VhostState::Denied),
             _ = missing.tick() => vhost_states.forget(VhostState::Missing),
             _ = configuration.changed() => {}
+            _ = shim_changes.changed() => {}
             _ = requests.changed() => {}
         }
     }

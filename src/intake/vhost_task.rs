@@ -32,6 +32,8 @@ const SEARCH_FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A reader waits this long for the previous reader's consumers to go. The consumers of a lost node
 /// are counted until that node is back.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A reader waits this long to hear of the shim's queues and of the broker's clocks.
+const FIRST_POLL_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl VhostIntake {
     /// Serves the vhost until the sidecar stops or the vhost need not be served. Returns its name.
@@ -71,19 +73,20 @@ impl VhostIntake {
 
     /// Returns the state in which to stop serving the vhost after this error, or `None` to go on. A
     /// vhost that no flag names is left if it is gone, or if it is closed to the sidecar's user and
-    /// has no mark or front. A vhost that was served stays served if only some of the permissions
-    /// are missing.
+    /// has no mark, front or readable queue of the shim. A vhost that was served stays served if
+    /// only some of the permissions are missing.
     fn reason_to_leave(&self, error: &BrokerError) -> Option<VhostState> {
         let settings = self.context.store.config();
         let has_marks = !settings.settings_in::<Mark>(&self.vhost).is_empty();
         let has_fronts = !settings.settings_in::<Front>(&self.vhost).is_empty();
+        let has_shim_queues = !self.context.shim.queues(&self.vhost).is_empty();
         let was_served = settings.has_served(&self.vhost);
         match error {
             _ if self.context.configured_vhosts.contains(&self.vhost) => None,
             BrokerError::ConnectionClosed(close) if close.is_vhost_missing() => {
                 Some(VhostState::Missing)
             }
-            _ if has_marks || has_fronts => None,
+            _ if has_marks || has_fronts || has_shim_queues => None,
             BrokerError::ConnectionClosed(close) if close.is_vhost_refused() => {
                 Some(VhostState::Denied)
             }
@@ -205,6 +208,7 @@ impl VhostIntake {
                         redeclarer.run(&mut control).await?;
                     }
                     drop(control);
+                    self.context.shim.release_limits.set(&self.vhost, None);
                     self.set_reader_status(Ok(()));
                     PEER_PERIOD
                 }
@@ -236,6 +240,8 @@ impl VhostIntake {
         end: &CancellationToken,
     ) -> Result<(), BrokerError> {
         let mut health = self.context.store.health();
+        let first_poll = self.context.shim.await_first_poll();
+        let _ = tokio::time::timeout(FIRST_POLL_TIMEOUT, first_poll).await;
         end.run_until_cancelled(queue_checks::check_before_reading(
             self,
             &connection.negotiated,

@@ -31,6 +31,9 @@ pub struct Envelope {
     pub route: Route,
     pub routing_key: Bytes,
     pub max_lateness_ms: Option<u64>,
+    /// This is true if the broker itself has routed the message to its target, a delayed exchange.
+    /// The message may then enter that exchange even if it is internal.
+    pub is_from_shim: bool,
     /// The failure says why the last release failed, if one did.
     pub failure: Option<Box<Failure>>,
     /// The properties are stored as they were published. Release rewrites the headers.
@@ -50,6 +53,7 @@ pub enum Protocol {
 enum Field {
     MaxLatenessMs(u64),
     Failure(Box<Failure>),
+    FromShim,
 }
 
 /// A route says how a message reaches its destination.
@@ -160,7 +164,8 @@ impl Envelope {
         let fields = Vec::from_iter(
             max_lateness
                 .into_iter()
-                .chain(self.failure.map(Field::Failure)),
+                .chain(self.failure.map(Field::Failure))
+                .chain(self.is_from_shim.then_some(Field::FromShim)),
         );
         let address = (self.route, self.routing_key);
         encode(&(VERSION, self.protocol, address, fields, self.properties)).into()
@@ -182,6 +187,7 @@ impl Envelope {
             match field {
                 Field::MaxLatenessMs(limit_ms) => envelope.max_lateness_ms = Some(limit_ms),
                 Field::Failure(failure) => envelope.failure = Some(failure),
+                Field::FromShim => envelope.is_from_shim = true,
             }
         }
         Ok(envelope)
@@ -201,6 +207,7 @@ impl Envelope {
             route,
             routing_key: payload.slice_ref(routing_key),
             max_lateness_ms,
+            is_from_shim: false,
             failure,
             properties: payload.slice_ref(properties),
         };

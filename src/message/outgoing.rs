@@ -96,13 +96,15 @@ impl<'a> Outgoing<'a> {
 }
 
 /// Negates a positive delay, as the plugin does, so that a republished copy is not delayed again.
+/// Any other value that the shim would hand back to the sidecar becomes a plain one.
 fn negate(value: &mut Value<'_>) {
+    if value.is_null() || time::plainly_means_now(value) {
+        return;
+    }
     // A message that an older version stored may have `M` for minutes.
     let delay_ms = time::duration(value)
         .or_else(|| time::parse_duration(&value.as_str()?.to_ascii_lowercase()));
-    let Some(delay_ms) = delay_ms.filter(|&delay_ms| delay_ms > 0) else {
-        return;
-    };
+    let delay_ms = delay_ms.unwrap_or(0).saturating_abs();
     *value = match value.as_bytes() {
         Some(_) => Value::new(value.kind, (-delay_ms).to_string().into_bytes()),
         None => Value::integer(-delay_ms),

@@ -77,6 +77,17 @@ impl<'a> RequestHeaders<'a> {
         }))
     }
 
+    /// Returns true if the shim would hand a message with these headers to the sidecar.
+    pub fn is_request(self) -> bool {
+        self.0.0.iter().any(|(name, value)| {
+            let is = |known: &str| name.eq_ignore_ascii_case(known.as_bytes());
+            !value.is_null()
+                && (has_prefix(name)
+                    || is(headers::DELIVERY_TIME)
+                    || (is(headers::DELAY) && !time::plainly_means_now(value)))
+        })
+    }
+
     /// Returns the target exchange that the headers name.
     pub fn exchange(self) -> Result<Option<&'a str>, Invalid> {
         self.read(headers::EXCHANGE, NAME_FORMS, |value| {
@@ -96,8 +107,7 @@ impl<'a> RequestHeaders<'a> {
     fn check_names(self) -> Result<(), Invalid> {
         let is = |name: &[u8], known: &str| name.eq_ignore_ascii_case(known.as_bytes());
         let unknown = self.0.0.iter().find(|(name, value)| {
-            name.get(..headers::PREFIX.len())
-                .is_some_and(|start| is(start, headers::PREFIX))
+            has_prefix(name)
                 && !value.is_null()
                 && !headers::CONSUMED.iter().any(|known| is(name, known))
         });
@@ -171,6 +181,11 @@ impl<'a> RequestHeaders<'a> {
         }
         Ok(found)
     }
+}
+
+fn has_prefix(name: &[u8]) -> bool {
+    let start = name.get(..headers::PREFIX.len());
+    start.is_some_and(|it| it.eq_ignore_ascii_case(headers::PREFIX.as_bytes()))
 }
 
 const ID_FORMS: &str = "text of 1 to 255 bytes, or an integer";

@@ -124,6 +124,15 @@ fn nanoseconds_to_ms(nanoseconds: i128) -> i64 {
     i64::try_from(-(-nanoseconds).div_euclid(1_000_000)).unwrap_or(i64::MAX)
 }
 
+/// Returns true for the values of `x-delay` that the shim routes at once: a number up to zero, the
+/// text `0`, or a text that starts like a negative number. The shim cannot read an AMQP decimal.
+pub fn plainly_means_now(value: &Value<'_>) -> bool {
+    match value.as_bytes() {
+        Some(text) => matches!(text, b"0" | [b'-', b'0'..=b'9', ..]),
+        None => value.kind != b'D' && duration(value).is_some_and(|it| it <= 0),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

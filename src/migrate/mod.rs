@@ -2,9 +2,10 @@
 //!
 //! [`definitions`], [`inventory`], [`harmful_policies`] and [`convert`] work on the broker's
 //! exported definitions, and touch no broker. [`swap`] and [`pending_messages`] change a live
-//! broker through [`rabbitmqctl`], because neither AMQP nor the management API can change an
+//! broker through `rabbitmqctl`, because neither AMQP nor the management API can change an
 //! exchange's type or see inside the plugin.
 
+mod calls;
 pub mod convert;
 pub mod definition_checks;
 pub mod definitions;
@@ -16,7 +17,6 @@ mod own_topology;
 pub mod pending_messages;
 pub mod plugin_status;
 mod policy_pattern;
-pub mod rabbitmqctl;
 pub mod report;
 pub mod swap;
 

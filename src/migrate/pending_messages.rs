@@ -15,12 +15,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::calls::PLUGIN;
 use super::inventory::{DelayedExchange, delayed_exchanges};
 use super::plugin_status::PluginStatus;
-use super::rabbitmqctl::{PLUGIN, Rabbitmqctl};
 use crate::backup::Imported;
 use crate::backup::line::{self, Line};
 use crate::message::{Envelope, Target};
+use crate::rabbitmqctl::Rabbitmqctl;
 use crate::store::{Loaded, Record, Stored};
 
 /// Batches are large because each one starts `rabbitmqctl` twice, which takes about a second.

@@ -7,10 +7,11 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::calls::{PLUGIN, TOPOLOGY};
 use super::definitions::Definitions;
 use super::harmful_policies::{missing_exemptions, served_vhosts};
 use super::inventory::delayed_exchanges;
-use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
+use crate::rabbitmqctl::Rabbitmqctl;
 
 pub struct PluginStatus {
     pub nodes: Vec<Node>,

@@ -13,10 +13,11 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 
 use super::PLUGIN_TYPE;
+use super::calls::{PLUGIN, TOPOLOGY};
 use super::harmful_policies::Exemption;
 use super::inventory::{Bypass, BypassKind, DelayedExchange, Remedy};
 use super::plugin_status::Node;
-use super::rabbitmqctl::{PLUGIN, Rabbitmqctl, TOPOLOGY};
+use crate::rabbitmqctl::Rabbitmqctl;
 
 #[derive(Default, Serialize)]
 pub struct Plan {

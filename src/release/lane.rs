@@ -37,6 +37,8 @@ const FIRST_CLAIM_MESSAGES: usize = 32;
 /// A claim from a shared store is a transaction, which costs as much as dozens of messages. So a
 /// lane that has caught up waits this long for more messages to fall due.
 const SHARED_CLAIM_GAP_MS: u64 = 4;
+/// While the vhost reads a backlog from the shim, a lane looks this often whether it may go on.
+const LIMITED_CLAIM_GAP_MS: u64 = 20;
 /// These constants limit the messages that one lane, and all lanes together, park behind stalls.
 const PARKED_MAX: usize = 20_000;
 const PARKED_TOTAL_MAX: usize = 5 * PARKED_MAX;
@@ -291,22 +293,28 @@ impl Lane {
         // The store must have every unclaimed message back before the next claim, or later messages
         // would overtake it.
         self.outcomes.flush_put_backs().await;
+        let now_ms = clock::now_ms();
+        let release_limits = &self.shared.context.shim.release_limits;
+        let limit_ms = release_limits.of(&self.target.vhost);
+        let due_by_ms = limit_ms.map_or(now_ms, |it| it.min(now_ms));
         let claim = ClaimRequest {
             target: self.target.clone(),
-            now_ms: clock::now_ms(),
+            now_ms: due_by_ms,
             max_messages: self.claim_limit(),
             max_bytes: acquired.max_bytes,
         };
-        let now_ms = claim.now_ms;
         let Ok(ClaimedBatch { messages, next }) = store.claim(claim).await else {
             return self.pause();
         };
         self.due = next
-            .filter(|&(due_ms, _)| due_ms <= now_ms)
+            .filter(|&(due_ms, _)| due_ms <= due_by_ms)
             .map(|(_, size)| size);
         if let (None, Some((due_ms, _))) = (self.due, next) {
             let waits = store.is_shared() && !messages.is_empty();
-            let not_before_ms = now_ms + if waits { SHARED_CLAIM_GAP_MS } else { 0 };
+            let not_before_ms = match limit_ms {
+                Some(_) => now_ms + LIMITED_CLAIM_GAP_MS,
+                None => now_ms + if waits { SHARED_CLAIM_GAP_MS } else { 0 },
+            };
             store
                 .wake_queue()
                 .wake_at(&self.target, due_ms.max(not_before_ms));

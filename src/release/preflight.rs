@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use itertools::Itertools;
 
 use super::retry::{self, ReleaseError};
-use crate::amqp::methods;
+use crate::amqp::methods::{self, OwnedMethod};
 use crate::amqp::{Properties, Property, header_fits};
 use crate::broker::{BrokerError, Connection, DryRun, PermissionCache, PreflightConnection};
 use crate::message::{Envelope, Outgoing, Reason, Route, death_history};
@@ -53,6 +53,8 @@ pub struct Preflight {
     /// exchange.
     return_exchanges: HashMap<String, Result<Option<String>, ReleaseError>>,
     dead_letters: Option<Result<(), ReleaseError>>,
+    /// If the lane's target is an internal exchange, this is the exchange that leads into it.
+    entrance: Option<String>,
 }
 
 impl Preflight {
@@ -65,8 +67,43 @@ impl Preflight {
     ) -> Result<Vec<Prepared>, BrokerError> {
         if self.accepted.refresh(Instant::now(), CACHE_TTL) {
             self.return_exchanges.clear();
-            self.dead_letters = None;
+            (self.dead_letters, self.entrance) = (None, None);
         }
+        let mut results = self.check_once(preflight, messages).await?;
+        let needs_entrance = |(result, message): &(&mut Prepared, &Loaded)| {
+            result
+                .as_ref()
+                .is_err_and(ReleaseError::is_about_internal_exchange)
+                && Envelope::decode(&message.stored.record.envelope).is_ok_and(|it| it.is_from_shim)
+        };
+        let refused = Vec::from_iter(results.iter_mut().zip(messages).filter(needs_entrance));
+        let Some((_, first)) = refused.first() else {
+            return Ok(results);
+        };
+        let internal = &first.stored.record.target.exchange;
+        let entrance = names::into(internal);
+        let bind = |it| {
+            bind(
+                it,
+                &entrance,
+                methods::bind_exchange(internal, &entrance, ""),
+            )
+        };
+        if let Err(close) = preflight.declare(bind).await? {
+            refused
+                .into_iter()
+                .for_each(|(result, _)| *result = Err(ReleaseError::refusal(&close)));
+            return Ok(results);
+        }
+        self.entrance = Some(entrance);
+        self.check_once(preflight, messages).await
+    }
+
+    async fn check_once(
+        &mut self,
+        preflight: &PreflightConnection,
+        messages: &[Loaded],
+    ) -> Result<Vec<Prepared>, BrokerError> {
         let mut results = Vec::with_capacity(messages.len());
         for message in messages {
             results.push(match Envelope::decode(&message.stored.record.envelope) {
@@ -122,7 +159,11 @@ impl Preflight {
                 ),
                 Err(error) => return Ok(Err(error.clone())),
             },
-            _ => (Ok((exchange, key)), outgoing.delivery()),
+            _ => {
+                let entrance = self.entrance.as_ref().filter(|_| envelope.is_from_shim);
+                let exchange = entrance.map_or(exchange, |it| it.as_bytes());
+                (Ok((exchange, key)), outgoing.delivery())
+            }
         };
         Ok(address.and_then(|(exchange, key)| {
             let mut properties = properties.map_err(|it| ReleaseError::new(Reason::Invalid, it))?;
@@ -174,7 +215,8 @@ impl Preflight {
                 }
                 Err(close)
                     if group.len() == 1
-                        || (close.code == 404
+                        || ((close.code == 404
+                            || ReleaseError::refusal(&close).is_about_internal_exchange())
                             && dry_runs.iter().map(|it| &it.exchange).all_equal()) =>
                 {
                     refusals.extend(group.iter().map(|it| (*it, ReleaseError::refusal(&close))));
@@ -212,7 +254,7 @@ impl Preflight {
         if !self.return_exchanges.contains_key(queue) {
             let exchange = names::back(queue);
             let found = match preflight
-                .declare(|connection| bind(connection, queue, &exchange))
+                .declare(|connection| bind(connection, &exchange, methods::bind(queue, &exchange)))
                 .await?
             {
                 Ok(()) => Ok(Some(exchange)),
@@ -229,13 +271,17 @@ impl Preflight {
     }
 }
 
-/// Declares an exchange that leads to one queue, and that the broker deletes with the queue.
-async fn bind(connection: Connection, queue: &str, exchange: &str) -> Result<(), BrokerError> {
+/// Declares an exchange that has only this binding, and that the broker deletes with the binding.
+async fn bind(
+    connection: Connection,
+    exchange: &str,
+    binding: OwnedMethod,
+) -> Result<(), BrokerError> {
     let mut channel = connection.channel().await?;
     let bound = async {
         let declare = methods::declare_fanout(exchange, |it| it.auto_delete = true);
         channel.call(declare).await?;
-        channel.call(methods::bind(queue, exchange)).await
+        channel.call(binding).await
     };
     let bound = bound.await.map(drop);
     if let Err(BrokerError::ChannelClosed(_)) = bound {

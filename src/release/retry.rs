@@ -13,6 +13,8 @@ use crate::store::{Record, Stored};
 const DOUBLINGS_MAX: u32 = 12;
 /// A dead letter is tried for ever, at pauses of up to 2^6 s.
 const DEAD_DOUBLINGS_MAX: u32 = 6;
+/// A message from the shim waits for ever for a missing right, at pauses of up to 2^3 s.
+const RIGHT_DOUBLINGS_MAX: u32 = 3;
 pub const PAUSE_MAX_MS: u64 = 1000 << DOUBLINGS_MAX;
 
 const COPIES_MAX: u32 = 3;
@@ -24,6 +26,8 @@ const OTHERS_MAY_HAVE_IT: &str = "; after a nack, other queues may have it alrea
 pub struct ReleaseError {
     pub reason: Reason,
     pub error: String,
+    /// This is true if the broker refused the release because the sidecar's user lacks a right.
+    lacks_right: bool,
 }
 
 impl ReleaseError {
@@ -31,14 +35,23 @@ impl ReleaseError {
         Self {
             reason,
             error: error.to_string(),
+            lacks_right: false,
         }
     }
 
     pub fn refusal(close: &Close) -> Self {
         match close.code {
             404 => Self::new(Reason::NoExchange, close),
-            _ => Self::new(Reason::Refused, close),
+            code => Self {
+                lacks_right: code == 403,
+                ..Self::new(Reason::Refused, close)
+            },
         }
+    }
+
+    /// Returns true if the broker refused a publish because its exchange is internal.
+    pub fn is_about_internal_exchange(&self) -> bool {
+        self.lacks_right && self.error.contains("cannot publish to internal exchange")
     }
 }
 
@@ -118,7 +131,21 @@ pub fn after_failure(
         if makes_copies {
             failure.error += OTHERS_MAY_HAVE_IT;
         }
-        if failure.attempts >= attempts_max || error.reason == Reason::TooLate {
+        if error.lacks_right && envelope.is_from_shim {
+            // The publisher had its right, so the message waits until the sidecar has one too. The
+            // count stays low enough for that right to be noticed soon.
+            failure.attempts = if was_nacked {
+                earlier
+            } else {
+                earlier.min(RIGHT_DOUBLINGS_MAX - 1) + 1
+            };
+            failure.reason = if was_nacked {
+                Reason::Nacked
+            } else {
+                failure.reason
+            };
+            Some(doubling_pause_ms(earlier))
+        } else if failure.attempts >= attempts_max || error.reason == Reason::TooLate {
             None
         } else if makes_copies {
             // From the first nack on, `attempts` counts copies. The reason stays `Nacked` to record

@@ -35,9 +35,10 @@ const SECONDS: &[f64] = &[
 pub struct Metrics {
     /// This gauge has the labels `vhost` and `queue`.
     pub intake_queue_messages: IntGaugeVec,
-    // The next five gauges have the label `vhost`.
+    // The next six gauges have the label `vhost`.
     pub intake_up: IntGaugeVec,
     pub canary_lost_timestamp_seconds: IntGaugeVec,
+    pub shim_unread: IntGaugeVec,
     pub store_replaced: IntGaugeVec,
     pub broker_connected: IntGaugeVec,
     pub broker_blocked: IntGaugeVec,
@@ -106,6 +107,11 @@ impl Default for Metrics {
             canary_lost_timestamp_seconds: gauge(
                 "canary_lost_timestamp_seconds",
                 "When a RabbitMQ policy was last seen to remove messages from xdelay's queues, or 0.",
+                &["vhost"],
+            ),
+            shim_unread: gauge(
+                "shim_unread",
+                "1 while the shim's messages wait in a vhost that is closed to xdelay's user.",
                 &["vhost"],
             ),
             store_replaced: gauge(

@@ -14,6 +14,8 @@ pub enum Role {
 /// A notice is a problem that the operator has to hear of, but that leaves the sidecar ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
+    /// The shim has messages in a vhost that is closed to the sidecar's user.
+    Closed,
     StoreReplaced,
     UnreadIntake,
 }
@@ -58,12 +60,12 @@ impl Readiness {
     }
 
     /// Removes one role's status in a vhost that is no longer served. The vhost is forgotten once
-    /// neither role has a status.
+    /// neither role has a status, unless messages still wait there.
     pub fn forget(&self, vhost: &str, role: Role) {
         let mut vhosts = self.0.lock();
         if let Some(known) = vhosts.get_mut(vhost) {
             known.roles[role as usize] = None;
-            if known.roles == [None, None] {
+            if known.roles == [None, None] && !known.notices.contains_key(&Notice::Closed) {
                 vhosts.remove(vhost);
             }
         }

@@ -1,4 +1,4 @@
-//! These tests pin the differences between the gateway and the plugin that docs/compatibility.md
+//! These tests pin the differences between xdelay and the plugin that docs/compatibility.md
 //! lists.
 
 use std::time::Duration;
@@ -19,22 +19,24 @@ async fn a_delay_is_honoured_or_refused_whatever_its_form() {
         value: 36_000_005,
     });
     let list = AMQPValue::FieldArray(vec![HOUR_MS.into()].into());
-    for (delay, of_gateway, of_plugin) in [
+    // The shim does not refuse a bad value. The sidecar makes a dead letter of its message.
+    let refused = case.expect_by_gateway(Closed(406), Held);
+    for (delay, of_xdelay, of_plugin) in [
         (((1_i64 << 32) - 1).into(), Held, Held),
         ((1_i64 << 32).into(), Held, Delivered),
-        (i64::MAX.into(), Closed(406), Delivered),
+        (i64::MAX.into(), refused, Delivered),
         (text("3600000.5"), Held, Closed(541)),
         (text(" 3600000"), Held, Closed(541)),
         (text("1h"), Held, Closed(541)),
         (decimal, Held, Closed(541)),
         (AMQPValue::Void, Delivered, Closed(541)),
-        (text("abc"), Closed(406), Closed(541)),
-        (text(""), Closed(406), Closed(541)),
-        (true.into(), Closed(406), Delivered),
-        (list, Closed(406), Delivered),
+        (text("abc"), refused, Closed(541)),
+        (text(""), refused, Closed(541)),
+        (true.into(), refused, Delivered),
+        (list, refused, Delivered),
     ] {
         let fate = case.fate(&mut inbox, case.message(delay.clone())).await;
-        assert_eq!(fate, case.expect(of_gateway, of_plugin), "{delay:?}");
+        assert_eq!(fate, case.expect(of_xdelay, of_plugin), "{delay:?}");
     }
 }
 
@@ -120,7 +122,7 @@ async fn topic_routing_delivers() {
     let mut message = case.message(1);
     message.routing_key = "a.b".into();
     case.client.send(message).await;
-    assert_only_the_gateway_delivers(&case, &mut inbox).await;
+    assert_only_xdelay_delivers(&case, &mut inbox).await;
 }
 
 #[tokio::test]
@@ -132,7 +134,7 @@ async fn a_message_with_no_route_when_due_is_tried_again() {
     assert!(case.drain(&mut inbox, 50).await.is_empty());
 
     let mut late = case.inbox("late").await;
-    assert_only_the_gateway_delivers(&case, &mut late).await;
+    assert_only_xdelay_delivers(&case, &mut late).await;
 }
 
 #[tokio::test]
@@ -141,7 +143,7 @@ async fn an_ordinary_exchange_of_the_same_type_may_be_declared_as_delayed() {
     case.declare(Declare::ordinary("direct")).await.unwrap();
     assert_eq!(case.declare(Declare::delayed("fanout")).await, Err(406));
     let outcome = case.declare(Declare::delayed("direct")).await;
-    assert_eq!(outcome, case.expect(Ok(()), Err(406)));
+    assert_eq!(outcome, case.expect_by_gateway(Ok(()), Err(406)));
 }
 
 #[tokio::test]
@@ -169,19 +171,19 @@ async fn a_request_with_direct_reply_to_is_answered() {
 }
 
 #[tokio::test]
-async fn a_delayed_exchange_as_an_alternate_does_not_delay() {
+async fn a_delayed_exchange_as_an_alternate_delays_except_at_the_gateway() {
     let (case, mut inbox) = Case::routed("direct").await;
     let source = case.name("source");
     let declare = Declare::ordinary("direct").argument("alternate-exchange", text(&case.exchange));
     declare.on(&case.client.channel, &source).await.unwrap();
     let message = case.message(HOUR_MS).through(&source);
     let fate = case.fate(&mut inbox, message).await;
-    assert_eq!(fate, case.expect(Delivered, Held));
+    assert_eq!(fate, case.expect_by_gateway(Delivered, Held));
 }
 
 /// The result is for a message with a delay of 1 ms.
-async fn assert_only_the_gateway_delivers(case: &Case, inbox: &mut Inbox) {
-    if case.on_plugin {
+async fn assert_only_xdelay_delivers(case: &Case, inbox: &mut Inbox) {
+    if case.way == Way::Plugin {
         inbox.assert_silent(Duration::from_secs(2)).await;
     } else {
         assert_eq!(delay_header(&inbox.next().await), -1);

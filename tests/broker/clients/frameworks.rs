@@ -191,7 +191,7 @@ async fn watermill_gets_no_header_but_text() {
 async fn terraform_makes_the_exchange_over_http_and_no_client_declares_it() {
     let vhost = Vhost::new().await;
     let (_sidecar, url) = start_gateway(&vhost, &["--delayed-exchange", "case-*"]).await;
-    let case = Case::at(url, false).await;
+    let case = Case::at(url, Way::Gateway).await;
     let path = format!("exchanges/{}/{}", vhost.name, case.exchange);
     let exchange = json!({ "type": "direct", "durable": true });
     vhost.management.put(&path, exchange).await;

@@ -1,4 +1,4 @@
-//! A case is one test's connection to the gateway or the plugin, with names of its own there.
+//! A case is one test's connection to the gateway, the shim or the plugin, with names of its own there.
 
 use std::env;
 
@@ -18,7 +18,15 @@ pub struct Case {
     pub client: Client,
     /// This name is unique, also among earlier runs against the same broker.
     pub exchange: String,
-    pub on_plugin: bool,
+    pub way: Way,
+}
+
+/// A way says what delays a case's messages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Gateway,
+    Shim,
+    Plugin,
 }
 
 /// This type holds the fields of an `exchange.declare`.
@@ -40,19 +48,30 @@ pub enum Fate {
 
 impl Case {
     pub async fn new() -> Self {
-        let (url, on_plugin) = match env::var("XDELAY_TEST_PLUGIN_URL") {
-            Ok(url) => (url, true),
-            Err(_) => (gateway_url().await, false),
-        };
-        Self::at(url, on_plugin).await
+        match (
+            env::var("XDELAY_TEST_PLUGIN_URL"),
+            env::var("XDELAY_TEST_WAY"),
+        ) {
+            (Ok(url), _) => Self::at(url, Way::Plugin).await,
+            (_, Ok(way)) => {
+                static SHARED: OnceCell<(Sidecar, String)> = OnceCell::const_new();
+                assert_eq!(way, "shim", "XDELAY_TEST_WAY");
+                let start = async || {
+                    let ShimRig { sidecar, vhost, .. } = ShimRig::new().await;
+                    (sidecar, vhost.url())
+                };
+                Self::at(SHARED.get_or_init(start).await.1.clone(), Way::Shim).await
+            }
+            _ => Self::at(gateway_url().await, Way::Gateway).await,
+        }
     }
 
-    pub async fn at(url: String, on_plugin: bool) -> Self {
+    pub async fn at(url: String, way: Way) -> Self {
         Self {
             client: Client::connect(&url).await,
             url,
             exchange: format!("case-{:016x}", fastrand::u64(..)),
-            on_plugin,
+            way,
         }
     }
 
@@ -65,11 +84,18 @@ impl Case {
         (case, inbox)
     }
 
-    pub fn expect<T>(&self, of_gateway: T, of_plugin: T) -> T {
-        if self.on_plugin {
-            of_plugin
-        } else {
-            of_gateway
+    pub fn expect<T>(&self, of_xdelay: T, of_plugin: T) -> T {
+        match self.way {
+            Way::Plugin => of_plugin,
+            Way::Gateway | Way::Shim => of_xdelay,
+        }
+    }
+
+    /// Works like `expect`, for a point in which the shim is like the plugin.
+    pub fn expect_by_gateway<T>(&self, of_gateway: T, of_others: T) -> T {
+        match self.way {
+            Way::Gateway => of_gateway,
+            Way::Shim | Way::Plugin => of_others,
         }
     }
 

@@ -1,22 +1,17 @@
-//! Calls the modules in `erlang/` on a broker, through `rabbitmqctl eval`.
-//!
-//! Requests and replies both travel as JSON in base64, so no name is ever read as Erlang, and no
-//! terminal, locale or wrapper command can alter a name.
+//! Runs an Erlang expression through `rabbitmqctl eval`, and returns the answer that it prints.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use base64::prelude::*;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-pub(super) const PLUGIN: Module = Module(include_str!("erlang/plugin.erl"));
-pub(super) const TOPOLOGY: Module = Module(include_str!("erlang/topology.erl"));
-const CALLER: &str = include_str!("erlang/call.eval");
+/// An expression prints its answer in base64, on a line that starts like this.
 const REPLY_PREFIX: &str = "xdelay-answer:";
+/// This makes `erl` evaluate its standard input, as `rabbitmqctl eval` does.
+const EVALUATE_INPUT: &str =
+    "{ok, Parsed, _} = io:parse_erl_exprs(''), erl_eval:exprs(Parsed, []), halt().";
 
 /// This command line runs the `rabbitmqctl` of one broker node, and must pass standard input on to
 /// it.
@@ -40,28 +35,20 @@ impl FromStr for Rabbitmqctl {
     }
 }
 
-/// A `Module` holds the source text of an Erlang module.
-pub(super) struct Module(&'static str);
-
-impl Module {
-    pub fn call(&self, function: &str, request: impl Serialize) -> Value {
-        json!({"source": self.0, "function": function, "request": request})
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Reply<T> {
-    Ok(T),
-    Error(String),
-}
-
 impl Rabbitmqctl {
-    /// Makes the calls in order, in one run of `rabbitmqctl`. `T` is a tuple of their replies.
-    pub(super) fn eval<T: DeserializeOwned>(&self, calls: &[Value]) -> Result<T> {
-        let calls = BASE64_STANDARD.encode(serde_json::to_vec(calls)?);
-        let expression =
-            format!("Calls = rabbit_json:decode(base64:decode(\"{calls}\")),\n{CALLER}");
+    /// Returns the `erl` on the `PATH`, if there is one, for an expression that needs no broker.
+    pub fn local_erlang() -> Option<Self> {
+        let arguments = ["-noshell", "-env", "ERL_CRASH_DUMP_SECONDS", "0", "-eval"];
+        let arguments = arguments.into_iter().chain([EVALUATE_INPUT, "-extra"]);
+        let path = std::env::var_os("PATH")?;
+        let is_there = std::env::split_paths(&path).any(|folder| folder.join("erl").is_file());
+        is_there.then(|| Self {
+            program: "erl".into(),
+            arguments: arguments.map(String::from).collect(),
+        })
+    }
+
+    pub fn run(&self, expression: &str) -> Result<Vec<u8>> {
         let mut child = Command::new(&self.program)
             .args(&self.arguments)
             .arg("eval")
@@ -97,12 +84,8 @@ impl Rabbitmqctl {
                 said.trim()
             );
         };
-        let json = BASE64_STANDARD
+        BASE64_STANDARD
             .decode(answer.trim())
-            .context("rabbitmqctl's answer is cut short")?;
-        match serde_json::from_slice(&json).context("cannot read rabbitmqctl's answer")? {
-            Reply::Ok(value) => Ok(value),
-            Reply::Error(error) => Err(anyhow!(error)),
-        }
+            .context("rabbitmqctl's answer is cut short")
     }
 }

@@ -1,0 +1,45 @@
+//! Reads the shim's answer to a poll, which `erlang/xdelay_shim_poll.erl` writes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::clocks::NodeTime;
+use crate::amqp::{Malformed, Table, Value};
+
+/// This map has each of the shim's queues in a vhost, with the one exchange that the queue is for.
+/// The vhost's own queue is for any exchange.
+pub type Queues = BTreeMap<String, Option<String>>;
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub clocks: Vec<NodeTime>,
+    /// This map has only the queues that the sidecar's user may read.
+    pub queues: BTreeMap<Arc<str>, Queues>,
+    /// In these vhosts messages wait in queues that the user may not read, and nobody else does.
+    pub closed: BTreeSet<Arc<str>>,
+}
+
+impl Answer {
+    pub fn parse(body: &[u8]) -> Result<Self, Malformed> {
+        let table = Table::parse(body)?;
+        let list = |name| {
+            let items = table.get_exact(name).and_then(Value::as_array);
+            items.unwrap_or_default()
+        };
+        let (clocks, queues, closed) = (list("clocks"), list("queues"), list("closed"));
+        let clocks = clocks.iter().filter_map(Value::as_table);
+        let mut answer = Self {
+            clocks: clocks.filter_map(|it| NodeTime::read(&it)).collect(),
+            closed: BTreeSet::from_iter(closed.iter().filter_map(Value::as_str).map(Arc::from)),
+            ..Self::default()
+        };
+        for entry in queues.iter().filter_map(Value::as_table) {
+            let text = |name| entry.get_exact(name).and_then(Value::as_str);
+            if let (Some(vhost), Some(queue)) = (text("vhost"), text("queue")) {
+                let queues = answer.queues.entry(vhost.into()).or_default();
+                queues.insert(queue.into(), text("exchange").map(String::from));
+            }
+        }
+        Ok(answer)
+    }
+}

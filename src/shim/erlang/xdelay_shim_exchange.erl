@@ -1,0 +1,135 @@
+%% This module is the exchange type x-delayed-message. It routes a message that asks for a delay to one of the
+%% shim's queues, and any other message as the type in x-delayed-type would.
+-module(xdelay_shim_exchange).
+-behaviour(rabbit_exchange_type).
+-export([description/0, serialise_events/0, route/3, validate/1, validate_binding/2, create/2, delete/2,
+         policy_changed/2, add_binding/3, remove_bindings/3, assert_args_equivalence/2, info/1, info/2]).
+-export([is_delayed/1, is_request/2]).
+
+-record(exchange, {name, type, durable, auto_delete, internal, arguments, scratches, policy, operator_policy,
+                   decorators, options}).
+-record(binding, {source, key, destination, args}).
+
+-spec description() -> [{atom(), binary()}].
+description() ->
+    [{name, <<"x-delayed-message">>}, {description, <<"Delays messages, which xdelay keeps until they are due">>}].
+
+-spec serialise_events() -> false.
+serialise_events() ->
+    false.
+
+-spec route(#exchange{}, mc:state(), map()) -> list().
+route(#exchange{name = Name} = X, Message, Options) ->
+    Headers = mc:routing_headers(Message, [x_headers]),
+    case maps:fold(fun(Key, Value, Found) -> Found orelse is_request(Key, Value) end, false, Headers) of
+        true ->
+            [xdelay_shim_notes:with_clock(queue(Name, Message, Headers))];
+        false ->
+            case routing_module(X) of
+                rabbit_exchange_type_topic -> xdelay_shim_topics:route(Name, mc:routing_keys(Message));
+                Module -> Module:route(X, Message, Options)
+            end
+    end.
+
+%% Returns true if the sidecar has to see a message with this header. The sidecar decides what the header
+%% means, and it releases no message for which this is true.
+-spec is_request(term(), term()) -> boolean().
+is_request(<<X, $-, _/binary>> = Key, Value) when X bor 32 =:= $x, Value =/= undefined, Value =/= null ->
+    case << <<(if C >= $A, C =< $Z -> C + 32; true -> C end)>> || <<C>> <= Key >> of
+        <<"x-delay">> -> not means_now(Value);
+        <<"x-delay-", _/binary>> -> true;
+        <<"x-opt-delivery-time">> -> true;
+        _ -> false
+    end;
+is_request(_, _) ->
+    false.
+
+means_now(<<"0">>) -> true;
+means_now(<<$-, Digit, _/binary>>) -> Digit >= $0 andalso Digit =< $9;
+means_now(Delay) -> is_number(Delay) andalso Delay =< 0.
+
+%% A delivery names only the exchange that was published or dead-lettered to. If that is this exchange, the
+%% vhost's queue will do. Otherwise the name of the queue has to tell the sidecar the exchange. The sidecar trusts
+%% a channel's note only in the vhost's queue, so a note that no channel wrote must not go there.
+queue({resource, VHost, _, Exchange}, Message, Headers) ->
+    IsChannel = xdelay_shim_channel:is_channel(),
+    IsForged = not IsChannel andalso is_map_key(<<"x-delayed-published">>, Headers),
+    Target = case mc:exchange(Message) of
+        Exchange when not IsForged -> any;
+        _ -> Exchange
+    end,
+    {Queue, Exists} = xdelay_shim_queues:ensure(VHost, Target),
+    %% The broker would confirm a message for a missing queue, so a publisher gets an error. A queue that is
+    %% dead-lettering would crash on one.
+    not Exists andalso (IsChannel orelse mc:death_queue_names(Message) =:= []) andalso
+        rabbit_misc:protocol_error(internal_error, "cannot declare ~ts", [rabbit_misc:rs(Queue)]),
+    Queue.
+
+-spec is_delayed(rabbit_exchange:name()) -> boolean().
+is_delayed(Name) ->
+    case rabbit_exchange:lookup(Name) of
+        {ok, #exchange{type = Type}} -> Type =:= 'x-delayed-message';
+        _ -> false
+    end.
+
+-spec validate(#exchange{}) -> ok.
+validate(#exchange{arguments = Arguments} = X) ->
+    Refuse = fun(Cause) -> rabbit_misc:protocol_error(precondition_failed, "Invalid argument, ~ts", [Cause]) end,
+    case rabbit_misc:table_lookup(Arguments, <<"x-delayed-type">>) of
+        {_, <<"x-delayed-message">>} -> Refuse("'x-delayed-message' can't be used for 'x-delayed-type'");
+        {_, Type} when is_binary(Type) -> rabbit_exchange:check_type(Type);
+        _ -> Refuse("'x-delayed-type' must be an existing exchange type")
+    end,
+    (routing_module(X)):validate(X).
+
+%% The vhost's queue is declared early, so that the sidecar serves the vhost before the first publish.
+-spec create(term(), #exchange{}) -> ok.
+create(Serial, #exchange{name = {resource, VHost, _, _}} = X) ->
+    rabbit:is_serving() andalso xdelay_shim_queues:ensure(VHost, any),
+    (routing_module(X)):create(Serial, X).
+
+-spec delete(term(), #exchange{}) -> ok.
+delete(Serial, X) ->
+    with_topics(X, fun xdelay_shim_topics:refresh_later/1),
+    (routing_module(X)):delete(Serial, X).
+
+-spec add_binding(term(), #exchange{}, #binding{}) -> ok.
+add_binding(Serial, X, #binding{key = Key} = Binding) ->
+    with_topics(X, fun(Name) -> xdelay_shim_topics:add(Name, Key) end),
+    (routing_module(X)):add_binding(Serial, X, Binding).
+
+-spec remove_bindings(term(), #exchange{}, [#binding{}]) -> ok.
+remove_bindings(Serial, X, Bindings) ->
+    with_topics(X, fun xdelay_shim_topics:refresh_later/1),
+    (routing_module(X)):remove_bindings(Serial, X, Bindings).
+
+-spec validate_binding(#exchange{}, #binding{}) -> ok | {error, term()}.
+validate_binding(X, Binding) ->
+    (routing_module(X)):validate_binding(X, Binding).
+
+-spec policy_changed(#exchange{}, #exchange{}) -> ok.
+policy_changed(Before, After) ->
+    (routing_module(Before)):policy_changed(Before, After).
+
+-spec assert_args_equivalence(#exchange{}, list()) -> ok.
+assert_args_equivalence(X, Arguments) ->
+    (routing_module(X)):assert_args_equivalence(X, Arguments).
+
+-spec info(#exchange{}) -> [{messages_delayed, non_neg_integer()}].
+info(X) ->
+    info(X, [messages_delayed]).
+
+-spec info(#exchange{}, [atom()]) -> [{messages_delayed, non_neg_integer()}].
+info(#exchange{name = Name}, Items) ->
+    [{messages_delayed, xdelay_shim_poll:count(Name)} || lists:member(messages_delayed, Items)].
+
+with_topics(#exchange{name = Name} = X, Fun) ->
+    routing_module(X) =:= rabbit_exchange_type_topic andalso Fun(Name).
+
+%% The routing type may belong to a plugin that has been disabled since the exchange was declared.
+routing_module(#exchange{arguments = Arguments}) ->
+    {_, Type} = rabbit_misc:table_lookup(Arguments, <<"x-delayed-type">>),
+    case rabbit_registry:lookup_module(exchange, binary_to_atom(Type)) of
+        {ok, Module} -> Module;
+        {error, not_found} -> rabbit_exchange_type_invalid
+    end.

@@ -1,0 +1,76 @@
+%% This module answers the sidecar's polls, which src/shim/poll.rs sends. A poll brings the numbers of pending
+%% messages. Its answer goes to the sidecar's own queue, and is an encoded field table:
+%%
+%%   clocks   The time on each node
+%%   queues   The shim's queues in the vhosts where the sidecar's user may read them
+%%   closed   The other vhosts in which messages wait and nobody reads them
+%%
+%% The functions run in the polling channel's process, so a slow one holds up nobody else.
+-module(xdelay_shim_poll).
+-export([answer/3, count/1, set_counts/2, on_new_queue/0]).
+
+-spec answer(rabbit_amqqueue:name(), rabbit_framing:amqp_table(), rabbit_types:user()) -> term().
+answer({resource, VHost, _, Name} = ReplyQueue, Counts, User) ->
+    {Open, Listing} = listing(ReplyQueue, User),
+    Nodes = xdelay_shim:nodes(),
+    [erpc:multicast(Nodes, xdelay_shim_poll, set_counts, [Of, Table]) || {Of, table, Table} <- Counts,
+                                                                         lists:member(Of, Open)],
+    Clocks = [{table, Clock} || {ok, Clock} <- erpc:multicall(Nodes, xdelay_shim_notes, clock, [], 200)],
+    Body = rabbit_binary_generator:generate_table([{<<"clocks">>, array, Clocks} | Listing]),
+    Default = {resource, VHost, exchange, <<>>},
+    {ok, Message} = mc_amqpl:message(Default, Name, rabbit_basic:build_content(rabbit_basic:properties([]), Body)),
+    rabbit_queue_type:publish_at_most_once(Default, Message).
+
+%% A listing reads the names of all the broker's queues, so it is kept for five seconds. A new queue takes a moment
+%% to reach every node's copy of the metadata.
+listing(ReplyQueue, User) ->
+    Now = erlang:monotonic_time(millisecond),
+    HasNewQueue = [At || {_, At} <- ets:lookup(xdelay_shim, new_queue), Now < At + 2000] =/= [],
+    case get({xdelay_shim_poll, ReplyQueue}) of
+        {Until, Listing} when Now < Until, not HasNewQueue ->
+            Listing;
+        _ ->
+            true = xdelay_shim_channel:may(User, read, ReplyQueue),
+            Listing = list(User),
+            put({xdelay_shim_poll, ReplyQueue}, {erlang:monotonic_time(millisecond) + 5000, Listing}),
+            Listing
+    end.
+
+list(User) ->
+    All = xdelay_shim_queues:list(),
+    {Readable, Others} = lists:partition(fun({Queue, _}) -> xdelay_shim_channel:may(User, read, Queue) end, All),
+    Open = lists:usort([VHost || {{resource, VHost, _, _}, _} <- Readable]),
+    [catch xdelay_shim_queues:exempt_from_policies(VHost) || VHost <- Open],
+    Queues = [{table, [{<<"vhost">>, longstr, VHost}, {<<"queue">>, longstr, Name}
+                       | [{<<"exchange">>, longstr, Target} || Target =/= any]]}
+              || {{resource, VHost, _, Name} = Queue, Target} <- Readable, is_needed(Queue, Target)],
+    Closed = [{longstr, VHost} || {{resource, VHost, _, _} = Queue, _} <- Others,
+                                  {ok, Waiting, 0} <- [xdelay_shim_queues:stat(Queue)], Waiting > 0],
+    {Open, [{<<"queues">>, array, Queues}, {<<"closed">>, array, lists:usort(Closed)}]}.
+
+%% The empty queue of a deleted exchange is left out of the listing, so that the sidecar stops reading it. It is
+%% swept once it has no consumer.
+is_needed({resource, VHost, _, _} = Queue, Target) ->
+    IsInUse = Target =:= any orelse xdelay_shim_exchange:is_delayed({resource, VHost, exchange, Target}),
+    case IsInUse orelse xdelay_shim_queues:stat(Queue) of
+        {ok, 0, 0} -> not is_pid(spawn(fun() -> catch xdelay_shim_queues:sweep(Queue, Target) end));
+        {ok, 0, _} -> false;
+        _ -> true
+    end.
+
+-spec on_new_queue() -> true.
+on_new_queue() ->
+    ets:insert(xdelay_shim, {new_queue, erlang:monotonic_time(millisecond)}).
+
+%% The sidecar sends every count above zero each second, perhaps in several polls. So a count that has not come
+%% for a while is zero. While the sidecar is down, the last counts stay.
+-spec set_counts(binary(), rabbit_framing:amqp_table()) -> term().
+set_counts(VHost, Counts) ->
+    Now = erlang:monotonic_time(millisecond),
+    ets:insert(xdelay_shim, [{{count, VHost, Exchange}, Count, Now} || {Exchange, _, Count} <- Counts,
+                                                                       is_integer(Count), Count >= 0]),
+    ets:select_delete(xdelay_shim, [{{{count, VHost, '_'}, '_', '$1'}, [{'<', '$1', Now - 1900}], [true]}]).
+
+-spec count(rabbit_exchange:name()) -> non_neg_integer().
+count({resource, VHost, _, Exchange}) ->
+    lists:sum([Count || {_, Count, _} <- ets:lookup(xdelay_shim, {count, VHost, Exchange})]).
