@@ -295,6 +295,23 @@ tests:
               runbook_url: docs/operations.md#xdelaystorerepaired
       - { eval_time: 12m, alertname: XdelayMessagesDamaged, exp_alerts: [] }
 
+  - name: a closed vhost fires once for all instances, and not while it is being set up
+    interval: 1m
+    input_series:
+      - series: xdelay_shim_unread{instance="a", vhost="shop"}
+        values: 1x5
+      - series: xdelay_shim_unread{instance="b", vhost="shop"}
+        values: 1x5
+    alert_rule_test:
+      - { eval_time: 0m, alertname: XdelayVhostClosed, exp_alerts: [] }
+      - eval_time: 2m
+        alertname: XdelayVhostClosed
+        exp_alerts:
+          - exp_labels: { severity: critical, vhost: shop }
+            exp_annotations:
+              summary: Delayed messages wait in shop, where xdelay's user has no permissions
+              runbook_url: docs/operations.md#xdelayvhostclosed
+
   - name: a replaced store fires once for all its instances
     interval: 1m
     input_series:

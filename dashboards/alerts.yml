@@ -135,6 +135,14 @@ groups:
           summary: "{{ $labels.instance }} cannot read the intake in {{ $labels.vhost }}"
           runbook_url: docs/operations.md#xdelayintakenotread
 
+      - alert: XdelayVhostClosed
+        expr: max by (job, namespace, vhost) (xdelay_shim_unread) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Delayed messages wait in {{ $labels.vhost }}, where xdelay's user has no permissions"
+          runbook_url: docs/operations.md#xdelayvhostclosed
+
       - alert: XdelayPolicyRemovesMessages
         expr: |
           max by (job, namespace, vhost) (xdelay_canary_lost_timestamp_seconds > 0) > time() - 3600

@@ -22,8 +22,13 @@ pub enum Command {
 
 pub fn run(command: Command) -> Result<()> {
     let Command::Build { output, broker } = command;
-    let erlang = Rabbitmqctl::local_erlang().unwrap_or(broker.rabbitmqctl);
-    let archive = package::build(&erlang).context("cannot compile the shim")?;
+    let archive = match Rabbitmqctl::local_erlang() {
+        Some(erlang) => package::build(&erlang).context(
+            "cannot compile the shim with the erl on the PATH, which needs Erlang's compiler",
+        )?,
+        None => package::build(&broker.rabbitmqctl)
+            .context("there is no erl on the PATH, and the broker did not compile the shim")?,
+    };
     let file = output.join(FILE_NAME);
     std::fs::create_dir_all(&output)
         .and_then(|()| std::fs::write(&file, archive))

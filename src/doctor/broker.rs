@@ -155,6 +155,9 @@ impl Report {
         let checks = async {
             if self.check_own_permissions(&context).await? {
                 self.check_topology(&context).await?;
+                if vhost == endpoint.vhost() {
+                    self.check_shim(&context).await?;
+                }
                 self.check_stamps(&context).await?;
                 self.check_release_permissions(&context).await?;
                 if requirements.uses_canary {

@@ -10,6 +10,7 @@ mod fix_commands;
 mod network_exposure;
 mod permissions;
 mod policies;
+mod shim;
 mod topology;
 
 use std::fmt;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::clocks::NodeTime;
 use crate::amqp::{Malformed, Table, Value};
+use crate::message::Target;
 
 /// This map has each of the shim's queues in a vhost, with the one exchange that the queue is for.
 /// The vhost's own queue is for any exchange.
@@ -17,6 +18,10 @@ pub struct Answer {
     pub queues: BTreeMap<Arc<str>, Queues>,
     /// In these vhosts messages wait in queues that the user may not read, and nobody else does.
     pub closed: BTreeSet<Arc<str>>,
+    /// An audit names some of the delayed exchanges that the user may not write to.
+    pub unwritable: Vec<Target>,
+    /// An audit counts the running nodes on which the shim is not enabled.
+    pub nodes_without_shim: i64,
 }
 
 impl Answer {
@@ -31,6 +36,10 @@ impl Answer {
         let mut answer = Self {
             clocks: clocks.filter_map(|it| NodeTime::read(&it)).collect(),
             closed: BTreeSet::from_iter(closed.iter().filter_map(Value::as_str).map(Arc::from)),
+            nodes_without_shim: table
+                .get_exact("nodes-without-shim")
+                .and_then(Value::as_integer)
+                .unwrap_or(0),
             ..Self::default()
         };
         for entry in queues.iter().filter_map(Value::as_table) {
@@ -39,6 +48,13 @@ impl Answer {
                 let queues = answer.queues.entry(vhost.into()).or_default();
                 queues.insert(queue.into(), text("exchange").map(String::from));
             }
+        }
+        for entry in list("unwritable").iter().filter_map(Value::as_table) {
+            let text = |name| entry.get_exact(name).and_then(Value::as_str);
+            let names = text("vhost").zip(text("exchange"));
+            answer
+                .unwritable
+                .extend(names.map(|(vhost, exchange)| Target::new(vhost, exchange)));
         }
         Ok(answer)
     }

@@ -4,12 +4,15 @@
 //! is no publish, so a broker alarm cannot keep the sidecar from the queues that it has to drain.
 //! The shim puts its answer into that queue before the broker confirms the declare.
 
+use bytes::Bytes;
+
 use super::answer::Answer;
 use crate::amqp::{Table, Value, methods};
 use crate::broker::{BrokerError, Channel, ChannelEvent, Connection};
 use crate::names;
 
 const POLL: &str = "x-delayed-poll";
+const AUDIT: &str = "x-delayed-audit";
 
 pub struct Session {
     channel: Channel,
@@ -30,7 +33,18 @@ impl Session {
     /// Returns the shim's answer, or `None` if the broker has no shim. `counts` has a table for each
     /// vhost, with the number of pending messages of each exchange.
     pub async fn poll(&mut self, counts: &Table<'_>) -> Result<Option<Answer>, BrokerError> {
-        let arguments = methods::table([(POLL, Value::table(counts))]);
+        self.ask(methods::table([(POLL, Value::table(counts))]))
+            .await
+    }
+
+    /// Returns an answer that also has the faults which take long to look for.
+    pub async fn audit(&mut self) -> Result<Option<Answer>, BrokerError> {
+        let no_counts = Table::default();
+        self.ask(methods::table([(AUDIT, Value::table(&no_counts))]))
+            .await
+    }
+
+    async fn ask(&mut self, arguments: Bytes) -> Result<Option<Answer>, BrokerError> {
         let poll = methods::declare_queue(&self.queue, |it| {
             (it.passive, it.arguments) = (true, arguments);
         });

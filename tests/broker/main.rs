@@ -37,6 +37,7 @@ mod postgres_setups;
 mod queue_policies;
 mod restarts;
 mod rotation;
+mod shim;
 mod stamps_and_client_certificates;
 mod stores;
 mod timing;

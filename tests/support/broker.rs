@@ -189,6 +189,12 @@ impl BrokerSetup {
         self
     }
 
+    /// Sets a variable in the environment of the node itself.
+    pub fn export(mut self, name: &str, value: &str) -> Self {
+        self.env += &format!("export {name}='{value}'\n");
+        self
+    }
+
     /// Runs the RabbitMQ in `folder`, in place of the one in `XDELAY_TEST_RABBITMQ`.
     pub fn installation(mut self, folder: impl Into<PathBuf>) -> Self {
         self.installation = Some(folder.into());

@@ -50,7 +50,7 @@ pub use intake_rig::Rig;
 pub use message::{Message, table, text};
 pub use metrics::Metrics;
 pub use operator::CommandOutput;
-pub use poison::Poison;
+pub use poison::{Poison, send_over_amqp_1_0};
 pub use postgres::{Database, Postgres};
 pub use process::{Process, output_of};
 pub use proxy::Proxy;

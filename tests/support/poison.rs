@@ -54,7 +54,7 @@ impl Poison {
         }
         message.extend([0, 0x53, DATA]);
         Binary(body.as_bytes()).put(&mut message);
-        within("an AMQP 1.0 publish", transfer(vhost, queue, &message)).await;
+        send_over_amqp_1_0(vhost, &format!("/queues/{queue}"), &message).await;
     }
 }
 
@@ -67,13 +67,17 @@ async fn send_huge_header(vhost: &Vhost, queue: &str, body: &str) {
     vhost.management.post(&path, message).await;
 }
 
-async fn transfer(vhost: &Vhost, queue: &str, message: &[u8]) {
+/// Publishes an encoded message, and waits for the broker to accept it.
+pub async fn send_over_amqp_1_0(vhost: &Vhost, address: &str, message: &[u8]) {
+    within("an AMQP 1.0 publish", transfer(vhost, address, message)).await;
+}
+
+async fn transfer(vhost: &Vhost, address: &str, message: &[u8]) {
     let endpoint = Endpoint::new(vec![vhost.url().parse().unwrap()], Default::default()).unwrap();
     let mut session = Amqp1Session::open(&endpoint, &vhost.name, "test")
         .await
         .unwrap();
-    let address = format!("/queues/{queue}");
-    let address = [Text(&address)];
+    let address = [Text(address)];
     let (source, target) = (List(kind::SOURCE, &[]), List(kind::TARGET, &address));
     let (name, zero) = (Text("poison"), Uint(0));
     let attach = [

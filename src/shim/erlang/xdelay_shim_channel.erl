@@ -33,9 +33,10 @@ intercept(#'basic.consume'{queue = <<"x-delayed.", _/binary>>} = Method, none, _
     put({xdelay_shim, is_reader}, true),
     {Method, none};
 intercept(#'queue.declare'{queue = <<"x-delayed.probe.", _/binary>> = Queue, passive = true,
-                           arguments = [{<<"x-delayed-poll">>, table, Counts}]} = Method, none, {VHost, User}) ->
+                           arguments = [{<<"x-delayed-", Kind/binary>>, table, Counts}]} = Method,
+          none, {VHost, User}) ->
     try
-        xdelay_shim_poll:answer({resource, VHost, queue, Queue}, Counts, User)
+        xdelay_shim_poll:answer({resource, VHost, queue, Queue}, Kind, Counts, User)
     catch _:Cause ->
         logger:warning("xdelay_shim cannot answer a poll: ~0tP", [Cause, 20])
     end,

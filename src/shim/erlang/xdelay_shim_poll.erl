@@ -7,19 +7,29 @@
 %%
 %% The functions run in the polling channel's process, so a slow one holds up nobody else.
 -module(xdelay_shim_poll).
--export([answer/3, count/1, set_counts/2, on_new_queue/0]).
+-export([answer/4, count/1, set_counts/2, on_new_queue/0]).
 
--spec answer(rabbit_amqqueue:name(), rabbit_framing:amqp_table(), rabbit_types:user()) -> term().
-answer({resource, VHost, _, Name} = ReplyQueue, Counts, User) ->
+-spec answer(rabbit_amqqueue:name(), binary(), rabbit_framing:amqp_table(), rabbit_types:user()) -> term().
+answer({resource, VHost, _, Name} = ReplyQueue, Kind, Counts, User) ->
     {Open, Listing} = listing(ReplyQueue, User),
     Nodes = xdelay_shim:nodes(),
     [erpc:multicast(Nodes, xdelay_shim_poll, set_counts, [Of, Table]) || {Of, table, Table} <- Counts,
                                                                          lists:member(Of, Open)],
     Clocks = [{table, Clock} || {ok, Clock} <- erpc:multicall(Nodes, xdelay_shim_notes, clock, [], 200)],
-    Body = rabbit_binary_generator:generate_table([{<<"clocks">>, array, Clocks} | Listing]),
+    Audit = [Field || Kind =:= <<"audit">>, Field <- audit(Open, User)],
+    Body = rabbit_binary_generator:generate_table([{<<"clocks">>, array, Clocks} | Listing ++ Audit]),
     Default = {resource, VHost, exchange, <<>>},
     {ok, Message} = mc_amqpl:message(Default, Name, rabbit_basic:build_content(rabbit_basic:properties([]), Body)),
     rabbit_queue_type:publish_at_most_once(Default, Message).
+
+%% An audit is for `xdelay doctor`, and checks a permission for each delayed exchange.
+audit(Open, User) ->
+    Unwritable = [{table, [{<<"vhost">>, longstr, VHost}, {<<"exchange">>, longstr, Name}]}
+                  || {resource, VHost, _, Name} = X <- rabbit_exchange:list_names(), lists:member(VHost, Open),
+                     xdelay_shim_exchange:is_delayed(X), not xdelay_shim_channel:may(User, write, X)],
+    Servers = erpc:multicall(rabbit_nodes:list_running(), erlang, whereis, [xdelay_shim_queues], 5000),
+    [{<<"unwritable">>, array, lists:sublist(Unwritable, 20)},
+     {<<"nodes-without-shim">>, long, length([Server || {ok, undefined} = Server <- Servers])}].
 
 %% A listing reads the names of all the broker's queues, so it is kept for five seconds. A new queue takes a moment
 %% to reach every node's copy of the metadata.
