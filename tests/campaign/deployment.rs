@@ -10,11 +10,12 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 
 use crate::Plan;
-use crate::healthy_target::HEALTHY;
+use crate::healthy_target::{HEALTHY, HealthyTarget};
 use crate::ledger::Ingress;
 use crate::load::Load;
 use crate::recurring_jobs::RecurringJob;
 use crate::shared_store::SharedStoreHosts;
+use crate::shim_topology;
 use crate::support::*;
 
 /// This name belongs to a queue, and to an exchange that leads to the queue and has a front.
@@ -51,7 +52,11 @@ pub struct Deployment {
 impl Deployment {
     pub async fn start(plan: &Plan) -> Self {
         let scratch = scratch_dir();
-        let node = || Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", PROMPT_DEAD_LETTERS);
+        let has_shim = plan.ways_in.contains(&Ingress::Shim);
+        let node = || {
+            let setup = Broker::private().env("SERVER_ADDITIONAL_ERL_ARGS", PROMPT_DEAD_LETTERS);
+            if has_shim { setup.shim() } else { setup }
+        };
         let mut brokers = vec![node().start().await];
         // The vhost is created before the other nodes join, so that each node has started it by the
         // time that the node listens.
@@ -61,7 +66,11 @@ impl Deployment {
         }
         let (user, application) = (vhost.user("").await, vhost.user("").await);
         let jobs = RecurringJob::on(&plan.ways_in);
-        declare(&vhost.client().await, &jobs).await;
+        let client = vhost.client().await;
+        declare(&client, &jobs).await;
+        if has_shim {
+            shim_topology::declare(&client, &jobs).await;
+        }
         let mut balancer = None;
         if plan.nodes > 1 {
             vhost.port = free_port();
@@ -122,7 +131,6 @@ impl Deployment {
                     .exchange(exchange, "x-delayed-message", direct.clone())
                     .await;
             }
-            client.queue(HEALTHY, Default::default()).await;
             client.bind(HEALTHY, HEALTHY, HEALTHY).await;
             client.bind(ORDERS, DELAYED, ORDERS).await;
             for job in &jobs {
@@ -137,7 +145,8 @@ impl Deployment {
             broker_publish_lock: Default::default(),
             gateway_publish_lock: Default::default(),
             jobs,
-            healthy: Default::default(),
+            healthy: HealthyTarget::on(&plan.ways_in),
+            ways_in: plan.ways_in.clone(),
             ending: false.into(),
             max_delay_ms: plan.max_delay_ms,
             broker_url: vhost.url_as(&application),
@@ -201,6 +210,7 @@ async fn declare(client: &Client, jobs: &[RecurringJob]) {
         client.exchange(name, "direct", Default::default()).await;
         client.bind(name, name, name).await;
     }
+    client.queue(HEALTHY, Default::default()).await;
     for job in jobs {
         client.queue(job.queue, table(quorum.clone())).await;
         job.start(client).await;

@@ -10,11 +10,11 @@ use futures_util::future::LocalBoxFuture;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::await_ledger;
 use crate::deployment::{Deployment, ORDERS};
 use crate::healthy_target::Period;
-use crate::ledger::{Ingress, Ledger};
+use crate::ledger::Ingress;
 use crate::support::*;
+use crate::{await_every_way_in, await_ledger, shim_topology};
 
 /// An outage of this length outlasts the two heartbeats after which either side gives a connection
 /// up.
@@ -184,10 +184,15 @@ pub fn of_a_cluster() -> Vec<Fault> {
         Fault::new("node lost", 12, async |deployment| {
             let node = fastrand::usize(..deployment.brokers.len());
             deployment.brokers[node].kill();
-            let next = deployment.load.ledger.lock().issued();
-            let works = |ledger: &Ledger| ledger.has_reached(&Ingress::ALL, next);
-            await_ledger(deployment, "every way in to work without the node", works).await;
+            await_every_way_in(deployment, "without the node").await;
             deployment.brokers[node].restart().await;
+        }),
+        Fault::new("rolling restart of the nodes", 4, async |deployment| {
+            for node in 0..deployment.brokers.len() {
+                deployment.brokers[node].terminate().await;
+                await_every_way_in(deployment, "without the node").await;
+                deployment.brokers[node].restart().await;
+            }
         }),
         // With another cookie for each peer, neither side can connect again.
         Fault::new("node partitioned", 12, async |deployment| {
@@ -260,7 +265,8 @@ async fn restart_jobs(deployment: &Deployment) {
 async fn delete_queues(deployment: &mut Deployment) {
     let load = deployment.load.clone();
     let _stopped = load.broker_publish_lock.write().await;
-    let ways_in = [Ingress::Intake, Ingress::Front, Ingress::Retry];
+    let mut ways_in = load.ways_in.clone();
+    ways_in.retain(|&it| it != Ingress::Gateway);
     await_ledger(deployment, "the broker's ways in to empty", |it| {
         it.owed(&ways_in) == 0
     })
@@ -274,7 +280,11 @@ async fn delete_queues(deployment: &mut Deployment) {
         &front,
         INTAKE,
     ];
-    for queue in queues {
+    // The shim declares its own queues again, at the next message that it routes to them.
+    let of_the_shim = shim_topology::QUEUES
+        .into_iter()
+        .filter(|_| load.has_shim());
+    for queue in queues.into_iter().chain(of_the_shim) {
         let path = format!("queues/{}/{queue}", vhost.name);
         vhost.management.delete(&path).await;
     }

@@ -14,19 +14,20 @@ use tokio::time::{sleep, timeout};
 
 use crate::ledger::Ingress;
 use crate::load::{Load, PAUSE, connect, publish};
+use crate::shim_topology::TO_HEALTHY;
 use crate::support::*;
 
 /// The healthy target's exchange and queue both have this name.
 pub const HEALTHY: &str = "healthy";
-pub const WAYS_IN: [Ingress; 2] = [Ingress::Gateway, Ingress::Intake];
 
+const WAYS_IN: [Ingress; 3] = [Ingress::Gateway, Ingress::Intake, Ingress::Shim];
 const DELAY_MS: i64 = 1000;
 const PERIOD: Duration = Duration::from_millis(20);
 const ON_TIME_MS: i64 = 500;
 
-#[derive(Default)]
 pub struct HealthyTarget {
-    /// Each arrival is recorded as its index in [`WAYS_IN`], its due time and its lateness.
+    pub ways_in: Vec<Ingress>,
+    /// Each arrival is recorded as its index in `ways_in`, its due time and its lateness.
     arrivals: Mutex<Vec<(usize, i64, i64)>>,
     /// Each period is recorded with the time at which it began.
     periods: Mutex<Vec<(i64, Period)>>,
@@ -42,6 +43,14 @@ pub enum Period {
 }
 
 impl HealthyTarget {
+    pub fn on(open: &[Ingress]) -> Self {
+        Self {
+            ways_in: WAYS_IN.into_iter().filter(|it| open.contains(it)).collect(),
+            arrivals: Mutex::default(),
+            periods: Mutex::default(),
+        }
+    }
+
     /// Begins a period once the target is on time again, so that one fault is not blamed for the
     /// lateness of another.
     pub async fn begin(&self, period: Period) {
@@ -52,7 +61,7 @@ impl HealthyTarget {
                 .iter()
                 .any(|it| it.0 == ingress && it.1 >= due_ms && it.2 < ON_TIME_MS)
         };
-        let all_are = async || (0..WAYS_IN.len()).all(is_on_time);
+        let all_are = async || (0..self.ways_in.len()).all(is_on_time);
         eventually("the healthy target to be on time", all_are).await;
         self.note(period);
     }
@@ -71,34 +80,40 @@ impl HealthyTarget {
             let period = begun
                 .checked_sub(1)
                 .map_or(Period::Quiet, |it| periods[it].1);
-            let (count, most): &mut (usize, [i64; 2]) = worst.entry(period).or_default();
+            let (count, most): &mut (usize, [i64; WAYS_IN.len()]) =
+                worst.entry(period).or_default();
             (*count, most[ingress]) = (*count + 1, late_ms.max(most[ingress]));
         }
         if worst.is_empty() {
             return 0;
         }
-        println!("the healthy target's messages, and most ms late by the gateway and the intake:");
+        println!(
+            "the healthy target's messages, and most ms late by {:?}:",
+            self.ways_in
+        );
         let mut by_others = 0;
-        for (period, (count, [gateway, intake])) in worst {
+        for (period, (count, most)) in worst {
             let (whose, name) = match period {
                 Period::Quiet => ("", "no fault"),
                 Period::Another(name) => ("another's: ", name),
                 Period::Everyone(name) => ("everyone's: ", name),
             };
             if matches!(period, Period::Another(_)) {
-                by_others = by_others.max(gateway).max(intake);
+                by_others = most.into_iter().fold(by_others, i64::max);
             }
-            println!("{count:7} {gateway:6} {intake:6}  {whose}{name}");
+            let most = &most[..self.ways_in.len()];
+            println!("{count:7} {most:6?}  {whose}{name}");
         }
         by_others
     }
 }
 
-/// Publishes by one of [`WAYS_IN`] until the load ends.
+/// Publishes by one of the healthy target's ways in until the load ends.
 pub async fn send(load: Arc<Load>, ingress: usize) {
     let run_connection = async || -> Result<()> {
-        let (url, message) = match WAYS_IN[ingress] {
+        let (url, message) = match load.healthy.ways_in[ingress] {
             Ingress::Gateway => (&load.gateway_urls[0], Message::to(HEALTHY).through(HEALTHY)),
+            Ingress::Shim => (&load.broker_url, Message::to(HEALTHY).through(TO_HEALTHY)),
             _ => (&load.broker_url, Message::to(HEALTHY).target(HEALTHY)),
         };
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;

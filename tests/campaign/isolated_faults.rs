@@ -6,12 +6,12 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::await_ledger;
 use crate::deployment::{ADMIN_TOKEN, Deployment, ORDERS, STUCK};
 use crate::faults::{Fault, wait};
 use crate::healthy_target::Period;
 use crate::ledger::{Ingress, body};
 use crate::support::*;
+use crate::{await_every_way_in, await_ledger};
 
 pub fn all() -> Vec<Fault> {
     vec![
@@ -80,11 +80,7 @@ async fn lose_majority(deployment: &mut Deployment) {
         .await;
     let numbers = schedule(deployment, (0..3000).map(to_stuck)).await;
     deployment.sidecars[0].await_metric(&stalled, 1).await;
-    let next = deployment.load.ledger.lock().issued();
-    await_ledger(deployment, "every way in to work beside it", |it| {
-        it.has_reached(&Ingress::ALL, next)
-    })
-    .await;
+    await_every_way_in(deployment, "beside it").await;
     wait(1000..4000).await;
     deployment.brokers[0]
         .restore_majority(&deployment.vhost.name, STUCK)

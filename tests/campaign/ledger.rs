@@ -16,6 +16,10 @@ pub enum Ingress {
     Front,
     Retry,
     Gateway,
+    /// The message is published to a delayed exchange on the broker's own port.
+    Shim,
+    /// The message reaches a delayed exchange through a binding from an ordinary one.
+    ShimBinding,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,9 +52,9 @@ pub struct Ledger {
     entries: Vec<Entry>,
     /// For each way in, this array counts the confirmed messages that have neither arrived nor been
     /// cancelled.
-    owed: [usize; 4],
+    owed: [usize; Ingress::ALL.len()],
     /// For each way in, this array holds one more than the highest number that has arrived.
-    reached: [usize; 4],
+    reached: [usize; Ingress::ALL.len()],
     clock_lag_ms: i64,
     /// Duplicates are counted separately for the time before the first fault, and for the time
     /// after each fault.
@@ -63,7 +67,7 @@ pub struct Ledger {
 #[derive(Debug)]
 pub struct Report {
     pub published: usize,
-    pub confirmed: [usize; 4],
+    pub confirmed: [usize; Ingress::ALL.len()],
     pub cancelled: usize,
     pub dead: usize,
     pub duplicates: usize,
@@ -75,7 +79,18 @@ pub struct Report {
 }
 
 impl Ingress {
-    pub const ALL: [Self; 4] = [Self::Intake, Self::Front, Self::Retry, Self::Gateway];
+    pub const ALL: [Self; 6] = [
+        Self::Intake,
+        Self::Front,
+        Self::Retry,
+        Self::Gateway,
+        Self::Shim,
+        Self::ShimBinding,
+    ];
+
+    pub fn needs_shim(self) -> bool {
+        matches!(self, Self::Shim | Self::ShimBinding)
+    }
 }
 
 impl Entry {
@@ -223,12 +238,13 @@ pub fn body(number: usize) -> Vec<u8> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [intake, front, retry, gateway] = self.confirmed;
-        let confirmed = intake + front + retry + gateway;
+        let [intake, front, retry, gateway, shim, binding] = self.confirmed;
+        let confirmed: usize = self.confirmed.iter().sum();
         writeln!(f, "published {}, confirmed {confirmed}", self.published)?;
         writeln!(
             f,
-            "  intake {intake}, front {front}, retry {retry}, gateway {gateway}"
+            "  intake {intake}, front {front}, retry {retry}, gateway {gateway}, \
+             shim {shim}, shim by a binding {binding}"
         )?;
         writeln!(
             f,

@@ -17,6 +17,7 @@ use crate::deployment::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
 use crate::healthy_target::HealthyTarget;
 use crate::ledger::{Cancel, Ingress, Ledger, body};
 use crate::recurring_jobs::RecurringJob;
+use crate::shim_topology::{DIRECT, through_binding};
 use crate::support::*;
 
 pub const PAUSE: Duration = Duration::from_millis(100);
@@ -36,6 +37,7 @@ pub struct Load {
     pub broker_publish_lock: RwLock<()>,
     /// Taking this lock for writing stops the gateway's publishers.
     pub gateway_publish_lock: RwLock<()>,
+    pub ways_in: Vec<Ingress>,
     pub jobs: Vec<RecurringJob>,
     pub healthy: HealthyTarget,
     pub ending: AtomicBool,
@@ -47,6 +49,10 @@ pub struct Load {
 }
 
 impl Load {
+    pub fn has_shim(&self) -> bool {
+        self.ways_in.contains(&Ingress::Shim)
+    }
+
     /// Returns the lock that a publisher holds for reading while it publishes.
     pub fn publish_lock(&self, ingress: Ingress) -> &RwLock<()> {
         match ingress {
@@ -108,8 +114,8 @@ impl Publisher {
         match self.ingress {
             _ if !allowed || ledger.owed(&Ingress::ALL) > OWED_MAX => TRICKLE,
             Ingress::Gateway => 1000,
-            Ingress::Intake => 300,
-            Ingress::Front => 100,
+            Ingress::Intake | Ingress::Shim => 300,
+            Ingress::Front | Ingress::ShimBinding => 100,
             Ingress::Retry => 25,
         }
     }
@@ -126,7 +132,7 @@ impl Publisher {
             far = Some(number);
         }
         let mut raced = None;
-        if self.ingress == Ingress::Gateway {
+        if matches!(self.ingress, Ingress::Gateway | Ingress::Shim) {
             let (number, message) = self.message(RACE_DELAY_MS);
             raced = Some((number, now_ms() + RACE_DELAY_MS));
             confirms.push((number, publish(channel, named(message, number)).await?));
@@ -146,7 +152,8 @@ impl Publisher {
             if far == Some(number) {
                 self.to_cancel.extend(self.unconfirmed.pop());
             } else if let Some((_, due_ms)) = raced.filter(|(it, _)| *it == number) {
-                tokio::spawn(cancel_as_it_falls_due(self.load.clone(), number, due_ms));
+                let (load, exchange) = (self.load.clone(), self.address(number).exchange);
+                tokio::spawn(cancel_as_it_falls_due(load, exchange, number, due_ms));
             }
         }
         Ok(())
@@ -154,11 +161,19 @@ impl Publisher {
 
     async fn cancel(&mut self, channel: &Channel) -> Result<()> {
         while let Some(&number) = self.to_cancel.last() {
-            // A cancel through the API overtakes the intake queue, including any message that the
-            // queue delivers again.
-            let by_api = self.ingress == Ingress::Intake && fastrand::bool();
-            if !by_api || cancel_by_api(&self.load, "", number).await != Some(200) {
-                let cancel = self.address().header("x-delay-cancel", number as i64);
+            // A cancel through the API overtakes the intake's or the shim's queue, including any
+            // message that the queue delivers again.
+            let target = match self.ingress {
+                Ingress::Intake => Some(""),
+                Ingress::Shim => Some(DIRECT),
+                _ => None,
+            };
+            let is_cancelled = match target.filter(|_| fastrand::bool()) {
+                Some(target) => cancel_by_api(&self.load, target, number).await == Some(200),
+                None => false,
+            };
+            if !is_cancelled {
+                let cancel = self.address(number).header("x-delay-cancel", number as i64);
                 anyhow::ensure!(publish(channel, cancel).await?.await? == Confirmation::Ack(None));
             }
             self.load.ledger.lock().cancel(number, Cancel::Confirmed);
@@ -169,27 +184,33 @@ impl Publisher {
 
     fn message(&self, delay_ms: i64) -> (usize, Message) {
         let due_ms = now_ms() + delay_ms;
-        let (message, due_ms, is_relative) = match self.ingress {
-            Ingress::Retry => (self.address(), i64::MAX, true),
-            _ if delay_ms == HOUR_MS || fastrand::bool() => {
-                (self.address().until(due_ms), due_ms, false)
-            }
-            _ => (self.address().delay(delay_ms), due_ms, true),
+        let issue = |due_ms, is_relative| {
+            let number = self
+                .load
+                .ledger
+                .lock()
+                .issue(self.ingress, due_ms, is_relative);
+            (number, self.address(number).body(body(number)))
         };
-        let number = self
-            .load
-            .ledger
-            .lock()
-            .issue(self.ingress, due_ms, is_relative);
-        (number, message.body(body(number)))
+        if self.ingress == Ingress::Retry {
+            issue(i64::MAX, true)
+        } else if delay_ms == HOUR_MS || fastrand::bool() {
+            let (number, message) = issue(due_ms, false);
+            (number, message.until(due_ms))
+        } else {
+            let (number, message) = issue(due_ms, true);
+            (number, message.delay(delay_ms))
+        }
     }
 
-    fn address(&self) -> Message {
+    fn address(&self, number: usize) -> Message {
         match self.ingress {
             Ingress::Intake => Message::to(ORDERS),
             Ingress::Front => Message::to(ORDERS).through(&format!("{INTAKE}.to.{ORDERS}")),
             Ingress::Retry => Message::to(WORK).through(""),
             Ingress::Gateway => Message::to(ORDERS).through(DELAYED),
+            Ingress::Shim => Message::to(ORDERS).through(DIRECT),
+            Ingress::ShimBinding => through_binding(number),
         }
     }
 }
@@ -238,10 +259,10 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
 
 /// Races a cancel with the release. The cancel may succeed or be too late, as long as its response
 /// is true.
-async fn cancel_as_it_falls_due(load: Arc<Load>, number: usize, due_ms: i64) {
+async fn cancel_as_it_falls_due(load: Arc<Load>, exchange: String, number: usize, due_ms: i64) {
     sleep_until_ms(due_ms - fastrand::i64(-5..20)).await;
     load.ledger.lock().cancel(number, Cancel::Unknown);
-    match cancel_by_api(&load, DELAYED, number).await {
+    match cancel_by_api(&load, &exchange, number).await {
         Some(200) => load.ledger.lock().cancel(number, Cancel::Confirmed),
         Some(..500) => load.ledger.lock().cancel(number, Cancel::None),
         _ => {}

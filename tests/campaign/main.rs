@@ -3,7 +3,8 @@
 //!
 //! The short campaign is part of the suite. `scripts/faults` runs the long ones, which take their
 //! size from `XDELAY_TEST_FAULTS` and `XDELAY_TEST_MESSAGES`. `XDELAY_TEST_FAULT` selects faults
-//! for `scripts/faults isolation` by a part of their names.
+//! for `scripts/faults isolation` by a part of their names. The broker has the shim from RabbitMQ
+//! 3.13 on, unless `XDELAY_TEST_NO_SHIM` is set.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -18,6 +19,7 @@ mod load;
 mod network_namespaces;
 mod recurring_jobs;
 mod shared_store;
+mod shim_topology;
 mod soak;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,10 +35,10 @@ use ledger::{Ingress, Ledger, Report};
 use load::{Publisher, consume};
 use support::*;
 
-/// One fault may repeat at most this many messages. For each of three targets, that is a window of
-/// releases, and as many again that are confirmed and not yet deleted. For each of three queues, it
+/// One fault may repeat at most this many messages. For each of five targets, that is a window of
+/// releases, and as many again that are confirmed and not yet deleted. For each of five queues, it
 /// is one prefetch.
-const DUPLICATES_MAX: usize = 3 * 2 * 2048 + 3 * 2000;
+const DUPLICATES_MAX: usize = 5 * 2 * 2048 + 5 * 2000;
 
 pub struct Plan {
     pub faults: Vec<Fault>,
@@ -55,15 +57,17 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Plans for one node, one sidecar and all ways in. Environment variables can override the two
-    /// counts.
+    /// Plans for one node, one sidecar and all ways in that the broker allows. Environment variables
+    /// can override the two counts.
     pub fn new(faults: Vec<Fault>, fault_count: usize, messages: usize) -> Self {
+        let has_shim = can_load_shim() && std::env::var_os("XDELAY_TEST_NO_SHIM").is_none();
+        let is_open = |ingress: &Ingress| has_shim || !ingress.needs_shim();
         Self {
             faults,
             fault_count: setting("XDELAY_TEST_FAULTS", fault_count),
             messages: setting("XDELAY_TEST_MESSAGES", messages),
             max_delay_ms: 4000,
-            ways_in: Ingress::ALL.to_vec(),
+            ways_in: Ingress::ALL.into_iter().filter(is_open).collect(),
             nodes: 1,
             instances: 1,
             sidecar_args: Vec::new(),
@@ -94,9 +98,7 @@ impl Plan {
                 fault.name
             );
             (fault.inject)(&mut deployment).await;
-            let next = deployment.load.ledger.lock().issued();
-            let works = |ledger: &Ledger| ledger.has_reached(&self.ways_in, next);
-            await_ledger(&mut deployment, "every way in to work again", works).await;
+            await_every_way_in(&mut deployment, "again").await;
             let load = deployment.load.clone();
             for job in &load.jobs {
                 // A job that has ended may still have a run or two in its queue.
@@ -109,6 +111,7 @@ impl Plan {
             it.issued() >= self.messages
         })
         .await;
+        println!("{} s in all", started.elapsed().as_secs());
         for (name, count) in injected.into_iter().counts().into_iter().sorted() {
             println!("{count:4} x {name}");
         }
@@ -152,7 +155,7 @@ impl Traffic {
         let mut healthy = JoinSet::new();
         if plan.has_healthy_target {
             healthy.extend(
-                (0..healthy_target::WAYS_IN.len())
+                (0..deployment.load.healthy.ways_in.len())
                     .map(|it| healthy_target::send(deployment.load.clone(), it)),
             );
             healthy.spawn(healthy_target::receive(deployment.load.clone()));
@@ -195,6 +198,10 @@ impl Traffic {
             report.delivered_after_cancel,
         ];
         assert_eq!(broken, [0; 4], "a promise is broken");
+        if deployment.load.has_shim() {
+            let strays = client.depth(shim_topology::ELSEWHERE).await;
+            assert_eq!(strays, 0, "messages took a binding that does not match");
+        }
         assert!(report.most_duplicates_of_a_fault <= DUPLICATES_MAX);
         assert!(report.cancelled > 0);
         report
@@ -230,6 +237,14 @@ pub async fn await_ledger(
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
+}
+
+/// Waits until each way in has delivered a message that was published after this call.
+pub async fn await_every_way_in(deployment: &mut Deployment, when: &str) {
+    let load = deployment.load.clone();
+    let next = load.ledger.lock().issued();
+    let works = |ledger: &Ledger| ledger.has_reached(&load.ways_in, next);
+    await_ledger(deployment, &format!("every way in to work {when}"), works).await;
 }
 
 pub fn setting(variable: &str, default: usize) -> usize {
@@ -280,7 +295,7 @@ async fn run_with_a_healthy_target(faults: Vec<Fault>, fault_count: usize, messa
 }
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "long: scripts/faults campaign"]
+#[ignore = "long: scripts/faults cluster"]
 async fn three_nodes() {
     let plan = Plan::new(faults::of_a_cluster(), 20, 200_000);
     Plan { nodes: 3, ..plan }.run().await;

@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use crate::deployment::DELAYED;
 use crate::ledger::Ingress;
 use crate::load::{Load, PAUSE, connect, publish};
+use crate::shim_topology;
 use crate::support::*;
 
 const PERIOD_MS: i64 = 50;
@@ -31,6 +32,7 @@ impl RecurringJob {
         let all = [
             (Ingress::Gateway, "gateway-job"),
             (Ingress::Intake, "intake-job"),
+            (Ingress::Shim, "shim-job"),
         ];
         let job = |(ingress, queue)| Self {
             ingress,
@@ -52,6 +54,7 @@ impl RecurringJob {
     async fn run_connection(&self, load: &Load) -> Result<()> {
         let (url, exchange) = match self.ingress {
             Ingress::Gateway => (fastrand::choice(&load.gateway_urls).unwrap(), DELAYED),
+            Ingress::Shim => (&load.broker_url, shim_topology::DIRECT),
             _ => (&load.broker_url, INTAKE),
         };
         let (_connection, channel) = timeout(TEST_TIMEOUT, connect(url)).await??;

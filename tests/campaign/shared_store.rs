@@ -8,7 +8,6 @@ use rustix::process::Signal;
 
 use crate::deployment::{Deployment, ORDERS};
 use crate::faults::{self, Fault, wait};
-use crate::ledger::Ingress;
 use crate::network_namespaces::{Host, Network};
 use crate::support::*;
 use crate::{Plan, setting};
@@ -176,7 +175,6 @@ fn all_faults() -> Vec<Fault> {
 fn plan(faults: Vec<Fault>) -> Plan {
     Plan {
         instances: INSTANCES,
-        ways_in: Ingress::ALL.into(),
         ..Plan::new(faults, 66, 1_000_000)
     }
 }

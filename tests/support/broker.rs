@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::sync::{OnceCell, Semaphore};
@@ -97,6 +98,13 @@ impl Broker {
     /// Kills the node with SIGKILL.
     pub fn kill(&mut self) {
         self.node = None;
+    }
+
+    /// Sends SIGTERM, on which the node shuts down in good order, and waits for it to exit.
+    pub async fn terminate(&mut self) {
+        let mut node = self.node.take().expect("the broker is down");
+        node.signal(Signal::TERM);
+        assert!(node.exited().await.success(), "the broker's stop failed");
     }
 
     /// Kills the node if it runs, then boots it on the same ports and data.

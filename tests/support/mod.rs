@@ -54,7 +54,7 @@ pub use poison::{Poison, send_over_amqp_1_0};
 pub use postgres::{Database, Postgres};
 pub use process::{Process, output_of};
 pub use proxy::Proxy;
-pub use shim::{ShimRig, shim_folder};
+pub use shim::{ShimRig, can_load_shim, shim_folder};
 pub use sidecar::{Sidecar, SidecarSetup, xdelay};
 pub use vhost::{User, Vhost};
 pub use wait::{TEST_TIMEOUT, eventually, now_ms, sleep_until_ms, test_timeout, within};

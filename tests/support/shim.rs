@@ -32,6 +32,18 @@ pub fn shim_folder() -> &'static Path {
     &FOLDER.0
 }
 
+/// Returns true if the RabbitMQ in `XDELAY_TEST_RABBITMQ` is 3.13 or later, without starting it.
+pub fn can_load_shim() -> bool {
+    let rabbitmq = installed("XDELAY_TEST_RABBITMQ", "rabbitmq-4.2");
+    let folders = ["lib/rabbitmq/plugins", "plugins"].map(|it| rabbitmq.join(it).read_dir());
+    let version = folders.into_iter().flatten().flatten().find_map(|entry| {
+        let name = entry.ok()?.file_name().into_string().ok()?;
+        let mut numbers = name.strip_prefix("rabbit-")?.split('.').map(str::parse);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    });
+    version.expect("the installation has no plugins/rabbit-VERSION") >= (3u32, 13)
+}
+
 impl BrokerSetup {
     pub fn shim(self) -> Self {
         self.plugin_from(shim_folder(), "xdelay_shim")
