@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
@@ -17,6 +17,8 @@ pub struct Shim {
     pub release_limits: ReleaseLimits,
     known: watch::Sender<Known>,
     clocks: RwLock<Clocks>,
+    /// The last poll that reached the broker ended at this time.
+    polled_at: watch::Sender<Option<Instant>>,
 }
 
 #[derive(Debug, Default)]
@@ -39,6 +41,12 @@ impl Shim {
     /// Waits until the first poll has been answered, or has failed.
     pub async fn await_first_poll(&self) {
         let _ = self.known.subscribe().wait_for(|it| it.has_polled).await;
+    }
+
+    /// Waits until a poll that reached the broker has ended within the last `age_max`.
+    pub async fn await_recent_poll(&self, age_max: Duration) {
+        let is_recent = |at: &Option<Instant>| at.is_some_and(|it| it.elapsed() < age_max);
+        let _ = self.polled_at.subscribe().wait_for(is_recent).await;
     }
 
     /// Returns a receiver that is notified when a queue, or the shim itself, comes or goes.
@@ -103,6 +111,7 @@ impl Shim {
             known.queues = queues;
             true
         });
+        self.polled_at.send_replace(Some(received_at.instant));
         self.end_first_poll();
     }
 
