@@ -4,7 +4,7 @@
 %% One build has to load on every RabbitMQ from 3.13 on, and to compile without the broker's header files. So the
 %% modules use no macro, and each declares the broker's records that it reads. Those have not changed since 3.12.
 -module(xdelay_shim).
--export([start/0, stop/0, nodes/0, has_message_interceptors/0]).
+-export([start/0, stop/0, nodes/0, has_type/0, has_message_interceptors/0]).
 -compile({no_auto_import, [nodes/0]}).
 
 %% The type has to exist before queues recover, because they may dead-letter to it at once.
@@ -26,9 +26,7 @@ start() ->
 
 -spec stop() -> ok.
 stop() ->
-    %% After a change back to the old plugin, the type is that plugin's.
-    rabbit_registry:lookup_module(exchange, 'x-delayed-message') =:= {ok, xdelay_shim_exchange}
-        andalso rabbit_registry:unregister(exchange, <<"x-delayed-message">>),
+    has_type() andalso rabbit_registry:unregister(exchange, <<"x-delayed-message">>),
     ok = rabbit_registry:unregister(channel_interceptor, <<"xdelay">>),
     has_message_interceptors() andalso rabbit_msg_interceptor:remove([{xdelay_shim_notes, #{}}]),
     lists:foreach(fun rabbit_sup:stop_child/1, [xdelay_shim_queues_sup, xdelay_shim_topics_sup]).
@@ -37,6 +35,12 @@ stop() ->
 -spec nodes() -> [node(), ...].
 nodes() ->
     [node() | erlang:nodes()].
+
+%% Returns false while the type is the old plugin's. Both can be enabled during a change-over, and after a change
+%% back a channel still calls the module that it has used before.
+-spec has_type() -> boolean().
+has_type() ->
+    rabbit_registry:lookup_module(exchange, 'x-delayed-message') =:= {ok, xdelay_shim_exchange}.
 
 %% Returns true from RabbitMQ 4.2 on, where a plugin can change a message as it is delivered.
 -spec has_message_interceptors() -> boolean().

@@ -4,7 +4,7 @@
 -behaviour(rabbit_exchange_type).
 -export([description/0, serialise_events/0, route/3, validate/1, validate_binding/2, create/2, delete/2,
          policy_changed/2, add_binding/3, remove_bindings/3, assert_args_equivalence/2, info/1, info/2]).
--export([is_delayed/1, is_request/2]).
+-export([route_now/3, is_delayed/1, is_request/2]).
 
 -record(exchange, {name, type, durable, auto_delete, internal, arguments, scratches, policy, operator_policy,
                    decorators, options}).
@@ -22,13 +22,16 @@ serialise_events() ->
 route(#exchange{name = Name} = X, Message, Options) ->
     Headers = mc:routing_headers(Message, [x_headers]),
     case maps:fold(fun(Key, Value, Found) -> Found orelse is_request(Key, Value) end, false, Headers) of
-        true ->
-            [xdelay_shim_notes:with_clock(queue(Name, Message, Headers))];
-        false ->
-            case routing_module(X) of
-                rabbit_exchange_type_topic -> xdelay_shim_topics:route(Name, mc:routing_keys(Message));
-                Module -> Module:route(X, Message, Options)
-            end
+        true -> [xdelay_shim_notes:with_clock(queue(Name, Message, Headers))];
+        false -> route_now(X, Message, Options)
+    end.
+
+%% Routes by the exchange's bindings, whatever the headers ask for.
+-spec route_now(#exchange{}, mc:state(), map()) -> list().
+route_now(#exchange{name = Name} = X, Message, Options) ->
+    case routing_module(X) of
+        rabbit_exchange_type_topic -> xdelay_shim_topics:route(Name, mc:routing_keys(Message));
+        Module -> Module:route(X, Message, Options)
     end.
 
 %% Returns true if the sidecar has to see a message with this header. The sidecar decides what the header
@@ -85,7 +88,7 @@ validate(#exchange{arguments = Arguments} = X) ->
 %% The vhost's queue is declared early, so that the sidecar serves the vhost before the first publish.
 -spec create(term(), #exchange{}) -> ok.
 create(Serial, #exchange{name = {resource, VHost, _, _}} = X) ->
-    rabbit:is_serving() andalso xdelay_shim_queues:ensure(VHost, any),
+    rabbit:is_serving() andalso xdelay_shim:has_type() andalso xdelay_shim_queues:ensure(VHost, any),
     (routing_module(X)):create(Serial, X).
 
 -spec delete(term(), #exchange{}) -> ok.
@@ -121,7 +124,7 @@ info(X) ->
 
 -spec info(#exchange{}, [atom()]) -> [{messages_delayed, non_neg_integer()}].
 info(#exchange{name = Name}, Items) ->
-    [{messages_delayed, xdelay_shim_poll:count(Name)} || lists:member(messages_delayed, Items)].
+    [{messages_delayed, xdelay_shim_poll:count(Name)} || lists:member(messages_delayed, Items), xdelay_shim:has_type()].
 
 with_topics(#exchange{name = Name} = X, Fun) ->
     routing_module(X) =:= rabbit_exchange_type_topic andalso Fun(Name).

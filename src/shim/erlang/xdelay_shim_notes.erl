@@ -28,7 +28,7 @@ on_publish(Encoded, Exchange, Login) ->
     IsRequest = fun({Key, _, Value}) -> xdelay_shim_exchange:is_request(Key, Value) end,
     %% Routing sees only the last header of each name, and the note must not go on a message that it lets pass.
     case is_list(Headers) andalso lists:any(IsRequest, Headers) andalso xdelay_shim_exchange:is_delayed(Exchange)
-         andalso lists:any(IsRequest, lists:ukeysort(1, lists:reverse(Headers))) of
+         andalso xdelay_shim:has_type() andalso lists:any(IsRequest, lists:ukeysort(1, lists:reverse(Headers))) of
         true -> Content#content{properties = add_note(Properties, Login), properties_bin = none};
         false -> Content
     end.
