@@ -31,6 +31,10 @@ const CLOSED: &str = "delayed messages wait on the broker, because xdelay's user
 /// the next.
 pub async fn run(context: Arc<Context>) {
     let mut closed = BTreeSet::new();
+    for vhost in &context.configured_vhosts {
+        let gauges = &context.metrics.shim_unread;
+        gauges.with_label_values(&[&**vhost]).set(0);
+    }
     let polls = async {
         for attempt in 0.. {
             let vhosts = context.served_vhosts();
