@@ -17,7 +17,7 @@ use crate::broker::Delivered;
 use crate::message::death_history::{self, DeadLetterCycle, LAST_DEATH_EXCHANGE};
 use crate::message::headers::{self, out};
 use crate::message::{Action, Invalid, Reason, RequestHeaders, Route, Schedule, Target};
-use crate::shim::notes::{self, Notes, Trust};
+use crate::shim::notes::{self, Notes};
 use crate::shim::state::Shim;
 use crate::{clock, names};
 
@@ -183,18 +183,14 @@ impl Interpreter {
         let Some(exchange) = exchange.filter(|_| !source.is_empty() && is_request) else {
             return Some(self.on_untrusted(&arrival));
         };
-        let trust = Trust {
-            published: queue == names::SHIM,
-            routed: self.broker_version >= VERSION_WITH_ROUTED_NOTE,
-        };
+        let is_vhost_queue = queue == names::SHIM;
         // The queue has ordered the message by the priority that it had there.
         let priority = arrival.priority();
-        let facts = notes.apply(trust, &mut arrival.properties);
+        let facts = notes.apply(is_vhost_queue, &mut arrival.properties);
         // A direct publish with headers from another message has a note, so this death is its own.
         let died = || notes::last_death_time(&arrival.properties.headers);
-        let time = facts
-            .time
-            .or_else(|| died().filter(|_| trust.published && !trust.routed));
+        let needs_death = is_vhost_queue && self.broker_version < VERSION_WITH_ROUTED_NOTE;
+        let time = facts.time.or_else(|| died().filter(|_| needs_death));
         if let Some(time) = time {
             arrival.arrival_ms = self.shim.start_ms(time, arrival.arrival_ms);
             self.last_start_ms = Some(arrival.arrival_ms);

@@ -9,21 +9,13 @@ use crate::message::headers::DELAY;
 const PUBLISHED: &str = "x-delayed-published";
 const ROUTED: &str = "x-delayed-routed";
 
-/// The notes are encoded field tables. A publisher can write headers of the same names, so the
-/// reader has to know which notes the shim has vouched for.
+/// The notes are encoded field tables. A publisher can write headers of the same names. The shim
+/// overwrites a forged `x-delayed-routed`, and keeps a forged `x-delayed-published` out of the
+/// vhost's queue, so that note counts only there.
 #[derive(Default)]
 pub struct Notes {
     published: Option<Value<'static>>,
     routed: Option<Value<'static>>,
-}
-
-/// This struct says which notes cannot be a publisher's own.
-#[derive(Clone, Copy)]
-pub struct Trust {
-    /// This is true in the vhost's queue, from which the shim keeps a forged note away.
-    pub published: bool,
-    /// This is true from RabbitMQ 4.2, where the shim overwrites the note on every delivery.
-    pub routed: bool,
 }
 
 #[derive(Default)]
@@ -49,8 +41,8 @@ impl Notes {
         }
     }
 
-    pub fn apply(&self, trust: Trust, properties: &mut Properties<'_>) -> Facts {
-        let published = parse(&self.published).filter(|_| trust.published);
+    pub fn apply(&self, is_vhost_queue: bool, properties: &mut Properties<'_>) -> Facts {
+        let published = parse(&self.published).filter(|_| is_vhost_queue);
         if let Some(note) = published {
             restore(&note, properties);
             return Facts {
@@ -59,7 +51,7 @@ impl Notes {
                 is_from_bunny: note.get_exact("bunny").is_some(),
             };
         }
-        let routed = parse(&self.routed).filter(|_| trust.routed);
+        let routed = parse(&self.routed);
         let keys = routed.as_ref().and_then(|it| it.get_exact("keys"));
         if let Some(keys) = keys.and_then(Value::as_array) {
             set_copies(&mut properties.headers, keys.get(1..).unwrap_or_default());

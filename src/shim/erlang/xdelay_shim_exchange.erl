@@ -22,7 +22,7 @@ serialise_events() ->
 route(#exchange{name = Name} = X, Message, Options) ->
     Headers = mc:routing_headers(Message, [x_headers]),
     case maps:fold(fun(Key, Value, Found) -> Found orelse is_request(Key, Value) end, false, Headers) of
-        true -> [xdelay_shim_notes:with_clock(queue(Name, Message, Headers))];
+        true -> [destination(Name, Message, Headers)];
         false -> route_now(X, Message, Options)
     end.
 
@@ -54,7 +54,7 @@ means_now(Delay) -> is_number(Delay) andalso Delay =< 0.
 %% A delivery names only the exchange that was published or dead-lettered to. If that is this exchange, the
 %% vhost's queue will do. Otherwise the name of the queue has to tell the sidecar the exchange. The sidecar trusts
 %% a channel's note only in the vhost's queue, so a note that no channel wrote must not go there.
-queue({resource, VHost, _, Exchange}, Message, Headers) ->
+destination({resource, VHost, _, Exchange}, Message, Headers) ->
     IsChannel = xdelay_shim_channel:is_channel(),
     IsForged = not IsChannel andalso is_map_key(<<"x-delayed-published">>, Headers),
     Target = case mc:exchange(Message) of
@@ -66,7 +66,10 @@ queue({resource, VHost, _, Exchange}, Message, Headers) ->
     %% dead-lettering would crash on one.
     not Exists andalso (IsChannel orelse mc:death_queue_names(Message) =:= []) andalso
         rabbit_misc:protocol_error(internal_error, "cannot declare ~ts", [rabbit_misc:rs(Queue)]),
-    Queue.
+    case IsChannel andalso Target =:= any of
+        true -> Queue;
+        false -> xdelay_shim_notes:on_route(Queue, Message, Headers)
+    end.
 
 -spec is_delayed(rabbit_exchange:name()) -> boolean().
 is_delayed(Name) ->
@@ -77,13 +80,16 @@ is_delayed(Name) ->
 
 -spec validate(#exchange{}) -> ok.
 validate(#exchange{arguments = Arguments} = X) ->
-    Refuse = fun(Cause) -> rabbit_misc:protocol_error(precondition_failed, "Invalid argument, ~ts", [Cause]) end,
     case rabbit_misc:table_lookup(Arguments, <<"x-delayed-type">>) of
-        {_, <<"x-delayed-message">>} -> Refuse("'x-delayed-message' can't be used for 'x-delayed-type'");
+        {_, <<"x-delayed-message">>} -> refuse("'x-delayed-message' can't be used for 'x-delayed-type'");
         {_, Type} when is_binary(Type) -> rabbit_exchange:check_type(Type);
-        _ -> Refuse("'x-delayed-type' must be an existing exchange type")
+        _ -> refuse("'x-delayed-type' must be an existing exchange type")
     end,
     (routing_module(X)):validate(X).
+
+-spec refuse(string()) -> no_return().
+refuse(Cause) ->
+    rabbit_misc:protocol_error(precondition_failed, "Invalid argument, ~ts", [Cause]).
 
 %% The vhost's queue is declared early, so that the sidecar serves the vhost before the first publish.
 -spec create(term(), #exchange{}) -> ok.

@@ -3,9 +3,9 @@
 %%
 %%   x-delayed-published   A channel writes it on a message that goes to the vhost's queue and nowhere else.
 %%   x-delayed-routed      From RabbitMQ 4.2, it is written on the delivery to the sidecar, whatever the message's
-%%                         protocol and way in.
+%%                         protocol and way in. Before, it is written only where the routing keys need it.
 -module(xdelay_shim_notes).
--export([start_clock/0, clock/0, on_publish/3, with_clock/1, intercept/4]).
+-export([start_clock/0, clock/0, on_publish/3, on_route/3, intercept/4]).
 
 -record(content, {class_id, properties, properties_bin, protocol, payload_fragments_rev}).
 -record('P_basic', {content_type, content_encoding, headers, delivery_mode, priority, correlation_id, reply_to,
@@ -51,13 +51,32 @@ add_note(#'P_basic'{headers = Headers, priority = Priority, expiration = Expirat
                          priority = undefined,
                          expiration = if IsValid -> undefined; true -> Expiration end}.
 
-%% Routing cannot change a message, but the broker stores the binding key of a destination with it. So the time of
-%% routing goes in place of that key.
--spec with_clock(Queue) -> Queue | {Queue, binary()}.
-with_clock(Queue) ->
+%% Returns the destination of a message that has no channel's note. Routing cannot change a message, but the broker
+%% stores the binding key of a destination with it. So the time of routing goes in place of that key.
+-spec on_route(Queue, mc:state(), map()) -> Queue | {Queue, binary()} when Queue :: rabbit_amqqueue:name().
+on_route(Queue, Message, Headers) ->
     case xdelay_shim:has_message_interceptors() of
         true -> {Queue, <<"xdelay:", (encode(clock()))/binary>>};
-        false -> Queue
+        false when is_map_key(<<"x-delayed-routed">>, Headers) -> enqueue_copy(Queue, Message);
+        false -> case catch hides_keys(Message) of true -> enqueue_copy(Queue, Message); _ -> Queue end
+    end.
+
+%% A delivery does not show the keys of BCC, and shows CC even if a dead-letter routing key has replaced its keys.
+hides_keys(Message) ->
+    #content{properties = #'P_basic'{headers = Headers}} = mc:protocol_state(mc:convert(mc_amqpl, Message)),
+    tl(mc:routing_keys(Message)) =/= rabbit_basic:header_routes(Headers).
+
+%% Commits a copy with the note to the queue. The message itself then goes to a queue that drops it, because the
+%% broker would return a message with no destination, or dead-letter it again.
+enqueue_copy({resource, VHost, _, _} = Queue, Message) ->
+    Copy = mc:prepare(store, add_routed(encode(clock()), Message)),
+    try
+        {Discard, true} = xdelay_shim_queues:ensure(VHost, none),
+        {ok, Record} = rabbit_amqqueue:lookup(Queue),
+        {ok, _, _} = ra:process_command(amqqueue:get_pid(Record), rabbit_fifo:make_enqueue(undefined, undefined, Copy)),
+        Discard
+    catch _:_ ->
+        Queue
     end.
 
 %% The broker calls this for every message on its way in or out. At-least-once dead-lettering stores no binding

@@ -8,8 +8,9 @@
 -export([ensure/2, list/0, stat/1, sweep/2, exempt_from_policies/1]).
 -export([start_link/0, init/1, handle_call/3, handle_cast/2]).
 
-%% The target of a queue is the exchange that its messages are for, or `any` for the vhost's queue.
--type target() :: binary() | any.
+%% The target of a queue is the exchange that its messages are for, `any` for the vhost's queue, or `none` for
+%% the queue that drops what it gets.
+-type target() :: binary() | any | none.
 
 %% Returns the queue for a target, and whether it exists.
 -spec ensure(binary(), target()) -> {rabbit_amqqueue:name(), boolean()}.
@@ -21,6 +22,8 @@ ensure(VHost, Target) ->
 %% The broker ends a connection if the text of an error is too long, and that text may have a queue's name.
 name(any) ->
     <<"x-delayed.shim">>;
+name(none) ->
+    <<"x-delayed.shim.discard">>;
 name(Exchange) ->
     case byte_size(Exchange) =< 200 andalso << <<C>> || <<C>> <= Exchange, C > 127 >> =:= <<>> of
         true -> <<"x-delayed.shim.to.", Exchange/binary>>;
@@ -97,23 +100,30 @@ handle_call({declare, Queue, Target}, _, none) ->
 handle_cast(_, none) ->
     {noreply, none}.
 
-%% The arguments are those of the sidecar's other queues, whose reasons are in broker/topology.rs. The limits on
-%% the number of queues are not checked, because a message that is being dead-lettered would be lost.
+%% The limits on the number of queues are not checked, because a message that is being dead-lettered would be lost.
 declare({resource, VHost, _, _} = Queue, Target) ->
     ok = exempt_from_policies(VHost),
-    Arguments = [{<<"x-queue-type">>, longstr, <<"quorum">>},
-                 {<<"x-dead-letter-exchange">>, longstr, <<"x-delayed.expired">>},
-                 {<<"x-dead-letter-strategy">>, longstr, <<"at-least-once">>},
-                 {<<"x-overflow">>, longstr, <<"reject-publish">>},
-                 {<<"x-delivery-limit">>, signedint, 16#7FFFFFFF},
-                 {<<"x-delayed-retry-min">>, signedint, 0},
-                 {<<"x-consumer-disconnected-timeout">>, signedint, 0}
-                 | [{<<"x-delayed-exchange">>, longstr, Target} || Target =/= any]],
+    Arguments = [{<<"x-queue-type">>, longstr, <<"quorum">>} | arguments(Target)],
     Record = amqqueue:new(Queue, none, true, false, none, Arguments, VHost, #{user => <<"xdelay">>},
                           rabbit_quorum_queue),
     {Outcome, _} = rabbit_quorum_queue:declare(rabbit_queue_decorator:set(rabbit_policy:set(Record)), node()),
     true = lists:member(Outcome, [new, existing]),
+    %% A node saves the name of a new queue half a second later. If it were killed before, it would forget the queue's
+    %% confirmed messages.
+    _ = erpc:multicall(xdelay_shim:nodes(), dets, sync, [ra_directory_reverse], 5000),
     erpc:multicast(xdelay_shim:nodes(), xdelay_shim_poll, on_new_queue, []).
+
+arguments(none) ->
+    [{<<"x-message-ttl">>, signedint, 0}];
+%% These arguments are those of the sidecar's other queues, whose reasons are in broker/topology.rs.
+arguments(Target) ->
+    [{<<"x-dead-letter-exchange">>, longstr, <<"x-delayed.expired">>},
+     {<<"x-dead-letter-strategy">>, longstr, <<"at-least-once">>},
+     {<<"x-overflow">>, longstr, <<"reject-publish">>},
+     {<<"x-delivery-limit">>, signedint, 16#7FFFFFFF},
+     {<<"x-delayed-retry-min">>, signedint, 0},
+     {<<"x-consumer-disconnected-timeout">>, signedint, 0}
+     | [{<<"x-delayed-exchange">>, longstr, Target} || Target =/= any]].
 
 with_lock(Queue, Fun) ->
     global:trans({{xdelay_shim, Queue}, self()}, Fun).
