@@ -5,7 +5,6 @@ use std::fs;
 use std::process::Command;
 use std::sync::Arc;
 
-use lapin::types::AMQPValue;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 
@@ -13,6 +12,7 @@ use crate::Plan;
 use crate::healthy_target::{HEALTHY, HealthyTarget};
 use crate::ledger::Ingress;
 use crate::load::Load;
+use crate::queue_arguments::{dead_lettering_to, quorum};
 use crate::recurring_jobs::RecurringJob;
 use crate::shared_store::SharedStoreHosts;
 use crate::shim_topology;
@@ -196,27 +196,18 @@ impl Deployment {
 /// Declares the applications' queues as quorum queues, because a classic queue loses confirmed
 /// messages when the broker is killed.
 async fn declare(client: &Client, jobs: &[RecurringJob]) {
-    let quorum = [
-        ("x-queue-type", text("quorum")),
-        ("x-delivery-limit", AMQPValue::LongInt(i32::MAX)),
-    ];
-    let retried = [
-        ("x-dead-letter-exchange", text("x-delayed.retry")),
-        ("x-dead-letter-strategy", text("at-least-once")),
-        ("x-overflow", text("reject-publish")),
-    ];
     for name in [ORDERS, STUCK] {
-        client.queue(name, table(quorum.clone())).await;
+        client.queue(name, quorum()).await;
         client.exchange(name, "direct", Default::default()).await;
         client.bind(name, name, name).await;
     }
     client.queue(HEALTHY, Default::default()).await;
     for job in jobs {
-        client.queue(job.queue, table(quorum.clone())).await;
+        client.queue(job.queue, quorum()).await;
         job.start(client).await;
     }
     client
-        .queue(WORK, table(quorum.into_iter().chain(retried)))
+        .queue(WORK, dead_lettering_to("x-delayed.retry"))
         .await;
 }
 

@@ -20,6 +20,8 @@ pub enum Ingress {
     Shim,
     /// The message reaches a delayed exchange through a binding from an ordinary one.
     ShimBinding,
+    /// The message expires in a queue that dead-letters to a delayed exchange.
+    ShimDeadLetter,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,17 +81,18 @@ pub struct Report {
 }
 
 impl Ingress {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Intake,
         Self::Front,
         Self::Retry,
         Self::Gateway,
         Self::Shim,
         Self::ShimBinding,
+        Self::ShimDeadLetter,
     ];
 
     pub fn needs_shim(self) -> bool {
-        matches!(self, Self::Shim | Self::ShimBinding)
+        matches!(self, Self::Shim | Self::ShimBinding | Self::ShimDeadLetter)
     }
 }
 
@@ -238,13 +241,13 @@ pub fn body(number: usize) -> Vec<u8> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [intake, front, retry, gateway, shim, binding] = self.confirmed;
+        let [intake, front, retry, gateway, shim, binding, expired] = self.confirmed;
         let confirmed: usize = self.confirmed.iter().sum();
         writeln!(f, "published {}, confirmed {confirmed}", self.published)?;
         writeln!(
             f,
-            "  intake {intake}, front {front}, retry {retry}, gateway {gateway}, \
-             shim {shim}, shim by a binding {binding}"
+            "  intake {intake}, front {front}, retry {retry}, gateway {gateway}\n  \
+             shim {shim}, shim by a binding {binding}, shim by dead-lettering {expired}"
         )?;
         writeln!(
             f,

@@ -17,7 +17,7 @@ use crate::deployment::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
 use crate::healthy_target::HealthyTarget;
 use crate::ledger::{Cancel, Ingress, Ledger, body};
 use crate::recurring_jobs::RecurringJob;
-use crate::shim_topology::{DIRECT, through_binding};
+use crate::shim_topology::{DIRECT, EXPIRING, through_binding};
 use crate::support::*;
 
 pub const PAUSE: Duration = Duration::from_millis(100);
@@ -115,7 +115,7 @@ impl Publisher {
             _ if !allowed || ledger.owed(&Ingress::ALL) > OWED_MAX => TRICKLE,
             Ingress::Gateway => 1000,
             Ingress::Intake | Ingress::Shim => 300,
-            Ingress::Front | Ingress::ShimBinding => 100,
+            Ingress::Front | Ingress::ShimBinding | Ingress::ShimDeadLetter => 100,
             Ingress::Retry => 25,
         }
     }
@@ -211,6 +211,7 @@ impl Publisher {
             Ingress::Gateway => Message::to(ORDERS).through(DELAYED),
             Ingress::Shim => Message::to(ORDERS).through(DIRECT),
             Ingress::ShimBinding => through_binding(number),
+            Ingress::ShimDeadLetter => Message::to(EXPIRING).through(""),
         }
     }
 }

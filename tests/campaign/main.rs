@@ -17,6 +17,7 @@ mod isolated_faults;
 mod ledger;
 mod load;
 mod network_namespaces;
+mod queue_arguments;
 mod recurring_jobs;
 mod shared_store;
 mod shim_topology;

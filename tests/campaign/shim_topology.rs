@@ -2,6 +2,7 @@
 
 use crate::deployment::ORDERS;
 use crate::healthy_target::HEALTHY;
+use crate::queue_arguments::dead_lettering_to;
 use crate::recurring_jobs::RecurringJob;
 use crate::support::*;
 
@@ -13,6 +14,8 @@ pub const TO_HEALTHY: &str = "shim-healthy";
 pub const QUEUES: [&str; 2] = ["x-delayed.shim", "x-delayed.shim.to.shim-topics"];
 /// This queue's bindings come close to the routing keys in use, and match none of them.
 pub const ELSEWHERE: &str = "elsewhere";
+/// Messages expire in this queue at once, and are dead-lettered to [`DIRECT`].
+pub const EXPIRING: &str = "expiring";
 
 /// This ordinary exchange is bound to [`TOPICS`].
 const ENTRANCE: &str = "entrance";
@@ -31,6 +34,10 @@ pub async fn declare(client: &Client, jobs: &[RecurringJob]) {
         client.bind(queue, DIRECT, queue).await;
     }
     client.bind(HEALTHY, TO_HEALTHY, HEALTHY).await;
+    let mut expiring = dead_lettering_to(DIRECT);
+    expiring.insert("x-message-ttl".into(), 1.into());
+    client.queue(EXPIRING, expiring).await;
+    client.bind(ORDERS, DIRECT, EXPIRING).await;
     client
         .exchange(ENTRANCE, "fanout", Default::default())
         .await;
