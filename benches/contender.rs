@@ -10,11 +10,11 @@ use xdelay::amqp::Value;
 use xdelay::amqp::methods;
 use xdelay::broker::{Channel, Connection};
 
+use crate::routing::KEY;
 use crate::workloads::{Delay, Row};
 
 /// Every message ends up in this queue.
 pub const SINK: &str = "bench.sink";
-pub const KEY: &str = "key";
 /// Messages with a TTL wait in this queue.
 pub const WAITING: &str = "bench.waiting";
 pub const LADDER_LEVELS: u32 = 28;
@@ -23,13 +23,17 @@ pub const LADDER_LEVELS: u32 = 28;
 pub enum Contender {
     /// xdelay, with publisher and consumer on its gateway
     Gateway,
+    /// xdelay, by an x-delayed-message exchange on a broker with the shim
+    Shim,
     /// xdelay, by its intake queue
     Intake,
     /// xdelay's store, with no broker
     Store,
     /// rabbitmq_delayed_message_exchange
     Plugin,
-    /// A classic queue, with no delay
+    /// A classic queue, with no delay, behind an ordinary exchange on the broker with the shim
+    Ordinary,
+    /// The same, on a broker without the shim
     Broker,
     /// A quorum queue, with no delay
     Quorum,
@@ -43,29 +47,45 @@ pub enum Contender {
 
 impl Contender {
     pub fn is_xdelay(self) -> bool {
-        matches!(self, Self::Gateway | Self::Intake | Self::Store)
+        matches!(
+            self,
+            Self::Gateway | Self::Shim | Self::Intake | Self::Store
+        )
+    }
+
+    pub fn needs_shim(self) -> bool {
+        matches!(self, Self::Shim | Self::Ordinary)
     }
 
     pub fn delays(self) -> bool {
-        !matches!(self, Self::Broker | Self::Quorum | Self::QuorumConsumed)
+        !matches!(
+            self,
+            Self::Ordinary | Self::Broker | Self::Quorum | Self::QuorumConsumed
+        )
     }
 
     pub async fn declare(self, connection: &Connection, row: &Row) -> Result<()> {
-        const CHANNELS: u64 = 32;
         let channel = &mut connection.channel().await?;
         let sink_kind = match self {
             Self::Quorum | Self::QuorumConsumed => "quorum",
             _ => "classic",
         };
         declare_queue(channel, SINK, sink_kind, []).await?;
-        let share = async |first| {
-            let channel = &mut connection.channel().await?;
-            for index in (first..row.targets).step_by(CHANNELS as usize) {
-                self.declare_target(channel, row, &target(index)).await?;
-            }
-            anyhow::Ok(())
-        };
-        try_join_all((0..CHANNELS.min(row.targets)).map(share)).await?;
+        let name = |index| target(row.first_target + index);
+        in_parallel(connection, row.targets, async |channel, index| {
+            self.declare_target(channel, row, &name(index)).await
+        })
+        .await?;
+        let bindings = row.routing.bindings();
+        in_parallel(
+            connection,
+            row.targets * bindings,
+            async |channel, index| {
+                let key = row.routing.binding_key(index % bindings);
+                bind(channel, SINK, &name(index / bindings), &key).await
+            },
+        )
+        .await?;
         match self {
             Self::Ttl => {
                 let onward = [
@@ -83,19 +103,20 @@ impl Contender {
     }
 
     async fn declare_target(self, channel: &mut Channel, row: &Row, name: &str) -> Result<()> {
-        let (kind, key) = match row.fresh_keys {
-            true => ("topic", format!("{KEY}.*")),
-            false => ("direct", KEY.into()),
+        let kind = row.routing.exchange_type();
+        let is_delayed = match self {
+            Self::Gateway | Self::Plugin => row.delay != Delay::None,
+            _ => self == Self::Shim,
         };
         let declare = methods::declare_fanout(name, |it| {
             it.kind = kind.into();
-            if matches!(self, Self::Gateway | Self::Plugin) && row.delay != Delay::None {
+            if is_delayed {
                 it.kind = "x-delayed-message".into();
                 it.arguments = methods::table([("x-delayed-type", kind.into())]);
             }
         });
         channel.call(declare).await?;
-        bind(channel, SINK, name, &key).await
+        Ok(())
     }
 }
 
@@ -112,6 +133,24 @@ pub fn target(index: u64) -> String {
 /// Returns the name of the exchange and the queue in which a message waits for 2^level seconds.
 pub fn ladder_level(level: u32) -> String {
     format!("bench.ladder.{level}")
+}
+
+/// Does a step for each index below `count`, on several channels at once.
+async fn in_parallel(
+    connection: &Connection,
+    count: u64,
+    step: impl AsyncFn(&mut Channel, u64) -> Result<()>,
+) -> Result<()> {
+    const CHANNELS: u64 = 32;
+    let share = async |first| {
+        let channel = &mut connection.channel().await?;
+        for index in (first..count).step_by(CHANNELS as usize) {
+            step(channel, index).await?;
+        }
+        anyhow::Ok(())
+    };
+    try_join_all((0..CHANNELS.min(count)).map(share)).await?;
+    Ok(())
 }
 
 /// A routing key spells the delay in binary. Each level takes a message whose bit is set into its

@@ -1,16 +1,19 @@
-//! Starts the broker that all runs share, and gives each run a vhost and a sidecar of its own.
+//! Starts the brokers that all runs share, and gives each run a vhost and a sidecar of its own.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
+use tokio::sync::OnceCell;
 use xdelay::amqp::methods;
 use xdelay::broker::{Connection, Endpoint, TlsFiles};
 
 use crate::contender::{Contender, SINK, target};
-use crate::support::{Broker, Database, Postgres, Sidecar, Vhost, free_port, scratch_dir};
+use crate::support::{
+    Broker, BrokerSetup, Database, Postgres, Sidecar, Vhost, can_load_shim, free_port, scratch_dir,
+};
 use crate::workloads::Row;
 
 const PLUGIN: &str = "rabbitmq_delayed_message_exchange";
@@ -50,13 +53,20 @@ pub struct Options {
 }
 
 pub struct Environment {
-    pub broker: Broker,
+    without_shim: Node,
+    /// The shim has a broker of its own, because it sees every publish there, and because the
+    /// plugin has the same exchange type. That broker starts when a contender first needs it.
+    with_shim: OnceCell<Node>,
     pub postgres: Option<Postgres>,
     options: Options,
-    tls_port: u16,
     certificate: PathBuf,
     key: PathBuf,
     _folder: TempDir,
+}
+
+pub struct Node {
+    pub broker: Broker,
+    tls_port: u16,
 }
 
 /// An address says where a client connects.
@@ -80,45 +90,50 @@ impl Environment {
         let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
         fs::write(&certificate, identity.cert.pem())?;
         fs::write(&key, identity.signing_key.serialize_pem())?;
-        let tls_port = free_port();
-        let mut broker = Broker::private().config(&format!(
-            "listeners.ssl.1 = 127.0.0.1:{tls_port}\n\
-             ssl_options.certfile = {}\n\
-             ssl_options.keyfile = {}\n\
-             log.console.level = warning",
-            certificate.display(),
-            key.display(),
-        ));
+        let mut setup = Broker::private();
         if let Some(folder) = &options.plugin_dir {
             let folder = folder.canonicalize().context("cannot use --plugin-dir")?;
-            broker = broker.plugin_from(&folder, PLUGIN);
+            setup = setup.plugin_from(&folder, PLUGIN);
         }
         Ok(Self {
-            broker: broker.start().await,
+            without_shim: Node::start(setup, &certificate, &key).await,
+            with_shim: OnceCell::new(),
             postgres: match options.postgres {
                 true => Some(Postgres::start(POSTGRES_CONFIG).await),
                 false => None,
             },
             options,
-            tls_port,
             certificate,
             key,
             _folder: folder,
         })
     }
 
+    /// Returns the node that a contender runs on.
+    pub async fn node(&self, contender: Contender) -> &Node {
+        let start = || Node::start(Broker::private().shim(), &self.certificate, &self.key);
+        match contender.needs_shim() {
+            true => self.with_shim.get_or_init(start).await,
+            false => &self.without_shim,
+        }
+    }
+
     pub fn admits(&self, contender: Contender) -> bool {
         let has_plugin = self.options.plugin_dir.is_some() || self.options.plugin_url.is_some();
-        contender != Contender::Plugin || has_plugin
+        match contender {
+            Contender::Plugin => has_plugin,
+            _ => !contender.needs_shim() || can_load_shim(),
+        }
     }
 
     pub async fn prepare_run(&self, row: &Row, contender: Contender) -> Result<RunSetup> {
-        let vhost = self.broker.vhost().await;
+        let node = self.node(contender).await;
+        let vhost = node.broker.vhost().await;
         let url = |port| match row.tls {
             true => vhost.via(port).url().replacen("amqp", "amqps", 1),
             false => vhost.via(port).url(),
         };
-        let broker_url = url(if row.tls { self.tls_port } else { vhost.port });
+        let broker_url = url(if row.tls { node.tls_port } else { vhost.port });
         let gateway_port = free_port();
         let (mut sidecar, mut database) = (None, None);
         if contender.is_xdelay() {
@@ -165,6 +180,7 @@ impl Environment {
         contender: Contender,
     ) -> Result<()> {
         drop(run_setup.sidecar);
+        let broker = &self.node(contender).await.broker;
         if let (Some(postgres), Some(Database { name, .. })) = (&self.postgres, run_setup.database)
         {
             let remove = format!("DROP DATABASE {name} WITH (FORCE)");
@@ -177,13 +193,29 @@ impl Environment {
             }
             channel.call(methods::delete_queue(SINK)).await?;
         } else if contender == Contender::Plugin && row.delay.is_far() {
-            self.broker.ctl(&["eval", EMPTY_PLUGIN]).await;
+            broker.ctl(&["eval", EMPTY_PLUGIN]).await;
         }
         run_setup.vhost.delete().await;
         // Without a sync, what this run left in the page cache would be written during the next
         // run's fsyncs.
-        rustix::fs::syncfs(fs::File::open(self.broker.dir())?)?;
+        rustix::fs::syncfs(fs::File::open(broker.dir())?)?;
         Ok(())
+    }
+}
+
+impl Node {
+    async fn start(setup: BrokerSetup, certificate: &Path, key: &Path) -> Self {
+        let tls_port = free_port();
+        let setup = setup.config(&format!(
+            "listeners.ssl.1 = 127.0.0.1:{tls_port}\n\
+             ssl_options.certfile = {}\n\
+             ssl_options.keyfile = {}\n\
+             log.console.level = warning",
+            certificate.display(),
+            key.display(),
+        ));
+        let broker = setup.start().await;
+        Self { broker, tls_port }
     }
 }
 

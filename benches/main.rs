@@ -1,4 +1,4 @@
-//! The benchmark compares xdelay with the other ways to delay a message, on one broker.
+//! The benchmark compares xdelay with the other ways to delay a message, on one machine.
 //!
 //! `scripts/bench` builds and runs it. `docs/performance.md` has the method and the figures.
 
@@ -11,6 +11,7 @@ mod plot;
 mod publisher;
 mod report;
 mod resource_usage;
+mod routing;
 mod single_run;
 mod store_alone;
 #[path = "../tests/support/mod.rs"]

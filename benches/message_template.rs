@@ -9,7 +9,8 @@ use xdelay::amqp::{Properties, Property, Publish, Value};
 use xdelay::broker::Channel;
 use xdelay::names::INTAKE;
 
-use crate::contender::{Contender, KEY, LADDER_LEVELS, WAITING, ladder_level, target};
+use crate::contender::{Contender, LADDER_LEVELS, WAITING, ladder_level, target};
+use crate::routing::{KEY, Routing};
 use crate::workloads::{Delay, FollowUp, Row};
 
 /// These placeholders stand in the encoded properties for the values that differ from message to
@@ -51,7 +52,7 @@ pub fn read(body: &[u8]) -> Option<(u64, u64)> {
 
 impl MessageTemplate {
     pub fn new(contender: Contender, row: &Row, instant_ms: u64) -> Self {
-        let exchange = target(0);
+        let exchange = target(row.first_target);
         let mut properties = Properties::default();
         properties.set(Property::DeliveryMode, &[2]);
         let headers = &mut properties.headers;
@@ -131,9 +132,9 @@ impl MessageTemplate {
         if self.contender == Contender::Ladder {
             delay_ms = delay_ms.next_multiple_of(1000).max(1000);
             self.address_ladder(delay_ms / 1000);
-        } else if self.row.fresh_keys {
+        } else if self.row.routing != Routing::OneKey {
             self.key.clear();
-            let _ = write!(self.key, "{KEY}.{number}");
+            self.row.routing.write_key(number, &mut self.key);
         } else if self.row.targets > 1 && self.contender != Contender::Intake {
             self.exchange = target(number % self.row.targets);
         }

@@ -15,11 +15,12 @@ use tokio::time::sleep;
 use xdelay::clock;
 
 use crate::consumer::Consumer;
-use crate::contender::{Contender, KEY, target};
+use crate::contender::{Contender, target};
 use crate::environment::{Address, Environment};
 use crate::message_template::MessageTemplate;
 use crate::publisher::Publishers;
 use crate::resource_usage::Process;
+use crate::routing::KEY;
 use crate::support::{Sidecar, scratch_dir};
 use crate::workloads::{Delay, FollowUp, Row};
 

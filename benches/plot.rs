@@ -11,8 +11,8 @@ const BOTTOM: f64 = 320.0;
 /// Both axes are logarithmic, and have one of these labels for each power of ten.
 const PERCENTILES: [&str; 5] = ["0", "90%", "99%", "99.9%", "99.99%"];
 const TIMES: [&str; 7] = ["0.1 ms", "1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"];
-const COLOURS: [&str; 6] = [
-    "#0072b2", "#56b4e9", "#d55e00", "#000000", "#cc79a7", "#e69f00",
+const COLOURS: [&str; 7] = [
+    "#0072b2", "#009e73", "#56b4e9", "#d55e00", "#000000", "#cc79a7", "#e69f00",
 ];
 
 /// Draws one line for each contender, over all its runs.

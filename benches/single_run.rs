@@ -46,13 +46,11 @@ pub async fn run(environment: &Environment, row: &Row, contender: Contender) -> 
 
     let sidecar = trial.run_setup.sidecar.as_ref();
     let postgres = sidecar.and(environment.postgres.as_ref());
+    let broker = &environment.node(contender).await.broker;
     let processes = [
         sidecar.map(|it| (Figure::SidecarCpu, Process(it.process.id()))),
         postgres.map(|it| (Figure::DatabaseCpu, Process(it.process().id()))),
-        Some((
-            Figure::BrokerCpu,
-            Process(environment.broker.process().id()),
-        )),
+        Some((Figure::BrokerCpu, Process(broker.process().id()))),
         Some((Figure::ClientCpu, Process(std::process::id()))),
     ];
     let publishers = Publishers::connect(&trial.run_setup.address, row).await?;
@@ -93,33 +91,34 @@ pub async fn run(environment: &Environment, row: &Row, contender: Contender) -> 
 }
 
 impl Trial<'_> {
-    /// Publishes the backlog through the gateway, which is the quickest way in, to the same target
-    /// as the run's own messages.
+    /// Publishes the backlog through the gateway, which is the quickest way in.
     async fn fill(&mut self) -> Result<()> {
         let (row, gateway) = (self.row.filling(), &self.run_setup.gateway);
         let connection = gateway.connect().await?;
-        Contender::Gateway.declare(&connection, &row).await?;
+        match self.contender {
+            Contender::Shim => {
+                let to_broker = self.run_setup.address.connect().await?;
+                Contender::Shim.declare(&to_broker, &row).await?;
+            }
+            _ => Contender::Gateway.declare(&connection, &row).await?,
+        }
         let template = MessageTemplate::new(Contender::Gateway, &row, self.far_instant_ms);
         let publishers = Publishers::connect(gateway, &row).await?;
         publishers.publish(template, identity).await?;
+        await_pending(self.run_setup.sidecar.as_ref(), row.messages).await;
         Ok(())
     }
 
-    /// Times messages until they are confirmed. Messages to the intake are timed until they are in
-    /// the store.
+    /// Times messages until they are confirmed. Messages to the shim or the intake are timed until
+    /// they are in the store.
     async fn accept(&mut self, publishers: Publishers) -> Result<u64> {
         let template = MessageTemplate::new(self.contender, self.row, self.far_instant_ms);
         let sidecar = self.run_setup.sidecar.as_ref();
         let before = pending(sidecar).await;
         let started = Instant::now();
         let Published { messages, .. } = publishers.publish(template, identity).await?;
-        if self.contender == Contender::Intake {
-            within("the intake to be stored", async {
-                while pending(sidecar).await < before + messages {
-                    sleep(Duration::from_millis(20)).await;
-                }
-            })
-            .await;
+        if matches!(self.contender, Contender::Shim | Contender::Intake) {
+            await_pending(sidecar, before + messages).await;
         }
         self.outcome.rate(Figure::Rate, messages, started.elapsed());
         if sidecar.is_some() {
@@ -229,6 +228,15 @@ async fn pending(sidecar: Option<&Sidecar>) -> u64 {
         Some(sidecar) => sidecar.metric("xdelay_pending_messages").await as u64,
         None => 0,
     }
+}
+
+async fn await_pending(sidecar: Option<&Sidecar>, count: u64) {
+    within("the messages to be stored", async {
+        while pending(sidecar).await < count {
+            sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await;
 }
 
 fn span(from_us: u64, to_us: u64) -> Duration {

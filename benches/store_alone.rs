@@ -12,9 +12,10 @@ use xdelay::store::local::Local;
 use xdelay::store::{Backend, Command, Record};
 use xdelay::telemetry::Metrics;
 
-use crate::contender::{Contender, KEY, target};
+use crate::contender::{Contender, target};
 use crate::message_template::{MessageTemplate, now_us};
 use crate::report::{Figure, Outcome};
+use crate::routing::KEY;
 use crate::support::scratch_dir;
 use crate::workloads::Row;
 

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use crate::contender::Contender::{self, *};
+use crate::routing::Routing;
 
 const HOUR_MS: u64 = 3_600_000;
 const SECONDS: Delay = Delay::Near(1000..3000);
@@ -15,7 +16,7 @@ const WEEK: Delay = Delay::Far(HOUR_MS..169 * HOUR_MS);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Delay {
-    /// The message is an ordinary publish to an ordinary exchange.
+    /// The message asks for no delay. Its exchange is an ordinary one, except with the shim.
     None,
     /// The delay is drawn evenly from this range of milliseconds, and the run waits for the
     /// messages to arrive.
@@ -74,9 +75,9 @@ pub struct Row {
     pub body_bytes: usize,
     pub headers: usize,
     pub targets: u64,
-    /// If this field is true, the target is a topic exchange and each message has a new routing
-    /// key.
-    pub fresh_keys: bool,
+    /// The targets are numbered, and this is the number of the first.
+    pub first_target: u64,
+    pub routing: Routing,
     pub tls: bool,
     pub slow_fsync: bool,
     pub follow_up: FollowUp,
@@ -85,7 +86,7 @@ pub struct Row {
 const BASE: Row = Row {
     name: "",
     about: "",
-    contenders: &[Gateway, Plugin, Broker],
+    contenders: &[Gateway, Shim, Plugin, Broker],
     messages: 100_000,
     seconds: 60.0,
     backlog: 0,
@@ -97,7 +98,8 @@ const BASE: Row = Row {
     body_bytes: 256,
     headers: 0,
     targets: 1,
-    fresh_keys: false,
+    first_target: 0,
+    routing: Routing::OneKey,
     tls: false,
     slow_fsync: false,
     follow_up: FollowUp::Nothing,
@@ -125,6 +127,13 @@ const DEEP: Row = Row {
     ..ACCEPT
 };
 
+const UNDELAYED: Row = Row {
+    contenders: &[Shim, Ordinary, Broker],
+    messages: 150_000,
+    delay: Delay::None,
+    ..BASE
+};
+
 /// Each line is a name, a description, and what differs from the row named at its end.
 macro_rules! rows {
     ($($name:literal, $about:literal, { $($field:ident: $value:expr,)* ..$base:ident };)*) => {
@@ -135,28 +144,36 @@ macro_rules! rows {
 const MAIN: &[Row] = rows! {
     "store", "the store alone, due over a day",
         { contenders: &[Store], messages: 1_000_000, delay: DAY, ..BASE };
-    "intake", "the intake beside a quorum queue with a consumer, due over a day",
-        { contenders: &[Intake, QuorumConsumed], delay: DAY, ..ACCEPT };
+    "intake", "the shim and the intake beside a quorum queue with a consumer, due over a day",
+        { contenders: &[Shim, Intake, QuorumConsumed], delay: DAY, ..ACCEPT };
     "accept", "accepting with 1,000 unconfirmed, due over a week",
-        { contenders: &[Gateway, Intake, Plugin, Broker, Quorum, Ttl, Ladder], ..ACCEPT };
+        { contenders: &[Gateway, Shim, Intake, Plugin, Broker, Quorum, Ttl, Ladder], ..ACCEPT };
     "accept-single", "accepting one at a time",
-        { contenders: &[Gateway, Intake, Plugin, Quorum], window: 1, seconds: 2.0, ..ACCEPT };
+        { contenders: &[Gateway, Shim, Intake, Plugin, Quorum], window: 1, seconds: 2.0, ..ACCEPT };
     "end-to-end", "flat out from publisher to consumer, delays of 1 to 3 s",
-        { contenders: &[Gateway, Intake, Plugin, Broker, Ttl, Ladder], messages: 300_000, delay: SECONDS, ..BASE };
+        { contenders: &[Gateway, Shim, Intake, Plugin, Broker, Ttl, Ladder], messages: 300_000, delay: SECONDS, ..BASE };
     "end-to-end-short", "the same with delays of 50 to 150 ms",
-        { contenders: &[Gateway, Intake, Plugin, Broker], ..BASE };
+        { contenders: &[Gateway, Shim, Intake, Plugin, Broker], ..BASE };
     "lateness-2k", "2,000 a second, delays of 1 to 3 s",
-        { contenders: &[Gateway, Intake, Plugin, Broker], rate: Some(2000.0), ..PACED };
+        { contenders: &[Gateway, Shim, Intake, Plugin, Broker], rate: Some(2000.0), ..PACED };
     "lateness-5k", "5,000 a second, delays of 1 to 3 s",
-        { contenders: &[Gateway, Plugin, Broker], rate: Some(5000.0), ..PACED };
+        { contenders: &[Gateway, Shim, Plugin, Broker], rate: Some(5000.0), ..PACED };
     "lateness", "10,000 a second, delays of 1 to 3 s",
-        { contenders: &[Gateway, Intake, Plugin, Broker, Ttl, Ladder], rate: Some(10_000.0), ..PACED };
+        { contenders: &[Gateway, Shim, Intake, Plugin, Broker, Ttl, Ladder], rate: Some(10_000.0), ..PACED };
     "burst", "all due at one instant",
         { contenders: &[Gateway, Broker], messages: 1_000_000, seconds: 8.0, delay: Delay::Burst, ..BASE };
     "undelayed", "ordinary messages, flat out",
-        { contenders: &[Gateway, Broker], messages: 150_000, delay: Delay::None, ..BASE };
+        { contenders: &[Gateway, Broker], ..UNDELAYED };
     "undelayed-paced", "ordinary messages, 500 a second",
         { contenders: &[Gateway, Broker], seconds: 3.0, rate: Some(500.0), delay: Delay::None, ..BASE };
+};
+
+const SHIM: &[Row] = rows! {
+    "shim-direct", "ordinary messages, direct routing by one binding", { ..UNDELAYED };
+    "shim-direct-10k", "ordinary messages, direct routing by 10,000 bindings",
+        { routing: Routing::ManyKeys, ..UNDELAYED };
+    "shim-topic-10k", "ordinary messages, topic routing by 10,000 bindings, half with wildcards",
+        { routing: Routing::ManyTopics, ..UNDELAYED };
 };
 
 const LARGE: &[Row] = rows! {
@@ -178,7 +195,7 @@ const WIDE: &[Row] = rows! {
         { connections: 1000, window: 1, messages: 50_000, ..BASE };
     "reconnecting", "a connection for each message, eight at a time",
         { style: Style::Reconnecting, connections: 8, window: 1, messages: 2000, ..BASE };
-    "keys", "a new routing key for each message, on a topic exchange", { fresh_keys: true, ..BASE };
+    "keys", "a new routing key for each message, on a topic exchange", { routing: Routing::FreshKeys, ..BASE };
     "cancels", "an id on each message, and nine in ten cancelled",
         { contenders: &[Gateway], messages: 300_000, seconds: 8.0, delay: Delay::Burst, follow_up: FollowUp::Cancel, ..BASE };
     "transactions", "transactions of ten messages",
@@ -188,7 +205,12 @@ const WIDE: &[Row] = rows! {
     "targets", "10,000 target exchanges", { targets: 10_000, ..BASE };
 };
 
-const GROUPS: [(&str, &[Row]); 3] = [("main", MAIN), ("large", LARGE), ("wide", WIDE)];
+const GROUPS: [(&str, &[Row]); 4] = [
+    ("main", MAIN),
+    ("shim", SHIM),
+    ("large", LARGE),
+    ("wide", WIDE),
+];
 
 impl Delay {
     pub fn is_far(&self) -> bool {
@@ -197,9 +219,16 @@ impl Delay {
 }
 
 impl Row {
-    /// Returns the workload that puts this row's backlog in place.
+    /// Returns the workload that puts this row's backlog in place. The backlog shares the row's
+    /// target, unless that may be an ordinary exchange.
     pub fn filling(&self) -> Self {
+        let (first_target, routing) = match self.delay {
+            Delay::None => (self.targets, Routing::OneKey),
+            _ => (0, self.routing),
+        };
         Self {
+            first_target,
+            routing,
             messages: self.backlog,
             seconds: f64::INFINITY,
             window: 4000,
