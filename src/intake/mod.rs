@@ -11,6 +11,7 @@ mod consumer_channels;
 mod interpreter;
 mod last_death;
 mod late_redelivery;
+mod majority_check;
 pub mod poison;
 mod policy_protection;
 mod queue_checks;

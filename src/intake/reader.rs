@@ -19,6 +19,7 @@ use super::acks::{AckAction, Acks};
 use super::arrival_stamps::{self, Stamps};
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
+use super::majority_check::MajorityCheck;
 use super::reconnect_state::Recovery;
 use super::request_order::ArrivalStamp;
 use super::shared_state::{VhostIntake, store_failed};
@@ -57,6 +58,9 @@ pub struct Consumer<'a> {
     stamps: Stamps,
     acks: Acks,
     ack_counter: AckCounter,
+    majority: MajorityCheck,
+    /// These arguments of an [`AckAction::WriteCounter`] wait for the majority check.
+    next_counter: Option<(u64, bool)>,
     counter_write: Option<StoreFuture<Vec<Outcome>>>,
     /// This many messages that expired before the start are still to come. They are read first, or
     /// a cancel would overtake its message.
@@ -126,6 +130,8 @@ impl<'a> Consumer<'a> {
             stamps,
             acks: Acks::new(now, store.is_shared(), has_earlier, expected),
             ack_counter,
+            majority: MajorityCheck::open(connection).await?,
+            next_counter: None,
             counter_write: None,
             expired_left: if skips_expired { 0 } else { expired.messages },
             expired_at: now,
@@ -192,6 +198,11 @@ impl<'a> Consumer<'a> {
                 Ok(()) = outages.changed() => self.subscribe()?,
                 Some(()) = OptionFuture::from(self.linger_until.map(sleep_until)) => self.linger_until = None,
                 Some(()) = OptionFuture::from(self.acks.wake_at().map(sleep_until)) => {}
+                passed = self.majority.pass(), if self.next_counter.is_some() => {
+                    passed?;
+                    let write = |(covered, ends_earlier)| self.ack_counter.update(covered, ends_earlier);
+                    self.counter_write = self.next_counter.take().map(write);
+                }
                 Some(outcome) = OptionFuture::from(self.counter_write.as_mut()) => {
                     self.counter_write = None;
                     outcome.map_err(store_failed)?;
@@ -228,8 +239,10 @@ impl<'a> Consumer<'a> {
         self.acks.finish();
         loop {
             match self.run_ack_actions() {
-                Some(true) => return self.ack_counter.remove().await.map_err(store_failed),
-                Some(false) => return Ok(()),
+                Some(true) if self.majority.passes_now().await => {
+                    return self.ack_counter.remove().await.map_err(store_failed);
+                }
+                Some(_) => return Ok(()),
                 None => {
                     let input = self.channels.next().await?;
                     self.on_reply(input);
@@ -264,7 +277,7 @@ impl<'a> Consumer<'a> {
                 AckAction::WriteCounter {
                     covered,
                     ends_earlier,
-                } => self.counter_write = Some(self.ack_counter.update(covered, ends_earlier)),
+                } => self.next_counter = Some((covered, ends_earlier)),
                 AckAction::End { has_all_acks } => return Some(has_all_acks),
             }
         }

@@ -5,8 +5,9 @@
 //! reader's [ack counter](super::ack_counter) covers the message's delivery tag.
 //!
 //! The counter advances in rounds. A round waits briefly, asks the queues for their depths, which
-//! they report only after processing the acks, and then writes the counter. The counters of earlier
-//! readers are removed when no more redeliveries come.
+//! they report only after processing the acks, and then writes the counter, for which the caller
+//! awaits a [majority check](super::majority_check). The counters of earlier readers are removed
+//! when no more redeliveries come.
 //!
 //! If a crash of the channel loses an ack, its messages are stored twice, unless [`repeats`] can
 //! prove the loss. An ack whose loss could not be proved waits for a ping to show that the channel

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 
 use super::{fields, named};
@@ -326,4 +327,29 @@ async fn a_message_whose_ack_was_lost_is_not_called_cancelled_until_it_has_come_
         rig.assert_idle().await;
         rig.await_pending(0).await;
     }
+}
+
+/// The queues of a node that is cut off still take acks and report their depths.
+#[tokio::test]
+async fn a_message_whose_ack_no_majority_has_is_not_called_cancelled() {
+    let broker = Broker::shared().await;
+    let vhost = broker.vhost().await;
+    let proxy = Proxy::to(vhost.port).await;
+    let mut rig = Rig::start(&vhost, Sidecar::on(&vhost.via(proxy.port))).await;
+    rig.assert_idle().await;
+    proxy.hold_requests();
+    rig.schedule([named("unacked", HOUR_MS)]).await;
+    let queues = [INTAKE, "x-delayed.owner.alive"];
+    join_all(queues.map(|it| broker.take_majority(&vhost.name, it))).await;
+    proxy.restore();
+
+    let cancel = async || {
+        let response = rig.sidecar.api("DELETE", "messages?id=unacked", None);
+        response.await.status
+    };
+    assert_eq!(cancel().await, 409);
+    join_all(queues.map(|it| broker.restore_majority(&vhost.name, it))).await;
+    eventually("the cancel to succeed", async || cancel().await == 200).await;
+    rig.assert_idle().await;
+    rig.await_pending(0).await;
 }
