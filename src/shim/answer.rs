@@ -22,6 +22,33 @@ pub struct Answer {
     pub unwritable: Vec<Target>,
     /// An audit counts the running nodes on which the shim is not enabled.
     pub nodes_without_shim: i64,
+    /// A question for types gets only this list, in the order of its exchanges.
+    pub types: Vec<ExchangeType>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExchangeType {
+    Shim,
+    /// The exchange has the shim's type, but the sidecar's user may not write to it.
+    Unwritable,
+    /// The exchange is an ordinary one, or the old plugin's.
+    Other,
+    Missing,
+}
+
+impl ExchangeType {
+    pub fn is_shim(self) -> bool {
+        matches!(self, Self::Shim | Self::Unwritable)
+    }
+
+    fn read(value: &Value<'_>) -> Self {
+        match value.as_str() {
+            Some("shim") => Self::Shim,
+            Some("unwritable") => Self::Unwritable,
+            Some("missing") => Self::Missing,
+            _ => Self::Other,
+        }
+    }
 }
 
 impl Answer {
@@ -40,6 +67,7 @@ impl Answer {
                 .get_exact("nodes-without-shim")
                 .and_then(Value::as_integer)
                 .unwrap_or(0),
+            types: list("types").iter().map(ExchangeType::read).collect(),
             ..Self::default()
         };
         for entry in queues.iter().filter_map(Value::as_table) {

@@ -4,15 +4,18 @@
 //! is no publish, so a broker alarm cannot keep the sidecar from the queues that it has to drain.
 //! The shim puts its answer into that queue before the broker confirms the declare.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
-use super::answer::Answer;
+use super::answer::{Answer, ExchangeType};
 use crate::amqp::{Table, Value, methods};
 use crate::broker::{BrokerError, Channel, ChannelEvent, Connection};
 use crate::names;
 
 const POLL: &str = "x-delayed-poll";
 const AUDIT: &str = "x-delayed-audit";
+const TYPES: &str = "x-delayed-types";
 
 pub struct Session {
     channel: Channel,
@@ -42,6 +45,24 @@ impl Session {
         let no_counts = Table::default();
         self.ask(methods::table([(AUDIT, Value::table(&no_counts))]))
             .await
+    }
+
+    /// Returns the types of these exchanges in the session's vhost, or none if the broker has no
+    /// shim. The names have to fit one frame, with two more bytes each.
+    pub async fn exchange_types(
+        &mut self,
+        names: &[Arc<str>],
+    ) -> Result<Vec<ExchangeType>, BrokerError> {
+        let fields = names
+            .iter()
+            .map(|it| (it.as_bytes(), Value::new(b'V', b"")));
+        let names = Table(fields.collect());
+        let answer = self.ask(methods::table([(TYPES, Value::table(&names))]));
+        Ok(answer.await?.unwrap_or_default().types)
+    }
+
+    pub fn frame_max(&self) -> usize {
+        self.channel.connection.negotiated.frame_max
     }
 
     async fn ask(&mut self, arguments: Bytes) -> Result<Option<Answer>, BrokerError> {

@@ -5,22 +5,37 @@
 %%   queues   The shim's queues in the vhosts where the sidecar's user may read them
 %%   closed   The other vhosts in which messages wait and nobody reads them
 %%
+%% The gateway asks for `types` instead, which has the type of each exchange that it names.
+%%
 %% The functions run in the polling channel's process, so a slow one holds up nobody else.
 -module(xdelay_shim_poll).
 -export([answer/4, count/1, set_counts/2, on_new_queue/0]).
 
 -spec answer(rabbit_amqqueue:name(), binary(), rabbit_framing:amqp_table(), rabbit_types:user()) -> term().
-answer({resource, VHost, _, Name} = ReplyQueue, Kind, Counts, User) ->
+answer({resource, VHost, _, _} = ReplyQueue, <<"types">>, Names, User) ->
+    true = xdelay_shim_channel:may(User, read, ReplyQueue),
+    Types = [{longstr, type({resource, VHost, exchange, Name}, User)} || {Name, _, _} <- Names],
+    reply(ReplyQueue, [{<<"types">>, array, Types}]);
+answer(ReplyQueue, Kind, Counts, User) ->
     {Open, Listing} = listing(ReplyQueue, User),
     Nodes = xdelay_shim:nodes(),
     [erpc:multicast(Nodes, xdelay_shim_poll, set_counts, [Of, Table]) || {Of, table, Table} <- Counts,
                                                                          lists:member(Of, Open)],
     Clocks = [{table, Clock} || {ok, Clock} <- erpc:multicall(Nodes, xdelay_shim_notes, clock, [], 200)],
     Audit = [Field || Kind =:= <<"audit">>, Field <- audit(Open, User)],
-    Body = rabbit_binary_generator:generate_table([{<<"clocks">>, array, Clocks} | Listing ++ Audit]),
+    reply(ReplyQueue, [{<<"clocks">>, array, Clocks} | Listing ++ Audit]).
+
+reply({resource, VHost, _, Name}, Table) ->
+    Body = rabbit_binary_generator:generate_table(Table),
     Default = {resource, VHost, exchange, <<>>},
     {ok, Message} = mc_amqpl:message(Default, Name, rabbit_basic:build_content(rabbit_basic:properties([]), Body)),
     rabbit_queue_type:publish_at_most_once(Default, Message).
+
+type(X, User) ->
+    case xdelay_shim_exchange:is_delayed(X) andalso xdelay_shim:has_type() of
+        true -> case xdelay_shim_channel:may(User, write, X) of true -> <<"shim">>; false -> <<"unwritable">> end;
+        false -> case rabbit_exchange:exists(X) of true -> <<"other">>; false -> <<"missing">> end
+    end.
 
 %% An audit is for `xdelay doctor`, and checks a permission for each delayed exchange.
 audit(Open, User) ->
