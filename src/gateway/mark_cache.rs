@@ -16,6 +16,13 @@ pub trait MarkLookup: Send + Sync {
     /// Returns true if the store has a mark for the exchange.
     fn is_marked(&self, target: &Target) -> bool;
 
+    /// Returns true if the exchange is known to have the shim's type, and xdelay's user may release
+    /// to it.
+    fn is_shim_exchange(&self, target: &Target) -> bool;
+
+    /// Returns true while xdelay reads the requests that the shim took in the vhost during an outage.
+    fn has_shim_backlog(&self, vhost: &str) -> bool;
+
     /// Returns true if an exchange that has no mark must be looked up on the broker before a frame
     /// for it is forwarded.
     fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool;
@@ -31,12 +38,20 @@ pub enum LookupReason {
     Bind,
 }
 
+/// The gateway holds the publishes that ask for a delay on such an exchange.
+#[derive(Clone, Debug)]
+pub struct DelayedExchange {
+    pub target: Target,
+    /// An exchange that has no mark, and that matches no pattern, has the shim's type.
+    pub is_marked: bool,
+}
+
 /// Each connection has its own cache, so that a publish takes no lock.
 pub struct MarkCache {
     pub vhost: Arc<str>,
     patterns: Arc<GlobSet>,
     lookup: Arc<dyn MarkLookup>,
-    cached: HashMap<Box<[u8]>, Option<Target>>,
+    cached: HashMap<Box<[u8]>, Option<DelayedExchange>>,
 }
 
 impl MarkCache {
@@ -49,20 +64,32 @@ impl MarkCache {
         }
     }
 
-    /// Returns the exchange as a target if it is a delayed exchange.
-    pub fn delayed_target(&mut self, exchange: &[u8]) -> Option<Target> {
+    /// Returns the exchange as a target if it has a mark or matches a pattern.
+    pub fn marked_target(&mut self, exchange: &[u8]) -> Option<Target> {
+        let delayed = self.delayed_exchange(exchange)?;
+        delayed.is_marked.then_some(delayed.target)
+    }
+
+    pub fn delayed_exchange(&mut self, exchange: &[u8]) -> Option<DelayedExchange> {
         if let Some(known) = self.cached.get(exchange) {
             return known.clone();
         }
         if self.cached.len() >= CACHED_MAX {
             self.clear();
         }
-        let target = self
-            .target(exchange)
-            .filter(|_| may_be_delayed(exchange))
-            .filter(|it| self.patterns.is_match(&*it.exchange) || self.lookup.is_marked(it));
-        self.cached.insert(exchange.into(), target.clone());
-        target
+        let target = self.target(exchange).filter(|_| may_be_delayed(exchange));
+        let delayed = target.and_then(|target| {
+            let is_marked =
+                self.patterns.is_match(&*target.exchange) || self.lookup.is_marked(&target);
+            (is_marked || self.lookup.is_shim_exchange(&target))
+                .then_some(DelayedExchange { target, is_marked })
+        });
+        self.cached.insert(exchange.into(), delayed.clone());
+        delayed
+    }
+
+    pub fn has_shim_backlog(&self) -> bool {
+        self.lookup.has_shim_backlog(&self.vhost)
     }
 
     /// Returns the exchange as a target if it may be a delayed exchange although it has no mark.
@@ -78,7 +105,7 @@ impl MarkCache {
         Some(Target::new(self.vhost.clone(), exchange))
     }
 
-    /// Empties the cache. The session calls this when the store's marks have changed.
+    /// Empties the cache. The session calls this when the marks or the shim's answers change.
     pub fn clear(&mut self) {
         self.cached.clear();
     }

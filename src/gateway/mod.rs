@@ -1,8 +1,9 @@
 //! Serves an AMQP port that stands in for a broker with the delayed-message plugin.
 //!
 //! Each client gets a task, and a connection to the broker with the client's own credentials. On
-//! the broker a delayed exchange is an ordinary exchange, which has a mark there and another in the
-//! store. A publish to it with a delay goes to the store, and all else is forwarded as bytes.
+//! the broker a delayed exchange has the shim's type, or else is an ordinary exchange that has a
+//! mark there and another in the store. A publish to it with a delay goes to the store, and all
+//! else is forwarded as bytes.
 //!
 //! - [`session`] decides what happens to each frame. It is a state machine without I/O.
 //! - `io` accepts clients, connects them to the broker, and drives their sessions.

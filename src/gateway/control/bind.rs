@@ -159,7 +159,7 @@ impl Control {
         Ok(())
     }
 
-    fn has_front(&self, target: &Target) -> bool {
+    pub(super) fn has_front(&self, target: &Target) -> bool {
         self.has_configured_front(target) || self.config().has::<Front>(target)
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::error::TaskError;
+use super::mark_protocol::ExchangeKind;
 use super::plugin_check::TypeMismatch;
 use super::runner::TaskRunner;
 use crate::amqp::methods::{Declare, Delete, ExchangeMethod, ReplyCode};
@@ -13,6 +14,7 @@ use crate::gateway::mark_cache::may_be_delayed;
 use crate::gateway::plugin_constants::PLUGIN_TYPE;
 use crate::gateway::session::{ControlReply, TaskOutcome};
 use crate::message::Target;
+use crate::shim::answer::ExchangeType;
 use crate::store::AutoDelete;
 
 const ROUTING_TYPE: &str = "x-delayed-type";
@@ -39,6 +41,9 @@ impl TaskRunner<'_> {
         );
         match self.control.routing_type(target) {
             _ if declare.kind == PLUGIN_TYPE => {
+                if self.declare_with_shim(target, &declare, is_listed).await? {
+                    return Ok(TaskOutcome::Changed);
+                }
                 let declare = async {
                     let kind = self.declare_delayed(target, &declare, is_listed).await?;
                     let flag = declare.auto_delete.then_some(AutoDelete);
@@ -62,7 +67,14 @@ impl TaskRunner<'_> {
                 };
                 protocol.declare_ordinary(&exchange, declare).await?;
             }
-            _ => return Ok(TaskOutcome::Forward),
+            // An exchange that matches a pattern may be declared either way.
+            _ if is_listed && self.control.shim_exchanges.has_shim_type(target).await => {
+                self.declare_as(&declare, PLUGIN_TYPE.as_bytes()).await?;
+            }
+            _ => {
+                self.control.shim_exchanges.forget(target);
+                return Ok(TaskOutcome::Forward);
+            }
         }
         Ok(TaskOutcome::Changed)
     }
@@ -76,13 +88,69 @@ impl TaskRunner<'_> {
             self.control.mark_protocol(target),
             self.live_exchange(target),
         );
-        let delete = async { Ok(self.change(ExchangeMethod::Delete(delete)).await?) };
-        if let Some(no_declares) = protocol.delete(&exchange, delete).await? {
+        let delete = async {
+            self.change(ExchangeMethod::Delete(delete)).await?;
+            self.control.shim_exchanges.forget(target);
+            Ok(())
+        };
+        let is_listed = self.control.delayed_exchanges.is_match(&*target.exchange);
+        if !is_listed && self.control.routing_type(target).is_none() {
+            delete.await?;
+        } else if let Some(no_declares) = protocol.delete(&exchange, delete).await? {
             self.control
                 .remove_front(target, (protocol, no_declares))
                 .await?;
         }
         Ok(TaskOutcome::Changed)
+    }
+
+    /// Declares the exchange with the shim's type. Returns false if it has to be an ordinary exchange
+    /// with a mark instead: because the broker has no shim, or because it is such an exchange already.
+    async fn declare_with_shim(
+        &self,
+        target: &Target,
+        declare: &Declare,
+        is_listed: bool,
+    ) -> Result<bool, TaskError> {
+        let (control, shim) = (self.control, &self.control.shim_exchanges);
+        if !may_be_delayed(&declare.name) || !shim.has_shim().await {
+            return Ok(false);
+        }
+        let is_marked = control.routing_type(target).is_some();
+        if (is_marked || is_listed)
+            && matches!(shim.ask(target).await, None | Some(ExchangeType::Other))
+        {
+            return Ok(false);
+        }
+        let (protocol, exchange) = (control.mark_protocol(target), self.live_exchange(target));
+        let declare = async { Ok(self.declare_as(declare, PLUGIN_TYPE.as_bytes()).await?) };
+        // An exchange with a front keeps its mark, so that a client's binds still go to the front. A
+        // second binding straight to the exchange would deliver each message twice.
+        let outcome = match is_marked && !control.has_front(target) {
+            true => protocol.declare_ordinary(&exchange, declare).await,
+            false => declare.await,
+        };
+        if let Err(TaskError::Refused(close)) = &outcome {
+            // The shim may have been disabled since the last poll.
+            let has_no_shim = close
+                .text
+                .ends_with(&format!("exchange type '{PLUGIN_TYPE}'"));
+            let has_other_type = !matches!(TypeMismatch::of(close), TypeMismatch::None);
+            if has_no_shim
+                || (has_other_type && protocol.look_up(&exchange).await? == ExchangeKind::Delayed)
+            {
+                return Ok(false);
+            }
+        }
+        outcome?;
+        if !shim
+            .last_answer(target)
+            .flatten()
+            .is_some_and(ExchangeType::is_shim)
+        {
+            shim.forget(target);
+        }
+        Ok(true)
     }
 
     /// Declares the exchange on the broker, and returns its routing type. The first declare decides

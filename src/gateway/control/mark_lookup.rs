@@ -14,6 +14,7 @@ use crate::broker::{BrokerError, Connection, DryRun, marks, topology};
 use crate::gateway::mark_cache::{LookupReason, MarkLookup};
 use crate::gateway::session::{ControlRequest, TaskOutcome};
 use crate::message::Target;
+use crate::shim::answer::ExchangeType;
 use crate::store::Mark;
 use crate::vhosts::VhostState;
 
@@ -58,6 +59,10 @@ impl TaskRunner<'_> {
         target: &Target,
         publish: Option<DryRun>,
     ) -> Result<TaskOutcome, TaskError> {
+        let control = self.control;
+        if control.shim_exchanges.has_shim_type(target).await || control.is_known_ordinary(target) {
+            return Ok(TaskOutcome::MarksAreCurrent);
+        }
         let mut exchange = self.live_exchange(target);
         if let Some(dry_run) = publish {
             exchange.existence_check = ExistenceCheck::DryRun(self, dry_run);
@@ -163,8 +168,23 @@ impl MarkLookup for Control {
         self.config().has::<Mark>(target)
     }
 
+    fn is_shim_exchange(&self, target: &Target) -> bool {
+        self.shim_exchanges.last_answer(target) == Some(Some(ExchangeType::Shim))
+    }
+
+    fn has_shim_backlog(&self, vhost: &str) -> bool {
+        self.context.shim.release_limits.of(vhost).is_some()
+    }
+
     fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool {
-        let context = &self.context;
+        let (context, is_publish) = (&self.context, reason == LookupReason::Publish);
+        match self.shim_exchanges.last_answer(target) {
+            // The connection's cache is out of date, and the lookup empties it.
+            Some(Some(ExchangeType::Shim)) => return is_publish,
+            Some(Some(ExchangeType::Unwritable)) => return false,
+            None if is_publish && context.shim.is_present() => return true,
+            _ => {}
+        }
         let unmarked_at = self.config().mark_removed_at(target);
         let has_all_marks = match context.vhost_states.state(&target.vhost) {
             Some(VhostState::Ready) => self.config().has_served(&target.vhost),
@@ -173,10 +193,10 @@ impl MarkLookup for Control {
         };
         // A bind skips the lookup when it safely can, because the broker logs an error for each
         // lookup, and binds to ordinary exchanges are frequent.
-        let is_needless = reason == LookupReason::Bind
+        let is_needless = !is_publish
             && has_all_marks
             && !(context.store.is_shared() && mark_protocol::is_recent(unmarked_at));
-        !is_needless && !self.mark_protocol(target).is_known_ordinary(unmarked_at)
+        !is_needless && !self.is_known_ordinary(target)
     }
 }
 
@@ -184,6 +204,11 @@ impl Control {
     /// Returns the routing type in the exchange's mark, or `None` if the exchange has no mark.
     pub(super) fn routing_type(&self, target: &Target) -> Option<Bytes> {
         Some(self.config().setting::<Mark>(target)?.routing_type)
+    }
+
+    fn is_known_ordinary(&self, target: &Target) -> bool {
+        let unmarked_at = self.config().mark_removed_at(target);
+        self.mark_protocol(target).is_known_ordinary(unmarked_at)
     }
 
     /// Waits until a client's vhost has xdelay's queues, and the store has the broker's marks.

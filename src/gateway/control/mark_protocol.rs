@@ -145,8 +145,8 @@ impl MarkProtocol {
         Ok(self.exclude_declares(declares_ended))
     }
 
-    /// Runs `declare`, whose success shows that the exchange is an ordinary one, and removes the
-    /// mark that an earlier exchange of that name has left.
+    /// Runs `declare`, whose success shows that the exchange is an ordinary one or the shim's, and
+    /// removes the mark that an earlier exchange of that name has left.
     pub async fn declare_ordinary<E: ExchangeAccess>(
         &self,
         exchange: &E,

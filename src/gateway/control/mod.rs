@@ -14,6 +14,7 @@ mod plugin_check;
 mod release_permission;
 mod runner;
 mod shared_state;
+mod shim_exchanges;
 
 pub use error::store_failed;
 pub use runner::{PendingRequest, TaskRunner};

@@ -1,6 +1,7 @@
-//! Checks whether an exchange on the broker still has the plugin's type.
+//! Checks whether an exchange on the broker has the plugin's type, which the shim has too.
 //!
-//! AMQP has no way to ask for an exchange's type, but the refusal of a declare names the type.
+//! AMQP has no way to ask for an exchange's type. The shim tells which exchanges are its own, and
+//! otherwise the refusal of a declare names the type.
 
 use std::time::Duration;
 
@@ -45,6 +46,9 @@ impl Control {
     /// returns false, which cannot make a message early. If the broker does not reply, the last
     /// result stands.
     pub async fn is_plugin_exchange(&self, target: &Target) -> bool {
+        if self.shim_exchanges.has_shim_type(target).await {
+            return true;
+        }
         let plugins = &self.caches.plugins;
         let last = plugins.get(target, Duration::MAX).unwrap_or(false);
         let ttl = if last {

@@ -9,6 +9,7 @@ use globset::GlobSet;
 use parking_lot::Mutex;
 
 use super::mark_protocol::MarkProtocol;
+use super::shim_exchanges::ShimExchanges;
 use crate::broker::{BrokerError, Channel, PermissionCache};
 use crate::context::Context;
 use crate::message::Target;
@@ -24,6 +25,7 @@ pub struct Control {
     /// These exchanges have a front in every vhost that a flag names.
     pub(super) fronts: Vec<String>,
     pub(super) caches: ControlCaches,
+    pub shim_exchanges: ShimExchanges,
 }
 
 /// These caches hold what the control tasks of all connections have learned from the broker.
@@ -51,6 +53,7 @@ impl Control {
         fronts: Vec<String>,
     ) -> Arc<Self> {
         Arc::new(Self {
+            shim_exchanges: ShimExchanges::new(context.clone()),
             context,
             delayed_exchanges,
             fronts,

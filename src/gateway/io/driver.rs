@@ -142,7 +142,10 @@ impl<'a> Driver<'a> {
         let mut health = context.store.health();
         // No frame waits for a change of the marks, so the driver checks for one after each read,
         // and is not woken by it.
-        let mut config_changes = context.store.config().subscribe();
+        let mut mark_changes = [
+            context.store.config().subscribe(),
+            self.gateway.control.shim_exchanges.subscribe(),
+        ];
         let stop = context.stop.child_token();
         let (evicted, abandoned_evicted) = (
             self.pre_login_evicted.clone(),
@@ -153,8 +156,9 @@ impl<'a> Driver<'a> {
             self.session.on_health(health.borrow_and_update().clone());
             let is_shutting_down = self.stage >= Stage::ShuttingDown;
             let mut marks_changed = || {
-                let changed = config_changes.has_changed().unwrap_or(false);
-                changed.then(|| config_changes.mark_unchanged()).is_some()
+                let all = mark_changes.iter_mut();
+                let changed = all.filter(|it| it.has_changed().unwrap_or(false));
+                changed.map(|it| it.mark_unchanged()).count() > 0
             };
             tokio::select! {
                 biased;

@@ -26,6 +26,9 @@ pub async fn run(context: Arc<Context>, listener: TcpListener, options: Options)
     let tasks = TaskTracker::new();
     let sweep = mark_sweep::run(gateway.control.clone());
     tasks.spawn(stop.clone().run_until_cancelled_owned(sweep));
+    let control = gateway.control.clone();
+    let refresh = async move { control.shim_exchanges.keep_refreshing().await };
+    tasks.spawn(stop.clone().run_until_cancelled_owned(refresh));
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         let (socket, peer) = match accepted {
             Ok(accepted) => accepted,

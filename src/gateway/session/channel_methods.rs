@@ -208,12 +208,18 @@ impl Channel {
         if !matches!(change, ExchangeMethod::Declare(_)) {
             connection.await_current_marks()?;
         }
-        let target = match makes_delayed {
-            true => connection.marks.target(change.exchange()),
-            false => connection.marks.delayed_target(change.exchange()),
+        let is_binding = matches!(change, ExchangeMethod::Bind(_) | ExchangeMethod::Unbind(_));
+        let (marks, exchange) = (&mut connection.marks, change.exchange());
+        let target = if makes_delayed {
+            marks.target(exchange)
+        } else if is_binding {
+            // The shim delays what comes by a binding, so its exchanges need no front.
+            marks.marked_target(exchange)
+        } else {
+            marks.delayed_exchange(exchange).map(|it| it.target)
         };
         let Some(target) = target else {
-            if let ExchangeMethod::Bind(_) | ExchangeMethod::Unbind(_) = change
+            if is_binding
                 && let Some(target) = connection
                     .marks
                     .target_to_look_up(change.exchange(), LookupReason::Bind)

@@ -1,6 +1,6 @@
 //! Forwards a message from the broker to the client, or intercepts it because it is early.
 //!
-//! A release negates `x-delay`. So a delivery that names a delayed exchange and still asks for a
+//! A release negates `x-delay`. So a delivery that names a marked exchange and still asks for a
 //! delay has bypassed the gateway. It is stored for its queue, and acked on the consumer's behalf.
 
 use bytes::Bytes;
@@ -82,7 +82,7 @@ impl Channel {
         else {
             return Ok(None);
         };
-        let Some(target) = connection.marks.delayed_target(delivery.exchange) else {
+        let Some(target) = connection.marks.marked_target(delivery.exchange) else {
             return Ok(None);
         };
         let Ok(mut properties) = Properties::parse(encoded) else {

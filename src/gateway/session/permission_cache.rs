@@ -81,7 +81,7 @@ impl Permissions {
             };
             // A key that is not UTF-8 would make the broker close the connection too early.
             str::from_utf8(publish.routing_key).ok()?;
-            marks.delayed_target(publish.exchange)?;
+            marks.delayed_exchange(publish.exchange)?;
             let properties =
                 Properties::parse(parse_content_header(header.payload()).ok()?.1).ok()?;
             let dry_run = DryRun::new(publish.exchange, publish.routing_key, &properties);

@@ -16,7 +16,7 @@ use crate::accept::{Ingress, Request};
 use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish};
 use crate::amqp::{header_fits, parse_content_header};
 use crate::broker::DryRun;
-use crate::gateway::mark_cache::{LookupReason, may_be_delayed};
+use crate::gateway::mark_cache::{DelayedExchange, LookupReason, may_be_delayed};
 use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, headers};
 
@@ -97,9 +97,9 @@ impl Channel {
         if publish.immediate || !may_be_delayed(publish.exchange) {
             return Ok(None);
         }
-        let target = connection.marks.delayed_target(publish.exchange);
+        let delayed = connection.marks.delayed_exchange(publish.exchange);
         let mut properties = match Properties::parse(encoded) {
-            Err(_) if target.is_none() => return Ok(None),
+            Err(_) if delayed.is_none() => return Ok(None),
             properties => properties?,
         };
         let action = RequestHeaders(&properties.headers)
@@ -111,10 +111,14 @@ impl Channel {
         {
             return Ok(None);
         }
-        let Some(target) = target else {
+        let has_id = action.as_ref().is_ok_and(|it| it.id().is_some());
+        let Some(DelayedExchange { target, is_marked }) = delayed else {
             connection.await_current_marks()?;
             let reason = LookupReason::Publish;
             let Some(target) = connection.marks.target_to_look_up(publish.exchange, reason) else {
+                if has_id {
+                    forward_id(connection);
+                }
                 return Ok(None);
             };
             // The lookup waits until the broker has processed the channel's earlier frames, because
@@ -125,6 +129,14 @@ impl Channel {
             return Err(Interrupt::run_task(task));
         };
         let action = action.map_err(Interrupt::precondition_failed)?;
+        if has_id && !is_marked && connection.has_forwarded_id {
+            forward_id(connection);
+            return Ok(None);
+        }
+        if has_id && connection.marks.has_shim_backlog() {
+            let task = ControlTask::AwaitShimBacklog(target.vhost);
+            return Err(Interrupt::run_task(task));
+        }
         // The broker drops what follows a publish that it refuses, so this one must not be stored
         // either. A fence for every forwarded publish would cost a round trip each, so only the
         // first to an exchange gets one. A transaction waits for all of them at its commit.
@@ -140,7 +152,8 @@ impl Channel {
         let encoded = changed.unwrap_or_else(|| header.share(encoded));
         let header_bytes = encoded.len();
         let routing_key = method.share(publish.routing_key);
-        let request = Request::new(Ingress::Gateway, target, routing_key, encoded);
+        let mut request = Request::new(Ingress::Gateway, target, routing_key, encoded);
+        request.envelope.is_from_shim = !is_marked;
         let entry = request
             .check(action, &properties)
             .map_err(Interrupt::precondition_failed)?;
@@ -218,4 +231,12 @@ impl Channel {
         self.free_buffered_bytes(connection);
         Ok(())
     }
+}
+
+/// Keeps a request for an id in order when it is forwarded, and so may reach the store through the
+/// shim. It waits until the earlier held publishes are durable. The connection's later requests for
+/// an id follow it through the shim, because a held one could overtake it.
+fn forward_id(connection: &mut ConnectionState) {
+    connection.defer_until_durable();
+    connection.has_forwarded_id = true;
 }

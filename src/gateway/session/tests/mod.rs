@@ -55,6 +55,14 @@ impl MarkLookup for OneMark {
         target.exchange.as_bytes() == DELAYED
     }
 
+    fn is_shim_exchange(&self, _: &Target) -> bool {
+        false
+    }
+
+    fn has_shim_backlog(&self, _: &str) -> bool {
+        false
+    }
+
     fn needs_lookup(&self, _: &Target, _: LookupReason) -> bool {
         false
     }
