@@ -22,7 +22,13 @@ start() ->
     {module, _} = code:ensure_loaded(xdelay_shim_exchange),
     has_message_interceptors() andalso rabbit_msg_interceptor:add([{xdelay_shim_notes, #{}}]),
     ok = rabbit_registry:register(channel_interceptor, <<"xdelay">>, xdelay_shim_channel),
-    ok = rabbit_registry:register(exchange, <<"x-delayed-message">>, xdelay_shim_exchange).
+    %% The broker starts two plugins in no fixed order. So the old plugin keeps the type for as long as it is
+    %% enabled, and only `xdelay migrate shim` takes the type from it.
+    case lists:keymember(rabbitmq_delayed_message_exchange, 1, application:loaded_applications()) of
+        true -> logger:warning("xdelay_shim leaves x-delayed-message to rabbitmq_delayed_message_exchange, which "
+                               "is enabled too. `xdelay migrate shim` changes them over");
+        false -> ok = rabbit_registry:register(exchange, <<"x-delayed-message">>, xdelay_shim_exchange)
+    end.
 
 -spec stop() -> ok.
 stop() ->

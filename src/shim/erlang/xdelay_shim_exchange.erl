@@ -4,7 +4,7 @@
 -behaviour(rabbit_exchange_type).
 -export([description/0, serialise_events/0, route/3, validate/1, validate_binding/2, create/2, delete/2,
          policy_changed/2, add_binding/3, remove_bindings/3, assert_args_equivalence/2, info/1, info/2]).
--export([route_now/3, is_delayed/1, is_request/2]).
+-export([is_delayed/1, is_request/2]).
 
 -record(exchange, {name, type, durable, auto_delete, internal, arguments, scratches, policy, operator_policy,
                    decorators, options}).
@@ -21,13 +21,14 @@ serialise_events() ->
 -spec route(#exchange{}, mc:state(), map()) -> list().
 route(#exchange{name = Name} = X, Message, Options) ->
     Headers = mc:routing_headers(Message, [x_headers]),
-    case maps:fold(fun(Key, Value, Found) -> Found orelse is_request(Key, Value) end, false, Headers) of
+    IsRequest = maps:fold(fun(Key, Value, Found) -> Found orelse is_request(Key, Value) end, false, Headers),
+    %% During a change-over, the old plugin's process routes messages that have had their delay.
+    case IsRequest andalso whereis(rabbit_delayed_message) =/= self() of
         true -> [destination(Name, Message, Headers)];
         false -> route_now(X, Message, Options)
     end.
 
 %% Routes by the exchange's bindings, whatever the headers ask for.
--spec route_now(#exchange{}, mc:state(), map()) -> list().
 route_now(#exchange{name = Name} = X, Message, Options) ->
     case routing_module(X) of
         rabbit_exchange_type_topic -> xdelay_shim_topics:route(Name, mc:routing_keys(Message));
