@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::caller::Admin;
 use super::error::Result;
 use super::{failing, view};
+use crate::broker;
 use crate::clock;
 use crate::context::Context;
 use crate::deleted_vhosts;
@@ -17,6 +18,9 @@ use crate::store::{Health, Mark, Pause};
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     pub version: String,
+    /// This process has this name in the client property `instance` of its broker connections.
+    #[serde(default)]
+    pub instance: String,
     pub ready: bool,
     pub problems: Vec<String>,
     /// xdelay serves these vhosts, and the first is the default.
@@ -98,6 +102,7 @@ impl Admin {
         let (ready, problems) = readiness(context);
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            instance: broker::INSTANCE.clone(),
             ready,
             problems,
             vhosts: served.iter().map(|it| it.to_string()).collect(),

@@ -1,5 +1,7 @@
 //! This file logs in to a broker node over AMQP 0-9-1 and opens a vhost.
 
+use std::sync::LazyLock;
+
 use amq_protocol::uri::AMQPUserInfo;
 use futures_util::StreamExt;
 use tokio::io::AsyncWriteExt;
@@ -124,6 +126,10 @@ async fn send_and_receive(frames: &mut Frames, request: &[u8]) -> Result<OwnedMe
     }
 }
 
+/// Each connection shows the broker this random name of the process.
+pub static INSTANCE: LazyLock<String> =
+    LazyLock::new(|| format!("{:016x}", getrandom::u64().unwrap_or(0)));
+
 fn client_properties(name: &str) -> bytes::Bytes {
     let capabilities = [
         "authentication_failure_close",
@@ -137,6 +143,7 @@ fn client_properties(name: &str) -> bytes::Bytes {
         ("product", "xdelay".into()),
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("connection_name", format!("xdelay {name}").as_str().into()),
+        ("instance", INSTANCE.as_str().into()),
         ("capabilities", Value::table(&capabilities)),
     ])
 }

@@ -39,7 +39,7 @@ pub use connection_monitor::ConnectionGauges;
 pub use control_connections::ControlConnections;
 pub use dry_run::DryRun;
 pub use error::BrokerError;
-pub use handshake::Negotiated;
+pub use handshake::{INSTANCE, Negotiated};
 pub use lapin_client::connect_lapin;
 pub use nodes::{Endpoint, Node, Stream, is_node_specific, try_node};
 pub use permission_cache::PermissionCache;
