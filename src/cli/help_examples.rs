@@ -52,10 +52,10 @@ pub fn add_examples(command: Command) -> Command {
         "salvage" => &["xdelay salvage --data-dir /var/lib/xdelay salvaged.jsonl"],
         "shim" => &["xdelay shim build --output /usr/lib/rabbitmq/plugins"],
         "migrate" => &[
+            "xdelay migrate shim --dry-run",
+            "xdelay migrate shim",
+            "xdelay migrate shim --undo",
             "xdelay migrate report definitions.json",
-            "xdelay migrate swap --dry-run",
-            "xdelay migrate swap",
-            "xdelay migrate pending",
             "xdelay migrate check",
         ],
         _ => return command,

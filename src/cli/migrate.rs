@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::FalseyValueParser;
 
 use super::api_client::{ApiClient, ClientArgs};
@@ -10,18 +10,22 @@ use super::common_flags::{FormatArgs, RabbitmqctlArgs, parse_name};
 use super::terminal;
 use crate::backup::Imported;
 use crate::message::time::parse_duration_flag;
-use crate::migrate::convert::{convert, run_flags};
+use crate::migrate::change_over;
+use crate::migrate::convert::{convert, convert_for_shim, run_flags};
 use crate::migrate::definition_checks::Mirroring;
 use crate::migrate::definitions::Definitions;
 use crate::migrate::harmful_policies::{missing_exemptions, served_vhosts};
 use crate::migrate::inventory::delayed_exchanges;
-use crate::migrate::pending_messages;
+use crate::migrate::pending_messages::{self, Moved};
 use crate::migrate::plugin_status::{DisableCheck, PluginStatus};
 use crate::migrate::report::Report;
 use crate::migrate::swap::Plan;
+use crate::rabbitmqctl::Rabbitmqctl;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Replace the plugin with the shim on a live broker, and move its pending messages to xdelay
+    Shim(Shim),
     /// List the plugin's exchanges, and the bindings, policies and shovels that touch them
     Report {
         #[command(flatten)]
@@ -36,14 +40,17 @@ pub enum Command {
         /// What to do with policies that mirror classic queues
         #[arg(long, value_name = "CHOICE")]
         mirroring: Option<Mirroring>,
+        /// For a broker with the shim: make swapped exchanges x-delayed-message again
+        #[arg(long)]
+        shim: bool,
     },
-    /// Make the plugin's exchanges ordinary ones on a live broker, keeping their bindings
+    /// To use no plugin at all: make the plugin's exchanges ordinary ones, keeping their bindings
     Swap(Swap),
     /// Move the messages that wait inside the plugin to xdelay, with their due times
     Pending(Pending),
     /// Print those messages for `xdelay import`, and leave them in the plugin
     Export(RabbitmqctlArgs),
-    /// Say whether it is safe to disable the plugin, and fail if it is not
+    /// Say whether the shim has replaced the plugin or it is safe to disable it, and fail if not
     Check {
         #[command(flatten)]
         broker: RabbitmqctlArgs,
@@ -60,10 +67,7 @@ pub struct DefinitionsArgs {
 }
 
 #[derive(clap::Args)]
-pub struct Swap {
-    #[command(flatten)]
-    broker: RabbitmqctlArgs,
-
+pub struct DirectionArgs {
     /// Show the changes, and make none
     #[arg(long, env = "XDELAY_DRY_RUN", value_parser = FalseyValueParser::new())]
     dry_run: bool,
@@ -71,6 +75,31 @@ pub struct Swap {
     /// Give the exchanges back to the plugin
     #[arg(long)]
     undo: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Shim {
+    #[command(flatten)]
+    broker: RabbitmqctlArgs,
+
+    #[command(flatten)]
+    direction: DirectionArgs,
+
+    /// Leave the messages due within this time for the plugin to deliver, and wait for them
+    #[arg(long, value_name = "DURATION", env = "XDELAY_MARGIN", default_value = "20s", value_parser = parse_duration_flag)]
+    margin: u64,
+
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(clap::Args)]
+pub struct Swap {
+    #[command(flatten)]
+    broker: RabbitmqctlArgs,
+
+    #[command(flatten)]
+    direction: DirectionArgs,
 
     /// Only the exchanges in this vhost
     #[arg(long, value_name = "NAME", env = "XDELAY_ONLY_VHOST", value_parser = parse_name)]
@@ -111,39 +140,120 @@ pub fn run(command: Command) -> Result<()> {
             let exchanges = delayed_exchanges(&Definitions::load(&source.definitions)?)?;
             terminal::report(format.json, &Report { exchanges })
         }
-        Command::Convert { source, mirroring } => {
+        Command::Convert {
+            source,
+            mirroring,
+            shim,
+        } => {
             let mut definitions = Definitions::load(&source.definitions)?;
-            let notes = convert(&mut definitions, mirroring)?;
+            let notes = match shim {
+                true => convert_for_shim(&mut definitions, mirroring)?,
+                false => convert(&mut definitions, mirroring)?,
+            };
             let exchanges = delayed_exchanges(&definitions)?;
             terminal::write(serde_json::to_string_pretty(&definitions)? + "\n")?;
             let flags = run_flags(&exchanges);
-            eprint!("{}", Report { exchanges });
+            if !shim {
+                eprint!("{}", Report { exchanges });
+            }
             notes.iter().for_each(|note| eprintln!("{note}"));
-            if !flags.is_empty() {
+            if !shim && !flags.is_empty() {
                 eprintln!("With these definitions, give `xdelay run`: {flags}");
+                eprintln!("A broker with the shim needs neither: see `xdelay migrate shim`.");
             }
             Ok(())
         }
+        Command::Shim(shim) => shim.run(),
         Command::Swap(swap) => swap.run(),
         Command::Pending(pending) => pending.run(),
         Command::Export(broker) => pending_messages::export(&broker.rabbitmqctl, &mut io::stdout()),
         Command::Check { broker, format } => {
             let check = DisableCheck::new(PluginStatus::read(&broker.rabbitmqctl)?)?;
             terminal::report(format.json, &check)?;
-            ensure!(check.safe, "it is not safe to disable the plugin");
+            ensure!(
+                check.safe,
+                "the broker cannot do without the old plugin yet"
+            );
             Ok(())
         }
     }
 }
 
-impl Swap {
-    fn run(self) -> Result<()> {
-        // XDELAY_UNDO is refused and not ignored, because a script that sets it means to swap the
-        // other way.
+impl DirectionArgs {
+    /// XDELAY_UNDO is refused and not ignored, because a script that sets it means to go the other
+    /// way.
+    fn is_undo(&self) -> Result<bool> {
         ensure!(
             self.undo || std::env::var_os("XDELAY_UNDO").is_none_or(|it| it.is_empty()),
             "XDELAY_UNDO is not read: give --undo, or unset it"
         );
+        Ok(self.undo)
+    }
+
+    /// Returns true if a plan with these obstacles is to be applied.
+    fn may_apply(&self, obstacles: &[String]) -> Result<bool> {
+        ensure!(obstacles.is_empty(), "nothing was changed");
+        if self.dry_run {
+            eprintln!("This was a dry run: nothing was changed.");
+        }
+        Ok(!self.dry_run)
+    }
+}
+
+impl Shim {
+    fn run(self) -> Result<()> {
+        if self.direction.is_undo()? {
+            return self.undo();
+        }
+        let (broker, json) = (&self.broker.rabbitmqctl, self.client.format.json);
+        let reach = || -> Result<_> {
+            let client = self.client.connect()?;
+            Ok((client.get("status", &[])?, client))
+        };
+        let (sidecar, client) =
+            reach().context("xdelay has to run first, so nothing was changed")?;
+        let plan = change_over::Plan::forward(broker, &PluginStatus::read(broker)?, &sidecar)?;
+        terminal::report(json, &plan)?;
+        if !self.direction.may_apply(&plan.obstacles)? {
+            return Ok(());
+        }
+        let apply = || {
+            plan.give_type_to_shim(broker)?;
+            eprintln!("The shim has the type on every node.");
+            let moved = move_pending(broker, &client, self.margin)?;
+            terminal::report(json, &moved)?;
+            plan.finish(broker)?;
+            DisableCheck::new(PluginStatus::read(broker)?)
+        };
+        let check = apply().context(
+            "the change stopped, and the broker still delays correctly; run this again, or add --undo",
+        )?;
+        terminal::report(json, &check)?;
+        ensure!(check.safe, "the shim serves, but the steps above are left");
+        eprintln!(
+            "If an image or a configuration tool sets the nodes' plugins, make the same change there."
+        );
+        Ok(())
+    }
+
+    /// An undo does not need the sidecar, whose failure may be the reason for it.
+    fn undo(self) -> Result<()> {
+        let broker = &self.broker.rabbitmqctl;
+        let plan = change_over::Plan::undo(&PluginStatus::read(broker)?);
+        terminal::report(self.client.format.json, &plan)?;
+        if self.direction.may_apply(&plan.obstacles)? {
+            change_over::undo(broker).context("the undo stopped; run it again")?;
+            let is_done = PluginStatus::read(broker)?.has_old_type();
+            ensure!(is_done, "a node still uses the shim; run this again");
+            eprintln!("The old plugin has the type on every node.");
+        }
+        Ok(())
+    }
+}
+
+impl Swap {
+    fn run(self) -> Result<()> {
+        let is_undo = self.direction.is_undo()?;
         let broker = &self.broker.rabbitmqctl;
         let status = PluginStatus::read(broker)?;
         let mut exchanges = delayed_exchanges(&status.definitions)?;
@@ -152,8 +262,14 @@ impl Swap {
             allows(&self.only_vhost, &exchange.vhost) && allows(&self.only_exchange, &exchange.name)
         });
         ensure!(!exchanges.is_empty(), "found no delayed exchange to swap");
+        // The watch sees only what the old plugin takes.
+        ensure!(
+            is_undo || self.consumers_on_gateway || !status.has_shim_type(),
+            "the shim serves these exchanges, so they need no swap. To leave the shim, move every \
+             client to the gateway and add --consumers-on-gateway"
+        );
 
-        let plan = match self.undo {
+        let plan = match is_undo {
             true => Plan::undo(&exchanges, &status.nodes),
             false => {
                 let mut vhosts = served_vhosts(&status.definitions, &exchanges);
@@ -165,12 +281,9 @@ impl Swap {
             }
         };
         terminal::report(self.client.format.json, &plan)?;
-        ensure!(plan.obstacles.is_empty(), "nothing was changed");
-
-        if self.dry_run {
-            eprintln!("This was a dry run: nothing was changed.");
+        if !self.direction.may_apply(&plan.obstacles)? {
             return Ok(());
-        } else if self.undo {
+        } else if is_undo {
             plan.apply_undo(broker)?;
         } else {
             import(
@@ -186,18 +299,20 @@ impl Swap {
 
 impl Pending {
     fn run(self) -> Result<()> {
-        let broker = &self.broker.rabbitmqctl;
         let client = self.client.connect()?;
-        let status = PluginStatus::read(broker)?;
-        let progress = terminal::message_progress(status.pending());
-        let moved = pending_messages::move_to_sidecar(broker, &status, self.margin, |export| {
-            let imported = import(&client, export)?;
-            progress.inc(imported.messages);
-            Ok(imported)
-        })?;
-        drop(progress);
+        let moved = move_pending(&self.broker.rabbitmqctl, &client, self.margin)?;
         terminal::report(self.client.format.json, &moved)
     }
+}
+
+fn move_pending(broker: &Rabbitmqctl, client: &ApiClient, margin_ms: u64) -> Result<Moved> {
+    let status = PluginStatus::read(broker)?;
+    let progress = terminal::message_progress(status.pending());
+    pending_messages::move_to_sidecar(broker, &status, margin_ms, |export| {
+        let imported = import(client, export)?;
+        progress.inc(imported.messages);
+        Ok(imported)
+    })
 }
 
 /// Imports without pausing releases. Unlike a backup, the plugin holds no message that was already

@@ -6,7 +6,7 @@
 mod broker;
 mod database;
 mod disk;
-mod fix_commands;
+pub mod fix_commands;
 mod network_exposure;
 mod permissions;
 mod policies;

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 
 use crate::rabbitmqctl::Rabbitmqctl;
 
+pub(super) const CHANGE_OVER: Module = Module(include_str!("erlang/change_over.erl"));
+pub(super) const RIGHTS: Module = Module(include_str!("erlang/rights.erl"));
 pub(super) const PLUGIN: Module = Module(include_str!("erlang/plugin.erl"));
 pub(super) const TOPOLOGY: Module = Module(include_str!("erlang/topology.erl"));
 const CALLER: &str = include_str!("erlang/call.eval");

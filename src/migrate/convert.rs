@@ -1,4 +1,4 @@
-//! Rewrites definitions so that a broker without the plugin boots from them.
+//! Rewrites definitions so that a broker with no plugin, or with the shim, boots from them.
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -7,10 +7,10 @@ use super::definition_checks::{self, Mirroring};
 use super::definitions::{Definitions, vhost_suffix};
 use super::harmful_policies::{missing_exemptions, served_vhosts};
 use super::inventory::{DelayedExchange, delayed_exchanges};
-use super::own_topology;
+use super::{PLUGIN_TYPE, own_topology};
 
-/// Converts the definitions in place. Returns notes for the user on any further changes, and on
-/// what the importing broker must have.
+/// Converts the definitions in place, for a broker with no plugin. Returns notes for the user on any
+/// further changes, and on what the importing broker must have.
 ///
 /// The arguments of the user's queues stay as they are, because clients declare those queues again,
 /// and the broker refuses a declare that differs.
@@ -28,6 +28,28 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
             own_topology::add_front(definitions, &exchange.vhost, &exchange.front());
         }
     }
+    finish(definitions, &exchanges, mirroring)
+}
+
+/// Works like [`convert`], for a broker with the shim. Only exchanges that were swapped change.
+pub fn convert_for_shim(
+    definitions: &mut Definitions,
+    mirroring: Option<Mirroring>,
+) -> Result<Vec<String>> {
+    for exchange in delayed_exchanges(definitions)? {
+        definitions.set(&exchange.type_pointer, PLUGIN_TYPE);
+        for bypass in exchange.bypasses_to_point_back() {
+            definitions.set(&bypass.pointer, &*exchange.name);
+        }
+    }
+    finish(definitions, &[], mirroring)
+}
+
+fn finish(
+    definitions: &mut Definitions,
+    exchanges: &[DelayedExchange],
+    mirroring: Option<Mirroring>,
+) -> Result<Vec<String>> {
     own_topology::refresh(definitions);
     // Mirroring is dropped before the exemptions are worked out, because a policy that loses its
     // mirroring keys starts to cover quorum queues.
@@ -35,8 +57,8 @@ pub fn convert(definitions: &mut Definitions, mirroring: Option<Mirroring>) -> R
         Some(Mirroring::Drop) => definition_checks::drop_mirroring(definitions),
         _ => Vec::new(),
     };
-    let vhosts = served_vhosts(definitions, &exchanges);
-    for exemption in missing_exemptions(definitions, &exchanges, vhosts) {
+    let vhosts = served_vhosts(definitions, exchanges);
+    for exemption in missing_exemptions(definitions, exchanges, vhosts) {
         exemption.add_to(definitions);
         notes.push(format!(
             "Added{}: {exemption}.",

@@ -143,6 +143,12 @@ impl DelayedExchange {
             .filter(|it| it.kind.remedy() != Remedy::Gateway)
     }
 
+    /// Returns the bypasses that lead to the front, and that a live broker can point at the exchange.
+    pub fn bypasses_to_point_back(&self) -> impl Iterator<Item = &Bypass> {
+        let is_movable = |it: &&Bypass| it.by_front && it.kind.remedy() == Remedy::Front;
+        self.bypasses.iter().filter(is_movable)
+    }
+
     fn check_front(&mut self, graph: &ExchangeGraph) {
         if self.front().len() > SHORT_STRING_MAX {
             self.obstacles

@@ -36,6 +36,13 @@ pub struct Moved {
     pub doubled: usize,
     /// These messages are still in the plugin, which will deliver them within the margin.
     pub left: u64,
+    /// These messages were deleted, because their vhost is gone and they could reach no queue.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub dropped: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 /// Returns the first lines of an export. Importing those lines makes xdelay record the exchanges as
@@ -58,7 +65,7 @@ pub fn export(broker: &Rabbitmqctl, out: &mut impl Write) -> Result<()> {
     let status = PluginStatus::read(broker)?;
     out.write_all(&export_head(&delayed_exchanges(&status.definitions)?))?;
     for_each_batch(broker, &status, None, |_, batch| {
-        Ok(out.write_all(&batch.append_to(Vec::new())?)?)
+        Ok(out.write_all(&append(Vec::new(), &batch.messages)?)?)
     })
 }
 
@@ -70,12 +77,11 @@ pub fn move_to_sidecar(
     margin_ms: u64,
     mut import: impl FnMut(&[u8]) -> Result<Imported>,
 ) -> Result<Moved> {
-    // The swap has to come first, because it finds exchanges that xdelay could not deliver to, and
-    // stops the plugin from filling up again.
+    // The shim or the swap has to come first, because either stops the plugin from filling up again.
     for exchange in delayed_exchanges(&status.definitions)? {
         ensure!(
-            !exchange.needs_plugin,
-            "{exchange} is still the plugin's; run `xdelay migrate swap` first"
+            !exchange.needs_plugin || status.has_shim_type(),
+            "{exchange} is still the plugin's; run `xdelay migrate shim`, or `xdelay migrate swap` first"
         );
     }
     // An empty import reveals a wrong address or token before any message is at stake.
@@ -84,21 +90,28 @@ pub fn move_to_sidecar(
     let mut total = Moved::default();
     for_each_batch(broker, status, Some(margin_ms), |node, batch| {
         let receipts = Vec::from_iter(batch.messages.iter().map(|message| &message.receipt));
-        let imported = import(&batch.append_to(export_head(&[]))?)?;
-        let (stored, sent) = (imported.added + imported.skipped, receipts.len());
+        let routable = Vec::from_iter(batch.messages.iter().filter(|it| it.has_vhost));
+        let imported = import(&append(export_head(&[]), routable.iter().copied())?)?;
+        let (stored, sent) = (imported.added + imported.skipped, routable.len());
         ensure!(stored == sent as u64, "xdelay stored {stored} of {sent}");
         let request = json!({
             "node": node, "after": batch.after, "through": batch.through, "receipts": receipts,
         });
         let (forgotten,) = broker.eval(&[PLUGIN.call("forget", request)])?;
         total.moved += sent;
-        total.doubled += sent.saturating_sub(forgotten);
+        total.dropped += receipts.len() - sent;
+        total.doubled += receipts.len().saturating_sub(forgotten);
         Ok(())
     })
     .context(
         "the move stopped, and nothing is lost; run it again soon, or up to one batch arrives twice",
     )?;
-    total.left = PluginStatus::read(broker)?.pending();
+    let after = PluginStatus::read(broker)?;
+    ensure!(
+        after.has_shim_type() || !status.has_shim_type(),
+        "the old plugin has the type again on a node, which may have restarted"
+    );
+    total.left = after.pending();
     Ok(total)
 }
 
@@ -147,6 +160,7 @@ struct Batch {
 #[derive(Deserialize)]
 struct PluginMessage {
     vhost: String,
+    has_vhost: bool,
     exchange: String,
     due_ms: u64,
     receipt: String,
@@ -155,13 +169,14 @@ struct PluginMessage {
     body: String,
 }
 
-impl Batch {
-    fn append_to(&self, mut export: Vec<u8>) -> Result<Vec<u8>> {
-        for message in &self.messages {
-            line::put_message(&message.stored()?, &mut export);
-        }
-        Ok(export)
+fn append<'a>(
+    mut export: Vec<u8>,
+    messages: impl IntoIterator<Item = &'a PluginMessage>,
+) -> Result<Vec<u8>> {
+    for message in messages {
+        line::put_message(&message.stored()?, &mut export);
     }
+    Ok(export)
 }
 
 impl PluginMessage {
@@ -170,6 +185,7 @@ impl PluginMessage {
         let envelope = Envelope {
             routing_key: decode(&self.routing_key)?,
             properties: decode(&self.properties)?,
+            is_from_shim: true,
             ..Envelope::default()
         };
         let body = decode(&self.body)?;
@@ -195,6 +211,9 @@ impl fmt::Display for Moved {
         writeln!(f, "Messages moved to xdelay: {}.", self.moved)?;
         if *doubled > 0 {
             writeln!(f, "Delivered by the plugin too, so twice: {doubled}.")?;
+        }
+        if self.dropped > 0 {
+            writeln!(f, "Dropped, as their vhost is gone: {}.", self.dropped)?;
         }
         if *left > 0 {
             writeln!(f, "Due soon, and left for the plugin to deliver: {left}.")?;

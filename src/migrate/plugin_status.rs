@@ -1,5 +1,5 @@
 //! Reads what still depends on the plugin on a live broker, and decides whether it is safe to
-//! disable the plugin.
+//! disable the plugin, or whether the shim has replaced it.
 
 use std::fmt;
 
@@ -7,14 +7,17 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::calls::{PLUGIN, TOPOLOGY};
+use super::calls::{CHANGE_OVER, PLUGIN, TOPOLOGY};
 use super::definitions::Definitions;
 use super::harmful_policies::{missing_exemptions, served_vhosts};
-use super::inventory::delayed_exchanges;
+use super::installation::{Installation, Owner};
+use super::inventory::{DelayedExchange, delayed_exchanges};
 use crate::rabbitmqctl::Rabbitmqctl;
 
 pub struct PluginStatus {
     pub nodes: Vec<Node>,
+    /// The installations are in the order of the nodes.
+    pub(super) installations: Vec<Installation>,
     /// These definitions are enough to find delayed exchanges, bypasses and harmful policies, but
     /// not to boot from.
     pub definitions: Definitions,
@@ -30,11 +33,13 @@ pub struct Node {
     /// The node imports these definitions files when it starts, and they still name the plugin's
     /// exchange type.
     pub unconverted_boot_files: Vec<String>,
+    /// These boot files bind to the front of an exchange that has the plugin's type.
+    pub swapped_boot_files: Vec<String>,
 }
 
 impl Node {
     /// Returns the reasons why this node cannot do without the plugin yet.
-    fn reasons(&self) -> impl Iterator<Item = String> {
+    fn reasons(&self, has_shim: bool) -> impl Iterator<Item = String> {
         let Self { node, pending, .. } = self;
         let holding = (*pending > 0).then(|| {
             let last = self.last_due.map(|due| format!(", the last due at {due}"));
@@ -44,10 +49,22 @@ impl Node {
                 last.unwrap_or_default()
             )
         });
-        let booting = self.unconverted_boot_files.iter().map(move |file| {
+        let (files, harm, command) = match has_shim {
+            true => (
+                &self.swapped_boot_files,
+                "its bindings to fronts would deliver each message a second time",
+                "convert --shim",
+            ),
+            false => (
+                &self.unconverted_boot_files,
+                "would not start without the plugin",
+                "convert",
+            ),
+        };
+        let booting = files.iter().map(move |file| {
             format!(
-                "{node} boots from {file:?}, and would not start without the plugin; replace that \
-                 file with what `xdelay migrate convert` makes of it"
+                "{node} boots from {file:?}, and {harm}; replace that file with what \
+                 `xdelay migrate {command}` makes of it"
             )
         });
         holding.into_iter().chain(booting)
@@ -57,9 +74,26 @@ impl Node {
 impl PluginStatus {
     /// Reads the status, and fails unless every node of the cluster replies.
     pub fn read(broker: &Rabbitmqctl) -> Result<Self> {
-        let calls = [PLUGIN.call("status", ()), TOPOLOGY.call("definitions", ())];
-        let (nodes, definitions) = broker.eval(&calls)?;
-        Ok(Self { nodes, definitions })
+        let (nodes, installations, definitions) = broker.eval(&[
+            PLUGIN.call("status", ()),
+            CHANGE_OVER.call("status", ()),
+            TOPOLOGY.call("definitions", ()),
+        ])?;
+        Ok(Self {
+            nodes,
+            installations,
+            definitions,
+        })
+    }
+
+    /// Returns true if the shim has the type `x-delayed-message` on every node.
+    pub fn has_shim_type(&self) -> bool {
+        self.installations.iter().all(|it| it.owner == Owner::Shim)
+    }
+
+    /// Returns true if the old plugin has the type `x-delayed-message` on every node.
+    pub fn has_old_type(&self) -> bool {
+        self.installations.iter().all(|it| it.owner == Owner::Old)
     }
 
     pub fn pending(&self) -> u64 {
@@ -71,6 +105,8 @@ impl PluginStatus {
 #[derive(Serialize)]
 pub struct DisableCheck {
     pub safe: bool,
+    /// This field is true if the shim has the type on any node.
+    shim: bool,
     reasons: Vec<String>,
     nodes: Vec<Node>,
 }
@@ -79,30 +115,38 @@ impl DisableCheck {
     pub fn new(status: PluginStatus) -> Result<Self> {
         let mut reasons = Vec::new();
         let exchanges = delayed_exchanges(&status.definitions)?;
-        for exchange in &exchanges {
-            if exchange.needs_plugin {
-                reasons.push(format!(
-                    "{exchange} is still the plugin's; run `xdelay migrate swap`"
-                ));
-                continue;
-            }
-            let bypasses = exchange.bypasses_to_repoint();
-            reasons.extend(bypasses.map(|bypass| {
-                format!("{bypass} leads to {exchange} with no delay; run `xdelay migrate swap`")
-            }));
-        }
+        let shim = status
+            .installations
+            .iter()
+            .any(|it| it.owner == Owner::Shim);
+        let installations = status.installations.iter().filter(|_| shim);
+        reasons.extend(installations.filter_map(Installation::unfinished));
+        reasons.extend(exchanges.iter().flat_map(|it| unserved(it, shim)));
         let vhosts = served_vhosts(&status.definitions, &exchanges);
         for exemption in missing_exemptions(&status.definitions, &exchanges, vhosts) {
             let (vhost, causes) = (&exemption.vhost, exemption.causes.join("; "));
             let command = exemption.command();
             reasons.push(format!("in vhost {vhost:?}, {causes}; run `{command}`"));
         }
-        reasons.extend(status.nodes.iter().flat_map(Node::reasons));
+        reasons.extend(status.nodes.iter().flat_map(|it| it.reasons(shim)));
         Ok(Self {
             safe: reasons.is_empty(),
+            shim,
             reasons,
             nodes: status.nodes,
         })
+    }
+}
+
+/// Returns the reasons why an exchange would not delay its messages without the old plugin.
+fn unserved(exchange: &DelayedExchange, has_shim: bool) -> Vec<String> {
+    const ADVICE: &str = "run `xdelay migrate shim`, or `xdelay migrate swap` to use no plugin";
+    match (exchange.needs_plugin, has_shim) {
+        (true, true) => Vec::new(),
+        (true, false) => vec![format!("{exchange} is still the plugin's; {ADVICE}")],
+        (false, _) => (exchange.bypasses_to_repoint())
+            .map(|bypass| format!("{bypass} leads to {exchange} with no delay; {ADVICE}"))
+            .collect(),
     }
 }
 
@@ -113,6 +157,10 @@ impl fmt::Display for DisableCheck {
             .try_for_each(|reason| writeln!(f, "Not yet: {reason}."))?;
         match (self.safe, self.nodes.iter().any(|node| node.plugin_enabled)) {
             (false, _) => Ok(()),
+            (true, _) if self.shim => writeln!(
+                f,
+                "The shim serves x-delayed-message on every node, and the old plugin is disabled."
+            ),
             (true, true) => writeln!(
                 f,
                 "It is safe to disable the plugin: no exchange uses it, and it holds no message on any node."

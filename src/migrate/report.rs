@@ -6,6 +6,9 @@ use serde::Serialize;
 
 use super::inventory::{DelayedExchange, Remedy};
 
+const SHIM_ADVICE: &str = "`xdelay migrate shim` serves them as they are. \
+    Bypasses and what is in the way matter only to `xdelay migrate swap`.";
+
 #[derive(Serialize)]
 pub struct Report {
     pub exchanges: Vec<DelayedExchange>,
@@ -18,7 +21,7 @@ impl fmt::Display for Report {
         }
         match self.exchanges.iter().filter(|it| it.needs_plugin).count() {
             0 => writeln!(f, "No exchange needs the plugin."),
-            count => writeln!(f, "Exchanges that need the plugin: {count}."),
+            count => writeln!(f, "Exchanges that need the plugin: {count}.\n{SHIM_ADVICE}"),
         }
     }
 }

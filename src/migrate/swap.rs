@@ -86,20 +86,30 @@ impl Plan {
     }
 
     pub fn undo(exchanges: &[DelayedExchange], nodes: &[Node]) -> Self {
-        let mut plan = Self::default();
+        let mut plan = Self::back(exchanges);
         for Node { node, .. } in nodes.iter().filter(|node| !node.plugin_enabled) {
-            let obstacle = format!("the plugin is disabled on {node}; enable it");
-            plan.obstacles.push(obstacle);
+            plan.obstacles.push(format!(
+                "the plugin is disabled on {node}; enable it, or run `xdelay migrate shim`"
+            ));
         }
+        plan
+    }
+
+    /// Returns the plan that gives the exchanges the plugin's type, and points their bypasses at
+    /// them.
+    pub(super) fn back(exchanges: &[DelayedExchange]) -> Self {
+        let mut plan = Self::default();
         for exchange in exchanges {
             plan.retype(exchange, PLUGIN_TYPE);
-            for bypass in &exchange.bypasses {
-                if bypass.by_front && bypass.kind.remedy() == Remedy::Front {
-                    plan.repoint(bypass, &exchange.front(), &exchange.name);
-                }
+            for bypass in exchange.bypasses_to_point_back() {
+                plan.repoint(bypass, &exchange.front(), &exchange.name);
             }
         }
         plan
+    }
+
+    pub(super) fn drop_unchanged(&mut self) {
+        self.retype.retain(|step| step.from != step.to);
     }
 
     /// Applies the plan. xdelay must already have marks for the exchanges. If `watch_ms` is given,
@@ -130,12 +140,15 @@ impl Plan {
         broker.eval::<IgnoredAny>(&[retype]).map(drop)
     }
 
-    /// Applies an undo plan. The exchanges get the plugin's type back before any bypass is pointed
-    /// at them.
     pub fn apply_undo(&self, broker: &Rabbitmqctl) -> Result<()> {
+        broker.eval::<IgnoredAny>(&self.calls_back()).map(drop)
+    }
+
+    /// Returns the calls for a plan that leads back to the plugin's type. The exchanges get that
+    /// type before any bypass is pointed at them.
+    pub(super) fn calls_back(&self) -> [serde_json::Value; 2] {
         let retype = TOPOLOGY.call("retype", &self.retype);
-        let repoint = TOPOLOGY.call("repoint", &self.repoint);
-        broker.eval::<IgnoredAny>(&[retype, repoint]).map(drop)
+        [retype, TOPOLOGY.call("repoint", &self.repoint)]
     }
 
     fn repoint(&mut self, bypass: &Bypass, from: &str, to: &str) {

@@ -274,7 +274,7 @@ impl BrokerSetup {
 }
 
 /// An installation's own Erlang comes before the system's.
-pub(super) fn search_path(installation: &Path) -> String {
+pub fn search_path(installation: &Path) -> String {
     let inherited = std::env::var("PATH").unwrap();
     format!("{}/bin:{inherited}", installation.display())
 }

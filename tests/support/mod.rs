@@ -39,7 +39,7 @@ mod sidecar;
 mod vhost;
 mod wait;
 
-pub use broker::{Broker, BrokerSetup};
+pub use broker::{Broker, BrokerSetup, search_path};
 pub use client::Client;
 pub use exchange_delete_race::delete_while_declaring;
 pub use frame_client::FrameClient;

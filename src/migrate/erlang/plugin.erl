@@ -5,13 +5,24 @@
 %%   index     the same keys, in order
 %%   Key       {delay_key, DueMs, Exchange}
 -module(plugin).
--export([status/2, watch/2, read/2, forget/2]).
+-export([status/2, exchanges/2, await_empty/2, watch/2, read/2, forget/2]).
 
 -record(batch, {through, count = 0, bytes = 0, messages = []}).
 
 %% Returns, for each node, whether the plugin runs, how many messages it holds, and which boot files need it.
 status(null, Nodes) ->
     [erpc:call(Node, fun status/0) || Node <- Nodes].
+
+%% Returns the exchanges, as [vhost, name], for which the plugin holds a message in a vhost that exists.
+exchanges(null, Nodes) ->
+    Held = lists:usort([Name || Node <- Nodes, Name <- erpc:call(Node, fun exchanges/0)]),
+    [Name || [VHost, _] = Name <- Held, rabbit_vhost:exists(VHost)].
+
+%% Waits until the plugin holds no message on any node. Gives up on a node where all are overdue, and none has
+%% left for `Ms` milliseconds.
+await_empty(Ms, Nodes) ->
+    [erpc:call(Node, fun() -> await_empty(pending(), Ms, Ms) end) || Node <- Nodes],
+    null.
 
 %% Returns the exchanges, as [vhost, name], for which the plugin takes a message on any node within the next
 %% `Ms` milliseconds.
@@ -41,28 +52,63 @@ forget(#{<<"node">> := Node, <<"after">> := After, <<"through">> := Through, <<"
         Forgotten
     end).
 
-status() ->
-    Pending = case ets:info(entries(), size) of
+pending() ->
+    case ets:info(entries(), size) of
         undefined -> 0;
         Size -> Size
-    end,
-    LastDue = case Pending > 0 andalso mnesia:dirty_last(index()) of
+    end.
+
+exchanges() ->
+    Add = fun({_, {delay_key, _, Exchange}, _}, Found) -> Found#{name(Exchange) => true} end,
+    [Name || pending() > 0, Name <- maps:keys(mnesia:async_dirty(fun mnesia:foldl/3, [Add, #{}, index()]))].
+
+await_empty(Pending, LeftMs, _) when Pending =:= 0; LeftMs =< 0 ->
+    ok;
+await_empty(Before, LeftMs, Ms) ->
+    timer:sleep(100),
+    Pending = pending(),
+    case Pending < Before orelse last_due() > os:system_time(millisecond) of
+        true -> await_empty(Pending, Ms, Ms);
+        false -> await_empty(Pending, LeftMs - 100, Ms)
+    end.
+
+last_due() ->
+    case pending() > 0 andalso mnesia:dirty_last(index()) of
         {delay_key, DueMs, _} -> DueMs + wall_clock_offset();
         _ -> null
-    end,
-    #{node => node(), plugin_enabled => is_pid(whereis(process())), pending => Pending,
-      last_due => LastDue, unconverted_boot_files => unconverted_boot_files()}.
+    end.
 
-%% Returns the definitions files that this node imports at boot and that name the plugin's type. A node that
-%% imports an unknown exchange type does not start.
-unconverted_boot_files() ->
+status() ->
+    %% A fork of the plugin may keep its messages somewhere else, and would then seem to hold none.
+    IsRunning = is_pid(whereis(process())) orelse
+        lists:keymember(rabbitmq_delayed_message_exchange, 1, application:which_applications()),
+    IsRunning andalso ets:info(entries(), size) =:= undefined andalso throw(io_lib:format(
+        "the plugin on ~ts has no Mnesia table, so xdelay cannot see its messages. Is it a fork?", [node()])),
+    Files = boot_files(),
+    #{node => node(), plugin_enabled => IsRunning, pending => pending(), last_due => last_due(),
+      unconverted_boot_files => [File || {File, Json} <- Files, names_type(Json)],
+      swapped_boot_files => [File || {File, Json} <- Files, binds_to_front(Json)]}.
+
+%% Returns the name and content of each definitions file that this node imports at boot.
+boot_files() ->
     Settings = [rabbit_definitions_import_local_filesystem:location(),
                 application:get_env(rabbitmq_management, load_definitions, none)],
-    [unicode:characters_to_binary(File)
+    [{unicode:characters_to_binary(File), Json}
      || Path <- [rabbit_data_coercion:to_list(Setting) || Setting <- Settings, not is_atom(Setting)],
         File <- [Path | [filename:join(Path, Name) || Name <- filelib:wildcard("*", Path)]],
-        {ok, Json} <- [file:read_file(File)],
-        re:run(Json, "\"type\"\\s*:\\s*\"x-delayed-message\"", [{capture, none}]) =:= match].
+        {ok, Json} <- [file:read_file(File)]].
+
+%% A node that imports an unknown exchange type does not start.
+names_type(Json) ->
+    re:run(Json, "\"type\"\\s*:\\s*\"x-delayed-message\"", [{capture, none}]) =:= match.
+
+%% Returns true if the definitions bind an exchange to the front of an exchange that has the plugin's type now.
+binds_to_front(Json) ->
+    [Name || {ok, #{<<"bindings">> := Bindings}} <- [rabbit_json:try_decode(Json)], is_list(Bindings),
+             #{<<"vhost">> := VHost, <<"destination_type">> := <<"exchange">>,
+               <<"destination">> := <<"x-delayed.to.", Name/binary>>} <- Bindings,
+             {ok, Exchange} <- [rabbit_exchange:lookup({resource, VHost, exchange, Name})],
+             element(3, Exchange) =:= 'x-delayed-message'] =/= [].
 
 watch(_Ms, undefined, _Watcher) ->
     [];
@@ -117,6 +163,7 @@ message({delay_entry, {delay_key, DueMs, Exchange}, Stored, _} = Entry, Offset) 
     [Key | MoreKeys] = mc:routing_keys(Message),
     [VHost, Name] = name(Exchange),
     #{vhost => VHost, exchange => Name, due_ms => DueMs + Offset, receipt => receipt(Entry),
+      has_vhost => rabbit_vhost:exists(VHost),
       routing_key => base64:encode(Key),
       properties => base64:encode(rabbit_framing_amqp_0_9_1:encode_properties(with_bcc(Properties, MoreKeys))),
       body => base64:encode(iolist_to_binary(lists:reverse(BodyReversed)))}.
@@ -138,7 +185,10 @@ forget_from({delay_key, DueMs, _} = Key, Through, Moved) when DueMs =< Through -
     Caller = self(),
     Refs = [Ref || {_, _, _, Ref} = Entry <- mnesia:dirty_read(entries(), Key), is_map_key(receipt(Entry), Moved)],
     Forget = fun(State) -> Caller ! {forgot, forget_key(Key, maps:from_keys(Refs, true))}, State end,
-    _ = sys:replace_state(process(), Forget, infinity),
+    _ = case whereis(process()) of
+        undefined -> Forget(none);
+        Plugin -> sys:replace_state(Plugin, Forget, infinity)
+    end,
     receive {forgot, Count} -> Count + forget_from(mnesia:dirty_next(index(), Key), Through, Moved) end;
 forget_from(_, _, _) ->
     0.

@@ -27,6 +27,7 @@ exchange "reminders" in vhost "/" (topic) needs the plugin
   bypass: the dead-letter argument of queue "work" stays, so consumers must connect through the gateway
 
 Exchanges that need the plugin: 2.
+`xdelay migrate shim` serves them as they are. Bypasses and what is in the way matter only to `xdelay migrate swap`.
 "#;
     let from_windows = format!("\u{feff}{}\r\n", SHOP.replace('\n', "\r\n"));
     for file in [SHOP, &from_windows] {

@@ -1,11 +1,12 @@
-//! These tests run `swap`, `pending`, `export` and `check` on a real broker with a stand-in for the
-//! plugin.
+//! These tests run `swap`, `pending`, `export`, `check` and then `shim` on a real broker with a
+//! stand-in for the plugin.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use super::{Outcome, SHOP, assert_bypasses_delay, broker_with_shovels};
+use super::old_plugin::OldPlugin;
+use super::{Outcome, SHOP, assert_bypasses_delay, broker_with_shovels, on_broker};
 use crate::support::*;
 
 struct Shop {
@@ -28,7 +29,9 @@ async fn a_live_broker_leaves_the_plugin_step_by_step() {
     let login = Value::from_iter(login).to_string();
     fs::write(boot_folder.path().join("login.json"), login).unwrap();
     let config = format!("load_definitions = {}", boot_folder.path().display());
-    let broker = broker_with_shovels().config(&config).start().await;
+    let plugin = OldPlugin::stand_in().await;
+    let broker = plugin.on(broker_with_shovels()).config(&config);
+    let broker = broker.start().await;
     if broker.version().await < (3, 13) {
         let check = Outcome::of(&mut on_broker(&broker, "migrate check"), "").await;
         return check.assert_refused("needs RabbitMQ 3.13");
@@ -70,10 +73,21 @@ async fn a_live_broker_leaves_the_plugin_step_by_step() {
 
     shop.swap_right_after_a_declare().await;
     shop.move_pending().await;
-    fs::remove_file(boot_file).unwrap();
+    let converted = shop.run("migrate convert -", SHOP).await.printed();
+    fs::write(&boot_file, &converted).unwrap();
     shop.exempt_from_policies().await;
     let verdict = shop.migrate("check").await.printed();
     assert!(verdict.starts_with("It is safe"), "{verdict}");
+
+    shop.adopt_the_shim().await;
+    let for_shim = shop.run("migrate convert --shim -", &converted).await;
+    fs::write(&boot_file, for_shim.printed()).unwrap();
+    let verdict = shop.migrate("check").await.printed();
+    assert!(verdict.starts_with("The shim serves"), "{verdict}");
+    let after = shop.topology().await;
+    assert_eq!(after[1], before[1], "the bindings");
+    let parameters = after[3].as_array().unwrap();
+    assert!(parameters.contains(&before[3][0]), "the shovel");
 }
 
 #[tokio::test]
@@ -89,23 +103,11 @@ async fn a_rabbitmqctl_that_does_not_answer_is_named_as_the_cause() {
     }
 }
 
-/// Returns an xdelay command that can reach the broker's `rabbitmqctl`.
-fn on_broker(broker: &Broker, words: &str) -> tokio::process::Command {
-    let ctl = broker.command("rabbitmqctl");
-    let mut command = xdelay();
-    command
-        .args(words.split(' '))
-        .envs(
-            ctl.get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        )
-        .env("XDELAY_RABBITMQCTL", ctl.get_program());
-    command
-}
-
 impl Shop {
     async fn open(broker: Broker) -> Self {
-        let held_ms = broker.ctl(&["eval", include_str!("stand_in.eval")]).await;
+        let held_ms = broker
+            .ctl(&["eval", include_str!("three_pending.eval")])
+            .await;
         let definitions = serde_json::from_str(SHOP).unwrap();
         broker.management.post("definitions", definitions).await;
         let client = Client::connect(&broker.url()).await;
@@ -145,6 +147,27 @@ impl Shop {
             .await;
         let arrival = inbox.next().await;
         assert!(arrival.at_ms() >= sent_ms + 500, "early: {arrival:?}");
+        direct.delete_queue("hasty").await;
+    }
+
+    /// One message waits in xdelay meanwhile. The boot file is the only thing that is left to do.
+    async fn adopt_the_shim(&mut self) {
+        let waiting = Message::to("timeout").through("events").body("waiting");
+        self.client.send(waiting.delay(3_600_000)).await;
+        let adoption = self.migrate("shim").await;
+        adoption.assert_refused("`xdelay migrate convert --shim`");
+        let note = r#""hasty" in vhost "/" stays an ordinary one"#;
+        assert!(adoption.stdout.contains(note), "{adoption:?}");
+        assert_eq!(self.type_of("hasty").await, "fanout");
+        assert_eq!(self.type_of("orders").await, "x-delayed-message");
+        assert_bypasses_delay(&self.client, &mut self.inbox).await;
+
+        let mail = Message::to("mail.later").through("reminders").body("mail");
+        self.client.send(mail.delay(500)).await;
+        self.inbox.next().await.assert_not_early();
+        self.run("release --exchange orders", "").await.printed();
+        assert_eq!(self.inbox.next().await.text(), "waiting");
+        self.migrate("swap").await.assert_refused("need no swap");
     }
 
     async fn exempt_from_policies(&self) {

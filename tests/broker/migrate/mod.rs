@@ -1,9 +1,12 @@
-//! These tests cover `xdelay migrate`, as far as that is possible without the plugin.
+//! These tests cover `xdelay migrate`, mostly with a stand-in for the plugin.
 
+mod change_over;
 mod definitions;
 mod importing;
 mod live;
+mod old_plugin;
 mod policies;
+mod traffic;
 
 use std::process::Stdio;
 
@@ -56,6 +59,20 @@ impl Outcome {
 
 async fn migrate(args: &[&str], input: impl AsRef<[u8]>) -> Outcome {
     Outcome::of(xdelay().arg("migrate").args(args), input).await
+}
+
+/// Returns an xdelay command that can reach the broker's `rabbitmqctl`.
+fn on_broker(broker: &Broker, words: &str) -> Command {
+    let ctl = broker.command("rabbitmqctl");
+    let mut command = xdelay();
+    command
+        .args(words.split(' '))
+        .envs(
+            ctl.get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        )
+        .env("XDELAY_RABBITMQCTL", ctl.get_program());
+    command
 }
 
 async fn convert(definitions: &Value) -> Value {
