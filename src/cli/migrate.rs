@@ -158,8 +158,10 @@ pub fn run(command: Command) -> Result<()> {
             }
             notes.iter().for_each(|note| eprintln!("{note}"));
             if !shim && !flags.is_empty() {
+                eprintln!(
+                    "These definitions are for a broker with no plugin. For the shim, add --shim."
+                );
                 eprintln!("With these definitions, give `xdelay run`: {flags}");
-                eprintln!("A broker with the shim needs neither: see `xdelay migrate shim`.");
             }
             Ok(())
         }
