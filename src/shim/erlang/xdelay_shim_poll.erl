@@ -74,13 +74,13 @@ list(User) ->
     {Open, [{<<"queues">>, array, Queues}, {<<"closed">>, array, lists:usort(Closed)}]}.
 
 %% The empty queue of a deleted exchange is left out of the listing, so that the sidecar stops reading it. It is
-%% swept once it has no consumer.
+%% swept once it has no consumer. One that does not answer is left out too, because the sweep may be deleting it.
 is_needed({resource, VHost, _, _} = Queue, Target) ->
     IsInUse = Target =:= any orelse xdelay_shim_exchange:is_delayed({resource, VHost, exchange, Target}),
     case IsInUse orelse xdelay_shim_queues:stat(Queue) of
         {ok, 0, 0} -> not is_pid(spawn(fun() -> catch xdelay_shim_queues:sweep(Queue, Target) end));
-        {ok, 0, _} -> false;
-        _ -> true
+        {ok, Waiting, _} -> Waiting > 0;
+        _ -> IsInUse
     end.
 
 -spec on_new_queue() -> true.

@@ -53,11 +53,17 @@ async fn stomp_mqtt_amqp_1_0_http_and_a_shovel_are_delayed() {
     check(sent_ms, "mqtt").await;
 
     // The delay is a message annotation first, and then an application property.
-    let address = match broker.version().await >= (4, 0) {
-        true => format!("/exchanges/{EXCHANGE}/{KEY}"),
-        false => format!("/exchange/{EXCHANGE}/{KEY}"),
+    // RabbitMQ 3.13 shows an exchange only the latter, and only with this setting.
+    let sections = [(0x72, 0xa3), (0x74, 0xa1)];
+    let (address, sections) = if broker.version().await >= (4, 0) {
+        (format!("/exchanges/{EXCHANGE}/{KEY}"), &sections[..])
+    } else {
+        let setting = "rabbitmq_amqp1_0, convert_app_props_to_amqp091_headers, true";
+        let expression = format!("application:set_env({setting}).");
+        broker.ctl(&["eval", &expression]).await;
+        (format!("/exchange/{EXCHANGE}/{KEY}"), &sections[1..])
     };
-    for (section, key_type) in [(0x72, 0xa3), (0x74, 0xa1)] {
+    for &(section, key_type) in sections {
         let mut message = Vec::new();
         List(kind::HEADER, &[Bool(true)]).put(&mut message);
         message.extend([0, 0x53, section, 0xc1, 19, 2, key_type, 7]);
