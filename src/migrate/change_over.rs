@@ -52,6 +52,11 @@ impl Plan {
     pub fn forward(broker: &Rabbitmqctl, status: &PluginStatus, sidecar: &Status) -> Result<Self> {
         let mut plan = Self::default();
         let exchanges = plan.choose_exchanges(status, sidecar)?;
+        for exchange in &exchanges {
+            let obstacles = exchange.shim_obstacles.iter();
+            plan.obstacles
+                .extend(obstacles.map(|it| format!("{exchange}: {it}")));
+        }
         plan.adopt = swap::Plan::back(&exchanges);
         plan.adopt.drop_unchanged();
         for (installation, node) in status.installations.iter().zip(&status.nodes) {

@@ -37,6 +37,9 @@ pub fn convert_for_shim(
     mirroring: Option<Mirroring>,
 ) -> Result<Vec<String>> {
     for exchange in delayed_exchanges(definitions)? {
+        if let Some(obstacle) = exchange.shim_obstacles.first() {
+            bail!("cannot convert {exchange}: {obstacle}");
+        }
         definitions.set(&exchange.type_pointer, PLUGIN_TYPE);
         for bypass in exchange.bypasses_to_point_back() {
             definitions.set(&bypass.pointer, &*exchange.name);

@@ -32,8 +32,10 @@ pub struct DelayedExchange {
     pub shovels_out: Vec<String>,
     #[serde(rename = "side_roads")]
     pub bypasses: Vec<Bypass>,
-    /// Each obstacle says what must change before xdelay can serve the exchange.
+    /// Each obstacle says what must change before xdelay can serve the exchange without the shim.
     pub obstacles: Vec<String>,
+    /// These of the obstacles are in the shim's way too.
+    pub shim_obstacles: Vec<String>,
     #[serde(skip)]
     pub type_pointer: String,
 }
@@ -233,17 +235,16 @@ impl<'a> Inventory<'a> {
             "{exchange} does not say how it routes: its argument x-delayed-type must be a type \
              such as \"direct\" or \"topic\""
         );
-        exchange.obstacles.extend(exchange_type_error(routing));
+        let name_error = names::is_own(name.as_bytes())
+            .then(|| "xdelay uses that name itself; rename the exchange".into());
+        exchange.shim_obstacles =
+            Vec::from_iter(exchange_type_error(routing).into_iter().chain(name_error));
+        exchange.obstacles = exchange.shim_obstacles.clone();
         if entry.value["internal"] == true {
             exchange.obstacles.push(
                 "it is internal, so xdelay could not publish to it; declare it without that flag"
                     .into(),
             );
-        }
-        if names::is_own(name.as_bytes()) {
-            exchange
-                .obstacles
-                .push("xdelay uses that name itself; rename the exchange".into());
         }
         match self.0.insert((vhost, name), exchange) {
             Some(earlier) => bail!("{earlier} is defined twice"),

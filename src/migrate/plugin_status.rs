@@ -43,9 +43,13 @@ impl Node {
         let Self { node, pending, .. } = self;
         let holding = (*pending > 0).then(|| {
             let last = self.last_due.map(|due| format!(", the last due at {due}"));
+            let without_shim = match has_shim {
+                true => "",
+                false => ", and so does `xdelay migrate pending` after a swap",
+            };
             format!(
-                "the plugin on {node} holds {pending} messages{}; wait for them, or run \
-                 `xdelay migrate pending`",
+                "the plugin on {node} holds {pending} messages{}; `xdelay migrate shim` moves \
+                 them{without_shim}",
                 last.unwrap_or_default()
             )
         });

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::inventory::{DelayedExchange, Remedy};
 
-const SHIM_ADVICE: &str = "`xdelay migrate shim` serves them as they are. \
-    Bypasses and what is in the way matter only to `xdelay migrate swap`.";
+const ADVICE: &str = "If the broker still has the old plugin, run `xdelay migrate shim`. \
+    The lines that say \"without the shim\" matter only to `xdelay migrate swap`.";
 
 #[derive(Serialize)]
 pub struct Report {
@@ -21,14 +21,17 @@ impl fmt::Display for Report {
         }
         match self.exchanges.iter().filter(|it| it.needs_plugin).count() {
             0 => writeln!(f, "No exchange needs the plugin."),
-            count => writeln!(f, "Exchanges that need the plugin: {count}.\n{SHIM_ADVICE}"),
+            count => writeln!(
+                f,
+                "Exchanges that need the plugin or the shim: {count}.\n{ADVICE}"
+            ),
         }
     }
 }
 
 fn describe(exchange: &DelayedExchange, f: &mut fmt::Formatter) -> fmt::Result {
     let state = if exchange.needs_plugin {
-        "needs the plugin"
+        "needs the plugin or the shim"
     } else {
         "needs no plugin"
     };
@@ -58,10 +61,13 @@ fn describe(exchange: &DelayedExchange, f: &mut fmt::Formatter) -> fmt::Result {
             Remedy::FrontByRedeclaring => "must name the front, also in the code that declares it",
             Remedy::Gateway => "stays, so consumers must connect through the gateway",
         };
-        writeln!(f, "  bypass: {bypass} {remedy}")?;
+        writeln!(f, "  without the shim: {bypass} {remedy}")?;
     }
     for obstacle in &exchange.obstacles {
-        writeln!(f, "  in the way: {obstacle}")?;
+        match exchange.shim_obstacles.contains(obstacle) {
+            true => writeln!(f, "  in the way: {obstacle}")?,
+            false => writeln!(f, "  in the way without the shim: {obstacle}")?,
+        }
     }
     writeln!(f)
 }

@@ -43,12 +43,31 @@ async fn a_live_broker_changes_to_the_shim_and_back() {
     cluster.assert_shim_serves_alone_after_restart().await;
 }
 
+/// A channel remembers the old plugin's module, which the broker unloads when that plugin is
+/// disabled.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_channel_that_has_outlived_the_old_plugin_works_with_the_shim() {
+    let cluster = Cluster::start(vec![OldPlugin::stand_in().await]).await;
+    let client = Client::connect(&cluster.nodes[0].url()).await;
+    client.delayed_exchange(EXCHANGE, "direct").await;
+    client.send(held(EXCHANGE, 0)).await;
+    cluster.migrate("swap --watch 1ms").await.printed();
+    cluster.set_plugin("disable", old_plugin::NAME).await;
+
+    cluster.migrate("shim").await.printed();
+    client.delayed_exchange(EXCHANGE, "direct").await;
+    client.delayed_exchange("new", "topic").await;
+    client.send(held("new", HOUR_MS)).await;
+    assert!(cluster.is_delayed_by_xdelay().await);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes minutes, and needs XDELAY_TEST_OLD_PLUGIN; XDELAY_TEST_NODES may give a cluster's size"]
 async fn the_real_plugin_hands_over_a_hundred_thousand_messages() {
     let mut cluster = Cluster::with_real_plugin().await;
-    let traffic = Traffic::start(&cluster.nodes, (100_000, 20_000..300_000), 1..60_000).await;
-    for step in ["shim", "shim --undo", "shim"] {
+    cluster.assert_refused_with_a_node_down().await;
+    let traffic = Traffic::start(&cluster.nodes, (100_000, 180_000..300_000), 1..40_000).await;
+    for step in ["shim --dry-run", "shim", "shim", "shim --undo", "shim"] {
         let started = Instant::now();
         let printed = cluster.migrate(step).await.printed();
         println!("{step} took {:.1?}:\n{printed}", started.elapsed());
@@ -136,6 +155,12 @@ impl Cluster {
         self.migrate("shim").await.assert_refused(cause);
         self.permit("other", ".*").await;
 
+        let client = Client::connect(&self.nodes[0].url().replace("%2f", "other")).await;
+        client.delayed_exchange("x-delayed", "direct").await;
+        let cause = "xdelay uses that name itself";
+        self.migrate("shim").await.assert_refused(cause);
+        client.delete_exchange("x-delayed").await;
+
         let elsewhere = Sidecar::on(&Broker::shared().await.vhost().await);
         let own = std::mem::replace(&mut self.sidecar, elsewhere.start().await);
         let cause = "is not connected to this broker";
@@ -147,6 +172,16 @@ impl Cluster {
         assert_eq!(self.enabled_plugins(), before);
     }
 
+    async fn assert_refused_with_a_node_down(&mut self) {
+        let before = self.enabled_plugins();
+        for index in 2..self.nodes.len() {
+            self.nodes[index].terminate().await;
+            self.migrate("shim").await.assert_refused("is not running");
+            self.nodes[index].restart().await;
+        }
+        assert_eq!(self.enabled_plugins(), before);
+    }
+
     async fn permit(&self, vhost: &str, write: &str) {
         let patterns = json!({"configure": ".*", "write": write, "read": ".*"});
         let path = format!("permissions/{vhost}/guest");
@@ -155,9 +190,13 @@ impl Cluster {
 
     /// Any change of plugins would run the cleanup of one that is disabled and still running.
     async fn change_another_plugin(&self) {
+        self.set_plugin("enable", "rabbitmq_random_exchange").await;
+    }
+
+    async fn set_plugin(&self, verb: &str, name: &str) {
         for node in &self.nodes {
-            let mut enable = tokio::process::Command::from(node.command("rabbitmq-plugins"));
-            output_of(enable.args(["enable", "rabbitmq_random_exchange"])).await;
+            let mut command = tokio::process::Command::from(node.command("rabbitmq-plugins"));
+            output_of(command.args([verb, name])).await;
         }
     }
 

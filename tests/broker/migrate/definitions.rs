@@ -15,19 +15,19 @@ fn shop_with(change: impl FnOnce(&mut Value)) -> String {
 
 #[tokio::test]
 async fn the_report_names_all_that_touches_each_exchange() {
-    let expected = r#"exchange "orders" in vhost "/" (direct) needs the plugin
+    let expected = r#"exchange "orders" in vhost "/" (direct) needs the plugin or the shim
   routes "timeout" to queue "q"
   matches policy "catch"
-  bypass: the binding from exchange "events" moves to the front
-  bypass: the dead-letter exchange of policy "park" moves to the front
-  bypass: the shovel "pump" moves to the front
+  without the shim: the binding from exchange "events" moves to the front
+  without the shim: the dead-letter exchange of policy "park" moves to the front
+  without the shim: the shovel "pump" moves to the front
 
-exchange "reminders" in vhost "/" (topic) needs the plugin
+exchange "reminders" in vhost "/" (topic) needs the plugin or the shim
   routes "mail.*" to queue "q"
-  bypass: the dead-letter argument of queue "work" stays, so consumers must connect through the gateway
+  without the shim: the dead-letter argument of queue "work" stays, so consumers must connect through the gateway
 
-Exchanges that need the plugin: 2.
-`xdelay migrate shim` serves them as they are. Bypasses and what is in the way matter only to `xdelay migrate swap`.
+Exchanges that need the plugin or the shim: 2.
+If the broker still has the old plugin, run `xdelay migrate shim`. The lines that say "without the shim" matter only to `xdelay migrate swap`.
 "#;
     let from_windows = format!("\u{feff}{}\r\n", SHOP.replace('\n', "\r\n"));
     for file in [SHOP, &from_windows] {
@@ -38,6 +38,21 @@ Exchanges that need the plugin: 2.
     let report: Value = serde_json::from_str(&report).unwrap();
     let bypass = json!({"kind": "shovel", "name": "pump", "vhost": "/", "by_front": false});
     assert_eq!(report["exchanges"][0]["side_roads"][2], bypass);
+}
+
+#[tokio::test]
+async fn an_internal_exchange_is_not_in_the_shims_way_but_a_name_of_xdelays_is() {
+    let internal = shop_with(|shop| shop["exchanges"][0]["internal"] = true.into());
+    let report = migrate(&["report", "-"], &internal).await.printed();
+    assert!(report.contains("  in the way without the shim: it is internal"));
+    let converted = migrate(&["convert", "--shim", "-"], internal).await;
+    assert!(converted.printed().contains(r#""internal": true"#));
+
+    let own_name = SHOP.replace("\"reminders\"", "\"x-delayed\"");
+    let report = migrate(&["report", "-"], &own_name).await.printed();
+    assert!(report.contains("  in the way: xdelay uses that name"));
+    let converted = migrate(&["convert", "--shim", "-"], own_name).await;
+    converted.assert_refused("rename the exchange");
 }
 
 #[tokio::test]
