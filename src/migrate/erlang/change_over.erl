@@ -28,10 +28,11 @@ start_shim(#{<<"file">> := File, <<"archive">> := Archive, <<"vhosts">> := VHost
     null.
 
 %% The forwarder comes before the registry, because the shim writes notes on messages once the registry names it,
-%% and the old plugin must not store those. The old plugin takes no message after this step.
+%% and the old plugin must not store those. The old plugin takes no message after this step. A channel remembers
+%% the old plugin's module even if that plugin has been disabled, so every node gets the forwarder.
 give_to_shim(null, Nodes) ->
     on_each(Nodes, fun() ->
-        is_running(old_plugin()) andalso load_forwarder(),
+        load_forwarder(),
         register_type(xdelay_shim_exchange),
         route_by(xdelay_shim_exchange),
         await_no_old_code()

@@ -43,8 +43,7 @@ async fn a_live_broker_changes_to_the_shim_and_back() {
     cluster.assert_shim_serves_alone_after_restart().await;
 }
 
-/// A channel remembers the old plugin's module, which the broker unloads when that plugin is
-/// disabled.
+/// A channel remembers the old plugin's module, whose functions fail once that plugin is disabled.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_channel_that_has_outlived_the_old_plugin_works_with_the_shim() {
     let cluster = Cluster::start(vec![OldPlugin::stand_in().await]).await;

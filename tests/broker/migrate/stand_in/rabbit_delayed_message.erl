@@ -2,7 +2,7 @@
 %% it releases, and adds the header x-stand-in.
 -module(rabbit_delayed_message).
 -behaviour(gen_server).
--export([start/0, stop/0, start_link/0, init/1, handle_call/3, handle_cast/2, handle_info/2]).
+-export([start/0, stop/0, count/0, start_link/0, init/1, handle_call/3, handle_cast/2, handle_info/2]).
 
 -rabbit_boot_step({stand_in, [{mfa, {?MODULE, start, []}}, {cleanup, {?MODULE, stop, []}},
                               {requires, core_initialized}, {enables, rabbit_exchange_type_delayed_message}]}).
@@ -18,6 +18,11 @@ start() ->
 stop() ->
     [{atomic, ok} = mnesia:delete_table(Table) || ok <- [rabbit_sup:stop_child(?MODULE)], Table <- [entries(), index()]],
     ok.
+
+%% This function fails once the tables are gone, as the old plugin's does.
+-spec count() -> non_neg_integer().
+count() ->
+    length(mnesia:dirty_all_keys(index())).
 
 -spec start_link() -> gen_server:start_ret().
 start_link() ->

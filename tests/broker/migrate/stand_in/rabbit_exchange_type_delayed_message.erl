@@ -27,5 +27,5 @@ policy_changed(_, _) -> ok.
 add_binding(_, _, _) -> ok.
 remove_bindings(_, _, _) -> ok.
 assert_args_equivalence(_, _) -> ok.
-info(_) -> [].
+info(_) -> [{messages_delayed, rabbit_delayed_message:count()}].
 info(_, _) -> [].
