@@ -89,6 +89,10 @@ pub struct Shim {
     #[arg(long, value_name = "DURATION", env = "XDELAY_MARGIN", default_value = "20s", value_parser = parse_duration_flag)]
     margin: u64,
 
+    /// Go on although pending messages have headers named x-delay-*: no publisher sends them any more
+    #[arg(long)]
+    headers_renamed: bool,
+
     #[command(flatten)]
     client: ClientArgs,
 }
@@ -214,7 +218,8 @@ impl Shim {
         };
         let (sidecar, client) =
             reach().context("xdelay has to run first, so nothing was changed")?;
-        let plan = change_over::Plan::forward(broker, &PluginStatus::read(broker)?, &sidecar)?;
+        let status = PluginStatus::read(broker)?;
+        let plan = change_over::Plan::forward(broker, &status, &sidecar, self.headers_renamed)?;
         terminal::report(json, &plan)?;
         if !self.direction.may_apply(&plan.obstacles)? {
             return Ok(());

@@ -14,6 +14,11 @@ pub const DELIVERY_TIME: &str = "x-opt-delivery-time";
 /// A header whose name starts like this is invalid unless it is in [`CONSUMED`].
 pub const PREFIX: &str = "x-delay-";
 
+pub fn has_prefix(name: &[u8]) -> bool {
+    let start = name.get(..PREFIX.len());
+    start.is_some_and(|it| it.eq_ignore_ascii_case(PREFIX.as_bytes()))
+}
+
 /// These headers are removed at release. Frameworks copy headers from a received message onto new
 /// ones, where these would act again.
 pub const CONSUMED: [&str; 8] = [

@@ -82,7 +82,7 @@ impl<'a> RequestHeaders<'a> {
         self.0.0.iter().any(|(name, value)| {
             let is = |known: &str| name.eq_ignore_ascii_case(known.as_bytes());
             !value.is_null()
-                && (has_prefix(name)
+                && (headers::has_prefix(name)
                     || is(headers::DELIVERY_TIME)
                     || (is(headers::DELAY) && !time::plainly_means_now(value)))
         })
@@ -107,7 +107,7 @@ impl<'a> RequestHeaders<'a> {
     fn check_names(self) -> Result<(), Invalid> {
         let is = |name: &[u8], known: &str| name.eq_ignore_ascii_case(known.as_bytes());
         let unknown = self.0.0.iter().find(|(name, value)| {
-            has_prefix(name)
+            headers::has_prefix(name)
                 && !value.is_null()
                 && !headers::CONSUMED.iter().any(|known| is(name, known))
         });
@@ -181,11 +181,6 @@ impl<'a> RequestHeaders<'a> {
         }
         Ok(found)
     }
-}
-
-fn has_prefix(name: &[u8]) -> bool {
-    let start = name.get(..headers::PREFIX.len());
-    start.is_some_and(|it| it.eq_ignore_ascii_case(headers::PREFIX.as_bytes()))
 }
 
 const ID_FORMS: &str = "text of 1 to 255 bytes, or an integer";

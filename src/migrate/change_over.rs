@@ -25,13 +25,16 @@ use super::inventory::{DelayedExchange, delayed_exchanges};
 use super::plugin_status::PluginStatus;
 use super::{PLUGIN_TYPE, rights, swap};
 use crate::admin::status::Status;
-use crate::message::Target;
+use crate::message::{Target, headers};
 use crate::names::is_own;
 use crate::rabbitmqctl::Rabbitmqctl;
 use crate::shim::package::{self, FILE_NAME, PLUGIN_NAME};
 
 /// The wait for the old plugin ends when it has delivered no overdue message for this long.
 const DELIVERY_TIMEOUT_MS: u64 = 30_000;
+
+const RENAME_ADVICE: &str = "xdelay would act on it in a new message, or make that a dead letter; \
+    have the publishers rename it, and then add --headers-renamed";
 
 #[derive(Default, Serialize)]
 pub struct Plan {
@@ -49,7 +52,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn forward(broker: &Rabbitmqctl, status: &PluginStatus, sidecar: &Status) -> Result<Self> {
+    pub fn forward(
+        broker: &Rabbitmqctl,
+        status: &PluginStatus,
+        sidecar: &Status,
+        headers_renamed: bool,
+    ) -> Result<Self> {
         let mut plan = Self::default();
         let exchanges = plan.choose_exchanges(status, sidecar)?;
         for exchange in &exchanges {
@@ -64,7 +72,17 @@ impl Plan {
         }
 
         // The old plugin may hold messages for an exchange that has been deleted.
-        let (held,): (Vec<(String, String)>,) = broker.eval(&[PLUGIN.call("exchanges", ())])?;
+        let (held, found): (Vec<(String, String)>, _) = broker.eval(&[
+            PLUGIN.call("exchanges", ()),
+            PLUGIN.call("headers", reserved_headers()),
+        ])?;
+        // A run that has stopped halfway has to finish, whatever the headers.
+        match headers_renamed || status.has_shim_type() {
+            true => plan
+                .notes
+                .extend(header_warnings(found, "they lose it at release")),
+            false => plan.obstacles.extend(header_warnings(found, RENAME_ADVICE)),
+        }
         let declared = exchanges.into_iter().map(|it| (it.vhost, it.name));
         let names = declared.chain(held).unique();
         let targets = Vec::from_iter(names.map(|(vhost, name)| Target::new(vhost, name)));
@@ -179,6 +197,21 @@ impl Plan {
         let calls = [wait, stop, retype, repoint];
         broker.eval::<IgnoredAny>(&calls).map(drop)
     }
+}
+
+/// Returns a pattern for the header names that mean something to xdelay, and nothing to the old
+/// plugin. It matches printable characters only.
+fn reserved_headers() -> String {
+    format!("^({}[ -~]*|{}$)", headers::PREFIX, headers::DELIVERY_TIME)
+}
+
+fn header_warnings(found: Vec<[String; 3]>, advice: &str) -> impl Iterator<Item = String> {
+    found.into_iter().map(move |[vhost, exchange, header]| {
+        format!(
+            "messages for exchange {exchange:?} in vhost {vhost:?} have the header {header:?}, \
+             which the old plugin ignores; {advice}"
+        )
+    })
 }
 
 /// Gives the type back to the old plugin. The shim stays enabled, so that xdelay finds its queues.

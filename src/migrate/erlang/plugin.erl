@@ -5,7 +5,7 @@
 %%   index     the same keys, in order
 %%   Key       {delay_key, DueMs, Exchange}
 -module(plugin).
--export([status/2, exchanges/2, await_empty/2, watch/2, read/2, forget/2]).
+-export([status/2, exchanges/2, headers/2, await_empty/2, watch/2, read/2, forget/2]).
 
 -record(batch, {through, count = 0, bytes = 0, messages = []}).
 
@@ -17,6 +17,11 @@ status(null, Nodes) ->
 exchanges(null, Nodes) ->
     Held = lists:usort([Name || Node <- Nodes, Name <- erpc:call(Node, fun exchanges/0)]),
     [Name || [VHost, _] = Name <- Held, rabbit_vhost:exists(VHost)].
+
+%% Returns the headers of pending messages whose names match the pattern, as [vhost, exchange, header]. A header is
+%% given as the part of its name that matches, and each exchange has at most one on each node.
+headers(Pattern, Nodes) ->
+    lists:usort([Header || Node <- Nodes, Header <- erpc:call(Node, fun() -> headers(Pattern) end)]).
 
 %% Waits until the plugin holds no message on any node. Gives up on a node where all are overdue, and none has
 %% left for `Ms` milliseconds.
@@ -61,6 +66,16 @@ pending() ->
 exchanges() ->
     Add = fun({_, {delay_key, _, Exchange}, _}, Found) -> Found#{name(Exchange) => true} end,
     [Name || pending() > 0, Name <- maps:keys(mnesia:async_dirty(fun mnesia:foldl/3, [Add, #{}, index()]))].
+
+headers(Pattern) ->
+    {ok, Compiled} = re:compile(Pattern, [caseless]),
+    Add = fun({_, {delay_key, _, Exchange}, Stored, _}, Found) ->
+        Names = maps:keys(mc:routing_headers(unwrap(Stored), [x_headers])),
+        Matches = [Part || Name <- Names, {match, [Part]} <- [re:run(Name, Compiled, [{capture, first, binary}])]],
+        maps:merge(Found, maps:from_list([{name(Exchange), Part} || Part <- Matches]))
+    end,
+    [Name ++ [Part] || pending() > 0,
+                       {Name, Part} <- maps:to_list(mnesia:async_dirty(fun mnesia:foldl/3, [Add, #{}, entries()]))].
 
 await_empty(Pending, LeftMs, _) when Pending =:= 0; LeftMs =< 0 ->
     ok;
@@ -153,11 +168,7 @@ gather({delay_key, DueMs, _} = Key, #batch{count = Count, bytes = Bytes, message
     gather(mnesia:dirty_next(index(), Key), Batch, Offset, Request).
 
 message({delay_entry, {delay_key, DueMs, Exchange}, Stored, _} = Entry, Offset) ->
-    %% Releases before 3.13 stored the message inside a delivery.
-    Message = case element(1, Stored) of
-        delivery -> element(5, Stored);
-        _ -> Stored
-    end,
+    Message = unwrap(Stored),
     Content = mc:protocol_state(mc:convert(mc_amqpl, Message)),
     {content, _, Properties, _, _, BodyReversed} = rabbit_binary_parser:ensure_content_decoded(Content),
     [Key | MoreKeys] = mc:routing_keys(Message),
@@ -167,6 +178,10 @@ message({delay_entry, {delay_key, DueMs, Exchange}, Stored, _} = Entry, Offset) 
       routing_key => base64:encode(Key),
       properties => base64:encode(rabbit_framing_amqp_0_9_1:encode_properties(with_bcc(Properties, MoreKeys))),
       body => base64:encode(iolist_to_binary(lists:reverse(BodyReversed)))}.
+
+%% Releases before 3.13 stored the message inside a delivery.
+unwrap(Stored) when element(1, Stored) =:= delivery -> element(5, Stored);
+unwrap(Message) -> Message.
 
 %% Restores the BCC header, which the broker has already turned into routing keys and removed.
 with_bcc(Properties, Keys) ->

@@ -61,6 +61,25 @@ async fn a_channel_that_has_outlived_the_old_plugin_works_with_the_shim() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_header_with_one_of_xdelays_names_is_in_the_way_and_its_message_still_arrives() {
+    let cluster = Cluster::start(vec![OldPlugin::stand_in().await]).await;
+    let client = Client::connect(&cluster.nodes[0].url()).await;
+    client.delayed_exchange(EXCHANGE, "direct").await;
+    let mut inbox = client.inbox("probe").await;
+    client.bind("probe", EXCHANGE, "probe").await;
+    let message = held(EXCHANGE, HOUR_MS).header("X-Delay-Reason", text("retry"));
+    client.send(message).await;
+
+    let refused = cluster.migrate("shim").await;
+    refused.assert_refused(r#"have the header "X-Delay-Reason""#);
+    refused.assert_refused("nothing was changed");
+    cluster.migrate("shim --headers-renamed").await.printed();
+    let mut release = cluster.command(&format!("release --exchange {EXCHANGE}"));
+    Outcome::of(&mut release, "").await.printed();
+    assert_eq!(inbox.next().await.header("X-Delay-Reason"), None);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "takes minutes, and needs XDELAY_TEST_OLD_PLUGIN; XDELAY_TEST_NODES may give a cluster's size"]
 async fn the_real_plugin_hands_over_a_hundred_thousand_messages() {
     let mut cluster = Cluster::with_real_plugin().await;
@@ -240,7 +259,7 @@ impl Cluster {
     }
 
     async fn migrate(&self, words: &str) -> Outcome {
-        Outcome::of(&mut self.command(words), "").await
+        Outcome::of(&mut self.command(&format!("migrate {words}")), "").await
     }
 
     /// Runs the change-over with a `rabbitmqctl` that works only this many times.
@@ -249,7 +268,7 @@ impl Cluster {
         let counter = folder.path().join("calls");
         fs::write(&counter, "\n".repeat(calls)).unwrap();
         let (counter, ctl) = (counter.display(), ctl.get_program().display());
-        let mut command = self.command("shim");
+        let mut command = self.command("migrate shim");
         command.env(
             "XDELAY_RABBITMQCTL",
             format!("sh -c '{FAILING}' '{counter}' '{ctl}'"),
@@ -258,7 +277,7 @@ impl Cluster {
     }
 
     fn command(&self, words: &str) -> tokio::process::Command {
-        let mut command = on_broker(&self.nodes[0], &format!("migrate {words}"));
+        let mut command = on_broker(&self.nodes[0], words);
         command.env("XDELAY_DATA_DIR", &self.sidecar.setup.data_dir);
         command
     }
