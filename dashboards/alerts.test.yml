@@ -312,6 +312,25 @@ tests:
               summary: Delayed messages wait in shop, where xdelay's user has no permissions
               runbook_url: docs/operations.md#xdelayvhostclosed
 
+  - name: a lasting problem with the management API fires once, and a broker's restart does not
+    interval: 1m
+    input_series:
+      - series: xdelay_management_problems{instance="a", kind="policy"}
+        values: 2x9
+      - series: xdelay_management_problems{instance="b", kind="policy"}
+        values: 2x9
+      - series: xdelay_management_problems{instance="a", kind="api"}
+        values: 0x3 1x2 0x3
+    alert_rule_test:
+      - { eval_time: 4m, alertname: XdelayManagementProblem, exp_alerts: [] }
+      - eval_time: 6m
+        alertname: XdelayManagementProblem
+        exp_alerts:
+          - exp_labels: { severity: warning, kind: policy }
+            exp_annotations:
+              summary: The check of the management API reports a problem of the kind "policy"
+              runbook_url: docs/operations.md#xdelaymanagementproblem
+
   - name: a replaced store fires once for all its instances
     interval: 1m
     input_series:

@@ -151,6 +151,14 @@ groups:
           summary: "A RabbitMQ policy removes messages from xdelay's queues in {{ $labels.vhost }}"
           runbook_url: docs/operations.md#xdelaypolicyremovesmessages
 
+      - alert: XdelayManagementProblem
+        expr: max by (job, namespace, kind) (xdelay_management_problems) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: 'The check of the management API reports a problem of the kind "{{ $labels.kind }}"'
+          runbook_url: docs/operations.md#xdelaymanagementproblem
+
       - alert: XdelayStoreReplaced
         expr: max by (job, namespace, vhost) (xdelay_store_replaced) == 1
         labels: { severity: critical }

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use tokio_util::sync::CancellationToken;
 
 use crate::broker::{ControlConnections, Endpoint, PublishConnections};
+use crate::management::state::Management;
 use crate::shim::state::Shim;
 use crate::store::Store;
 use crate::telemetry::{Metrics, Readiness};
@@ -23,6 +24,7 @@ pub struct Context {
     pub configured_vhosts: Vec<Arc<str>>,
     pub vhost_states: VhostStates,
     pub shim: Arc<Shim>,
+    pub management: Option<Management>,
     pub max_delay_ms: u64,
     /// When this token is cancelled, each part finishes the messages that it has in flight and
     /// returns.

@@ -18,6 +18,7 @@ pub mod doctor;
 pub mod gateway;
 pub mod http;
 pub mod intake;
+pub mod management;
 pub mod message;
 pub mod migrate;
 pub mod names;

@@ -13,11 +13,12 @@ use tokio_util::task::TaskTracker;
 use crate::broker::{ConnectionGauges, ControlConnections, Endpoint, PublishConnections};
 use crate::context::Context;
 use crate::http::token_source::TokenSource;
+use crate::management::state::Management;
 use crate::store::local::Local;
 use crate::store::postgres::{Address, Postgres};
 use crate::store::{Health, Store};
 use crate::telemetry::{Metrics, Readiness};
-use crate::{clock, deleted_vhosts, gateway, http, intake, release, shim};
+use crate::{clock, deleted_vhosts, gateway, http, intake, management, release, shim};
 
 /// The two timeouts of a stop add up to less than the 10 s that Docker allows after SIGTERM.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(7);
@@ -39,6 +40,7 @@ pub struct Options {
     pub token: TokenSource,
     /// The gateway runs only if it has an address to listen on, which is the string in this pair.
     pub gateway: Option<(String, gateway::Options)>,
+    pub management: Option<Management>,
     pub intake: intake::Options,
     pub release: release::Options,
 }
@@ -90,6 +92,7 @@ impl Sidecar {
             configured_vhosts: options.vhosts,
             vhost_states: Default::default(),
             shim: Arc::default(),
+            management: options.management,
             max_delay_ms: options.max_delay_ms,
             stop: CancellationToken::new(),
         });
@@ -106,6 +109,7 @@ impl Sidecar {
         parts.spawn(release::run(context.clone(), options.release));
         parts.close();
         tokio::spawn(deleted_vhosts::sweep(context.clone()));
+        tokio::spawn(management::scan::run(context.clone()));
         http::serve(context.clone(), token, http_listener)?;
         Ok(Self { context, parts })
     }

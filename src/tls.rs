@@ -9,6 +9,7 @@ use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 #[expect(
     deprecated,
@@ -26,11 +27,25 @@ pub fn client_config_builder() -> anyhow::Result<ConfigBuilder<ClientConfig, Wan
 /// Returns the certificate authorities in the file at `path`, or the system's if no path is given.
 pub fn authorities(path: Option<&Path>) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match path {
-        Some(path) => certificates(path)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
+    roots.add_parsable_certificates(trusted_certificates(path)?);
     Ok(roots)
+}
+
+/// Returns the settings for an HTTP client that trusts the same authorities as [`authorities`].
+pub fn http_config(path: Option<&Path>) -> anyhow::Result<TlsConfig> {
+    let trusted = trusted_certificates(path)?;
+    let roots = trusted
+        .iter()
+        .map(|it| Certificate::from_der(it).to_owned());
+    let roots = RootCerts::from(roots);
+    Ok(TlsConfig::builder().root_certs(roots).build())
+}
+
+fn trusted_certificates(path: Option<&Path>) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    match path {
+        Some(path) => certificates(path),
+        None => Ok(rustls_native_certs::load_native_certs().certs),
+    }
 }
 
 pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {

@@ -133,5 +133,8 @@ pub fn readiness(context: &Context) -> (bool, Vec<String>) {
         }
     };
     problems.extend(problem);
+    if let Some(management) = &context.management {
+        problems.extend(management.problems.lock().iter().map(|it| it.text.clone()));
+    }
     (ready && usable, problems)
 }

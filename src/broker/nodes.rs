@@ -143,6 +143,14 @@ impl Node {
         Ok(Self { url, login, tls })
     }
 
+    pub fn current_login(&self) -> AMQPUserInfo {
+        self.login.current()
+    }
+
+    pub fn is_secure(&self) -> bool {
+        self.url.is_secure()
+    }
+
     /// Opens a socket to the node, with TLS if the URL asks for it.
     pub async fn dial(&self) -> Result<Stream, BrokerError> {
         let socket = TcpStream::connect((&*self.authority.host, self.authority.port)).await?;

@@ -42,13 +42,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let endpoint = args.run.broker.endpoint()?;
     let source = args.definitions.filter(|it| !it.trim().is_empty());
     let load = move || source.as_deref().map(Definitions::load).transpose();
-    let definitions = tokio::task::spawn_blocking(load).await??;
+    let mut definitions = tokio::task::spawn_blocking(load).await??;
     let vhosts = args.run.vhosts(&endpoint);
     let exchanges = args.exchange.into_iter().map(|name| match &*name {
         "amq.default" => String::new(),
         _ => name,
     });
-    let requirements = Requirements {
+    let mut requirements = Requirements {
         vhosts: vhosts.iter().map(|it| it.to_string()).collect(),
         exchanges: exchanges.unique().collect(),
         fronts: args.run.front,
@@ -56,6 +56,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         uses_canary: definitions.is_none(),
     };
     let mut report = Report::default();
+    if let Some(api) = args.run.management.api(&endpoint)? {
+        let listed = report.check_management(&api, &endpoint, &mut requirements);
+        definitions = definitions.or(listed.await);
+        requirements.uses_canary = definitions.is_none();
+    }
     report.check_broker(&endpoint, &requirements).await;
     if let Some(definitions) = &definitions {
         report.check_policies(definitions, &requirements)?;

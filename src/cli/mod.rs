@@ -9,6 +9,7 @@ mod doctor;
 mod gateway_flags;
 mod health;
 mod help_examples;
+mod management_flags;
 mod migrate;
 mod postgres_flags;
 mod publish;

@@ -12,6 +12,7 @@ use tracing_subscriber::filter::LevelFilter;
 use super::broker_flags::BrokerArgs;
 use super::common_flags::{DataDirArgs, parse_name};
 use super::gateway_flags::GatewayArgs;
+use super::management_flags::ManagementArgs;
 use super::postgres_flags::PostgresArgs;
 use super::token_flags::TokenArgs;
 use crate::amqp::SHORT_STRING_MAX;
@@ -101,6 +102,9 @@ pub struct Args {
 
     #[command(flatten)]
     pub gateway: GatewayArgs,
+
+    #[command(flatten)]
+    pub management: ManagementArgs,
 }
 
 impl Args {
@@ -122,6 +126,7 @@ impl Args {
         self.gateway.check_client_certificates(&endpoint)?;
         Ok(sidecar::Options {
             vhosts: self.vhosts(&endpoint),
+            management: self.management.management(&endpoint)?,
             endpoint,
             postgres: self.postgres.address()?,
             gateway: self.gateway.options(&self.front, &self.data_dir.path)?,

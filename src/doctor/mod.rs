@@ -7,6 +7,7 @@ mod broker;
 mod database;
 mod disk;
 pub mod fix_commands;
+mod management;
 mod network_exposure;
 mod permissions;
 mod policies;

@@ -7,16 +7,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use base64::prelude::*;
-use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::error::Category;
-use ureq::http::Uri;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::merge_definitions;
 use super::policy_pattern::Pattern;
+use crate::management::address::{Address, FORMAT_ADVICE};
+use crate::tls;
 
 const SECTIONS: [&str; 10] = [
     "exchanges",
@@ -35,6 +33,12 @@ const SECTIONS: [&str; 10] = [
 /// unchanged.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Definitions(Value);
+
+impl From<Value> for Definitions {
+    fn from(root: Value) -> Self {
+        Self(root)
+    }
+}
 
 impl Definitions {
     /// Reads a file, a folder, standard input (`-`), or the management API at an `http` or `https`
@@ -246,37 +250,13 @@ pub(super) fn vhost_suffix(vhost: &str) -> String {
 }
 
 fn fetch(url: &str) -> Result<Vec<u8>> {
-    const EXAMPLE: &str = "give the management API as http://USER:PASSWORD@HOST:15672, with special \
-                           characters in the password percent-encoded";
-    // The address of the management page, as copied from a browser, ends in a fragment.
-    let uri: Uri = url
-        .split("/#")
-        .next()
-        .unwrap_or(url)
-        .parse()
-        .context(EXAMPLE)?;
-    let (scheme, authority) = uri.scheme_str().zip(uri.authority()).context(EXAMPLE)?;
-    ensure!(matches!(scheme, "http" | "https"), EXAMPLE);
-    let (login, host) = authority.as_str().rsplit_once('@').context(EXAMPLE)?;
-    let login = BASE64_STANDARD.encode(percent_decode_str(login).collect::<Vec<_>>());
-    let path = uri.path().trim_end_matches('/');
-    let (prefix, vhost) = path
-        .split_once("/api/definitions")
-        .unwrap_or((path.trim_end_matches("/api"), ""));
-    let address = format!("{scheme}://{host}{prefix}/api/definitions{vhost}");
-
-    let roots = rustls_native_certs::load_native_certs().certs;
-    let roots = roots
-        .iter()
-        .map(|der| Certificate::from_der(der).to_owned());
+    let Address { base, vhost, login } = Address::parse(url)?;
+    let login = login.context(FORMAT_ADVICE)?;
+    let address = format!("{base}/definitions{vhost}");
     let response = ureq::get(&address)
-        .header("authorization", format!("Basic {login}"))
+        .header("authorization", login.authorization())
         .config()
-        .tls_config(
-            TlsConfig::builder()
-                .root_certs(RootCerts::from(roots))
-                .build(),
-        )
+        .tls_config(tls::http_config(None)?)
         .timeout_connect(Some(Duration::from_secs(10)))
         .timeout_global(Some(Duration::from_secs(300)))
         .build()

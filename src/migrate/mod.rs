@@ -24,4 +24,4 @@ mod rights;
 pub mod swap;
 
 /// The plugin adds this exchange type.
-const PLUGIN_TYPE: &str = "x-delayed-message";
+pub const PLUGIN_TYPE: &str = "x-delayed-message";

@@ -42,6 +42,8 @@ pub struct Metrics {
     pub store_replaced: IntGaugeVec,
     pub broker_connected: IntGaugeVec,
     pub broker_blocked: IntGaugeVec,
+    /// This gauge has the label `kind`.
+    pub management_problems: IntGaugeVec,
     pub commit_seconds: Histogram,
     pub gateway_connections: IntGauge,
     pub gateway_blocked: IntGauge,
@@ -128,6 +130,11 @@ impl Default for Metrics {
                 "broker_blocked",
                 "1 while a broker alarm holds releases back.",
                 &["vhost"],
+            ),
+            management_problems: gauge(
+                "management_problems",
+                "Problems in reading --management-url, and problems that it shows.",
+                &["kind"],
             ),
             commit_seconds: register(into, Histogram::with_opts(commit)),
             gateway_connections: single_gauge(

@@ -7,13 +7,13 @@ use tokio::process::Command;
 
 use crate::support::*;
 
-struct Report {
-    passed: bool,
+pub struct Report {
+    pub passed: bool,
     findings: Vec<Value>,
 }
 
 impl Report {
-    async fn of(command: &mut Command) -> Self {
+    pub async fn of(command: &mut Command) -> Self {
         let output = command.arg("--json").output().await.unwrap();
         let report: Value = serde_json::from_slice(&output.stdout).expect("JSON");
         Self {
@@ -28,14 +28,14 @@ impl Report {
     }
 
     #[track_caller]
-    fn has(&self, level: &str, check: &str, words: &str) -> &Value {
+    pub fn has(&self, level: &str, check: &str, words: &str) -> &Value {
         let mut found = self.all(level, check).into_iter();
         let found = found.find(|it| it["text"].as_str().unwrap().contains(words));
         found.unwrap_or_else(|| panic!("no {level} {check} with {words:?}: {:#?}", self.findings))
     }
 }
 
-fn doctor(url: &str, data_dir: &Path) -> Command {
+pub fn doctor(url: &str, data_dir: &Path) -> Command {
     let mut command = xdelay();
     command.args(["doctor", "--amqp-url", url, "--data-dir"]);
     command.arg(data_dir);
@@ -43,7 +43,7 @@ fn doctor(url: &str, data_dir: &Path) -> Command {
 }
 
 /// Pastes a finding's fix into a shell, and runs the `rabbitmqctl` calls that it comes to.
-async fn cure(broker: &Broker, finding: &Value) {
+pub async fn cure(broker: &Broker, finding: &Value) {
     let lines = finding["fix"].as_array().unwrap().iter();
     let fix = Vec::from_iter(lines.map(|it| it.as_str().unwrap())).join("\n");
     let script = format!("rabbitmqctl() {{ printf '%s\\0' \"$@\"; echo; }}\n{fix}");

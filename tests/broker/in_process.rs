@@ -21,6 +21,7 @@ fn options(vhost: &Vhost, data_dir: &Path) -> Options {
         http_listen: "127.0.0.1:0".into(),
         token: Default::default(),
         gateway: None,
+        management: None,
         intake: intake::Options {
             has_intake: true,
             fronts: Vec::new(),

@@ -26,6 +26,7 @@ mod instances;
 mod intake;
 mod isolation;
 mod lost_node;
+mod management;
 mod mark_cleanup;
 mod marks;
 mod memory;

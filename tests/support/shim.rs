@@ -8,7 +8,7 @@ use tokio::sync::OnceCell;
 
 use super::broker::{Broker, BrokerSetup, search_path};
 use super::client::Client;
-use super::host::{installed, scratch_dir};
+use super::host::{free_port, installed, scratch_dir};
 use super::message::{table, text};
 use super::sidecar::{Sidecar, SidecarSetup, xdelay};
 use super::vhost::{User, Vhost};
@@ -81,6 +81,16 @@ pub struct ShimRig {
 impl ShimRig {
     pub async fn new() -> Self {
         Self::on(Broker::shared_with_shim().await, |setup| setup).await
+    }
+
+    /// Returns a rig whose sidecar has a gateway and these flags, and its vhost at that gateway.
+    pub async fn with_gateway(args: &[&str]) -> (Self, Vhost) {
+        let port = free_port();
+        let listen = format!("--gateway-listen=127.0.0.1:{port}");
+        let broker = Broker::shared_with_shim().await;
+        let rig = Self::on(broker, |setup| setup.args([listen]).args(args)).await;
+        let gateway = rig.vhost.via(port);
+        (rig, gateway)
     }
 
     pub async fn on(broker: &Broker, adjust: impl FnOnce(SidecarSetup) -> SidecarSetup) -> Self {

@@ -35,6 +35,9 @@ impl TaskRunner<'_> {
             self.wait_for_current_marks().await;
         }
         let is_listed = self.control.delayed_exchanges.is_match(&*target.exchange);
+        // The management API would lead to a mark for the exchange that such a declare describes.
+        let is_discoverable =
+            self.control.context.management.is_some() && routing_type(&declare.arguments).is_ok();
         let (protocol, exchange) = (
             self.control.mark_protocol(target),
             self.live_exchange(target),
@@ -54,7 +57,7 @@ impl TaskRunner<'_> {
                 };
                 protocol.declare(&exchange, declare).await?;
             }
-            Some(mark) if !is_listed => {
+            Some(mark) if !is_listed && !is_discoverable => {
                 let declare = async {
                     let existed = self.exists(target).await?;
                     self.declare_as(&declare, &declare.kind).await?;
@@ -137,6 +140,7 @@ impl TaskRunner<'_> {
                 .ends_with(&format!("exchange type '{PLUGIN_TYPE}'"));
             let has_other_type = !matches!(TypeMismatch::of(close), TypeMismatch::None);
             if has_no_shim
+                || (has_other_type && control.discover_mark(target).await?)
                 || (has_other_type && protocol.look_up(&exchange).await? == ExchangeKind::Delayed)
             {
                 return Ok(false);

@@ -14,6 +14,7 @@ use crate::broker::{BrokerError, Connection, DryRun, marks, topology};
 use crate::gateway::mark_cache::{LookupReason, MarkLookup};
 use crate::gateway::session::{ControlRequest, TaskOutcome};
 use crate::message::Target;
+use crate::names;
 use crate::shim::answer::ExchangeType;
 use crate::store::Mark;
 use crate::vhosts::VhostState;
@@ -60,8 +61,14 @@ impl TaskRunner<'_> {
         publish: Option<DryRun>,
     ) -> Result<TaskOutcome, TaskError> {
         let control = self.control;
-        if control.shim_exchanges.has_shim_type(target).await || control.is_known_ordinary(target) {
+        if control.shim_exchanges.has_shim_type(target).await
+            || control.is_known_ordinary(target)
+            || control.discover_mark(target).await?
+        {
             return Ok(TaskOutcome::MarksAreCurrent);
+        }
+        if publish.is_none() && control.has_all_marks(target) && !control.is_marked(target) {
+            return Ok(TaskOutcome::Forward);
         }
         let mut exchange = self.live_exchange(target);
         if let Some(dry_run) = publish {
@@ -131,6 +138,11 @@ impl ExchangeAccess for LiveExchange<'_> {
         if control.context.vhost_states.state(vhost) == Some(VhostState::Denied) {
             return Ok(false);
         }
+        // The shim answers without the error that the broker logs for a missing exchange.
+        let (shim, mark) = (&control.shim_exchanges, names::mark(&self.target.exchange));
+        if let Some(kind) = shim.ask_once(&Target::new(vhost.clone(), mark)).await {
+            return Ok(kind != ExchangeType::Missing);
+        }
         match self.on_broker(marks::exists).await {
             // xdelay cannot have set a mark where its user has no permissions.
             Err(BrokerError::ChannelClosed(_)) => Ok(false),
@@ -185,17 +197,9 @@ impl MarkLookup for Control {
             None if is_publish && context.shim.is_present() => return true,
             _ => {}
         }
-        let unmarked_at = self.config().mark_removed_at(target);
-        let has_all_marks = match context.vhost_states.state(&target.vhost) {
-            Some(VhostState::Ready) => self.config().has_served(&target.vhost),
-            Some(VhostState::Denied) => true,
-            _ => false,
-        };
         // A bind skips the lookup when it safely can, because the broker logs an error for each
         // lookup, and binds to ordinary exchanges are frequent.
-        let is_needless = !is_publish
-            && has_all_marks
-            && !(context.store.is_shared() && mark_protocol::is_recent(unmarked_at));
+        let is_needless = !is_publish && context.management.is_none() && self.has_all_marks(target);
         !is_needless && !self.is_known_ordinary(target)
     }
 }
@@ -204,6 +208,18 @@ impl Control {
     /// Returns the routing type in the exchange's mark, or `None` if the exchange has no mark.
     pub(super) fn routing_type(&self, target: &Target) -> Option<Bytes> {
         Some(self.config().setting::<Mark>(target)?.routing_type)
+    }
+
+    /// Returns true if the store would have the exchange's mark if the broker or another instance
+    /// had one.
+    fn has_all_marks(&self, target: &Target) -> bool {
+        let (context, unmarked_at) = (&self.context, self.config().mark_removed_at(target));
+        let has_copied_marks = match context.vhost_states.state(&target.vhost) {
+            Some(VhostState::Ready) => self.config().has_served(&target.vhost),
+            Some(VhostState::Denied) => true,
+            _ => false,
+        };
+        has_copied_marks && !(context.store.is_shared() && mark_protocol::is_recent(unmarked_at))
     }
 
     fn is_known_ordinary(&self, target: &Target) -> bool {

@@ -7,6 +7,7 @@
 mod bind;
 mod declare;
 mod error;
+pub mod mark_discovery;
 mod mark_lookup;
 pub mod mark_protocol;
 pub mod mark_sweep;

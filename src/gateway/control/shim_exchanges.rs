@@ -88,13 +88,20 @@ impl ShimExchanges {
     }
 
     /// Returns the exchange's type as it is now, or `None` if no shim answers.
+    pub async fn ask_once(&self, target: &Target) -> Option<ExchangeType> {
+        if !self.context.shim.is_present() {
+            return None;
+        }
+        let names = std::slice::from_ref(&target.exchange);
+        self.ask_in(&target.vhost, names).await?.first().copied()
+    }
+
+    /// Works like `ask_once`, and keeps the answer up to date for as long as it is in use.
     pub async fn ask(&self, target: &Target) -> Option<ExchangeType> {
         if !self.has_shim().await {
             return None;
         }
-        let names = std::slice::from_ref(&target.exchange);
-        let kinds = self.ask_in(&target.vhost, names).await;
-        let kind = kinds.and_then(|it| it.first().copied());
+        let kind = self.ask_once(target).await;
         let (mut known, used_at) = (self.known.lock(), Instant::now());
         if known.len() >= KNOWN_MAX {
             known.clear();

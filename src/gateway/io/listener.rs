@@ -10,7 +10,7 @@ use tokio_util::task::TaskTracker;
 use super::connection_setup::serve;
 use super::shared_state::{Gateway, Options};
 use crate::context::Context;
-use crate::gateway::control::mark_sweep;
+use crate::gateway::control::{mark_discovery, mark_sweep};
 
 /// Past the connection limit, this many clients at a time are told why they are rejected. The
 /// gateway hangs up on any more.
@@ -26,6 +26,8 @@ pub async fn run(context: Arc<Context>, listener: TcpListener, options: Options)
     let tasks = TaskTracker::new();
     let sweep = mark_sweep::run(gateway.control.clone());
     tasks.spawn(stop.clone().run_until_cancelled_owned(sweep));
+    let discovery = mark_discovery::run(gateway.control.clone());
+    tasks.spawn(stop.clone().run_until_cancelled_owned(discovery));
     let control = gateway.control.clone();
     let refresh = async move { control.shim_exchanges.keep_refreshing().await };
     tasks.spawn(stop.clone().run_until_cancelled_owned(refresh));

@@ -20,7 +20,10 @@ async fn a_delay_is_honoured_or_refused_whatever_its_form() {
     });
     let list = AMQPValue::FieldArray(vec![HOUR_MS.into()].into());
     // The shim does not refuse a bad value. The sidecar makes a dead letter of its message.
-    let refused = case.expect_by_gateway(Closed(406), Held);
+    let refused = match case.way {
+        Way::Shim => Held,
+        _ => Closed(406),
+    };
     for (delay, of_xdelay, of_plugin) in [
         (((1_i64 << 32) - 1).into(), Held, Held),
         ((1_i64 << 32).into(), Held, Delivered),

@@ -26,6 +26,7 @@ pub struct Case {
 pub enum Way {
     Gateway,
     Shim,
+    GatewayAndShim,
     Plugin,
 }
 
@@ -53,14 +54,24 @@ impl Case {
             env::var("XDELAY_TEST_WAY"),
         ) {
             (Ok(url), _) => Self::at(url, Way::Plugin).await,
-            (_, Ok(way)) => {
+            (_, Ok(name)) => {
                 static SHARED: OnceCell<(Sidecar, String)> = OnceCell::const_new();
-                assert_eq!(way, "shim", "XDELAY_TEST_WAY");
-                let start = async || {
-                    let ShimRig { sidecar, vhost, .. } = ShimRig::new().await;
-                    (sidecar, vhost.url())
+                let way = match &*name {
+                    "shim" => Way::Shim,
+                    "gateway-and-shim" => Way::GatewayAndShim,
+                    _ => panic!("XDELAY_TEST_WAY is {name}"),
                 };
-                Self::at(SHARED.get_or_init(start).await.1.clone(), Way::Shim).await
+                let start = async || {
+                    let (rig, vhost) = match way {
+                        Way::Shim => (ShimRig::new().await, None),
+                        _ => {
+                            let (rig, gateway) = ShimRig::with_gateway(&[]).await;
+                            (rig, Some(gateway))
+                        }
+                    };
+                    (rig.sidecar, vhost.unwrap_or(rig.vhost).url())
+                };
+                Self::at(SHARED.get_or_init(start).await.1.clone(), way).await
             }
             _ => Self::at(gateway_url().await, Way::Gateway).await,
         }
@@ -87,7 +98,7 @@ impl Case {
     pub fn expect<T>(&self, of_xdelay: T, of_plugin: T) -> T {
         match self.way {
             Way::Plugin => of_plugin,
-            Way::Gateway | Way::Shim => of_xdelay,
+            _ => of_xdelay,
         }
     }
 
@@ -95,7 +106,7 @@ impl Case {
     pub fn expect_by_gateway<T>(&self, of_gateway: T, of_others: T) -> T {
         match self.way {
             Way::Gateway => of_gateway,
-            Way::Shim | Way::Plugin => of_others,
+            _ => of_others,
         }
     }
 

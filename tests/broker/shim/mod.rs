@@ -2,6 +2,7 @@
 
 mod building;
 mod cluster;
+mod gateway;
 mod outages;
 mod protocols;
 mod requests;
