@@ -1,6 +1,10 @@
-# The runtime image needs a glibc at least as new as the build image's.
+#   docker build --tag xdelay .                               the sidecar
+#   docker build --tag xdelay-rabbitmq --target rabbitmq .    RabbitMQ with the shim enabled
+#
+# The runtime image and RabbitMQ's image need a glibc at least as new as the build image's.
 ARG RUST_IMAGE=rust:1.95-slim-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
+ARG RABBITMQ_IMAGE=rabbitmq:4.3-management
 
 FROM ${RUST_IMAGE} AS build
 WORKDIR /build
@@ -13,7 +17,19 @@ RUN mkdir src && echo 'fn main() {}' >src/main.rs \
 COPY . .
 RUN cargo build --release --locked --bin xdelay
 
-FROM ${RUNTIME_IMAGE}
+# The shim is compiled by the Erlang that will run it.
+FROM ${RABBITMQ_IMAGE} AS shim
+COPY --from=build /build/target/release/xdelay /usr/local/bin/
+RUN xdelay --version \
+    || { echo "xdelay does not run in RABBITMQ_IMAGE: choose one with glibc, not Alpine" >&2; exit 1; }
+RUN xdelay shim build --output /tmp/shim
+
+FROM ${RABBITMQ_IMAGE} AS rabbitmq
+COPY --from=shim /tmp/shim/*.ez ${RABBITMQ_HOME}/plugins/
+RUN rabbitmq-plugins enable --offline xdelay_shim
+
+# The last stage is the default target.
+FROM ${RUNTIME_IMAGE} AS sidecar
 LABEL org.opencontainers.image.title="xdelay" \
       org.opencontainers.image.description="Delayed and scheduled messages for RabbitMQ, as a sidecar" \
       org.opencontainers.image.licenses="MIT"

@@ -1,7 +1,7 @@
-# RabbitMQ, xdelay, Prometheus and Grafana on one machine: docker compose up --build --wait
+# RabbitMQ with the shim, xdelay, Prometheus and Grafana on one machine: docker compose up --build --wait
 #
-#   amqp://app:app@127.0.0.1:5680   the gateway, for applications
-#   amqp://app:app@127.0.0.1:5672   the broker itself
+#   amqp://app:app@127.0.0.1:5672   the broker, for applications
+#   amqp://app:app@127.0.0.1:5680   the gateway, a faster way in for heavy publishers
 #   http://127.0.0.1:3000           the dashboard
 #   http://127.0.0.1:15680          xdelay's page; its token: docker compose exec xdelay cat /var/lib/xdelay/admin-token
 #   http://127.0.0.1:15672          RabbitMQ's page, as app
@@ -11,7 +11,12 @@
 
 services:
   rabbitmq:
-    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2-management}
+    image: ${BROKER_IMAGE:-xdelay-rabbitmq}
+    build:
+      context: .
+      target: rabbitmq
+      # This variable names another RabbitMQ image to add the shim to.
+      args: [RABBITMQ_IMAGE]
     # RabbitMQ finds its data by its host's name.
     hostname: rabbitmq
     restart: unless-stopped

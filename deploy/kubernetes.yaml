@@ -3,7 +3,8 @@
 #   kubectl create secret generic xdelay --from-literal=amqp-url='amqp://xdelay:PASSWORD@rabbitmq:5672/%2f'
 #   kubectl apply -f deploy/kubernetes.yaml
 #
-# Applications then connect to xdelay:5680. For more than one replica, see docs/postgres.md.
+# If RabbitMQ has the shim, applications keep the broker's address: see docs/shim.md. If it has not,
+# they connect to the gateway, xdelay:5680. For more than one replica, see docs/postgres.md.
 apiVersion: v1
 kind: Service
 metadata:

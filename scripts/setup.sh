@@ -69,6 +69,15 @@ need_rabbitmq() {
     export XDELAY_TEST_RABBITMQ=${found[0]}
 }
 
+# Prints the version of the installation in XDELAY_TEST_RABBITMQ.
+rabbitmq_version() {
+    local found
+    for found in "$XDELAY_TEST_RABBITMQ"/{lib/rabbitmq/,}plugins/rabbit-[0-9]*; do
+        [[ -e $found ]] && echo "${found##*/rabbit-}" && return
+    done
+    fail "$XDELAY_TEST_RABBITMQ is not a RabbitMQ installation: it has no plugins/rabbit-VERSION"
+}
+
 # Installing the package would start a broker on every interface, so only its Erlang is installed.
 unpack_debian_rabbitmq() {
     local root=$1

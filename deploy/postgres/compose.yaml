@@ -1,9 +1,10 @@
-# Two instances of xdelay behind HAProxy, with their store in PostgreSQL:
+# RabbitMQ with the shim, and two instances of xdelay behind HAProxy, with their store in PostgreSQL:
 #
 #   docker build --tag xdelay .
-#   docker compose --file deploy/postgres/compose.yaml up --wait
+#   docker compose --file deploy/postgres/compose.yaml up --build --wait
 #
-#   amqp://app:app@127.0.0.1:5680   the gateways, for applications
+#   amqp://app:app@127.0.0.1:5672   the broker, for applications
+#   amqp://app:app@127.0.0.1:5680   the gateways, a faster way in for heavy publishers
 #   http://127.0.0.1:15680          xdelay's page and API, with the token "example-token"
 #
 # The passwords are public, so every port stays on loopback. This one database is a single point of
@@ -13,9 +14,15 @@ name: xdelay-postgres
 
 services:
   rabbitmq:
-    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2-management}
+    image: ${BROKER_IMAGE:-xdelay-rabbitmq}
+    build:
+      context: ../..
+      target: rabbitmq
+      args: [RABBITMQ_IMAGE]
     hostname: rabbitmq
     restart: unless-stopped
+    ports:
+      - 127.0.0.1:${RABBITMQ_PORT:-5672}:5672
     volumes:
       - rabbitmq:/var/lib/rabbitmq
       - ../compose/rabbitmq.conf:/etc/rabbitmq/conf.d/20-xdelay.conf:ro

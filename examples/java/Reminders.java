@@ -13,13 +13,13 @@ import java.util.concurrent.LinkedBlockingQueue;
  * A program for RabbitMQ's Java client, written for the delayed message plugin.
  *
  * <pre>
- * java -cp amqp-client.jar:slf4j-api.jar Reminders.java amqp://guest:guest@127.0.0.1:5680/%2f
+ * java -cp amqp-client.jar:slf4j-api.jar Reminders.java amqp://guest:guest@127.0.0.1:5672/%2f
  * </pre>
  */
 public final class Reminders {
   private static final long[] DELAYS_MS = {1500, 500};
 
-  /** Takes the gateway's address. */
+  /** Takes the broker's address, or the gateway's if the broker has no shim. */
   public static void main(String[] args) throws Exception {
     ConnectionFactory factory = new ConnectionFactory();
     factory.setUri(args[0]);

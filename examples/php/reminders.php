@@ -1,8 +1,9 @@
 <?php
 
-// A php-amqplib program written for the delayed message plugin. Give it the gateway's address:
+// A php-amqplib program written for the delayed message plugin. Give it the broker's address, or the
+// gateway's if the broker has no shim:
 //
-//   php reminders.php amqp://guest:guest@127.0.0.1:5680/%2f
+//   php reminders.php amqp://guest:guest@127.0.0.1:5672/%2f
 
 declare(strict_types=1);
 

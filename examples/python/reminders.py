@@ -1,6 +1,7 @@
-"""A pika program written for the delayed message plugin. Give it the gateway's address:
+"""A pika program written for the delayed message plugin. Give it the broker's address, or the
+gateway's if the broker has no shim:
 
-python reminders.py amqp://guest:guest@127.0.0.1:5680/%2f
+python reminders.py amqp://guest:guest@127.0.0.1:5672/%2f
 """
 
 import sys

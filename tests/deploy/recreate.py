@@ -1,6 +1,7 @@
 """Publishes delayed messages, recreates the xdelay container, and expects them on time.
 
-The arguments are the command that runs Compose.
+One connection to the broker's own port stays open throughout. The arguments are the command that
+runs Compose.
 """
 
 import math
@@ -41,15 +42,18 @@ due: dict[str, float] = {}
 broker, gateway = connect("rabbitmq", "5672"), connect("xdelay", "5680")
 broker.queue_declare(QUEUE, durable=True)
 arguments = {"x-delayed-type": "direct"}
-gateway.exchange_declare("later", "x-delayed-message", durable=True, arguments=arguments)
-gateway.queue_bind(QUEUE, "later", QUEUE)
+for channel in (broker, gateway):
+    channel.exchange_declare("later", "x-delayed-message", durable=True, arguments=arguments)
+broker.queue_bind(QUEUE, "later", QUEUE)
 first_container = compose("ps", "-q", "xdelay")
 
+publish(broker, "later", "by the shim")
 publish(gateway, "later", "by the gateway")
 publish(broker, "x-delayed", "by the intake")
 compose("rm", "--stop", "--force", "xdelay")
+publish(broker, "later", "by the shim, with no sidecar")
 publish(broker, "x-delayed", "by the intake, with no sidecar", by_time=True)
-# Long enough to show as lateness, were the message not sent with its due time.
+# This pause would show as lateness if a delay counted from the sidecar's return.
 time.sleep(2 * LATE_SECONDS_MAX)
 compose("up", "--detach", "--no-build", "--no-deps", "xdelay")
 assert compose("ps", "-q", "xdelay") != first_container

@@ -9,7 +9,8 @@ make_stand_ins() {
     # The build stand-in holds this version's dependencies.
     stand_in RUST_IMAGE "rust-$(cksum <Cargo.lock | cut -d ' ' -f 1)" import_rust
     stand_in RUNTIME_IMAGE debian import_on debian
-    stand_in RABBITMQ_IMAGE rabbitmq import_rabbitmq
+    need_rabbitmq
+    stand_in RABBITMQ_IMAGE "rabbitmq-$(rabbitmq_version)" import_rabbitmq
     stand_in PROMETHEUS_IMAGE prometheus import_prometheus
     stand_in POSTGRES_IMAGE postgres import_postgres
     stand_in HAPROXY_IMAGE haproxy import_haproxy
@@ -47,17 +48,21 @@ import_rust() {
     import_on compiler gcc,libc6-dev,ca-certificates
 }
 
+# As in the official image, a build runs as root and the broker does not.
 import_rabbitmq() {
-    need_conda rabbitmq-4.2 rabbitmq-server=4.2
-    local prefix=$cache/rabbitmq-4.2
+    local prefix=$XDELAY_TEST_RABBITMQ data=/var/lib/rabbitmq
+    [[ -x $prefix/bin/erl ]] || fail "the stand-in takes a RabbitMQ with its own Erlang, as conda-forge's"
     paths=("$prefix")
-    settings=(
-        "ENV PATH=$prefix/lib/rabbitmq/sbin:$prefix/bin:/usr/bin LANG=C.UTF-8 HOME=/var/lib/rabbitmq"
-        "ENV RABBITMQ_CONFIG_FILES=/etc/rabbitmq/conf.d RABBITMQ_MNESIA_BASE=/var/lib/rabbitmq/mnesia"
-        "ENV RABBITMQ_ENABLED_PLUGINS=rabbitmq_management RABBITMQ_LOGS=-"
-        'CMD ["rabbitmq-server"]'
-    )
-    import_on debian
+    image=$image-files import_on debian
+    docker build --quiet --tag "$image" - >/dev/null <<END
+FROM $image-files
+ENV RABBITMQ_HOME=$prefix/lib/rabbitmq PATH=$prefix/lib/rabbitmq/sbin:$prefix/bin:/usr/bin
+ENV LANG=C.UTF-8 HOME=$data RABBITMQ_MNESIA_BASE=$data/mnesia RABBITMQ_LOG_BASE=/tmp RABBITMQ_LOGS=-
+ENV RABBITMQ_CONFIG_FILES=/etc/rabbitmq/conf.d RABBITMQ_ENABLED_PLUGINS_FILE=/etc/rabbitmq/enabled_plugins
+RUN chmod 755 /root && install -d -o nobody $data /etc/rabbitmq
+RUN rabbitmq-plugins enable --offline rabbitmq_management
+CMD ["setpriv", "--reuid=nobody", "rabbitmq-server"]
+END
 }
 
 import_prometheus() {
