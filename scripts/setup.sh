@@ -78,6 +78,11 @@ rabbitmq_version() {
     fail "$XDELAY_TEST_RABBITMQ is not a RabbitMQ installation: it has no plugins/rabbit-VERSION"
 }
 
+# `rabbitmq_is_at_least VERSION` tests the installation in XDELAY_TEST_RABBITMQ.
+rabbitmq_is_at_least() {
+    printf '%s\n' "$1" "$(rabbitmq_version)" | sort --version-sort --check=quiet
+}
+
 # Installing the package would start a broker on every interface, so only its Erlang is installed.
 unpack_debian_rabbitmq() {
     local root=$1
