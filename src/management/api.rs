@@ -23,7 +23,8 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 /// A gateway client waits for the answer about one exchange.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_BYTES_MAX: u64 = 256 << 20;
-const EXCHANGE_QUERY: &str = "disable_stats=true&columns=vhost,name,type,auto_delete,arguments";
+const EXCHANGE_QUERY: &str =
+    "disable_stats=true&columns=vhost,name,type,auto_delete,arguments.x-delayed-type";
 
 #[derive(Clone)]
 pub struct Api {
@@ -46,10 +47,14 @@ pub enum Cause {
     Refused(String),
     #[error("no answer in time")]
     Timeout,
+    #[error("it redirects, which xdelay does not follow: give the final address")]
+    Redirect,
     #[error("it answers {0}: check the port and the path of --management-url")]
     Status(u16),
     #[error("the answer is not RabbitMQ's: check the port and the path of --management-url")]
     Foreign,
+    #[error("the answer is larger than {} MiB", ANSWER_BYTES_MAX >> 20)]
+    TooLarge,
     #[error("{0}: check its name, and give its authority with --management-ca-file")]
     Untrusted(String),
     #[error("{0}: check --management-url, and that the plugin rabbitmq_management is enabled")]
@@ -129,6 +134,7 @@ impl Api {
             let response = request.call()?;
             match response.status().as_u16() {
                 200 => {}
+                300..400 => return Err(Cause::Redirect),
                 401 | 403 => return Err(Cause::Refused(login.user)),
                 status => return Err(Cause::Status(status)),
             }
@@ -160,6 +166,7 @@ impl From<ureq::Error> for Cause {
         match error {
             ureq::Error::Timeout(_) => Self::Timeout,
             ureq::Error::Protocol(_) => Self::Foreign,
+            ureq::Error::BodyExceedsLimit(_) => Self::TooLarge,
             ureq::Error::Io(error) if is_about_certificate(&error) => {
                 Self::Untrusted(error.to_string())
             }

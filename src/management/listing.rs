@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use crate::message::Target;
@@ -25,7 +26,15 @@ pub struct Exchange {
     pub kind: String,
     pub auto_delete: bool,
     #[serde(default)]
-    arguments: Value,
+    arguments: Arguments,
+}
+
+/// Clients choose the arguments, and one that is nested too deeply would make the whole list
+/// unreadable. So no value is parsed.
+#[derive(Debug, Default, Deserialize)]
+struct Arguments {
+    #[serde(default, rename = "x-delayed-type")]
+    routing_type: Option<IgnoredAny>,
 }
 
 pub struct Listing {
@@ -41,7 +50,7 @@ impl Exchange {
     /// Returns true for an ordinary exchange that carries `x-delayed-type`. The broker itself delays
     /// at an exchange of the plugin's type.
     pub fn needs_mark(&self) -> bool {
-        self.arguments["x-delayed-type"].is_string()
+        self.arguments.routing_type.is_some()
             && self.kind != PLUGIN_TYPE
             && !names::is_own(self.name.as_bytes())
     }

@@ -64,12 +64,19 @@ impl Management {
 
     /// Returns the exchange if the API shows now that it needs a mark.
     pub async fn exchange_to_mark(&self, target: &Target) -> Option<Exchange> {
-        if self.is_silent.load(Ordering::Relaxed) {
-            return None;
-        }
-        let answer = self.note_silence(self.api.exchange(target).await);
-        let answer = answer.inspect_err(|error| tracing::debug!("{error}"));
-        answer.ok()?.filter(Exchange::needs_mark)
+        let cause = match self.is_silent.load(Ordering::Relaxed) {
+            true => Cause::Timeout,
+            false => match self.note_silence(self.api.exchange(target).await) {
+                Ok(found) => return found.filter(Exchange::needs_mark),
+                Err(error) => error.cause,
+            },
+        };
+        tracing::warn!(
+            vhost = &*target.vhost,
+            exchange = &*target.exchange,
+            "cannot ask the management API whether this exchange carries x-delayed-type, so it counts as an ordinary one for now: {cause}"
+        );
+        None
     }
 
     fn note_silence<T>(&self, answer: Result<T, ApiError>) -> Result<T, ApiError> {

@@ -5,7 +5,10 @@
 
 use std::fs;
 
+use lapin::types::AMQPValue;
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpListener;
 use tokio::process::Command;
 
 use crate::doctor::{Report, cure, doctor};
@@ -160,6 +163,26 @@ async fn a_publish_or_a_bind_between_two_scans_is_not_early() {
 }
 
 #[tokio::test]
+async fn one_clients_odd_arguments_hide_no_other_exchange() {
+    let managed = Managed::new().await;
+    let direct = managed.vhost.client().await;
+    let nest = |inner, _| AMQPValue::FieldTable(table([("in", inner)]));
+    let deep = (0..130).fold(text("end"), nest);
+    let not_text = AMQPValue::LongString(vec![0xff, 0xfe].into());
+    for (name, key, value) in [
+        ("deep", "note", deep.clone()),
+        ("deep-type", "x-delayed-type", deep),
+        ("not-text", "note", not_text),
+    ] {
+        direct.exchange(name, "fanout", table([(key, value)])).await;
+    }
+    carrying_the_argument(&direct, "later").await;
+    let sidecar = managed.start(OFTEN).await;
+    eventually("the mark", async || marked(&sidecar).await == ["later"]).await;
+    assert_eq!(problems(&sidecar, "api", 0).await, "[]");
+}
+
+#[tokio::test]
 async fn harmful_policies_are_named_until_the_doctors_commands_have_run() {
     let (broker, managed) = (Broker::shared().await, Managed::new().await);
     let (vhost, api_url) = (&managed.vhost, managed.vhost.management.url());
@@ -245,6 +268,7 @@ async fn an_api_that_does_not_answer_holds_up_neither_a_publish_nor_a_stop() {
     client.bind("q", "later", "q").await;
     client.send(later().delay(HOUR_MS).body("plain")).await;
     assert_eq!(inbox.next().await.text(), "plain");
+    sidecar.await_log("counts as an ordinary one").await;
     assert!(sidecar.terminate().await.success());
 }
 
@@ -263,6 +287,25 @@ async fn a_wrong_url_gets_a_message_that_names_the_cause() {
     assert!(!sidecar.process.exited().await.success());
     let logs = sidecar.logs();
     assert!(logs.contains("percent-encoded") && !logs.contains("s3cret"));
+}
+
+#[tokio::test]
+async fn a_redirect_is_named_and_not_followed() {
+    let managed = Managed::new().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = listener.local_addr().unwrap().to_string();
+    let redirect = async {
+        let mut socket = BufReader::new(listener.accept().await.unwrap().0);
+        let mut request = String::new();
+        while socket.read_line(&mut request).await.unwrap() > "\r\n".len() {}
+        let answer = format!(
+            "HTTP/1.1 307 Elsewhere\r\nlocation: {}/api/exchanges\r\ncontent-length: 0\r\n\r\n",
+            managed.vhost.management.url()
+        );
+        socket.write_all(answer.as_bytes()).await.unwrap();
+    };
+    let (report, ()) = tokio::join!(managed.doctor(&url), redirect);
+    report.has("fail", "management", "it redirects");
 }
 
 #[tokio::test]
