@@ -20,9 +20,6 @@ pub trait MarkLookup: Send + Sync {
     /// to it.
     fn is_shim_exchange(&self, target: &Target) -> bool;
 
-    /// Returns true while xdelay reads the requests that the shim took in the vhost during an outage.
-    fn has_shim_backlog(&self, vhost: &str) -> bool;
-
     /// Returns true if an exchange that has no mark must be looked up on the broker before a frame
     /// for it is forwarded.
     fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool;
@@ -86,10 +83,6 @@ impl MarkCache {
         });
         self.cached.insert(exchange.into(), delayed.clone());
         delayed
-    }
-
-    pub fn has_shim_backlog(&self) -> bool {
-        self.lookup.has_shim_backlog(&self.vhost)
     }
 
     /// Returns the exchange as a target if it may be a delayed exchange although it has no mark.

@@ -184,10 +184,6 @@ impl MarkLookup for Control {
         self.shim_exchanges.last_answer(target) == Some(Some(ExchangeType::Shim))
     }
 
-    fn has_shim_backlog(&self, vhost: &str) -> bool {
-        self.context.shim.release_limits.of(vhost).is_some()
-    }
-
     fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool {
         let (context, is_publish) = (&self.context, reason == LookupReason::Publish);
         match self.shim_exchanges.last_answer(target) {

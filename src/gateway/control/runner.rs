@@ -39,7 +39,6 @@ impl<'a> TaskRunner<'a> {
                 largest_body.map(TaskOutcome::ReleaseAllowed)
             }
             ControlTask::AwaitMarks => Ok(self.wait_for_current_marks().await),
-            ControlTask::AwaitShimBacklog(vhost) => Ok(self.wait_for_shim_backlog(&vhost).await),
             ControlTask::ServeVhost(vhost) => {
                 self.control.serve_vhost(&vhost).await;
                 Ok(TaskOutcome::MarksAreCurrent)
@@ -62,15 +61,6 @@ impl<'a> TaskRunner<'a> {
         while !self.control.config().is_current() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        TaskOutcome::MarksAreCurrent
-    }
-
-    async fn wait_for_shim_backlog(&self, vhost: &str) -> TaskOutcome {
-        while self.control.has_shim_backlog(vhost) {
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
-        // The store refuses a cancel until the broker has processed the ack of its message.
-        tokio::time::sleep(POLL_INTERVAL).await;
         TaskOutcome::MarksAreCurrent
     }
 

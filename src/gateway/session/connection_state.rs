@@ -81,8 +81,6 @@ pub struct ConnectionState {
     /// A body waits until there is space for it, in memory or in the temporary file.
     pub awaits_body_buffer: bool,
     pub marks_are_current: bool,
-    /// A request for an id has been forwarded, and may wait in one of the shim's queues.
-    pub has_forwarded_id: bool,
     /// This cache records whether an exchange had the plugin's type, and when that was checked.
     pub plugin_checks: HashMap<Target, (bool, Instant)>,
     /// A delivery waits until it is known whether this exchange has the plugin's type.
@@ -129,7 +127,6 @@ impl ConnectionState {
             loading_bytes: 0,
             awaits_body_buffer: false,
             marks_are_current: true,
-            has_forwarded_id: false,
             plugin_checks: HashMap::default(),
             pending_plugin_check: None,
             supports_blocked: false,

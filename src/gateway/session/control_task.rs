@@ -18,8 +18,6 @@ pub enum ControlTask {
     CheckRelease(Vec<(Target, Bytes)>, usize),
     ChangeExchange(Target, ExchangeMethod),
     AwaitMarks,
-    /// A request for an id waits until xdelay has read the shim's backlog in this vhost.
-    AwaitShimBacklog(Arc<str>),
     /// The client has logged in to this vhost.
     ServeVhost(Arc<str>),
     /// The exchange has no mark, and a bind or this publish waits to learn whether it is delayed.

@@ -111,14 +111,10 @@ impl Channel {
         {
             return Ok(None);
         }
-        let has_id = action.as_ref().is_ok_and(|it| it.id().is_some());
         let Some(DelayedExchange { target, is_marked }) = delayed else {
             connection.await_current_marks()?;
             let reason = LookupReason::Publish;
             let Some(target) = connection.marks.target_to_look_up(publish.exchange, reason) else {
-                if has_id {
-                    forward_id(connection);
-                }
                 return Ok(None);
             };
             // The lookup waits until the broker has processed the channel's earlier frames, because
@@ -129,13 +125,10 @@ impl Channel {
             return Err(Interrupt::run_task(task));
         };
         let action = action.map_err(Interrupt::precondition_failed)?;
-        if has_id && !is_marked && connection.has_forwarded_id {
-            forward_id(connection);
+        // An earlier request for the same id may wait in the shim's queue. Only that queue keeps
+        // the two in order, so the gateway holds none.
+        if !is_marked && action.id().is_some() {
             return Ok(None);
-        }
-        if has_id && connection.marks.has_shim_backlog() {
-            let task = ControlTask::AwaitShimBacklog(target.vhost);
-            return Err(Interrupt::run_task(task));
         }
         // The broker drops what follows a publish that it refuses, so this one must not be stored
         // either. A fence for every forwarded publish would cost a round trip each, so only the
@@ -231,12 +224,4 @@ impl Channel {
         self.free_buffered_bytes(connection);
         Ok(())
     }
-}
-
-/// Keeps a request for an id in order when it is forwarded, and so may reach the store through the
-/// shim. It waits until the earlier held publishes are durable. The connection's later requests for
-/// an id follow it through the shim, because a held one could overtake it.
-fn forward_id(connection: &mut ConnectionState) {
-    connection.defer_until_durable();
-    connection.has_forwarded_id = true;
 }

@@ -110,7 +110,11 @@ async fn what_the_gateway_passes_on_is_delayed_once_with_no_front_and_no_log_lin
     assert_eq!(passed_by(client, &rig.sidecar).await, 6.0);
 
     let logs = rig.sidecar.logs();
-    assert!(!logs.contains("WARN") && !logs.contains("ERROR"), "{logs}");
+    // The limit on open files, and the vhosts of other tests, get warnings of their own.
+    let is_unrelated = |it: &&str| it.contains("open files") || it.contains("wait on the broker");
+    for line in logs.lines().filter(|it| !is_unrelated(it)) {
+        assert!(!line.contains("WARN") && !line.contains("ERROR"), "{line}");
+    }
     let broker_log = Broker::shared_with_shim().await.process().log();
     let vhost = format!("in vhost '{}'", rig.vhost.name);
     for line in broker_log.lines().filter(|it| it.contains(&vhost)) {
@@ -160,6 +164,9 @@ async fn a_cancel_or_a_replacement_reaches_a_message_that_came_by_the_other_port
             first.send(with_id(&id)).await;
             second.send(cancel(&id)).await;
         }
+        first.send(cancel("later")).await;
+        second.send(with_id("later").delay(200).body("later")).await;
+        assert_eq!(inbox.next().await.text(), "later");
         first.send(with_id("replaced")).await;
         let replacement = with_id("replaced").delay(200).body("replacement");
         second.send(replacement).await;
@@ -173,7 +180,7 @@ async fn a_cancel_or_a_replacement_reaches_a_message_that_came_by_the_other_port
 }
 
 #[tokio::test]
-async fn a_cancel_at_the_gateway_waits_for_what_the_shim_took_in_an_outage() {
+async fn a_cancel_at_the_gateway_stays_behind_what_the_shim_took_in_an_outage() {
     let (mut rig, gateway) = ShimRig::with_gateway(&[]).await;
     let mut inbox = orders(&rig.client).await;
     rig.sidecar.kill();

@@ -59,10 +59,6 @@ impl MarkLookup for OneMark {
         false
     }
 
-    fn has_shim_backlog(&self, _: &str) -> bool {
-        false
-    }
-
     fn needs_lookup(&self, _: &Target, _: LookupReason) -> bool {
         false
     }
