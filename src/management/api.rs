@@ -134,7 +134,7 @@ impl Api {
             let response = request.call()?;
             match response.status().as_u16() {
                 200 => {}
-                300..400 => return Err(Cause::Redirect),
+                300..=399 => return Err(Cause::Redirect),
                 401 | 403 => return Err(Cause::Refused(login.user)),
                 status => return Err(Cause::Status(status)),
             }

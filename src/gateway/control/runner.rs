@@ -11,7 +11,6 @@ use super::error::{NOT_FOUND, TaskError};
 use super::shared_state::Control;
 use crate::amqp::Close;
 use crate::amqp::methods::{Declare, ExchangeMethod, ReplyCode};
-use crate::gateway::mark_cache::MarkLookup;
 use crate::gateway::session::{ControlReply, ControlRequest, ControlTask, TaskOutcome};
 use crate::message::Target;
 

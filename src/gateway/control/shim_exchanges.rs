@@ -183,7 +183,8 @@ impl ShimExchanges {
             for names in names.chunks(names_max) {
                 kinds.extend(session.exchange_types(names).await?);
             }
-            *idle = Some(session);
+            // An answer that is missing may still come, and would pass for the next one.
+            *idle = (kinds.len() == names.len()).then_some(session);
             Ok::<_, BrokerError>(kinds)
         };
         let kinds = timeout(ANSWER_TIMEOUT, questions).await.ok()?;
