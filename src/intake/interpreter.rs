@@ -197,6 +197,12 @@ impl Interpreter {
             let (stamp_ms, tag) = (time.wall_us.max(0) as u64 / 1000, arrival.tag);
             arrival.stamp = Some(ArrivalStamp { stamp_ms, tag });
         }
+        // Whoever may fill a queue that dead-letters to the exchange need not have a right on it.
+        let source = match source == exchange {
+            true if facts.is_from_channel => None,
+            true => Death::last(&arrival.properties.headers).map(|it| it.exchange),
+            false => Some(source),
+        };
         let cycle = arrival.join_death_history();
         let may_reply_anywhere = facts.may_reply_anywhere;
         let ingress = Ingress::Shim { may_reply_anywhere };
@@ -206,7 +212,9 @@ impl Interpreter {
         }
         let mut request = arrival.request(ingress, self.target(&exchange));
         request.envelope.is_from_shim = true;
-        if action.as_ref().is_ok_and(|it| it.id().is_some()) && source != exchange {
+        if let Some(source) = source
+            && action.as_ref().is_ok_and(|it| it.id().is_some())
+        {
             request.envelope.route = Route::Bound { source };
         }
         let entry = request.check_or_dead_letter(action, &arrival.properties);

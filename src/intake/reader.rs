@@ -29,7 +29,7 @@ use crate::amqp::Properties;
 use crate::broker::{BrokerError, Channel, Connection, Delivered, topology};
 use crate::message::dead_letter::wrap_unreadable;
 use crate::message::headers::QUEUE_ADDED;
-use crate::shim::catch_up::Backlog;
+use crate::shim::catch_up::{Backlog, LEAD};
 use crate::store::{Health, Outcome, StoreError, StoreFuture};
 use crate::{clock, names};
 
@@ -43,6 +43,8 @@ const LINGER: Duration = Duration::from_millis(20);
 const URGENT_MS: u64 = 100;
 /// The consumer waits this long for an expired message that was counted and has not come.
 const EXPIRED_TIMEOUT: Duration = Duration::from_secs(1);
+/// The reader of a vhost with queues of the shim moves its release limit this often.
+const LIMIT_PERIOD: Duration = Duration::from_millis(500);
 const SLOW_PASS_TIMEOUT: Duration = Duration::from_secs(5);
 /// Properties that exceed a frame by this much would not fit even without the headers that
 /// dead-lettering has added.
@@ -81,13 +83,18 @@ pub struct Consumer<'a> {
     backlog: Backlog,
     /// This is true if the batch has a message of the backlog.
     has_backlog: bool,
+    /// This many of the commits have such a message.
+    backlog_commits: usize,
+    /// The release limit was last moved at this time. The value is `None` if the vhost had no
+    /// queue of the shim at the start.
+    limit_moved_at: Option<Instant>,
     commits: FuturesOrdered<BoxFuture<'static, Result<Committed, StoreError>>>,
 }
 
 struct Committed {
     last_tag: u64,
     /// If the batch was part of the shim's backlog, this is the limit on releases after it.
-    release_limit_ms: Option<Option<u64>>,
+    release_limit_ms: Option<u64>,
 }
 
 impl<'a> Consumer<'a> {
@@ -110,12 +117,13 @@ impl<'a> Consumer<'a> {
         if expired.messages > 0 || intake.outages.is_down(names::EXPIRED) {
             expected.forget_uncertain();
         }
-        let mut backlog = Backlog::default();
-        for (queue, messages) in queue_upkeep::shim_depths(intake, connection).await? {
-            backlog.add_queue(queue, messages);
+        let (shim, counted_ms) = (&intake.context.shim, clock::now_ms());
+        let has_shim_queues = !shim.queues(&intake.vhost).is_empty();
+        let backlog = Backlog::new(queue_upkeep::shim_depths(intake, connection).await?);
+        if has_shim_queues {
+            let limit_ms = backlog.limit_ms(counted_ms);
+            shim.release_limits.raise(&intake.vhost, limit_ms);
         }
-        let release_limits = &intake.context.shim.release_limits;
-        release_limits.set(&intake.vhost, backlog.limit_ms());
         let is_slow_pass = recovery.slow_pass_queue().is_some();
         let prefetch = if is_slow_pass { 1 } else { PREFETCH };
         let skips_expired = is_slow_pass || intake.outages.is_down(names::EXPIRED);
@@ -144,6 +152,8 @@ impl<'a> Consumer<'a> {
             last_tag: 0,
             backlog,
             has_backlog: false,
+            backlog_commits: 0,
+            limit_moved_at: has_shim_queues.then_some(now),
             commits: FuturesOrdered::new(),
         };
         consumer.subscribe()?;
@@ -152,7 +162,8 @@ impl<'a> Consumer<'a> {
         Ok(consumer)
     }
 
-    /// Reads until `end` is cancelled, the store takes no more messages, or a slow pass ends.
+    /// Reads until `end` is cancelled, the store takes no more messages, a slow pass ends, or the
+    /// shim's backlog has to be counted anew.
     pub async fn run(mut self, end: &CancellationToken) -> Result<(), BrokerError> {
         let outcome = async {
             self.read_until(end).await?;
@@ -179,6 +190,7 @@ impl<'a> Consumer<'a> {
         }));
         // A queue may have recovered since the consumer started.
         outages.mark_changed();
+        shim_changes.mark_changed();
         loop {
             self.interpreter
                 .redeliveries
@@ -189,11 +201,22 @@ impl<'a> Consumer<'a> {
             }
             self.run_ack_actions();
             let may_ask = self.expired_left == 0 && self.acks.has_all_replies();
+            let move_limit_at = self.limit_moved_at.map(|it| it + LIMIT_PERIOD);
             tokio::select! {
                 biased;
                 _ = &mut end => break,
                 Some(commit) = self.commits.next() => self.on_commit(commit.map_err(store_failed)?),
-                Ok(()) = shim_changes.changed() => self.subscribe()?,
+                Some(()) = OptionFuture::from(move_limit_at.map(sleep_until)) => {
+                    if !self.move_release_limit() {
+                        break;
+                    }
+                }
+                Ok(()) = shim_changes.changed() => {
+                    if self.limit_moved_at.is_none() && !context.shim.queues(&self.intake.vhost).is_empty() {
+                        break;
+                    }
+                    self.subscribe()?;
+                }
                 Ok(()) = changes.changed() => self.subscribe()?,
                 Ok(()) = outages.changed() => self.subscribe()?,
                 Some(()) = OptionFuture::from(self.linger_until.map(sleep_until)) => self.linger_until = None,
@@ -258,11 +281,27 @@ impl<'a> Consumer<'a> {
         Ok(())
     }
 
+    /// Returns false if the reader has stood still for so long that it may have a new backlog.
+    fn move_release_limit(&mut self) -> bool {
+        let last_at = self.limit_moved_at.replace(Instant::now());
+        if last_at.is_some_and(|it| it.elapsed() > LEAD) {
+            return false;
+        }
+        self.backlog.end_if_stale();
+        if self.backlog.is_empty() && !self.has_backlog && self.backlog_commits == 0 {
+            let VhostIntake { context, vhost, .. } = self.intake;
+            let limit_ms = self.backlog.limit_ms(clock::now_ms());
+            context.shim.release_limits.set(vhost, limit_ms);
+        }
+        true
+    }
+
     fn on_commit(&mut self, commit: Committed) {
         self.acks.on_commit(commit.last_tag);
         if let Some(limit_ms) = commit.release_limit_ms {
             let VhostIntake { context, vhost, .. } = self.intake;
-            context.shim.release_limits.set(vhost, limit_ms);
+            context.shim.release_limits.raise(vhost, limit_ms);
+            self.backlog_commits -= 1;
         }
     }
 
@@ -427,10 +466,11 @@ impl<'a> Consumer<'a> {
         let context = &self.intake.context;
         let commit = std::mem::take(&mut self.batch).submit(&context.store, &context.metrics);
         let memory_permits = std::mem::take(&mut self.memory_permits);
+        self.backlog_commits += usize::from(self.has_backlog);
         let committed = Committed {
             last_tag: self.last_tag,
             release_limit_ms: std::mem::take(&mut self.has_backlog)
-                .then(|| self.backlog.limit_ms()),
+                .then(|| self.backlog.limit_ms(clock::now_ms())),
         };
         let commit = commit.map(move |outcome| {
             drop(memory_permits);

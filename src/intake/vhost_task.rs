@@ -61,6 +61,13 @@ impl VhostIntake {
             }
             tracing::warn!(vhost, "cannot read the intake: {error}");
             self.set_reader_status(Err(error.to_string()));
+            // A missing right or a conflicting declare will refuse the next attempt too.
+            if let BrokerError::ChannelClosed(Close {
+                code: 403 | 406, ..
+            }) = error
+            {
+                self.context.shim.release_limits.lift(vhost);
+            }
             if started.elapsed() > REDECLARE_PERIOD || recovery.take_progress() {
                 pauses = broker::backoff();
             }
@@ -104,6 +111,7 @@ impl VhostIntake {
             context.store.submit(vec![command]).await?;
         }
         context.vhost_states.set(&self.vhost, state);
+        context.shim.release_limits.lift(&self.vhost);
         context.readiness.forget(&self.vhost, Role::Intake);
         queue_upkeep::remove_gauges(&context.metrics, &self.vhost);
         Ok(())
@@ -208,7 +216,7 @@ impl VhostIntake {
                         redeclarer.run(&mut control).await?;
                     }
                     drop(control);
-                    self.context.shim.release_limits.set(&self.vhost, None);
+                    self.context.shim.release_limits.lift(&self.vhost);
                     self.set_reader_status(Ok(()));
                     PEER_PERIOD
                 }
@@ -220,6 +228,7 @@ impl VhostIntake {
                     let has_failed =
                         self.context.vhost_states.state(&self.vhost) == Some(VhostState::Impaired);
                     if !has_failed || connected_at.elapsed() > UNLOCK_TIMEOUT {
+                        self.context.shim.release_limits.lift(&self.vhost);
                         self.set_reader_status(Err(FOREIGN_READER_WARNING.into()));
                         tracing::warn!(vhost = &*self.vhost, "{}", FOREIGN_READER_WARNING);
                     }
@@ -282,6 +291,7 @@ impl VhostIntake {
                     }
                 }
                 Health::Full => {
+                    self.context.shim.release_limits.lift(&self.vhost);
                     self.set_reader_status(Ok(()));
                     recovery.take_expected(&[]);
                     // An unreadable message can be removed only when the store has space for it.

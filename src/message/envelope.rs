@@ -71,8 +71,8 @@ pub enum Route {
     },
     /// The message is the sidecar's reply to a cancel. It is sent once, with its headers unchanged.
     Reply,
-    /// The message is published to the target exchange. It has an id, and a binding led it from the
-    /// exchange `source` to the target's front.
+    /// The message is published to the target exchange. It has an id, and came from the
+    /// exchange `source` by a binding or, with the shim, by dead-lettering.
     Bound { source: String },
 }
 

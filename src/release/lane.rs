@@ -37,7 +37,7 @@ const FIRST_CLAIM_MESSAGES: usize = 32;
 /// A claim from a shared store is a transaction, which costs as much as dozens of messages. So a
 /// lane that has caught up waits this long for more messages to fall due.
 const SHARED_CLAIM_GAP_MS: u64 = 4;
-/// While the vhost reads a backlog from the shim, a lane looks this often whether it may go on.
+/// While the vhost's release limit holds it up, a lane looks this often whether it may go on.
 const LIMITED_CLAIM_GAP_MS: u64 = 20;
 /// These constants limit the messages that one lane, and all lanes together, park behind stalls.
 const PARKED_MAX: usize = 20_000;
@@ -295,8 +295,8 @@ impl Lane {
         self.outcomes.flush_put_backs().await;
         let now_ms = clock::now_ms();
         let release_limits = &self.shared.context.shim.release_limits;
-        let limit_ms = release_limits.of(&self.target.vhost);
-        let due_by_ms = limit_ms.map_or(now_ms, |it| it.min(now_ms));
+        let limit_ms = release_limits.of(&self.target.vhost, now_ms);
+        let due_by_ms = limit_ms.unwrap_or(now_ms);
         let claim = ClaimRequest {
             target: self.target.clone(),
             now_ms: due_by_ms,

@@ -22,6 +22,8 @@ pub struct Notes {
 pub struct Facts {
     /// The message reached the delayed exchange at this time or before it.
     pub time: Option<NodeTime>,
+    /// The message was published straight to the delayed exchange, over AMQP 0-9-1.
+    pub is_from_channel: bool,
     /// The publisher may write to the default exchange, and so may have a cancel answered anywhere.
     pub may_reply_anywhere: bool,
     /// The publisher is Bunny, so its consumer is likely to need the negated delay in 64 bits.
@@ -47,6 +49,7 @@ impl Notes {
             restore(&note, properties);
             return Facts {
                 time: NodeTime::read(&note),
+                is_from_channel: true,
                 may_reply_anywhere: note.get_exact("may-reply").is_some(),
                 is_from_bunny: note.get_exact("bunny").is_some(),
             };

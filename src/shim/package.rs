@@ -9,9 +9,10 @@ use crate::rabbitmqctl::Rabbitmqctl;
 pub const PLUGIN_NAME: &str = "xdelay_shim";
 pub const FILE_NAME: &str = concat!("xdelay_shim-", env!("CARGO_PKG_VERSION"), ".ez");
 
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     include_str!("erlang/xdelay_shim.erl"),
     include_str!("erlang/xdelay_shim_channel.erl"),
+    include_str!("erlang/xdelay_shim_dead_letters.erl"),
     include_str!("erlang/xdelay_shim_exchange.erl"),
     include_str!("erlang/xdelay_shim_notes.erl"),
     include_str!("erlang/xdelay_shim_poll.erl"),

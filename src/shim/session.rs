@@ -70,6 +70,9 @@ impl Session {
             (it.passive, it.arguments) = (true, arguments);
         });
         self.channel.call(poll).await?;
+        // The queue lets a declare overtake a message, but not a purge. Its consumer has the answer
+        // before that, so the purge removes nothing.
+        self.channel.call(methods::purge_queue(&self.queue)).await?;
         // The broker's channel has the answer by now, and sends it before the reply to this request.
         self.channel.call(methods::prefetch(0)).await?;
         let mut answer = None;

@@ -91,6 +91,8 @@ impl Shim {
         for time in answer.iter().flat_map(|it| &it.clocks) {
             self.clocks.write().sample(*time, received_at);
         }
+        let vhosts = answer.iter().flat_map(|it| it.queues.keys());
+        self.release_limits.on_poll(vhosts);
         self.known.send_if_modified(|known| {
             let was_present = std::mem::replace(&mut known.is_present, answer.is_some());
             let Some(Answer { queues, .. }) = answer else {
@@ -99,10 +101,7 @@ impl Shim {
             if queues == known.queues {
                 return !was_present;
             }
-            for (vhost, queues) in &queues {
-                if !known.has_polled {
-                    self.release_limits.set(vhost, Some(0));
-                }
+            for queues in queues.values() {
                 let is_hashed = |queue: &str| !queue.starts_with(names::SHIM_FOR_EXCHANGE_PREFIX);
                 let hashed = queues.iter().filter(|(queue, _)| is_hashed(queue));
                 let named = hashed.filter_map(|(queue, it)| Some((queue.clone(), it.clone()?)));
@@ -117,9 +116,7 @@ impl Shim {
 
     pub fn end_first_poll(&self) {
         let is_first = |known: &mut Known| !std::mem::replace(&mut known.has_polled, true);
-        if self.known.send_if_modified(is_first) {
-            self.release_limits.end_first_poll();
-        }
+        self.known.send_if_modified(is_first);
     }
 }
 

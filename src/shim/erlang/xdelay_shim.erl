@@ -18,7 +18,8 @@
 start() ->
     code:which(mc) =/= non_existing orelse error("xdelay_shim needs RabbitMQ 3.13 or later"),
     ok = xdelay_shim_notes:start_clock(),
-    [ok = rabbit_sup:start_restartable_child(Server) || Server <- [xdelay_shim_queues, xdelay_shim_topics]],
+    [ok = rabbit_sup:start_restartable_child(Server)
+     || Server <- [xdelay_shim_queues, xdelay_shim_topics, xdelay_shim_dead_letters]],
     {module, _} = code:ensure_loaded(xdelay_shim_exchange),
     has_message_interceptors() andalso rabbit_msg_interceptor:add([{xdelay_shim_notes, #{}}]),
     ok = rabbit_registry:register(channel_interceptor, <<"xdelay">>, xdelay_shim_channel),
@@ -35,7 +36,8 @@ stop() ->
     has_type() andalso rabbit_registry:unregister(exchange, <<"x-delayed-message">>),
     ok = rabbit_registry:unregister(channel_interceptor, <<"xdelay">>),
     has_message_interceptors() andalso rabbit_msg_interceptor:remove([{xdelay_shim_notes, #{}}]),
-    lists:foreach(fun rabbit_sup:stop_child/1, [xdelay_shim_queues_sup, xdelay_shim_topics_sup]).
+    lists:foreach(fun rabbit_sup:stop_child/1,
+                  [xdelay_shim_dead_letters_sup, xdelay_shim_queues_sup, xdelay_shim_topics_sup]).
 
 %% Returns the nodes that are connected now. Unlike the broker's own list, this one never waits for a node.
 -spec nodes() -> [node(), ...].

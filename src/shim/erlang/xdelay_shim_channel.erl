@@ -29,7 +29,8 @@ init(Channel) ->
 -spec intercept(Method, rabbit_types:content() | none, login()) -> {Method, rabbit_types:content() | none}.
 intercept(#'basic.publish'{exchange = Exchange} = Method, Content, {VHost, _} = Login) ->
     {Method, xdelay_shim_notes:on_publish(Content, {resource, VHost, exchange, Exchange}, Login)};
-intercept(#'basic.consume'{queue = <<"x-delayed.", _/binary>>} = Method, none, _) ->
+intercept(#'basic.consume'{queue = <<"x-delayed.", Rest/binary>>} = Method, none, _)
+  when binary_part(Rest, 0, 4) =:= <<"shim">>; Rest =:= <<"expired">>; Rest =:= <<"held">> ->
     put({xdelay_shim, is_reader}, true),
     {Method, none};
 intercept(#'queue.declare'{queue = <<"x-delayed.probe.", _/binary>> = Queue, passive = true,
@@ -48,7 +49,7 @@ intercept(Method, Content, _) ->
 is_channel() ->
     get({xdelay_shim, is_channel}) =:= true.
 
-%% Returns true if the calling process is a channel that has consumed one of xdelay's queues.
+%% Returns true if the calling process is a channel that has consumed a queue that the shim's messages can be in.
 -spec is_reader() -> boolean().
 is_reader() ->
     get({xdelay_shim, is_reader}) =:= true.

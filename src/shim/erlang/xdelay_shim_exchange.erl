@@ -62,6 +62,16 @@ destination({resource, VHost, _, Exchange}, Message, Headers) ->
         Exchange when not IsForged -> any;
         _ -> Exchange
     end,
+    case not IsChannel andalso xdelay_shim_dead_letters:is_unconfirmed(Message) of
+        true ->
+            xdelay_shim_dead_letters:send(VHost, Target, xdelay_shim_notes:on_dead_letter(Message)),
+            %% No queue has this name. With no destination, the broker would try the alternate exchange.
+            {resource, VHost, queue, <<>>};
+        false ->
+            queue(VHost, Target, IsChannel, Message, Headers)
+    end.
+
+queue(VHost, Target, IsChannel, Message, Headers) ->
     {Queue, Exists} = xdelay_shim_queues:ensure(VHost, Target),
     %% The broker would confirm a message for a missing queue, so a publisher gets an error. A queue that is
     %% dead-lettering would crash on one.
@@ -80,7 +90,9 @@ is_delayed(Name) ->
     end.
 
 -spec validate(#exchange{}) -> ok.
-validate(#exchange{arguments = Arguments} = X) ->
+validate(#exchange{name = {resource, _, _, Name}, arguments = Arguments} = X) ->
+    hd(binary:split(Name, <<".">>)) =:= <<"x-delayed">> andalso
+        refuse("xdelay uses the name 'x-delayed', and those that start with 'x-delayed.', for itself"),
     case rabbit_misc:table_lookup(Arguments, <<"x-delayed-type">>) of
         {_, <<"x-delayed-message">>} -> refuse("'x-delayed-message' can't be used for 'x-delayed-type'");
         {_, Type} when is_binary(Type) -> rabbit_exchange:check_type(Type);

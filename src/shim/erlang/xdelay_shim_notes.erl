@@ -3,9 +3,10 @@
 %%
 %%   x-delayed-published   A channel writes it on a message that goes to the vhost's queue and nowhere else.
 %%   x-delayed-routed      From RabbitMQ 4.2, it is written on the delivery to the sidecar, whatever the message's
-%%                         protocol and way in. Before, it is written only where the routing keys need it.
+%%                         protocol and way in. Before, it is written only on a message that the shim sends
+%%                         itself: one that is dead-lettered at most once, or whose routing keys need it.
 -module(xdelay_shim_notes).
--export([start_clock/0, clock/0, on_publish/3, on_route/3, intercept/4]).
+-export([start_clock/0, clock/0, on_publish/3, on_route/3, on_dead_letter/1, intercept/4]).
 
 -record(content, {class_id, properties, properties_bin, protocol, payload_fragments_rev}).
 -record('P_basic', {content_type, content_encoding, headers, delivery_mode, priority, correlation_id, reply_to,
@@ -59,6 +60,14 @@ on_route(Queue, Message, Headers) ->
         true -> {Queue, <<"xdelay:", (encode(clock()))/binary>>};
         false when is_map_key(<<"x-delayed-routed">>, Headers) -> enqueue_copy(Queue, Message);
         false -> case catch hides_keys(Message) of true -> enqueue_copy(Queue, Message); _ -> Queue end
+    end.
+
+%% Returns a message that the shim itself sends to its queue, with the time of this call.
+-spec on_dead_letter(mc:state()) -> mc:state().
+on_dead_letter(Message) ->
+    case xdelay_shim:has_message_interceptors() of
+        true -> mc:set_annotation(binding_keys, [<<"xdelay:", (encode(clock()))/binary>>], Message);
+        false -> add_routed(encode(clock()), Message)
     end.
 
 %% A delivery does not show the keys of BCC, and shows CC even if a dead-letter routing key has replaced its keys.

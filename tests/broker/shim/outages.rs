@@ -1,5 +1,7 @@
 //! These tests publish while the sidecar is down.
 
+use rustix::process::Signal;
+
 use super::*;
 
 #[tokio::test]
@@ -178,4 +180,73 @@ async fn a_sidecar_that_starts_under_an_alarm_drains_the_queue_that_a_broker_res
         .await
         .each_at_least_once(100)
         .await;
+}
+
+#[tokio::test]
+async fn a_cancel_that_was_sent_in_time_acts_after_a_freeze_or_a_lost_connection() {
+    const COUNT: usize = 50;
+    let broker = Broker::shared_with_shim().await;
+    let (vhost, proxy) = (broker.vhost().await, Proxy::to(broker.port).await);
+    let (user, client) = (vhost.user("").await, vhost.client().await);
+    let mut inbox = orders(&client).await;
+    let sidecar = Sidecar::at(&vhost.via(proxy.port).url_as(&user));
+    let sidecar = sidecar.start().await;
+    for loses_connections in [false, true] {
+        let message = |it: usize| order().delay(8000).header("x-delay-id", it as i64);
+        client.send_all((0..COUNT).map(message)).await;
+        sidecar.await_metric("xdelay_pending_messages", COUNT).await;
+        let last_due_ms = now_ms() + 8000;
+        sidecar.process.signal(Signal::STOP);
+        let frozen_ms = now_ms();
+        if loses_connections {
+            proxy.cut();
+        }
+        let cancel = |it: usize| order().header("x-delay-cancel", it as i64);
+        client.send_all((0..COUNT).map(cancel)).await;
+        let sent_ms = now_ms();
+        sleep_until_ms(last_due_ms).await;
+        sidecar.process.signal(Signal::CONT);
+        client.send(order().delay(100).body("marker")).await;
+        let came = inbox.before("marker").await;
+        // A machine that is too busy to send the cancels in time makes them miss by right.
+        let in_time = |it: &&Arrival| it.due_ms() > sent_ms.max(frozen_ms + 2000);
+        assert_eq!(came.iter().filter(in_time).count(), 0);
+    }
+}
+
+#[tokio::test]
+async fn what_is_dead_lettered_while_the_shims_queue_has_no_leader_arrives() {
+    const COUNT: usize = 100;
+    let broker = Broker::private().shim().start().await;
+    let rig = ShimRig::on(&broker, |setup| setup).await;
+    let (vhost, client) = (&rig.vhost, &rig.client);
+    let mut inbox = orders(client).await;
+    for kind in ["classic", "quorum"] {
+        let arguments = [
+            ("x-queue-type", text(kind)),
+            ("x-message-ttl", 1.into()),
+            ("x-dead-letter-exchange", text(EXCHANGE)),
+            ("x-dead-letter-routing-key", text(KEY)),
+        ];
+        client.queue(kind, table(arguments)).await;
+    }
+    let on_member = async |function: &str| {
+        let name = format!(
+            "rabbit_misc:r(<<\"{}\">>, queue, <<\"{SHIM_QUEUE}\">>)",
+            vhost.name
+        );
+        let member = format!("amqqueue:get_pid(element(2, rabbit_amqqueue:lookup({name})))");
+        let call = format!("ok = ra:{function}(quorum_queues, {member}).");
+        broker.ctl(&["eval", &call]).await;
+    };
+    on_member("stop_server").await;
+    let message = |it: usize| {
+        let queue = ["classic", "quorum"][it % 2];
+        Message::to(queue).through("").delay(100).number(it)
+    };
+    client.send_all((0..COUNT).map(message)).await;
+    let are_empty = async || client.depth("classic").await + client.depth("quorum").await == 0;
+    eventually("the dead-lettering", are_empty).await;
+    on_member("restart_server").await;
+    inbox.each_at_least_once(COUNT).await;
 }

@@ -1,5 +1,6 @@
 //! These tests check that a missing right loses nothing, and that the shim gives nobody a right.
 
+use futures_util::StreamExt;
 use xdelay::amqp::{Value, methods};
 
 use super::*;
@@ -159,4 +160,70 @@ async fn a_cancel_is_answered_only_where_its_sender_could_publish() {
         (reply.header_text("x-delayed-id"), reply.text()),
         ("wide", "cancelled")
     );
+}
+
+#[tokio::test]
+async fn what_is_dead_lettered_to_an_exchange_cancels_nothing_that_was_published_to_it() {
+    let ShimRig {
+        client, sidecar, ..
+    } = &ShimRig::new().await;
+    let mut inbox = orders(client).await;
+    let dead_lettering = [
+        ("x-message-ttl", 0.into()),
+        ("x-dead-letter-exchange", text(EXCHANGE)),
+        ("x-dead-letter-routing-key", text(KEY)),
+    ];
+    client.queue("work", table(dead_lettering)).await;
+    let work = || Message::to("work").through("");
+    for message in [order(), work()] {
+        let message = message.delay(HOUR_MS).header("x-delay-id", text("1"));
+        client.send(message).await;
+    }
+    sidecar.await_metric("xdelay_pending_messages", 2).await;
+    for _ in 0..2 {
+        let cancel = work().header("x-delay-cancel", text("1"));
+        client.send(cancel).await;
+    }
+    client.send(work().delay(1).body("marker")).await;
+    assert!(inbox.before("marker").await.is_empty());
+    let pending = sidecar.pending("").await;
+    assert_eq!(
+        Vec::from_iter(pending.iter().filter(|it| it["id"] == "1")).len(),
+        1
+    );
+}
+
+#[tokio::test]
+async fn a_consumer_of_dead_letters_gets_no_note_on_its_other_deliveries() {
+    let ShimRig { client, .. } = &ShimRig::new().await;
+    let channel = &client.channel;
+    let mut consumers = Vec::new();
+    client.queue("work", table([])).await;
+    for queue in [DEAD_LETTERS, "work"] {
+        let (options, arguments) = Default::default();
+        let consumer = channel.basic_consume(queue.into(), queue.into(), options, arguments);
+        consumers.push(consumer.await.unwrap());
+    }
+    let message = Message::to("work").through("").header("mine", 1);
+    client.send(message).await;
+    let delivery = within("the message", consumers[1].next()).await;
+    let headers = delivery.unwrap().unwrap().properties.headers().clone();
+    assert!(!headers.unwrap().contains_key("x-delayed-routed"));
+}
+
+#[tokio::test]
+async fn a_delayed_exchange_cannot_take_one_of_the_sidecars_names() {
+    let vhost = Broker::shared_with_shim().await.vhost().await;
+    for name in ["x-delayed", "x-delayed.dead"] {
+        let (client, options) = (vhost.client().await, Default::default());
+        let kind = lapin::ExchangeKind::Custom("x-delayed-message".into());
+        let arguments = table([("x-delayed-type", text("direct"))]);
+        let declare = client
+            .channel
+            .exchange_declare(name.into(), kind, options, arguments);
+        let error = declare.await.unwrap_err().to_string();
+        assert!(error.contains("xdelay uses the name"), "{error}");
+    }
+    let client = vhost.client().await;
+    client.delayed_exchange("x-delayed-orders", "direct").await;
 }
