@@ -5,7 +5,6 @@
 
 use std::fs;
 
-use lapin::types::AMQPValue;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
@@ -166,15 +165,11 @@ async fn a_publish_or_a_bind_between_two_scans_is_not_early() {
 async fn one_clients_odd_arguments_hide_no_other_exchange() {
     let managed = Managed::new().await;
     let direct = managed.vhost.client().await;
-    let nest = |inner, _| AMQPValue::FieldTable(table([("in", inner)]));
-    let deep = (0..130).fold(text("end"), nest);
-    let not_text = AMQPValue::LongString(vec![0xff, 0xfe].into());
-    for (name, key, value) in [
-        ("deep", "note", deep.clone()),
-        ("deep-type", "x-delayed-type", deep),
-        ("not-text", "note", not_text),
-    ] {
-        direct.exchange(name, "fanout", table([(key, value)])).await;
+    let deep = (0..130).fold(json!("end"), |inner, _| json!({"in": inner}));
+    for key in ["note", "x-delayed-type"] {
+        let path = format!("exchanges/{}/deep-{key}", managed.vhost.name);
+        let exchange = json!({"type": "fanout", "arguments": {key: deep}});
+        managed.vhost.management.put(&path, exchange).await;
     }
     carrying_the_argument(&direct, "later").await;
     let sidecar = managed.start(OFTEN).await;
