@@ -154,13 +154,14 @@ install(File, Archive) ->
 
 %% A plugin's record has its name, its kind (`ez` or `dir`) and its location in these places.
 installed(Name) ->
-    [{element(5, Plugin), element(7, Plugin)} || Plugin <- rabbit_plugins:list(), element(2, Plugin) =:= Name].
+    Plugins = rabbit_plugins:list(rabbit_plugins:plugins_dir()),
+    [{element(5, Plugin), element(7, Plugin)} || Plugin <- Plugins, element(2, Plugin) =:= Name].
 
 enable(Name) ->
     write_list(enabled() ++ ([Name] -- enabled())).
 
 enabled() ->
-    rabbit_plugins:enabled_plugins().
+    rabbit_plugins:read_enabled(list_file()).
 
 write_list(Names) ->
     Names =:= enabled() orelse write(list_file(), io_lib:format("~w.~n", [Names])).
