@@ -56,7 +56,7 @@ import_rabbitmq() {
     image=$image-files import_on debian
     docker build --quiet --tag "$image" - >/dev/null <<END
 FROM $image-files
-ENV RABBITMQ_HOME=$prefix/lib/rabbitmq PATH=$prefix/lib/rabbitmq/sbin:$prefix/bin:/usr/bin
+ENV RABBITMQ_HOME=$prefix/lib/rabbitmq PATH=$prefix/lib/rabbitmq/sbin:$prefix/bin:/usr/local/bin:/usr/bin
 ENV LANG=C.UTF-8 HOME=$data RABBITMQ_MNESIA_BASE=$data/mnesia RABBITMQ_LOG_BASE=/tmp RABBITMQ_LOGS=-
 ENV RABBITMQ_CONFIG_FILES=/etc/rabbitmq/conf.d RABBITMQ_ENABLED_PLUGINS_FILE=/etc/rabbitmq/enabled_plugins
 RUN chmod 755 /root && install -d -o nobody $data /etc/rabbitmq
