@@ -6,6 +6,7 @@ The arguments are the command that runs Compose.
 import subprocess
 import sys
 import time
+import warnings
 
 import pika
 from pika.adapters.blocking_connection import BlockingChannel
@@ -25,6 +26,7 @@ def connect(service: str, port: str) -> BlockingChannel:
     return channel
 
 
+warnings.simplefilter("ignore", DeprecationWarning)
 # This connection stays open while the instances are lost.
 broker = connect("rabbitmq", "5672")
 broker.queue_declare(QUEUE, durable=True)
