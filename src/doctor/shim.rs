@@ -3,6 +3,7 @@
 use super::broker::VhostContext;
 use super::{Report, fix_commands};
 use crate::broker::{BrokerError, Connection};
+use crate::message::Target;
 use crate::shim::package::PLUGIN_NAME;
 use crate::shim::session::Session;
 
@@ -36,6 +37,12 @@ impl Report {
                 "vhost {vhost:?}: {user:?} may not release to the delayed exchange {exchange:?}"
             );
             self.fail(CHECK, text, permit(vhost));
+        }
+        for Target { vhost, exchange } in &answer.ordinary {
+            let text = format!(
+                "vhost {vhost:?}: the exchange {exchange:?} has x-delayed-type but an ordinary type, so it delays only behind the gateway"
+            );
+            self.warn(CHECK, text, ["xdelay migrate shim".into()]);
         }
         let is_named = |vhost: &str| context.requirements.vhosts.iter().any(|it| it == vhost);
         for vhost in answer.queues.keys().filter(|it| !is_named(it)) {

@@ -20,6 +20,8 @@ pub struct Answer {
     pub closed: BTreeSet<Arc<str>>,
     /// An audit names some of the delayed exchanges that the user may not write to.
     pub unwritable: Vec<Target>,
+    /// An audit names some of the ordinary exchanges that have the argument `x-delayed-type`.
+    pub ordinary: Vec<Target>,
     /// An audit counts the running nodes on which the shim is not enabled.
     pub nodes_without_shim: i64,
     /// A question for types gets only this list, in the order of its exchanges.
@@ -60,7 +62,17 @@ impl Answer {
         };
         let (clocks, queues, closed) = (list("clocks"), list("queues"), list("closed"));
         let clocks = clocks.iter().filter_map(Value::as_table);
+        let targets = |name| {
+            let target = |entry: &Value<'_>| {
+                let entry = entry.as_table()?;
+                let text = |name| entry.get_exact(name).and_then(Value::as_str);
+                Some(Target::new(text("vhost")?, text("exchange")?))
+            };
+            list(name).iter().filter_map(target).collect()
+        };
         let mut answer = Self {
+            unwritable: targets("unwritable"),
+            ordinary: targets("ordinary"),
             clocks: clocks.filter_map(|it| NodeTime::read(&it)).collect(),
             closed: BTreeSet::from_iter(closed.iter().filter_map(Value::as_str).map(Arc::from)),
             nodes_without_shim: table
@@ -76,13 +88,6 @@ impl Answer {
                 let queues = answer.queues.entry(vhost.into()).or_default();
                 queues.insert(queue.into(), text("exchange").map(String::from));
             }
-        }
-        for entry in list("unwritable").iter().filter_map(Value::as_table) {
-            let text = |name| entry.get_exact(name).and_then(Value::as_str);
-            let names = text("vhost").zip(text("exchange"));
-            answer
-                .unwritable
-                .extend(names.map(|(vhost, exchange)| Target::new(vhost, exchange)));
         }
         Ok(answer)
     }

@@ -4,7 +4,7 @@
 -behaviour(rabbit_exchange_type).
 -export([description/0, serialise_events/0, route/3, validate/1, validate_binding/2, create/2, delete/2,
          policy_changed/2, add_binding/3, remove_bindings/3, assert_args_equivalence/2, info/1, info/2]).
--export([is_delayed/1, is_request/2]).
+-export([is_delayed/1, lacks_type/1, is_request/2]).
 
 -record(exchange, {name, type, durable, auto_delete, internal, arguments, scratches, policy, operator_policy,
                    decorators, options}).
@@ -86,6 +86,15 @@ queue(VHost, Target, IsChannel, Message, Headers) ->
 is_delayed(Name) ->
     case rabbit_exchange:lookup(Name) of
         {ok, #exchange{type = Type}} -> Type =:= 'x-delayed-message';
+        _ -> false
+    end.
+
+%% Returns true for an ordinary exchange with x-delayed-type, such as the gateway declares on a broker with no shim.
+-spec lacks_type(rabbit_exchange:name()) -> boolean().
+lacks_type(Name) ->
+    case rabbit_exchange:lookup(Name) of
+        {ok, #exchange{type = Type, arguments = Arguments}} ->
+            Type =/= 'x-delayed-message' andalso lists:keymember(<<"x-delayed-type">>, 1, Arguments);
         _ -> false
     end.
 

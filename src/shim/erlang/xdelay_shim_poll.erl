@@ -39,11 +39,14 @@ type(X, User) ->
 
 %% An audit is for `xdelay doctor`, and checks a permission for each delayed exchange.
 audit(Open, User) ->
-    Unwritable = [{table, [{<<"vhost">>, longstr, VHost}, {<<"exchange">>, longstr, Name}]}
-                  || {resource, VHost, _, Name} = X <- rabbit_exchange:list_names(), lists:member(VHost, Open),
-                     xdelay_shim_exchange:is_delayed(X), not xdelay_shim_channel:may(User, write, X)],
+    All = rabbit_exchange:list_names(),
+    Unwritable = [X || {resource, VHost, _, _} = X <- All, lists:member(VHost, Open),
+                       xdelay_shim_exchange:is_delayed(X), not xdelay_shim_channel:may(User, write, X)],
+    Ordinary = [X || X <- All, xdelay_shim_exchange:lacks_type(X), xdelay_shim_channel:may(User, write, X)],
+    Some = fun(Exchanges) -> [{table, [{<<"vhost">>, longstr, VHost}, {<<"exchange">>, longstr, Name}]}
+                              || {resource, VHost, _, Name} <- lists:sublist(Exchanges, 20)] end,
     Servers = erpc:multicall(rabbit_nodes:list_running(), erlang, whereis, [xdelay_shim_queues], 5000),
-    [{<<"unwritable">>, array, lists:sublist(Unwritable, 20)},
+    [{<<"unwritable">>, array, Some(Unwritable)}, {<<"ordinary">>, array, Some(Ordinary)},
      {<<"nodes-without-shim">>, long, length([Server || {ok, undefined} = Server <- Servers])}].
 
 %% A listing reads the names of all the broker's queues, so it is kept for five seconds. A new queue takes a moment

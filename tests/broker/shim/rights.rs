@@ -227,3 +227,14 @@ async fn a_delayed_exchange_cannot_take_one_of_the_sidecars_names() {
     let client = vhost.client().await;
     client.delayed_exchange("x-delayed-orders", "direct").await;
 }
+
+#[tokio::test]
+async fn the_doctor_names_an_exchange_that_was_declared_for_the_gateway_alone() {
+    let rig = ShimRig::new().await;
+    rig.client.delayed_exchange(EXCHANGE, "direct").await;
+    let arguments = table([("x-delayed-type", text("direct"))]);
+    rig.client.exchange("older", "direct", arguments).await;
+    let report = doctor(&rig.vhost, &rig.user).await.stdout;
+    assert!(report.contains("\"older\" has x-delayed-type"), "{report}");
+    assert_eq!(report.matches("has x-delayed-type").count(), 1, "{report}");
+}
