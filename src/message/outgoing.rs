@@ -38,10 +38,12 @@ impl<'a> Outgoing<'a> {
         }
         let mut properties = self.with_common_headers()?;
         let table = &mut properties.headers;
+        headers::CONSUMED.iter().for_each(|name| table.remove(name));
         // A message from the old plugin may have any name with the prefix, and the shim would hand
         // such a message back.
-        table.0.retain(|(name, _)| !headers::has_prefix(name));
-        table.remove(headers::DELIVERY_TIME);
+        if self.envelope.is_from_shim {
+            table.0.retain(|(name, _)| !headers::has_prefix(name));
+        }
         for (name, value) in &mut table.0 {
             if name.eq_ignore_ascii_case(headers::DELAY.as_bytes()) {
                 negate(value);

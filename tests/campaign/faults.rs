@@ -180,7 +180,7 @@ pub fn all() -> Vec<Fault> {
 
 /// Returns the faults for a broker that has several nodes.
 pub fn of_a_cluster() -> Vec<Fault> {
-    vec![
+    let of_nodes = [
         Fault::new("node lost", 12, async |deployment| {
             let node = fastrand::usize(..deployment.brokers.len());
             deployment.brokers[node].kill();
@@ -207,13 +207,11 @@ pub fn of_a_cluster() -> Vec<Fault> {
             );
             broker.ctl(&["eval", &cut]).await;
         }),
-        Fault::new("sidecar killed", 6, async |deployment| {
-            deployment.any_sidecar().respawn()
-        }),
         Fault::new("connections cut", 6, async |deployment| {
             deployment.proxy.cut()
         }),
-    ]
+    ];
+    of_nodes.into_iter().chain(quick()).collect()
 }
 
 pub async fn wait(milliseconds: Range<u64>) {

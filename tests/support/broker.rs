@@ -161,7 +161,7 @@ impl Broker {
             .env("RABBITMQ_MNESIA_BASE", dir.join("data"))
             .env("RABBITMQ_LOG_BASE", dir)
             .env("RABBITMQ_LOGS", "-")
-            .env("RABBITMQ_CTL_ERL_ARGS", LOOPBACK_ONLY)
+            .env("RABBITMQ_CTL_ERL_ARGS", format!("{FRUGAL} {LOOPBACK_ONLY}"))
             .env(
                 "RABBITMQ_SERVER_ERL_ARGS",
                 format!("{FRUGAL} {LOOPBACK_ONLY}"),

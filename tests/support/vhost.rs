@@ -1,5 +1,6 @@
 //! This file creates a vhost for one test, with its users and policies.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
@@ -14,6 +15,31 @@ pub struct Vhost {
     /// Clients reach the vhost on this AMQP port.
     pub port: u16,
     pub management: Management,
+}
+
+/// These vhosts are deleted when their test's thread ends, because the idle quorum queues of
+/// hundreds of tests slow a shared broker down.
+struct Created(Vec<Vhost>);
+
+thread_local! {
+    static CREATED: RefCell<Created> = const { RefCell::new(Created(Vec::new())) };
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        for Vhost {
+            name, management, ..
+        } in self.0.drain(..)
+        {
+            let url = format!(
+                "http://guest:guest@127.0.0.1:{}/api/vhosts/{name}",
+                management.port
+            );
+            // The test's own broker may be gone by now.
+            let request = ureq::delete(url).config().proxy(None).build();
+            std::thread::spawn(move || request.call().is_ok());
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -44,7 +70,14 @@ impl Vhost {
             management: broker.management,
         };
         vhost.declare().await;
+        CREATED.with_borrow_mut(|it| it.0.push(vhost.clone()));
         vhost
+    }
+
+    /// Lets the vhost outlive the test that has created it.
+    pub fn keep(self) -> Self {
+        CREATED.with_borrow_mut(|it| it.0.retain(|other| other.name != self.name));
+        self
     }
 
     /// Creates the vhost on the broker, for example after `delete`.

@@ -69,7 +69,7 @@ impl Case {
                             (rig, Some(gateway))
                         }
                     };
-                    (rig.sidecar, vhost.unwrap_or(rig.vhost).url())
+                    (rig.sidecar, vhost.unwrap_or(rig.vhost).keep().url())
                 };
                 Self::at(SHARED.get_or_init(start).await.1.clone(), way).await
             }
@@ -248,7 +248,7 @@ async fn gateway_url() -> String {
     if let Ok(url) = env::var("XDELAY_TEST_GATEWAY_URL") {
         return url;
     }
-    let start = async || start_gateway(&Vhost::new().await, &[]).await;
+    let start = async || start_gateway(&Vhost::new().await.keep(), &[]).await;
     SHARED.get_or_init(start).await.1.clone()
 }
 

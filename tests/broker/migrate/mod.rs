@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use crate::support::{Broker, BrokerSetup, Client, Inbox, Message, now_ms, within, xdelay};
+use crate::support::{Broker, BrokerSetup, Client, Inbox, Message, now_ms, test_timeout, xdelay};
 
 /// These definitions have two of the plugin's exchanges, with a binding, a policy, a shovel and a
 /// queue that lead to them.
@@ -35,8 +35,9 @@ impl Outcome {
         let mut stdin = child.stdin.take().unwrap();
         stdin.write_all(input.as_ref()).await.unwrap();
         drop(stdin);
-        let output = within("xdelay migrate", child.wait_with_output()).await;
-        let output = output.unwrap();
+        // One command runs `rabbitmqctl` a dozen times, and each run starts an Erlang VM.
+        let output = tokio::time::timeout(5 * test_timeout(), child.wait_with_output()).await;
+        let output = output.expect("gave up waiting for xdelay migrate").unwrap();
         Self {
             succeeded: output.status.success(),
             stdout: String::from_utf8(output.stdout).unwrap(),
