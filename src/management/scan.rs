@@ -90,7 +90,7 @@ impl Scanner<'_> {
                 continue;
             }
             let scans = before.get(vhost).unwrap_or(&0) + 1;
-            if scans.is_power_of_two() || scans % SCANS_PER_TRY_MAX == 0 {
+            if scans.is_power_of_two() || scans.is_multiple_of(SCANS_PER_TRY_MAX) {
                 states.request(vhost, Some(VhostState::Missing));
             }
             self.unserved.insert(vhost.clone(), scans);

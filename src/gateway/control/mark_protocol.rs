@@ -217,6 +217,10 @@ impl MarkProtocol {
             // it.
             exchange.set_broker_mark(false).await;
             exchange.set_mark(None).await?;
+            // Until then, the task that repairs missing marks may have declared it again.
+            if exchange.mark().is_none() {
+                exchange.set_broker_mark(false).await;
+            }
         }
         Ok(exclusive)
     }
