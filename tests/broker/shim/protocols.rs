@@ -27,7 +27,7 @@ async fn stomp_mqtt_amqp_1_0_http_and_a_shovel_are_delayed() {
         .start()
         .await;
     let ShimRig { vhost, client, .. } = &ShimRig::on(&broker, |setup| setup).await;
-    let mut inbox = orders(&client).await;
+    let mut inbox = orders(client).await;
     let mut check = async |sent_ms: i64, body: &str| {
         let arrival = inbox.next().await;
         assert_eq!(arrival.text(), body);
@@ -49,7 +49,7 @@ async fn stomp_mqtt_amqp_1_0_http_and_a_shovel_are_delayed() {
     let path = format!("bindings/{}/e/amq.topic/e/{EXCHANGE}", vhost.name);
     vhost.management.post(&path, binding).await;
     let sent_ms = now_ms();
-    let _socket = publish_over_mqtt(mqtt, &vhost).await;
+    let _socket = publish_over_mqtt(mqtt, vhost).await;
     check(sent_ms, "mqtt").await;
 
     // The delay is a message annotation first, and then an application property.
@@ -71,7 +71,7 @@ async fn stomp_mqtt_amqp_1_0_http_and_a_shovel_are_delayed() {
         message.extend([0, 0x53, 0x75]);
         Binary(b"amqp 1.0").put(&mut message);
         let sent_ms = now_ms();
-        send_over_amqp_1_0(&vhost, &address, &message).await;
+        send_over_amqp_1_0(vhost, &address, &message).await;
         check(sent_ms, "amqp 1.0").await;
     }
 

@@ -79,8 +79,8 @@ async fn a_message_waits_for_the_right_to_release_it_beyond_its_attempts() {
 #[tokio::test]
 async fn the_shims_queues_lead_nowhere_for_a_publisher_who_bypasses_the_exchange() {
     let ShimRig { client, .. } = &ShimRig::new().await;
-    let mut inbox = orders(&client).await;
-    lead_into(&client, "events", EXCHANGE).await;
+    let mut inbox = orders(client).await;
+    lead_into(client, "events", EXCHANGE).await;
     client.send(order().through("events").delay(1)).await;
     inbox.next().await;
 
@@ -102,9 +102,9 @@ async fn the_shims_queues_lead_nowhere_for_a_publisher_who_bypasses_the_exchange
 #[tokio::test]
 async fn a_forged_note_makes_nothing_early_and_adds_no_routing_key() {
     let ShimRig { client, .. } = &ShimRig::new().await;
-    let mut inbox = orders(&client).await;
-    let mut secret = inbox_behind(&client, EXCHANGE, "secret").await;
-    lead_into(&client, "events", EXCHANGE).await;
+    let mut inbox = orders(client).await;
+    let mut secret = inbox_behind(client, EXCHANGE, "secret").await;
+    lead_into(client, "events", EXCHANGE).await;
     let dead_lettering = [
         ("x-message-ttl", 0.into()),
         ("x-dead-letter-exchange", text(EXCHANGE)),
@@ -146,7 +146,7 @@ async fn a_cancel_is_answered_only_where_its_sender_could_publish() {
     let narrow = vhost.user("").await;
     vhost.permit(&narrow, "", "^orders$", "").await;
     let narrow = Client::connect(&vhost.url_as(&narrow)).await;
-    for (sender, id) in [(&narrow, "narrow"), (&client, "wide")] {
+    for (sender, id) in [(&narrow, "narrow"), (client, "wide")] {
         sender
             .send(order().delay(HOUR_MS).header("x-delay-id", text(id)))
             .await;

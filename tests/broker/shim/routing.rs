@@ -77,10 +77,10 @@ async fn a_binding_delays_one_copy_for_each_delayed_exchange_and_leaves_the_othe
     let mut inboxes = Vec::new();
     for name in &names {
         client.delayed_exchange(name, "fanout").await;
-        lead_into(&client, "events", name).await;
-        inboxes.push(inbox_behind(&client, name, "").await);
+        lead_into(client, "events", name).await;
+        inboxes.push(inbox_behind(client, name, "").await);
     }
-    let mut plain = inbox_behind(&client, "events", "").await;
+    let mut plain = inbox_behind(client, "events", "").await;
     let sent_ms = now_ms();
     client.send(order().through("events").delay(500)).await;
     let copy = plain.next().await;
@@ -154,9 +154,9 @@ async fn an_internal_exchange_delays_and_stays_closed_to_the_intake() {
 #[tokio::test]
 async fn blind_copies_follow_a_binding_and_end_at_a_dead_letter_routing_key() {
     let ShimRig { client, .. } = &ShimRig::new().await;
-    let mut inbox = orders(&client).await;
-    let mut copies = inbox_behind(&client, EXCHANGE, "copy").await;
-    lead_into(&client, "events", EXCHANGE).await;
+    let mut inbox = orders(client).await;
+    let mut copies = inbox_behind(client, EXCHANGE, "copy").await;
+    lead_into(client, "events", EXCHANGE).await;
     let dead_lettering = [
         ("x-message-ttl", 0.into()),
         ("x-dead-letter-exchange", text(EXCHANGE)),
