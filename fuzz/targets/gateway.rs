@@ -96,6 +96,10 @@ impl MarkLookup for OneMark {
         &*target.exchange == "later"
     }
 
+    fn is_shim_exchange(&self, _: &Target) -> bool {
+        false
+    }
+
     fn needs_lookup(&self, _: &Target, _: LookupReason) -> bool {
         true
     }
