@@ -21,6 +21,12 @@ pub const LADDER_LEVELS: u32 = 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Contender {
+    /// The gateway, where each message is a schedule with a cron rule in a time zone
+    Schedules,
+    /// The gateway, with 1,000 policies, one of which gives the target a quota
+    Policies,
+    /// xdelay, by POST /messages
+    Http,
     /// xdelay, with publisher and consumer on its gateway
     Gateway,
     /// xdelay, by an x-delayed-message exchange on a broker with the shim
@@ -49,7 +55,13 @@ impl Contender {
     pub fn is_xdelay(self) -> bool {
         matches!(
             self,
-            Self::Gateway | Self::Shim | Self::Intake | Self::Store
+            Self::Schedules
+                | Self::Policies
+                | Self::Http
+                | Self::Gateway
+                | Self::Shim
+                | Self::Intake
+                | Self::Store
         )
     }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use serde_json::json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 use xdelay::amqp::methods;
@@ -61,7 +62,7 @@ pub struct Environment {
     options: Options,
     certificate: PathBuf,
     key: PathBuf,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 pub struct Node {
@@ -105,7 +106,7 @@ impl Environment {
             options,
             certificate,
             key,
-            _folder: folder,
+            folder,
         })
     }
 
@@ -150,6 +151,11 @@ impl Environment {
                     .env("XDELAY_AMQP_CA_FILE", &self.certificate)
                     .env("XDELAY_GATEWAY_CERT_FILE", &self.certificate)
                     .env("XDELAY_GATEWAY_KEY_FILE", &self.key);
+            }
+            if row.policies > 0 {
+                let file = self.folder.path().join("policies.json");
+                fs::write(&file, policies(row.policies).to_string())?;
+                setup = setup.env("XDELAY_POLICIES", file);
             }
             if row.slow_fsync {
                 setup = setup.under(SLOW_FSYNC);
@@ -234,4 +240,19 @@ impl Address {
     pub async fn connect(&self) -> Result<Connection> {
         Ok(Connection::open(&self.0, self.0.vhost(), "benchmark").await?)
     }
+}
+
+/// Returns policies with globs of several kinds. The first matches the targets, and has a quota that
+/// they do not reach.
+fn policies(count: usize) -> serde_json::Value {
+    let policy = |index: usize| match index % 4 {
+        _ if index == 0 => json!({"exchange": "bench.*", "max_bytes": "1TB", "max_lateness": "1d"}),
+        0 => json!({"exchange": format!("shop-{index}"), "max_bytes": "1GB"}),
+        1 => json!({"exchange": format!("shop-{index}.*"), "release_rate": 100}),
+        2 => json!({"vhost": "v*", "exchange": format!("*.{index}.??"), "spread": "1m"}),
+        _ => json!({"queue": format!("mail-{index}.*"), "retry_backoff": "1s,1m"}),
+    };
+    (0..count)
+        .map(|index| (format!("policy-{index}"), policy(index)))
+        .collect()
 }

@@ -5,6 +5,7 @@
 mod consumer;
 mod contender;
 mod environment;
+mod http_posts;
 mod message_template;
 mod operator_tasks;
 mod plot;
@@ -106,6 +107,19 @@ async fn compare(args: &Args, environment: &Environment, row: &Row) -> Result<Ta
         for &contender in contenders.iter().filter(|it| environment.admits(**it)) {
             let outcome: Result<Outcome> = match contender {
                 Contender::Store => store_alone::run(row).await,
+                Contender::Http => http_posts::run(environment, row).await,
+                Contender::Schedules | Contender::Policies => {
+                    let row = Row {
+                        repeats: contender == Contender::Schedules,
+                        policies: if contender == Contender::Policies {
+                            1000
+                        } else {
+                            0
+                        },
+                        ..row.clone()
+                    };
+                    single_run::run(environment, &row, Contender::Gateway).await
+                }
                 _ => single_run::run(environment, row, contender).await,
             };
             let outcome = outcome.with_context(|| format!("{} by {contender}", row.name))?;

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use xdelay::amqp::{Properties, Property, Publish, Value};
 use xdelay::broker::Channel;
+use xdelay::message::rule;
 use xdelay::names::INTAKE;
 
 use crate::contender::{Contender, LADDER_LEVELS, WAITING, ladder_level, target};
@@ -18,6 +19,8 @@ use crate::workloads::{Delay, FollowUp, Row};
 const DELAY_SLOT: &[u8; 8] = b"<delay >";
 const ID_SLOT: &[u8; 8] = b"<id    >";
 const TTL_SLOT: &[u8; 10] = b"<ttl     >";
+
+const ZONE: &str = "Europe/Berlin";
 
 static HEADER_NAMES: LazyLock<Vec<String>> =
     LazyLock::new(|| (0..100).map(|index| format!("header-{index}")).collect());
@@ -59,7 +62,13 @@ impl MessageTemplate {
         for name in &HEADER_NAMES[..row.headers] {
             headers.set(name, Value::text(b"a value of some length"));
         }
-        if matches!(row.follow_up, FollowUp::Cancel | FollowUp::Operate) {
+        if row.repeats {
+            let time = rule::in_zone(instant_ms, Some(ZONE)).unwrap_or_default();
+            let daily = time.strftime("%-S %-M %-H * * *").to_string();
+            headers.set("x-delay-repeat", Value::text(daily.into_bytes()));
+            headers.set("x-delay-timezone", ZONE.into());
+        }
+        if row.repeats || matches!(row.follow_up, FollowUp::Cancel | FollowUp::Operate) {
             headers.set("x-delay-id", Value::new(b'l', ID_SLOT));
         }
         if contender == Contender::Intake {
@@ -155,12 +164,7 @@ impl MessageTemplate {
     }
 
     pub fn publish(&self, channel: &mut Channel) {
-        let publish = Publish {
-            exchange: self.exchange.as_bytes(),
-            routing_key: &self.key,
-            mandatory: false,
-            immediate: false,
-        };
+        let publish = Publish::to(self.exchange.as_bytes(), &self.key);
         channel.publish(publish, &self.properties, &self.body);
     }
 

@@ -104,7 +104,8 @@ impl Trial<'_> {
         }
         let template = MessageTemplate::new(Contender::Gateway, &row, self.far_instant_ms);
         let publishers = Publishers::connect(gateway, &row).await?;
-        publishers.publish(template, identity).await?;
+        // The backlog has other ids than the row's own messages.
+        publishers.publish(template, |it| it | 1 << 40).await?;
         await_pending(self.run_setup.sidecar.as_ref(), row.messages).await;
         Ok(())
     }
@@ -133,7 +134,9 @@ impl Trial<'_> {
         let (row, address, outcome) = (self.row, &self.run_setup.address, &mut self.outcome);
         let mut consumer = Consumer::start(address).await?;
         let started_us = now_us();
-        let instant_ms = started_us / 1000 + (row.seconds * 1e3) as u64 + 1000;
+        // A cron rule names only whole seconds.
+        let instant_ms =
+            (started_us / 1000 + (row.seconds * 1e3) as u64 + 1000).next_multiple_of(1000);
         let template = MessageTemplate::new(self.contender, row, instant_ms);
         let publishing = publishers.publish(template.clone(), identity);
         let mut published = consumer.during(publishing).await?;

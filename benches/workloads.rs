@@ -80,6 +80,10 @@ pub struct Row {
     pub routing: Routing,
     pub tls: bool,
     pub slow_fsync: bool,
+    /// If this is true, each message is a daily schedule.
+    pub repeats: bool,
+    /// xdelay starts with this many policies.
+    pub policies: usize,
     pub follow_up: FollowUp,
 }
 
@@ -102,6 +106,8 @@ const BASE: Row = Row {
     routing: Routing::OneKey,
     tls: false,
     slow_fsync: false,
+    repeats: false,
+    policies: 0,
     follow_up: FollowUp::Nothing,
 };
 
@@ -118,6 +124,14 @@ const PACED: Row = Row {
     backlog: 1_000_000,
     delay: SECONDS,
     ..BASE
+};
+
+/// These messages go on beside the requests of `POST /messages`.
+pub const BESIDE_POSTS: Row = Row {
+    seconds: f64::INFINITY,
+    backlog: 0,
+    rate: Some(2000.0),
+    ..PACED
 };
 
 const DEEP: Row = Row {
@@ -176,6 +190,18 @@ const SHIM: &[Row] = rows! {
         { routing: Routing::ManyTopics, ..UNDELAYED };
 };
 
+const SCHEDULING: &[Row] = rows! {
+    "schedules", "100,000 schedules due at one instant, with 1M more pending",
+        { contenders: &[Schedules, Gateway], backlog: 1_000_000, seconds: 5.0, delay: Delay::Burst, ..BASE };
+    "policies-accept", "accepting with 1,000 policies and with none", { contenders: &[Policies, Gateway], ..ACCEPT };
+    "policies-burst", "releasing with 1,000 policies and with none",
+        { contenders: &[Policies, Gateway], messages: 200_000, seconds: 3.0, delay: Delay::Burst, ..BASE };
+    "post-batches", "POST with 1,000 in each request on two connections, beside 2,000 a second that fall due",
+        { contenders: &[Http], connections: 2, seconds: 5.0, ..BASE };
+    "post-single", "POST with one in each request on 64 connections, beside the same",
+        { contenders: &[Http], connections: 64, window: 1, seconds: 5.0, ..BASE };
+};
+
 const LARGE: &[Row] = rows! {
     "deep", "accepting on top of a backlog that is due over a week", { ..DEEP };
     "deep-instant", "accepting on top of a backlog that is due at one instant",
@@ -205,9 +231,10 @@ const WIDE: &[Row] = rows! {
     "targets", "10,000 target exchanges", { targets: 10_000, ..BASE };
 };
 
-const GROUPS: [(&str, &[Row]); 4] = [
+const GROUPS: [(&str, &[Row]); 5] = [
     ("main", MAIN),
     ("shim", SHIM),
+    ("scheduling", SCHEDULING),
     ("large", LARGE),
     ("wide", WIDE),
 ];
@@ -232,6 +259,7 @@ impl Row {
             messages: self.backlog,
             seconds: f64::INFINITY,
             window: 4000,
+            repeats: self.repeats,
             body_bytes: self.body_bytes,
             delay: Some(self.delay.clone())
                 .filter(Delay::is_far)

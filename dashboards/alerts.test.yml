@@ -52,6 +52,22 @@ tests:
               summary: Releases to "mail" in / have been paused for an hour
               runbook_url: docs/operations.md#xdelaypaused
 
+  - name: a quota that stays full fires for its exchange
+    interval: 1m
+    input_series:
+      - series: xdelay_quota_full{instance="a", vhost="/", exchange="orders"}
+        values: 0 1x3
+      - series: xdelay_quota_full{instance="a", vhost="/", exchange="mail"}
+        values: 0 0 1 0 0
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: XdelayQuotaFull
+        exp_alerts:
+          - exp_labels: { severity: warning, vhost: /, exchange: orders }
+            exp_annotations:
+              summary: '"orders" in / has reached its quota, and takes no new messages'
+              runbook_url: docs/operations.md#xdelayquotafull
+
   - name: lag fires for the slow target alone
     interval: 1m
     input_series:

@@ -196,6 +196,14 @@ groups:
           summary: The store is full, and takes no new messages
           runbook_url: docs/operations.md#xdelaystorefull
 
+      - alert: XdelayQuotaFull
+        expr: max by (job, namespace, vhost, exchange) (xdelay_quota_full) == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: '"{{ $labels.exchange }}" in {{ $labels.vhost }} has reached its quota, and takes no new messages'
+          runbook_url: docs/operations.md#xdelayquotafull
+
       - alert: XdelayDiskFilling
         expr: |
           xdelay_store_free_bytes < 2^30

@@ -14,6 +14,7 @@ need_test_tools() {
     need_postgres
     need_program openssl openssl
     need_python "$pika"
+    need_python cronsim==2.9 tzdata==2026.6
     need_debian libfaketime
     need_clients
     need_prometheus

@@ -7,6 +7,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::broker::{ControlConnections, Endpoint, PublishConnections};
 use crate::management::state::Management;
+use crate::policy::Policies;
+use crate::policy::quota::Quotas;
+use crate::release_check::ReleaseCheck;
 use crate::shim::state::Shim;
 use crate::store::Store;
 use crate::telemetry::{Metrics, Readiness};
@@ -25,7 +28,11 @@ pub struct Context {
     pub vhost_states: VhostStates,
     pub shim: Arc<Shim>,
     pub management: Option<Management>,
-    pub max_delay_ms: u64,
+    pub policies: Arc<Policies>,
+    pub quotas: Arc<Quotas>,
+    pub release_check: ReleaseCheck,
+    /// The parts run here. The HTTP port has a runtime of its own, at a lower priority.
+    pub runtime: tokio::runtime::Handle,
     /// When this token is cancelled, each part finishes the messages that it has in flight and
     /// returns.
     pub stop: CancellationToken,

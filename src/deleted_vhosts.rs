@@ -10,7 +10,9 @@ use std::sync::Arc;
 use crate::broker::{BrokerError, Connection};
 use crate::clock;
 use crate::context::Context;
-use crate::store::{AutoDelete, Command, Front, Mark, MissingVhost, Setting, StoreError};
+use crate::store::{
+    AutoDelete, Command, DefaultDelay, Front, Mark, MissingVhost, Setting, StoreError,
+};
 use crate::vhosts::VhostState;
 
 const GRACE_MS: u64 = 24 * 3_600_000;
@@ -78,6 +80,7 @@ async fn is_empty_and_gone(context: &Context, vhost: &Arc<str>) -> Result<bool, 
 fn removals(context: &Context, vhost: &Arc<str>) -> Vec<Command> {
     let mut commands = clear_all::<Mark>(context, vhost);
     commands.extend(clear_all::<AutoDelete>(context, vhost));
+    commands.extend(clear_all::<DefaultDelay>(context, vhost));
     commands.extend(clear_all::<Front>(context, vhost));
     commands
 }

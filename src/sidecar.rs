@@ -14,6 +14,8 @@ use crate::broker::{ConnectionGauges, ControlConnections, Endpoint, PublishConne
 use crate::context::Context;
 use crate::http::token_source::TokenSource;
 use crate::management::state::Management;
+use crate::policy::quota::Quotas;
+use crate::policy::{self, Policies, Policy};
 use crate::store::local::Local;
 use crate::store::postgres::{Address, Postgres};
 use crate::store::{Health, Store};
@@ -35,14 +37,15 @@ pub struct Options {
     /// If a database is given, the store is there and not in `data_dir`.
     pub postgres: Option<Address>,
     pub max_store_bytes: Option<u64>,
-    pub max_delay_ms: u64,
+    pub defaults: policy::Defaults,
+    /// These policies come from a file, and are stored at the start.
+    pub policies: Option<Vec<Policy>>,
     pub http_listen: String,
     pub token: TokenSource,
     /// The gateway runs only if it has an address to listen on, which is the string in this pair.
     pub gateway: Option<(String, gateway::Options)>,
     pub management: Option<Management>,
     pub intake: intake::Options,
-    pub release: release::Options,
 }
 
 /// A `Sidecar` is a handle to the running parts. Dropping the handle does not stop them.
@@ -77,6 +80,14 @@ impl Sidecar {
             None => None,
         };
 
+        if let Some(policies) = &options.policies {
+            policy::file::apply(&store, policies).await?;
+        }
+        let policies = Arc::new(Policies::new(store.clone(), options.defaults));
+        let quotas = Arc::new(Quotas::new(store.clone(), policies.clone()));
+        // The task below repeats a read that fails.
+        let _ = quotas.refresh().await;
+
         let endpoint = Arc::new(endpoint);
         let gauges = ConnectionGauges {
             connected: metrics.broker_connected.clone(),
@@ -93,7 +104,10 @@ impl Sidecar {
             vhost_states: Default::default(),
             shim: Arc::default(),
             management: options.management,
-            max_delay_ms: options.max_delay_ms,
+            policies,
+            quotas: quotas.clone(),
+            release_check: Default::default(),
+            runtime: tokio::runtime::Handle::current(),
             stop: CancellationToken::new(),
         });
         let version = env!("CARGO_PKG_VERSION");
@@ -106,8 +120,14 @@ impl Sidecar {
         }
         parts.spawn(shim::poll::run(context.clone()));
         parts.spawn(intake::run(context.clone(), options.intake));
-        parts.spawn(release::run(context.clone(), options.release));
+        parts.spawn(release::run(context.clone()));
         parts.close();
+        tokio::spawn(
+            context
+                .stop
+                .clone()
+                .run_until_cancelled_owned(quotas.keep_refreshing()),
+        );
         tokio::spawn(deleted_vhosts::sweep(context.clone()));
         tokio::spawn(management::scan::run(context.clone()));
         http::serve(context.clone(), token, http_listener)?;

@@ -5,11 +5,11 @@
 
 use xdelay::accept::check_target;
 use xdelay::amqp::{Table, Value};
-use xdelay::message::{Action, Invalid, RequestHeaders, headers};
+use xdelay::message::{Action, DelayLimits, Invalid, RequestHeaders, headers};
 
 const ARRIVAL_MS: u64 = 1_800_000_000_000;
 const MAX_DELAY_MS: u64 = 3653 * 86_400_000;
-const NAMES: [&str; 8] = [
+const NAMES: [&str; 15] = [
     headers::DELAY,
     headers::UNTIL,
     headers::MAX_LATENESS,
@@ -18,6 +18,7 @@ const NAMES: [&str; 8] = [
     headers::CANCEL,
     headers::EXCHANGE,
     headers::ROUTING_KEY,
+ headers::GROUP, headers::SPREAD, headers::REPEAT, headers::TIMEZONE, headers::REPEAT_TIMES, headers::REPEAT_UNTIL, headers::MISSED,
 ];
 
 // Each line of the input has a byte that picks the header's name, a type letter and a value.
@@ -31,13 +32,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     });
     let table = Table(fields.collect());
     let request = RequestHeaders(&table);
-    match request.action(ARRIVAL_MS, MAX_DELAY_MS) {
+    match request.action(ARRIVAL_MS, DelayLimits::up_to(MAX_DELAY_MS)) {
         Ok(Action::Schedule(it)) => {
-            assert!((ARRIVAL_MS..=ARRIVAL_MS + MAX_DELAY_MS).contains(&it.due_ms))
+            // The first run of a schedule and its spread are each within the longest delay.
+            assert!((ARRIVAL_MS..=ARRIVAL_MS + 2 * MAX_DELAY_MS).contains(&it.due_ms))
         }
         Ok(Action::Cancel(id)) => assert!((1..=255).contains(&id.len())),
         Err(Invalid(text)) => {
-            assert!(text.starts_with("x-delay") && !text.contains(char::is_control))
+            assert!(text.contains("x-delay") && !text.contains(char::is_control))
         }
     }
     if let (Ok(exchange), Ok(key)) = (request.exchange(), request.routing_key()) {

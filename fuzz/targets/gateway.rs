@@ -10,9 +10,9 @@ use bytes::BytesMut;
 use globset::GlobSet;
 use xdelay::amqp::{Close, FrameCodec, FrameKind, Properties, Property, Value};
 use xdelay::amqp::{put_content, put_frame};
-use xdelay::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
+use xdelay::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup, PublishTerms};
 use xdelay::gateway::session::{ControlTask, Limits, LoginPolicy, Now, Session, TaskOutcome};
-use xdelay::message::Target;
+use xdelay::message::{Invalid, Target};
 use xdelay::store::Health;
 
 const TUNING: &[u8] = b"\0\x08\0\0\x10\0\0\x0a";
@@ -96,6 +96,14 @@ impl MarkLookup for OneMark {
         &*target.exchange == "later"
     }
 
+    fn terms(&self, _: &Target) -> PublishTerms {
+        PublishTerms::NONE
+    }
+
+    fn admit(&self, _: &Target, _: u64, _: u64) -> Result<(), Invalid> {
+        Ok(())
+    }
+
     fn is_shim_exchange(&self, _: &Target) -> bool {
         false
     }
@@ -108,7 +116,6 @@ impl MarkLookup for OneMark {
 impl Driver {
     fn new() -> Self {
         let limits = Limits {
-            max_delay_ms: 1 << 40,
             max_message_bytes: 200,
             max_transaction_bytes: 2000,
         };

@@ -37,6 +37,8 @@ pub enum EntryResult {
     },
     /// The message was dropped, because the pending message with this receipt stays in its place.
     Kept(Receipt),
+    /// The limits in the message have ended the pending schedule, whose next run had this receipt.
+    Ended(Receipt),
     Cancel(CancelOutcome),
 }
 
@@ -60,8 +62,14 @@ impl Batch {
         } = entry.request;
         let mut message = Message { envelope, body };
         let (command, after_commit) = match entry.effect {
-            Effect::Action(Action::Schedule(schedule)) => {
-                message.envelope.max_lateness_ms = schedule.max_lateness_ms;
+            Effect::Action(Action::Schedule(mut schedule)) => {
+                let envelope = &mut message.envelope;
+                envelope.max_lateness_ms = schedule.max_lateness_ms;
+                envelope.group = schedule.group.take();
+                if let Some(mut repeat) = schedule.repeat.take() {
+                    repeat.delivery = entry.receipt;
+                    (envelope.run, envelope.repeat) = (Some(1), Some(repeat));
+                }
                 let parts = self.arena.encode(message);
                 let command = schedule_command(target.clone(), schedule, parts, entry.receipt);
                 (command, AfterCommit::CountAccepted(target))
@@ -187,6 +195,8 @@ impl EntryResult {
     fn new(outcome: Outcome, due_ms: u64) -> Self {
         match outcome {
             Outcome::Stored(receipt) => Self::Stored { receipt, due_ms },
+            Outcome::Continued(receipt, Some(due_ms)) => Self::Stored { receipt, due_ms },
+            Outcome::Continued(receipt, None) => Self::Ended(receipt),
             Outcome::Kept(receipt) => Self::Kept(receipt),
             Outcome::Removed(..) => Self::Cancel(CancelOutcome::Cancelled),
             Outcome::InDoubt | Outcome::Unacked => Self::Cancel(CancelOutcome::TooLate),

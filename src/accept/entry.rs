@@ -112,6 +112,7 @@ impl Request {
             self.envelope.failure =
                 Some(Failure::new(Reason::Invalid, error, &self.target, due_ms));
             (self.target, exported.id) = (self.target.dead_letters(), None);
+            self.envelope.repeat = None;
         }
         Ok((self.entry(Effect::Restore(exported)), is_refused))
     }

@@ -6,9 +6,9 @@ use crate::names;
 ///
 /// Beside the differences in the methods below, the ways in differ in these points:
 ///
-/// - An invalid message is refused where somebody waits for an answer: at the gateway, in a replay
+/// - An invalid message is refused where somebody waits for an answer: at the gateway, over HTTP, in a replay
 ///   and in an import. Elsewhere the broker has confirmed it already, so it becomes a dead letter.
-/// - Only the gateway limits a message's size, because only its publisher can still be told. For the
+/// - Only the gateway and the HTTP API limit a message's size, because only their publishers can still be told. For the
 ///   other ways in, release finds out whether the broker takes the message.
 /// - A retry, an import and most replays do not read the `x-delay*` headers or apply `--max-delay`,
 ///   because those headers were acted on when the message first came in.
@@ -22,6 +22,8 @@ pub enum Ingress {
     Shim {
         /// The shim has found that the publisher may write to the default exchange.
         may_reply_anywhere: bool,
+        /// The message was published straight to its exchange, over AMQP 0-9-1.
+        is_from_channel: bool,
     },
     /// A user's queue dead-lettered the message to the retry exchange.
     Retry,
@@ -33,6 +35,8 @@ pub enum Ingress {
     Gateway,
     /// The message bypassed the gateway, which then intercepted it on its way to a consumer.
     Intercepted,
+    /// A caller sent the message to the HTTP API.
+    Http,
     /// An operator replays a dead letter.
     Replay,
     /// An operator imports an export.
@@ -69,6 +73,7 @@ impl Ingress {
             Self::Front
             | Self::Shim {
                 may_reply_anywhere: false,
+                ..
             } => queue.starts_with(b"amq."),
             _ => !queue.is_empty() && !names::is_own(queue),
         }

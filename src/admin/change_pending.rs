@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use utoipa::ToSchema;
@@ -82,6 +83,8 @@ pub struct ChangeCursor {
     from: Position,
     newest: u64,
     is_second_pass: bool,
+    /// The first step that changed anything was at this time.
+    started_ms: Option<u64>,
 }
 
 impl Change {
@@ -94,20 +97,66 @@ impl Change {
         }
     }
 
-    /// Returns `None` if the message needs no change, as when an earlier step has moved it.
-    fn command(self, stored: &Stored, filter: &Filter, now_ms: u64) -> Option<Command> {
-        let (receipt, old_ms) = (stored.receipt, stored.record.due_ms);
-        let moved = |due_ms| (due_ms != old_ms).then_some(Command::Reschedule { receipt, due_ms });
-        match self {
-            Self::Cancel => Some(Command::Cancel(cancel_key(stored, filter))),
-            Self::Purge => Some(Command::Purge(receipt)),
-            Self::Reschedule(how) => moved(how.apply(old_ms)),
-            Self::Release => moved(old_ms.min(now_ms)),
-        }
+    /// Returns true if a schedule's run is none of those that the change is meant for.
+    fn spares(self, stored: &Stored, filter: &Filter, cursor: ChangeCursor) -> bool {
+        let since_ms = || listing::envelope(stored).repeat.map(|it| it.since_ms);
+        stored.record.repeats()
+            && match self {
+                // Such a purge clears a restored backup of what has been delivered.
+                Self::Purge => filter.due_before.is_some() && filter.id.is_none(),
+                // An earlier step may have released the run before this one.
+                Self::Release | Self::Reschedule(Move::To(_)) => {
+                    cursor.started_ms.is_some() && since_ms() >= cursor.started_ms
+                }
+                Self::Cancel | Self::Reschedule(Move::By(_)) => false,
+            }
     }
 }
 
 impl Admin {
+    /// Returns `None` if the message needs no change, as when an earlier step has moved it.
+    async fn command(
+        &self,
+        change: Change,
+        stored: &Stored,
+        filter: &Filter,
+        now_ms: u64,
+    ) -> Result<Option<Command>> {
+        let (receipt, old_ms) = (stored.receipt, stored.record.due_ms);
+        let moved = |due_ms| (due_ms != old_ms).then_some(Command::Reschedule { receipt, due_ms });
+        Ok(match change {
+            Change::Cancel => Some(Command::Cancel(self.cancel_key(stored, filter).await?)),
+            // For a schedule, this cancel is a purge that can go by id.
+            Change::Purge if stored.record.repeats() => Some(Command::CancelFromIntake(
+                self.cancel_key(stored, &Filter::default()).await?,
+            )),
+            Change::Purge => Some(Command::Purge(receipt)),
+            Change::Reschedule(how) => moved(how.apply(old_ms)),
+            Change::Release => moved(old_ms.min(now_ms)),
+        })
+    }
+
+    /// Returns the key by which to cancel a message. A cancel by id goes to the store by id, so that it
+    /// also removes a replacement that has arrived since the lookup. A filter on the receipt or the due
+    /// time might not match that replacement, so such a cancel goes by receipt. A schedule goes by id,
+    /// because its next run has another receipt.
+    async fn cancel_key(&self, stored: &Stored, filter: &Filter) -> Result<MessageKey> {
+        let is_by_id_alone = filter.id.is_some()
+            && filter.receipt.is_none()
+            && filter.due_after.is_none()
+            && filter.due_before.is_none();
+        let mut key = stored
+            .record
+            .key()
+            .filter(|_| is_by_id_alone || stored.record.repeats());
+        // A run in doubt may be superseded, and its id may since have gone to another message.
+        if let Some(by_id) = key.clone().filter(|_| !is_by_id_alone && stored.in_doubt) {
+            let holder = self.context.store.find(by_id).await?;
+            key.take_if(|_| !holder.is_some_and(|it| it.record.repeats()));
+        }
+        Ok(key.unwrap_or(MessageKey::Receipt(stored.receipt)))
+    }
+
     /// Applies a change to the next page of the matching messages.
     pub async fn change_page(
         &self,
@@ -169,10 +218,19 @@ impl Admin {
             }
             _ => {}
         }
-        let mut report = report_with_next(page.next.map(|from| ChangeCursor { from, ..cursor }));
         let (now_ms, mut commands, mut refused) = (clock::now_ms(), Vec::new(), 0);
-        for stored in &page.messages {
-            if let Some(command) = change.command(stored, filter, now_ms) {
+        let started_ms = cursor.started_ms.or(Some(now_ms));
+        let mut report = report_with_next(page.next.map(|from| ChangeCursor {
+            from,
+            started_ms,
+            ..cursor
+        }));
+        for stored in page
+            .messages
+            .iter()
+            .filter(|it| !change.spares(it, filter, cursor))
+        {
+            if let Some(command) = self.command(change, stored, filter, now_ms).await? {
                 let old_ms = stored.record.due_ms;
                 let is_earlier =
                     matches!(command, Command::Reschedule { due_ms, .. } if due_ms < old_ms);
@@ -227,8 +285,9 @@ impl Admin {
         if !all {
             ensure_single_match(to_matches(&found.messages))?;
         }
-        let keys = found.messages.iter().map(|it| cancel_key(it, filter));
-        let cancel = |admin: Self| admin.cancel_keys(keys.collect());
+        let keys = found.messages.iter().map(|it| self.cancel_key(it, filter));
+        let keys = try_join_all(keys).await?;
+        let cancel = |admin: Self| admin.cancel_keys(keys);
         let cancelled = self.run_to_completion(cancel).await;
         if cancelled.is_err() {
             let named = || {
@@ -248,7 +307,12 @@ impl Admin {
     }
 
     pub async fn cancel(&self, receipt: Receipt) -> Result<Cancelled> {
-        let keys = vec![MessageKey::Receipt(receipt)];
+        let by_receipt = MessageKey::Receipt(receipt);
+        let found = self.context.store.find(by_receipt.clone()).await?;
+        let keys = vec![match found {
+            Some(stored) => self.cancel_key(&stored, &Filter::default()).await?,
+            None => by_receipt,
+        }];
         self.run_to_completion(|admin| admin.cancel_keys(keys))
             .await
     }
@@ -344,21 +408,6 @@ impl Admin {
     }
 }
 
-/// Returns the key by which to cancel a message. A cancel by id goes to the store by id, so that it
-/// also removes a replacement that has arrived since the lookup. A filter on the receipt or the due
-/// time might not match that replacement, so such a cancel goes by receipt.
-fn cancel_key(stored: &Stored, filter: &Filter) -> MessageKey {
-    let is_by_id_alone = filter.id.is_some()
-        && filter.receipt.is_none()
-        && filter.due_after.is_none()
-        && filter.due_before.is_none();
-    stored
-        .record
-        .key()
-        .filter(|_| is_by_id_alone)
-        .unwrap_or(MessageKey::Receipt(stored.receipt))
-}
-
 fn to_matches(messages: &[Stored]) -> impl ExactSizeIterator<Item = Match> {
     messages
         .iter()
@@ -379,7 +428,8 @@ fn outcome_error(outcome: &Outcome) -> Error {
 impl fmt::Display for ChangeCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pass = 1 + u8::from(self.is_second_pass);
-        write!(f, "{}.{}.{pass}", Cursor(self.from), self.newest)
+        write!(f, "{}.{}.{pass}", Cursor(self.from), self.newest)?;
+        self.started_ms.map_or(Ok(()), |it| write!(f, ".{it}"))
     }
 }
 
@@ -395,6 +445,7 @@ impl FromStr for ChangeCursor {
             from,
             newest: newest.map_err(|_| "give the `next` of the last step")?,
             is_second_pass: parts.next() == Some("2"),
+            started_ms: parts.next().and_then(|it| it.parse().ok()),
         })
     }
 }

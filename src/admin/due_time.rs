@@ -44,14 +44,15 @@ impl Move {
     pub(super) fn check(self, context: &Context, due_ms: u64) -> Result<()> {
         let (new_ms, now_ms) = (self.apply(due_ms), clock::now_ms());
         let postpones = matches!(self, Self::By(1..));
-        let problem =
-            if new_ms.saturating_sub(now_ms) > context.max_delay_ms || new_ms > time::LAST_DUE_MS {
-                "is past the longest delay: give an earlier time, or raise --max-delay"
-            } else if new_ms + PAST_TOLERANCE_MS < now_ms && !postpones {
-                "is in the past: to send messages now, release them"
-            } else {
-                return Ok(());
-            };
+        let problem = if new_ms.saturating_sub(now_ms) > context.policies.defaults.max_delay_ms
+            || new_ms > time::LAST_DUE_MS
+        {
+            "is past the longest delay: give an earlier time, or raise --max-delay"
+        } else if new_ms + PAST_TOLERANCE_MS < now_ms && !postpones {
+            "is in the past: to send messages now, release them"
+        } else {
+            return Ok(());
+        };
         let due = clock::format(new_ms);
         Err(Error::invalid(format!("the new due time {due} {problem}")))
     }

@@ -27,6 +27,7 @@ pub enum ErrorKind {
     Broker,
     /// The store did not answer, or the sidecar is stopping.
     Unavailable,
+    /// The store, or the quota of an exchange, is full.
     StoreFull,
 }
 
@@ -55,6 +56,11 @@ impl Error {
 
     pub fn invalid(text: impl ToString) -> Self {
         Self::new(ErrorKind::Invalid, text)
+    }
+
+    pub fn store_full() -> Self {
+        let text = "the store is full: free disk space, or raise --max-store-bytes";
+        Self::new(ErrorKind::StoreFull, text)
     }
 
     pub fn not_pending() -> Self {

@@ -12,7 +12,10 @@ mod failing;
 pub mod filter;
 mod find_target;
 mod listing;
+pub mod new_message;
 pub mod pause;
+pub mod policies;
+pub mod publish;
 pub mod status;
 pub mod view;
 

@@ -1,6 +1,6 @@
 //! Reports the sidecar's readiness, and what is pending for each target.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -60,6 +60,12 @@ pub struct TargetStatus {
     pub failing: bool,
     /// While releases are failing, this is their latest error.
     pub error: Option<String>,
+    /// These policies set a key for the exchange. Where two set the same key, the first wins.
+    #[serde(default)]
+    pub policies: Vec<String>,
+    /// This field is true while the exchange takes no new messages, because of a policy's max_bytes.
+    #[serde(default)]
+    pub quota_full: bool,
 }
 
 impl Admin {
@@ -88,12 +94,15 @@ impl Admin {
             .iter()
             .map(|(target, it)| (target.clone(), it.overdue_ms > 0));
         let errors = failing::latest_errors(context, overdue.collect()).await;
+        let full = BTreeSet::from_iter(context.quotas.full());
         let named = |(target, status): (Target, TargetStatus)| TargetStatus {
             vhost: target.vhost.to_string(),
             exchange: target.exchange.to_string(),
             paused: store.config().is_paused(&target),
             failing: errors.contains_key(&target),
             error: errors.get(&target).cloned(),
+            policies: context.policies.names_for_exchange(&target),
+            quota_full: full.contains(&target),
             ..status
         };
         let targets: Vec<_> = targets.into_iter().map(named).collect();

@@ -11,11 +11,12 @@ use utoipa::ToSchema;
 
 use crate::amqp::{Properties, Property, Value};
 use crate::clock;
-use crate::message::{Envelope, Route};
+use crate::message::{Envelope, Missed, Route, headers, parse_id, rule};
 use crate::store::{Config, Stored};
 
 /// Headers are shown to this depth. The bytes in `properties_base64` have the rest.
 const NESTING_MAX: usize = 16;
+const NEXT_RUNS: usize = 5;
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Message)]
@@ -36,6 +37,20 @@ pub struct Summary {
     /// This field and `error` describe the last failed release.
     pub reason: Option<String>,
     pub error: Option<String>,
+    pub group: Option<String>,
+    /// If the message is a run of a schedule, this is its number.
+    pub run: Option<u64>,
+    /// If the message is a schedule, this is its rule. The fields below have values only then.
+    pub repeat: Option<String>,
+    pub timezone: Option<String>,
+    /// These are the times of up to five runs, from the pending one on, in the schedule's time zone.
+    #[serde(default)]
+    pub next_runs: Vec<String>,
+    pub repeat_times: Option<u64>,
+    #[schema(format = DateTime)]
+    pub repeat_until: Option<String>,
+    #[schema(inline)]
+    pub missed: Option<Missed>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -103,9 +118,22 @@ impl Match {
 impl Summary {
     pub fn new(stored: &Stored, envelope: &Envelope, config: &Config) -> Self {
         let (record, failure) = (&stored.record, envelope.failure.as_deref());
+        let repeat = envelope.repeat.as_deref();
+        let of_run = || {
+            parse_id(
+                Properties::parse(&envelope.properties)
+                    .ok()?
+                    .headers
+                    .get(headers::ID)?,
+            )
+        };
+        let id = record
+            .id
+            .clone()
+            .or_else(|| envelope.run.and_then(|_| of_run()));
         Self {
             receipt: stored.receipt.to_string(),
-            id: record.id.as_deref().map(lossy_text),
+            id: id.as_deref().map(lossy_text),
             vhost: record.target.vhost.to_string(),
             exchange: record.target.exchange.to_string(),
             routing_key: lossy_text(&envelope.routing_key),
@@ -124,8 +152,56 @@ impl Summary {
             failed_attempts: failure.map_or(0, |it| it.attempts),
             reason: failure.map(|it| it.reason.as_str().into()),
             error: failure.map(|it| it.error.clone()),
+            group: envelope.group.as_deref().map(lossy_text),
+            run: envelope.run,
+            repeat: repeat.map(|it| it.rule.to_string()),
+            timezone: repeat.map(|it| it.zone.clone().unwrap_or("UTC".into())),
+            next_runs: next_runs(record.due_ms, envelope).unwrap_or_default(),
+            repeat_times: repeat.and_then(|it| it.times),
+            repeat_until: repeat.and_then(|it| it.until_ms).map(clock::format),
+            missed: repeat.map(|it| it.missed),
         }
     }
+
+    /// Returns a schedule's rule with its time zone, such as `0 9 * * MON-FRI, Europe/Berlin`.
+    pub fn rule_in_zone(&self) -> Option<String> {
+        Some(format!(
+            "{}, {}",
+            self.repeat.as_ref()?,
+            self.timezone.as_ref()?
+        ))
+    }
+
+    /// Returns the number of a run, with the limits of its schedule.
+    pub fn run_with_limits(&self) -> Option<String> {
+        let mut text = self.run?.to_string();
+        text.extend(self.repeat_times.map(|times| format!(" of {times}")));
+        text.extend(
+            self.repeat_until
+                .iter()
+                .map(|until| format!(", until {until}")),
+        );
+        Some(text)
+    }
+}
+
+fn next_runs(due_ms: u64, envelope: &Envelope) -> Option<Vec<String>> {
+    let repeat = envelope.repeat.as_ref()?;
+    let later = repeat.later_runs(envelope.run?, clock::now_ms().max(due_ms));
+    let format = |time_ms| {
+        let time = rule::in_zone(time_ms, repeat.zone.as_deref())?;
+        Some(
+            time.timestamp()
+                .display_with_offset(time.offset())
+                .to_string(),
+        )
+    };
+    [due_ms]
+        .into_iter()
+        .chain(later)
+        .take(NEXT_RUNS)
+        .map(format)
+        .collect()
 }
 
 impl State {
@@ -167,7 +243,7 @@ impl Content {
     }
 }
 
-const PROPERTIES: [(&str, Property); 13] = [
+pub(super) const PROPERTIES: [(&str, Property); 13] = [
     ("content_type", Property::ContentType),
     ("content_encoding", Property::ContentEncoding),
     ("delivery_mode", Property::DeliveryMode),

@@ -8,6 +8,7 @@ mod broker_limit;
 mod content;
 mod field_table;
 mod frame;
+mod from_json;
 pub mod methods;
 mod primitives;
 mod properties;

@@ -15,7 +15,10 @@ use crate::accept::{Batch, Entry, EntryResult};
 use crate::broker::Endpoint;
 use crate::message::{Receipt, Target};
 use crate::names;
-use crate::store::{Command, Front, Health, Mark, Pause, Store, StoreError, StoreFuture};
+use crate::policy::{Policies, Policy};
+use crate::store::{
+    Command, DefaultDelay, Front, Health, Mark, Pause, Store, StoreError, StoreFuture,
+};
 use crate::telemetry::Metrics;
 
 /// These two limits keep enough in flight to share an fsync, and little enough that publishers'
@@ -67,9 +70,11 @@ pub enum ImportError {
 }
 
 /// An addition is what one line adds to the store.
+#[expect(clippy::large_enum_variant, reason = "nearly every line is a message")]
 enum Addition {
     Message(Entry, Bytes),
     Setting(Target, Command),
+    Policy(Box<Policy>, Command),
 }
 
 /// The parser turns whole lines into additions.
@@ -116,10 +121,16 @@ impl Import {
             (result, numbered, parser) = parse.await.map_err(|it| StoreError(it.to_string()))?;
             (imported.messages, imported.marks) = (parser.messages, parser.marks);
             let (mut batch, mut settings) = (Batch::default(), Vec::new());
+            let mut policies = Vec::new();
             for (line, addition) in numbered {
                 let (target, is_message) = match &addition {
                     Addition::Message(entry, _) => (&entry.request().target, true),
                     Addition::Setting(target, _) => (target, false),
+                    Addition::Policy(policy, command) => {
+                        policies.push((line, (**policy).clone()));
+                        settings.push(command.clone());
+                        continue;
+                    }
                 };
                 if let Some(vhosts) = &mut vhosts
                     && let Err(cause) = vhosts
@@ -131,8 +142,15 @@ impl Import {
                 }
                 match addition {
                     Addition::Message(entry, body) => batch.push(entry, body),
-                    Addition::Setting(_, command) => settings.push(command),
+                    Addition::Setting(_, command) | Addition::Policy(_, command) => {
+                        settings.push(command)
+                    }
                 }
+            }
+            if let Some(&(line, _)) = policies.first() {
+                let policies = policies.into_iter().map(|it| it.1).collect();
+                let checked = Policies::check_together(self.store.config(), policies);
+                checked.map_err(|cause| ImportError::Line(line, cause))?;
             }
             let has_additions = !batch.is_empty() || !settings.is_empty();
             if has_additions && !self.dry_run {
@@ -303,6 +321,19 @@ impl Parser {
                 // bindings.
                 let command = Command::set(&target, Front::General);
                 Addition::Setting(target, command)
+            }
+            Ok(Line::DefaultDelay {
+                vhost,
+                exchange,
+                delay_ms,
+            }) => {
+                let target = users_exchange(&vhost, &exchange)?;
+                let command = Command::set_if_absent(&target, DefaultDelay { delay_ms });
+                Addition::Setting(target, command)
+            }
+            Ok(Line::Policy(policy)) => {
+                let command = Command::set_if_absent(&policy.name, policy.to_stored(false)?);
+                Addition::Policy(policy, command)
             }
             Ok(Line::Message(message)) => {
                 // The same line at the same place gets the same receipt in a second import, and

@@ -10,8 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::accept::{self, Entry, Exported, Ingress, Request};
 use crate::clock;
-use crate::message::{Envelope, Failure, Invalid, Reason, Receipt, Route, Target, time};
-use crate::store::Loaded;
+use crate::message::rule::{self, Rule};
+use crate::message::{
+    Envelope, Failure, Invalid, Missed, Reason, Receipt, Repeat, Route, Target, time,
+};
+use crate::policy::Policy;
+use crate::store::{DefaultDelay, Loaded, StoredPolicy};
 
 pub const VERSION: u32 = 1;
 /// RabbitMQ 4 takes no larger body by default. The line of a larger message starts with its size.
@@ -33,6 +37,12 @@ pub enum Line<'a> {
         vhost: String,
         exchange: String,
     },
+    DefaultDelay {
+        vhost: String,
+        exchange: String,
+        delay_ms: u64,
+    },
+    Policy(Box<Policy>),
     #[serde(borrow)]
     Message(Message<'a>),
     /// This line ends an export that lacks messages, because the disk has damaged them.
@@ -64,6 +74,14 @@ pub struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     max_lateness_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    group: Option<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    group_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    run: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    repeat: Option<Box<ExportedRepeat>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     queue: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     attempt: Option<u32>,
@@ -92,7 +110,35 @@ struct FailedRelease {
     due: String,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+struct ExportedRepeat {
+    rule: String,
+    timezone: Option<String>,
+    /// The rule has named this time for the run, and the next run is worked out from it.
+    planned: String,
+    #[serde(default)]
+    missed: Missed,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    times: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    until: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spread_ms: Option<u64>,
+}
+
 impl<'a> Line<'a> {
+    pub fn default_delay(target: &Target, DefaultDelay { delay_ms }: DefaultDelay) -> Self {
+        Self::DefaultDelay {
+            vhost: target.vhost.to_string(),
+            exchange: target.exchange.to_string(),
+            delay_ms,
+        }
+    }
+
+    pub fn policy(name: String, stored: &StoredPolicy) -> Option<Self> {
+        Some(Self::Policy(Policy::from_stored(name, stored)?.into()))
+    }
+
     pub fn mark(target: &Target, kind: &[u8]) -> Self {
         Self::Mark {
             vhost: target.vhost.to_string(),
@@ -162,6 +208,11 @@ pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
     });
     let (routing_key, routing_key_base64) = text_or_base64(&envelope.routing_key);
     let (id, id_base64) = record.id.as_deref().map(text_or_base64).unwrap_or_default();
+    let (group, group_base64) = envelope
+        .group
+        .as_deref()
+        .map(text_or_base64)
+        .unwrap_or_default();
     let reply = envelope.route == Route::Reply;
     let (queue, attempt, source) = match envelope.route {
         Route::Queue { name, attempt } => (Some(name), attempt, None),
@@ -180,6 +231,10 @@ pub fn put_message(Loaded { stored, body }: &Loaded, out: &mut Vec<u8>) {
         id,
         id_base64,
         max_lateness_ms: envelope.max_lateness_ms,
+        group,
+        group_base64,
+        run: envelope.run,
+        repeat: envelope.repeat.map(|it| ExportedRepeat::new(*it).into()),
         queue,
         attempt,
         source,
@@ -231,6 +286,9 @@ impl Message<'_> {
                 .ok_or("it has neither routing_key nor routing_key_base64")?,
             max_lateness_ms: self.max_lateness_ms,
             is_from_shim: self.from_shim,
+            group: read_name("group", self.group, self.group_base64)?,
+            run: self.run.or(self.repeat.as_ref().map(|_| 1)),
+            repeat: self.repeat.map(|it| it.into_repeat()).transpose()?,
             failure: self.failure.map(FailedRelease::into_failure).transpose()?,
             properties: decode("properties", &self.properties)?,
             ..Envelope::default()
@@ -242,6 +300,9 @@ impl Message<'_> {
             receipt: receipt.unwrap_or_else(default_receipt),
             in_doubt: self.in_doubt,
         };
+        if envelope.repeat.is_some() && exported.id.is_none() {
+            return Err("it has repeat, which needs an id".into());
+        }
         let request = Request {
             ingress: Ingress::Import,
             target: target(&self.vhost, &self.exchange)?,
@@ -251,6 +312,41 @@ impl Message<'_> {
             .check_exported(exported)
             .map_err(|Invalid(cause)| cause)?;
         Ok((entry, decode("body", &self.body)?, is_invalid))
+    }
+}
+
+impl ExportedRepeat {
+    fn new(repeat: Repeat) -> Self {
+        Self {
+            rule: repeat.rule.to_string(),
+            timezone: repeat.zone,
+            planned: clock::format(repeat.planned_ms),
+            missed: repeat.missed,
+            times: repeat.times,
+            until: repeat.until_ms.map(clock::format),
+            spread_ms: repeat.spread_ms,
+        }
+    }
+
+    fn into_repeat(self) -> Result<Box<Repeat>, String> {
+        let refuse = |cause| format!("repeat is not usable: {cause}");
+        let (rule, leading_zone) = Rule::parse(&self.rule).map_err(refuse)?;
+        let zone = self.timezone.as_deref().map(rule::parse_zone).transpose();
+        Ok(Box::new(Repeat {
+            rule,
+            zone: zone
+                .map_err(refuse)?
+                .or(leading_zone)
+                .filter(|it| it != "UTC"),
+            times: self.times,
+            until_ms: self.until.as_deref().map(instant).transpose()?,
+            missed: self.missed,
+            spread_ms: self.spread_ms,
+            since_ms: 0,
+            not_before_ms: None,
+            delivery: None,
+            planned_ms: instant(&self.planned)?,
+        }))
     }
 }
 

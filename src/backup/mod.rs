@@ -13,14 +13,14 @@ use tokio::sync::mpsc;
 
 pub use import::{Import, ImportError, Imported};
 
-use crate::store::{Front, Mark, Store, StoreError};
+use crate::store::{DefaultDelay, Front, Mark, Store, StoreError, StoredPolicy};
 use line::Line;
 
 /// An export ends if its reader stalls for this long, because the store cannot reuse the space of
 /// released messages while an export lasts.
 const READER_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Returns an export: the marks and fronts, and then every message that was pending at one instant,
+/// Returns an export: the settings of exchanges and the policies, and then every message that was pending at one instant,
 /// in order of acceptance.
 pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + use<> {
     let mut head = Vec::new();
@@ -30,6 +30,13 @@ pub fn export(store: &Store) -> impl Stream<Item = Result<Bytes, StoreError>> + 
     }
     for target in store.config().keys::<Front>() {
         Line::front(&target).put(&mut head);
+    }
+    for (target, default) in store.config().settings::<DefaultDelay>() {
+        Line::default_delay(&target, default).put(&mut head);
+    }
+    let policies = store.config().settings::<StoredPolicy>().into_iter();
+    for line in policies.filter_map(|(name, it)| Line::policy(name, &it)) {
+        line.put(&mut head);
     }
     let messages = store.export().and_then(|batch| async {
         let encode = move || {

@@ -12,6 +12,11 @@ use bytes::Bytes;
 
 use crate::amqp::{Properties, Property, Publish, Value};
 
+/// The shim gives a release no default delay at its target, and a dry run none anywhere.
+/// `xdelay_shim_channel.erl` has the same two numbers.
+const RELEASE_TICKET: u16 = 0xD1A7;
+const DRY_RUN_TICKET: u16 = 0xD1A8;
+
 const NO_HISTORY: &str = "x-recent-history-no-store";
 /// Most dry runs have these encoded properties: the [`NO_HISTORY`] header set to true, and nothing
 /// else.
@@ -66,6 +71,7 @@ impl DryRun {
     /// Returns the method that sends the dry run.
     pub fn dry_run_method(&self) -> Publish<'_> {
         Publish {
+            ticket: DRY_RUN_TICKET,
             routing_key: without_direct_reply(&self.exchange, &self.routing_key),
             ..self.publish_method()
         }
@@ -73,7 +79,10 @@ impl DryRun {
 
     /// Returns the method that sends the real message.
     pub fn publish_method(&self) -> Publish<'_> {
-        Publish::to(&self.exchange, &self.routing_key)
+        Publish {
+            ticket: RELEASE_TICKET,
+            ..Publish::to(&self.exchange, &self.routing_key)
+        }
     }
 }
 

@@ -66,6 +66,15 @@ impl PublishConnections {
         by_vhost.entry(vhost.clone()).or_insert_with(new).clone()
     }
 
+    /// Forgets a vhost that has refused a connection, so that a misspelt name leaves nothing behind.
+    pub fn forget_if_unused(&self, vhost: &str) {
+        let mut by_vhost = self.by_vhost.lock();
+        let is_unused = |it: &Arc<VhostConnections>| Arc::strong_count(it) == 1;
+        if by_vhost.get(vhost).is_some_and(is_unused) {
+            by_vhost.remove(vhost);
+        }
+    }
+
     pub async fn close(&self) {
         let by_vhost = std::mem::take(&mut *self.by_vhost.lock());
         let close = |connections: Arc<VhostConnections>| async move {

@@ -5,8 +5,8 @@ use std::io::{BufReader, Read};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use ureq::http::Response;
 use ureq::{Agent, Body, SendBody};
 
@@ -113,6 +113,22 @@ impl ApiClient {
 
     pub fn post<T: DeserializeOwned>(&self, call: &str, query: &Parameters) -> Result<T> {
         self.upload(call, query, &mut std::io::empty())
+    }
+
+    pub fn put<T: DeserializeOwned>(&self, call: &str, body: &impl Serialize) -> Result<T> {
+        let request = self.agent.put(self.url_of(call));
+        parse(
+            self.check(
+                request
+                    .header("authorization", &self.authorization)
+                    .send_json(body),
+            )?,
+        )
+    }
+
+    pub fn delete<T: DeserializeOwned>(&self, call: &str) -> Result<T> {
+        let request = self.agent.delete(self.url_of(call));
+        parse(self.check(request.header("authorization", &self.authorization).call())?)
     }
 
     pub fn download(&self, call: &str, query: &Parameters) -> Result<impl Read + use<>> {

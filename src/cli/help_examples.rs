@@ -37,6 +37,11 @@ pub fn add_examples(command: Command) -> Command {
         ],
         "pause" => &["xdelay pause", "xdelay pause --exchange orders"],
         "resume" => &["xdelay resume", "xdelay resume --exchange orders"],
+        "policy" => &[
+            "xdelay policy set mail --queue 'mail.*' --retry-backoff 5s,1m,1h --retry-jitter 0.2",
+            "xdelay policy list",
+            "xdelay policy delete mail",
+        ],
         "dead" => &[
             "xdelay dead list --exchange orders",
             "xdelay dead replay --reason no-exchange",

@@ -1,5 +1,6 @@
 //! `xdelay run` turns its flags into a sidecar's options, and handles the process's signals.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use crate::broker::Endpoint;
 use crate::message::time::parse_duration_flag;
 use crate::sidecar::{self, Sidecar};
 use crate::telemetry::log;
-use crate::{intake, names, release, reloaded_files};
+use crate::{intake, names, policy, reloaded_files};
 
 /// The files of secrets and certificates are checked for changes this often, and also at each use.
 const RELOAD_PERIOD: Duration = Duration::from_secs(1);
@@ -60,7 +61,7 @@ pub struct Args {
     max_delay: u64,
 
     /// The most messages a second to release to each target [default: no limit]
-    #[arg(long, env = "XDELAY_RELEASE_RATE", value_name = "RATE", value_parser = parse_rate)]
+    #[arg(long, env = "XDELAY_RELEASE_RATE", value_name = "RATE", value_parser = policy::parse_rate)]
     release_rate: Option<f64>,
 
     /// How often a release is tried before the message is dead-lettered
@@ -70,6 +71,16 @@ pub struct Args {
     /// The pauses before each retry of a rejected message
     #[arg(long, env = "XDELAY_RETRY_BACKOFF", value_name = "LIST", value_delimiter = ',', default_value = "1s,10s,1m,10m,1h", value_parser = parse_duration_flag)]
     retry_backoff: Vec<u64>,
+
+    /// A JSON file of policies to store at the start. A policy that leaves the file is deleted
+    #[arg(
+        long,
+        env = "XDELAY_POLICIES",
+        value_name = "FILE",
+        alias = "policy-file",
+        alias = "policies-file"
+    )]
+    policies: Option<PathBuf>,
 
     /// Accept no more once pending messages take this much, such as 20GB [default: the disk, less 256 MiB]
     #[arg(long, env = "XDELAY_MAX_STORE_BYTES", value_name = "SIZE")]
@@ -132,17 +143,22 @@ impl Args {
             gateway: self.gateway.options(&self.front, &self.data_dir.path)?,
             data_dir: self.data_dir.path,
             max_store_bytes: self.max_store_bytes.map(|size| size.as_u64()),
-            max_delay_ms: self.max_delay,
+            defaults: policy::Defaults {
+                max_delay_ms: self.max_delay,
+                release_rate: self.release_rate,
+                release_attempts: self.release_attempts,
+                retry_backoff_ms: self.retry_backoff,
+            },
+            policies: self
+                .policies
+                .as_deref()
+                .map(policy::file::read)
+                .transpose()?,
             http_listen: self.http_listen,
             token: self.token.source(),
             intake: intake::Options {
                 has_intake: !self.no_intake,
                 fronts: self.front,
-                retry_backoff_ms: self.retry_backoff,
-            },
-            release: release::Options {
-                attempts: self.release_attempts,
-                rate: self.release_rate,
             },
         })
     }
@@ -185,10 +201,4 @@ fn parse_front(text: &str) -> Result<String, &'static str> {
     } else {
         Ok(name.into())
     }
-}
-
-fn parse_rate(text: &str) -> Result<f64, &'static str> {
-    let rate = text.trim().trim_end_matches("/s").parse().ok();
-    let rate = rate.filter(|rate| (0.001..1e9).contains(rate));
-    rate.ok_or("give messages a second, at least 0.001; leave it out for no limit")
 }

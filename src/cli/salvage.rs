@@ -78,6 +78,12 @@ fn write_export(folder: &Path, export_file: &File, list_file: &File) -> Result<T
                     Line::mark(&setting.target, &routing_type).put(&mut text);
                 } else if setting.decode::<Front>().is_some() {
                     Line::front(&setting.target).put(&mut text);
+                } else if let Some(default) = setting.decode() {
+                    Line::default_delay(&setting.target, default).put(&mut text);
+                } else if let Some(stored) = setting.decode()
+                    && let Some(line) = Line::policy(setting.target.exchange.to_string(), &stored)
+                {
+                    line.put(&mut text);
                 }
             }
             Salvaged::Message(message) => {

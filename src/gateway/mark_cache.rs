@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use globset::GlobSet;
 
-use crate::message::Target;
+use crate::message::{DelayLimits, Invalid, Target};
 use crate::names;
 
 /// Clients choose the exchange names, so a connection caches at most this many.
@@ -19,6 +19,12 @@ pub trait MarkLookup: Send + Sync {
     /// Returns true if the exchange is known to have the shim's type, and xdelay's user may release
     /// to it.
     fn is_shim_exchange(&self, target: &Target) -> bool;
+
+    /// Returns what the policies and the exchange's declare say about its messages.
+    fn terms(&self, target: &Target) -> PublishTerms;
+
+    /// Counts a message toward the exchange's quota, or refuses it if that is full.
+    fn admit(&self, target: &Target, max_bytes: u64, bytes: u64) -> Result<(), Invalid>;
 
     /// Returns true if an exchange that has no mark must be looked up on the broker before a frame
     /// for it is forwarded.
@@ -41,6 +47,26 @@ pub struct DelayedExchange {
     pub target: Target,
     /// An exchange that has no mark, and that matches no pattern, has the shim's type.
     pub is_marked: bool,
+    pub terms: PublishTerms,
+}
+
+/// These terms apply to each message that the gateway holds for an exchange.
+#[derive(Clone, Copy, Debug)]
+pub struct PublishTerms {
+    pub delay_limits: DelayLimits,
+    pub default_delay_ms: Option<u64>,
+    pub max_bytes: Option<u64>,
+}
+
+impl PublishTerms {
+    pub const NONE: Self = Self {
+        delay_limits: DelayLimits {
+            max_delay_ms: u64::MAX,
+            spread_ms: 0,
+        },
+        default_delay_ms: None,
+        max_bytes: None,
+    };
 }
 
 /// Each connection has its own cache, so that a publish takes no lock.
@@ -78,11 +104,20 @@ impl MarkCache {
         let delayed = target.and_then(|target| {
             let is_marked =
                 self.patterns.is_match(&*target.exchange) || self.lookup.is_marked(&target);
-            (is_marked || self.lookup.is_shim_exchange(&target))
-                .then_some(DelayedExchange { target, is_marked })
+            (is_marked || self.lookup.is_shim_exchange(&target)).then(|| DelayedExchange {
+                terms: self.lookup.terms(&target),
+                target,
+                is_marked,
+            })
         });
         self.cached.insert(exchange.into(), delayed.clone());
         delayed
+    }
+
+    /// Counts a message toward its exchange's quota, or refuses it if that is full.
+    pub fn admit(&self, target: &Target, terms: PublishTerms, bytes: u64) -> Result<(), Invalid> {
+        let admit = |max_bytes| self.lookup.admit(target, max_bytes, bytes);
+        terms.max_bytes.map_or(Ok(()), admit)
     }
 
     /// Returns the exchange as a target if it may be a delayed exchange although it has no mark.

@@ -23,12 +23,15 @@ use utoipa_axum::routes;
 use super::auth::Auth;
 use super::error::{HttpError, Result};
 use super::query::{self, BulkParameters, FilterParameters, Query, path_receipt};
+use super::{policy_calls, request_body};
 use crate::admin::backup::ImportOptions;
 use crate::admin::change_pending::{Cancelled, Change, ChangeCursor, ChangeReport};
 use crate::admin::dead::{DeadListing, ReplayReport};
 use crate::admin::due_time::Move;
 use crate::admin::filter::{Cursor, DeadFilter, Filter};
+use crate::admin::new_message::NewMessage;
 use crate::admin::pause::{NamedExchange, PauseReport};
+use crate::admin::publish::Published;
 use crate::admin::status::Status;
 use crate::admin::view::{Detail, Listing};
 use crate::admin::{Admin, Interface};
@@ -40,7 +43,7 @@ const LIMIT_DEFAULT: usize = 100;
 const PREFIX: &str = "/api/v1";
 
 // Several calls share these descriptions of their responses.
-const FAILED: &str = "400 for a bad or unknown parameter, 401 without the token, 502 if the broker cannot be read, 503 if the store does not answer, 507 if it is full";
+const FAILED: &str = "400 for a bad or unknown parameter, 401 without the token, 502 if the broker cannot be read, 503 if the store does not answer, 507 if it or a quota is full";
 const NOT_PENDING: &str = "No such message is pending";
 const CANCELLED: &str = "The message was not delivered, and never will be";
 const TOO_LATE: &str = "The message may already be on its way, or the broker may deliver it to xdelay again. Nothing was changed";
@@ -53,7 +56,7 @@ const NO_EXCHANGE: &str = "Neither the store nor the broker knows this exchange"
 pub fn routes(auth: Arc<Auth>) -> Router {
     let (calls, document) = OpenApiRouter::new()
         .routes(routes!(status))
-        .routes(routes!(list, cancel_by_id))
+        .routes(routes!(list, publish, cancel_by_id))
         .routes(routes!(show, cancel, reschedule))
         .routes(routes!(cancel_many))
         .routes(routes!(purge_many))
@@ -61,6 +64,12 @@ pub fn routes(auth: Arc<Auth>) -> Router {
         .routes(routes!(reschedule_many))
         .routes(routes!(pause))
         .routes(routes!(resume))
+        .routes(routes!(policy_calls::list))
+        .routes(routes!(
+            policy_calls::show,
+            policy_calls::set,
+            policy_calls::delete
+        ))
         .routes(routes!(list_dead))
         .routes(routes!(replay))
         .routes(routes!(export))
@@ -81,7 +90,7 @@ pub fn routes(auth: Arc<Auth>) -> Router {
 fn complete_document(mut document: OpenApi) -> OpenApi {
     document.info = Info::new("xdelay", "1");
     document.info.description =
-        Some("Looks at and changes the messages that one xdelay holds.".into());
+        Some("Adds, looks at and changes the messages that one xdelay holds.".into());
     document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document
@@ -97,6 +106,7 @@ fn complete_document(mut document: OpenApi) -> OpenApi {
         let operations = [
             &mut item.get,
             &mut item.post,
+            &mut item.put,
             &mut item.patch,
             &mut item.delete,
         ];
@@ -156,6 +166,34 @@ type ListQuery = Query<FilterParameters, ListParameters>;
 async fn list(admin: Extension<Admin>, Query(filter, page, _): ListQuery) -> Result<Json<Listing>> {
     let limit = page.limit.unwrap_or(LIMIT_DEFAULT);
     Ok(Json(admin.list(&filter.into(), page.cursor, limit).await?))
+}
+
+/// A request has one message, or an array of up to 10,000 in at most 24 MiB.
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(
+    dead_code,
+    clippy::large_enum_variant,
+    reason = "it only describes the request"
+)]
+enum NewMessages<'a> {
+    One(NewMessage<'a>),
+    Many(Vec<NewMessage<'a>>),
+}
+
+/// Delays or schedules messages.
+#[utoipa::path(post, path = "/messages", operation_id = "publishMessages", request_body = NewMessages,
+    responses((status = CREATED, body = Published, description = "Every message is durable. An array is answered with an array, in the same order"),
+        (status = BAD_REQUEST, body = HttpError, description = "A bad message, by its index in an array. Nothing was stored"),
+        (status = NOT_FOUND, body = HttpError, description = "The broker has no such exchange or vhost. Nothing was stored"),
+        (status = PAYLOAD_TOO_LARGE, body = HttpError, description = "The request is larger than 24 MiB")))]
+async fn publish(
+    admin: Extension<Admin>,
+    _: Query,
+    body: Body,
+) -> Result<(StatusCode, Json<Published>)> {
+    let (json, _memory) = request_body::read(body).await?;
+    Ok((StatusCode::CREATED, Json(admin.publish(&json).await?)))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -455,7 +493,7 @@ async fn replay(admin: Extension<Admin>, query: ReplayQuery) -> Result<Json<Repl
     Ok(Json(admin.replay(filter, limit, flags).await?))
 }
 
-/// Exports the marks, and every message that was pending at one instant.
+/// Exports the marks, the policies, and every message that was pending at one instant.
 #[utoipa::path(get, path = "/export",
     responses((status = OK, body = String, content_type = "application/jsonl",
         description = r#"JSON Lines, the first being {"xdelay_export":1}. If the export fails midway, the connection breaks off"#)))]

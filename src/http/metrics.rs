@@ -108,6 +108,10 @@ async fn read_gauges(context: &Context) -> Registry {
             "How long ago the first unreleased message fell due.",
         ),
         ("xdelay_paused", "1 while an operator holds releases back."),
+        (
+            "xdelay_quota_full",
+            "1 while an exchange has reached the max_bytes of its policy.",
+        ),
     ]
     .map(|(name, help)| labelled(name, help, &["vhost", "exchange"]));
     let series = |labels: &Target| {
@@ -121,7 +125,7 @@ async fn read_gauges(context: &Context) -> Registry {
         series(&labels);
     }
     for stats in targets {
-        let [messages, bytes, overdue, paused] = series(&metrics.of(&stats.target).labels);
+        let [messages, bytes, overdue, paused, _] = series(&metrics.of(&stats.target).labels);
         messages.add(stats.messages as f64);
         bytes.add(stats.bytes as f64);
         let overdue_seconds = clock::since(stats.first_due_ms).as_secs_f64();
@@ -129,6 +133,10 @@ async fn read_gauges(context: &Context) -> Registry {
         if store.config().is_paused(&stats.target) {
             paused.set(1.0);
         }
+    }
+    for target in context.quotas.full() {
+        let [.., is_full] = series(&metrics.of(&target).labels);
+        is_full.set(1.0);
     }
     registry
 }

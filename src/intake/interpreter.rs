@@ -14,11 +14,14 @@ use super::request_order::{ArrivalStamp, OrderedGroup, RequestKind, RequestOrder
 use crate::accept::{Entry, Ingress, Request};
 use crate::amqp::{Properties, Property, SHORT_STRING_MAX, Value};
 use crate::broker::Delivered;
+use crate::context::Context;
 use crate::message::death_history::{self, DeadLetterCycle, LAST_DEATH_EXCHANGE};
 use crate::message::headers::{self, out};
 use crate::message::{Action, Invalid, Reason, RequestHeaders, Route, Schedule, Target};
+use crate::message::{apply_default_delay, time};
+use crate::shim::answer::QueueRole;
 use crate::shim::notes::{self, Notes};
-use crate::shim::state::Shim;
+use crate::store::DefaultDelay;
 use crate::{clock, names};
 
 /// RabbitMQ 3 builds on the `x-death` that a publisher sends. From this version on, the broker
@@ -36,9 +39,7 @@ pub struct Interpreter {
     pub broker_version: (u32, u32),
     pub vhost: Arc<str>,
     pub has_intake: bool,
-    pub max_delay_ms: u64,
-    pub retry_backoff_ms: Vec<u64>,
-    pub shim: Arc<Shim>,
+    pub context: Arc<Context>,
     /// The delay of the last delivery from the shim counts from this time, if the shim gave one.
     pub last_start_ms: Option<u64>,
     pub order: RequestOrder,
@@ -138,7 +139,9 @@ impl Interpreter {
         if let Ok(Some(key)) = key {
             request.envelope.routing_key = Bytes::copy_from_slice(key);
         }
-        let action = exchange.and(key).and_then(|_| self.action(&arrival));
+        let action = exchange
+            .and(key)
+            .and_then(|_| self.action(&request.target, &arrival));
         let entry = request.check_or_dead_letter(action, &arrival.properties);
         self.put_in_order(
             end_cycle(entry, cycle),
@@ -154,9 +157,13 @@ impl Interpreter {
             let request = arrival.request(Ingress::Front, target);
             return Some(request.dead_letter(Reason::Invalid, error));
         }
+        if let Some(DefaultDelay { delay_ms }) = self.context.store.config().setting(&target) {
+            let is_dead_lettered = Death::last(table).is_some();
+            apply_default_delay(table, Value::integer(delay_ms as i64), is_dead_lettered);
+        }
         let cycle = arrival.join_death_history();
+        let action = self.action(&target, &arrival);
         let mut request = arrival.request(Ingress::Front, target);
-        let action = self.action(&arrival);
         if action.as_ref().is_ok_and(|it| it.id().is_some()) && arrival.exchange != front {
             let source = String::from_utf8_lossy(&arrival.exchange).into();
             request.envelope.route = Route::Bound { source };
@@ -173,26 +180,27 @@ impl Interpreter {
     /// queues are each for one target.
     fn on_shim(&mut self, queue: &str, notes: &Notes, mut arrival: Arrival<'_>) -> Option<Entry> {
         let source = String::from_utf8_lossy(&arrival.exchange).into_owned();
-        let exchange = match queue {
-            names::SHIM => Some(source.clone()),
-            _ => self.shim.exchange_of(queue),
-        };
+        let shim = &self.context.shim;
         // Anybody may publish to a queue through the default exchange, which the shim never serves.
         // A message that asks for nothing came by a binding to the queue, and so would its release.
         let is_request = RequestHeaders(&arrival.properties.headers).is_request();
-        let Some(exchange) = exchange.filter(|_| !source.is_empty() && is_request) else {
+        let is_routed =
+            |it: &QueueRole| !source.is_empty() && (is_request || it.default_delay.is_some());
+        let Some(role) = shim.role_of(queue).filter(is_routed) else {
             return Some(self.on_untrusted(&arrival));
         };
-        let is_vhost_queue = queue == names::SHIM;
+        let exchange = role.exchange.unwrap_or_else(|| source.clone());
         // The queue has ordered the message by the priority that it had there.
         let priority = arrival.priority();
-        let facts = notes.apply(is_vhost_queue, &mut arrival.properties);
-        // A direct publish with headers from another message has a note, so this death is its own.
+        let facts = notes.apply(role.is_direct, &mut arrival.properties);
+        // A direct publish with headers from another message has a note if it is a request, so this
+        // death is its own.
         let died = || notes::last_death_time(&arrival.properties.headers);
-        let needs_death = is_vhost_queue && self.broker_version < VERSION_WITH_ROUTED_NOTE;
+        let needs_death =
+            role.is_direct && is_request && self.broker_version < VERSION_WITH_ROUTED_NOTE;
         let time = facts.time.or_else(|| died().filter(|_| needs_death));
         if let Some(time) = time {
-            arrival.arrival_ms = self.shim.start_ms(time, arrival.arrival_ms);
+            arrival.arrival_ms = shim.start_ms(time, arrival.arrival_ms);
             self.last_start_ms = Some(arrival.arrival_ms);
             let (stamp_ms, tag) = (time.wall_us.max(0) as u64 / 1000, arrival.tag);
             arrival.stamp = Some(ArrivalStamp { stamp_ms, tag });
@@ -203,14 +211,31 @@ impl Interpreter {
             true => Death::last(&arrival.properties.headers).map(|it| it.exchange),
             false => Some(source),
         };
+        if let Some(default) = role.default_delay {
+            let table = &mut arrival.properties.headers;
+            let is_dead_lettered = !facts.is_from_channel && Death::last(table).is_some();
+            // Each release can lead on to another default, and so round a cycle of bindings.
+            if !role.is_direct
+                && !is_dead_lettered
+                && let Err(Invalid(error)) =
+                    binding_cycle::record_hop(table, &arrival.exchange, &exchange)
+            {
+                let request = arrival.request(Ingress::Unknown, self.target(&exchange));
+                return Some(request.dead_letter(Reason::Invalid, error));
+            }
+            apply_default_delay(table, Value::text(default.into_bytes()), is_dead_lettered);
+        }
         let cycle = arrival.join_death_history();
-        let may_reply_anywhere = facts.may_reply_anywhere;
-        let ingress = Ingress::Shim { may_reply_anywhere };
-        let action = self.action(&arrival);
+        let ingress = Ingress::Shim {
+            may_reply_anywhere: facts.may_reply_anywhere,
+            is_from_channel: facts.is_from_channel,
+        };
+        let target = self.target(&exchange);
+        let action = self.action(&target, &arrival);
         if facts.is_from_bunny && action.is_ok() {
             notes::negate_in_64_bits(&mut arrival.properties.headers);
         }
-        let mut request = arrival.request(ingress, self.target(&exchange));
+        let mut request = arrival.request(ingress, target);
         request.envelope.is_from_shim = true;
         if let Some(source) = source
             && action.as_ref().is_ok_and(|it| it.id().is_some())
@@ -252,14 +277,22 @@ impl Interpreter {
             request.envelope.routing_key = key.into();
         }
         let automatic = death_history::automatic_reason(&death.reason);
-        let pause_ms = self.retry_backoff_ms.get(attempts as usize);
-        let pause_ms = pause_ms.filter(|_| automatic.is_none());
+        let pause = self.retry_pause_ms(&death.queue, attempts, &request.target, &arrival);
+        let pause_ms = pause
+            .clone()
+            .unwrap_or(None)
+            .filter(|_| automatic.is_none());
         request.envelope.route = Route::Queue {
             name: death.queue.clone(),
             attempt: pause_ms.map(|_| attempts + 1),
         };
         if let Some(pause_ms) = pause_ms {
-            let schedule = Schedule::at(arrival.arrival_ms.saturating_add(*pause_ms));
+            let schedule = Schedule::at(
+                arrival
+                    .arrival_ms
+                    .saturating_add(pause_ms)
+                    .min(time::LAST_DUE_MS),
+            );
             let action = Ok(Action::Schedule(schedule));
             return request.check_or_dead_letter(action, &arrival.properties);
         }
@@ -267,10 +300,41 @@ impl Interpreter {
             Some(Reason::Expired) => "it expired",
             Some(Reason::Maxlen) => "it overflowed",
             Some(_) => "it reached the delivery limit",
-            None => &format!("it was rejected after {attempts} retries"),
+            None => &match pause {
+                Ok(_) => format!("it was rejected after {attempts} retries"),
+                Err(Invalid(error)) => format!("it has no retry ({error}), and was rejected"),
+            },
         };
         let error = format!("{cause} in the queue {:?}", death.queue);
         request.dead_letter(automatic.unwrap_or(Reason::RetriesExhausted), error)
+    }
+
+    /// Returns the pause before the retry that follows this many, or `None` if there is no such retry.
+    fn retry_pause_ms(
+        &self,
+        queue: &str,
+        retries: u32,
+        target: &Target,
+        arrival: &Arrival<'_>,
+    ) -> Result<Option<u64>, Invalid> {
+        let (policies, headers) = (
+            &self.context.policies,
+            RequestHeaders(&arrival.properties.headers),
+        );
+        let own = headers.read(headers::RETRY_BACKOFF, time::PAUSES_FORMS, time::pauses)?;
+        let max_delay_ms = || policies.for_exchange(target).delay_limits.max_delay_ms;
+        if own.iter().flatten().any(|&it| it > max_delay_ms()) {
+            return Err(Invalid(format!(
+                "{} is past the longest delay",
+                headers::RETRY_BACKOFF
+            )));
+        }
+        let policy = policies.for_queue(&self.vhost, queue);
+        let pauses = own.as_deref().unwrap_or(&policy.retry_backoff_ms);
+        Ok(pauses.get(retries as usize).map(|&pause_ms| {
+            let jitter_ms = pause_ms as f64 * policy.retry_jitter * fastrand::f64();
+            pause_ms.saturating_add(jitter_ms as u64)
+        }))
     }
 
     /// Sends a dead letter back to the dead-letter queue if a policy took it out of there.
@@ -345,8 +409,9 @@ impl Interpreter {
         entry.overtaken()
     }
 
-    fn action(&self, arrival: &Arrival<'_>) -> Result<Action, Invalid> {
-        RequestHeaders(&arrival.properties.headers).action(arrival.arrival_ms, self.max_delay_ms)
+    fn action(&self, target: &Target, arrival: &Arrival<'_>) -> Result<Action, Invalid> {
+        let limits = self.context.policies.for_exchange(target).delay_limits;
+        RequestHeaders(&arrival.properties.headers).action(arrival.arrival_ms, limits)
     }
 
     pub fn target(&self, exchange: &str) -> Target {

@@ -17,6 +17,7 @@ mod policy_protection;
 mod queue_checks;
 mod queue_outages;
 mod queue_upkeep;
+mod quota_check;
 mod reader;
 mod reader_lock;
 mod reconnect_state;

@@ -20,6 +20,7 @@ use super::arrival_stamps::{self, Stamps};
 use super::consumer_channels::{ConsumerChannels, Input, PREFETCH};
 use super::interpreter::{Arrival, Interpreter};
 use super::majority_check::MajorityCheck;
+use super::quota_check::QuotaCheck;
 use super::reconnect_state::Recovery;
 use super::request_order::ArrivalStamp;
 use super::shared_state::{VhostIntake, store_failed};
@@ -54,6 +55,7 @@ pub struct Consumer<'a> {
     intake: &'a VhostIntake,
     recovery: &'a mut Recovery,
     interpreter: Interpreter,
+    quota_check: QuotaCheck,
     channels: ConsumerChannels,
     frame_max: usize,
     _held_route: Channel,
@@ -131,6 +133,7 @@ impl<'a> Consumer<'a> {
         let mut consumer = Self {
             intake,
             interpreter: intake.interpreter(connection),
+            quota_check: QuotaCheck::default(),
             channels: ConsumerChannels::open(connection, prefetch, recovery.consumers_max())?,
             recovery,
             frame_max: connection.negotiated.frame_max,
@@ -451,7 +454,10 @@ impl<'a> Consumer<'a> {
         };
         // A repeat is interpreted too, because the order of requests has to record it.
         let entry = self.interpreter.interpret(arrival).filter(|_| !is_repeat)?;
-        Some((entry, content.body.clone()))
+        let checked = self
+            .quota_check
+            .apply(&self.intake.context, entry, content.body.len());
+        Some((checked.await, content.body.clone()))
     }
 
     fn is_batch_full(&self) -> bool {

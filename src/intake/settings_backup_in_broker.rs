@@ -24,7 +24,7 @@ use crate::broker::{
 use crate::context::Context;
 use crate::message::Target;
 use crate::names;
-use crate::store::{Command, Front, Mark, ServedVhost};
+use crate::store::{Command, DefaultDelay, Front, Mark, ServedVhost};
 
 /// A read waits this long for a message that was counted, because another sidecar may hold it.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -46,6 +46,8 @@ struct SettingsMessage {
     /// These two maps hold the routing type of each mark and the kind of each front, by exchange.
     marks: BTreeMap<String, String>,
     fronts: BTreeMap<String, String>,
+    /// This map holds the default delay of each marked exchange that has one.
+    default_delays_ms: BTreeMap<String, u64>,
     /// These other vhosts are served too. Only the default vhost's message lists them.
     vhosts: BTreeSet<String>,
 }
@@ -195,6 +197,9 @@ impl SettingsCopy {
             fronts: fronts
                 .map(|(target, front)| (target.exchange.to_string(), front.name().into()))
                 .collect(),
+            default_delays_ms: (settings.settings_in::<DefaultDelay>(&self.vhost).iter())
+                .map(|(target, it)| (target.exchange.to_string(), it.delay_ms))
+                .collect(),
             vhosts: others.map(|it| it.to_string()).collect(),
         }
     }
@@ -213,6 +218,12 @@ impl SettingsCopy {
                 let mark = settings.setting::<Mark>(&target(exchange));
                 let lacks = mark.is_none_or(|it| it.routing_type.is_empty() && !kind.is_empty());
                 if lacks && self.exists_on_broker(marks::exists, exchange).await? {
+                    if let Some(&delay_ms) = message.default_delays_ms.get(exchange) {
+                        commands.push(Command::set_if_absent(
+                            &target(exchange),
+                            DefaultDelay { delay_ms },
+                        ));
+                    }
                     let routing_type = kind.clone().into();
                     commands.push(Command::set(&target(exchange), Mark { routing_type }));
                 }

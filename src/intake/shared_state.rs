@@ -22,7 +22,6 @@ pub struct Options {
     pub has_intake: bool,
     /// These exchanges have a front in every vhost that a flag names.
     pub fronts: Vec<String>,
-    pub retry_backoff_ms: Vec<u64>,
 }
 
 pub struct VhostIntake {
@@ -84,9 +83,7 @@ impl VhostIntake {
                 .unwrap_or_default(),
             vhost: self.vhost.clone(),
             has_intake: self.options.has_intake,
-            max_delay_ms: self.context.max_delay_ms,
-            retry_backoff_ms: self.options.retry_backoff_ms.clone(),
-            shim: self.context.shim.clone(),
+            context: self.context.clone(),
             last_start_ms: None,
             order: RequestOrder::new(),
             redeliveries: Redeliveries::default(),

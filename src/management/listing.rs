@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::message::Target;
+use crate::message::{Target, time};
 use crate::migrate::PLUGIN_TYPE;
 use crate::migrate::definitions::Definitions;
-use crate::names;
+use crate::{amqp, names};
 
 /// The status and the doctor say this of a vhost that the API shows, and that xdelay cannot serve.
 pub const CLOSED: &str =
@@ -35,6 +35,8 @@ pub struct Exchange {
 struct Arguments {
     #[serde(default, rename = "x-delayed-type")]
     routing_type: Option<IgnoredAny>,
+    #[serde(default, rename = "x-delayed-default")]
+    default_delay: Value,
 }
 
 pub struct Listing {
@@ -47,6 +49,11 @@ pub struct Listing {
 }
 
 impl Exchange {
+    pub fn default_delay_ms(&self) -> Option<u64> {
+        let given = amqp::Value::from_json(&self.arguments.default_delay).ok()?;
+        time::duration(&given)?.try_into().ok()
+    }
+
     /// Returns true for an ordinary exchange that carries `x-delayed-type`. The broker itself delays
     /// at an exchange of the plugin's type.
     pub fn needs_mark(&self) -> bool {

@@ -10,7 +10,8 @@ use bytes::Bytes;
 use super::envelope::{Envelope, Failure, Reason, Route};
 use super::headers::{self, out};
 use super::outgoing::Outgoing;
-use super::request::{Action, Invalid, RequestHeaders, parse_id};
+use super::request::{Action, DelayLimits, Schedule};
+use super::request_headers::{Invalid, RequestHeaders, parse_id};
 use super::target::{Receipt, Target};
 use super::time;
 use crate::amqp::{Content, Malformed, Properties, Property, SHORT_STRING_MAX, Table, Value};
@@ -128,22 +129,33 @@ impl<'a> DeadLetterView<'a> {
     }
 
     /// Returns when a replay of the message is due, given its headers as published. That is now,
-    /// unless the message has not had its delay yet. An invalid message has not, and neither has a
-    /// letter that still has `x-opt-delivery-time`, which version 0.2 ignored.
-    pub fn replay_due_ms(
+    /// unless the message has not had its delay yet. A message that was invalid or over a quota has
+    /// not, and neither has a letter that still has `x-opt-delivery-time`, which version 0.2 ignored.
+    /// Only such a message can be a whole schedule.
+    pub fn replay_schedule(
         &self,
         published: &Table<'_>,
         now_ms: u64,
         max_delay_ms: u64,
-    ) -> Result<u64, Invalid> {
+    ) -> Result<Schedule, Invalid> {
         let ignored_time = self.0.headers.get(headers::DELIVERY_TIME);
-        if !self.has_reason(Reason::Invalid) && ignored_time.is_none() {
-            return Ok(now_ms);
+        let was_refused = self.has_reason(Reason::Invalid) || self.has_reason(Reason::OverQuota);
+        if self.run().is_some() || (!was_refused && ignored_time.is_none()) {
+            let group = published.get(headers::GROUP).and_then(parse_id);
+            return Ok(Schedule {
+                group,
+                ..Schedule::at(now_ms)
+            });
         }
         let request = RequestHeaders(published);
         request.exchange().and(request.routing_key())?;
-        match request.action(self.due_ms().unwrap_or(now_ms), max_delay_ms)? {
-            Action::Schedule(schedule) => Ok(schedule.due_ms.max(now_ms)),
+        let limits = DelayLimits::up_to(max_delay_ms);
+        match request.action(self.due_ms().unwrap_or(now_ms), limits)? {
+            Action::Schedule(schedule) => Ok(Schedule {
+                due_ms: schedule.due_ms.max(now_ms),
+                max_lateness_ms: None,
+                ..schedule
+            }),
             Action::Cancel(_) => Err(Invalid("it is a cancel, and not a message".into())),
         }
     }
@@ -184,6 +196,12 @@ impl<'a> DeadLetterView<'a> {
 
     pub fn id(&self) -> Option<Bytes> {
         parse_id(self.0.headers.get(headers::ID)?)
+    }
+
+    /// Returns the number of the run, if the letter is one run of a schedule.
+    pub fn run(&self) -> Option<u64> {
+        let run = self.0.headers.get(out::RUN)?.as_str()?.parse().ok();
+        run.filter(|_| self.0.headers.get(headers::REPEAT).is_some())
     }
 
     fn text(&self, name: &str) -> Option<&[u8]> {
@@ -331,7 +349,9 @@ mod tests {
         for (reason, wait_ms) in [(Reason::Invalid, 900), (Reason::Unroutable, 1)] {
             let written = write(Route::Exchange, &published, reason);
             let view = DeadLetterView::parse(&written);
-            let due_ms = view.replay_due_ms(&published.headers, DUE_MS + 1, 1000);
+            let due_ms = view
+                .replay_schedule(&published.headers, DUE_MS + 1, 1000)
+                .map(|it| it.due_ms);
             assert_eq!(due_ms, Ok(DUE_MS + wait_ms));
         }
     }

@@ -1,6 +1,6 @@
 //! Defines a message as the sidecar stores it: an [`Envelope`], and a body that is kept apart.
 //!
-//! An encoded envelope is part of the stores' formats. It is the byte [`VERSION`], followed in
+//! An encoded envelope is part of the stores' formats. It is [`VERSION`] or [`REPEATING`], followed in
 //! postcard by the protocol, the route, the routing key, a list of optional [`Field`]s and the
 //! properties. A new field is a new variant of [`Field`], and needs no migration. Variants keep
 //! their order in every type here, and new ones go last.
@@ -8,11 +8,15 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::repeat::{NextRun, Repeat};
 use crate::amqp::{Content, Malformed};
 use crate::stored_encoding::encode;
 
 /// This byte starts every envelope. A payload of version 0.2 starts with a route, which is below 4.
 const VERSION: u8 = 0x81;
+/// This byte takes the place of [`VERSION`] if the envelope has a [`Repeat`], so that a store can tell
+/// a schedule without decoding it. A query of the PostgreSQL store has the same number.
+const REPEATING: u8 = 0x82;
 /// A smaller body is copied, because it may be a slice that would keep a much larger buffer alive.
 const UNCOPIED_BODY_BYTES: usize = 512 << 10;
 
@@ -34,6 +38,11 @@ pub struct Envelope {
     /// This is true if the broker itself has routed the message to its target, a delayed exchange.
     /// The message may then enter that exchange even if it is internal.
     pub is_from_shim: bool,
+    pub group: Option<Bytes>,
+    /// The message is the run of a schedule that has this number.
+    pub run: Option<u64>,
+    /// A run has the schedule for as long as the following run is still to be stored.
+    pub repeat: Option<Box<Repeat>>,
     /// The failure says why the last release failed, if one did.
     pub failure: Option<Box<Failure>>,
     /// The properties are stored as they were published. Release rewrites the headers.
@@ -54,6 +63,9 @@ enum Field {
     MaxLatenessMs(u64),
     Failure(Box<Failure>),
     FromShim,
+    Group(Bytes),
+    Run(u64),
+    Repeat(Box<Repeat>),
 }
 
 /// A route says how a message reaches its destination.
@@ -103,10 +115,11 @@ pub enum Reason {
     #[serde(rename = "delivery_limit")]
     DeliveryLimit,
     Unreadable,
+    OverQuota,
 }
 
 impl Reason {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Invalid,
         Self::Unroutable,
         Self::NoExchange,
@@ -118,6 +131,7 @@ impl Reason {
         Self::Maxlen,
         Self::DeliveryLimit,
         Self::Unreadable,
+        Self::OverQuota,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -133,6 +147,7 @@ impl Reason {
             Self::Maxlen => "maxlen",
             Self::DeliveryLimit => "delivery_limit",
             Self::Unreadable => "unreadable",
+            Self::OverQuota => "over-quota",
         }
     }
 }
@@ -160,20 +175,26 @@ impl Message {
 
 impl Envelope {
     pub fn encode(self) -> Bytes {
+        let version = self.repeat.as_ref().map_or(VERSION, |_| REPEATING);
         let max_lateness = self.max_lateness_ms.map(Field::MaxLatenessMs);
         let fields = Vec::from_iter(
             max_lateness
                 .into_iter()
                 .chain(self.failure.map(Field::Failure))
-                .chain(self.is_from_shim.then_some(Field::FromShim)),
+                .chain(self.is_from_shim.then_some(Field::FromShim))
+                .chain(self.group.map(Field::Group))
+                .chain(self.run.map(Field::Run))
+                .chain(self.repeat.map(Field::Repeat)),
         );
         let address = (self.route, self.routing_key);
-        encode(&(VERSION, self.protocol, address, fields, self.properties)).into()
+        encode(&(version, self.protocol, address, fields, self.properties)).into()
     }
 
     /// Decodes an envelope without copying its routing key or its properties.
     pub fn decode(encoded: &Bytes) -> Result<Self, Malformed> {
-        let value = encoded.strip_prefix(&[VERSION]).ok_or(UNREADABLE)?;
+        let [VERSION | REPEATING, value @ ..] = &**encoded else {
+            return Err(UNREADABLE);
+        };
         let (protocol, route, routing_key, fields, properties): (_, _, _, Vec<Field>, _) =
             postcard::from_bytes(value).map_err(|_| UNREADABLE)?;
         let mut envelope = Self {
@@ -188,6 +209,9 @@ impl Envelope {
                 Field::MaxLatenessMs(limit_ms) => envelope.max_lateness_ms = Some(limit_ms),
                 Field::Failure(failure) => envelope.failure = Some(failure),
                 Field::FromShim => envelope.is_from_shim = true,
+                Field::Group(group) => envelope.group = Some(group),
+                Field::Run(number) => envelope.run = Some(number),
+                Field::Repeat(repeat) => envelope.repeat = Some(repeat),
             }
         }
         Ok(envelope)
@@ -207,11 +231,16 @@ impl Envelope {
             route,
             routing_key: payload.slice_ref(routing_key),
             max_lateness_ms,
-            is_from_shim: false,
             failure,
             properties: payload.slice_ref(properties),
+            ..Self::default()
         };
         (envelope.encode(), payload.slice_ref(body))
+    }
+
+    /// Returns true if the encoded envelope has a [`Repeat`].
+    pub fn repeats_in(encoded: &[u8]) -> bool {
+        encoded.first() == Some(&REPEATING)
     }
 
     /// Returns the scope that an id is unique in, beside its target. The scope is empty if the
@@ -220,7 +249,7 @@ impl Envelope {
     /// The scope is the routing key. For [`Route::Bound`] it also has the source exchange, because
     /// whoever may write only there must not cancel or replace a message that came another way.
     pub fn id_scope_in(encoded: &[u8]) -> &[u8] {
-        let [VERSION, _protocol, address @ ..] = encoded else {
+        let [VERSION | REPEATING, _protocol, address @ ..] = encoded else {
             return &[];
         };
         match postcard::take_from_bytes::<(Route, &[u8])>(address) {
@@ -236,6 +265,20 @@ impl Envelope {
             Route::Bound { .. } => encode(&(&self.route, &self.routing_key)).into(),
             _ => self.routing_key.clone(),
         }
+    }
+
+    /// Returns false for a retry, an intercepted message and a reply, which go to one queue.
+    pub fn goes_to_exchange(&self) -> bool {
+        matches!(self.route, Route::Exchange | Route::Bound { .. })
+    }
+
+    /// Returns the run that follows this one, if the message is a schedule that goes on. A run that
+    /// is certain not to have been sent does not count, and leaves its number to the next.
+    pub fn next_run(&self, counts: bool, now_ms: u64, policy_spread_ms: u64) -> Option<NextRun> {
+        let number = self.run?.saturating_add(counts.into());
+        self.repeat
+            .as_ref()?
+            .following(number, now_ms, policy_spread_ms)
     }
 
     /// Returns the due time that the publisher asked for, given the due time in the record.

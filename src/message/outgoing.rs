@@ -1,6 +1,9 @@
 //! Builds the properties with which a message is released.
 
+use std::borrow::Cow;
+
 use super::headers::{self, out};
+use super::request_headers::parse_id;
 use super::{Envelope, Receipt, Route, time};
 use crate::amqp::{Malformed, Properties, Property, Value};
 use crate::{clock, names};
@@ -38,7 +41,7 @@ impl<'a> Outgoing<'a> {
         }
         let mut properties = self.with_common_headers()?;
         let table = &mut properties.headers;
-        headers::CONSUMED.iter().for_each(|name| table.remove(name));
+        table.0.retain(|(name, _)| !headers::is_consumed(name));
         // A message from the old plugin may have any name with the prefix, and the shim would hand
         // such a message back.
         if self.envelope.is_from_shim {
@@ -90,8 +93,31 @@ impl<'a> Outgoing<'a> {
         // sidecar's.
         table.remove(out::ID);
         table.remove(out::USER_ID);
-        if let Some(id) = self.id {
+        // A retry is still the same run, in the same group.
+        if !matches!(self.envelope.route, Route::Queue { .. }) {
+            table.remove(out::RUN);
+            table.remove(out::GROUP);
+        }
+        // A run that has failed has left the id to the following run.
+        let of_run = || {
+            parse_id(
+                table
+                    .get(headers::ID)
+                    .filter(|_| self.envelope.run.is_some())?,
+            )
+        };
+        if let Some(id) = self
+            .id
+            .map(Cow::from)
+            .or_else(|| Some(of_run()?.to_vec().into()))
+        {
             table.set(out::ID, Value::text(id));
+        }
+        if let Some(run) = self.envelope.run {
+            table.set(out::RUN, Value::text(run.to_string().into_bytes()));
+        }
+        if let Some(group) = &self.envelope.group {
+            table.set(out::GROUP, Value::text(&**group));
         }
         if let Some(user) = moved_user {
             table.set(out::USER_ID, Value::text(user));

@@ -1,12 +1,16 @@
-//! Reads what a publisher asks for from a message's headers.
+//! Works out what a publisher asks for from a message's headers.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::SignedDuration;
 
-use super::{headers, time};
-use crate::amqp::{SHORT_STRING_MAX, Table, Value};
+use super::headers::{self, out};
+use super::repeat::Repeat;
+use super::repeat_request::Start;
+use super::request_headers::{ID_FORMS, Invalid, RequestHeaders, describe, parse_id};
+use super::time;
+use crate::amqp::{Table, Value};
 
 /// An action is what the `x-delay*` headers of one message ask for, once they have been checked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,17 +28,28 @@ pub struct Schedule {
     pub id: Option<Bytes>,
     /// This is true if a pending message with the same id stays, and is not replaced.
     pub keep_existing: bool,
+    pub group: Option<Bytes>,
+    /// If the message repeats, the due time is that of its first run.
+    pub repeat: Option<Box<Repeat>>,
 }
 
-/// This error says why a request cannot be acted on. For a bad header, the text names the header,
-/// its value, and what would be valid.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Invalid(pub String);
+/// The flags and the policies of a target decide these values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DelayLimits {
+    pub max_delay_ms: u64,
+    /// This spread applies to a delayed message that has none of its own.
+    pub spread_ms: u64,
+}
 
-/// This view reads a message's headers as a request.
-#[derive(Clone, Copy, Debug)]
-pub struct RequestHeaders<'a>(pub &'a Table<'a>);
+impl DelayLimits {
+    pub fn up_to(max_delay_ms: u64) -> Self {
+        let spread_ms = 0;
+        Self {
+            max_delay_ms,
+            spread_ms,
+        }
+    }
+}
 
 impl Action {
     /// Returns the id that the message has, or that the cancel names.
@@ -57,74 +72,86 @@ impl Schedule {
 }
 
 impl<'a> RequestHeaders<'a> {
-    pub fn action(self, arrival_ms: u64, max_delay_ms: u64) -> Result<Action, Invalid> {
+    pub fn action(self, arrival_ms: u64, limits: DelayLimits) -> Result<Action, Invalid> {
+        if !self.has_options() {
+            let (due_ms, _) = self.due_ms(arrival_ms, limits)?;
+            let spread_ms = if due_ms > arrival_ms {
+                limits.spread_ms
+            } else {
+                0
+            };
+            return Ok(Action::Schedule(Schedule::at(spread(due_ms, spread_ms))));
+        }
         self.check_names()?;
         if let Some(id) = self.read(headers::CANCEL, ID_FORMS, parse_id)? {
             return Ok(Action::Cancel(id));
         }
-        let lateness = |value: &Value<'_>| u64::try_from(time::duration(value)?).ok();
+        let length = |value: &Value<'_>| u64::try_from(time::duration(value)?).ok();
         let if_exists = |value: &Value<'_>| match &*value.as_str()?.trim().to_ascii_lowercase() {
             "keep" => Some(true),
             "replace" => Some(false),
             _ => None,
         };
+        let (due_ms, start) = self.due_ms(arrival_ms, limits)?;
+        let mut repeat = self.repeat(arrival_ms, start)?.map(Box::new);
+        let own_spread_ms = self.read(headers::SPREAD, time::DURATION_FORMS, length)?;
+        if let Some(spread_ms) = own_spread_ms {
+            let last_ms = due_ms.saturating_add(spread_ms);
+            self.check_delay(headers::SPREAD, arrival_ms, last_ms, limits)?;
+        }
+        let spread_ms = own_spread_ms.unwrap_or(limits.spread_ms);
+        let due_ms = match &mut repeat {
+            Some(repeat) => {
+                self.check_delay(headers::REPEAT, arrival_ms, repeat.planned_ms, limits)?;
+                repeat.spread_ms = own_spread_ms;
+                repeat.spread(repeat.planned_ms, spread_ms)
+            }
+            None if due_ms > arrival_ms || own_spread_ms.is_some() => spread(due_ms, spread_ms),
+            None => due_ms,
+        };
         Ok(Action::Schedule(Schedule {
-            due_ms: self.due_ms(arrival_ms, max_delay_ms)?,
-            max_lateness_ms: self.read(headers::MAX_LATENESS, time::DURATION_FORMS, lateness)?,
+            due_ms,
+            max_lateness_ms: self.read(headers::MAX_LATENESS, time::DURATION_FORMS, length)?,
             id: self.read(headers::ID, ID_FORMS, parse_id)?,
             keep_existing: self.read(headers::IF_EXISTS, "keep or replace", if_exists)?
                 == Some(true),
+            group: self.read(headers::GROUP, ID_FORMS, parse_id)?,
+            repeat,
         }))
     }
 
-    /// Returns true if the shim would hand a message with these headers to the sidecar.
-    pub fn is_request(self) -> bool {
+    /// Returns true if any of xdelay's headers is there, other than `x-delay` itself.
+    pub fn has_options(self) -> bool {
         self.0.0.iter().any(|(name, value)| {
-            let is = |known: &str| name.eq_ignore_ascii_case(known.as_bytes());
-            !value.is_null()
-                && (headers::has_prefix(name)
-                    || is(headers::DELIVERY_TIME)
-                    || (is(headers::DELAY) && !time::plainly_means_now(value)))
+            let is_time = name.eq_ignore_ascii_case(headers::DELIVERY_TIME.as_bytes());
+            (is_time || headers::has_prefix(name)) && !value.is_null()
         })
     }
 
-    /// Returns the target exchange that the headers name.
-    pub fn exchange(self) -> Result<Option<&'a str>, Invalid> {
-        self.read(headers::EXCHANGE, NAME_FORMS, |value| {
-            // The broker drops line breaks from the names it is given, and so finds the exchange.
-            let name = value.as_str()?.trim_matches(['\r', '\n']);
-            (name.len() <= SHORT_STRING_MAX).then_some(name)
-        })
+    /// Returns true if the shim would hand a message with these headers to the sidecar, whatever
+    /// its exchange.
+    pub fn is_request(self) -> bool {
+        self.has_options() || (self.0.all(headers::DELAY)).any(|it| !time::plainly_means_now(it))
     }
 
-    pub fn routing_key(self) -> Result<Option<&'a [u8]>, Invalid> {
-        self.read(headers::ROUTING_KEY, NAME_FORMS, |value| {
-            value.as_bytes().filter(|key| key.len() <= SHORT_STRING_MAX)
-        })
-    }
-
-    /// Refuses an unknown `x-delay-*` header. A misspelt one would send its message out early.
-    fn check_names(self) -> Result<(), Invalid> {
-        let is = |name: &[u8], known: &str| name.eq_ignore_ascii_case(known.as_bytes());
-        let unknown = self.0.0.iter().find(|(name, value)| {
-            headers::has_prefix(name)
-                && !value.is_null()
-                && !headers::CONSUMED.iter().any(|known| is(name, known))
-        });
-        let Some(&(name, _)) = unknown else {
-            return Ok(());
+    /// Returns true if an exchange's default delay would apply to the message.
+    ///
+    /// A message that is being dead-lettered has had its `x-delay`, and so has a copy of a released
+    /// message. Without the default, a consumer that rejects or republishes it would get it back at
+    /// once, for ever.
+    pub fn names_no_time(self, is_dead_lettered: bool) -> bool {
+        let has = |name| self.0.get(name).is_some();
+        let is_spent = |delay: &Value<'_>| {
+            time::plainly_means_now(delay)
+                && (is_dead_lettered || (has(out::RECEIPT) && time::duration(delay) < Some(0)))
         };
-        let given = String::from_utf8_lossy(name).to_ascii_lowercase();
-        let nearest = headers::CONSUMED
-            .into_iter()
-            .chain([headers::DELAY])
-            .min_by_key(|known| strsim::osa_distance(&given, known));
-        Err(Invalid(format!(
-            "the header {} is unknown, and the nearest known one is {}: give that, or a name that does not start with {}",
-            describe(&Value::text(name)),
-            nearest.unwrap_or(headers::DELAY),
-            headers::PREFIX,
-        )))
+        let others = [
+            headers::UNTIL,
+            headers::DELIVERY_TIME,
+            headers::REPEAT,
+            headers::CANCEL,
+        ];
+        self.0.all(headers::DELAY).all(is_spent) && !others.into_iter().any(has)
     }
 
     /// Returns the name of the header that gives an absolute due time, and that time.
@@ -141,76 +168,66 @@ impl<'a> RequestHeaders<'a> {
         }
     }
 
-    fn due_ms(self, arrival_ms: u64, max_delay_ms: u64) -> Result<u64, Invalid> {
-        let positive = |number: i64| u64::try_from(number).unwrap_or(0);
-        let (name, due_ms) = match self.until()? {
-            Some((name, until)) => (name, positive(until).max(arrival_ms)),
+    /// Returns the due time before any spread, and what it means as the start of a schedule.
+    fn due_ms(self, arrival_ms: u64, limits: DelayLimits) -> Result<(u64, Start), Invalid> {
+        let positive = |number: i64| u64::try_from(number).ok().filter(|&it| it > 0);
+        let (name, start) = match self.until()? {
+            Some((name, until)) => (name, positive(until).map(Start::At)),
             None => {
                 let delay = self.read(headers::DELAY, time::DURATION_FORMS, time::duration)?;
-                let delay_ms = delay.map_or(0, positive);
-                (headers::DELAY, arrival_ms.saturating_add(delay_ms))
+                let end = |delay_ms| Start::After(arrival_ms.saturating_add(delay_ms));
+                (headers::DELAY, delay.and_then(positive).map(end))
             }
         };
+        let due_ms = match start {
+            Some(Start::At(time_ms) | Start::After(time_ms)) => time_ms.max(arrival_ms),
+            _ => arrival_ms,
+        };
+        self.check_delay(name, arrival_ms, due_ms, limits)?;
+        Ok((due_ms, start.unwrap_or(Start::Now)))
+    }
+
+    /// Refuses a due time that is past the longest delay, and names the header that led to it.
+    fn check_delay(
+        self,
+        name: &str,
+        arrival_ms: u64,
+        due_ms: u64,
+        DelayLimits { max_delay_ms, .. }: DelayLimits,
+    ) -> Result<(), Invalid> {
         if due_ms - arrival_ms <= max_delay_ms && due_ms <= time::LAST_DUE_MS {
-            return Ok(due_ms);
+            return Ok(());
         }
         let limit = SignedDuration::try_from(Duration::from_millis(max_delay_ms));
         Err(Invalid(format!(
-            "{name} is {}, which is past the longest delay: give at most {max_delay_ms} ms ({:#}), or raise --max-delay",
+            "{name} is {}, which is past the longest delay: give at most {max_delay_ms} ms ({:#}), or raise --max-delay or the policy's max_delay",
             self.0.get(name).map(describe).unwrap_or_default(),
             limit.unwrap_or(SignedDuration::MAX),
         )))
     }
-
-    /// Parses a header. If it is given twice, as it can be in two letter cases, the values must
-    /// agree.
-    fn read<T: PartialEq>(
-        self,
-        name: &str,
-        forms: &str,
-        parse: impl Fn(&'a Value<'a>) -> Option<T>,
-    ) -> Result<Option<T>, Invalid> {
-        let mut found = None;
-        for value in self.0.all(name) {
-            let refuse = |advice| Invalid(format!("{name} is {}: give {advice}", describe(value)));
-            let parsed = parse(value).ok_or_else(|| refuse(forms))?;
-            if found.as_ref().is_some_and(|first| *first != parsed) {
-                return Err(refuse("it once; the message has it with another value too"));
-            }
-            found = Some(parsed);
-        }
-        Ok(found)
-    }
 }
 
-const ID_FORMS: &str = "text of 1 to 255 bytes, or an integer";
-const NAME_FORMS: &str = "text of up to 255 bytes";
-
-pub fn parse_id(value: &Value<'_>) -> Option<Bytes> {
-    let id = match value.as_integer() {
-        Some(number) => number.to_string().into(),
-        None => Bytes::copy_from_slice(value.as_bytes()?),
-    };
-    (1..=SHORT_STRING_MAX).contains(&id.len()).then_some(id)
+/// Writes an exchange's default delay into `x-delay`, if the message [names no
+/// time](RequestHeaders::names_no_time). Returns true if it did.
+pub fn apply_default_delay<'a>(
+    table: &mut Table<'a>,
+    default: Value<'a>,
+    is_dead_lettered: bool,
+) -> bool {
+    let applies = RequestHeaders(table).names_no_time(is_dead_lettered);
+    if applies {
+        // Spring reads `x-delay` only as a number.
+        let delay = time::duration(&default).map_or(default, Value::integer);
+        table.set(headers::DELAY, delay);
+    }
+    applies
 }
 
-/// Returns a value as text for an error, shortened and with control characters escaped.
-pub fn describe(value: &Value<'_>) -> String {
-    const SHOWN: usize = 48;
-    if let Some(text) = value.as_bytes() {
-        let shown = String::from_utf8_lossy(&text[..text.len().min(SHOWN)]);
-        return format!("{shown:?}{}", if text.len() > SHOWN { "..." } else { "" });
+fn spread(due_ms: u64, spread_ms: u64) -> u64 {
+    match spread_ms {
+        0 => due_ms,
+        _ => (due_ms + fastrand::u64(..=spread_ms)).min(time::LAST_DUE_MS),
     }
-    value
-        .as_integer()
-        .map(|number| number.to_string())
-        .or_else(|| value.as_fraction().map(|number| format!("{number:?}")))
-        .or_else(|| value.as_timestamp().map(|time| format!("timestamp {time}")))
-        .unwrap_or_else(|| match value.kind {
-            b't' => format!("the boolean {}", *value.data != [0]),
-            b'A' => "a list".into(),
-            _ => "a table".into(),
-        })
 }
 
 #[cfg(test)]
@@ -224,7 +241,7 @@ mod tests {
         let fields = fields
             .iter()
             .map(|(key, value)| (key.as_bytes(), value.clone()));
-        match RequestHeaders(&Table(fields.collect())).action(NOW, 10 * YEAR)? {
+        match RequestHeaders(&Table(fields.collect())).action(NOW, DelayLimits::up_to(10 * YEAR))? {
             Action::Schedule(schedule) => Ok(schedule.due_ms - NOW),
             Action::Cancel(_) => panic!("not a schedule"),
         }
@@ -308,5 +325,48 @@ mod tests {
             Ok(5)
         );
         assert!(delay(&[first, ("X-DELAY", Value::integer(6))]).is_err());
+    }
+
+    #[test]
+    fn a_schedule_starts_no_sooner_than_its_delay_or_its_time() {
+        let first = |rule: &'static str, start: Option<(&'static str, i64)>| {
+            let mut fields = vec![("x-delay-repeat", rule.into()), ("x-delay-id", "a".into())];
+            fields.extend(start.map(|(name, value)| (name, Value::integer(value))));
+            delay(&fields).unwrap()
+        };
+        let until = |offset_ms: i64| Some(("x-delay-until", NOW as i64 + offset_ms));
+        assert_eq!(first("every 1m", None), 60_000);
+        assert_eq!(first("every 1m", Some(("x-delay", 5))), 5);
+        assert_eq!(first("every 1m", until(-70_000)), 50_000);
+        assert_eq!(first("* * * * *", None), 60_000);
+        assert_eq!(first("* * * * *", until(120_000)), 120_000);
+        assert_eq!(first("* * * * *", Some(("x-delay", 120_001))), 180_000);
+    }
+
+    #[test]
+    fn a_schedule_that_lacks_something_or_can_never_run_is_refused() {
+        let (id, daily) = (("x-delay-id", "a"), ("x-delay-repeat", "@daily"));
+        let in_gap = ("x-delay-repeat", "TZ=America/New_York */5 2 * 3 SUN#2");
+        for (fields, cause) in [
+            (&[daily][..], "needs x-delay-id"),
+            (&[id, ("x-delay-timezone", "UTC")], "needs x-delay-repeat"),
+            (&[id, daily, ("x-delay-repeat-times", "0")], "from 1"),
+            (
+                &[id, daily, ("x-delay-missed", "some")],
+                "once, all or skip",
+            ),
+            (
+                &[id, daily, ("x-delay-repeat-until", "1700000000")],
+                "never run",
+            ),
+            (&[id, in_gap], "its hour"),
+            (&[id, in_gap, ("x-delay-timezone", "UTC")], "one of them"),
+            (&[id, ("x-delay-repeat", "every 5000d")], "longest delay"),
+            (&[("x-delay-spread", "5000d")], "longest delay"),
+        ] {
+            let fields = Vec::from_iter(fields.iter().map(|&(name, it)| (name, it.into())));
+            let Invalid(text) = delay(&fields).unwrap_err();
+            assert!(text.contains(cause), "{text}");
+        }
     }
 }

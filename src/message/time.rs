@@ -12,6 +12,9 @@ pub const DURATION_FORMS: &str =
 pub const INSTANT_FORMS: &str = "RFC 3339 with an offset, such as 2030-01-31T09:00:00Z, or a Unix time from 2001 on, in seconds or milliseconds";
 pub const MILLISECOND_INSTANT_FORMS: &str = "a Unix time from 2001 on, in milliseconds";
 
+pub const PAUSES_FORMS: &str = "up to 1,000 durations with commas between them, such as 5s,1m,1h";
+const PAUSES_MAX: usize = 1000;
+
 /// This is the end of the year 9998, past which a due time could not be written as RFC 3339.
 pub const LAST_DUE_MS: u64 = 253_370_764_799_999;
 
@@ -30,6 +33,24 @@ pub fn duration(value: &Value<'_>) -> Option<i64> {
         .as_integer()
         .or_else(|| round_up(value.as_fraction()?))
         .or_else(|| parse_duration(value.as_str()?))
+}
+
+/// Reads a count, which some clients can only send as a double or as text.
+pub fn whole_number(value: &Value<'_>) -> Option<i64> {
+    let whole = || value.as_fraction().filter(|it| it.fract() == 0.0);
+    let number = value.as_integer().or_else(|| Some(whole()? as i64));
+    number.or_else(|| value.as_str()?.trim().parse().ok())
+}
+
+/// Reads the pauses before retries: a list of durations, or a text with commas between them.
+pub fn pauses(value: &Value<'_>) -> Option<Vec<u64>> {
+    let pause = |value: &Value<'_>| u64::try_from(duration(value)?).ok();
+    let pauses: Option<Vec<u64>> = match (value.as_array(), value.as_str()) {
+        (Some(items), _) => items.iter().map(pause).collect(),
+        (_, Some(text)) => text.split(',').map(|it| pause(&it.into())).collect(),
+        _ => pause(value).map(|it| vec![it]),
+    };
+    pauses.filter(|it| it.len() <= PAUSES_MAX)
 }
 
 pub fn instant(value: &Value<'_>) -> Option<i64> {

@@ -79,8 +79,7 @@ pub struct LaneExit {
     pub health: TargetHealth,
     /// This is true if a message may still be due.
     pub has_more: bool,
-    /// `--release-rate` allows no release before this instant.
-    pub next_at: Instant,
+    pub rate_limit: RateLimit,
     pub retry_slots: RetrySlots,
 }
 
@@ -103,7 +102,8 @@ impl Lane {
         signals: Signals,
         retry_slots: Option<RetrySlots>,
     ) -> Self {
-        let rate = shared.options.rate.filter(|_| !target.is_dead_letters());
+        let rate = shared.rate(&target);
+        let retry_slots = retry_slots.filter(|it| it.release_rate == rate);
         let retry_slots = retry_slots.unwrap_or_else(|| RetrySlots::new(rate));
         Self {
             outcomes: OutcomeWriter::new(shared.clone(), &target, retry_slots),
@@ -134,6 +134,8 @@ impl Lane {
         let mut resources = None;
         let mut asked_for = None;
         let mut ping = None;
+        let mut changes = self.shared.context.store.config().subscribe();
+        changes.mark_changed();
         loop {
             // A lane with a stalled channel cannot end, so it keeps releasing to its other routing
             // keys.
@@ -162,6 +164,11 @@ impl Lane {
             tokio::select! {
                 biased;
                 _ = ticks.tick(), if has_unconfirmed => self.tick(),
+                Ok(()) = changes.changed() => {
+                    if self.update_rate() {
+                        resources = None;
+                    }
+                }
                 (index, event) = next_event(&mut self.window) => self.on_event(index, event),
                 Some(_) = OptionFuture::from(ping.as_mut()) => {
                     ping = None;
@@ -188,7 +195,7 @@ impl Lane {
         LaneExit {
             health: self.outcomes.health,
             has_more: self.due.is_some(),
-            next_at: self.rate_limit.next_at,
+            rate_limit: self.rate_limit,
             retry_slots: self.outcomes.retry_slots,
             target: self.target,
         }
@@ -206,6 +213,17 @@ impl Lane {
             FIRST_CLAIM_MESSAGES
         };
         limit.min(first_limit).min(self.rate_limit.burst())
+    }
+
+    /// Starts the rate limit anew if a policy has changed the rate, and returns true if it has.
+    fn update_rate(&mut self) -> bool {
+        let rate = self.shared.rate(&self.target);
+        let has_changed = rate != self.rate_limit.rate;
+        if has_changed {
+            self.rate_limit = RateLimit::new(rate, Instant::now());
+            self.outcomes.retry_slots = RetrySlots::new(rate);
+        }
+        has_changed
     }
 
     fn tick(&mut self) {
@@ -330,9 +348,12 @@ impl Lane {
         memory: Option<OwnedSemaphorePermit>,
     ) {
         let context = &self.shared.context;
-        let checked = context
-            .stop
-            .run_until_cancelled(self.preflight.check(preflight_connection, &messages));
+        let policy = context.policies.for_exchange(&self.target);
+        let checked = context.stop.run_until_cancelled(self.preflight.check(
+            preflight_connection,
+            &messages,
+            &policy,
+        ));
         let prepared = match checked.await {
             Some(Ok(prepared)) => prepared,
             failed => {

@@ -21,13 +21,12 @@ mod window;
 use std::sync::Arc;
 
 use crate::context::Context;
-pub use context::Options;
 use context::ReleaseContext;
 use supervisor::Supervisor;
 
 /// Releases messages until the sidecar stops, and then waits for the outstanding confirms.
-pub async fn run(context: Arc<Context>, options: Options) {
-    let shared = Arc::new(ReleaseContext::new(context.clone(), options));
+pub async fn run(context: Arc<Context>) {
+    let shared = Arc::new(ReleaseContext::new(context.clone()));
     let connections = tokio::spawn(keep_connected::run(context.clone()));
     let (wake_queue, settings) = (context.store.wake_queue(), context.store.config());
     let mut changes = settings.subscribe();
@@ -41,6 +40,7 @@ pub async fn run(context: Arc<Context>, options: Options) {
             },
             () = supervisor.progress() => {}
             Ok(()) = changes.changed() => {
+                supervisor.on_settings_change();
                 for target in paused.extract_if(|target| !settings.is_paused(target)) {
                     wake_queue.wake_at(&target, 0);
                 }

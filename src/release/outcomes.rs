@@ -13,7 +13,7 @@ use super::retry::{self, ReleaseError};
 use super::retry_slots::RetrySlots;
 use super::window::Outcome;
 use crate::clock;
-use crate::message::{Reason, Target};
+use crate::message::{Envelope, NextRun, Reason, Target};
 use crate::store::{Command, Record, Stored};
 use crate::telemetry::TargetMetrics;
 
@@ -25,6 +25,9 @@ const POSTPONE_MS: u64 = 30_000;
 /// up.
 const BACKLOG_COMMANDS: usize = 8192;
 const BACKLOG_BYTES: usize = 1 << 20;
+/// A commit takes no more outcomes once it has this many bytes. A stalled queue can confirm thousands
+/// of large runs at once, and the store copies the body of each.
+const COMMIT_BYTES: usize = 4 << 20;
 
 pub struct OutcomeWriter {
     pub health: TargetHealth,
@@ -60,6 +63,8 @@ impl OutcomeWriter {
                 sequence,
                 first_due_ms,
                 is_release: counts,
+                next_run,
+                bytes: body_bytes,
             } => {
                 if counts {
                     self.metrics.released.inc();
@@ -68,7 +73,7 @@ impl OutcomeWriter {
                         .observe(clock::since(first_due_ms).as_secs_f64());
                 }
                 self.health = TargetHealth::Working;
-                self.push(Command::Done { sequence });
+                self.end(sequence, next_run, body_bytes);
             }
             Outcome::Failed {
                 stored,
@@ -98,9 +103,23 @@ impl OutcomeWriter {
         } = stored;
         let (target, reason) = (record.target.clone(), release_error.reason);
         let error = release_error.error.clone();
-        let (attempts, now_ms) = (self.shared.options.attempts, clock::now_ms());
+        let policy = self.shared.context.policies.for_exchange(&target);
+        let (attempts, now_ms) = (policy.release_attempts, clock::now_ms());
+        let counts = !release_error.is_skipped_run || stored.in_doubt;
+        let spread_ms = policy.delay_limits.spread_ms;
+        let (record, next_run) = retry::part_from_schedule(record, counts, now_ms, spread_ms);
+        if release_error.is_skipped_run {
+            self.metrics.skipped_runs.inc();
+            return self.end(sequence, next_run, body_bytes);
+        }
+        let goes_to_exchange =
+            || Envelope::decode(&record.envelope).is_ok_and(|it| it.goes_to_exchange());
+        if reason == Reason::Unroutable && policy.drops_unroutable && goes_to_exchange() {
+            self.metrics.unroutable_dropped.inc();
+            return self.end(sequence, next_run, body_bytes);
+        }
         let Some(mut record) = retry::after_failure(record, release_error, attempts, now_ms) else {
-            return self.push(Command::Done { sequence });
+            return self.end(sequence, None, body_bytes);
         };
         let (vhost, exchange) = (&*target.vhost, &*target.exchange);
         let metrics = &self.shared.context.metrics;
@@ -123,7 +142,29 @@ impl OutcomeWriter {
             let released = (record.target != target).then(|| self.metrics.released.get());
             metrics.failures.record(&target, receipt, error, released);
         }
-        self.defer(sequence, record, body_bytes, in_doubt);
+        let Some(next) = next_run else {
+            return self.defer(sequence, record, body_bytes, in_doubt);
+        };
+        let failed = Some(Box::new((record, in_doubt)));
+        self.push(Command::EndRun {
+            sequence,
+            next,
+            body_bytes,
+            failed,
+        });
+    }
+
+    /// Removes a message, and stores the next run if it has one.
+    fn end(&mut self, sequence: u64, next_run: Option<NextRun>, body_bytes: usize) {
+        self.push(match next_run {
+            Some(next) => Command::EndRun {
+                sequence,
+                next,
+                body_bytes,
+                failed: None,
+            },
+            None => Command::Done { sequence },
+        });
     }
 
     /// The body counts toward the backlog, because the store has to copy a body that shares its
@@ -152,8 +193,13 @@ impl OutcomeWriter {
             if !self.is_behind() && self.submit_at > Instant::now() {
                 sleep_until(self.submit_at).await;
             }
-            let commands = std::mem::take(&mut self.commands);
-            self.bytes = 0;
+            let (mut count, mut bytes) = (0, 0);
+            while count < self.commands.len() && bytes < COMMIT_BYTES {
+                (count, bytes) = (count + 1, bytes + self.commands[count].bytes());
+            }
+            let rest = self.commands.split_off(count);
+            self.bytes = rest.iter().map(Command::bytes).sum();
+            let commands = std::mem::replace(&mut self.commands, rest);
             let store = self.shared.context.store.clone();
             let submit = async move {
                 // These commands do no harm when they are applied twice.

@@ -11,7 +11,8 @@ use super::retry::{self, ReleaseError};
 use crate::amqp::methods::{self, OwnedMethod};
 use crate::amqp::{Properties, Property, header_fits};
 use crate::broker::{BrokerError, Connection, DryRun, PermissionCache, PreflightConnection};
-use crate::message::{Envelope, Outgoing, Reason, Route, death_history};
+use crate::message::{Envelope, NextRun, Outgoing, Reason, Route, death_history};
+use crate::policy::ExchangePolicy;
 use crate::store::Loaded;
 use crate::{clock, names};
 
@@ -29,6 +30,8 @@ pub struct PreparedPublish {
     pub properties: Vec<u8>,
     pub body: Bytes,
     pub first_due_ms: u64,
+    /// The commit that ends a run of a schedule stores this next one.
+    pub next_run: Option<NextRun>,
     pub is_reply: bool,
     /// This is true if an earlier attempt may have made the broker close a connection.
     pub has_ended_a_connection: bool,
@@ -64,12 +67,13 @@ impl Preflight {
         &mut self,
         preflight: &PreflightConnection,
         messages: &[Loaded],
+        policy: &ExchangePolicy,
     ) -> Result<Vec<Prepared>, BrokerError> {
         if self.accepted.refresh(Instant::now(), CACHE_TTL) {
             self.return_exchanges.clear();
             (self.dead_letters, self.entrance) = (None, None);
         }
-        let mut results = self.check_once(preflight, messages).await?;
+        let mut results = self.check_once(preflight, messages, policy).await?;
         let needs_entrance = |(result, message): &(&mut Prepared, &Loaded)| {
             result
                 .as_ref()
@@ -96,18 +100,19 @@ impl Preflight {
             return Ok(results);
         }
         self.entrance = Some(entrance);
-        self.check_once(preflight, messages).await
+        self.check_once(preflight, messages, policy).await
     }
 
     async fn check_once(
         &mut self,
         preflight: &PreflightConnection,
         messages: &[Loaded],
+        policy: &ExchangePolicy,
     ) -> Result<Vec<Prepared>, BrokerError> {
         let mut results = Vec::with_capacity(messages.len());
         for message in messages {
             results.push(match Envelope::decode(&message.stored.record.envelope) {
-                Ok(envelope) => self.prepare(preflight, message, envelope).await?,
+                Ok(envelope) => self.prepare(preflight, message, envelope, policy).await?,
                 Err(error) => Err(ReleaseError::new(Reason::Invalid, error)),
             });
         }
@@ -123,9 +128,10 @@ impl Preflight {
         preflight: &PreflightConnection,
         Loaded { stored, body }: &Loaded,
         envelope: Envelope,
+        policy: &ExchangePolicy,
     ) -> Result<Prepared, BrokerError> {
-        let record = &stored.record;
-        if let Some(error) = retry::too_late(record, &envelope, clock::now_ms()) {
+        let (record, now_ms) = (&stored.record, clock::now_ms());
+        if let Some(error) = retry::too_late(record, &envelope, policy.max_lateness_ms, now_ms) {
             return Ok(Err(error));
         }
         let (exchange, key) = (record.target.exchange.as_bytes(), &*envelope.routing_key);
@@ -179,6 +185,7 @@ impl Preflight {
                 properties: encoded,
                 body: body.clone(),
                 first_due_ms: envelope.first_due_ms(record.due_ms),
+                next_run: envelope.next_run(true, now_ms, policy.delay_limits.spread_ms),
                 is_reply: envelope.route == Route::Reply,
                 has_ended_a_connection: retry::has_ended_a_connection(stored, &envelope),
             })

@@ -1,4 +1,4 @@
-//! The rate limit spreads a target's releases out to `--release-rate`.
+//! The rate limit spreads a target's releases out to its release rate.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ const BURST: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub struct RateLimit {
-    rate: Option<f64>,
+    pub rate: Option<f64>,
     /// No message may be sent before this instant.
     pub next_at: Instant,
 }

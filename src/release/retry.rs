@@ -6,7 +6,7 @@
 //! span of time.
 
 use crate::amqp::{Close, Properties};
-use crate::message::{Envelope, Failure, Reason, Route, Target};
+use crate::message::{Envelope, Failure, NextRun, Reason, Route, Target, headers};
 use crate::store::{Record, Stored};
 
 /// The pause doubles up to 2^12 s, a little over an hour.
@@ -28,6 +28,8 @@ pub struct ReleaseError {
     pub error: String,
     /// This is true if the broker refused the release because the sidecar's user lacks a right.
     lacks_right: bool,
+    /// This is true for a missed run of a schedule, which is neither retried nor dead-lettered.
+    pub is_skipped_run: bool,
 }
 
 impl ReleaseError {
@@ -36,6 +38,7 @@ impl ReleaseError {
             reason,
             error: error.to_string(),
             lacks_right: false,
+            is_skipped_run: false,
         }
     }
 
@@ -55,16 +58,61 @@ impl ReleaseError {
     }
 }
 
-/// Returns an error if the message is later than its publisher allows.
-pub fn too_late(record: &Record, envelope: &Envelope, now_ms: u64) -> Option<ReleaseError> {
-    let limit_ms = envelope
-        .max_lateness_ms
-        .filter(|_| !record.target.is_dead_letters())?;
-    let late_ms = now_ms.saturating_sub(envelope.first_due_ms(record.due_ms));
+/// Returns an error if the message is later than its publisher or else its policy allows, or is a
+/// missed run that its schedule skips.
+pub fn too_late(
+    record: &Record,
+    envelope: &Envelope,
+    policy_limit_ms: Option<u64>,
+    now_ms: u64,
+) -> Option<ReleaseError> {
+    let due_ms = envelope.first_due_ms(record.due_ms);
+    if envelope
+        .repeat
+        .as_ref()
+        .is_some_and(|it| it.skips(due_ms, now_ms))
+    {
+        return Some(ReleaseError {
+            is_skipped_run: true,
+            ..ReleaseError::new(Reason::TooLate, "the run was missed")
+        });
+    }
+    let (source, limit_ms) = match envelope.max_lateness_ms {
+        _ if record.target.is_dead_letters() => return None,
+        Some(limit_ms) => (headers::MAX_LATENESS, limit_ms),
+        None if envelope.goes_to_exchange() => ("the policy's max_lateness", policy_limit_ms?),
+        None => return None,
+    };
+    let late_ms = now_ms.saturating_sub(due_ms);
     (late_ms > limit_ms).then(|| {
-        let error = format!("{late_ms} ms late, and x-delay-max-lateness is {limit_ms} ms");
+        let error = format!("{late_ms} ms late, and {source} is {limit_ms} ms");
         ReleaseError::new(Reason::TooLate, error)
     })
+}
+
+/// Parts a failed run from its schedule, which goes on without it. Returns the record of the run
+/// alone, and the next run. `counts` is as in [`Envelope::next_run`].
+pub fn part_from_schedule(
+    record: Record,
+    counts: bool,
+    now_ms: u64,
+    policy_spread_ms: u64,
+) -> (Record, Option<NextRun>) {
+    let decoded = record.repeats().then(|| Envelope::decode(&record.envelope));
+    let Some(Ok(mut envelope)) = decoded else {
+        return (record, None);
+    };
+    let next = envelope.next_run(counts, now_ms, policy_spread_ms);
+    envelope.repeat = None;
+    let (id, envelope) = (None, envelope.encode());
+    (
+        Record {
+            id,
+            envelope,
+            ..record
+        },
+        next,
+    )
 }
 
 /// Returns true if the last attempt may have made the broker close a connection. A refused message
@@ -208,8 +256,7 @@ fn may_reach_several_queues(target: &Target, envelope: &Envelope) -> bool {
         let headers = Properties::parse(&envelope.properties).map(|it| it.headers);
         headers.is_ok_and(|it| it.get_exact("CC").or(it.get_exact("BCC")).is_some())
     };
-    matches!(envelope.route, Route::Exchange | Route::Bound { .. })
-        && (!target.exchange.is_empty() || has_more_keys())
+    envelope.goes_to_exchange() && (!target.exchange.is_empty() || has_more_keys())
 }
 
 #[cfg(test)]

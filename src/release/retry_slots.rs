@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 
-/// One target gets at most this many retries a second, or half of `--release-rate` if that is less.
+/// One target gets at most this many retries a second, or half of its release rate if that is less.
 const RATE_MAX: f64 = 2000.0;
 const SLOT_MIN_MS: f64 = 50.0;
 
 pub struct RetrySlots {
+    pub release_rate: Option<f64>,
     slot_ms: u64,
     capacity: u32,
     /// Each slot maps to its number of retries, and to the next slot that may not be full.
@@ -22,6 +23,7 @@ impl RetrySlots {
         let rate = release_rate.map_or(RATE_MAX, |rate| (rate / 2.0).min(RATE_MAX));
         let capacity = (rate * SLOT_MIN_MS / 1000.0).ceil();
         Self {
+            release_rate,
             slot_ms: (capacity * 1000.0 / rate).ceil() as u64,
             capacity: capacity as u32,
             slots: BTreeMap::new(),

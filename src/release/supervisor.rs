@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::context::ReleaseContext;
 use super::lane::{Lane, LaneExit, Signals};
 use super::lane_queue::{LaneQueue, TargetHealth};
+use super::rate_limit::RateLimit;
 use super::retry_slots::RetrySlots;
 use crate::clock;
 use crate::message::Target;
@@ -36,8 +37,8 @@ pub struct Supervisor {
     last_number: u64,
     vhosts: HashMap<Arc<str>, VhostLanes>,
     starting: FuturesUnordered<BoxFuture<'static, (Arc<str>, TargetHealth)>>,
-    /// For each target without a lane, this map says when `--release-rate` allows the next release.
-    rate_limited: HashMap<Target, Instant>,
+    /// For each target without a lane, this map has the rate limit that holds its next release back.
+    rate_limited: HashMap<Target, RateLimit>,
     /// A target with many pending retries keeps its slots here between lanes, so that its next lane
     /// does not overfill them.
     retry_slots: HashMap<Target, RetrySlots>,
@@ -70,8 +71,8 @@ impl Supervisor {
         if let Some((_, waker)) = self.running.get(&target) {
             return waker.notify_one();
         }
-        if let Some(next_at) = self.rate_limited.remove(&target)
-            && self.wait_for_rate_limit(&target, next_at)
+        if let Some(limit) = self.rate_limited.remove(&target)
+            && self.wait_for_rate_limit(&target, limit)
         {
             return;
         }
@@ -82,6 +83,16 @@ impl Supervisor {
             .queue
             .push(target);
         self.start_lanes(&vhost);
+    }
+
+    /// Wakes the targets that wait for a rate that a policy has changed.
+    pub fn on_settings_change(&mut self) {
+        let shared = &self.shared;
+        let is_outdated =
+            |target: &Target, limit: &mut RateLimit| limit.rate != shared.rate(target);
+        for (target, _) in self.rate_limited.extract_if(is_outdated) {
+            shared.context.store.wake_queue().wake_at(&target, 0);
+        }
     }
 
     /// Completes when a lane has started or ended. This method is cancel safe.
@@ -146,17 +157,19 @@ impl Supervisor {
         }
         // A wake-up that came while the lane was ending is passed on to the next lane.
         let was_woken = std::pin::pin!(waker.notified()).enable();
-        if !self.wait_for_rate_limit(&target, exit.next_at) && (exit.has_more || was_woken) {
+        if !self.wait_for_rate_limit(&target, exit.rate_limit) && (exit.has_more || was_woken) {
             self.shared.context.store.wake_queue().wake_at(&target, 0);
         }
     }
 
-    /// If `next_at` is in the future, schedules a wake-up of the target for that time and returns
-    /// true.
-    fn wait_for_rate_limit(&mut self, target: &Target, next_at: Instant) -> bool {
-        let wait = next_at.saturating_duration_since(Instant::now());
+    /// If the limit holds the next release back, schedules a wake-up of the target and returns true.
+    fn wait_for_rate_limit(&mut self, target: &Target, limit: RateLimit) -> bool {
+        let wait = match limit.rate == self.shared.rate(target) {
+            true => limit.next_at.saturating_duration_since(Instant::now()),
+            false => Duration::ZERO,
+        };
         if !wait.is_zero() {
-            self.rate_limited.insert(target.clone(), next_at);
+            self.rate_limited.insert(target.clone(), limit);
             let at_ms = clock::arrival_ms() + wait.as_millis() as u64 + 1;
             self.shared
                 .context

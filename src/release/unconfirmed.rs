@@ -10,8 +10,8 @@ use super::preflight::{Address, PreparedPublish};
 use crate::amqp::methods;
 use crate::amqp::{Acknowledgement, Content, Properties, Publish};
 use crate::broker::PooledChannel;
-use crate::message::Receipt;
 use crate::message::headers::out;
+use crate::message::{NextRun, Receipt};
 use crate::store::Stored;
 
 /// When the oldest message has been unconfirmed for this many ticks, the messages give up their
@@ -60,14 +60,15 @@ pub struct Sent {
     pub sequence: u64,
     pub address: Address,
     pub first_due_ms: u64,
+    pub next_run: Option<NextRun>,
     /// This is false for a dead letter or a reply, which the metrics do not count as releases.
     pub is_release: bool,
     pub returned: bool,
     /// The record and its share of the memory budget are kept for a possible retry, until
     /// [`SLOW_TICKS`] have passed.
     pub retained: Option<(Stored, Option<OwnedSemaphorePermit>)>,
+    pub bytes: usize,
     receipt: Receipt,
-    bytes: usize,
 }
 
 impl<W: PublishChannel> Unconfirmed<W> {
@@ -106,6 +107,7 @@ impl<W: PublishChannel> Unconfirmed<W> {
             sequence: stored.sequence,
             address: prepared.address(),
             first_due_ms: prepared.first_due_ms,
+            next_run: prepared.next_run,
             is_release: !prepared.is_reply && !stored.record.target.is_dead_letters(),
             returned: false,
             receipt: stored.receipt,

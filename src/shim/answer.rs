@@ -7,9 +7,19 @@ use super::clocks::NodeTime;
 use crate::amqp::{Malformed, Table, Value};
 use crate::message::Target;
 
-/// This map has each of the shim's queues in a vhost, with the one exchange that the queue is for.
-/// The vhost's own queue is for any exchange.
-pub type Queues = BTreeMap<String, Option<String>>;
+/// This map has each of the shim's queues in a vhost.
+pub type Queues = BTreeMap<String, QueueRole>;
+
+/// A queue's role says which messages the shim routes to it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct QueueRole {
+    /// The vhost's own queue is for any exchange. Every other queue is for one.
+    pub exchange: Option<String>,
+    /// This is true if the messages were published or dead-lettered straight to their exchange.
+    pub is_direct: bool,
+    /// The exchange had this `x-delayed-default` when the messages reached it.
+    pub default_delay: Option<String>,
+}
 
 #[derive(Debug, Default)]
 pub struct Answer {
@@ -86,7 +96,12 @@ impl Answer {
             let text = |name| entry.get_exact(name).and_then(Value::as_str);
             if let (Some(vhost), Some(queue)) = (text("vhost"), text("queue")) {
                 let queues = answer.queues.entry(vhost.into()).or_default();
-                queues.insert(queue.into(), text("exchange").map(String::from));
+                let role = QueueRole {
+                    exchange: text("exchange").map(String::from),
+                    is_direct: text("exchange").is_none() || text("way") == Some("direct"),
+                    default_delay: text("default").map(String::from),
+                };
+                queues.insert(queue.into(), role);
             }
         }
         Ok(answer)

@@ -11,7 +11,7 @@ const ROUTED: &str = "x-delayed-routed";
 
 /// The notes are encoded field tables. A publisher can write headers of the same names. The shim
 /// overwrites a forged `x-delayed-routed`, and keeps a forged `x-delayed-published` out of the
-/// vhost's queue, so that note counts only there.
+/// queues for direct publishes, so that note counts only there.
 #[derive(Default)]
 pub struct Notes {
     published: Option<Value<'static>>,
@@ -43,8 +43,8 @@ impl Notes {
         }
     }
 
-    pub fn apply(&self, is_vhost_queue: bool, properties: &mut Properties<'_>) -> Facts {
-        let published = parse(&self.published).filter(|_| is_vhost_queue);
+    pub fn apply(&self, is_direct_queue: bool, properties: &mut Properties<'_>) -> Facts {
+        let published = parse(&self.published).filter(|_| is_direct_queue);
         if let Some(note) = published {
             restore(&note, properties);
             return Facts {

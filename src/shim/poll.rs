@@ -1,5 +1,6 @@
 //! Runs the task that polls the shim. It learns of the shim's queues in all vhosts, reports those
-//! that are closed to the sidecar, and tells the shim how many messages are pending.
+//! that are closed to the sidecar, and tells the shim how many messages are pending and
+//! which quotas are full.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -12,7 +13,7 @@ use super::session::Session;
 use crate::amqp::{Table, Value};
 use crate::broker::{BrokerError, Connection};
 use crate::context::Context;
-use crate::store::TargetStats;
+use crate::message::Target;
 use crate::telemetry::Notice;
 use crate::vhosts::VhostState;
 
@@ -56,7 +57,7 @@ async fn poll_in(
     let mut session = Session::open(&connection).await?;
     let mut ticks = interval(PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut polls = 0;
+    let (mut polls, mut was_full) = (0, BTreeSet::new());
     loop {
         ticks.tick().await;
         polls += 1;
@@ -68,8 +69,20 @@ async fn poll_in(
         {
             // Another store may serve a vhost that is impaired here, and then has its counts.
             served = context.vhost_states.matching(|it| it == VhostState::Ready);
-            stats = all;
+            stats = Vec::from_iter(all.into_iter().map(|it| (it.target, it.messages)));
         }
+        let full = BTreeSet::from_iter(context.quotas.full());
+        let flags = full
+            .union(&was_full)
+            .map(|it| (it.clone(), full.contains(it).into()));
+        let flags = Vec::from_iter(flags.filter(|_| context.shim.is_present()));
+        if !flags.is_empty() {
+            let vhosts = Vec::from_iter(flags.iter().map(|(it, _)| it.vhost.clone()));
+            for flags in count_tables(&vhosts, &flags, connection.negotiated.frame_max) {
+                session.report_full(&flags).await?;
+            }
+        }
+        was_full = full;
         for counts in count_tables(&served, &stats, connection.negotiated.frame_max) {
             let answer = session.poll(&counts).await?;
             if answer.is_some() && !context.shim.is_present() {
@@ -86,14 +99,11 @@ async fn poll_in(
 /// with no pending message is named too, so that the shim drops its old counts.
 fn count_tables<'a>(
     vhosts: &'a [Arc<str>],
-    stats: &'a [TargetStats],
+    stats: &'a [(Target, u64)],
     frame_max: usize,
 ) -> Vec<Table<'a>> {
     let mut by_vhost = BTreeMap::from_iter(vhosts.iter().map(|it| (&**it, Vec::new())));
-    for TargetStats {
-        target, messages, ..
-    } in stats
-    {
+    for (target, messages) in stats {
         if let Some(counts) = by_vhost.get_mut(&*target.vhost) {
             counts.push((target.exchange.as_bytes(), Value::integer(*messages as i64)));
         }

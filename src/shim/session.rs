@@ -15,6 +15,7 @@ use crate::names;
 
 const POLL: &str = "x-delayed-poll";
 const AUDIT: &str = "x-delayed-audit";
+const FULL: &str = "x-delayed-full";
 const TYPES: &str = "x-delayed-types";
 
 pub struct Session {
@@ -38,6 +39,15 @@ impl Session {
     pub async fn poll(&mut self, counts: &Table<'_>) -> Result<Option<Answer>, BrokerError> {
         self.ask(methods::table([(POLL, Value::table(counts))]))
             .await
+    }
+
+    /// Tells the shim whose publishers to refuse. `flags` has a table for each vhost, with 1 for an
+    /// exchange whose quota is full, and 0 for one whose quota no longer is. The shim forgets a 1 after
+    /// two seconds.
+    pub async fn report_full(&mut self, flags: &Table<'_>) -> Result<(), BrokerError> {
+        self.ask(methods::table([(FULL, Value::table(flags))]))
+            .await
+            .map(drop)
     }
 
     /// Returns an answer that also has the faults which take long to look for.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use super::answer::{Answer, Queues};
+use super::answer::{Answer, QueueRole, Queues};
 use super::catch_up::ReleaseLimits;
 use super::clocks::{Clocks, NodeTime, Now};
 use crate::{clock, names};
@@ -27,9 +27,9 @@ struct Known {
     is_present: bool,
     /// The queues stay when the shim is disabled, because they may still hold messages.
     queues: BTreeMap<Arc<str>, Queues>,
-    /// This map has the exchange of each queue that is named by a hash. An entry outlives its queue,
+    /// This map has the role of each queue that is named by a hash. An entry outlives its queue,
     /// whose expired messages may still come.
-    hashed: BTreeMap<String, String>,
+    hashed: BTreeMap<String, QueueRole>,
 }
 
 impl Shim {
@@ -64,12 +64,16 @@ impl Shim {
         queues.map(|(queue, _)| queue.clone()).collect()
     }
 
-    /// Returns the exchange of one of the shim's queues that is for one exchange only.
-    pub fn exchange_of(&self, queue: &str) -> Option<String> {
-        match queue.strip_prefix(names::SHIM_FOR_EXCHANGE_PREFIX) {
-            Some(exchange) => Some(exchange.into()),
-            None => self.known.borrow().hashed.get(queue).cloned(),
+    pub fn role_of(&self, queue: &str) -> Option<QueueRole> {
+        let exchange = queue.strip_prefix(names::SHIM_FOR_EXCHANGE_PREFIX);
+        if exchange.is_none() && queue != names::SHIM {
+            return self.known.borrow().hashed.get(queue).cloned();
         }
+        Some(QueueRole {
+            exchange: exchange.map(String::from),
+            is_direct: exchange.is_none(),
+            default_delay: None,
+        })
     }
 
     /// Returns the time from which a delay counts, for a message that the broker took at `time`.
@@ -104,8 +108,9 @@ impl Shim {
             for queues in queues.values() {
                 let is_hashed = |queue: &str| !queue.starts_with(names::SHIM_FOR_EXCHANGE_PREFIX);
                 let hashed = queues.iter().filter(|(queue, _)| is_hashed(queue));
-                let named = hashed.filter_map(|(queue, it)| Some((queue.clone(), it.clone()?)));
-                known.hashed.extend(named);
+                known
+                    .hashed
+                    .extend(hashed.map(|(queue, role)| (queue.clone(), role.clone())));
             }
             known.queues = queues;
             true

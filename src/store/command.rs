@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::setting::{EncodedSetting, IntakeReader, Setting};
-use crate::message::{Envelope, Receipt, Target};
+use crate::message::{Envelope, NextRun, Receipt, Target};
 
 /// A record is what a caller says about a message, apart from its body.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +57,8 @@ pub enum Command {
     /// Adds a message, and removes the one that holds the same id, even if that is claimed. With
     /// `keep_existing` the old message stays. The new one is then dropped, unless the old one may
     /// be on its way and is superseded. A caller that gives a `receipt` must make sure that it is
-    /// unused.
+    /// unused. A schedule that [continues](crate::message::Repeat::continues) the pending one takes
+    /// over its timing.
     Schedule {
         record: Record,
         body: Bytes,
@@ -74,7 +75,7 @@ pub enum Command {
         in_doubt: bool,
     },
     /// Removes a message if it is certain not to have been released, and not to be redelivered to
-    /// the intake.
+    /// the intake. A schedule is removed even if its pending run may have been released.
     Cancel(MessageKey),
     /// Cancels like [`Self::Cancel`], but needs no ack. If the broker redelivers the message to the
     /// intake, it also redelivers this cancel behind it.
@@ -93,6 +94,16 @@ pub enum Command {
         sequence: u64,
         record: Record,
         in_doubt: bool,
+    },
+    /// Ends the claimed run of a schedule, and stores the next run under a new receipt, unless the
+    /// claimed one has been superseded. The run ends as by [`Self::Done`], or as by [`Self::Defer`]
+    /// if `failed` has its new record and its doubt. That record must have no id.
+    EndRun {
+        sequence: u64,
+        next: NextRun,
+        /// The store copies a body of about this size to the next run.
+        body_bytes: usize,
+        failed: Option<Box<(Record, bool)>>,
     },
     /// Ends a claim, and leaves the message at its position.
     Unclaim { sequence: u64, in_doubt: bool },
@@ -114,6 +125,9 @@ pub enum Outcome {
     Stored(Receipt),
     /// The message that was pending stays, and the new one is dropped.
     Kept(Receipt),
+    /// A schedule has taken over the timing of the pending one. The fields are the receipt and the
+    /// due time of its next run. There is no time if its new limits have ended it.
+    Continued(Receipt, Option<u64>),
     /// A cancel or a purge has removed the message.
     Removed(Receipt, Target),
     Applied,
@@ -128,6 +142,11 @@ impl Record {
     /// Returns the scope that the id is unique in, which [`Envelope::id_scope_in`] defines.
     pub fn id_scope(&self) -> &[u8] {
         Envelope::id_scope_in(&self.envelope)
+    }
+
+    /// Returns true if the message is a run that still has its schedule.
+    pub fn repeats(&self) -> bool {
+        Envelope::repeats_in(&self.envelope)
     }
 
     /// Returns the key that finds the holder of the record's id, if the record has an id.
@@ -160,13 +179,16 @@ impl Command {
         Self::Set { setting, if_absent }
     }
 
-    /// Returns the bytes of envelope and body that the command carries.
+    /// Returns the bytes of envelope and body that the command carries or copies.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Schedule { record, body, .. } | Self::Restore { record, body, .. } => {
                 record.envelope.len() + body.len()
             }
             Self::Defer { record, .. } => record.envelope.len(),
+            Self::EndRun {
+                body_bytes, failed, ..
+            } => body_bytes + failed.as_ref().map_or(0, |it| it.0.envelope.len()),
             _ => 0,
         }
     }

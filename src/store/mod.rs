@@ -4,7 +4,7 @@
 //! counters](IntakeReader) of the intake.
 //!
 //! A store never talks to the broker, and parses no frames, properties or bodies. Of an envelope it
-//! reads only the scope of the id, which is mostly the routing key. It does know some AMQP terms: a
+//! reads the scope of the id, which is mostly the routing key, and the state of a schedule. It does know some AMQP terms: a
 //! target is a vhost and an exchange, the settings describe exchanges and vhosts, and an ack
 //! counter is a delivery tag that the store compares with the number of a receipt.
 
@@ -13,6 +13,7 @@ pub mod local;
 pub mod postgres;
 mod query;
 mod rules;
+mod runs;
 mod setting;
 mod settings_cache;
 mod wake_queue;
@@ -30,8 +31,8 @@ pub use query::{
 };
 use setting::SettingKind;
 pub use setting::{
-    AutoDelete, EncodedSetting, Front, IntakeReader, Mark, MissingVhost, Pause, ServedVhost,
-    Setting,
+    AutoDelete, DefaultDelay, EncodedSetting, Front, IntakeReader, Mark, MissingVhost, Pause,
+    ServedVhost, Setting, StoredPolicy,
 };
 pub use settings_cache::Config;
 pub use wake_queue::WakeQueue;
@@ -75,6 +76,9 @@ pub trait Backend: Send + Sync {
     /// Returns the totals of every target that has messages. The cost does not grow with the number
     /// of messages.
     fn target_stats(&self) -> StoreFuture<Vec<TargetStats>>;
+
+    /// Returns the bytes of every target that has messages. It reads less than [`Self::target_stats`].
+    fn target_bytes(&self) -> StoreFuture<Vec<(Target, u64)>>;
 
     /// Returns every target that has messages at one instant. [`Backend::target_stats`] may miss a
     /// target whose only message is replaced during the read.

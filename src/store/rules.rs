@@ -9,12 +9,16 @@
 //! *superseded* instead: it gives up the id, and stays in the store until the broker confirms it. A
 //! superseded message is in doubt, which is all that an export has to say for an import to keep
 //! both messages.
+//!
+//! A schedule lives in the run that holds its id. The commit that ends that run stores the next, so
+//! a schedule has exactly one such run until it ends. A superseded run has no next one.
 
 use bytes::Bytes;
 
 use super::command::{Command, MessageKey, Outcome, Record, Stored};
+use super::runs::{self, Continuation};
 use super::setting::{EncodedSetting, IntakeReader};
-use crate::message::{Receipt, Target};
+use crate::message::{Envelope, NextRun, Receipt, Target};
 
 /// The rules need to know this much about a pending message. `Place` is the store's handle for it.
 pub struct Pending<Place> {
@@ -24,6 +28,8 @@ pub struct Pending<Place> {
     pub due_ms: u64,
     pub claimed: bool,
     pub in_doubt: bool,
+    /// This is the encoded envelope, if the message [repeats](Record::repeats).
+    pub repeating_envelope: Option<Bytes>,
 }
 
 /// A store returns this for a message that some instance has claimed.
@@ -67,6 +73,11 @@ impl<Place> Pending<Place> {
     fn may_be_sent(&self) -> bool {
         self.claimed || self.in_doubt
     }
+
+    /// Returns true if the message cannot stand in for a new one. A schedule can, until its last run.
+    fn gives_way(&self) -> bool {
+        self.may_be_sent() && self.repeating_envelope.as_ref().is_none_or(runs::is_last)
+    }
 }
 
 impl Command {
@@ -75,12 +86,18 @@ impl Command {
     /// A dry run asks this. A listing shows neither claims nor missing acks, which both end within
     /// moments, so the real command may be refused in more cases.
     pub fn is_refused_for(&self, stored: &Stored) -> bool {
-        stored.in_doubt && self.requirements(stored.record.due_ms).unsent
+        let requirements = self.requirements(stored.record.due_ms);
+        stored.in_doubt && requirements.unsent && !self.ends_schedule(stored.record.repeats())
     }
 
     /// Returns true if the outcome of this command can depend on an ack counter.
     pub(super) fn may_need_ack(&self) -> bool {
         self.requirements(0).acked
+    }
+
+    /// Returns true if the command removes a schedule, which no claim or doubt may prevent.
+    fn ends_schedule(&self, repeats: bool) -> bool {
+        repeats && !matches!(self, Self::Reschedule { .. })
     }
 
     fn requirements(&self, current_due_ms: u64) -> Requirements {
@@ -135,6 +152,18 @@ pub trait Rules {
         &mut self,
         claim: Self::Claim,
     ) -> Result<Option<(Self::Place, Status)>, Self::Error>;
+
+    /// Returns the record and the body of a claimed message, if it repeats and still holds its id.
+    fn read_schedule(
+        &mut self,
+        claim: &Self::Claim,
+    ) -> Result<Option<(Record, Bytes)>, Self::Error>;
+
+    /// Adds the next run of a schedule. It must not be claimed before this commit is durable, or a
+    /// crash would store the run again under another receipt.
+    fn insert_next_run(&mut self, record: Record, body: Bytes) -> Result<Receipt, Self::Error> {
+        self.insert(record, body, None, Status::Unsent)
+    }
 
     /// Gives a message another record and a new sequence. The message keeps its receipt and body.
     fn replace(
@@ -199,6 +228,12 @@ pub trait Rules {
                 };
                 self.replace(place, record, status.max(Status::of(in_doubt, false)))?;
             }
+            Command::EndRun {
+                sequence,
+                next,
+                failed,
+                ..
+            } => return end_run(self, sequence, next, failed),
             Command::Set { setting, if_absent } => self.set(setting, if_absent)?,
             Command::SetAcked { reader, tag } => self.set_acked(reader, tag)?,
         }
@@ -214,13 +249,74 @@ fn schedule<S: Rules + ?Sized>(
     receipt: Option<Receipt>,
 ) -> Result<Outcome, S::Error> {
     match id_holder(store, &record)? {
-        Some(holder) if !keep_existing => store.delete(holder.place)?,
-        Some(holder) if holder.may_be_sent() => store.supersede(holder.place)?,
+        // The consumer of a last run may have started its schedule anew.
+        Some(holder)
+            if holder.gives_way()
+                && (keep_existing || (record.repeats() && holder.repeating_envelope.is_some())) =>
+        {
+            store.supersede(holder.place)?;
+        }
+        Some(holder) if !keep_existing => {
+            let pending = holder.repeating_envelope.as_ref();
+            let pending = pending.map(|it| (it, holder.due_ms, holder.claimed));
+            match pending.and_then(|it| runs::continuation(&record, it)) {
+                Some(how) => return continue_schedule(store, holder, how, body),
+                None => store.delete(holder.place)?,
+            }
+        }
         Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
         None => {}
     }
     let receipt = store.insert(record, body, receipt, Status::Unsent)?;
     Ok(Outcome::Stored(receipt))
+}
+
+/// Gives the pending schedule the content of a new publish. A run that is on its way goes on as it is.
+fn continue_schedule<S: Rules + ?Sized>(
+    store: &mut S,
+    holder: Pending<S::Place>,
+    continuation: Continuation,
+    body: Bytes,
+) -> Result<Outcome, S::Error> {
+    match holder.claimed {
+        true => store.supersede(holder.place)?,
+        false => store.delete(holder.place)?,
+    }
+    let Continuation::Run(record) = continuation else {
+        return Ok(Outcome::Continued(holder.receipt, None));
+    };
+    let (due_ms, status) = (record.due_ms, Status::of(holder.in_doubt, false));
+    let receipt = match holder.claimed {
+        true => store.insert_next_run(record, body)?,
+        false => store.insert(record, body, Some(holder.receipt), status)?,
+    };
+    Ok(Outcome::Continued(receipt, Some(due_ms)))
+}
+
+fn end_run<S: Rules + ?Sized>(
+    store: &mut S,
+    sequence: u64,
+    next: NextRun,
+    failed: Option<Box<(Record, bool)>>,
+) -> Result<Outcome, S::Error> {
+    let Some(found) = store.find_claim(sequence) else {
+        return Ok(Outcome::Missing);
+    };
+    let schedule = store.read_schedule(&found.claim)?;
+    let outcome = store.execute(match failed.map(|it| *it) {
+        None => Command::Done { sequence },
+        Some((record, in_doubt)) => Command::Defer {
+            sequence,
+            record,
+            in_doubt,
+        },
+    })?;
+    if let (Outcome::Applied, Some((record, body))) = (&outcome, schedule)
+        && let Some(record) = runs::next_run(record, next)
+    {
+        store.insert_next_run(record, body)?;
+    }
+    Ok(outcome)
 }
 
 fn restore<S: Rules + ?Sized>(
@@ -236,7 +332,7 @@ fn restore<S: Rules + ?Sized>(
     }
     let mut status = Status::of(in_doubt, false);
     match id_holder(store, &record)? {
-        Some(holder) if holder.may_be_sent() => store.supersede(holder.place)?,
+        Some(holder) if holder.gives_way() => store.supersede(holder.place)?,
         Some(_) if in_doubt => status = Status::Superseded,
         Some(holder) => return Ok(Outcome::Kept(holder.receipt)),
         None => {}
@@ -255,10 +351,14 @@ fn remove_or_shift<S: Rules + ?Sized>(
         return Ok(Outcome::Missing);
     };
     let required = command.requirements(pending.due_ms);
-    if pending.claimed || (required.unsent && pending.in_doubt) {
+    let envelope = pending.repeating_envelope.as_ref();
+    let is_in_the_way = pending.claimed || (required.unsent && pending.in_doubt);
+    if is_in_the_way && !command.ends_schedule(envelope.is_some()) {
         return Ok(Outcome::InDoubt);
     }
-    let (vhost, Receipt { origin, number }) = (pending.target.vhost.clone(), pending.receipt);
+    let delivery = envelope.and_then(|it| Envelope::decode(it).ok()?.repeat?.delivery);
+    let Receipt { origin, number } = delivery.unwrap_or(pending.receipt);
+    let vhost = pending.target.vhost.clone();
     let reader = IntakeReader { vhost, origin };
     if required.acked && store.acked(&reader).is_some_and(|tag| tag < number) {
         return Ok(Outcome::Unacked);

@@ -43,6 +43,8 @@ pub enum SettingKind {
     Vhost,
     AutoDelete,
     MissingVhost,
+    DefaultDelay,
+    Policy,
 }
 
 /// A mark records that an exchange is a delayed one.
@@ -80,6 +82,20 @@ pub struct ServedVhost {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MissingVhost {
     pub since_ms: u64,
+}
+
+/// This setting is the argument `x-delayed-default` of an exchange that has a mark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DefaultDelay {
+    pub delay_ms: u64,
+}
+
+/// This setting is a policy, under its name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredPolicy {
+    /// The file of `--policies` has set the policy, and removes it when it no longer has the name.
+    pub is_from_file: bool,
+    pub json: Bytes,
 }
 
 /// The stores handle every type of setting in this form.
@@ -175,6 +191,46 @@ impl SettingKey for Arc<str> {
 
     fn from_target(target: &Target) -> Self {
         target.vhost.clone()
+    }
+}
+
+/// The key of a policy is its name.
+impl SettingKey for String {
+    fn to_target(&self) -> Target {
+        Target::new("", &**self)
+    }
+
+    fn from_target(target: &Target) -> Self {
+        target.exchange.to_string()
+    }
+}
+
+impl Setting for DefaultDelay {
+    const KIND: SettingKind = SettingKind::DefaultDelay;
+    type Key = Target;
+
+    fn encode(self) -> Bytes {
+        encode_number(self.delay_ms)
+    }
+
+    fn decode(value: &Bytes) -> Option<Self> {
+        decode_number(value).map(|delay_ms| Self { delay_ms })
+    }
+}
+
+impl Setting for StoredPolicy {
+    const KIND: SettingKind = SettingKind::Policy;
+    type Key = String;
+
+    fn encode(self) -> Bytes {
+        [&[self.is_from_file.into()], &*self.json].concat().into()
+    }
+
+    fn decode(value: &Bytes) -> Option<Self> {
+        Some(Self {
+            is_from_file: *value.first()? != 0,
+            json: value.slice(1..),
+        })
     }
 }
 

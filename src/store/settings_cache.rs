@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -19,6 +20,8 @@ use crate::message::Target;
 pub struct Config {
     values: RwLock<BTreeMap<(SettingKind, Target), Bytes>>,
     changed: watch::Sender<()>,
+    /// This number rises at each change of a policy.
+    policy_version: AtomicU64,
     mark_removals: Mutex<HashMap<Target, Instant>>,
     /// The copy may be stale after this time. Only a shared store sets a time.
     current_until: Mutex<Option<Instant>>,
@@ -88,6 +91,11 @@ impl Config {
         self.mark_removals.lock().get(target).copied()
     }
 
+    /// Returns a number that is another one after each change of a policy.
+    pub fn policy_version(&self) -> u64 {
+        self.policy_version.load(Ordering::Acquire)
+    }
+
     /// Returns a receiver that wakes at every later change of a setting.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
@@ -135,11 +143,16 @@ impl Config {
             }
             removals.insert(setting.target.clone(), Instant::now());
         }
-        let key = (setting.kind, setting.target);
+        let (key, is_policy) = (
+            (setting.kind, setting.target),
+            setting.kind == SettingKind::Policy,
+        );
         match setting.value {
             Some(value) => self.values.write().insert(key, value),
             None => self.values.write().remove(&key),
         };
+        self.policy_version
+            .fetch_add(is_policy.into(), Ordering::Release);
         self.changed.send_replace(());
     }
 

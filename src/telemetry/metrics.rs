@@ -57,6 +57,8 @@ pub struct Metrics {
     cancelled: IntCounterVec,
     cancel_missed: IntCounterVec,
     bypassed: IntCounterVec,
+    unroutable_dropped: IntCounterVec,
+    skipped_runs: IntCounterVec,
     dead_lettered: IntCounterVec,
     release_failures: IntCounterVec,
     lag: HistogramVec,
@@ -72,6 +74,8 @@ pub struct TargetMetrics {
     pub cancelled: IntCounter,
     pub cancel_missed: IntCounter,
     pub bypassed: IntCounter,
+    pub unroutable_dropped: IntCounter,
+    pub skipped_runs: IntCounter,
     pub lag: Histogram,
     /// The labels are the target itself, or `(other)` if the target shares its series.
     pub labels: Target,
@@ -159,6 +163,14 @@ impl Default for Metrics {
             cancelled: counter("cancelled_total", "Pending messages cancelled or purged."),
             cancel_missed: counter("cancel_missed_total", "Cancels that removed nothing."),
             bypassed: counter("bypassed_total", "Messages that bypassed the gateway."),
+            unroutable_dropped: counter(
+                "unroutable_dropped_total",
+                "Releases that reached no queue, and that a policy dropped.",
+            ),
+            skipped_runs: counter(
+                "skipped_runs_total",
+                "Outages and pauses after which a schedule skipped its missed runs.",
+            ),
             dead_lettered: by_reason("dead_lettered_total", "Messages given up on."),
             release_failures: by_reason("release_failures_total", "Release attempts that failed."),
             lag: register(into, HistogramVec::new(lag, TARGET)),
@@ -265,6 +277,8 @@ impl Metrics {
             cancelled: self.cancelled.with_label_values(&labels),
             cancel_missed: self.cancel_missed.with_label_values(&labels),
             bypassed: self.bypassed.with_label_values(&labels),
+            unroutable_dropped: self.unroutable_dropped.with_label_values(&labels),
+            skipped_runs: self.skipped_runs.with_label_values(&labels),
             lag: self.lag.with_label_values(&labels),
             labels: target.clone(),
         })

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use xdelay::broker::{Endpoint, Url};
 use xdelay::sidecar::{Options, Sidecar};
-use xdelay::{intake, release};
+use xdelay::{intake, policy};
 
 use crate::support::{Vhost, scratch_dir};
 
@@ -17,7 +17,13 @@ fn options(vhost: &Vhost, data_dir: &Path) -> Options {
         data_dir: data_dir.into(),
         postgres: None,
         max_store_bytes: None,
-        max_delay_ms: 60_000,
+        defaults: policy::Defaults {
+            max_delay_ms: 60_000,
+            release_rate: None,
+            release_attempts: 1,
+            retry_backoff_ms: vec![1000],
+        },
+        policies: None,
         http_listen: "127.0.0.1:0".into(),
         token: Default::default(),
         gateway: None,
@@ -25,11 +31,6 @@ fn options(vhost: &Vhost, data_dir: &Path) -> Options {
         intake: intake::Options {
             has_intake: true,
             fronts: Vec::new(),
-            retry_backoff_ms: vec![1000],
-        },
-        release: release::Options {
-            attempts: 1,
-            rate: None,
         },
     }
 }

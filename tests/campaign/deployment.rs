@@ -14,6 +14,7 @@ use crate::ledger::Ingress;
 use crate::load::Load;
 use crate::queue_arguments::{dead_lettering_to, quorum};
 use crate::recurring_jobs::RecurringJob;
+use crate::schedules::RUNS;
 use crate::shared_store::SharedStoreHosts;
 use crate::shim_topology;
 use crate::support::*;
@@ -133,6 +134,7 @@ impl Deployment {
             }
             client.bind(HEALTHY, HEALTHY, HEALTHY).await;
             client.bind(ORDERS, DELAYED, ORDERS).await;
+            client.bind(RUNS, DELAYED, RUNS).await;
             for job in &jobs {
                 client.bind(job.queue, DELAYED, job.queue).await;
             }
@@ -145,6 +147,7 @@ impl Deployment {
             broker_publish_lock: Default::default(),
             gateway_publish_lock: Default::default(),
             jobs,
+            schedules: Default::default(),
             healthy: HealthyTarget::on(&plan.ways_in),
             ways_in: plan.ways_in.clone(),
             ending: false.into(),
@@ -201,6 +204,7 @@ async fn declare(client: &Client, jobs: &[RecurringJob]) {
         client.exchange(name, "direct", Default::default()).await;
         client.bind(name, name, name).await;
     }
+    client.queue(RUNS, quorum()).await;
     client.queue(HEALTHY, Default::default()).await;
     for job in jobs {
         client.queue(job.queue, quorum()).await;

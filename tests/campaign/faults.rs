@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -243,6 +244,11 @@ async fn lose_folder(deployment: &mut Deployment) {
         it.owed(&Ingress::ALL) == 0
     })
     .await;
+    await_ledger(deployment, "the failed runs", |_| {
+        load.schedules.missing().is_none()
+    })
+    .await;
+    load.schedules.lost_folders.fetch_add(1, Relaxed);
     let sidecar = deployment.any_sidecar();
     sidecar.kill();
     std::fs::remove_dir_all(&sidecar.setup.data_dir).unwrap();

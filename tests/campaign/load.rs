@@ -17,6 +17,7 @@ use crate::deployment::{ADMIN_TOKEN, DELAYED, ORDERS, RETRY_PAUSE_MS, WORK};
 use crate::healthy_target::HealthyTarget;
 use crate::ledger::{Cancel, Ingress, Ledger, body};
 use crate::recurring_jobs::RecurringJob;
+use crate::schedules::Schedules;
 use crate::shim_topology::{DIRECT, EXPIRING, through_binding};
 use crate::support::*;
 
@@ -39,6 +40,7 @@ pub struct Load {
     pub gateway_publish_lock: RwLock<()>,
     pub ways_in: Vec<Ingress>,
     pub jobs: Vec<RecurringJob>,
+    pub schedules: Schedules,
     pub healthy: HealthyTarget,
     pub ending: AtomicBool,
     pub max_delay_ms: i64,

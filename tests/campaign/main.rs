@@ -19,6 +19,7 @@ mod load;
 mod network_namespaces;
 mod queue_arguments;
 mod recurring_jobs;
+mod schedules;
 mod shared_store;
 mod shim_topology;
 mod soak;
@@ -100,7 +101,10 @@ impl Plan {
             );
             (fault.inject)(&mut deployment).await;
             await_every_way_in(&mut deployment, "again").await;
-            let load = deployment.load.clone();
+            let (load, ended_ms) = (deployment.load.clone(), now_ms());
+            // A schedule may be a few runs behind, so this does not wait for the next second.
+            let go_on = |_: &Ledger| load.schedules.go_on_after(&load.ways_in, ended_ms - 1000);
+            await_ledger(&mut deployment, "the schedules to go on", go_on).await;
             for job in &load.jobs {
                 // A job that has ended may still have a run or two in its queue.
                 let wanted = job.runs.load(Relaxed) + 3;
@@ -149,10 +153,16 @@ impl Traffic {
             .ways_in
             .iter()
             .map(|&ingress| Publisher::run(deployment.load.clone(), ingress));
+        let registering = schedules::ways_with_schedules(&plan.ways_in)
+            .map(|ingress| schedules::register(deployment.load.clone(), ingress));
+        let (mut publishers, mut readers) = (JoinSet::from_iter(publishers), JoinSet::new());
+        publishers.extend(registering);
+        readers.spawn(schedules::receive(deployment.load.clone()));
         let consumers =
             [ORDERS, WORK, STUCK, DEAD_LETTERS].map(|it| consume(deployment.load.clone(), it));
         let jobs = (0..deployment.load.jobs.len())
             .map(|it| recurring_jobs::run(deployment.load.clone(), it));
+        readers.extend(consumers);
         let mut healthy = JoinSet::new();
         if plan.has_healthy_target {
             healthy.extend(
@@ -164,8 +174,8 @@ impl Traffic {
         Self {
             _healthy: healthy,
             _jobs: jobs.collect(),
-            publishers: publishers.collect(),
-            _consumers: consumers.into_iter().collect(),
+            publishers,
+            _consumers: readers,
         }
     }
 
@@ -187,6 +197,12 @@ impl Traffic {
             client.depth(ORDERS).await == 0
         })
         .await;
+        let schedules = &deployment.load.schedules;
+        eventually("the last runs", async || {
+            client.depth(schedules::RUNS).await == 0
+        })
+        .await;
+        schedules.assert_kept();
         let report = deployment.load.ledger.lock().report();
         println!("{report}");
         for job in &deployment.load.jobs {

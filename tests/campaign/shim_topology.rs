@@ -4,6 +4,7 @@ use crate::deployment::ORDERS;
 use crate::healthy_target::HEALTHY;
 use crate::queue_arguments::dead_lettering_to;
 use crate::recurring_jobs::RecurringJob;
+use crate::schedules::RUNS;
 use crate::support::*;
 
 /// Publishers send straight to this delayed exchange, which routes as `direct`.
@@ -30,7 +31,7 @@ pub async fn declare(client: &Client, jobs: &[RecurringJob]) {
     ] {
         client.delayed_exchange(exchange, routing).await;
     }
-    for queue in jobs.iter().map(|it| it.queue).chain([ORDERS]) {
+    for queue in jobs.iter().map(|it| it.queue).chain([ORDERS, RUNS]) {
         client.bind(queue, DIRECT, queue).await;
     }
     client.bind(HEALTHY, TO_HEALTHY, HEALTHY).await;

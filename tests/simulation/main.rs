@@ -9,6 +9,7 @@ mod marks;
 mod model;
 mod reads;
 mod recurring_jobs;
+mod schedules;
 mod traffic;
 mod upgrade;
 mod world;
@@ -25,10 +26,7 @@ const LIVES: usize = 8;
 
 #[test]
 fn the_promises_hold_through_random_faults() {
-    let seeds = std::env::var("XDELAY_TEST_SEEDS").map_or(SEEDS, |text| {
-        let (first, end) = text.split_once("..").expect("seeds such as 0..1000");
-        first.parse().unwrap()..end.parse().unwrap()
-    });
+    let seeds = seeds();
     let run = |seed| naming(format!("seed {seed}"), move || simulate(seed).totals);
     let totals: Vec<Totals> = seeds.clone().map(run).collect();
     let sum = |count: fn(&Totals) -> u64| totals.iter().map(count).sum::<u64>();
@@ -46,6 +44,19 @@ fn the_promises_hold_through_random_faults() {
     );
     assert!(sum(|it| it.crashes) > 0 && sum(|it| it.runs_behind_unconfirmed) > 0);
     assert!(sum(|it| it.large_bodies_moved) > 0);
+}
+
+#[test]
+fn schedules_miss_no_run_and_give_none_two_receipts() {
+    let run = |seed| naming(format!("seed {seed}"), move || schedules::simulate(seed));
+    let (runs, crashes) = seeds()
+        .map(run)
+        .fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+    println!(
+        "seeds {:?}: {runs} runs of schedules, {crashes} crashes",
+        seeds()
+    );
+    assert!(runs > 0 && crashes > 0);
 }
 
 /// The steps run from the first write of a new store to the last write of a clean stop.
@@ -75,6 +86,13 @@ fn a_seed_replays_exactly() {
         assert_eq!(one.totals, other.totals);
         assert_eq!(one.disk.fingerprint(), other.disk.fingerprint());
     }
+}
+
+fn seeds() -> Range<u64> {
+    std::env::var("XDELAY_TEST_SEEDS").map_or(SEEDS, |text| {
+        let (first, end) = text.split_once("..").expect("seeds such as 0..1000");
+        first.parse().unwrap()..end.parse().unwrap()
+    })
 }
 
 fn simulate(seed: u64) -> World {

@@ -85,6 +85,7 @@ impl Model {
             Outcome::Stored(receipt) => (Answer::Accepted(Some(receipt)), None),
             Outcome::Kept(receipt) => (Answer::Dropped, Some(receipt)),
             Outcome::Removed(receipt, _) => (Answer::Done, Some(receipt)),
+            Outcome::Continued(..) => return Err("no message here is a schedule".into()),
             Outcome::Applied => (Answer::Done, None),
             Outcome::Missing => (Answer::NotFound, None),
             Outcome::InDoubt | Outcome::Unacked => (Answer::TooLate, None),
@@ -220,6 +221,7 @@ impl Model {
             Command::Purge(receipt) | Command::Reschedule { receipt, .. } => by_receipt(receipt),
             Command::Done { sequence }
             | Command::Defer { sequence, .. }
+            | Command::EndRun { sequence, .. }
             | Command::Unclaim { sequence, .. } => self.releasing.get(sequence).copied(),
             Command::Set { .. } | Command::SetAcked { .. } => None,
         }

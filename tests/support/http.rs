@@ -68,8 +68,8 @@ impl Management {
         self.call("PUT", path, Some(json)).await;
     }
 
-    pub async fn post(&self, path: &str, json: Value) {
-        self.call("POST", path, Some(json)).await;
+    pub async fn post(&self, path: &str, json: Value) -> Response {
+        self.call("POST", path, Some(json)).await
     }
 
     pub async fn delete(&self, path: &str) {

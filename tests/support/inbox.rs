@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
+use lapin::message::Delivery;
 use lapin::types::AMQPValue;
 use lapin::{BasicProperties, Consumer};
 use tokio::sync::mpsc;
@@ -31,14 +32,7 @@ impl Inbox {
         let (sender, arrivals) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             while let Some(Ok(delivery)) = consumer.next().await {
-                let arrival = Arrival {
-                    at: Timestamp::now(),
-                    exchange: delivery.exchange.into(),
-                    routing_key: delivery.routing_key.into(),
-                    properties: delivery.properties,
-                    body: delivery.data,
-                };
-                if sender.send(arrival).is_err() {
+                if sender.send(Arrival::of(&delivery)).is_err() {
                     break;
                 }
             }
@@ -97,6 +91,17 @@ impl Inbox {
 }
 
 impl Arrival {
+    /// Records a delivery that has just come.
+    pub fn of(delivery: &Delivery) -> Self {
+        Self {
+            at: Timestamp::now(),
+            exchange: delivery.exchange.to_string(),
+            routing_key: delivery.routing_key.to_string(),
+            properties: delivery.properties.clone(),
+            body: delivery.data.clone(),
+        }
+    }
+
     pub fn at_ms(&self) -> i64 {
         self.at.as_millisecond()
     }

@@ -52,6 +52,13 @@ impl Sidecar {
         response.await.unwrap()
     }
 
+    pub async fn set_policy(&self, name: &str, policy: Value) {
+        let response = self
+            .api("PUT", &format!("policies/{name}"), Some(policy))
+            .await;
+        assert_eq!(response.status, 200, "{response:?}");
+    }
+
     /// Returns the first page of pending messages for a query such as `id=a`.
     pub async fn pending(&self, query: &str) -> Vec<Value> {
         let response = self.api("GET", &format!("messages?{query}"), None).await;

@@ -12,12 +12,13 @@ use crate::amqp::Content;
 use crate::clock;
 use crate::message::dead_letter::DeadLetterView;
 use crate::message::{Action, Invalid, Route, Schedule, Target};
+use crate::policy::Policies;
 
 pub struct Letter<'a> {
     vhost: &'a Arc<str>,
     content: &'a Content,
     headers: DeadLetterView<'a>,
-    max_delay_ms: u64,
+    policies: &'a Policies,
     only_user: Option<&'a str>,
 }
 
@@ -25,14 +26,14 @@ impl<'a> Letter<'a> {
     pub fn new(
         vhost: &'a Arc<str>,
         content: &'a Content,
-        max_delay_ms: u64,
+        policies: &'a Policies,
         only_user: Option<&'a str>,
     ) -> Self {
         Self {
             vhost,
             content,
             headers: DeadLetterView::parse(&content.properties),
-            max_delay_ms,
+            policies,
             only_user,
         }
     }
@@ -71,18 +72,23 @@ impl<'a> Letter<'a> {
     pub fn revive(&self) -> Result<(Entry, Bytes), Invalid> {
         let original = self.headers.undo(self.only_user)?;
         let published = &original.properties;
-        let due_ms =
-            self.headers
-                .replay_due_ms(&published.headers, clock::now_ms(), self.max_delay_ms)?;
-        let schedule = Schedule {
-            id: self
-                .headers
-                .id()
-                .filter(|_| original.route == Route::Exchange),
-            keep_existing: true,
-            ..Schedule::at(due_ms)
-        };
         let target = Target::new(self.vhost.clone(), original.exchange);
+        let max_delay_ms = self
+            .policies
+            .for_exchange(&target)
+            .delay_limits
+            .max_delay_ms;
+        let timing =
+            self.headers
+                .replay_schedule(&published.headers, clock::now_ms(), max_delay_ms)?;
+        // The id of a run belongs to its schedule, which has gone on without it.
+        let holds_id = original.route == Route::Exchange && self.headers.run().is_none();
+        let schedule = Schedule {
+            id: self.headers.id().filter(|_| holds_id),
+            keep_existing: true,
+            repeat: timing.repeat.filter(|_| holds_id),
+            ..timing
+        };
         let routing_key = Bytes::copy_from_slice(original.routing_key);
         let mut request = Request::new(
             Ingress::Replay,
@@ -90,7 +96,7 @@ impl<'a> Letter<'a> {
             routing_key,
             published.encode().into(),
         );
-        request.envelope.route = original.route;
+        (request.envelope.route, request.envelope.run) = (original.route, self.headers.run());
         let entry = request.check(Action::Schedule(schedule), published)?;
         Ok((entry, self.content.body.clone()))
     }

@@ -225,7 +225,7 @@ async fn scan_vhost(
         {
             // The intake shares this memory budget, and must not wait for a commit of the replay.
             drop(delivered.memory_permit);
-            let letter = Letter::new(vhost, &delivered.content, context.max_delay_ms, only_user);
+            let letter = Letter::new(vhost, &delivered.content, &context.policies, only_user);
             if letter.matches(filter) {
                 visitor.visit(letter, delivered.tag);
             }
@@ -308,8 +308,7 @@ impl Visitor for Replayer {
         let (batch, tags) = (take(&mut self.batch), take(&mut self.tags));
         self.bytes = 0;
         if *self.context.store.health().borrow() == Health::Full {
-            let text = "the store is full: free disk space, or raise --max-store-bytes";
-            return Err(Error::new(ErrorKind::StoreFull, text));
+            return Err(Error::store_full());
         }
         let outcomes = batch
             .submit(&self.context.store, &self.context.metrics)

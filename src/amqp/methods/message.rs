@@ -30,6 +30,8 @@ pub struct Publish<'a> {
     pub routing_key: &'a [u8],
     pub mandatory: bool,
     pub immediate: bool,
+    /// The broker ignores this field. xdelay tells the shim by it what kind of publish this is.
+    pub ticket: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,13 +79,14 @@ impl<'a> Publish<'a> {
             routing_key,
             mandatory: false,
             immediate: false,
+            ticket: 0,
         }
     }
 
     /// Writes the method frame. The caller writes the content frames after it.
     pub fn put(&self, out: &mut Vec<u8>, channel: u16) {
         put(out, channel, id::PUBLISH, |out| {
-            out.put_u16(0);
+            out.put_u16(self.ticket);
             put_short_string(out, self.exchange);
             put_short_string(out, self.routing_key);
             out.put_u8(pack_bits([self.mandatory, self.immediate]));
@@ -91,7 +94,7 @@ impl<'a> Publish<'a> {
     }
 
     fn parse(fields: &mut Reader<'a>) -> Result<Self, Malformed> {
-        fields.u16()?;
+        let ticket = fields.u16()?;
         let (exchange, routing_key) = (fields.short_string()?, fields.short_string()?);
         let [mandatory, immediate] = read_bits(fields)?;
         Ok(Self {
@@ -99,6 +102,7 @@ impl<'a> Publish<'a> {
             routing_key,
             mandatory,
             immediate,
+            ticket,
         })
     }
 }

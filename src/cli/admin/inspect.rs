@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use indicatif::HumanCount;
+use itertools::Itertools;
 
 use super::filter_flags::FilterArgs;
 use crate::admin::filter::{Filter, shown};
@@ -70,7 +71,9 @@ pub fn status(args: &ClientArgs) -> Result<()> {
         return Ok(());
     }
     line("")?;
-    let head = ["VHOST", "EXCHANGE", "PENDING", "SIZE", "NEXT DUE", "STATE"];
+    let head = [
+        "VHOST", "EXCHANGE", "PENDING", "SIZE", "NEXT DUE", "POLICY", "STATE",
+    ];
     let rows = status.targets.iter().map(|target| {
         [
             target.vhost.clone(),
@@ -78,9 +81,14 @@ pub fn status(args: &ClientArgs) -> Result<()> {
             HumanCount(target.pending_messages).to_string(),
             ByteSize(target.pending_bytes).to_string(),
             target.first_due.as_deref().map_or("-".into(), relative),
+            match &*target.policies {
+                [] => "-".into(),
+                names => names.join(","),
+            },
             match target.overdue_ms {
                 _ if target.paused => "paused".into(),
                 _ if target.failing => "failing".into(),
+                _ if target.quota_full => "quota full".into(),
                 0..1000 => "on time".into(),
                 late_ms => format!("{} behind", format_duration(late_ms)),
             },
@@ -115,6 +123,10 @@ pub fn list(args: ListArgs) -> Result<()> {
         "STATE",
         "RECEIPT",
     ];
+    let schedules = Vec::from_iter(listing.messages.iter().filter_map(|message| {
+        let next_runs = message.next_runs.iter().take(3).join(" ");
+        Some([message.id.clone()?, message.rule_in_zone()?, next_runs])
+    }));
     let rows = listing.messages.into_iter().map(|message| {
         [
             message.due,
@@ -127,6 +139,13 @@ pub fn list(args: ListArgs) -> Result<()> {
         ]
     });
     table(with_head(head, rows))?;
+    if !schedules.is_empty() {
+        line("")?;
+        table(with_head(
+            ["SCHEDULE", "REPEATS", "NEXT RUNS"],
+            schedules.into_iter(),
+        ))?;
+    }
     if let Some(cursor) = listing.next {
         writeln!(
             io::stderr(),
@@ -177,6 +196,7 @@ fn fetch_pages(
 
 fn print_summary(message: Summary) -> Result<()> {
     let due = format!("{} ({})", message.due, relative(&message.due));
+    let (rule, run) = (message.rule_in_zone(), message.run_with_limits());
     let failure = message
         .reason
         .zip(message.error)
@@ -184,11 +204,19 @@ fn print_summary(message: Summary) -> Result<()> {
     let fields = [
         ("receipt", Some(message.receipt)),
         ("id", message.id),
+        ("group", message.group),
         ("vhost", Some(message.vhost)),
         ("exchange", Some(shown(&message.exchange))),
         ("queue", message.queue),
         ("routing key", Some(message.routing_key)),
         ("due", Some(due)),
+        ("repeats", rule),
+        ("run", run),
+        ("if missed", message.missed.map(|it| it.as_str().into())),
+        (
+            "next runs",
+            message.repeat.map(|_| message.next_runs.join(" ")),
+        ),
         ("state", Some(message.state.as_str().into())),
         ("last release", failure),
     ];

@@ -5,6 +5,7 @@ mod change;
 mod dead_letters;
 mod filter_flags;
 mod inspect;
+mod policy;
 
 use super::api_client::ClientArgs;
 use super::terminal;
@@ -30,6 +31,9 @@ pub enum Command {
     Pause(change::PauseArgs),
     /// End every pause, or that of one exchange
     Resume(change::PauseArgs),
+    /// Set rates, quotas, retries and more for some exchanges or queues
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// Look at the dead letters, or send them again
     #[command(subcommand)]
     Dead(dead_letters::Command),
@@ -50,6 +54,7 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Purge(args) => change::run(args, Change::Purge),
         Command::Pause(args) => change::set_pause(args, "pause"),
         Command::Resume(args) => change::set_pause(args, "resume"),
+        Command::Policy(command) => policy::run(command),
         Command::Dead(command) => dead_letters::run(command),
         Command::Export(args) => backup::export(args),
         Command::Import(args) => backup::import(args),

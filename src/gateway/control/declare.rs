@@ -13,9 +13,10 @@ use crate::amqp::{Close, Table, Value};
 use crate::gateway::mark_cache::may_be_delayed;
 use crate::gateway::plugin_constants::PLUGIN_TYPE;
 use crate::gateway::session::{ControlReply, TaskOutcome};
-use crate::message::Target;
+use crate::message::headers::DEFAULT_DELAY_ARGUMENT;
+use crate::message::{Target, time};
 use crate::shim::answer::ExchangeType;
-use crate::store::AutoDelete;
+use crate::store::{AutoDelete, DefaultDelay};
 
 const ROUTING_TYPE: &str = "x-delayed-type";
 /// For this long after an exchange was found to be the plugin's, a declare first tries the plugin's
@@ -48,7 +49,15 @@ impl TaskRunner<'_> {
                     return Ok(TaskOutcome::Changed);
                 }
                 let declare = async {
+                    let default = default_delay(&declare.arguments)?;
+                    let is_new = self.control.routing_type(target).is_none();
                     let kind = self.declare_delayed(target, &declare, is_listed).await?;
+                    // A client that declares without the argument leaves the default as it is.
+                    if (default.is_some() || is_new)
+                        && self.control.config().setting(target) != default
+                    {
+                        self.control.set(target, default).await?;
+                    }
                     let flag = declare.auto_delete.then_some(AutoDelete);
                     if self.control.config().setting(target) != flag {
                         self.control.set(target, flag).await?;
@@ -100,6 +109,7 @@ impl TaskRunner<'_> {
         if !is_listed && self.control.routing_type(target).is_none() {
             delete.await?;
         } else if let Some(no_declares) = protocol.delete(&exchange, delete).await? {
+            self.control.set::<DefaultDelay>(target, None).await?;
             self.control
                 .remove_front(target, (protocol, no_declares))
                 .await?;
@@ -260,6 +270,23 @@ fn routing_type(arguments: &[u8]) -> Result<Bytes, Close> {
         Some(kind) if kind.len() <= crate::amqp::SHORT_STRING_MAX => Ok(kind.to_owned().into()),
         _ => Err(ReplyCode::PreconditionFailed.because(format_args!(
             "Invalid argument, '{ROUTING_TYPE}' must be an existing exchange type"
+        ))),
+    }
+}
+
+fn default_delay(arguments: &[u8]) -> Result<Option<DefaultDelay>, Close> {
+    let arguments = Table::parse(arguments).unwrap_or_default();
+    let Some(given) = arguments
+        .get_exact(DEFAULT_DELAY_ARGUMENT)
+        .filter(|it| !it.is_null())
+    else {
+        return Ok(None);
+    };
+    match time::duration(given).map(u64::try_from) {
+        Some(Ok(delay_ms)) => Ok(Some(DefaultDelay { delay_ms })),
+        _ => Err(ReplyCode::PreconditionFailed.because(format_args!(
+            "Invalid argument, '{DEFAULT_DELAY_ARGUMENT}' must be {}",
+            time::DURATION_FORMS
         ))),
     }
 }

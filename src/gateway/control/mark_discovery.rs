@@ -11,7 +11,7 @@ use super::error::TaskError;
 use super::mark_lookup::{ExistenceCheck, LiveExchange};
 use super::shared_state::Control;
 use crate::message::Target;
-use crate::store::AutoDelete;
+use crate::store::{AutoDelete, DefaultDelay};
 
 pub async fn run(control: Arc<Control>) {
     let Some(management) = &control.context.management else {
@@ -51,6 +51,10 @@ impl Control {
         let routing_type = async {
             let flag = found.auto_delete.then_some(AutoDelete);
             self.set(target, flag).await?;
+            let default = found
+                .default_delay_ms()
+                .map(|delay_ms| DefaultDelay { delay_ms });
+            self.set(target, default).await?;
             Ok(Bytes::from(found.kind))
         };
         let protocol = self.mark_protocol(target);

@@ -11,12 +11,12 @@ use super::mark_protocol::{self, ExchangeAccess, ExchangeKind};
 use super::runner::TaskRunner;
 use super::shared_state::Control;
 use crate::broker::{BrokerError, Connection, DryRun, marks, topology};
-use crate::gateway::mark_cache::{LookupReason, MarkLookup};
+use crate::gateway::mark_cache::{LookupReason, MarkLookup, PublishTerms};
 use crate::gateway::session::{ControlRequest, TaskOutcome};
-use crate::message::Target;
+use crate::message::{Invalid, Target};
 use crate::names;
 use crate::shim::answer::ExchangeType;
-use crate::store::Mark;
+use crate::store::{DefaultDelay, Mark};
 use crate::vhosts::VhostState;
 
 const LOOKUP_POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -182,6 +182,23 @@ impl MarkLookup for Control {
 
     fn is_shim_exchange(&self, target: &Target) -> bool {
         self.shim_exchanges.last_answer(target) == Some(Some(ExchangeType::Shim))
+    }
+
+    fn terms(&self, target: &Target) -> PublishTerms {
+        let policy = self.context.policies.for_exchange(target);
+        let default = self.config().setting::<DefaultDelay>(target);
+        PublishTerms {
+            delay_limits: policy.delay_limits,
+            default_delay_ms: default.map(|it| it.delay_ms),
+            max_bytes: policy.max_bytes,
+        }
+    }
+
+    fn admit(&self, target: &Target, max_bytes: u64, bytes: u64) -> Result<(), Invalid> {
+        let quotas = &self.context.quotas;
+        quotas
+            .check(target, max_bytes, 0)
+            .map(|()| quotas.add(target, bytes))
     }
 
     fn needs_lookup(&self, target: &Target, reason: LookupReason) -> bool {

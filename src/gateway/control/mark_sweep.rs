@@ -17,7 +17,7 @@ use super::shared_state::Control;
 use crate::amqp::Close;
 use crate::broker::{BrokerError, Connection, marks, topology};
 use crate::message::Target;
-use crate::store::AutoDelete;
+use crate::store::{AutoDelete, DefaultDelay};
 use crate::vhosts::VhostState;
 
 const PERIOD: Duration = Duration::from_secs(10);
@@ -79,6 +79,7 @@ impl Control {
             return Ok(false);
         };
         stop_sweeping().await?;
+        self.set::<DefaultDelay>(target, None).await?;
         self.remove_front(target, (protocol, no_declares)).await?;
         Ok(true)
     }

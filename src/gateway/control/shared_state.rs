@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::mark_protocol::MarkProtocol;
 use super::shim_exchanges::ShimExchanges;
-use crate::broker::{BrokerError, Channel, PermissionCache};
+use crate::broker::{BrokerError, Channel};
 use crate::context::Context;
 use crate::message::Target;
 use crate::store::{Command, Config, Health, Setting, StoreError};
@@ -31,9 +31,6 @@ pub struct Control {
 /// These caches hold what the control tasks of all connections have learned from the broker.
 #[derive(Default)]
 pub struct ControlCaches {
-    /// This cache holds the largest body that xdelay's user is known to be able to release to each
-    /// target.
-    pub releasable: Mutex<PermissionCache<Target, usize, CACHED_MAX>>,
     /// This cache says whether each exchange had the plugin's type, as a check or a client's
     /// declare showed.
     pub plugins: TtlCache<bool>,

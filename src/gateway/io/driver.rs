@@ -99,7 +99,6 @@ impl<'a> Driver<'a> {
     ) -> Self {
         let options = &gateway.options;
         let limits = Limits {
-            max_delay_ms: gateway.context.max_delay_ms,
             max_message_bytes: options.max_message_bytes,
             max_transaction_bytes: options.max_transaction_bytes,
         };

@@ -25,7 +25,6 @@ pub const FIRST_FRAME_MAX: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub max_delay_ms: u64,
     pub max_message_bytes: usize,
     pub max_transaction_bytes: usize,
 }

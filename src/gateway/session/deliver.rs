@@ -17,6 +17,7 @@ use crate::amqp::methods;
 use crate::amqp::{
     Frame, FrameKind, Method, Properties, header_fits, parse_content_header, put_frame, put_header,
 };
+use crate::gateway::mark_cache::DelayedExchange;
 use crate::gateway::memory_budget::MemoryUse;
 use crate::message::{Action, Invalid, RequestHeaders, Route, Schedule, death_history, headers};
 use crate::names;
@@ -82,14 +83,18 @@ impl Channel {
         else {
             return Ok(None);
         };
-        let Some(target) = connection.marks.marked_target(delivery.exchange) else {
+        let delayed = connection.marks.delayed_exchange(delivery.exchange);
+        let Some(DelayedExchange { target, terms, .. }) = delayed.filter(|it| it.is_marked) else {
             return Ok(None);
         };
         let Ok(mut properties) = Properties::parse(encoded) else {
             return Ok(None);
         };
         let (table, now_ms) = (&mut properties.headers, connection.now.arrival_ms);
-        let schedule = match RequestHeaders(table).action(now_ms, connection.limits.max_delay_ms) {
+        let schedule = match RequestHeaders(table).action(now_ms, terms.delay_limits) {
+            Ok(Action::Schedule(Schedule { repeat: Some(_), .. })) => Err(Invalid(
+                "it is a schedule that bypassed the gateway: send it through the gateway or to the exchange's front".into(),
+            )),
             // The copies in several queues would replace each other if they kept an id.
             Ok(Action::Schedule(it)) if it.due_ms > now_ms => Ok(Schedule { id: None, ..it }),
             // A consumer would take the cancel for the very message that it was meant to stop.

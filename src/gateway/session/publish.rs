@@ -13,12 +13,12 @@ use super::content::{ContentState, HeldPublish};
 use super::control_task::ControlTask;
 use super::interrupt::{FrameResult, Interrupt};
 use crate::accept::{Ingress, Request};
-use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish};
+use crate::amqp::{Frame, FrameKind, Method, Properties, Property, Publish, Value};
 use crate::amqp::{header_fits, parse_content_header};
 use crate::broker::DryRun;
-use crate::gateway::mark_cache::{DelayedExchange, LookupReason, may_be_delayed};
+use crate::gateway::mark_cache::{DelayedExchange, LookupReason, PublishTerms, may_be_delayed};
 use crate::gateway::memory_budget::MemoryUse;
-use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, headers};
+use crate::message::{ADDED_HEADERS_MAX, Action, RequestHeaders, apply_default_delay};
 
 /// A header frame's payload starts with the class `basic` and a weight of zero.
 const BASIC_HEADER: &[u8] = &[0, 60, 0, 0];
@@ -102,16 +102,24 @@ impl Channel {
             Err(_) if delayed.is_none() => return Ok(None),
             properties => properties?,
         };
-        let action = RequestHeaders(&properties.headers)
-            .action(connection.now.arrival_ms, connection.limits.max_delay_ms);
-        if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= connection.now.arrival_ms)
-            && headers::CONSUMED
-                .iter()
-                .all(|name| properties.headers.get(name).is_none())
+        let terms = delayed.as_ref().map_or(PublishTerms::NONE, |it| it.terms);
+        let default_ms = terms
+            .default_delay_ms
+            .filter(|_| delayed.as_ref().is_some_and(|it| it.is_marked));
+        let table = &mut properties.headers;
+        let mut is_changed = default_ms
+            .is_some_and(|it| apply_default_delay(table, Value::integer(it as i64), false));
+        let (headers, arrival_ms) = (RequestHeaders(table), connection.now.arrival_ms);
+        let action = headers.action(arrival_ms, terms.delay_limits);
+        if matches!(&action, Ok(Action::Schedule(it)) if it.due_ms <= arrival_ms)
+            && !headers.has_options()
         {
             return Ok(None);
         }
-        let Some(DelayedExchange { target, is_marked }) = delayed else {
+        let Some(DelayedExchange {
+            target, is_marked, ..
+        }) = delayed
+        else {
             connection.await_current_marks()?;
             let reason = LookupReason::Publish;
             let Some(target) = connection.marks.target_to_look_up(publish.exchange, reason) else {
@@ -126,8 +134,8 @@ impl Channel {
         };
         let action = action.map_err(Interrupt::precondition_failed)?;
         // An earlier request for the same id may wait in the shim's queue. Only that queue keeps
-        // the two in order, so the gateway holds none.
-        if !is_marked && action.id().is_some() {
+        // the two in order, so the gateway holds none. Only the shim knows its default delay.
+        if !is_marked && (action.id().is_some() || headers.names_no_time(false)) {
             return Ok(None);
         }
         // The broker drops what follows a publish that it refuses, so this one must not be stored
@@ -136,13 +144,15 @@ impl Channel {
         if (self.has_new_exchange || self.fence == Fence::Sent) && !self.is_transactional() {
             self.await_fence(connection)?;
         }
-        let mut changed = None;
         if properties.get(Property::ReplyTo) == Some(DIRECT_REPLY_TO) {
             let address = self.await_reply_address(connection)?;
             properties.set(Property::ReplyTo, address.to_vec());
-            changed = Some(Bytes::from(properties.encode()));
+            is_changed = true;
         }
-        let encoded = changed.unwrap_or_else(|| header.share(encoded));
+        let encoded = match is_changed {
+            true => Bytes::from(properties.encode()),
+            false => header.share(encoded),
+        };
         let header_bytes = encoded.len();
         let routing_key = method.share(publish.routing_key);
         let mut request = Request::new(Ingress::Gateway, target, routing_key, encoded);
@@ -160,6 +170,14 @@ impl Channel {
         // The header is the last frame of an empty message, and cannot wait once it is taken.
         if body_bytes == 0 {
             connection.await_memory(self.memory_use(), bytes)?;
+        }
+        if !held.entry.is_cancel() {
+            let (target, stored_bytes) = (
+                &held.entry.request().target,
+                header_bytes as u64 + body_bytes,
+            );
+            let admitted = connection.marks.admit(target, terms, stored_bytes);
+            admitted.map_err(Interrupt::precondition_failed)?;
         }
         Ok(Some(held))
     }

@@ -25,6 +25,7 @@ const LOOKUP: Publish<'static> = Publish {
     routing_key: b"amq.xdelay.reply-to",
     mandatory: true,
     immediate: false,
+    ticket: 0,
 };
 
 impl Channel {

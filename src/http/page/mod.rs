@@ -18,12 +18,12 @@ use utoipa::IntoParams;
 
 use super::auth::Auth;
 use super::query::{self, FilterParameters, Pairs, path_receipt};
-use crate::admin::Admin;
 use crate::admin::change_pending::BulkFlags;
 use crate::admin::dead::DeadListing;
 use crate::admin::filter::{Cursor, DeadFilter, Filter, shown};
 use crate::admin::status::{Status, TargetStatus};
 use crate::admin::view::{Content, Detail, Listing, format_duration, relative};
+use crate::admin::{Admin, ErrorKind};
 use crate::message::Reason;
 use html::{Result, overview_link, render};
 use sign_in::{check_form, form_proof};
@@ -166,8 +166,15 @@ async fn cancel(
     path: Path<String>,
     form: Form<Pairs>,
 ) -> Result<Redirect> {
-    check_form(&auth, form)?;
-    admin.cancel(path_receipt(&path)?).await?;
+    let mut pairs = check_form(&auth, form)?;
+    // The form of a schedule names its id, because the run that the page shows may have gone since.
+    let schedule: Filter = query::take::<FilterParameters>(&mut pairs)?.into();
+    match admin.cancel(path_receipt(&path)?).await {
+        Err(error) if error.kind == ErrorKind::NotFound && schedule.id.is_some() => {
+            admin.cancel_by_id(&schedule, false).await?
+        }
+        cancelled => cancelled?,
+    };
     Ok(Redirect::to("/?done=cancel"))
 }
 

@@ -30,7 +30,7 @@ use super::preflight::{Address, Prepared};
 use super::retry::ReleaseError;
 use super::unconfirmed::{PING_TICKS, PublishChannel, STALLED_TICKS, Sent, Unconfirmed};
 use crate::broker::{BrokerError, ChannelEvent, ChannelRequest};
-use crate::message::Reason;
+use crate::message::{NextRun, Reason};
 use crate::store::Stored;
 
 /// A channel on a shared connection sends at most this many messages. A queue that does not confirm
@@ -56,6 +56,8 @@ pub enum Outcome {
         sequence: u64,
         first_due_ms: u64,
         is_release: bool,
+        next_run: Option<NextRun>,
+        bytes: usize,
     },
     Failed {
         stored: Stored,
@@ -410,6 +412,8 @@ impl<W: PublishChannel> Window<W> {
                 sequence: sent.sequence,
                 first_due_ms: sent.first_due_ms,
                 is_release: sent.is_release,
+                next_run: sent.next_run,
+                bytes: sent.bytes,
             });
         }
     }

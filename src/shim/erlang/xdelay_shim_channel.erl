@@ -3,7 +3,7 @@
 -module(xdelay_shim_channel).
 -behaviour(rabbit_channel_interceptor).
 -export([description/0, applies_to/0, init/1, intercept/3]).
--export([is_channel/0, is_reader/0, is_bunny/0, may/3]).
+-export([is_channel/0, publish_kind/0, is_reader/0, is_bunny/0, may/3]).
 
 -record('basic.publish', {ticket, exchange, routing_key, mandatory, immediate}).
 -record('basic.consume', {ticket, queue, consumer_tag, no_local, no_ack, exclusive, nowait, arguments}).
@@ -27,7 +27,8 @@ init(Channel) ->
     {rabbit_channel:get_vhost(Channel), rabbit_channel:get_user(Channel)}.
 
 -spec intercept(Method, rabbit_types:content() | none, login()) -> {Method, rabbit_types:content() | none}.
-intercept(#'basic.publish'{exchange = Exchange} = Method, Content, {VHost, _} = Login) ->
+intercept(#'basic.publish'{ticket = Ticket, exchange = Exchange} = Method, Content, {VHost, _} = Login) ->
+    put({xdelay_shim, ticket}, Ticket),
     {Method, xdelay_shim_notes:on_publish(Content, {resource, VHost, exchange, Exchange}, Login)};
 intercept(#'basic.consume'{queue = <<"x-delayed.", Rest/binary>>} = Method, none, _)
   when binary_part(Rest, 0, 4) =:= <<"shim">>; Rest =:= <<"expired">>; Rest =:= <<"held">> ->
@@ -48,6 +49,12 @@ intercept(Method, Content, _) ->
 -spec is_channel() -> boolean().
 is_channel() ->
     get({xdelay_shim, is_channel}) =:= true.
+
+%% Says what the calling channel is routing. The sidecar marks its publishes in a field that the broker ignores.
+%% Another client that does so only gives up a default delay, as x-delay: 0 would.
+-spec publish_kind() -> release | dry_run | other.
+publish_kind() ->
+    maps:get(get({xdelay_shim, ticket}), #{16#D1A7 => release, 16#D1A8 => dry_run}, other).
 
 %% Returns true if the calling process is a channel that has consumed a queue that the shim's messages can be in.
 -spec is_reader() -> boolean().

@@ -8,7 +8,7 @@
 -export([is_unconfirmed/1, send/3]).
 -export([start_link/0, init/1, handle_call/3, handle_cast/2, handle_info/2, terminate/2]).
 
--type address() :: {VHost :: binary(), Target :: binary() | any}.
+-type address() :: {VHost :: binary(), xdelay_shim_queues:target()}.
 %% The state has an entry for each batch on its way, with the later messages in reverse.
 -type later() :: #{address() => [mc:state()]}.
 
@@ -20,7 +20,7 @@ is_unconfirmed(Message) ->
         lists:member(element(1, proc_lib:translate_initial_call(self())),
                      [rabbit_amqqueue_process, rabbit_prequeue, ra_server_proc]).
 
--spec send(binary(), binary() | any, mc:state()) -> ok.
+-spec send(binary(), xdelay_shim_queues:target(), mc:state()) -> ok.
 send(VHost, Target, Message) ->
     gen_server:cast(xdelay_shim_dead_letters, {{VHost, Target}, Message}).
 

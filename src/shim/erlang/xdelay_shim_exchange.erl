@@ -4,7 +4,7 @@
 -behaviour(rabbit_exchange_type).
 -export([description/0, serialise_events/0, route/3, validate/1, validate_binding/2, create/2, delete/2,
          policy_changed/2, add_binding/3, remove_bindings/3, assert_args_equivalence/2, info/1, info/2]).
--export([is_delayed/1, lacks_type/1, is_request/2]).
+-export([is_delayed/1, default_delay/1, lacks_type/1, is_request/2]).
 
 -record(exchange, {name, type, durable, auto_delete, internal, arguments, scratches, policy, operator_policy,
                    decorators, options}).
@@ -23,9 +23,19 @@ route(#exchange{name = Name} = X, Message, Options) ->
     Headers = mc:routing_headers(Message, [x_headers]),
     IsRequest = maps:fold(fun(Key, Value, Found) -> Found orelse is_request(Key, Value) end, false, Headers),
     %% During a change-over, the old plugin's process routes messages that have had their delay.
-    case IsRequest andalso whereis(rabbit_delayed_message) =/= self() of
-        true -> [destination(Name, Message, Headers)];
+    Default = default_delay(X),
+    HasDefault = Default =/= none andalso not has_had_its_delay(X, Message),
+    case (IsRequest orelse HasDefault) andalso whereis(rabbit_delayed_message) =/= self() of
+        true -> [destination(Name, Default, IsRequest, Message, Headers)];
         false -> route_now(X, Message, Options)
+    end.
+
+%% A release reaches an internal exchange through another of the sidecar's own.
+has_had_its_delay(#exchange{name = {resource, _, _, Name}, internal = IsInternal}, Message) ->
+    case {xdelay_shim_channel:publish_kind(), mc:exchange(Message)} of
+        {release, <<"x-delayed.into.", _/binary>>} -> IsInternal;
+        {release, Target} -> Target =:= Name;
+        {Kind, _} -> Kind =:= dry_run
     end.
 
 %% Routes by the exchange's bindings, whatever the headers ask for.
@@ -39,7 +49,7 @@ route_now(#exchange{name = Name} = X, Message, Options) ->
 %% means, and it releases no message for which this is true.
 -spec is_request(term(), term()) -> boolean().
 is_request(<<X, $-, _/binary>> = Key, Value) when X bor 32 =:= $x, Value =/= undefined, Value =/= null ->
-    case << <<(if C >= $A, C =< $Z -> C + 32; true -> C end)>> || <<C>> <= Key >> of
+    case lower_case(Key) of
         <<"x-delay">> -> not means_now(Value);
         <<"x-delay-", _/binary>> -> true;
         <<"x-opt-delivery-time">> -> true;
@@ -48,36 +58,48 @@ is_request(<<X, $-, _/binary>> = Key, Value) when X bor 32 =:= $x, Value =/= und
 is_request(_, _) ->
     false.
 
+lower_case(Key) ->
+    << <<(if C >= $A, C =< $Z -> C + 32; true -> C end)>> || <<C>> <= Key >>.
+
 means_now(<<"0">>) -> true;
 means_now(<<$-, Digit, _/binary>>) -> Digit >= $0 andalso Digit =< $9;
 means_now(Delay) -> is_number(Delay) andalso Delay =< 0.
 
 %% A delivery names only the exchange that was published or dead-lettered to. If that is this exchange, the
 %% vhost's queue will do. Otherwise the name of the queue has to tell the sidecar the exchange. The sidecar trusts
-%% a channel's note only in the vhost's queue, so a note that no channel wrote must not go there.
-destination({resource, VHost, _, Exchange}, Message, Headers) ->
+%% a channel's note only in a queue for direct publishes, so a note that no channel wrote must not go there.
+destination({resource, VHost, _, Exchange} = Name, Default, IsRequest, Message, Headers) ->
     IsChannel = xdelay_shim_channel:is_channel(),
-    IsForged = not IsChannel andalso is_map_key(<<"x-delayed-published">>, Headers),
-    Target = case mc:exchange(Message) of
-        Exchange when not IsForged -> any;
-        _ -> Exchange
+    IsDirect = mc:exchange(Message) =:= Exchange,
+    HasNote = IsChannel andalso IsDirect andalso IsRequest,
+    IsTrusted = HasNote orelse (IsDirect andalso not is_map_key(<<"x-delayed-published">>, Headers)),
+    Target = if
+        Default =/= none, IsTrusted -> {<<"direct">>, Exchange, Default};
+        Default =/= none -> {<<"routed">>, Exchange, Default};
+        IsTrusted -> any;
+        true -> Exchange
     end,
+    IsChannel andalso IsDirect andalso xdelay_shim_poll:is_full(Name) andalso
+        not lists:member(<<"x-delay-cancel">>, [lower_case(Key) || {Key, Value} <- maps:to_list(Headers),
+                                                                    is_request(Key, Value)]) andalso
+        rabbit_misc:protocol_error(precondition_failed, "the exchange has reached its quota, the max_bytes of its "
+                                   "xdelay policy: send again when messages have been released, or raise it", []),
     case not IsChannel andalso xdelay_shim_dead_letters:is_unconfirmed(Message) of
         true ->
             xdelay_shim_dead_letters:send(VHost, Target, xdelay_shim_notes:on_dead_letter(Message)),
             %% No queue has this name. With no destination, the broker would try the alternate exchange.
             {resource, VHost, queue, <<>>};
         false ->
-            queue(VHost, Target, IsChannel, Message, Headers)
+            queue(VHost, Target, IsChannel, HasNote, Message, Headers)
     end.
 
-queue(VHost, Target, IsChannel, Message, Headers) ->
+queue(VHost, Target, IsChannel, HasNote, Message, Headers) ->
     {Queue, Exists} = xdelay_shim_queues:ensure(VHost, Target),
     %% The broker would confirm a message for a missing queue, so a publisher gets an error. A queue that is
     %% dead-lettering would crash on one.
     not Exists andalso (IsChannel orelse mc:death_queue_names(Message) =:= []) andalso
         rabbit_misc:protocol_error(internal_error, "cannot declare ~ts", [rabbit_misc:rs(Queue)]),
-    case IsChannel andalso Target =:= any of
+    case HasNote of
         true -> Queue;
         false -> xdelay_shim_notes:on_route(Queue, Message, Headers)
     end.
@@ -87,6 +109,15 @@ is_delayed(Name) ->
     case rabbit_exchange:lookup(Name) of
         {ok, #exchange{type = Type}} -> Type =:= 'x-delayed-message';
         _ -> false
+    end.
+
+%% Returns the exchange's x-delayed-default as text, or `none`. The sidecar reads the text.
+-spec default_delay(#exchange{}) -> binary() | none.
+default_delay(#exchange{arguments = Arguments}) ->
+    case rabbit_misc:table_lookup(Arguments, <<"x-delayed-default">>) of
+        {_, Text} when is_binary(Text) -> Text;
+        {_, Number} when is_number(Number), Number > 0 -> integer_to_binary(ceil(Number));
+        _ -> none
     end.
 
 %% Returns true for an ordinary exchange with x-delayed-type, such as the gateway declares on a broker with no shim.
@@ -107,7 +138,22 @@ validate(#exchange{name = {resource, _, _, Name}, arguments = Arguments} = X) ->
         {_, Type} when is_binary(Type) -> rabbit_exchange:check_type(Type);
         _ -> refuse("'x-delayed-type' must be an existing exchange type")
     end,
+    is_duration(rabbit_misc:table_lookup(Arguments, <<"x-delayed-default">>)) orelse
+        refuse("'x-delayed-default' must be milliseconds, or a duration such as 30s, 1h 30m or 2d"),
     (routing_module(X)):validate(X).
+
+%% This check only tells the declarer of a mistake early. It passes no text that the sidecar would refuse.
+is_duration({_, Text}) when is_binary(Text), byte_size(Text) =< 64 ->
+    Unit = fun(Names) -> ["(\\d{1,6} *(", Names, ") *)?"] end,
+    Units = lists:map(Unit, ["w|weeks?", "d|days?", "h|hrs?|hours?", "(?-i:m)|mins?|minutes?", "s|secs?|seconds?",
+                             "ms|msecs?|milliseconds?"]),
+    Pattern = ["^ *(\\d{1,12}|\\d{1,6}\\.\\d{1,3} *(h|(?-i:m)|s)|PT(?=\\d)(\\d{1,6}H)?(\\d{1,6}M)?(\\d{1,6}S)?|(?=\\d)",
+               Units, ") *$"],
+    re:run(Text, Pattern, [caseless]) =/= nomatch;
+is_duration({_, Value}) ->
+    Value =:= undefined orelse (is_number(Value) andalso Value >= 0);
+is_duration(undefined) ->
+    true.
 
 -spec refuse(string()) -> no_return().
 refuse(Cause) ->
@@ -115,8 +161,9 @@ refuse(Cause) ->
 
 %% The vhost's queue is declared early, so that the sidecar serves the vhost before the first publish.
 -spec create(term(), #exchange{}) -> ok.
-create(Serial, #exchange{name = {resource, VHost, _, _}} = X) ->
-    rabbit:is_serving() andalso xdelay_shim:has_type() andalso xdelay_shim_queues:ensure(VHost, any),
+create(Serial, #exchange{name = {resource, VHost, _, Exchange}} = X) ->
+    Targets = [any | [{<<"direct">>, Exchange, Default} || Default <- [default_delay(X)], Default =/= none]],
+    [xdelay_shim_queues:ensure(VHost, Target) || rabbit:is_serving(), xdelay_shim:has_type(), Target <- Targets],
     (routing_module(X)):create(Serial, X).
 
 -spec delete(term(), #exchange{}) -> ok.

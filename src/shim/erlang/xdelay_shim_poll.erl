@@ -5,17 +5,22 @@
 %%   queues   The shim's queues in the vhosts where the sidecar's user may read them
 %%   closed   The other vhosts in which messages wait and nobody reads them
 %%
-%% The gateway asks for `types` instead, which has the type of each exchange that it names.
+%% The gateway asks for `types` instead, which has the type of each exchange that it names. A poll of the kind
+%% `full` names the exchanges whose quota is full, and has no answer.
 %%
 %% The functions run in the polling channel's process, so a slow one holds up nobody else.
 -module(xdelay_shim_poll).
--export([answer/4, count/1, set_counts/2, on_new_queue/0]).
+-export([answer/4, count/1, set_counts/2, is_full/1, set_full/2, on_new_queue/0]).
 
 -spec answer(rabbit_amqqueue:name(), binary(), rabbit_framing:amqp_table(), rabbit_types:user()) -> term().
 answer({resource, VHost, _, _} = ReplyQueue, <<"types">>, Names, User) ->
     true = xdelay_shim_channel:may(User, read, ReplyQueue),
     Types = [{longstr, type({resource, VHost, exchange, Name}, User)} || {Name, _, _} <- Names],
     reply(ReplyQueue, [{<<"types">>, array, Types}]);
+answer(ReplyQueue, <<"full">>, Flags, User) ->
+    {Open, _} = listing(ReplyQueue, User),
+    [erpc:multicast(xdelay_shim:nodes(), xdelay_shim_poll, set_full, [Of, Table]) || {Of, table, Table} <- Flags,
+                                                                                     lists:member(Of, Open)];
 answer(ReplyQueue, Kind, Counts, User) ->
     {Open, Listing} = listing(ReplyQueue, User),
     Nodes = xdelay_shim:nodes(),
@@ -70,7 +75,7 @@ list(User) ->
     Open = lists:usort([VHost || {{resource, VHost, _, _}, _} <- Readable]),
     [catch xdelay_shim_queues:exempt_from_policies(VHost) || VHost <- Open],
     Queues = [{table, [{<<"vhost">>, longstr, VHost}, {<<"queue">>, longstr, Name}
-                       | [{<<"exchange">>, longstr, Target} || Target =/= any]]}
+                       | xdelay_shim_queues:describe(Target)]}
               || {{resource, VHost, _, Name} = Queue, Target} <- Readable, is_needed(Queue, Target)],
     Closed = [{longstr, VHost} || {{resource, VHost, _, _} = Queue, _} <- Others,
                                   {ok, Waiting, 0} <- [xdelay_shim_queues:stat(Queue)], Waiting > 0],
@@ -79,7 +84,7 @@ list(User) ->
 %% The empty queue of a deleted exchange is left out of the listing, so that the sidecar stops reading it. It is
 %% swept once it has no consumer. One that does not answer is left out too, because the sweep may be deleting it.
 is_needed({resource, VHost, _, _} = Queue, Target) ->
-    IsInUse = Target =:= any orelse xdelay_shim_exchange:is_delayed({resource, VHost, exchange, Target}),
+    IsInUse = xdelay_shim_queues:is_in_use(VHost, Target),
     case IsInUse orelse xdelay_shim_queues:stat(Queue) of
         {ok, 0, 0} -> not is_pid(spawn(fun() -> catch xdelay_shim_queues:sweep(Queue, Target) end));
         {ok, Waiting, _} -> Waiting > 0;
@@ -102,3 +107,15 @@ set_counts(VHost, Counts) ->
 -spec count(rabbit_exchange:name()) -> non_neg_integer().
 count({resource, VHost, _, Exchange}) ->
     lists:sum([Count || {_, Count, _} <- ets:lookup(xdelay_shim, {count, VHost, Exchange})]).
+
+%% A quota counts as full for two seconds after the sidecar has said so. So an outage refuses no publisher.
+-spec set_full(binary(), rabbit_framing:amqp_table()) -> term().
+set_full(VHost, Flags) ->
+    Until = erlang:monotonic_time(millisecond) + 2000,
+    [ets:delete(xdelay_shim, {full, VHost, Exchange}) || {Exchange, _, 0} <- Flags],
+    ets:insert(xdelay_shim, [{{full, VHost, Exchange}, Until} || {Exchange, _, 1} <- Flags]).
+
+-spec is_full(rabbit_exchange:name()) -> boolean().
+is_full({resource, VHost, _, Exchange}) ->
+    Now = erlang:monotonic_time(millisecond),
+    [Until || {_, Until} <- ets:lookup(xdelay_shim, {full, VHost, Exchange}), Now < Until] =/= [].

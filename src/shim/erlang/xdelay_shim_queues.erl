@@ -1,16 +1,18 @@
 %% This module declares and deletes the shim's queues. A vhost has the queue x-delayed.shim, and one more for each
-%% delayed exchange that a delayed message has reached through another exchange.
+%% delayed exchange that a delayed message has reached through another exchange. An exchange with a default delay
+%% has queues of its own, whose arguments give the sidecar that delay.
 %%
 %% The broker lists a quorum queue before that queue takes messages. So a node uses a queue only once it has found
 %% or declared it under a lock, which it then records as {{ready, Queue}}.
 -module(xdelay_shim_queues).
 -behaviour(gen_server).
--export([ensure/2, list/0, stat/1, sweep/2, exempt_from_policies/1]).
+-export_type([target/0]).
+-export([ensure/2, list/0, is_in_use/2, describe/1, stat/1, sweep/2, exempt_from_policies/1]).
 -export([start_link/0, init/1, handle_call/3, handle_cast/2]).
 
 %% The target of a queue is the exchange that its messages are for, `any` for the vhost's queue, or `none` for
 %% the queue that drops what it gets.
--type target() :: binary() | any | none.
+-type target() :: binary() | {Way :: binary(), Exchange :: binary(), DefaultDelay :: binary()} | any | none.
 
 %% Returns the queue for a target, and whether it exists.
 -spec ensure(binary(), target()) -> {rabbit_amqqueue:name(), boolean()}.
@@ -24,6 +26,8 @@ name(any) ->
     <<"x-delayed.shim">>;
 name(none) ->
     <<"x-delayed.shim.discard">>;
+name({Way, Exchange, Default}) ->
+    <<"x-delayed.shim.default.", (binary:encode_hex(erlang:md5([Way, 0, Default, 0, Exchange])))/binary>>;
 name(Exchange) ->
     case byte_size(Exchange) =< 200 andalso << <<C>> || <<C>> <= Exchange, C > 127 >> =:= <<>> of
         true -> <<"x-delayed.shim.to.", Exchange/binary>>;
@@ -38,10 +42,30 @@ list() ->
                         name(Target) =:= Name].
 
 target(Record) ->
-    case rabbit_misc:table_lookup(amqqueue:get_arguments(Record), <<"x-delayed-exchange">>) of
-        {longstr, Exchange} -> Exchange;
+    Arguments = amqqueue:get_arguments(Record),
+    case [Text || Key <- [<<"way">>, <<"exchange">>, <<"default">>],
+                  {longstr, Text} <- [rabbit_misc:table_lookup(Arguments, <<"x-delayed-", Key/binary>>)]] of
+        [Way, Exchange, Default] -> {Way, Exchange, Default};
+        [Exchange] -> Exchange;
         _ -> any
     end.
+
+%% Returns a target as fields, for the queue's arguments and for the sidecar.
+-spec describe(target()) -> rabbit_framing:amqp_table().
+describe({Way, Exchange, Default}) ->
+    [{<<"way">>, longstr, Way}, {<<"default">>, longstr, Default} | describe(Exchange)];
+describe(Target) ->
+    [{<<"exchange">>, longstr, Target} || is_binary(Target)].
+
+%% Returns true if an exchange may route to the target's queue.
+-spec is_in_use(binary(), target()) -> boolean().
+is_in_use(VHost, {_, Exchange, Default}) ->
+    case rabbit_exchange:lookup({resource, VHost, exchange, Exchange}) of
+        {ok, X} -> xdelay_shim_exchange:default_delay(X) =:= Default;
+        _ -> false
+    end;
+is_in_use(VHost, Target) ->
+    Target =:= any orelse xdelay_shim_exchange:is_delayed({resource, VHost, exchange, Target}).
 
 %% Returns the numbers of waiting messages and of consumers, but only if the queue itself gives them.
 -spec stat(rabbit_amqqueue:name()) -> {ok, non_neg_integer(), non_neg_integer()} | term().
@@ -50,8 +74,8 @@ stat(Queue) ->
 
 %% Deletes the queue of a deleted exchange, unless a message may be in it or on its way to it. A node that wants
 %% to route to the queue after the first step has to take the lock, and is ready again afterwards.
--spec sweep(rabbit_amqqueue:name(), binary()) -> term().
-sweep({resource, VHost, _, _} = Queue, Exchange) ->
+-spec sweep(rabbit_amqqueue:name(), target()) -> term().
+sweep({resource, VHost, _, _} = Queue, Target) ->
     OnAll = fun(Function) ->
         lists:usort(erpc:multicall(xdelay_shim:nodes(), ets, Function, [xdelay_shim, {ready, Queue}], 5000))
     end,
@@ -59,7 +83,7 @@ sweep({resource, VHost, _, _} = Queue, Exchange) ->
     timer:sleep(1000),
     with_lock(Queue, fun() ->
         OnAll(member) =:= [{ok, false}]
-            andalso not xdelay_shim_exchange:is_delayed({resource, VHost, exchange, Exchange})
+            andalso not is_in_use(VHost, Target)
             andalso stat(Queue) =:= {ok, 0, 0}
             andalso rabbit_amqqueue:delete(element(2, rabbit_amqqueue:lookup(Queue)), false, false, <<"xdelay">>)
     end).
@@ -123,7 +147,7 @@ arguments(Target) ->
      {<<"x-delivery-limit">>, signedint, 16#7FFFFFFF},
      {<<"x-delayed-retry-min">>, signedint, 0},
      {<<"x-consumer-disconnected-timeout">>, signedint, 0}
-     | [{<<"x-delayed-exchange">>, longstr, Target} || Target =/= any]].
+     | [{<<"x-delayed-", Key/binary>>, Type, Text} || {Key, Type, Text} <- describe(Target)]].
 
 with_lock(Queue, Fun) ->
     global:trans({{xdelay_shim, Queue}, self()}, Fun).

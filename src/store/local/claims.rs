@@ -43,9 +43,9 @@ pub struct Claims {
     pub lease_list: HashMap<u64, u64>,
     /// A claim may rely on a lease until this time, which is durable and not about to be shortened.
     pub lease_ms: Option<u64>,
-    /// The commit in progress has rescheduled a message to this sequence, and perhaps others to
-    /// later ones. A crash would take such a message back to a due time that the lease may not
-    /// cover, so it cannot be claimed yet.
+    /// The commit in progress has rescheduled a message to this sequence or stored the next run of
+    /// a schedule there, and perhaps more at later ones. A crash would take such a message back to a
+    /// due time that the lease may not cover, or to another receipt, so it cannot be claimed yet.
     pub first_unsynced_move: Option<u64>,
 }
 
@@ -95,7 +95,12 @@ impl Claims {
     }
 
     pub fn is_in_doubt(&self, sequence: u64) -> bool {
-        self.is_claimed(sequence) || self.in_doubt.contains_key(&sequence)
+        self.is_claimed(sequence) || self.has_lasting_doubt(sequence)
+    }
+
+    /// Returns true if the message stays in doubt when its claim ends.
+    pub fn has_lasting_doubt(&self, sequence: u64) -> bool {
+        self.in_doubt.contains_key(&sequence)
     }
 
     /// Puts a claimed message in doubt, which it stays in when its claim ends.

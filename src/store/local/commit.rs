@@ -95,6 +95,13 @@ impl Commit<'_, '_> {
         Ok(receipt)
     }
 
+    /// Keeps claims away from the rows that this commit adds from now on, until it is durable.
+    fn hold_until_synced(&mut self) {
+        let sequence = self.state.restart.next_sequence;
+        let first = &mut self.state.claims.first_unsynced_move;
+        first.get_or_insert(sequence);
+    }
+
     fn remove(&mut self, location: Location, body_key: Option<u64>) -> Result<(), Error> {
         self.change(Change::Remove(location))?;
         body_key.map_or(Ok(()), |key| self.change(Change::RemoveBody(key)))
@@ -141,6 +148,10 @@ impl Rules for Commit<'_, '_> {
             due_ms: stored.record.due_ms,
             claimed: self.state.claims.is_claimed(stored.sequence),
             in_doubt: stored.in_doubt,
+            repeating_envelope: stored
+                .record
+                .repeats()
+                .then(|| stored.record.envelope.clone()),
             place: FoundMessage {
                 row,
                 record: stored.record,
@@ -156,6 +167,10 @@ impl Rules for Commit<'_, '_> {
         receipt: Option<Receipt>,
         status: Status,
     ) -> Result<Receipt, Error> {
+        // A crash would take a receipt that is in use back to its old row, which no lease may cover.
+        if record.repeats() && receipt.is_some() {
+            self.hold_until_synced();
+        }
         self.add(record, Body::Inline(body), receipt, status)
     }
 
@@ -172,12 +187,37 @@ impl Rules for Commit<'_, '_> {
     fn shift(&mut self, found: FoundMessage, due_ms: u64) -> Result<(), Error> {
         let (mut record, status) = (found.record.clone(), found.status);
         record.due_ms = due_ms;
-        let sequence = self.state.restart.next_sequence;
-        self.state
-            .claims
-            .first_unsynced_move
-            .get_or_insert(sequence);
+        self.hold_until_synced();
         self.replace(found, record, status)
+    }
+
+    fn read_schedule(&mut self, claim: &Claim) -> Result<Option<(Record, Bytes)>, Error> {
+        let entry = claim.location.entry;
+        let Some(row) = self.read(|state| lookup::row(state, entry.sequence))? else {
+            return Ok(None);
+        };
+        let row = Row::decode(entry.sequence, row)?;
+        let record = self.state.stored(&row)?.record;
+        // Only a message that is in doubt apart from its claim can be superseded. That saves most
+        // runs a lookup of their id.
+        let has_doubt = row.in_doubt
+            || self.state.claims.has_lasting_doubt(entry.sequence)
+            || self.state.restart.is_in_doubt(entry.position());
+        if !record.repeats() || (has_doubt && self.is_superseded(entry.sequence, &record)?) {
+            return Ok(None);
+        }
+        let body = self.read(|state| {
+            row.body.load(|key| match state.memtable_body(&row) {
+                None => lookup::from_tables(state, |tables| tables.bodies.get(key)),
+                recent => Ok(recent),
+            })
+        })?;
+        Ok(Some((record, body)))
+    }
+
+    fn insert_next_run(&mut self, record: Record, body: Bytes) -> Result<Receipt, Error> {
+        self.hold_until_synced();
+        self.insert(record, body, None, Status::Unsent)
     }
 
     fn find_claim(&self, sequence: u64) -> Option<FoundClaim<Claim>> {

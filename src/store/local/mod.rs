@@ -184,6 +184,13 @@ impl Backend for Local {
         self.read(|inner| inner.engine.target_stats())
     }
 
+    fn target_bytes(&self) -> StoreFuture<Vec<(Target, u64)>> {
+        let state = self.inner.engine.state.lock();
+        let totals = state.targets.values().map(|it| &it.totals);
+        let bytes = totals.map(|it| (it.target.clone(), it.bytes)).collect();
+        std::future::ready(Ok(bytes)).boxed()
+    }
+
     fn targets(&self) -> StoreFuture<Vec<Target>> {
         self.read(|inner| Ok(inner.engine.targets()))
     }

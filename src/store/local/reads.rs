@@ -15,10 +15,11 @@ use super::row::Row;
 use super::state::{MISSING_TARGET, StoreState};
 use super::tables::{EntryRange, Snapshot};
 use super::wheel_entry::{Entry, HASH_INDEX};
+use crate::clock;
 use crate::message::{Receipt, Target};
 use crate::store::{
     ClaimRequest, ClaimedBatch, ListPage, ListQuery, Loaded, MessageKey, Position, Stored,
-    TargetFilter, TargetStats,
+    TargetFilter, TargetStats, runs,
 };
 
 /// A claim reads the wheel up to this far ahead of the clock, for the claims that follow it.
@@ -275,10 +276,16 @@ impl Engine {
             let (sequence, row) = row?;
             let row = Row::decode(sequence, row)?;
             let target = &totals.get(&row.target_id).ok_or(MISSING_TARGET)?.target;
-            let (stored, body) = (
+            let (mut stored, body) = (
                 row.to_stored(self.id, target),
                 load_body(&row, None, &snapshot)?,
             );
+            // Only a run that has been due can be superseded.
+            let may_be_superseded =
+                stored.record.repeats() && (row.in_doubt || row.due_ms <= clock::now_ms());
+            if may_be_superseded && !self.holds_id(&row, &snapshot)? {
+                stored.record.envelope = runs::without_schedule(stored.record.envelope);
+            }
             batch.push(Loaded { stored, body });
             bytes += row.entry().size as usize;
             if bytes >= EXPORT_BATCH_BYTES {
@@ -290,6 +297,17 @@ impl Engine {
         }
         send(batch);
         Ok(())
+    }
+
+    fn holds_id(&self, row: &Row, tables: &Snapshot) -> Result<bool, Error> {
+        let Some(entry) = row.location(self.seed).id_entry() else {
+            return Ok(false);
+        };
+        let range =
+            tables.read_range(HASH_INDEX, Position::at(entry.time), entry.time, |_, _| {
+                false
+            })?;
+        Ok(range.entries.contains(&entry))
     }
 
     /// Adds the doubt that comes from claims and crashes, which is not written in the rows.

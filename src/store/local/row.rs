@@ -34,7 +34,7 @@ pub struct Row {
     pub id: Option<Bytes>,
     /// Without an explicit receipt, the receipt is the store's id and the row's sequence.
     pub explicit_receipt: Option<Receipt>,
-    in_doubt: bool,
+    pub in_doubt: bool,
     envelope: Bytes,
     pub body: Body,
 }

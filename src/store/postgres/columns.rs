@@ -5,7 +5,7 @@ use tokio_postgres::Row;
 
 use super::PgError;
 use crate::message::{Receipt, Target};
-use crate::store::{Position, Record, Stored};
+use crate::store::{Position, Record, Stored, runs};
 
 /// A query of `xdelay.messages AS m` selects these columns first, for [`Metadata::read`].
 macro_rules! metadata {
@@ -104,7 +104,10 @@ impl Metadata {
                 target,
                 due_ms: self.due_ms,
                 id: self.id.clone(),
-                envelope,
+                envelope: match self.is_superseded() {
+                    true => runs::without_schedule(envelope),
+                    false => envelope,
+                },
             },
         }
     }

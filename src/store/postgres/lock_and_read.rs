@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 use tokio_postgres::Row;
@@ -38,21 +39,37 @@ const NEW_SEQUENCES: &str =
     "SELECT ARRAY(SELECT nextval('xdelay.sequences') FROM generate_series(1, $1::bigint))";
 const EXTEND_IDLE_TIMEOUT: &str =
     "SELECT set_config('idle_in_transaction_session_timeout', $1, true)";
+/// A lookup selects these columns: the metadata, and the envelope if its first byte says that the
+/// message repeats.
+macro_rules! looked_up {
+    () => {
+        concat!(
+            metadata!(),
+            ", CASE WHEN substring(m.envelope FOR 1) = decode('82', 'hex') THEN m.envelope END"
+        )
+    };
+}
+/// This statement also selects the body, which the next run of a schedule gets a copy of.
+const ENDING_RUNS: &str = concat!(
+    "SELECT ",
+    looked_up!(),
+    ", m.body FROM xdelay.messages AS m WHERE sequence = ANY($1)"
+);
 const BY_SEQUENCE: &str = concat!(
     "SELECT ",
-    metadata!(),
+    looked_up!(),
     " FROM xdelay.messages AS m WHERE sequence = ANY($1)"
 );
 const BY_RECEIPT: &str = concat!(
     "SELECT ",
-    metadata!(),
+    looked_up!(),
     " FROM unnest($1::bigint[], $2::bigint[]) AS wanted (origin, number), LATERAL ",
     by_receipt!(),
     " AS m"
 );
 const BY_ID: &str = concat!(
     "SELECT ",
-    metadata!(),
+    looked_up!(),
     " FROM unnest($1::bigint[], $2::bytea[], $3::bytea[]) AS wanted (target, routing_key, id),
     LATERAL (SELECT * FROM xdelay.messages WHERE target = wanted.target AND delay_id = wanted.id
         AND routing_key = wanted.routing_key LIMIT 1) AS m"
@@ -86,6 +103,7 @@ const MAX_LIMIT: i64 = i64::MAX - 1;
 pub struct ReadSet<'a> {
     targets: BTreeSet<Target>,
     sequences: Vec<i64>,
+    ending_runs: Vec<i64>,
     receipts: Vec<Receipt>,
     /// Each entry is a target, a routing key and an id.
     ids: Vec<(&'a Target, &'a [u8], &'a [u8])>,
@@ -142,6 +160,16 @@ impl<'a> ReadSet<'a> {
                     read_set.sequence(*sequence, claimed_targets);
                     read_set.record(record);
                 }
+                Command::EndRun {
+                    sequence, failed, ..
+                } => {
+                    read_set.ending_runs.push(bigint(*sequence));
+                    read_set.claimed_target(*sequence, claimed_targets);
+                    read_set.new_sequences += 1;
+                    if let Some(failed) = failed {
+                        read_set.record(&failed.0);
+                    }
+                }
                 Command::Set { .. } | Command::SetAcked { .. } => {}
             }
         }
@@ -184,10 +212,10 @@ impl<'a> ReadSet<'a> {
                 plan.ack_counters = rows.iter().map(ack_counters::decode).try_collect()?;
             }
             let mut claim_results = named.split_off(lookups).into_iter();
-            let named: Vec<_> = named.iter().flatten().map(Metadata::read).try_collect()?;
+            let named: Vec<_> = named.iter().flatten().map(looked_up).try_collect()?;
 
             // A receipt does not say which target to lock until it has been looked up.
-            let numbers = named.iter().map(|meta| meta.target);
+            let numbers = named.iter().map(|(meta, ..)| meta.target);
             let unlocked: HashSet<_> = numbers
                 .filter(|it| !plan.targets.contains_key(it))
                 .collect();
@@ -199,8 +227,11 @@ impl<'a> ReadSet<'a> {
                 }
                 continue;
             }
-            for meta in named {
-                plan.load(meta);
+            for (meta, repeating_envelope, body) in named {
+                let place = plan.load(meta);
+                let entry = &mut plan.entries[place];
+                entry.repeating_envelope = repeating_envelope;
+                entry.body = entry.body.take().or(body);
             }
             let claim = |start: Option<(i64, Position)>| {
                 let Some((number, _)) = start else {
@@ -251,6 +282,9 @@ impl<'a> ReadSet<'a> {
         if !self.sequences.is_empty() {
             queries.push(query!(BY_SEQUENCE, self.sequences.clone()));
         }
+        if !self.ending_runs.is_empty() {
+            queries.push(query!(ENDING_RUNS, self.ending_runs.clone()));
+        }
         if !self.receipts.is_empty() {
             let origins = array(&self.receipts, |it| it.origin as i64);
             let numbers = array(&self.receipts, |it| it.number as i64);
@@ -282,6 +316,10 @@ impl<'a> ReadSet<'a> {
 
     fn sequence(&mut self, sequence: u64, claimed_targets: &HashMap<u64, Target>) {
         self.sequences.push(bigint(sequence));
+        self.claimed_target(sequence, claimed_targets);
+    }
+
+    fn claimed_target(&mut self, sequence: u64, claimed_targets: &HashMap<u64, Target>) {
         if let Some(target) = claimed_targets.get(&sequence) {
             self.target(target);
         }
@@ -310,6 +348,19 @@ fn claim_query(
         bigint(claim.max_bytes),
         member_id,
     )
+}
+
+/// Reads the columns of [`looked_up`], and the body if the row has one more column.
+fn looked_up(row: &Row) -> Result<(Metadata, Option<Bytes>, Option<Bytes>), PgError> {
+    let body = match row.len() > AFTER_METADATA + 1 {
+        true => columns::bytes(row, AFTER_METADATA + 1)?,
+        false => None,
+    };
+    Ok((
+        Metadata::read(row)?,
+        columns::bytes(row, AFTER_METADATA)?,
+        body,
+    ))
 }
 
 fn candidates(rows: &[Row]) -> Result<Vec<Candidate>, PgError> {

@@ -163,6 +163,10 @@ impl Backend for Postgres {
         self.read(|connection| reads::target_stats(connection).boxed())
     }
 
+    fn target_bytes(&self) -> StoreFuture<Vec<(Target, u64)>> {
+        self.read(|connection| reads::target_bytes(connection).boxed())
+    }
+
     fn disk_usage(&self) -> StoreFuture<DiskUsage> {
         self.read(|connection| reads::disk_usage(connection).boxed())
     }

@@ -39,7 +39,9 @@ pub struct Entry {
     pub original: Option<Metadata>,
     /// The envelope is here only if it has to be written.
     pub envelope: Option<Bytes>,
-    /// Only a message that the transaction adds has its body here.
+    /// A message that repeats has its current envelope here, unless it was read only for a claim.
+    pub repeating_envelope: Option<Bytes>,
+    /// Only a message that the transaction adds, or a run that it ends, has its body here.
     pub body: Option<Bytes>,
     pub removed: bool,
 }
@@ -118,6 +120,7 @@ impl Plan {
             original: Some(meta.clone()),
             meta,
             envelope: None,
+            repeating_envelope: None,
             body: None,
             removed: false,
         })
@@ -257,6 +260,7 @@ impl Rules for Plan {
                 due_ms: meta.due_ms,
                 claimed: target_row.holds(meta),
                 in_doubt: meta.may_be_sent(),
+                repeating_envelope: self.entries[place].repeating_envelope.clone(),
             }
         }))
     }
@@ -276,6 +280,7 @@ impl Rules for Plan {
         self.push(Entry {
             meta,
             original: None,
+            repeating_envelope: record.repeats().then(|| record.envelope.clone()),
             envelope: Some(record.envelope),
             body: Some(body),
             removed: false,
@@ -341,6 +346,16 @@ impl Rules for Plan {
         )))
     }
 
+    fn read_schedule(&mut self, place: &usize) -> Result<Option<(Record, Bytes)>, PgError> {
+        let entry = &self.entries[*place];
+        let content = entry.repeating_envelope.clone().zip(entry.body.clone());
+        let content = content.filter(|_| !entry.meta.is_superseded());
+        Ok(content.map(|(envelope, body)| {
+            let target = self.targets[&entry.meta.target].target.clone();
+            (entry.meta.stored(target, envelope).record, body)
+        }))
+    }
+
     /// Keeps the entry, so that its row is updated and its body stays where it is.
     fn replace(&mut self, place: usize, record: Record, status: Status) -> Result<(), PgError> {
         self.delete(place)?;
@@ -351,6 +366,7 @@ impl Rules for Plan {
             self.index.ids.remove(&id);
         }
         let entry = &mut self.entries[place];
+        entry.repeating_envelope = record.repeats().then(|| record.envelope.clone());
         (entry.meta, entry.envelope, entry.removed) = (meta, Some(record.envelope), false);
         Ok(())
     }

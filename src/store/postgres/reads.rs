@@ -91,6 +91,7 @@ const TARGET_STATS: &str = "
         SELECT due_ms FROM xdelay.messages WHERE target = t.number AND due_ms >= 0
         ORDER BY due_ms LIMIT 1) AS m
     WHERE messages > 0";
+const TARGET_BYTES: &str = "SELECT vhost, exchange, bytes FROM xdelay.targets WHERE messages > 0";
 const DISK_USAGE: &str = "
     SELECT pg_total_relation_size('xdelay.messages') + pg_total_relation_size('xdelay.targets')";
 const EXPORT: &str = concat!(
@@ -180,6 +181,12 @@ pub async fn target_stats(connection: &mut Connection) -> Result<Vec<TargetStats
     };
     let rows = connection.run(query!(TARGET_STATS)).await?;
     rows.iter().map(stats).collect()
+}
+
+pub async fn target_bytes(connection: &mut Connection) -> Result<Vec<(Target, u64)>, PgError> {
+    let rows = connection.run(query!(TARGET_BYTES)).await?;
+    let bytes = |row| Ok((columns::target(row, 0)?, unsigned(row, 2)?));
+    rows.iter().map(bytes).collect()
 }
 
 pub async fn disk_usage(connection: &mut Connection) -> Result<DiskUsage, PgError> {

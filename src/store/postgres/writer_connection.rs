@@ -241,6 +241,7 @@ impl WriterConnection {
         for command in commands {
             if let Command::Done { sequence }
             | Command::Defer { sequence, .. }
+            | Command::EndRun { sequence, .. }
             | Command::Unclaim { sequence, .. } = command
             {
                 self.claimed_targets.remove(sequence);

@@ -201,12 +201,16 @@ async fn every_described_call_needs_the_token_and_answers_as_described() {
             rig.schedule([named("a", HOUR_MS)]).await;
             let pending = sidecar.pending("id=a").await;
             let call = path.replace("{receipt}", fields(&pending, "receipt")[0]);
+            let (call, policy) = (call.replace("{name}", "a"), json!({ "spread": 0 }));
+            sidecar.set_policy("a", policy.clone()).await;
             let (method, call) = (
                 method.to_uppercase(),
                 call.strip_prefix("/api/v1/").unwrap(),
             );
             let (query, body) = match (&*method, call) {
                 ("PATCH", _) => ("", Some(json!({ "due": "2h" }))),
+                ("PUT", _) => ("", Some(policy)),
+                ("POST", "messages") => ("", Some(json!({ "routing_key": "q", "body": "" }))),
                 (_, "import") => ("", Some(json!({ "xdelay_export": 1 }))),
                 (_, "reschedule") => ("?id=a&due=2h", None),
                 (_, "messages") => ("?id=a", None),
@@ -218,15 +222,16 @@ async fn every_described_call_needs_the_token_and_answers_as_described() {
             let unsigned = request(&method, &url, None, None).await.unwrap();
             assert_eq!(unsigned.status, 401, "{method} {call}");
             let response = sidecar.api(&method, &call, body).await;
-            assert_eq!(response.status, 200, "{method} {call}: {response:?}");
-            let described = &resolve(&description, &operation["responses"]["200"])["content"];
+            assert!(response.status < 300, "{method} {call}: {response:?}");
+            let described = &operation["responses"][response.status.to_string()];
+            let described = &resolve(&description, described)["content"];
             if let Some(schema) = described["application/json"].get("schema") {
                 assert_fits(&description, schema, &response.json());
                 calls += 1;
             }
         }
     }
-    assert_eq!(calls, 16);
+    assert_eq!(calls, 21);
 }
 
 fn resolve<'a>(description: &'a Value, part: &'a Value) -> &'a Value {
@@ -234,12 +239,16 @@ fn resolve<'a>(description: &'a Value, part: &'a Value) -> &'a Value {
     reference.map_or(part, |it| description.pointer(&it[1..]).unwrap())
 }
 
-/// Checks the types, and that the fields are exactly the described ones.
+/// Checks the types, and that the fields are the described ones. Only a policy leaves some out.
 fn assert_fits(description: &Value, schema: &Value, value: &Value) {
     // An optional object is described as one of null and that object.
     let choices = schema["oneOf"].as_array().into_iter().flatten();
     let mut fitting = choices.filter(|choice| (choice["type"] == "null") == value.is_null());
     let schema = resolve(description, fitting.next().unwrap_or(schema));
+    // A value of a policy may have any type.
+    if schema.get("type").or(schema.get("allOf")).is_none() {
+        return;
+    }
     let parts = schema["allOf"]
         .as_array()
         .map_or(std::slice::from_ref(schema), |it| it);
@@ -265,8 +274,13 @@ fn assert_fits(description: &Value, schema: &Value, value: &Value) {
     let described = Vec::from_iter(described.flatten());
     if let (Some(object), [_, ..]) = (value.as_object(), &described[..]) {
         let names = BTreeSet::from_iter(described.iter().map(|(name, _)| *name));
-        assert_eq!(BTreeSet::from_iter(object.keys()), names);
-        for (name, schema) in described {
+        let given = BTreeSet::from_iter(object.keys());
+        let is_policy = names.contains(&String::from("retry_jitter"));
+        assert!(
+            given == names || (is_policy && given.is_subset(&names)),
+            "{given:?} for {names:?}"
+        );
+        for (name, schema) in described.into_iter().filter(|it| given.contains(it.0)) {
             assert_fits(description, schema, &object[name]);
         }
     }

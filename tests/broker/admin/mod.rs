@@ -6,6 +6,7 @@ mod backup;
 mod cancel_and_replace_by_id;
 mod commands;
 mod page;
+mod publishing;
 mod replay;
 mod reschedule;
 mod retry_exchange;

@@ -1,7 +1,6 @@
 //! These tests check that a message rejected to `x-delayed.retry` returns to its queue later.
 
 use futures_util::StreamExt;
-use jiff::Timestamp;
 use lapin::Consumer;
 use lapin::options::BasicRejectOptions;
 use serde_json::json;
@@ -23,16 +22,10 @@ impl Rejecter {
 
     async fn next(&mut self) -> Arrival {
         let delivery = within("a delivery", self.0.next()).await.unwrap().unwrap();
-        let at = Timestamp::now();
+        let arrival = Arrival::of(&delivery);
         let rejected = delivery.reject(BasicRejectOptions { requeue: false });
         rejected.await.unwrap();
-        Arrival {
-            at,
-            exchange: delivery.exchange.into(),
-            routing_key: delivery.routing_key.into(),
-            properties: delivery.properties,
-            body: delivery.data,
-        }
+        arrival
     }
 
     /// Rejects a message until its retries are used up, and checks each retry.

@@ -101,6 +101,7 @@ impl Bare {
             routing_key: message.routing_key.as_bytes(),
             mandatory: message.mandatory,
             immediate: false,
+            ticket: 0,
         };
         publish.put(&mut self.unsent, 1);
         let header = AMQPContentHeader {

@@ -88,6 +88,7 @@ async fn frames_out_of_order_get_the_brokers_code() {
             routing_key: b"q",
             mandatory: false,
             immediate: false,
+            ticket: 0,
         };
         publish.put(out, 1);
     }

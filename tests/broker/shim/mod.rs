@@ -8,6 +8,7 @@ mod protocols;
 mod requests;
 mod rights;
 mod routing;
+mod scheduling;
 mod upkeep;
 
 use lapin::types::{AMQPValue, FieldArray};

@@ -6,6 +6,7 @@ mod equivalence;
 mod forged_frames;
 mod ids;
 mod postgres_tables;
+mod runs;
 mod shared_database;
 
 use std::sync::Arc;

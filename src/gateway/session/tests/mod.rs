@@ -16,8 +16,9 @@ use super::permission_cache::PermissionCheck;
 use super::*;
 use crate::amqp::methods::{self, ExchangeMethod, MethodId, ReplyCode};
 use crate::amqp::{Frame, FrameCodec, FrameKind, Properties, Publish, Value, put_content};
-use crate::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup};
+use crate::gateway::mark_cache::{LookupReason, MarkCache, MarkLookup, PublishTerms};
 use crate::gateway::memory_budget::MemoryUse;
+use crate::message::Invalid;
 use simulated_broker::Broker;
 use simulated_client::Client;
 
@@ -59,6 +60,14 @@ impl MarkLookup for OneMark {
         false
     }
 
+    fn terms(&self, _: &Target) -> PublishTerms {
+        PublishTerms::NONE
+    }
+
+    fn admit(&self, _: &Target, _: u64, _: u64) -> Result<(), Invalid> {
+        Ok(())
+    }
+
     fn needs_lookup(&self, _: &Target, _: LookupReason) -> bool {
         false
     }
@@ -71,7 +80,6 @@ impl Simulation {
             instant: Instant::now(),
         };
         let limits = Limits {
-            max_delay_ms: 1 << 40,
             max_message_bytes: 20_000,
             max_transaction_bytes: 1 << 20,
         };

@@ -184,6 +184,7 @@ impl Lane {
             properties: Vec::new(),
             body: body.clone(),
             first_due_ms: 0,
+            next_run: None,
             is_reply: false,
             has_ended_a_connection: self.failed.contains_key(&number)
                 && self.in_doubt.contains(&number),
