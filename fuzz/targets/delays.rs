@@ -18,7 +18,13 @@ const NAMES: [&str; 15] = [
     headers::CANCEL,
     headers::EXCHANGE,
     headers::ROUTING_KEY,
- headers::GROUP, headers::SPREAD, headers::REPEAT, headers::TIMEZONE, headers::REPEAT_TIMES, headers::REPEAT_UNTIL, headers::MISSED,
+    headers::GROUP,
+    headers::SPREAD,
+    headers::REPEAT,
+    headers::TIMEZONE,
+    headers::REPEAT_TIMES,
+    headers::REPEAT_UNTIL,
+    headers::MISSED,
 ];
 
 // Each line of the input has a byte that picks the header's name, a type letter and a value.
