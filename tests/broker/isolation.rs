@@ -76,6 +76,26 @@ async fn a_stalled_queue_holds_up_no_other_routing_key_and_gets_its_messages_in_
 }
 
 #[tokio::test]
+async fn releases_that_the_broker_never_confirms_are_sent_again() {
+    let (rig, broker) = (Rig::new().await, Broker::shared().await);
+    quorum_queue(&rig.client, "stuck").await;
+    let mut stuck = rig.client.consume("stuck").await;
+    rig.schedule([Message::to("stuck").body("first")]).await;
+    assert_eq!(stuck.next().await.text(), "first");
+    broker.take_majority(&rig.vhost.name, "stuck").await;
+    let message = |number| Message::to("stuck").number(number).delay(1);
+    release_together(&rig, (0..500).map(message)).await;
+    rig.sidecar.await_metric(STALLED, 1).await;
+    broker.suspend_unconfirmed_channels(&rig.vhost.name).await;
+    broker.restore_majority(&rig.vhost.name, "stuck").await;
+
+    stuck.each_at_least_once(500).await;
+    rig.await_pending(0).await;
+    rig.sidecar.await_metric(STALLED, 0).await;
+    broker.resume_channels(&rig.vhost.name).await;
+}
+
+#[tokio::test]
 async fn stalled_targets_give_their_memory_back_to_other_vhosts() {
     let (vhost, other) = (Vhost::new().await, Vhost::new().await);
     let setup = Sidecar::on(&vhost).args(["--vhost", &other.name]);

@@ -242,6 +242,9 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
                     last = Some(delivery);
                 } else {
                     let is_dead = queue == DEAD_LETTERS;
+                    if is_dead {
+                        println!("a dead letter: {headers:?}");
+                    }
                     load.ledger
                         .lock()
                         .arrive(&delivery.data, delivery.redelivered, is_dead);

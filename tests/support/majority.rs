@@ -1,4 +1,4 @@
-//! This file takes a quorum queue's majority away on a single node, and gives it back.
+//! This file keeps a quorum queue on a single node from confirming, and lets it confirm again.
 
 use super::broker::Broker;
 
@@ -12,6 +12,23 @@ impl Broker {
     pub async fn restore_majority(&self, vhost: &str, queue: &str) {
         let shrink = "ok = ra_server_proc:force_shrink_members_to_current_member(Server)";
         self.on_quorum_queue(vhost, queue, shrink).await;
+    }
+
+    /// Stops the vhost's channels that wait for a queue to confirm, so that they never pass a confirm
+    /// on. A broken link between two nodes has the same effect.
+    pub async fn suspend_unconfirmed_channels(&self, vhost: &str) {
+        let suspend = format!(
+            "Items = [vhost, messages_unconfirmed], \
+             Pids = [P || P <- rabbit_channel:list_local(), \
+               [{{_, <<{vhost:?}>>}}, {{_, N}}] <- [catch rabbit_channel:info(P, Items)], N > 0], \
+             [_ | _] = [sys:suspend(P) || P <- Pids], persistent_term:put({vhost:?}, Pids)."
+        );
+        self.ctl(&["eval", &suspend]).await;
+    }
+
+    pub async fn resume_channels(&self, vhost: &str) {
+        let resume = format!("[catch sys:resume(P) || P <- persistent_term:get({vhost:?})].");
+        self.ctl(&["eval", &resume]).await;
     }
 
     async fn on_quorum_queue(&self, vhost: &str, queue: &str, expression: &str) {

@@ -16,14 +16,14 @@
 //! Messages go out on the *current* channel, in order. A channel that stalls is *set aside*, and
 //! later messages for the same addresses are *parked*: they stay claimed, so that claims get past
 //! them, and they are put back when the broker confirms. Messages for other addresses continue on a
-//! new channel.
+//! new channel. A channel that stays stalled is closed, and its messages are sent again.
 
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::preflight::{Address, Prepared};
@@ -47,6 +47,12 @@ const ASIDE_MAX: usize = 32;
 /// When no more messages may be parked, the lane waits until its stall is this many ticks old, and
 /// then postpones further messages.
 const POSTPONE_TICKS: u32 = 300;
+/// A channel is closed when it has stalled for this many ticks. A broken link between two nodes can
+/// lose a publish or its confirm, and the broker then waits for a later publish on that channel.
+const RESEND_TICKS: u32 = 600;
+/// The wait doubles with each resend to an address, up to this many times. A queue with no majority
+/// may keep every copy.
+const RESEND_DOUBLINGS: u32 = 4;
 const SUSPECTS_MAX: usize = 4096;
 
 /// An outcome is what the store must be told about a claimed message.
@@ -88,8 +94,9 @@ pub struct Window<W> {
     parked: HashMap<Address, BTreeSet<u64>>,
     parked_count: usize,
     /// These addresses were on a stalled channel. The next message for such an address gets a
-    /// channel of its own, so that it cannot stall other addresses again.
-    suspects: HashSet<Address>,
+    /// channel of its own, so that it cannot stall other addresses again. Each address has the
+    /// number of its resends.
+    suspects: HashMap<Address, u32>,
     /// These errors, keyed by sequence, belong to messages that failed after their records were
     /// dropped from memory. Each error is applied when its message is claimed again.
     late_failures: HashMap<u64, (ReleaseError, bool)>,
@@ -110,7 +117,7 @@ impl<W: PublishChannel> Window<W> {
             aside: Vec::new(),
             parked: HashMap::default(),
             parked_count: 0,
-            suspects: HashSet::default(),
+            suspects: HashMap::default(),
             late_failures: HashMap::default(),
             singles: (0, ChannelRequest::Shared),
             is_single: false,
@@ -235,7 +242,7 @@ impl<W: PublishChannel> Window<W> {
                     self.park(address, stored);
                     continue;
                 }
-                goes_aside = self.suspects.contains(&address);
+                goes_aside = self.suspects.contains_key(&address);
                 need = need.or(goes_aside.then_some(ChannelRequest::Shared));
             }
             // A message that needs an exclusive connection is put back, even if messages are
@@ -324,9 +331,28 @@ impl<W: PublishChannel> Window<W> {
             self.suspects.clear();
         }
         for unconfirmed in self.aside.iter().filter(|it| it.ticks == STALLED_TICKS) {
-            self.suspects.extend(unconfirmed.addresses().cloned());
+            for address in unconfirmed.addresses() {
+                self.suspects.entry(address.clone()).or_default();
+            }
         }
+        self.close_long_stalls();
         self.unpark();
+    }
+
+    /// Closes the channels that have stalled for too long, and puts their messages back.
+    fn close_long_stalls(&mut self) {
+        let is_overdue = |unconfirmed: &mut Unconfirmed<W>| {
+            let oldest = unconfirmed.oldest();
+            let resends = oldest.and_then(|it| self.suspects.get(&it.address));
+            unconfirmed.ticks >= RESEND_TICKS << resends.map_or(0, |it| RESEND_DOUBLINGS.min(*it))
+        };
+        for unconfirmed in Vec::from_iter(self.aside.extract_if(.., is_overdue)) {
+            for address in unconfirmed.addresses() {
+                *self.suspects.entry(address.clone()).or_default() += 1;
+            }
+            let error = BrokerError::Lost("the channel has stalled".into());
+            self.abandon(unconfirmed, &error, false);
+        }
     }
 
     /// Returns true if the lane should check that the broker still answers on another connection.

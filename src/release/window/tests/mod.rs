@@ -83,6 +83,35 @@ fn past_the_bound_on_held_messages_the_lane_waits_and_then_postpones() {
 }
 
 #[test]
+fn releases_that_the_broker_has_lost_are_sent_again_in_order() {
+    let mut lane = after_a_lost_majority(20_000);
+    lane.add([STUCK].repeat(1000));
+    lane.run(STALL);
+    lane.broker.borrow_mut().lose_pending();
+    lane.broker.borrow_mut().stuck.clear();
+    lane.run(RESEND_TICKS as usize - STALL - 2);
+    assert!(lane.window.stall().is_some());
+
+    recover(&mut lane);
+    assert_eq!(lane.queue(STUCK), lane.numbers_of(STUCK));
+    assert!(lane.in_doubt.contains(&2) && lane.failed.is_empty());
+}
+
+#[test]
+fn a_long_stall_repeats_one_message_of_its_key_at_growing_intervals() {
+    let mut lane = after_a_lost_majority(20_000);
+    lane.add([STUCK].repeat(1000));
+    lane.run(STALL);
+    let before = lane.broker.borrow().published();
+    lane.run(16 * RESEND_TICKS as usize);
+    assert_eq!(lane.broker.borrow().published() - before, 4);
+
+    lane.add([HEALTHY]);
+    lane.run(0);
+    assert_eq!(lane.queue(HEALTHY), lane.numbers_of(HEALTHY));
+}
+
+#[test]
 fn an_alarm_is_no_stall() {
     let mut lane = Lane::new(20_000);
     lane.broker.borrow_mut().has_alarm = true;

@@ -122,6 +122,16 @@ impl Broker {
         channel.is_closed = true;
     }
 
+    /// Loses the publishes that are on their way to a queue, as a broken link between two nodes does.
+    pub fn lose_pending(&mut self) {
+        self.channels.iter_mut().for_each(|it| it.pending.clear());
+    }
+
+    /// Returns the number of publishes on all channels.
+    pub fn published(&self) -> u64 {
+        self.channels.iter().map(|it| it.published).sum()
+    }
+
     fn route_next(&mut self, index: usize) {
         let channel = &mut self.channels[index];
         let Some((tag, key, number)) = channel.mailbox.pop_front().flatten() else {
