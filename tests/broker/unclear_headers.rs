@@ -16,7 +16,7 @@ const DELIVERY_TIME: &str = "x-opt-delivery-time";
 fn unclear() -> [(&'static str, AMQPValue, &'static str); 6] {
     [
         ("x-delay-untill", now_ms().into(), "one is x-delay-until"),
-        ("X-Delay-Repeat", text("@daily"), "is unknown"),
+        ("X-Delay-Cron", text("@daily"), "is unknown"),
         ("x-delay-until", 3600.into(), "from 2001 on"),
         ("x-delay", text("1M"), "months"),
         (DELIVERY_TIME, (now_ms() / 1000).into(), "in milliseconds"),
