@@ -264,13 +264,19 @@ async fn restart_jobs(deployment: &Deployment) {
     }
 }
 
-/// Deletes xdelay's queues while the gateway's traffic goes on. The other ways in are drained
-/// first, because a message that waits in a deleted queue was never accepted.
+/// Deletes xdelay's queues. The ways in through them are drained first, because a message that waits
+/// in a deleted queue was never accepted. The gateway's traffic goes on, unless the broker has the
+/// shim, whose queue takes the gateway's messages that have an id.
 async fn delete_queues(deployment: &mut Deployment) {
     let load = deployment.load.clone();
     let _stopped = load.broker_publish_lock.write().await;
     let mut ways_in = load.ways_in.clone();
-    ways_in.retain(|&it| it != Ingress::Gateway);
+    let mut _gateway_stopped = None;
+    if load.has_shim() {
+        _gateway_stopped = Some(load.gateway_publish_lock.write().await);
+    } else {
+        ways_in.retain(|&it| it != Ingress::Gateway);
+    }
     await_ledger(deployment, "the broker's ways in to empty", |it| {
         it.owed(&ways_in) == 0
     })

@@ -219,11 +219,16 @@ impl Ledger {
         *owed += usize::from(entry.is_owed());
     }
 
-    fn number_of(&mut self, bytes: &[u8]) -> Option<usize> {
+    /// Returns the number of the message that was published with this body.
+    pub fn find(&self, bytes: &[u8]) -> Option<usize> {
         let number = bytes
             .first_chunk()
             .map(|first| usize::from_le_bytes(*first));
-        let number = number.filter(|&it| it < self.entries.len() && bytes == body(it));
+        number.filter(|&it| it < self.entries.len() && bytes == body(it))
+    }
+
+    fn number_of(&mut self, bytes: &[u8]) -> Option<usize> {
+        let number = self.find(bytes);
         self.changed += usize::from(number.is_none());
         number
     }

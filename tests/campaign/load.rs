@@ -242,12 +242,11 @@ pub async fn consume(load: Arc<Load>, queue: &'static str) {
                     last = Some(delivery);
                 } else {
                     let is_dead = queue == DEAD_LETTERS;
-                    if is_dead {
-                        println!("a dead letter: {headers:?}");
+                    let mut ledger = load.ledger.lock();
+                    if ledger.find(&delivery.data).is_none() {
+                        println!("a changed message in {queue}: {headers:?}");
                     }
-                    load.ledger
-                        .lock()
-                        .arrive(&delivery.data, delivery.redelivered, is_dead);
+                    ledger.arrive(&delivery.data, delivery.redelivered, is_dead);
                     last = Some(delivery);
                 }
             }
