@@ -111,8 +111,9 @@ async fn differing(cases: Vec<Case>, fields: fn(&Case) -> Vec<String>, args: &[&
         .args(args);
     let output = CommandOutput::of(program, cases.iter().map(line).join("\n")).await;
     assert!(output.succeeded, "{}", output.stderr);
-    let differs =
-        |(case, runs): &(Case, &str)| json!(case.own_runs()).to_string() != runs.replace(' ', "");
+    let differs = |(case, runs): &(Case, &str)| {
+        case.own_runs() != serde_json::from_str::<Vec<i64>>(runs).unwrap()
+    };
     let compared = cases.into_iter().zip_eq(output.stdout.lines());
     compared.filter(differs).map(|(case, _)| case).collect()
 }
