@@ -42,7 +42,7 @@ fn check(encoded: Bytes, body: &[u8]) {
         ),
         None => assert_eq!(envelope.route, Route::Reply),
     }
-    retry::too_late(&record, &envelope, NOW_MS);
+    retry::too_late(&record, &envelope, None, NOW_MS);
     view::Content::new(&envelope.properties, body);
     let outgoing = Outgoing {
         envelope: &envelope,
