@@ -188,9 +188,17 @@ impl Traffic {
         })
         .await;
         // A cancel that had no effect would leave its message pending.
-        deployment.sidecars[0]
-            .await_metric("xdelay_pending_messages", 0)
-            .await;
+        let sidecar = &deployment.sidecars[0];
+        let emptied = sidecar.await_metric("xdelay_pending_messages", 0);
+        if tokio::time::timeout(test_timeout() * 3 / 4, emptied)
+            .await
+            .is_err()
+        {
+            panic!(
+                "messages are still pending: {}",
+                sidecar.ask(&["list"]).await
+            );
+        }
         // A cancelled message may be on its way to the consumer still.
         let client = deployment.vhost.client().await;
         eventually("the queue to empty", async || {
