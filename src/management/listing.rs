@@ -51,7 +51,7 @@ pub struct Listing {
 impl Exchange {
     pub fn default_delay_ms(&self) -> Option<u64> {
         let given = amqp::Value::from_json(&self.arguments.default_delay).ok()?;
-        time::duration(&given)?.try_into().ok()
+        time::unsigned_duration(&given)
     }
 
     /// Returns true for an ordinary exchange that carries `x-delayed-type`. The broker itself delays

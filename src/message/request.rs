@@ -86,7 +86,7 @@ impl<'a> RequestHeaders<'a> {
         if let Some(id) = self.read(headers::CANCEL, ID_FORMS, parse_id)? {
             return Ok(Action::Cancel(id));
         }
-        let length = |value: &Value<'_>| u64::try_from(time::duration(value)?).ok();
+        let length = time::unsigned_duration;
         let if_exists = |value: &Value<'_>| match &*value.as_str()?.trim().to_ascii_lowercase() {
             "keep" => Some(true),
             "replace" => Some(false),

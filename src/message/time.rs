@@ -42,13 +42,20 @@ pub fn whole_number(value: &Value<'_>) -> Option<i64> {
     number.or_else(|| value.as_str()?.trim().parse().ok())
 }
 
+/// Reads a duration that must not be negative.
+pub fn unsigned_duration(value: &Value<'_>) -> Option<u64> {
+    duration(value)?.try_into().ok()
+}
+
 /// Reads the pauses before retries: a list of durations, or a text with commas between them.
 pub fn pauses(value: &Value<'_>) -> Option<Vec<u64>> {
-    let pause = |value: &Value<'_>| u64::try_from(duration(value)?).ok();
     let pauses: Option<Vec<u64>> = match (value.as_array(), value.as_str()) {
-        (Some(items), _) => items.iter().map(pause).collect(),
-        (_, Some(text)) => text.split(',').map(|it| pause(&it.into())).collect(),
-        _ => pause(value).map(|it| vec![it]),
+        (Some(items), _) => items.iter().map(unsigned_duration).collect(),
+        (_, Some(text)) => text
+            .split(',')
+            .map(|it| unsigned_duration(&it.into()))
+            .collect(),
+        _ => unsigned_duration(value).map(|it| vec![it]),
     };
     pauses.filter(|it| it.len() <= PAUSES_MAX)
 }

@@ -165,8 +165,9 @@ impl Policy {
 
     fn exchange_keys(&self) -> Result<ExchangeKeys, String> {
         let duration = |key, given| {
-            let parse = |value: &Value<'_>| u64::try_from(time::duration(value)?).ok();
-            let in_range = |value: &Value<'_>| parse(value).filter(|&it| it <= time::LAST_DUE_MS);
+            let in_range = |value: &Value<'_>| {
+                time::unsigned_duration(value).filter(|&it| it <= time::LAST_DUE_MS)
+            };
             read(key, given, time::DURATION_FORMS, in_range)
         };
         let rate = |value: &Value<'_>| parse_rate(&as_text(value)?).ok();

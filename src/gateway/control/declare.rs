@@ -282,8 +282,8 @@ fn default_delay(arguments: &[u8]) -> Result<Option<DefaultDelay>, Close> {
     else {
         return Ok(None);
     };
-    match time::duration(given).map(u64::try_from) {
-        Some(Ok(delay_ms)) => Ok(Some(DefaultDelay { delay_ms })),
+    match time::unsigned_duration(given) {
+        Some(delay_ms) => Ok(Some(DefaultDelay { delay_ms })),
         _ => Err(ReplyCode::PreconditionFailed.because(format_args!(
             "Invalid argument, '{DEFAULT_DELAY_ARGUMENT}' must be {}",
             time::DURATION_FORMS
